@@ -1,0 +1,76 @@
+"""Runs a model with NumPy."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lstmconv.errors import UsageError
+from lstmconv.ir import Array, Dim, Model, Port, Symbol, TensorType, dims
+from lstmconv.ir.interpret import Observer, interpret
+from lstmconv.ir.model import find_port
+
+
+class Executor:
+    """Calls a model again and again. Hidden state is carried, until `reset`."""
+
+    def __init__(self, model: Model, observe: Observer | None = None) -> None:
+        self.model = model
+        self._observe = observe
+        self.reset()
+
+    def reset(self) -> None:
+        self._states = [state.initial for state in self.model.states]
+
+    def __call__(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        model = self.model
+        arrays = checked_inputs(model, feeds)
+        sizes = bind_sizes(model, arrays)
+        for state, held, (before, _) in zip(model.states, self._states, model.state_values):
+            shape = dims.static(dims.substitute(dim, sizes) for dim in before.shape)
+            arrays.append(held if held.shape == shape else np.broadcast_to(state.initial, shape))
+        with np.errstate(all="ignore"):
+            results = interpret(model.graph, arrays, sizes, self._observe)
+        self._states = results[len(model.outputs) :]
+        return {port.name: result for port, result in zip(model.outputs, results)}
+
+
+def checked_inputs(model: Model, feeds: Mapping[str, Any]) -> list[Array]:
+    """The arrays in the model's order and element types."""
+    given = {find_port(model.inputs, name, "input"): array for name, array in feeds.items()}
+    arrays = []
+    for index, (port, value) in enumerate(zip(model.inputs, model.input_values)):
+        if index not in given:
+            raise UsageError(f"input {port.name!r} is missing", hint=f"give it as {value.type}")
+        arrays.append(_converted(port, value.type, np.asarray(given[index])))
+    return arrays
+
+
+def bind_sizes(model: Model, arrays: Sequence[Array]) -> dict[Symbol, Dim]:
+    """The size of each dynamic axis, given the inputs."""
+    sizes: dict[Symbol, Dim] = {}
+    for port, value, array in zip(model.inputs, model.input_values, arrays):
+        for dim, size in zip(value.shape, array.shape):
+            if (symbol := dims.as_symbol(dim)) and size:
+                sizes.setdefault(symbol, size)
+        expected = [dims.substitute(dim, sizes) for dim in value.shape]
+        if expected != list(array.shape):
+            raise UsageError(
+                f"input {port.name!r} has shape {list(array.shape)}, not {list(value.shape)}",
+                hint=f"an array of shape {expected}",
+            )
+    return sizes
+
+
+def _converted(port: Port, type_: TensorType, array: Array) -> Array:
+    if array.size == 1 == type_.size:
+        array = array.reshape(type_.static_shape)
+    if array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            converted = array.astype(type_.dtype, copy=False)
+        if type_.is_float or np.array_equal(converted, array):
+            return converted
+    raise UsageError(
+        f"input {port.name!r} holds {array.dtype} values that do not fit {type_.dtype}",
+        hint=f"give it as {type_}",
+    )

@@ -1,0 +1,47 @@
+"""What every format is given, and what it provides."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from lstmconv.formats.files import map_sidecar
+from lstmconv.formats.reading import Reading
+from lstmconv.ir import Model
+from lstmconv.passes.fit.target import Form, Target
+
+Profile = Literal["litert", "compiled", "micro", "ethos-u"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model's bytes. Weights stay views of them."""
+
+    data: memoryview
+    path: Path | None = None
+
+    def sidecar(self, name: str) -> memoryview:
+        """The bytes of a file that the model names. It must lie in the model's folder."""
+        return map_sidecar(self.path, name)
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    lstm: Form = "auto"
+    profile: Profile = "litert"
+    opset: int | None = None
+
+
+class Format(Protocol):
+    """The functions of a format's package."""
+
+    def read(self, source: Source, reading: Reading) -> Model:
+        """Build the IR. `reading` makes the inputs, and gathers notes and problems."""
+
+    def target(self, options: ExportOptions) -> Target:
+        """What the format can say natively."""
+
+    def legalize(self, model: Model, options: ExportOptions, notes: list[str]) -> Model:
+        """Reduce a simplified model to what `write` takes, or raise `UnsupportedError`."""
+
+    def write(self, model: Model, path: Path, options: ExportOptions, notes: list[str]) -> None:
+        """Write `path`, and any further files beside it. The folder is empty and temporary."""

@@ -1,0 +1,137 @@
+"""What the importers share: the user's choices about inputs, and the gathering of problems."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lstmconv import limits
+from lstmconv.errors import Problem, UnsupportedError, UsageError, located
+from lstmconv.ir import Dim, Graph, Model, Port, State, Symbol, TensorType, Value, constant, dims
+from lstmconv.ir.graph import check_type, stamp
+from lstmconv.ir.model import find_port
+
+
+class MissingInputError(Exception):
+    """A node reads the output of one that was refused, so nothing more is known about it."""
+
+
+@dataclass
+class Reading:
+    """One attempt to read a model."""
+
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    signature: str | None = None
+    implied: dict[Symbol, Dim] = field(default_factory=dict)
+    """Sizes that earlier attempts found the graph to require."""
+
+    notes: list[str] = field(default_factory=list, init=False)
+    problems: list[Problem] = field(default_factory=list, init=False)
+    resized: bool = field(default=False, init=False)
+    """Whether `shapes` changed a size that the file fixes."""
+    _inputs: dict[Port, Value] = field(default_factory=dict, init=False)
+    _depth: int = field(default=0, init=False)
+
+    def inputs(self, declared: Sequence[tuple[Port, TensorType]]) -> list[Value]:
+        """A value for each input of the model, with `--shape` and `--set` applied."""
+        ports = [port for port, _ in declared]
+        shapes = {find_port(ports, name, "input"): s for name, s in self.shapes.items()}
+        fixed = {find_port(ports, name, "input"): v for name, v in self.constants.items()}
+        pinned: dict[Symbol, Dim] = {}
+        types = []
+        for index, (port, type_) in enumerate(declared):
+            with located(f"input {port.name!r}"):
+                types.append(
+                    self._shaped(type_, shapes[index], pinned) if index in shapes else type_
+                )
+        values = []
+        for index, (port, type_) in enumerate(zip(ports, types)):
+            for bindings in (pinned, *({symbol: size} for symbol, size in self.implied.items())):
+                type_ = type_.with_shape(dims.substitute(dim, bindings) for dim in type_.shape)
+            with located(f"input {port.name!r}"):
+                check_type(type_)
+                values.append(_fixed(type_, fixed[index]) if index in fixed else Value(type_))
+        self._inputs = {port: v for port, v in zip(ports, values) if v.data is None}
+        return values
+
+    def unranked(self, port: Port) -> tuple[int, ...]:
+        """The shape of an input whose rank the file does not give."""
+        for name, shape in self.shapes.items():
+            if port.answers_to(name):
+                return tuple(shape)
+        why = "the file does not give this input's rank"
+        raise UnsupportedError(why, at=f"input {port.name!r}", hint=f"--shape {port.name}=SIZES")
+
+    def _shaped(
+        self, type_: TensorType, shape: Sequence[int], pinned: dict[Symbol, Dim]
+    ) -> TensorType:
+        if len(shape) != type_.rank:
+            raise UsageError(f"the shape {list(shape)} does not have the rank of {type_}")
+        for dim, size in zip(type_.shape, shape):
+            if symbol := dims.as_symbol(dim):
+                pinned.setdefault(symbol, size)
+            self.resized |= not symbol and dim != size
+        return type_.with_shape(shape)
+
+    def node(self, place: str, read: Callable[[], Sequence[Value]]) -> Sequence[Value] | None:
+        """Read one node. If it is refused, keep the reason and go on, so as to list them all."""
+        try:
+            with located(place):
+                outputs = read()
+        except UnsupportedError as error:
+            self.problems += error.problems
+        except MissingInputError:
+            pass
+        else:
+            stamp(outputs, place)
+            return outputs
+        return None
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        """Around the reading of a loop's body or a branch."""
+        self._depth += 1
+        try:
+            limits.check(self._depth, limits.NESTING, "the nesting of loops and branches")
+            yield
+        finally:
+            self._depth -= 1
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            raise UnsupportedError.of(self.problems)
+
+    def model(
+        self,
+        outputs: Sequence[tuple[Port, Value]],
+        states: Sequence[tuple[State, Value, Value]] = (),
+    ) -> Model:
+        """The finished model. Each state comes with its value before a call and after it."""
+        self.raise_problems()
+        graph = Graph(
+            (*self._inputs.values(), *(before for _, before, _ in states)),
+            (*(value for _, value in outputs), *(after for _, _, after in states)),
+        )
+        ports = tuple(port for port, _ in outputs)
+        return Model(graph, tuple(self._inputs), ports, tuple(state for state, _, _ in states))
+
+
+def _fixed(type_: TensorType, given: Any) -> Value:
+    array = np.asarray(given)
+    shape = tuple(d if isinstance(d, int) else 1 for d in type_.shape)
+    if array.ndim == type_.rank or (array.ndim == 1 and type_.rank and not type_.is_static):
+        padded = (1,) * (type_.rank - array.ndim) + array.shape
+        shape = tuple(d if isinstance(d, int) else n for d, n in zip(type_.shape, padded))
+    elif not type_.is_static:
+        raise UsageError(f"{type_} has no fixed shape to fill", hint="give --shape as well")
+    try:
+        data = array.reshape(shape) if array.size > 1 else np.broadcast_to(array.ravel()[0], shape)
+        converted = data.astype(type_.dtype)
+    except (ValueError, IndexError, OverflowError) as error:
+        raise UsageError(f"the value {given} does not fit {type_}") from error
+    if not type_.is_float and not np.array_equal(converted, data):
+        raise UsageError(f"the value {given} does not fit {type_}")
+    return constant(converted, q=type_.quantization)

@@ -1,0 +1,261 @@
+"""Sizes: an `int`, or a polynomial in named symbols with floor division and minimum."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from lstmconv import limits
+from lstmconv.errors import InvalidModelError, require
+
+_MOST_CHARACTERS = 2_000
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A size known only at run time: a dynamic axis, or a loop counter (`minimum` 0)."""
+
+    name: str
+    minimum: int = 1
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def dim(self) -> Expr:
+        return _atom(self)
+
+
+@dataclass(frozen=True)
+class Quotient:
+    left: Dim
+    right: Dim
+
+    def __str__(self) -> str:
+        return f"(({self.left})//({self.right}))"
+
+
+@dataclass(frozen=True)
+class Least:
+    left: Dim
+    right: Dim
+
+    def __str__(self) -> str:
+        return f"min({self.left},{self.right})"
+
+
+Atom: TypeAlias = Symbol | Quotient | Least
+Term: TypeAlias = tuple[tuple[Atom, ...], int]
+
+
+@dataclass(frozen=True)
+class Expr:
+    """A sum of terms, each a product of atoms times a coefficient. Never a plain number."""
+
+    terms: tuple[Term, ...]
+
+    def __add__(self, other: Dim) -> Dim:
+        return _sum([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _sum((a + b, m * n) for a, m in self.terms for b, n in _terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(other, self)
+
+    @cached_property
+    def _text(self) -> str:
+        products = (
+            "*".join(map(str, atoms if factor == 1 and atoms else (factor, *atoms)))
+            for atoms, factor in self.terms
+        )
+        return "+".join(products).replace("+-", "-")
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+Dim: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Dim, ...]
+Bindings: TypeAlias = Mapping[Symbol, Dim]
+
+
+class ImpliedSizeError(InvalidModelError):
+    """The graph works only if `symbol` equals `size`. Importers bind it and start again."""
+
+    symbol: Symbol
+    size: Dim
+
+
+def _atom(atom: Atom) -> Expr:
+    return Expr((((atom,), 1),))
+
+
+def _terms(dim: Dim) -> tuple[Term, ...]:
+    return dim.terms if isinstance(dim, Expr) else (((), int(dim)),)
+
+
+def _sum(terms: Iterable[Term]) -> Dim:
+    factors: Counter[tuple[Atom, ...]] = Counter()
+    for atoms, factor in terms:
+        factors[tuple(sorted(atoms, key=str))] += factor
+    kept = [term for term in factors.items() if term[1]]
+    if not any(atoms for atoms, _ in kept):
+        return factors[()]
+    result = Expr(tuple(sorted(kept, key=lambda term: (not term[0], [*map(str, term[0])]))))
+    limits.check(len(str(result)), _MOST_CHARACTERS, "the length of a size's formula")
+    return result
+
+
+def divide(left: Dim, right: Dim) -> Dim | None:
+    """The quotient, if the division provably leaves no remainder."""
+    if right == 0:
+        return None
+    right_atoms, right_factor = _terms(right)[0]
+    parts = [
+        (tuple((Counter(atoms) - Counter(right_atoms)).elements()), factor // right_factor)
+        for atoms, factor in _terms(left)
+        if Counter(right_atoms) <= Counter(atoms)
+    ]
+    return next((q for q in (_sum(parts), _sum(parts[:1])) if q * right == left), None)
+
+
+def _floor_divide(left: Dim, right: Dim) -> Dim:
+    require(right != 0, "a size is divided by zero")
+    if isinstance(left, int) and isinstance(right, int):
+        return left // right
+    exact = divide(left, right)
+    return _atom(Quotient(left, right)) if exact is None else exact
+
+
+def lower_bound(dim: Dim) -> float:
+    bound = 0.0
+    for atoms, factor in _terms(dim):
+        bounds = [_atom_bound(atom) for atom in atoms]
+        if atoms and (factor < 0 or (len(atoms) > 1 and min(bounds) < 0)):
+            return -math.inf
+        bound += factor * math.prod(bounds)
+    return bound
+
+
+def _atom_bound(atom: Atom) -> float:
+    if isinstance(atom, Symbol):
+        return atom.minimum
+    left, right = lower_bound(atom.left), lower_bound(atom.right)
+    if isinstance(atom, Least):
+        return min(left, right)
+    if isinstance(atom.right, int) and right > 0 and left > -math.inf:
+        return left // right
+    return 0 if left >= 0 and right > 0 else -math.inf
+
+
+def at_least(left: Dim, right: Dim) -> bool:
+    """Whether `left >= right` can be proved."""
+    return lower_bound(left - right) >= 0
+
+
+def least(left: Dim, right: Dim) -> Dim:
+    if at_least(left, right):
+        return right
+    return left if at_least(right, left) else _atom(Least(left, right))
+
+
+def greatest(left: Dim, right: Dim) -> Dim:
+    return left + right - least(left, right)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def as_symbol(dim: Dim) -> Symbol | None:
+    match _terms(dim):
+        case [[[Symbol() as symbol], 1]]:
+            return symbol
+    return None
+
+
+def symbols_in(dims: Iterable[Dim]) -> list[Symbol]:
+    """In order of first appearance."""
+    found: list[Symbol] = []
+    for atom in (a for dim in dims for atoms, _ in _terms(dim) for a in atoms):
+        found += [atom] if isinstance(atom, Symbol) else symbols_in([atom.left, atom.right])
+    return list(dict.fromkeys(found))
+
+
+def substitute(dim: Dim, bindings: Bindings) -> Dim:
+    def resolve(atom: Atom) -> Dim:
+        if isinstance(atom, Symbol):
+            return bindings.get(atom, atom.dim)
+        combine = least if isinstance(atom, Least) else _floor_divide
+        return combine(substitute(atom.left, bindings), substitute(atom.right, bindings))
+
+    if not isinstance(dim, Expr):
+        return dim
+    return sum(factor * product(map(resolve, atoms)) for atoms, factor in dim.terms)
+
+
+def unify(left: Dim, right: Dim, why: str) -> Dim:
+    """The size of two things that must be equal.
+
+    Formulas that are neither equal nor solvable are trusted: where they differ at run time,
+    the source model fails as well.
+    """
+    if left == right:
+        return left
+    difference = left - right
+    require(not at_least(difference, 1) and not at_least(-difference, 1), why)
+    for symbol in reversed(symbols_in([left, right])):
+        rest = substitute(difference, {symbol: 0})
+        slope = divide(difference - rest, symbol.dim)
+        size = None if slope is None or symbol in symbols_in([slope]) else divide(-rest, slope)
+        if size is not None and symbol.minimum and (isinstance(size, int) or as_symbol(size)):
+            require(at_least(size, 1), why)
+            error = ImpliedSizeError(why)
+            error.symbol, error.size = symbol, size
+            raise error
+    return right if isinstance(right, int) else left
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    result: list[Dim] = [1] * rank
+    for shape in shapes:
+        for axis, dim in enumerate(shape, rank - len(shape)):
+            if result[axis] == 1:
+                result[axis] = dim
+            elif dim not in (1, result[axis]):
+                listed = " and ".join(str(list(each)) for each in shapes)
+                result[axis] = unify(result[axis], dim, f"shapes {listed} do not broadcast")
+    return tuple(result)
+
+
+def is_static(dims: Iterable[Dim]) -> bool:
+    return not any(isinstance(dim, Expr) for dim in dims)
+
+
+def static(dims: Iterable[Dim]) -> tuple[int, ...]:
+    """Dims that the caller knows to be numbers, typed as such."""
+    return tuple(int(dim) for dim in dims)  # type: ignore[arg-type]

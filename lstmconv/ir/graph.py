@@ -1,0 +1,303 @@
+"""Values, ops, nodes and graphs.
+
+A graph is immutable and free of side effects: it is whatever its outputs depend on. Calling an
+op on values infers the result's type, and folds it at once if the inputs are known.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
+
+import numpy as np
+
+from lstmconv import limits
+from lstmconv.errors import require
+from lstmconv.ir import dims
+from lstmconv.ir.dims import Bindings, Dim, Expr, Shape, Symbol
+from lstmconv.ir.types import F16, F32, I64, Array, DType, Quantization, TensorType
+
+OpT = TypeVar("OpT", bound="Op", covariant=True)
+Kind = TypeVar("Kind", bound="Op")
+next_serial = itertools.count().__next__
+_MOST_SYMBOLIC_ELEMENTS = 64
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A graph input, a constant (`data`), or the output of a node (`producer`)."""
+
+    type: TensorType
+    data: Array | None = None
+    producer: Node[Any] | None = None
+    serial: int = field(default_factory=next_serial)
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def contents(self) -> Array | None:
+        """The elements as an object array of dims, if this is a small tensor of known sizes."""
+        if node := self.made_by(Sizes):
+            return np.array(node.op.dims, object).reshape(node.op.shape)
+        data = self.data
+        if data is None or data.size > _MOST_SYMBOLIC_ELEMENTS or self.type.quantization:
+            return None
+        if self.type.is_float and not np.all(np.isfinite(data) & (data == np.round(data))):
+            return None
+        return np.array([int(item) for item in data.flat], object).reshape(data.shape)
+
+    def made_by(self, kind: type[Kind]) -> Node[Kind] | None:
+        return self.producer if self.producer and isinstance(self.producer.op, kind) else None
+
+    def __repr__(self) -> str:
+        return f"<value {self.type}>"
+
+
+Inputs: TypeAlias = Sequence[Value | None]
+Trace: TypeAlias = Callable[["Graph", Sequence[Value]], Sequence[Value]]
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation. Its fields are its attributes; `None` stands for an absent input."""
+
+    folds: ClassVar[bool] = True
+    moves_only: ClassVar[bool] = False
+    """Elements are copied and never computed with, so any element type will do."""
+
+    def infer(self, *args: Any, **kwargs: Any) -> TensorType | tuple[TensorType, ...]:
+        """The output types, given the input types. Rejects inputs that do not fit."""
+        raise NotImplementedError
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """The output arrays, given the input arrays. Dims are numbers by now."""
+        raise NotImplementedError
+
+    def folds_sizes(self, *inputs: Value) -> bool:
+        """Whether `evaluate_sizes` is worth asking, given the input values."""
+        return True
+
+    def evaluate_sizes(self, *contents: Array) -> Array | None:
+        """As `evaluate`, on object arrays of dims; None where that cannot be decided."""
+        return np.asarray(self.evaluate(*contents), object) if self.moves_only else None
+
+    def shortcut(self, *args: Any, **kwargs: Any) -> Value | None:
+        """A result that needs no node of this op, given the input values."""
+        return None
+
+    def run(self, node: Node[Any], arrays: Sequence[Array | None], sizes: Bindings) -> list[Array]:
+        """Evaluate a node. float16 is computed in float32, and rounded once."""
+        if not self.moves_only:
+            arrays = [a.astype(F32) if a is not None and a.dtype == F16 else a for a in arrays]
+        results = self.bound(sizes).evaluate(*arrays)
+        results = results if isinstance(results, tuple) else (results,)
+        return [np.asarray(result, value.dtype) for result, value in zip(results, node.outputs)]
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__
+
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        return ()
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """The symbols that the attributes use."""
+        attributes = (a if isinstance(a, tuple) else (a,) for a in vars(self).values())
+        return tuple(dims.symbols_in(d for each in attributes for d in each if isinstance(d, Expr)))
+
+    def bound(self, sizes: Bindings) -> Self:
+        """This op with symbols replaced."""
+
+        def bind(attribute: Any) -> Any:
+            if type(attribute) is tuple:
+                return tuple(map(bind, attribute))
+            return dims.substitute(attribute, sizes) if isinstance(attribute, Expr) else attribute
+
+        if not sizes or not self.symbols:
+            return self
+        return replace(self, **{name: bind(getattr(self, name)) for name in self._attributes()})
+
+    def _attributes(self) -> list[str]:
+        return [name for name in vars(self) if name in self.__dataclass_fields__]
+
+    def retrace(self, inputs: Inputs, trace: Trace) -> tuple[Value, ...]:
+        """Apply this op to new inputs, passing any graphs that it holds through `trace`."""
+        return self.apply(*inputs)
+
+    def apply(self, *inputs: Value | None) -> tuple[Value, ...]:
+        types = self.infer(*(value and value.type for value in inputs))
+        if (result := self.shortcut(*inputs)) is not None:
+            return (result,)
+        node = Node(self, inputs, types if isinstance(types, tuple) else (types,))
+        return _fold(node) or node.outputs
+
+    def __call__(self, *inputs: Value | None) -> Value:
+        return self.apply(*inputs)[0]
+
+
+class Node(Generic[OpT]):
+    """An op applied to values. `origin` names the source's node, for messages."""
+
+    __slots__ = ("inputs", "op", "origin", "outputs")
+
+    def __init__(self, op: OpT, inputs: Inputs, types: Sequence[TensorType]) -> None:
+        self.op = op
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(Value(type_, producer=self) for type_ in types)
+        self.origin = ""
+        largest = max((value.type.least_bytes for value in self.operands), default=0)
+        for type_ in types:
+            check_type(type_, max(limits.TENSOR_BYTES, 4 * largest))
+
+    @property
+    def operands(self) -> list[Value]:
+        """The inputs that are present."""
+        return [value for value in self.inputs if value is not None]
+
+    @property
+    def input(self) -> Value:
+        return self.operands[0]
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def place(self) -> str:
+        return self.origin or self.op.label
+
+    def __repr__(self) -> str:
+        return f"<node {self.op.label}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    @cached_property
+    def nodes(self) -> list[Node[Any]]:
+        """In execution order."""
+        boundary = set(self.inputs)
+        return ancestors(self.outputs, boundary.__contains__)
+
+    @cached_property
+    def uses(self) -> Counter[Value]:
+        return Counter([*self.outputs, *(v for node in self.nodes for v in node.operands)])
+
+    @cached_property
+    def users(self) -> dict[Value, list[Node[Any]]]:
+        users: dict[Value, list[Node[Any]]] = {}
+        for node in self.nodes:
+            for value in dict.fromkeys(node.operands):
+                users.setdefault(value, []).append(node)
+        return users
+
+    def walk(self) -> Iterator[Node[Any]]:
+        """Every node, those of loop bodies and branches too."""
+        for node in self.nodes:
+            yield node
+            for graph in node.op.graphs:
+                yield from graph.walk()
+
+    def find(self, kind: type[Kind]) -> list[Node[Kind]]:
+        return [node for node in self.walk() if isinstance(node.op, kind)]
+
+
+@dataclass(frozen=True)
+class Sizes(Op):
+    """A small tensor whose elements are dims. Shape arithmetic folds into this."""
+
+    dims: Shape
+    shape: tuple[int, ...]
+    dtype: DType
+
+    def infer(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    def evaluate(self) -> Array:
+        return np.array(self.dims).astype(self.dtype).reshape(self.shape)
+
+
+def constant(data: Any, dtype: DType | None = None, q: Quantization | None = None) -> Value:
+    array = np.asarray(data, dtype)
+    type_ = TensorType(array.dtype, array.shape, q)
+    check_type(type_, array.nbytes)
+    return Value(type_, array)
+
+
+def sizes(contents: Dim | Sequence[Dim] | Array, dtype: DType = I64) -> Value:
+    array = np.array(contents, object)
+    return Sizes(tuple(array.flat), array.shape, dtype)()
+
+
+def check_type(type_: TensorType, most_bytes: int = limits.TENSOR_BYTES) -> None:
+    limits.check(type_.rank, limits.RANK, "a tensor's rank")
+    if any(isinstance(dim, int) and dim < 0 for dim in type_.shape):
+        require(False, f"{type_} has a negative size")
+    if type_.least_bytes > most_bytes:
+        limits.check(type_.least_bytes, most_bytes, f"the size in bytes of {type_}")
+    if (q := type_.quantization) and q.axis is not None:
+        fits = 0 <= q.axis < type_.rank and type_.shape[q.axis] == len(q.scales)
+        require(fits, f"the scales do not fit {type_}")
+
+
+def ancestors(values: Iterable[Value], stop: Callable[[Value], bool]) -> list[Node[Any]]:
+    """The nodes that `values` depend on, producers first, not looking behind `stop`."""
+    order: list[Node[Any]] = []
+    seen: set[Node[Any]] = set()
+    stack: list[tuple[Node[Any] | None, Iterator[Value]]] = [(None, iter(values))]
+    while stack:
+        node, pending = stack[-1]
+        for value in pending:
+            if value.producer and value.producer not in seen and not stop(value):
+                seen.add(value.producer)
+                stack.append((value.producer, iter(value.producer.operands)))
+                break
+        else:
+            stack.pop()
+            if node:
+                order.append(node)
+    return order
+
+
+def stamp(values: Iterable[Value], origin: str) -> None:
+    """Record where the nodes that were just made for `values` came from."""
+    for node in ancestors(values, lambda value: bool(value.producer and value.producer.origin)):
+        node.origin = origin
+
+
+def _fold(node: Node[Any]) -> tuple[Value, ...] | None:
+    op, operands = node.op, node.operands
+    if not op.folds or op.symbols:
+        return None
+    if all(value.data is not None for value in operands):
+        given = sum(value.type.least_bytes for value in set(operands))
+        if sum(v.type.least_bytes for v in node.outputs) > max(limits.FOLD_BYTES, 4 * given):
+            return None
+        with np.errstate(all="ignore"):
+            arrays = op.run(node, [value and value.data for value in node.inputs], {})
+        return tuple(Value(value.type, array) for value, array in zip(node.outputs, arrays))
+    if all(value.data is not None or value.made_by(Sizes) for value in operands):
+        contents = [value.contents for value in operands]
+        small = node.output.type.least_bytes <= 8 * _MOST_SYMBOLIC_ELEMENTS
+        if small and all(each is not None for each in contents) and op.folds_sizes(*operands):
+            result = op.evaluate_sizes(*contents)
+            return None if result is None else (sizes(result, node.output.dtype),)
+    return None

@@ -1,0 +1,76 @@
+"""A whole model: a graph, the names of its inputs and outputs, and its hidden state."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from lstmconv.errors import UsageError
+from lstmconv.ir.dims import Symbol, symbols_in
+from lstmconv.ir.graph import Graph, Value
+from lstmconv.ir.types import Array
+
+
+@dataclass(frozen=True)
+class Port:
+    """A model input or output."""
+
+    name: str
+    alias: str = ""
+    """The TFLite tensor's own name, where it differs from the signature's."""
+    scratch: bool = False
+    """NNAPI's scratch output: zeros here, and never compared."""
+
+    def answers_to(self, name: str) -> bool:
+        return name in (self.name, self.alias or self.name)
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """A value that the model keeps between calls. `initial` broadcasts to its shape."""
+
+    name: str
+    initial: Array
+    streams: bool = False
+    """The source meant it to be kept, as with a resource variable."""
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """The graph's inputs are `inputs`, then one for each of `states`; its outputs likewise."""
+
+    graph: Graph
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    states: tuple[State, ...] = ()
+    relaxed: bool = False
+    """NNAPI's permission to compute float32 in float16."""
+
+    @property
+    def input_values(self) -> tuple[Value, ...]:
+        return self.graph.inputs[: len(self.inputs)]
+
+    @property
+    def output_values(self) -> tuple[Value, ...]:
+        return self.graph.outputs[: len(self.outputs)]
+
+    @property
+    def state_values(self) -> list[tuple[Value, Value]]:
+        """Each state's value before a call and after it."""
+        graph = self.graph
+        return list(zip(graph.inputs[len(self.inputs) :], graph.outputs[len(self.outputs) :]))
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        """The dynamic axes."""
+        return symbols_in(dim for value in self.graph.inputs for dim in value.shape)
+
+    def with_graph(self, graph: Graph) -> "Model":
+        return replace(self, graph=graph)
+
+
+def find_port(ports: Sequence[Port], name: str, kind: str) -> int:
+    """The position of the input or output that the user means."""
+    exact = [index for index, port in enumerate(ports) if port.name == name]
+    for index in exact or (index for index, port in enumerate(ports) if port.answers_to(name)):
+        return index
+    listed = ", ".join(repr(port.name) for port in ports)
+    raise UsageError(f"the model has no {kind} named {name!r}", hint=f"one of {listed}")

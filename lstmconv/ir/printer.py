@@ -1,0 +1,37 @@
+"""A graph as text, for debugging and for tests."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+
+from lstmconv.ir.graph import Graph, Op, Value
+
+
+def format_graph(graph: Graph) -> str:
+    return "\n".join(_lines(graph, {}))
+
+
+def _lines(graph: Graph, names: dict[Value, str]) -> Iterator[str]:
+    def name(value: Value | None) -> str:
+        if value is None:
+            return "_"
+        if value.data is not None:
+            return str(value.data.tolist() if value.data.size <= 4 else value.type)
+        return names.setdefault(value, f"%{len(names)}")
+
+    def declared(values: tuple[Value, ...]) -> str:
+        return ", ".join(f"{name(value)}: {value.type}" for value in values)
+
+    yield f"graph({declared(graph.inputs)})"
+    for node in graph.nodes:
+        arguments = ", ".join([*map(name, node.inputs), *_attributes(node.op)])
+        yield f"  {declared(node.outputs)} = {node.op.label}({arguments})"
+        for body in node.op.graphs:
+            yield from (f"    {line}" for line in _lines(body, names))
+    yield f"  return {', '.join(map(name, graph.outputs))}"
+
+
+def _attributes(op: Op) -> Iterator[str]:
+    for field in fields(op):
+        value = getattr(op, field.name)
+        if field.name != "kind" and not isinstance(value, Graph) and value != field.default:
+            yield f"{field.name}={value}"

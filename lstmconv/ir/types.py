@@ -1,0 +1,102 @@
+"""Tensor types. Quantization is part of the type."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lstmconv.errors import require
+from lstmconv.ir.dims import Dim, Shape, is_static, product, static
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+F16, F32, F64, BOOL = map(np.dtype, ("float16", "float32", "float64", "bool"))
+I8, U8, I16, I32, I64 = map(np.dtype, ("int8", "uint8", "int16", "int32", "int64"))
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """real = scale * (stored - zero_point), with one pair, or one for each index of `axis`."""
+
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int | None = None
+
+    @classmethod
+    def of(cls, scale: Any, zero_point: Any = 0, axis: int | None = None) -> Quantization:
+        """From numbers or arrays. Scales are rounded to float32, as every format stores them."""
+        scales = np.asarray(scale, F32).ravel()
+        zero_points = np.asarray(zero_point, I64).ravel()
+        require(scales.size and zero_points.size in (1, scales.size), "scales lack zero points")
+        require(np.all(np.isfinite(scales) & (scales >= 0)), "a scale is negative or not finite")
+        return cls(
+            tuple(scales.tolist()),
+            tuple(np.broadcast_to(zero_points, scales.shape).tolist()),
+            axis if scales.size > 1 else None,
+        )
+
+    @property
+    def scale(self) -> float:
+        require(self.axis is None, "one scale is needed here, not one for each channel")
+        return self.scales[0]
+
+    @property
+    def zero_point(self) -> int:
+        return self.zero_points[0]
+
+    def arrays(self, rank: int) -> tuple[Array, Array]:
+        """Scales and zero points, shaped to broadcast against a tensor of this rank."""
+        shape = [-1 if axis == self.axis else 1 for axis in range(rank)]
+        return np.array(self.scales, F32).reshape(shape), np.reshape(self.zero_points, shape)
+
+    def __str__(self) -> str:
+        if self.axis is None:
+            return f"scale {self.scale:.6g}, zero point {self.zero_point}"
+        return f"{len(self.scales)} scales on axis {self.axis}"
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+    quantization: Quantization | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def is_static(self) -> bool:
+        return is_static(self.shape)
+
+    @property
+    def static_shape(self) -> tuple[int, ...]:
+        return static(self.shape)
+
+    @property
+    def least_bytes(self) -> int:
+        """The size in memory, taking each dynamic axis as 1."""
+        size = self.dtype.itemsize
+        for dim in self.shape:
+            size *= dim if isinstance(dim, int) else 1
+        return size
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    def with_shape(self, shape: Iterable[Dim]) -> TensorType:
+        return replace(self, shape=tuple(shape))
+
+    def __str__(self) -> str:
+        quantization = f" ({self.quantization})" if self.quantization else ""
+        return f"{self.dtype}{list(self.shape)}{quantization}"

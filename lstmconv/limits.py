@@ -1,0 +1,20 @@
+"""Bounds that stop a small file from asking for unbounded memory or time."""
+
+from lstmconv.errors import LimitError
+
+RANK = 16
+TENSOR_BYTES = 1 << 30
+"""Of a model input or a computed tensor. Weights are bounded by the file that holds them."""
+FOLD_BYTES = 1 << 20
+"""A constant is expanded past this size only in proportion to what it is made from."""
+NESTING = 8
+LOOP_STEPS = 1_000_000
+UNROLLED_NODES = 200_000
+
+
+def check(amount: int, limit: int, what: str) -> None:
+    if amount > limit:
+        raise LimitError(
+            f"{what} is {amount:,}, over the limit of {limit:,}",
+            hint="check that the file is intact; docs/limits.md lists the limits",
+        )

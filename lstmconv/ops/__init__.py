@@ -1,0 +1,81 @@
+"""The IR's ops, a module for each family: attributes, type rule and NumPy meaning together."""
+
+from lstmconv.ops.activation import IDENTITY, RELU, RELU1, RELU6, SIGMOID, TANH, Activation
+from lstmconv.ops.control import If, Loop, branch, loop, new_counter
+from lstmconv.ops.elementwise import (
+    Binary,
+    Cast,
+    Clip,
+    Elementwise,
+    Unary,
+    Where,
+    absolute,
+    add,
+    cast,
+    div,
+    equal,
+    exp,
+    less,
+    less_equal,
+    log,
+    logical_and,
+    logical_not,
+    logical_or,
+    maximum,
+    minimum,
+    mul,
+    neg,
+    not_equal,
+    prelu,
+    relu,
+    relu1,
+    relu6,
+    rsqrt,
+    sigmoid,
+    sqrt,
+    sub,
+    tanh,
+    where,
+)
+from lstmconv.ops.indexing import (
+    Gather,
+    Iota,
+    Scatter,
+    TopK,
+    gather_at,
+    gather_elements,
+    gather_nd,
+    positions,
+)
+from lstmconv.ops.layout import (
+    Broadcast,
+    Concat,
+    Movement,
+    Pad,
+    Reshape,
+    Slice,
+    Tile,
+    Transpose,
+    axis_of,
+    broadcast,
+    concat,
+    is_zero,
+    move_axis,
+    narrow,
+    pick,
+    python_slice,
+    reshape,
+    reverse,
+    split,
+    squeeze,
+    stack,
+    transpose,
+    uniform_value,
+    unsqueeze,
+    zeros,
+)
+from lstmconv.ops.linear import Dense, MatMul, dense, matmul
+from lstmconv.ops.quantization import Dequantize, Quantize, dequantize, expanded, known_data
+from lstmconv.ops.recurrent import Bidirectional, Gru, Lstm, Operands, Recurrent, Rnn, operands_of
+from lstmconv.ops.reduction import ArgReduce, CumSum, LayerNorm, Reduce, Softmax, reduce
+from lstmconv.ops.window import Conv, Pool, Window, same_padding

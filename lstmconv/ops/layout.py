@@ -1,0 +1,344 @@
+"""Ops that move elements to places fixed by their attributes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from lstmconv.errors import UnsupportedError, require
+from lstmconv.ir import Array, Dim, DType, Op, Quantization, Shape, TensorType, Value, dims
+from lstmconv.ir.graph import constant
+
+PadMode = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
+
+
+@dataclass(frozen=True)
+class Movement(Op):
+    moves_only = True
+
+
+@dataclass(frozen=True)
+class Reshape(Movement):
+    shape: Shape
+
+    def infer(self, x: TensorType) -> TensorType:
+        dims.unify(x.size, dims.product(self.shape), f"cannot reshape {x} to {list(self.shape)}")
+        q = x.quantization
+        if q and q.axis is not None:
+            q = replace(q, axis=self.axis_after(x.shape, q.axis))
+            if q.axis is None:
+                raise UnsupportedError(f"reshaping {x} would merge or split its scales")
+        return TensorType(x.dtype, self.shape, q)
+
+    def axis_after(self, shape: Shape, axis: int) -> int | None:
+        """Where an axis of the input is in the output, if it is neither merged nor split."""
+        before = dims.product(shape[:axis])
+        for index, dim in enumerate(self.shape):
+            if dim == shape[axis] and dims.product(self.shape[:index]) == before:
+                return index
+        return None
+
+    def shortcut(self, x: Value) -> Value | None:
+        return x if x.shape == self.shape else None
+
+    def evaluate(self, x: Array) -> Array:
+        shape = dims.static(self.shape)
+        require(x.size == dims.product(shape), f"cannot reshape {x.shape} to {shape}")
+        return x.reshape(shape)
+
+
+@dataclass(frozen=True)
+class Transpose(Movement):
+    """Output axis i is input axis perm[i]. Quantization follows its axis."""
+
+    perm: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(sorted(self.perm) == list(range(x.rank)), f"{self.perm} does not permute {x}")
+        q = x.quantization
+        if q and q.axis is not None:
+            q = replace(q, axis=self.perm.index(q.axis))
+        return TensorType(x.dtype, tuple(x.shape[axis] for axis in self.perm), q)
+
+    @property
+    def inverse(self) -> "Transpose":
+        return Transpose(tuple(map(self.perm.index, range(len(self.perm)))))
+
+    def is_free(self, shape: Shape) -> bool:
+        """Whether only axes of size 1 move, so that a reshape does the same."""
+        moved = [axis for axis in self.perm if shape[axis] != 1]
+        return moved == sorted(moved)
+
+    def shortcut(self, x: Value) -> Value | None:
+        return x if self.is_free(x.shape) and self.infer(x.type) == x.type else None
+
+    def evaluate(self, x: Array) -> Array:
+        return x.transpose(self.perm)
+
+
+@dataclass(frozen=True)
+class Slice(Movement):
+    """On each axis, `counts` elements from `starts`, `steps` apart. Starts are not negative."""
+
+    starts: Shape
+    counts: Shape
+    steps: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(len(self.starts) == x.rank and all(self.steps), f"this slice does not fit {x}")
+        for start, count, step, extent in zip(self.starts, self.counts, self.steps, x.shape):
+            ends = (start, start + (count - 1) * step)
+            outside = any(dims.at_least(-1, end) or dims.at_least(end, extent) for end in ends)
+            require(count == 0 or not outside, f"a slice reaches outside {x}")
+        q = x.quantization
+        if q and q.axis is not None:
+            index = self._index(q.axis)
+            q = Quantization.of(q.scales[index], q.zero_points[index], q.axis)
+        return TensorType(x.dtype, self.counts, q)
+
+    def axes(self, shape: Shape) -> list[int]:
+        """The axes that are not taken whole and in order."""
+        spans = zip(self.starts, self.counts, self.steps, shape)
+        return [axis for axis, (*span, extent) in enumerate(spans) if span != [0, extent, 1]]
+
+    def _index(self, axis: int) -> slice:
+        start, count, step = dims.static((self.starts[axis], self.counts[axis], self.steps[axis]))
+        stop = start + count * step
+        return slice(start, stop if stop >= 0 else None, step) if count else slice(0)
+
+    def shortcut(self, x: Value) -> Value | None:
+        return x if self.counts == x.shape and not self.axes(x.shape) else None
+
+    def evaluate(self, x: Array) -> Array:
+        result = x[tuple(map(self._index, range(x.ndim)))]
+        require(result.shape == self.counts, f"a slice reaches outside shape {list(x.shape)}")
+        return result
+
+
+@dataclass(frozen=True)
+class Concat(Movement):
+    """Parts with different scales give a result with a scale for each index of `axis`."""
+
+    axis: int
+
+    def infer(self, *parts: TensorType) -> TensorType:
+        first = parts[0]
+        shape = list(first.shape)
+        for part in parts[1:]:
+            why = f"cannot join {first} and {part} on axis {self.axis}"
+            require(part.rank == first.rank and part.dtype == first.dtype, why)
+            for axis, dim in enumerate(part.shape):
+                joined = axis == self.axis
+                shape[axis] = shape[axis] + dim if joined else dims.unify(shape[axis], dim, why)
+        return TensorType(first.dtype, tuple(shape), self._quantization(parts))
+
+    def _quantization(self, parts: Sequence[TensorType]) -> Quantization | None:
+        q = parts[0].quantization
+        if all(part.quantization == q for part in parts) and (not q or q.axis != self.axis):
+            return q
+        scales: list[float] = []
+        zero_points: list[int] = []
+        for part in parts:
+            q, extent = part.quantization, part.shape[self.axis]
+            if not q or q.axis not in (None, self.axis) or not isinstance(extent, int):
+                raise UnsupportedError("cannot join tensors that are quantized differently")
+            scales += q.scales * (extent // len(q.scales))
+            zero_points += q.zero_points * (extent // len(q.scales))
+        return Quantization.of(scales, zero_points, self.axis)
+
+    def shortcut(self, *parts: Value) -> Value | None:
+        filled = [part for part in parts if part.shape[self.axis] != 0] or [parts[0]]
+        if len(filled) == 1:
+            return filled[0]
+        return self(*filled) if len(filled) < len(parts) else None
+
+    def evaluate(self, *parts: Array) -> Array:
+        return np.concatenate(parts, self.axis)
+
+
+@dataclass(frozen=True)
+class Broadcast(Movement):
+    shape: Shape
+
+    def infer(self, x: TensorType) -> TensorType:
+        fits = dims.broadcast(self.shape, x.shape) == self.shape
+        require(fits, f"cannot broadcast {x} to {list(self.shape)}")
+        return x.with_shape(self.shape)
+
+    def shortcut(self, x: Value) -> Value | None:
+        return x if x.shape == self.shape else None
+
+    def evaluate(self, x: Array) -> Array:
+        return np.broadcast_to(x, dims.static(self.shape))
+
+
+@dataclass(frozen=True)
+class Tile(Movement):
+    repeats: Shape
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(len(self.repeats) == x.rank, f"{list(self.repeats)} repeats do not fit {x}")
+        return x.with_shape(dim * repeat for dim, repeat in zip(x.shape, self.repeats))
+
+    def shortcut(self, x: Value) -> Value | None:
+        return x if all(repeat == 1 for repeat in self.repeats) else None
+
+    def evaluate(self, x: Array) -> Array:
+        return np.tile(x, dims.static(self.repeats))
+
+
+@dataclass(frozen=True)
+class Pad(Movement):
+    """Modes are NumPy's. `value` is a stored number: for a quantized zero, the zero point."""
+
+    before: Shape
+    after: Shape
+    mode: PadMode = "constant"
+    value: float = 0
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(len(self.before) == len(self.after) == x.rank, f"the padding does not fit {x}")
+        negative = any(dims.at_least(-1, pad) for pad in self.before + self.after)
+        require(not negative, "the padding is negative")
+        require(self.mode == "constant" or 0 not in x.shape, f"cannot mirror the empty {x}")
+        return x.with_shape(a + dim + b for a, dim, b in zip(self.before, x.shape, self.after))
+
+    def shortcut(self, x: Value) -> Value | None:
+        return x if all(pad == 0 for pad in self.before + self.after) else None
+
+    def evaluate(self, x: Array) -> Array:
+        widths = list(zip(dims.static(self.before), dims.static(self.after)))
+        if self.mode == "constant":
+            return np.pad(x, widths, constant_values=x.dtype.type(self.value))
+        return np.pad(x, widths, self.mode)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """An axis that may count from the end, counted from the start."""
+    require(-rank <= axis < rank, f"rank {rank} has no axis {axis}")
+    return int(axis) % rank
+
+
+def reshape(x: Value, shape: Iterable[Dim]) -> Value:
+    """One size may be -1."""
+    target = list(shape)
+    if -1 in target:
+        require(target.count(-1) == 1, f"the shape {target} has more than one -1")
+        target[target.index(-1)] = x.type.size // -dims.product(target)
+    return Reshape(tuple(target))(x)
+
+
+def squeeze(x: Value, *axes: int) -> Value:
+    dropped = {axis_of(axis, x.rank) for axis in axes}
+    for axis in dropped:
+        dims.unify(x.shape[axis], 1, f"cannot drop axis {axis} of {x.type}")
+    return reshape(x, (dim for axis, dim in enumerate(x.shape) if axis not in dropped))
+
+
+def unsqueeze(x: Value, *axes: int) -> Value:
+    shape = list(x.shape)
+    for axis in sorted(axis_of(axis, x.rank + len(axes)) for axis in axes):
+        shape.insert(axis, 1)
+    return reshape(x, shape)
+
+
+def transpose(x: Value, perm: Iterable[int]) -> Value:
+    return Transpose(tuple(axis_of(axis, x.rank) for axis in perm))(x)
+
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    perm = list(range(x.rank))
+    perm.insert(axis_of(destination, x.rank), perm.pop(axis_of(source, x.rank)))
+    return transpose(x, perm)
+
+
+def narrow(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
+    """A slice of one axis."""
+    starts: list[Dim] = [0] * x.rank
+    counts, steps = list(x.shape), [1] * x.rank
+    axis = axis_of(axis, x.rank)
+    starts[axis], counts[axis], steps[axis] = start, count, 1 if count == 1 else step
+    return Slice(tuple(starts), tuple(counts), tuple(steps))(x)
+
+
+def pick(x: Value, axis: int, index: Dim) -> Value:
+    """One index of an axis, which is dropped."""
+    return squeeze(narrow(x, axis, index, 1), axis)
+
+
+def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Value:
+    """`x[start:stop:step]` on one axis: bounds may be negative, and are clamped."""
+    require(step != 0, "a slice has a step of 0")
+    extent = x.shape[axis_of(axis, x.rank)]
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def resolve(bound: Dim) -> Dim:
+        if not isinstance(bound, int):
+            if dims.at_least(-1, bound):
+                return dims.greatest(extent + bound, low)
+            is_counter = any(symbol.minimum == 0 for symbol in dims.symbols_in([bound]))
+            return bound if is_counter else dims.least(bound, high)
+        if abs(bound) >= 2**31 - 2:
+            return high if bound > 0 else low
+        if not isinstance(extent, int) and low - 1 <= bound <= low + 1:
+            return extent + bound if bound < 0 else bound  # a dynamic axis is never empty
+        return dims.greatest(extent + bound, low) if bound < 0 else dims.least(bound, high)
+
+    first, last = (low, high)[:: 1 if step > 0 else -1]
+    first = first if start is None else resolve(start)
+    last = last if stop is None else resolve(stop)
+    count = ((last - first) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)
+    return narrow(x, axis, 0, 0) if dims.at_least(0, count) else narrow(x, axis, first, count, step)
+
+
+def reverse(x: Value, axis: int) -> Value:
+    return python_slice(x, axis, None, None, -1)
+
+
+def split(x: Value, axis: int, parts: int | Sequence[Dim]) -> list[Value]:
+    """Into this many equal parts, or into parts of these sizes."""
+    extent = x.shape[axis_of(axis, x.rank)]
+    if isinstance(parts, int):
+        require(parts > 0 and not dims.at_least(parts, extent + 1), f"cannot split {x.type}")
+        parts = [extent // parts] * parts
+    dims.unify(sum(parts), extent, f"parts of {list(parts)} do not make axis {axis} of {x.type}")
+    start: Dim = 0
+    pieces = []
+    for count in parts:
+        pieces.append(narrow(x, axis, start, count))
+        start += count
+    return pieces
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    require(parts, "there is nothing to join")
+    return Concat(axis_of(axis, parts[0].rank))(*parts)
+
+
+def stack(parts: Sequence[Value], axis: int = 0) -> Value:
+    return concat([unsqueeze(part, axis) for part in parts], axis)
+
+
+def broadcast(x: Value, shape: Iterable[Dim]) -> Value:
+    return Broadcast(tuple(shape))(x)
+
+
+def zeros(shape: Iterable[Dim], dtype: DType, q: Quantization | None = None) -> Value:
+    """Real zeros: a quantized tensor is filled with its zero point."""
+    return broadcast(constant(q.zero_point if q else 0, dtype, q), shape)
+
+
+def uniform_value(x: Value) -> float | None:
+    """The one stored number that fills `x`, if it is known to hold no other."""
+    while x.producer and isinstance(x.producer.op, Broadcast | Reshape | Transpose | Slice | Tile):
+        x = x.producer.input
+    if x.data is None or not x.data.size:
+        return None
+    first = x.data.flat[0]
+    return first.item() if x.data.flat[-1] == first and np.all(x.data == first) else None
+
+
+def is_zero(x: Value) -> bool:
+    q = x.type.quantization
+    return uniform_value(x) == (q.zero_point if q else 0)

@@ -1,0 +1,57 @@
+"""Matrix products."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lstmconv.errors import require
+from lstmconv.ir import Array, Op, TensorType, Value, dims
+from lstmconv.ops.layout import squeeze, unsqueeze
+
+
+def check_operands(x: TensorType, *others: TensorType | None) -> None:
+    for other in filter(None, (x, *others)):
+        same = other.dtype == x.dtype and not other.quantization
+        require(same, f"cannot multiply {x} by {other}")
+
+
+@dataclass(frozen=True)
+class Dense(Op):
+    """x[..., in] times weights[out, in] transposed, plus an optional bias[out]."""
+
+    def infer(self, x: TensorType, weights: TensorType, bias: TensorType | None) -> TensorType:
+        why = f"weights {weights} do not fit the input {x}"
+        require(x.rank >= 1 and weights.rank == 2, why)
+        check_operands(x, weights, bias)
+        dims.unify(x.shape[-1], weights.shape[1], why)
+        require(not bias or bias.shape == weights.shape[:1], f"bias {bias} does not fit {weights}")
+        return x.with_shape((*x.shape[:-1], weights.shape[0]))
+
+    def evaluate(self, x: Array, weights: Array, bias: Array | None) -> Any:
+        result = (x.reshape(-1, x.shape[-1]) @ weights.T).reshape(*x.shape[:-1], len(weights))
+        return result if bias is None else result + bias
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """`a @ b`, both of rank 2 or more, with the leading axes broadcast."""
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        why = f"cannot multiply {a} by {b}"
+        require(min(a.rank, b.rank) >= 2, why)
+        check_operands(a, b)
+        dims.unify(a.shape[-1], b.shape[-2], why)
+        return a.with_shape((*dims.broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+
+    def evaluate(self, a: Array, b: Array) -> Any:
+        return a @ b
+
+
+def dense(x: Value, weights: Value, bias: Value | None = None) -> Value:
+    return Dense()(x, weights, bias)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """As NumPy's: either side may be a vector."""
+    if b.rank == 1:
+        return squeeze(matmul(a, unsqueeze(b, 1)), -1)
+    return squeeze(matmul(unsqueeze(a, 0), b), -2) if a.rank == 1 else MatMul()(a, b)

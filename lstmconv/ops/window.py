@@ -1,0 +1,119 @@
+"""Convolutions and pools. Tensors are channels-last: [batch, *space, channels]."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Literal
+
+import numpy as np
+
+from lstmconv.errors import require
+from lstmconv.ir import Array, Dim, Op, Shape, TensorType, dims
+from lstmconv.ops.linear import check_operands
+
+
+@dataclass(frozen=True)
+class Window(Op):
+    """Each attribute has an entry for each axis of space."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    after: Shape
+
+    @property
+    def spans(self) -> list[int]:
+        return [(size - 1) * gap + 1 for size, gap in zip(self.kernel, self.dilations)]
+
+    @property
+    def is_padded(self) -> bool:
+        return any(pad != 0 for pad in self.before + self.after)
+
+    def is_same_padded(self, shape: Shape) -> bool:
+        """Whether the padding is what TensorFlow's SAME gives for an input of this shape."""
+        return (self.before, self.after) == same_padding(shape[1:-1], self.spans, self.strides)
+
+    def _space(self, shape: Shape) -> list[Dim]:
+        padded = (a + dim + b for a, dim, b in zip(self.before, shape[1:-1], self.after))
+        return [(n - span) // step + 1 for n, span, step in zip(padded, self.spans, self.strides)]
+
+    def _output(self, x: TensorType, channels: Dim) -> TensorType:
+        attributes = (self.kernel, self.strides, self.dilations, self.before, self.after)
+        require({len(each) for each in attributes} == {x.rank - 2}, f"the window does not fit {x}")
+        sizes = self.kernel + self.strides + self.dilations
+        require(min(sizes, default=0) > 0, "kernel sizes, strides and dilations must be positive")
+        negative = any(dims.at_least(-1, pad) for pad in self.before + self.after)
+        require(not negative, "the padding is negative")
+        space = self._space(x.shape)
+        require(not any(dims.at_least(0, dim) for dim in space), f"{x} is smaller than the window")
+        return x.with_shape((x.shape[0], *space, channels))
+
+    def _taps(self, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
+        """For each place in the kernel, what it sees at every output position."""
+        space = dims.static(self._space(x.shape))
+        require(min(space) > 0, f"shape {list(x.shape)} is smaller than the window")
+        widths = [(0, 0), *zip(dims.static(self.before), dims.static(self.after)), (0, 0)]
+        padded = np.pad(x, widths, constant_values=fill) if self.is_padded else x
+        for place in itertools.product(*map(range, self.kernel)):
+            axes = zip(place, self.dilations, self.strides, space)
+            index = (slice(k * gap, k * gap + (n - 1) * step + 1, step) for k, gap, step, n in axes)
+            yield place, padded[(slice(None), *index)]
+
+
+@dataclass(frozen=True)
+class Conv(Window):
+    """Weights are [out, *kernel, in / groups]. The bias is optional."""
+
+    groups: int = 1
+
+    def infer(self, x: TensorType, weights: TensorType, bias: TensorType | None) -> TensorType:
+        why = f"weights {weights} in {self.groups} groups do not fit the input {x}"
+        require(x.rank == weights.rank > 2 and weights.shape[1:-1] == self.kernel, why)
+        require(self.groups > 0 and dims.divide(weights.shape[0], self.groups), why)
+        check_operands(x, weights, bias)
+        dims.unify(x.shape[-1], weights.shape[-1] * self.groups, why)
+        require(not bias or bias.shape == weights.shape[:1], f"bias {bias} does not fit {weights}")
+        return self._output(x, weights.shape[0])
+
+    def evaluate(self, x: Array, weights: Array, bias: Array | None) -> Any:
+        width = weights.shape[-1]
+        taps = np.stack([tap for _, tap in self._taps(x, 0)], -2)
+        places = taps.shape[-2]
+        columns = taps.reshape(-1, places, self.groups, width).transpose(2, 0, 1, 3)
+        filters = weights.reshape(self.groups, -1, places * width).transpose(0, 2, 1)
+        products = columns.reshape(self.groups, -1, places * width) @ filters
+        result = products.transpose(1, 0, 2).reshape(*taps.shape[:-2], len(weights))
+        return result if bias is None else result + bias
+
+
+@dataclass(frozen=True)
+class Pool(Window):
+    """The padding takes no part in the maximum or the average."""
+
+    kind: Literal["max", "average"] = "max"
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind}_pool"
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.is_float, f"cannot pool {x}")
+        return self._output(x, x.shape[-1])
+
+    def evaluate(self, x: Array) -> Any:
+        if self.kind == "max":
+            return reduce(np.maximum, (tap for _, tap in self._taps(x, -np.inf)))
+        counts = sum(tap for _, tap in self._taps(np.ones_like(x[:1, ..., :1]), 0))
+        return sum(tap for _, tap in self._taps(x, 0)) / counts
+
+
+def same_padding(space: Shape, spans: Sequence[int], strides: Sequence[int]) -> tuple[Shape, Shape]:
+    """Padding before and after that gives ceil(size / stride) outputs, the odd one going after."""
+    require(min(strides, default=0) > 0, "strides must be positive")
+    totals = [
+        dims.greatest(((size + step - 1) // step - 1) * step + span - size, 0)
+        for size, span, step in zip(space, spans, strides)
+    ]
+    return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)

@@ -1,0 +1,95 @@
+"""What a target can say natively, as data. Fitting, `inspect` and the docs all read this."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal
+
+from lstmconv.ir import Node
+from lstmconv.ops import IDENTITY, RELU, RELU1, RELU6, SIGMOID, TANH
+from lstmconv.ops.recurrent import FORGET, INPUT, Gru, Lstm, Recurrent, operands_of, present
+
+Form = Literal["auto", "fused", "loop", "unrolled", "fastest"]
+
+
+class Feature(Enum):
+    """A way in which a layer departs from the plain one: forward, time major, tanh, biased."""
+
+    CIFG = "CIFG"
+    COUPLED_FORGET = "coupled forget gate"
+    PEEPHOLE = "peephole"
+    PROJECTION = "projection"
+    LAYER_NORM = "layer norm"
+    AUX = "auxiliary input"
+    DIAGONAL = "diagonal recurrence"
+    NO_BIAS = "no bias"
+    LENGTHS = "sequence lengths"
+    CELL_CLIP = "cell clip"
+    PROJECTION_CLIP = "projection clip"
+    GATE_CLIP = "gate clip"
+    REVERSE = "reverse direction"
+    BATCH_MAJOR = "batch major"
+    RELU = "ReLU activation"
+    RELU6 = "ReLU6 activation"
+    RELU1 = "ReLU1 activation"
+    SIGMOID = "sigmoid activation"
+    IDENTITY = "no activation"
+    OTHER_ACTIVATIONS = "other activations"
+
+
+Pair = Callable[[Node[Recurrent], Node[Recurrent]], bool]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    name: str
+    cells: Mapping[type[Recurrent], frozenset[Feature]]
+    """The ops that have an operator here, and the features that each operator takes."""
+    pairs: Pair = lambda forward, backward: False
+    """Whether one operator can run these two directions. REVERSE and AUX may be native there only."""
+    merges: Pair = lambda forward, backward: True
+    """Whether that operator can also join the two output sequences."""
+    loops: bool = True
+    branches: bool = True
+    dynamic_shapes: bool = True
+    hidden_state: bool = False
+
+
+_ACTIVATIONS = {
+    RELU: Feature.RELU,
+    RELU6: Feature.RELU6,
+    RELU1: Feature.RELU1,
+    SIGMOID: Feature.SIGMOID,
+    IDENTITY: Feature.IDENTITY,
+}
+
+
+def features(node: Node[Recurrent]) -> set[Feature]:
+    op, o = node.op, operands_of(node)
+    lstm = op if isinstance(op, Lstm) else None
+    found = {
+        Feature.CIFG: lstm and o.weights[INPUT] is None,
+        Feature.COUPLED_FORGET: lstm and o.weights[FORGET] is None,
+        Feature.PEEPHOLE: o.has("peephole"),
+        Feature.PROJECTION: o.has("projection"),
+        Feature.LAYER_NORM: o.has("norm"),
+        Feature.AUX: o.has("aux"),
+        Feature.DIAGONAL: present(o.recurrent)[0].rank == 1,
+        Feature.NO_BIAS: not o.has("bias"),
+        Feature.LENGTHS: o.has("lengths"),
+        Feature.CELL_CLIP: lstm and lstm.cell_clip,
+        Feature.PROJECTION_CLIP: lstm and lstm.projection_clip and o.has("projection"),
+        Feature.GATE_CLIP: op.gate_clip,
+        Feature.REVERSE: op.reverse,
+        Feature.BATCH_MAJOR: not op.time_major,
+    }
+    return {feature for feature, holds in found.items() if holds} | _activation_features(op)
+
+
+def _activation_features(op: Recurrent) -> set[Feature]:
+    gated = isinstance(op, Lstm | Gru)
+    inner = set(op.activations[gated:])
+    found = {_ACTIVATIONS.get(each, Feature.OTHER_ACTIVATIONS) for each in inner - {TANH}}
+    if len(inner) > 1 or (gated and op.activations[0] != SIGMOID):
+        found |= {Feature.OTHER_ACTIVATIONS, _ACTIVATIONS.get(op.activations[0])} - {None}  # type: ignore[arg-type]
+    return found
