@@ -1,0 +1,59 @@
+"""What verification is given."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lstmconv.errors import UsageError
+from lstmconv.ir import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """One of the two models to compare."""
+
+    name: str
+    """What messages call it."""
+    format: str
+    """`onnx`, `tflite` or `nnapi`."""
+    path: Path | None
+    """The file for the real runtime. Without one, the executor stands alone."""
+    model: Model
+    """As the file reads, with `constants` folded in and dynamic axes perhaps pinned."""
+    profile: str = "litert"
+    signature: str | None = None
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    state_pairs: Mapping[str, str] = field(default_factory=dict)
+    changed: Model | None = None
+    """As the options changed it, quantization apart. Only a reference has this."""
+    approximated_by: str = ""
+    """The option that made `changed` compute something else, so that drift is expected."""
+
+    @property
+    def intended(self) -> Model:
+        return self.changed or self.model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The user's choices. A tolerance of None follows the models' precision."""
+
+    inputs: Mapping[str, Any] | None = None
+    """Arrays to use in place of the generated probes: one call, or calls stacked."""
+    atol: float | None = None
+    rtol: float | None = None
+    min_snr: float | None = None
+    """In decibels, where the arithmetic changed."""
+    seed: int = 0
+    report: Path | None = None
+    save_inputs: Path | None = None
+    """Where to write the inputs on which the models differ."""
+
+    def __post_init__(self) -> None:
+        for name in ("atol", "rtol", "min_snr", "seed"):
+            value = getattr(self, name)
+            if value is not None and not 0 <= value < math.inf:
+                option = "--" + name.replace("_", "-")
+                raise UsageError(f"{value} is negative or not finite", at=option)
