@@ -1,0 +1,116 @@
+"""Ordinary ops on quantized tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lstmconv.errors import require
+from lstmconv.ir import F32, F64, I64, Array, Bindings, Node, Op, TensorType
+from lstmconv.ops.elementwise import Clip
+from lstmconv.ops.quantization import Quantize, real_values
+from lstmconv.ops.quantized.activations import by_table
+from lstmconv.ops.quantized.fixed_point import Multiplier, centered
+
+UNBOUNDED = Clip()
+
+
+@dataclass(frozen=True)
+class Quantized(Op):
+    """`result(activation(inner(...)))` of the inputs' real values, as one integer operator.
+
+    With no `inner` and no activation, it only changes the quantization. The ops in `_KERNELS` round
+    as LiteRT's kernels do; the others round once, and may be a step away from a runtime's result.
+    """
+
+    inner: Op | None
+    result: Quantize
+    activation: Clip = UNBOUNDED
+
+    @property
+    def label(self) -> str:
+        return f"integer {self.inner.label}" if self.inner else "requantize"
+
+    @property
+    def symbols(self) -> Any:
+        return self.inner.symbols if self.inner else ()
+
+    def bound(self, sizes: Bindings) -> "Quantized":
+        return replace(self, inner=self.inner and self.inner.bound(sizes))
+
+    def infer(self, *inputs: TensorType | None) -> TensorType:
+        for type_ in filter(None, inputs):
+            require(type_.quantization, f"{self.label} does not take {type_}, which has no scale")
+        require(self.result.quantization.scale > 0, "the output's scale is 0")
+        reals = [type_ and TensorType(F32, type_.shape) for type_ in inputs]
+        return self.result.infer(self.inner.infer(*reals) if self.inner else reals[0])  # type: ignore[arg-type]
+
+    def run(self, node: Node[Any], arrays: Any, sizes: Bindings) -> list[Array]:
+        inner = self.bound(sizes).inner or UNBOUNDED
+        types = [value and value.type for value in node.inputs]
+        kernel = _KERNELS.get((inner.label, node.input.dtype.itemsize))
+        if kernel and node.input.dtype == self.result.dtype and node.input.type.quantization:
+            steps = [t and centered(a, t) for a, t in zip(arrays, types)]
+            stored = kernel(inner, steps, [t and _scales(t) for t in types], self._scale)
+            stored = stored + self.result.quantization.zero_point
+        else:
+            reals = (t and real_values(a, t.quantization) for a, t in zip(arrays, types))
+            stored = self.result.evaluate(np.asarray(inner.evaluate(*reals), F32))
+        low, high = self.result.evaluate(np.array([self.activation.low, self.activation.high], F32))
+        return [np.asarray(np.clip(stored, low, high), self.result.dtype)]
+
+    @property
+    def _scale(self) -> float:
+        return self.result.quantization.scale
+
+
+def _scales(type_: TensorType) -> Array:
+    assert type_.quantization
+    return np.array(type_.quantization.scales, F64).squeeze()
+
+
+def _product8(op: Op, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
+    return Multiplier.of(scales[0] * scales[1] / scale).once(op.evaluate(*steps))
+
+
+def _product16(op: Op, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
+    return Multiplier.of(scales[0] * scales[1] / scale).wide(op.evaluate(*steps))
+
+
+def _multiply(op: Op, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
+    a, b, result = map(F32.type, (*scales, scale))
+    return Multiplier.of(a * b / result)(op.evaluate(*steps))
+
+
+def _sum(headroom: int) -> "_Kernel":
+    """Both sides are shifted left, brought to a common scale, and then combined."""
+
+    def kernel(op: Op, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
+        common = 2 * max(scales)
+        terms = (Multiplier.of(s / common)(x * 2**headroom) for x, s in zip(steps, scales))
+        return Multiplier.of(common / (2**headroom * scale))(op.evaluate(*terms))
+
+    return kernel
+
+
+def _squash(op: Any, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
+    return np.round(by_table(op.kind, float(scales[0]))(steps[0].astype(I64)) * (2**-15 / scale))
+
+
+_Kernel = Callable[[Any, Sequence[Any], Sequence[Any], float], Any]
+# By the op's label and the bytes of an element. Each takes and gives steps from the zero point.
+_KERNELS: dict[tuple[str, int], _Kernel] = {
+    ("Dense", 1): _product8,
+    ("Conv", 1): _product8,
+    ("Dense", 2): _product16,
+    ("Conv", 2): _product16,
+    ("add", 1): _sum(20),
+    ("sub", 1): _sum(20),
+    ("add", 2): _sum(15),
+    ("sub", 2): _sum(15),
+    ("mul", 1): _multiply,
+    ("mul", 2): _multiply,
+    ("sigmoid", 2): _squash,
+    ("tanh", 2): _squash,
+}
