@@ -1,0 +1,142 @@
+"""Running the float model on the user's samples, to see what its tensors hold."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lstmconv import ops, progress
+from lstmconv.errors import UsageError, titled
+from lstmconv.executor import Executor, bind_sizes, checked_inputs
+from lstmconv.ir import Array, Model, Node, Value, dims
+from lstmconv.passes.quantize.scales import Moments, Range
+
+Feed = dict[str, Array]
+Pairs = Sequence[tuple[int, int]]
+"""The positions of each state input, and of the output that feeds it."""
+
+_WIDEST_MOMENTS = 1024
+
+
+def layout(model: Model, pairs: Pairs = ()) -> str:
+    """The arrays that calibration expects, in words."""
+    carried = {index for index, _ in pairs}
+    parts = [
+        f"{port.name!r} of shape [{', '.join(map(str, ('N', *value.shape)))}]"
+        + (" (or leave it out, to carry the state)" if index in carried else "")
+        for index, (port, value) in enumerate(zip(model.inputs, model.input_values))
+    ]
+    return f"an .npz file of N samples, with {', '.join(parts)}; N may replace a batch of 1"
+
+
+def samples(model: Model, arrays: Mapping[str, Any], pairs: Pairs = ()) -> list[Feed]:
+    """A checked feed for each sample. It lacks the state inputs that `arrays` leaves out."""
+    try:
+        return _samples(model, arrays, {index for index, _ in pairs})
+    except UsageError as error:
+        why = error.problems[0].why
+        with titled("the calibration data does not fit the model"):
+            raise UsageError(why, hint=layout(model, pairs)) from error
+
+
+def _samples(model: Model, arrays: Mapping[str, Any], carried: set[int]) -> list[Feed]:
+    stacks = {}
+    for index, (port, value) in enumerate(zip(model.inputs, model.input_values)):
+        if name := next(filter(port.answers_to, arrays), None):
+            stacks[port.name] = _stack(name, np.asarray(arrays[name]), value)
+        elif index not in carried:
+            found = ", ".join(map(repr, arrays)) or "no arrays"
+            raise UsageError(f"there is no array named {port.name!r}; found {found}")
+    counts = {name: len(stack) for name, stack in stacks.items()}
+    if len(set(counts.values())) != 1:
+        raise UsageError(f"the arrays must hold equally many samples, not {counts}")
+    feeds = [dict(zip(stacks, sample)) for sample in zip(*stacks.values())]
+    bind_sizes(model, checked_inputs(model, _with_fresh_state(model, feeds[0])))
+    return feeds
+
+
+def _stack(name: str, array: Array, value: Value) -> Array:
+    if not array.ndim or not array.size:
+        raise UsageError(f"{name!r} holds no samples")
+    if array.dtype.kind not in "biuf" or not np.all(np.isfinite(array)):
+        raise UsageError(f"{name!r} holds values that are not finite numbers")
+    if value.type.is_float and np.abs(array).max() > float(np.finfo(value.dtype).max):
+        raise UsageError(f"{name!r} holds values that are too large for {value.dtype}")
+    shapes = [array.shape[1:]]
+    if array.ndim == value.rank:
+        shapes = [(*array.shape[1 : k + 1], 1, *array.shape[k + 1 :]) for k in range(value.rank)]
+    for shape in shapes:
+        sizes = zip(value.shape, shape)
+        if len(shape) == value.rank and all(a == b or not isinstance(a, int) for a, b in sizes):
+            return array.reshape(len(array), *shape)
+    raise UsageError(f"{name!r} has shape {list(array.shape)}")
+
+
+def _with_fresh_state(model: Model, feed: Feed) -> Feed:
+    sizes = {
+        symbol: size
+        for port, value in zip(model.inputs, model.input_values)
+        for dim, size in zip(value.shape, np.shape(feed.get(port.name, 0)))
+        if (symbol := dims.as_symbol(dim))
+    }
+    sizes = dict.fromkeys(model.symbols, 1) | sizes
+    fresh = {
+        port.name: np.zeros(dims.static(dims.substitute(d, sizes) for d in v.shape), v.dtype)
+        for port, v in zip(model.inputs, model.input_values)
+        if port.name not in feed
+    }
+    return fresh | feed
+
+
+class Statistics:
+    """What calibration saw: of each value, and under (node, name) of the insides of ops."""
+
+    def __init__(self, model: Model, feeds: Sequence[Feed], pairs: Pairs) -> None:
+        self.ranges: dict[Hashable, Range] = defaultdict(Range)
+        self.moments: dict[tuple[Node[Any], str], Moments] = {}
+        self.least_peaks: dict[Node[Any], float] = {}
+        """For each softmax, the lowest of its rows' maxima."""
+        execute, state = Executor(model, self._observe), {}
+        for feed in progress.track(feeds, "Calibrating"):
+            given = _with_fresh_state(model, state | feed)
+            for value, array in zip(model.input_values, checked_inputs(model, given)):
+                self._see(value, array)
+            results = execute(given)
+            state = {model.inputs[i].name: results[model.outputs[o].name] for i, o in pairs}
+        for held, (before, after) in zip(model.states, model.state_values):
+            self.ranges[before] = Range.of(held.initial) | self.ranges[after]
+
+    def range(self, value: Value) -> Range:
+        data = ops.known_data(value)
+        return self.ranges[value] if data is None else Range.of(data)
+
+    def _observe(self, node: Node[Any], inputs: Sequence[Any], outputs: Sequence[Array]) -> None:
+        for value, array in zip(node.outputs, outputs):
+            self._see(value, array)
+        if type(node.op) is ops.Lstm:
+            self._look_inside(node, node.op.name(inputs))
+        elif isinstance(node.op, ops.Dense):
+            self._correlate(node, "x", inputs[0])
+        elif isinstance(node.op, ops.Softmax):
+            peak = float(inputs[0].max(node.op.axis).min())
+            self.least_peaks[node] = min(self.least_peaks.get(node, peak), peak)
+
+    def _look_inside(self, node: Node[ops.Lstm], o: ops.Operands[Array]) -> None:
+        seen: dict[str, list[Array]] = defaultdict(list)
+        y, _, _ = node.op.walk(o, node.op.stepper(o, lambda name, x: seen[name].append(x)))
+        for name, steps in seen.items():
+            self._see((node, name), np.array(steps))
+        self._correlate(node, "x", o.x)
+        self._correlate(node, "h", y)
+        if o.projection is not None:
+            self._correlate(node, "m", np.array(seen["m"]))
+
+    def _see(self, key: Hashable, array: Array) -> None:
+        if array.dtype.kind == "f":
+            self.ranges[key] |= Range.of(array)
+
+    def _correlate(self, node: Node[Any], name: str, x: Array) -> None:
+        if x.shape[-1] <= _WIDEST_MOMENTS:
+            new, old = Moments.of(x), self.moments.get((node, name))
+            self.moments[node, name] = old + new if old else new

@@ -1,0 +1,194 @@
+"""From Dequantize, a float op and Quantize to one integer op."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.ir import (  # fmt: skip
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    DType,
+    Graph,
+    Node,
+    Op,
+    Quantization,
+    Replacement,
+    Uses,
+    Value,
+    constant,
+    rewrite,
+    rule,
+)
+from lstmconv.ops import Quantize
+from lstmconv.ops.quantization import real_values
+from lstmconv.ops.quantized import Quantized
+from lstmconv.ops.quantized.ordinary import UNBOUNDED
+from lstmconv.passes.quantize.kernels import ACTIVATIONS, kernel_of
+
+Takes = Callable[[Node[Quantized]], bool]
+"""Whether the target has this integer operator."""
+
+
+def fused(graph: Graph, takes: Takes = lambda node: True) -> Graph:
+    """Integer ops wherever there is a kernel. The rest stays between Dequantize and Quantize."""
+    if not graph.find(ops.Dequantize) and not graph.find(Quantize):
+        return graph
+
+    @rule(Quantize)
+    def fuse(node: Node[Quantize], uses: Uses) -> Replacement:
+        result = _quantized(node.op, node.input, uses)
+        made = result and result.made_by(Quantized)
+        while made and made.op.inner is None and made.input.made_by(Quantized) and takes(made):
+            made = made.input.made_by(Quantized)
+        return result if not made or takes(made) else None
+
+    return rewrite(graph, [fuse, _argument_of_stored])
+
+
+@rule(ops.ArgReduce)
+def _argument_of_stored(node: Node[ops.ArgReduce], uses: Uses) -> Replacement:
+    x = stored(node.input)
+    return node.op(x) if x and x.dtype.itemsize == 1 and _is_uniform(x) else None
+
+
+def stored(x: Value) -> Value | None:
+    """The quantized tensor whose real values are `x`, if only movement lies in between."""
+    node = x.producer
+    if node and isinstance(node.op, ops.Dequantize):
+        return node.input if node.input.type.quantization else None
+    if not node or not node.op.moves_only or not x.type.is_float:
+        return None
+    parts = {v: stored(v) for v in node.operands if v.type.is_float}
+    types = {part and part.type.with_shape(()) for part in parts.values()}
+    type_ = types.pop()
+    if types or not type_ or not type_.quantization or type_.quantization.axis is not None:
+        return None
+    if isinstance(node.op, ops.Pad) and node.op.value:
+        return None
+    op = _on_stored(node.op, Quantize(type_.dtype, type_.quantization))
+    return op(*(parts.get(value, value) for value in node.operands))
+
+
+def quantizer_of(x: Value) -> Quantize:
+    assert x.type.quantization
+    return Quantize(x.dtype, x.type.quantization)
+
+
+def requantized(x: Value, result: Quantize) -> Value:
+    return x if quantizer_of(x) == result else Quantized(None, result)(x)
+
+
+def _is_uniform(x: Value) -> bool:
+    return bool(x.type.quantization and x.type.quantization.axis is None)
+
+
+def _on_stored(op: Op, quantize: Quantize) -> Op:
+    if isinstance(op, ops.Pad):
+        return replace(op, value=int(quantize.evaluate(np.array(op.value, F32))))
+    return op
+
+
+def _quantized(result: Quantize, x: Value, uses: Uses) -> Value | None:
+    """`result(x)` with fewer floats, if that can be had."""
+    node = x.producer
+    if not node or result.quantization.axis is not None or result.dtype not in (I8, U8, I16):
+        return None
+    if source := stored(x):
+        return requantized(source, result) if _is_uniform(source) else None
+    if node.op.moves_only:
+        parts = [v for v in node.operands if v.type.is_float]
+        if any(uses[part] > 1 and part.producer and not stored(part) for part in parts):
+            return None
+        return _on_stored(node.op, result)(*(result(v) if v in parts else v for v in node.operands))
+    if isinstance(node.op, ops.Clip) and (clipped := _clipped(result, node, uses)):
+        return clipped
+    return _computed(result, node)
+
+
+def _clipped(result: Quantize, clip: Node[ops.Clip], uses: Uses) -> Value | None:
+    before = clip.input.producer
+    if not before or stored(clip.input):
+        return None
+    if isinstance(before.op, ops.Reshape | ops.Transpose) and uses[clip.input] <= 1:
+        return before.op(result(clip.op(before.input)))
+    kernel = kernel_of(before.op, result.dtype)
+    if kernel and kernel.activates and clip.op in ACTIVATIONS:
+        return _computed(result, before, clip.op)
+    ends = result.evaluate(np.array([clip.op.low, clip.op.high], F32))
+    saturates = list(ends) == [np.iinfo(result.dtype).min, np.iinfo(result.dtype).max]
+    return result(clip.input) if saturates else None
+
+
+def _computed(result: Quantize, node: Node[Any], activation: ops.Clip = UNBOUNDED) -> Value | None:
+    weighted = isinstance(node.op, ops.Dense | ops.Conv)
+    found = [stored(value) for value in node.operands[:2]]
+    inputs = [value for value in found if value]
+    if not inputs or len(inputs) < len(found):
+        return None
+    dtype = inputs[0].dtype
+    kernel = kernel_of(node.op, dtype)
+    if not kernel or not _fit_together(inputs, weighted):
+        return None
+    own = result if result.dtype == dtype else None
+    if kernel.outputs:
+        own = Quantize(dtype, kernel.outputs[dtype])
+    elif not kernel.rescales and len(inputs) == 1:
+        own = quantizer_of(inputs[0])
+    if own is None:
+        return None
+    if not kernel.rescales:
+        inputs = [requantized(value, own) for value in inputs]
+    arguments: list[Value | None] = [*inputs]
+    if weighted and (bias := node.inputs[2]):
+        arguments.append(integer_bias(bias, product_scales(*inputs), dtype))
+        if arguments[2] is None:
+            return None
+    elif weighted:
+        arguments.append(None)
+    return requantized(Quantized(node.op, own, activation)(*arguments), result)
+
+
+def _fit_together(inputs: Sequence[Value], weighted: bool) -> bool:
+    x, last = inputs[0], inputs[-1]
+    q = last.type.quantization
+    assert q
+    if not _is_uniform(x) or (x.dtype == I16 and any(quantizer_of(x).quantization.zero_points)):
+        return False
+    if not weighted:
+        return last.dtype == x.dtype and q.axis is None and (x.dtype != I16 or not q.zero_point)
+    if x.dtype == U8:
+        return last.dtype == U8 and q.axis is None
+    return last.dtype == I8 and q.axis in (None, 0) and not any(q.zero_points)
+
+
+def product_scales(x: Value, weights: Value) -> Quantization:
+    """Of the accumulators that sum x times the weights."""
+    of_x, of_weights = quantizer_of(x).quantization, quantizer_of(weights).quantization
+    return Quantization.of(np.multiply(of_x.scale, of_weights.scales), 0, 0)
+
+
+def integer_bias(bias: Value, q: Quantization, activations: DType) -> Value | None:
+    """A bias in the accumulators' scale. One that is stored so already is kept as it is."""
+    if (kept := stored(bias)) and kept.dtype in (I32, I64 if activations == I16 else I32):
+        own = quantizer_of(kept).quantization
+        if len(own.scales) == len(q.scales) and np.allclose(own.scales, q.scales, 1e-5, 0):
+            return kept
+    data = (
+        bias.data
+        if not kept or kept.data is None
+        else real_values(kept.data, kept.type.quantization)
+    )
+    if data is None:
+        return None
+    dtype, largest = (I64, 2**39 - 1) if activations == I16 else (I32, 2**31 - 1)
+    scales = np.array(q.scales, F64)
+    steps = np.divide(data, scales, np.zeros(data.shape), where=scales > 0)
+    return constant(np.clip(np.round(steps), -largest, largest), dtype, q)

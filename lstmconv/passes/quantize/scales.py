@@ -1,0 +1,112 @@
+"""Choosing scales, and rounding weights."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from lstmconv.errors import UnsupportedError
+from lstmconv.ir import F32, F64, I8, I16, Array, DType, Quantization, Value, constant
+from lstmconv.ops import Quantize
+
+_LEAST_SCALE = 2.0**-30
+_LEAST_DAMPING = 0.01
+
+
+@dataclass(frozen=True)
+class Range:
+    """It always holds 0, which must be exact for padding and for fresh state."""
+
+    low: float = 0
+    high: float = 0
+
+    @classmethod
+    def of(cls, x: Array) -> Self:
+        finite = np.isfinite(x)
+        return cls(float(x.min(initial=0, where=finite)), float(x.max(initial=0, where=finite)))
+
+    def __or__(self, other: "Range") -> "Range":
+        return Range(min(self.low, other.low), max(self.high, other.high))
+
+    def __and__(self, other: "Range") -> "Range":
+        return Range(max(self.low, other.low), min(self.high, other.high))
+
+    def __mul__(self, factor: float) -> "Range":
+        return Range(self.low * factor, self.high * factor)
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    @property
+    def symmetric(self) -> "Range":
+        return Range(-self.peak, self.peak)
+
+    def quantizer(self, dtype: DType) -> Quantize:
+        """int16 kernels take no zero point. A tensor that was always 0 gets the range -1 to 1."""
+        if not self.peak:
+            return Range(-1, 1).quantizer(dtype)
+        if dtype == I16 or self.low == -self.high:
+            scale = max(self.peak / np.iinfo(dtype).max, _LEAST_SCALE)
+            return Quantize(dtype, Quantization.of(scale))
+        scale = max((self.high - self.low) / 255, _LEAST_SCALE)
+        return Quantize(dtype, Quantization.of(scale, round(-self.low / scale) - 128))
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The sum of the outer products of the rows that a matrix was multiplied by."""
+
+    products: Array
+    rows: int
+
+    @classmethod
+    def of(cls, x: Array) -> Self:
+        rows = x.reshape(-1, x.shape[-1]).astype(F64)
+        return cls(rows.T @ rows, len(rows))
+
+    def __add__(self, other: "Moments") -> "Moments":
+        return Moments(self.products + other.products, self.rows + other.rows)
+
+
+def symmetric_weights(
+    data: Array,
+    dtype: DType = I8,
+    *,
+    per_channel: bool = False,
+    least_scale: float | Array = 0,
+    moments: Moments | None = None,
+) -> Value:
+    """Weights with no zero point, and one scale or one for each index of the first axis."""
+    if not np.all(np.isfinite(data)):
+        raise UnsupportedError("weights that are not finite cannot be quantized")
+    largest = np.iinfo(dtype).max
+    rows = data.reshape(len(data), -1).astype(F64)
+    overall = np.abs(rows).max() or 1
+    # A dead channel keeps a scale near the others', or its bias would not fit.
+    peaks = np.maximum(np.abs(rows).max(1), overall * 2**-10)
+    scales = np.maximum(peaks / largest, np.maximum(least_scale, _LEAST_SCALE))
+    q = Quantization.of(scales if per_channel else scales.max(), 0, 0)
+    steps = rows / np.array(q.scales, F32)[:, None]
+    rounded = _compensated(steps, moments, largest) if moments else np.round(steps)
+    return constant(rounded.reshape(data.shape), dtype, q)
+
+
+def _compensated(steps: Array, moments: Moments, largest: int) -> Array:
+    """Round a column at a time, and let the later ones make up for its error.
+
+    Inputs that move together can stand in for each other (Frantar et al., 2022, "GPTQ"). The fewer
+    rows were seen, the less their correlations are trusted.
+    """
+    width = steps.shape[1]
+    damping = np.trace(moments.products) / width * max(_LEAST_DAMPING, width / moments.rows)
+    if not 0 < damping < np.inf:
+        return np.round(steps)
+    spread = np.linalg.cholesky(np.linalg.inv(moments.products + damping * np.eye(width)))
+    columns = steps.T.copy()
+    errors = np.zeros_like(columns)
+    for k in range(width):
+        wanted = columns[k] - spread[k, :k] @ errors[:k]
+        columns[k] = np.clip(np.round(wanted), -largest, largest)
+        errors[k] = (wanted - columns[k]) / spread[k, k]
+    return columns.T

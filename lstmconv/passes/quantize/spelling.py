@@ -1,0 +1,126 @@
+"""From integer and hybrid ops to float ones, between Dequantize and Quantize."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from typing import Any, TypeVar
+
+from lstmconv import ops
+from lstmconv.ir import (  # fmt: skip
+    F32,
+    Graph,
+    Inputs,
+    Model,
+    Node,
+    Op,
+    Quantization,
+    TensorType,
+    Value,
+    constant,
+    replay,
+    transform,
+)
+from lstmconv.ops import Operands, dequantize
+from lstmconv.ops.quantization import real_values
+from lstmconv.ops.quantized import HYBRIDS, HybridCell, IntegerLstm, Quantized, Rounded
+from lstmconv.ops.quantized.lstm import NORM_BIAS_SCALE
+from lstmconv.passes.quantize.fusion import product_scales, quantizer_of
+
+Cell = TypeVar("Cell", bound=ops.Recurrent)
+_PLAIN = {hybrid: plain for plain, hybrid in HYBRIDS.items()}
+
+
+def spelled_out(graph: Graph, keeps: Callable[[Node[Any]], bool] = lambda node: False) -> Graph:
+    """Every tensor keeps its quantization, but the ops between them compute in float32."""
+
+    def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        if not isinstance(node.op, _ROUNDING) or keeps(node):
+            return None
+        results = _in_floats(node.op, inputs)
+        return [
+            quantizer_of(old)(new) if old.type.quantization else new
+            for old, new in zip(node.outputs, results)
+        ]
+
+    return (
+        transform(graph, visit) if any(isinstance(n.op, _ROUNDING) for n in graph.walk()) else graph
+    )
+
+
+def dequantized(model: Model) -> Model:
+    """float32 inputs, outputs, state and weights, with no rounding in between."""
+
+    def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        x = inputs[0] if inputs else None
+        if x and isinstance(node.op, ops.Quantize | ops.Dequantize):
+            return [ops.cast(x, F32)]
+        if x and isinstance(node.op, ops.Pad) and (q := node.input.type.quantization):
+            return [replace(node.op, value=(node.op.value - q.zero_point) * q.scale)(x)]
+        if x and isinstance(node.op, ops.Cast) and node.input.type.quantization:
+            return [node.op(quantizer_of(node.input)(x))]
+        return None
+
+    def real(value: Value) -> Value:
+        q = value.type.quantization
+        if value.data is not None:
+            return constant(real_values(value.data, q)) if q else value
+        return Value(TensorType(F32, value.shape)) if q else value
+
+    graph = spelled_out(model.graph)
+    inputs = tuple(map(real, graph.inputs))
+    states = tuple(
+        replace(state, initial=real_values(state.initial, q))
+        if (q := v.type.quantization)
+        else state
+        for state, (v, _) in zip(model.states, model.state_values)
+    )
+    outputs = replay(graph, inputs, visit=visit, constants=real)
+    return replace(model, graph=Graph(inputs, outputs), states=states)
+
+
+def recast(op: ops.Recurrent, kind: type[Cell], **changes: Any) -> Cell:
+    """A cell of another class, with the attributes that the two classes share."""
+    shared = {f.name: getattr(op, f.name) for f in fields(kind) if hasattr(op, f.name)}
+    return kind(**shared | changes)
+
+
+def _in_floats(op: Op, inputs: Inputs) -> Sequence[Value]:
+    if isinstance(op, IntegerLstm):
+        return _float_lstm(op, op.name(inputs))
+    if isinstance(op, HybridCell):
+        return recast(op, _PLAIN[type(op)]).apply(*inputs)
+    if isinstance(op, Quantized):
+        reals = [value and dequantize(value) for value in inputs]
+        return [op.activation(op.inner(*reals) if op.inner else reals[0])]
+    assert inputs[0]
+    return [inputs[0]]
+
+
+def _float_lstm(op: IntegerLstm, o: Operands[Value]) -> Sequence[Value]:
+    """The kernels take a bias to be in its accumulator's scale, whatever the file says."""
+
+    def bias(value: Value | None, q: Quantization) -> Value | None:
+        if value is None:
+            return None
+        if value.data is not None:
+            return constant(real_values(value.data, q))
+        return ops.mul(ops.cast(value, F32), q.scale)
+
+    def accumulator(weights: Value, norm: Value | None) -> Quantization:
+        if norm is None:
+            return product_scales(o.x, weights)
+        return Quantization.of(quantizer_of(norm).quantization.scale * NORM_BIAS_SCALE)
+
+    gates = zip(o.bias, o.weights, o.norm)
+    real = replace(
+        replace(o, bias=(), projection_bias=None).map(dequantize),
+        bias=tuple(w and bias(b, accumulator(w, n)) for b, w, n in gates),
+    )
+    if o.projection:
+        scale = (op.product or op.hidden).scale * quantizer_of(o.projection).quantization.scale
+        real = replace(real, projection_bias=bias(o.projection_bias, Quantization.of(scale)))
+    # A cell that is clipped anyway may as well saturate where the int16 one does.
+    cell_clip = op.cell_clip and min(op.cell_clip, op.cell_scale * 2**15)
+    return recast(op, ops.Lstm, cell_clip=cell_clip).on(real)
+
+
+_ROUNDING = (Quantized, IntegerLstm, HybridCell, Rounded)

@@ -1,0 +1,73 @@
+"""The precisions that need no calibration: they change how weights are stored."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.ir import F16, F32, Graph, Inputs, Node, Value, constant, replay, transform
+from lstmconv.ops import Operands, dequantize
+from lstmconv.ops.quantized import HYBRIDS, Rounded
+from lstmconv.passes.quantize.scales import symmetric_weights
+from lstmconv.passes.quantize.spelling import recast
+
+_FEWEST_ELEMENTS = 64
+"""Smaller tensors take less room than the operator that would expand them."""
+
+
+def halved(graph: Graph) -> Graph:
+    """Weights are stored as float16, unless one is too large for that."""
+
+    def halve(value: Value) -> Value:
+        data = value.data
+        if data is None or data.dtype != F32 or data.size < _FEWEST_ELEMENTS:
+            return value
+        fits = np.abs(data).max() <= np.finfo(F16).max
+        return dequantize(constant(data, F16)) if fits else value
+
+    return Graph(graph.inputs, replay(graph, graph.inputs, constants=halve))
+
+
+def hybrid(graph: Graph, per_channel: bool) -> Graph:
+    """Matrices, filters and tables become int8, for the hybrid kernels where there are any."""
+    narrowed = cache(int8_weights)
+
+    def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        op = node.op
+        if isinstance(op, ops.Recurrent):
+            o = int8_matrices(op.name(inputs))
+            kind = HYBRIDS.get(type(op))
+            return (recast(op, kind, rounding="asymmetric") if kind else op).on(o)
+        if not isinstance(op, ops.Dense | ops.Conv | ops.Gather):
+            return None
+        x, second, *rest = inputs
+        assert x and second
+        if isinstance(op, ops.Gather):
+            return [op(narrowed(x, False), second)] if _is_worthwhile(x) else None
+        if not _is_worthwhile(second):
+            return None
+        rounded = Rounded("asymmetric", x.rank - 1 if isinstance(op, ops.Dense) else 1)(x)
+        return [op(rounded, narrowed(second, per_channel), *rest)]
+
+    return transform(graph, visit)
+
+
+def int8_weights(value: Value, per_channel: bool = False) -> Value:
+    if value.data is None:
+        return value
+    return dequantize(symmetric_weights(value.data, per_channel=per_channel))
+
+
+def int8_matrices(o: Operands[Value]) -> Operands[Value]:
+    """The operands that a hybrid kernel takes as int8. A diagonal matrix is not one of them."""
+    names = ["weights", "aux_weights", "peephole"]
+    names += ["recurrent"] if all(not r or r.rank == 2 for r in o.recurrent) else []
+    gates: Any = {name: tuple(v and int8_weights(v) for v in getattr(o, name)) for name in names}
+    return replace(o, **gates, projection=o.projection and int8_weights(o.projection))
+
+
+def _is_worthwhile(value: Value) -> bool:
+    return value.data is not None and value.dtype == F32 and value.data.size >= _FEWEST_ELEMENTS
