@@ -1,0 +1,152 @@
+"""Reading a view as a sum of constant matrices times other views, plus a bias.
+
+Gate order, split or joined products, a hoisted input product and a forget-bias constant are all
+spellings of one such form.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.ir import F64, Array, Dim, Node, Shape, Value
+from lstmconv.passes.recover.tracing import Tracer, View
+from lstmconv.passes.recover.windows import ONCE, Walk, Window, broadcast_strides, remap, strides_of
+
+_MOST_NODES = 64
+"""Far more than a gate needs. It keeps a deep residual network from being read again and again."""
+_SIGNS = {ops.add: (1, 1), ops.sub: (1, -1), ops.neg: (-1,)}
+
+
+@dataclass
+class Form:
+    bias: Array
+    """[rows or 1, units]"""
+    terms: dict[View, Array] = field(default_factory=dict)
+    """[units, width of the view], or [units] for a factor on each unit."""
+    biased: bool = False
+    """A constant was added, even if it is zero."""
+
+    def shift(self, rows: Array) -> None:
+        self.bias = self.bias + (rows if np.any(rows != rows[0]) else rows[:1])
+        self.biased = True
+
+    def add(self, source: View, weights: Array) -> None:
+        if (held := self.terms.get(source)) is not None:
+            if held.ndim != weights.ndim:
+                held, weights = as_matrix(held), as_matrix(weights)
+            weights = held.astype(F64) + weights
+        self.terms[source] = weights
+
+    def scaled(self, factor: float | Array) -> Form:
+        terms = {source: scale(weights, factor) for source, weights in self.terms.items()}
+        return Form(self.bias * factor, terms, self.biased)
+
+    @property
+    def has_matrix(self) -> bool:
+        return any(weights.ndim == 2 for weights in self.terms.values())
+
+
+def as_matrix(weights: Array) -> Array:
+    return np.diag(weights) if weights.ndim == 1 else weights
+
+
+def scale(weights: Array, factor: float | Array) -> Array:
+    """With each unit's weights multiplied. Untouched weights stay a view of the stored ones."""
+    return weights if np.all(factor == 1) else (weights.T * np.asarray(factor, F64)).T
+
+
+def read_form(tracer: Tracer, view: View, is_leaf: Callable[[View], bool]) -> Form | None:
+    """Each path takes one product at most, so layers before the cell stay as they are."""
+    form = Form(np.zeros((1, view.width)))
+    pending = [(view, np.ones(view.width))]
+    for _ in range(_MOST_NODES):
+        if not pending:
+            return form
+        view, factor = pending.pop()
+        if (array := tracer.array(view)) is not None:
+            form.shift(factor * array)
+        elif is_leaf(view):
+            form.add(view, factor)
+        elif summands := _summands(tracer, view):
+            pending += [(part, factor * weight) for part, weight in reversed(summands)]
+        elif product := _product(tracer, view):
+            source, matrix, bias = product
+            add_product(tracer, form, source, scale(matrix, factor))
+            pending += [(bias, factor)] if bias else []
+        else:
+            form.add(view, factor)
+    return None
+
+
+def _summands(tracer: Tracer, view: View) -> list[tuple[View, Any]]:
+    op = tracer.op(view)
+    if isinstance(op, ops.Unary | ops.Binary) and op in _SIGNS:
+        return list(zip(tracer.operands(view), _SIGNS[op]))
+    for x, other in tracer.either_way(view, ops.mul):
+        if (factor := tracer.vector(other)) is not None:
+            return [(x, factor.astype(F64))]
+    if operands := tracer.operands(view, ops.div):
+        divisor = tracer.vector(operands[1])
+        if divisor is not None and np.all(divisor):
+            return [(operands[0], 1 / divisor.astype(F64))]
+    return []
+
+
+def add_product(tracer: Tracer, form: Form, source: View, matrix: Array) -> None:
+    start = 0
+    for piece in tracer.pieces(source):
+        block = matrix[:, start : start + piece.width]
+        start += piece.width
+        if (array := tracer.array(piece)) is None:
+            form.add(piece, block)
+        else:
+            form.shift(array.astype(F64) @ block.T)
+
+
+def _product(tracer: Tracer, view: View) -> tuple[View, Array, View | None] | None:
+    """The source, the constant matrix and the bias of a matrix product."""
+    node = tracer.producer(view)
+    sides = list(_sides(node)) if node else []
+    if not node or not sides:
+        return None
+    windows = [remap(view.window, view.value.shape, strides) for _, strides, _ in sides]
+    for data, weights in ((0, 1), (1, 0)):
+        read, held = windows[data], windows[weights]
+        if not read or not held or read.columns.stride or held.rows.stride or held.steps.stride:
+            continue
+        (x, _, along_x), (w, _, along_w) = sides[data], sides[weights]
+        stored = View(w, Window.of(held.offset, ONCE, held.columns, along_w))
+        matrix = tracer.array(tracer.origin(stored))
+        if matrix is None or len(matrix) != view.width:
+            continue
+        bias = tracer.broadcast_from(view, node.operands[2]) if node.operands[2:] else None
+        if bias or not node.operands[2:]:
+            return View(x, Window.of(read.offset, read.steps, read.rows, along_x)), matrix, bias
+    return None
+
+
+def _sides(node: Node[Any]) -> Iterator[tuple[Value, Shape, Walk]]:
+    """Each factor of a product: its stride on each axis of the result, and the summed walk."""
+    rank = node.output.rank
+    if isinstance(node.op, ops.MatMul):
+        a, b = node.operands
+        left, right = broadcast_strides(a.shape, rank), broadcast_strides(b.shape, rank)
+        yield a, (*left[:-1], 0), Walk(a.shape[-1], 1)
+        yield b, (*right[:-2], 0, right[-1]), Walk(b.shape[-2], b.shape[-1])
+    elif isinstance(node.op, ops.Dense) or _is_pointwise(node):
+        x, weights = node.operands[:2]
+        depth: Dim = x.shape[-1]
+        yield x, (*strides_of(x.shape)[:-1], 0), Walk(depth, 1)
+        yield weights, (*[0] * (rank - 1), depth), Walk(depth, 1)
+
+
+def _is_pointwise(node: Node[Any]) -> bool:
+    op = node.op
+    if not isinstance(op, ops.Conv) or op.is_padded or {*op.kernel, *op.strides} != {1}:
+        return False
+    return node.operands[1].shape[-1] == node.input.shape[-1]

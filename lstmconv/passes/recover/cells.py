@@ -1,0 +1,152 @@
+"""A step with its sources sorted into input and state, and its weights by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.ir import Array, Graph
+from lstmconv.passes.recover.activations import read_limit
+from lstmconv.passes.recover.affine import as_matrix, read_form
+from lstmconv.passes.recover.steps import HELD, Step
+from lstmconv.passes.recover.tracing import Tracer, View
+
+Table: TypeAlias = Mapping[tuple[str, str, int], Array]
+"""Arrays by operand, gate and input. What is missing is zero."""
+
+_MOST_PROJECTION_NODES = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """What may be a step's h: its output as it is, or projected."""
+
+    view: View
+    table: Table
+    clip: float | None = None
+
+    def matches(self, other: Output) -> bool:
+        return self.clip == other.clip and _same_tables(self.table, other.table)
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    step: Step
+    inputs: Sequence[View]
+    """x, in pieces from left to right."""
+    h: Sequence[View] | Array
+    """In pieces, or as a constant. No pieces mean zero."""
+    table: Table
+    biases: Mapping[str, Array]
+    """Each gate's [rows or 1, units], before any normalization."""
+
+    def matches(self, other: Cell) -> bool:
+        return (
+            self.step.op == other.step.op
+            and _widths(self.inputs) == _widths(other.inputs)
+            and _same_tables(self.table, other.table)
+            and self.biases.keys() == other.biases.keys()
+            and all(same_array(bias, other.biases[gate]) for gate, bias in self.biases.items())
+        )
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it has all that a recurrent op needs, and nothing that one cannot say."""
+        step = self.step
+        normalized = [self.biases[name] for name, g in step.gates.items() if g.scale is not None]
+        return (
+            any(operand == "recurrent" for operand, _, _ in self.table)
+            and (step.before is not None or isinstance(step.op, ops.Rnn))
+            and ("reset" in step.gates or not isinstance(step.op, ops.Gru))
+            and all(len(bias) == 1 for bias in self.biases.values())
+            and not any(bias.any() for bias in normalized)
+        )
+
+
+def bind(step: Step, h: Sequence[View]) -> Cell | None:
+    """The cell that a step is if these sources are its h."""
+    inputs = [source for source in step.sources if source not in h]
+    table: dict[tuple[str, str, int], Array] = {}
+    for name, gate in step.gates.items():
+        terms = gate.form.terms
+        for source, weights in terms.items():
+            if step.is_peephole(name, source):
+                table["peephole", name, 0] = weights
+            elif source not in h:
+                table["weights", name, inputs.index(source)] = weights
+        if blocks := [terms[v] for v in h if v in terms and not step.is_peephole(name, v)]:
+            if len(blocks) < len(h):
+                return None
+            joined = blocks[0] if len(h) == 1 else np.hstack([*map(as_matrix, blocks)])
+            table["recurrent", name, 0] = joined
+        if gate.scale is not None and gate.shift is not None:
+            table["norm", name, 0], table["bias", name, 0] = gate.scale, gate.shift
+    misplaced = {("weights", HELD), ("recurrent", "candidate")}
+    if not inputs or any(key[:2] in misplaced for key in table):
+        return None
+    return Cell(step, inputs, h, table, {name: g.form.bias for name, g in step.gates.items()})
+
+
+def complete(step: Step, h: Sequence[View]) -> Cell | None:
+    cell = bind(step, h)
+    return cell if cell and cell.is_complete else None
+
+
+def states_of(step: Step, tracer: Tracer, width: int) -> Iterator[Sequence[View]]:
+    """The runs of a step's sources that may be an h of this width."""
+    if isinstance(step.op, ops.Gru):
+        if step.before and tracer.array(step.before) is None:
+            yield tracer.pieces(step.before)
+        return
+    sources = step.sources
+    for start in range(len(sources)):
+        for stop in range(start + 1, len(sources) + 1):
+            if sum(_widths(sources[start:stop])) == width:
+                yield sources[start:stop]
+
+
+def outputs_of(step: Step, graph: Graph, tracer: Tracer) -> Iterator[Output]:
+    """The plain output first, then each stage of a projection that is its only use."""
+    yield Output(step.output, {})
+    value = step.output.value
+    for _ in range(_MOST_PROJECTION_NODES if isinstance(step.op, ops.Lstm) else 0):
+        if graph.uses[value] != 1 or value not in graph.users:
+            return
+        node = graph.users[value][0]
+        value = node.output
+        if value.type.is_float and not isinstance(node.op, ops.Movement):
+            for view in tracer.wholes(value):
+                yield from filter(None, [_projection(tracer, view, step.output)])
+
+
+def _projection(tracer: Tracer, view: View, source: View) -> Output | None:
+    inner, clip = read_limit(tracer, view)
+    form = read_form(tracer, inner, source.__eq__)
+    if not form or list(form.terms) != [source] or not form.has_matrix or len(form.bias) > 1:
+        return None
+    table = {("projection", "", 0): form.terms[source]}
+    if form.biased:
+        table["projection_bias", "", 0] = form.bias[0]
+    return Output(view, table, clip)
+
+
+def op_of(cell: Cell, output: Output) -> ops.Recurrent:
+    op = cell.step.op
+    return replace(op, projection_clip=output.clip) if isinstance(op, ops.Lstm) else op
+
+
+def same_array(a: Array, b: Array) -> bool:
+    """Steps mostly read the very same memory, which needs no comparing."""
+    return a.__array_interface__ == b.__array_interface__ or np.array_equal(a, b)
+
+
+def _same_tables(a: Table, b: Table) -> bool:
+    return a.keys() == b.keys() and all(same_array(a[key], b[key]) for key in a)
+
+
+def _widths(views: Sequence[View]) -> list[int]:
+    return [view.width for view in views]

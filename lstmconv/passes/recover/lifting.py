@@ -1,0 +1,121 @@
+"""Doing for all steps at once what was done for each.
+
+A lifted value has a new first axis, with an entry for each step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from lstmconv import ops
+from lstmconv.ir import Dim, Graph, Inputs, Node, Shape, Value, transform
+
+_MOST_RANK = 4
+"""Above this, mobile runtimes lack most kernels."""
+_MOST_DEPTH = 24
+
+
+def lift(node: Node[Any], lifted: Inputs, count: Dim) -> Value | None:
+    """A node's lifted output. `lifted` has None for each input that all steps share."""
+    op, shape = node.op, node.output.shape
+    values = [*node.operands, *node.outputs]
+    if any(value.type.quantization or value.rank >= _MOST_RANK for value in values):
+        return None
+    mixed = [new or old for new, old in zip(lifted, node.inputs)]
+    x = lifted[0] if lifted and not any(lifted[1:]) else None
+    match op:
+        case ops.Elementwise() | ops.MatMul() if any(lifted):
+            aligned = (new and _aligned(new, len(shape)) for new in lifted)
+            return op(*(new or old for new, old in zip(aligned, node.inputs)))
+        case ops.Concat():
+            parts = (ops.broadcast(v, (count, *v.shape[-len(shape) :])) for v in mixed if v)
+            return ops.concat(list(parts), op.axis + 1)
+        case ops.Gather(axis=0) if not lifted[0]:
+            return op(*mixed)
+        case ops.Dense() | ops.LayerNorm() if x:
+            return op(*mixed)
+        case ops.Softmax() | ops.ArgReduce() | ops.Gather() if x:
+            return replace(op, axis=op.axis + 1)(*mixed)
+        case ops.Reduce() if x:
+            return replace(op, axes=tuple(axis + 1 for axis in op.axes))(x)
+        case ops.Reshape() if x:
+            return ops.reshape(x, (count, *shape))
+        case ops.Broadcast() if x:
+            return ops.broadcast(_aligned(x, len(shape)), (count, *shape))
+        case ops.Transpose() if x:
+            return ops.transpose(x, (0, *(axis + 1 for axis in op.perm)))
+        case ops.Slice() if x:
+            return ops.Slice((0, *op.starts), (count, *op.counts), (1, *op.steps))(x)
+    return None
+
+
+def _aligned(x: Value, rank: int) -> Value:
+    return ops.reshape(x, (x.shape[0], *[1] * (rank + 1 - x.rank), *x.shape[1:]))
+
+
+def lift_slices(x: Value, first: ops.Slice, advance: Shape, count: Dim) -> Value | None:
+    """`count` slices of x, each starting `advance` after the last, if they step along one axis."""
+    moving = [(axis, step) for axis, step in enumerate(advance) if step != 0]
+    if len(moving) != 1:
+        return None
+    ((axis, step),) = moving
+    if first.counts[axis] != 1 or not isinstance(step, int):
+        return None
+    counts = (*first.counts[:axis], count, *first.counts[axis + 1 :])
+    steps = (*first.steps[:axis], step, *first.steps[axis + 1 :])
+    taken = ops.move_axis(ops.Slice(first.starts, counts, steps)(x), axis, 0)
+    return ops.reshape(taken, (count, *first.counts))
+
+
+def restack(graph: Graph) -> Graph:
+    """Where steps are cut from sequences, treated alike and joined, treat the sequences."""
+
+    def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        if not isinstance(node.op, ops.Concat):
+            return None
+        whole = _Stacker().stack(tuple(value for value in inputs if value))
+        if whole is None:
+            return None
+        return [ops.reshape(ops.move_axis(whole, 0, node.op.axis), node.output.shape)]
+
+    return transform(graph, visit)
+
+
+class _Stacker:
+    def __init__(self) -> None:
+        self._known: dict[tuple[Value, ...], Value | None] = {}
+
+    def stack(self, values: tuple[Value, ...], depth: int = 0) -> Value | None:
+        if values not in self._known:
+            self._known[values] = self._stack(values, depth) if depth < _MOST_DEPTH else None
+        return self._known[values]
+
+    def _stack(self, values: tuple[Value, ...], depth: int) -> Value | None:
+        first = values[0].producer
+        nodes = [v.producer for v in values if v.producer and v.type == values[0].type]
+        if not first or len(nodes) < len(values) or len(first.outputs) > 1:
+            return None
+        if any(node.op != first.op for node in nodes):
+            return _stack_slices(nodes)
+        lifted: list[Value | None] = []
+        for column in zip(*(node.inputs for node in nodes), strict=False):
+            shared = len(set(column)) == 1
+            lifted.append(None if shared or None in column else self.stack(column, depth + 1))
+            if not shared and not lifted[-1]:
+                return None
+        alike = all(len(node.inputs) == len(first.inputs) for node in nodes)
+        return lift(first, lifted, len(nodes)) if alike and any(lifted) else None
+
+
+def _stack_slices(nodes: Sequence[Node[Any]]) -> Value | None:
+    first, x = nodes[0].op, nodes[0].inputs
+    if not all(isinstance(node.op, ops.Slice) and node.inputs == x for node in nodes):
+        return None
+    advance = tuple(b - a for a, b in zip(first.starts, nodes[1].op.starts))
+    for index, node in enumerate(nodes):
+        starts = tuple(start + index * step for start, step in zip(first.starts, advance))
+        if node.op != replace(first, starts=starts):
+            return None
+    return lift_slices(nodes[0].input, first, advance, len(nodes))

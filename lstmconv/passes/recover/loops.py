@@ -1,0 +1,183 @@
+"""Cells in a loop's body.
+
+The loop is split in three: what leads to a cell is done for all steps first, the cell becomes a
+recurrent op, and what follows is done afterwards. Only what cannot be lifted stays a loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lstmconv import ops
+from lstmconv.ir import Bindings, Dim, Graph, Node, Value, dims, replay
+from lstmconv.ir.graph import stamp
+from lstmconv.passes.recover.building import Builder, joined, matrix_of
+from lstmconv.passes.recover.cells import Cell, Output, complete, outputs_of
+from lstmconv.passes.recover.lifting import lift, lift_slices
+from lstmconv.passes.recover.steps import Step, find_steps
+from lstmconv.passes.recover.substitution import Fusion
+from lstmconv.passes.recover.tracing import Tracer, View, linear_in
+from lstmconv.passes.recover.windows import Walk, Window, backwards, extract, typical
+
+
+def fuse_loop(node: Node[ops.Loop], graph: Graph) -> Fusion | None:
+    trips = node.op.trips
+    if trips is None or not dims.at_least(trips, 1):
+        return None
+    return _Splitter(node, trips, graph).fuse()
+
+
+class _Splitter:
+    def __init__(self, node: Node[ops.Loop], trips: Dim, graph: Graph) -> None:
+        self.node, self.trips = node, trips
+        self.body, self.counter = node.op.body, node.op.counter
+        self.parameters = self.body.inputs[: node.op.carried]
+        self.tracer = Tracer(graph.inputs, self.counter, trips)
+        self.varying = {*self.parameters, *(v for n in self.body.nodes for v in n.outputs)}
+        self.sequences: dict[Value, Value] = {}
+        """For values of the body that the new ops give: what they are on each trip."""
+        self.finals: dict[Value, Value] = {}
+        """Likewise, what they are on the last trip."""
+
+    def fuse(self) -> Fusion | None:
+        steps = find_steps(self.body, self.tracer)
+        labels = [step.op.label for step in steps if self._fuse_step(step)]
+        results = self._results() if labels else None
+        if results is None:
+            return None
+        place = self.node.place
+        stamp(results, place)
+        notes = [f"{place}: {label} recovered from a loop" for label in labels]
+        return Fusion(dict(zip(self.node.outputs, results)), notes)
+
+    def _fuse_step(self, step: Step) -> bool:
+        found = self._carried_cell(step)
+        if not found or not step.state.is_whole:
+            return False
+        cell, output, states = found
+        lifted = [self._lifted_view(view) for view in cell.inputs]
+        pieces = [view for view in lifted if view]
+        strides = [typical(view.window.steps.stride) for view in pieces]
+        reverse = next(filter(None, strides), 0) < 0
+        x = joined(
+            view and extract(view.value, backwards(view.window) if reverse else view.window)
+            for view in lifted
+        )
+        initial = [matrix_of([self._initial(view)]) for view in states]
+        if x is None or None in initial:
+            return False
+        y, *finals = Builder().layer(cell, output, x, initial, reverse)
+        h, y = output.view, ops.reverse(y, 0) if reverse else y
+        if h.window.columns.stride not in (0, 1):
+            y = ops.transpose(y, (0, 2, 1))
+        self.sequences[h.value] = ops.reshape(y, (self.trips, *h.value.shape))
+        for view, final in zip((h, step.state), finals):
+            self.finals[view.value] = view.filled(final)
+        return True
+
+    def _carried_cell(self, step: Step) -> tuple[Cell, Output, list[View]] | None:
+        """The step as a cell whose states the loop carries from each trip to the next."""
+        if step.before and self._next(step.before) != step.state:
+            return None
+        for output in outputs_of(step, self.body, self.tracer):
+            for h in step.sources:
+                is_state = self._next(h) == output.view
+                if is_state and isinstance(step.op, ops.Gru) and h != step.before:
+                    continue
+                if is_state and (cell := complete(step, [h])):
+                    c = [step.before] if step.before and isinstance(step.op, ops.Lstm) else []
+                    return cell, output, [h, *c]
+        return None
+
+    def _next(self, view: View) -> View | None:
+        """What a view of a carried value will be on the next trip."""
+        if view.value not in self.parameters or view.window.steps.stride != 0:
+            return None
+        output = self.body.outputs[self.parameters.index(view.value)]
+        return self.tracer.origin(View(output, view.window))
+
+    def _initial(self, view: View) -> View:
+        value = self.node.operands[self.parameters.index(view.value)]
+        return self.tracer.origin(View(value, view.window))
+
+    def _lifted_view(self, view: View) -> View | None:
+        """The same elements, in a value that exists outside the loop."""
+        if view.value not in self.varying:
+            return view
+        whole = self._lifted(view.value)
+        offset, steps, rows, columns = view.window
+        steps = Walk(self.trips, steps.stride + view.value.type.size)
+        return whole and self.tracer.origin(View(whole, Window.of(offset, steps, rows, columns)))
+
+    def _lifted(self, value: Value) -> Value | None:
+        """A value of the body for all trips, unless it needs carried values."""
+        part = self._part([value], self.sequences)
+        if _reads(part, self.parameters) or self.counter in dims.symbols_in(value.shape):
+            return None
+        known = dict(self.sequences)
+        for node in part.nodes:
+            result = self._lift_node(node, known)
+            if result is None:
+                return self._loop([], [value])[0]
+            known[node.output] = result
+        return known.get(value) or ops.broadcast(value, (self.trips, *value.shape))
+
+    def _lift_node(self, node: Node[Any], known: Mapping[Value, Value]) -> Value | None:
+        op = node.op
+        if self.counter not in op.symbols:
+            return lift(node, [value and known.get(value) for value in node.inputs], self.trips)
+        if not isinstance(op, ops.Slice) or node.input in known:
+            return None
+        lines = [line for start in op.starts if (line := linear_in(start, self.counter))]
+        if len(lines) < len(op.starts) or self.counter in dims.symbols_in(op.counts):
+            return None
+        starts, advance = zip(*lines)
+        return lift_slices(node.input, replace(op, starts=starts), advance, self.trips)
+
+    def _results(self) -> list[Value] | None:
+        """What replaces each output of the loop. What has to stay must not need a cell's state."""
+        carried = len(self.parameters)
+        results = [
+            self._final(value) if index < carried else self._lifted(value)
+            for index, value in enumerate(self.body.outputs)
+        ]
+        left = [index for index, result in enumerate(results) if result is None]
+        outputs = [self.body.outputs[index] for index in left]
+        kept = [index for index in left if index < carried]
+        gone = [value for index, value in enumerate(self.parameters) if index not in kept]
+        part = self._part(outputs, self.sequences)
+        if _reads(part, [*gone, *self.finals.keys() - self.sequences.keys()]):
+            return None
+        rest = iter(self._loop(kept, outputs) if left else ())
+        return [result or next(rest) for result in results]
+
+    def _final(self, value: Value) -> Value | None:
+        if _reads(self._part([value], self.finals), self.parameters):
+            return None
+        return self._replay([value], self.finals, {self.counter: self.trips - 1})[0]
+
+    def _loop(self, kept: Sequence[int], outputs: Sequence[Value]) -> tuple[Value, ...]:
+        """A loop with only these carried values and outputs, which reads the cells' results."""
+
+        def step(state: Sequence[Value]) -> Sequence[Value]:
+            given = {h: ops.pick(y, 0, self.counter.dim) for h, y in self.sequences.items()}
+            given.update(zip((self.parameters[index] for index in kept), state))
+            return self._replay(outputs, given, {})
+
+        return ops.loop(self.counter, self.trips, [self.node.operands[k] for k in kept], step)
+
+    def _part(self, outputs: Sequence[Value], given: Iterable[Value]) -> Graph:
+        """The part of the body that computes `outputs`, if `given` is known."""
+        return Graph((*self.body.inputs, *given), tuple(outputs))
+
+    def _replay(
+        self, outputs: Sequence[Value], given: Mapping[Value, Value], sizes: Bindings
+    ) -> tuple[Value, ...]:
+        part = self._part(outputs, given)
+        return replay(part, [given.get(value, value) for value in part.inputs], sizes)
+
+
+def _reads(graph: Graph, values: Iterable[Value]) -> bool:
+    return any(graph.uses[value] for value in values)

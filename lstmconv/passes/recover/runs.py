@@ -1,0 +1,104 @@
+"""Chaining unrolled steps into runs of one cell, and judging steps that stand alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from lstmconv import ops
+from lstmconv.ir import Graph, Value
+from lstmconv.ir.graph import ancestors
+from lstmconv.passes.recover.cells import Cell, Output, complete, outputs_of, states_of
+from lstmconv.passes.recover.openings import opening
+from lstmconv.passes.recover.steps import Step
+from lstmconv.passes.recover.tracing import Tracer, View
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """Uses of one cell, each continuing from the state that the last one left."""
+
+    cells: list[Cell]
+    outputs: list[Output]
+
+    def singles(self) -> list[Run]:
+        return [Run([cell], [output]) for cell, output in zip(self.cells, self.outputs)]
+
+
+class RunFinder:
+    def __init__(self, graph: Graph, tracer: Tracer) -> None:
+        self._graph = graph
+        self._tracer = tracer
+        self._ports = {value: index for index, value in enumerate(graph.inputs)}
+        moves = ancestors(graph.outputs, lambda value: not value.made_by(ops.Movement))
+        self._returned = {*graph.outputs, *(value for node in moves for value in node.operands)}
+        self._by_state: dict[View, Step] = {}
+
+    def runs(self, steps: Sequence[Step]) -> list[Run]:
+        """In the order of their first steps."""
+        self._by_state = {step.state: step for step in steps}
+        started: list[tuple[Step, Run]] = []
+        tails: dict[View, tuple[Step, Run]] = {}
+        for step in steps:
+            for link in [step.before] if step.before else step.sources:
+                if link in tails and self._extend(*tails[link], step):
+                    run = tails.pop(link)[1]
+                    break
+            else:
+                run = Run([], [])
+                started.append((step, run))
+            tails[step.state] = step, run
+        found = (self._close(run) if run.cells else self._alone(step) for step, run in started)
+        return [run for run in found if run]
+
+    def _outputs(self, step: Step) -> Iterator[Output]:
+        return outputs_of(step, self._graph, self._tracer)
+
+    def _extend(self, last: Step, run: Run, step: Step) -> bool:
+        output = next((each for each in self._outputs(last) if each.view in step.sources), None)
+        cell = output and complete(step, [output.view])
+        if not output or not cell:
+            return False
+        if run.cells:
+            if not cell.matches(run.cells[-1]) or not output.matches(run.outputs[-1]):
+                return False
+        elif first := opening(last, cell, output.view.width, self._tracer):
+            run.cells.append(first)
+        else:
+            return False
+        run.outputs.append(output)
+        run.cells.append(cell)
+        return True
+
+    def _close(self, run: Run) -> Run:
+        """Find the last step's h. If that step lacks the run's projection, leave it out."""
+        last = next(filter(run.outputs[0].matches, self._outputs(run.cells[-1].step)), None)
+        return Run(run.cells, [*run.outputs, last]) if last else Run(run.cells[:-1], run.outputs)
+
+    def _alone(self, step: Step) -> Run | None:
+        """Any source of the right width gives the right numbers as h. Take the likeliest."""
+        plain, *projected = self._outputs(step)
+        streams = step.state.value in self._returned
+        projected = [each for each in reversed(projected) if each.view.value in self._returned]
+        for output in [*projected, plain] if streams else [plain, *projected]:
+            states = states_of(step, self._tracer, output.view.width)
+            for h in sorted(states, key=lambda h: self._likeness(step, h), reverse=True):
+                # Without state going in and out, a plain RNN's step is just a dense layer.
+                is_cell = step.before or (streams and h[0].value in self._ports)
+                if is_cell and (cell := complete(step, h)):
+                    return Run([cell], [output])
+        return None
+
+    def _likeness(self, step: Step, pieces: Sequence[View]) -> tuple[object, ...]:
+        """How much these look like the h that goes with the step's other state."""
+        h: Value = pieces[0].value
+        c = (step.before or step.state).value
+        earlier = step.before and self._by_state.get(step.before)
+        return (
+            bool(earlier and earlier.output == pieces[0]),
+            h is c or (h.producer is not None and h.producer is c.producer),
+            -len(pieces),
+            (h in self._ports) == (c in self._ports or not step.before),
+            h.shape == c.shape,
+            self._ports.get(h, -1),
+        )

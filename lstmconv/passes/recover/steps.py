@@ -1,0 +1,184 @@
+"""Finding single steps of LSTMs, GRUs and plain RNNs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.ir import Graph, Value
+from lstmconv.passes.recover.activations import Activated, read_activation, read_limit
+from lstmconv.passes.recover.affine import Form, add_product, read_form
+from lstmconv.passes.recover.blends import Blend, read_blends, read_gated
+from lstmconv.passes.recover.gates import Gate, read_gate
+from lstmconv.passes.recover.tracing import Tracer, View
+
+HELD = "held"
+"""Listed among a GRU's gates: the part of its candidate that the reset gate multiplies."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One application of a cell. Which of its sources is h is not settled yet."""
+
+    op: ops.Recurrent
+    gates: Mapping[str, Gate]
+    """By the op's names for them. A first step may have lost some to zero state."""
+    output: View
+    """h, before any projection."""
+    state: View
+    """An LSTM's new c, or else `output`."""
+    before: View | None
+    """What `state` was, where the equations show it: for an LSTM or a GRU."""
+    inner: tuple[Value, ...]
+    """Results that a recurrent op would not return."""
+
+    @cached_property
+    def sources(self) -> list[View]:
+        """What the gates read, peepholes aside."""
+        read = (
+            source
+            for name, gate in self.gates.items()
+            for source in gate.form.terms
+            if not self.is_peephole(name, source)
+        )
+        return list(dict.fromkeys(read))
+
+    def is_peephole(self, gate: str, source: View) -> bool:
+        cell = {"input": self.before, "forget": self.before, "output": self.state}.get(gate)
+        return source == cell and self.gates[gate].form.terms[source].ndim == 1
+
+
+def find_steps(graph: Graph, tracer: Tracer) -> list[Step]:
+    """In execution order. The search goes backwards, so it meets a cell before its gates."""
+    steps: list[Step] = []
+    taken: set[Value] = set()
+    for node in reversed(graph.nodes):
+        value = node.output
+        if not isinstance(node.op, ops.Elementwise) or not value.type.is_float or value in taken:
+            continue
+        if all(operand in taken for operand in node.operands):
+            continue
+        found = (s for view in tracer.wholes(value) for r in _READERS for s in r(tracer, view))
+        if step := next(found, None):
+            steps.append(step)
+            taken.update((*step.inner, step.state.value))
+    return steps[::-1]
+
+
+def _read_lstm(tracer: Tracer, view: View) -> Iterator[Step]:
+    for show, shown in read_gated(tracer, view):
+        for squash in _activations(tracer, shown):
+            if squash.complement or (squash.scale, squash.shift) != (1, 0):
+                continue
+            update, cell_clip = read_limit(tracer, squash.argument)
+            for blend in read_blends(tracer, update):
+                op = ops.Lstm(gate=show.function, output=squash.function, cell_clip=cell_clip)
+                yield from _lstm_steps(tracer, op, view, squash.argument, show, blend)
+
+
+def _lstm_steps(
+    tracer: Tracer, op: ops.Lstm, view: View, cell: View, show: Activated, blend: Blend
+) -> Iterator[Step]:
+    opened = {"input": blend.write, "forget": blend.keep}
+    if blend.is_coupled or not blend.keep:
+        opened = {"forget": ~blend.write} if blend.write.complement else {"input": blend.write}
+    named = {name: gate for name, gate in {**opened, "output": show}.items() if gate}
+    if any(gate.function != op.gate for gate in named.values()):
+        return
+    for candidate in _activations(tracer, blend.new):
+        activated = {**named, "cell": candidate}
+        gates = _read_gates(tracer, activated, (blend.old, cell).__contains__)
+        if gates and _share_a_source(gates["cell"], gates["output"]):
+            full = replace(op, candidate=candidate.function, gate_clip=gates["cell"].limit)
+            inner = tuple(each.core.value for each in activated.values())
+            yield Step(full, gates, view, cell, blend.old, inner)
+
+
+def _read_gru(tracer: Tracer, view: View) -> Iterator[Step]:
+    for blend in read_blends(tracer, view):
+        candidate = read_activation(tracer, blend.new)
+        if candidate and (blend.is_coupled or not blend.keep):
+            step = _gru_step(tracer, view, ~blend.write, candidate, blend.old)
+            yield from filter(None, [step])
+
+
+def _gru_step(
+    tracer: Tracer, view: View, update: Activated, candidate: Activated, old: View | None
+) -> Step | None:
+    def resets(source: View) -> list[tuple[Activated, View]]:
+        return [pair for pair in read_gated(tracer, source) if pair[0].function == update.function]
+
+    def is_leaf(source: View) -> bool:
+        return source == old or bool(resets(source))
+
+    activated = {"update": update, "candidate": candidate}
+    gates = _read_gates(tracer, activated, is_leaf)
+    if not gates or not _share_a_source(gates["update"], gates["candidate"]):
+        return None
+    if any(gate.scale is not None for gate in gates.values()):
+        return None
+    terms, limit = gates["candidate"].form.terms, gates["candidate"].limit
+    held: Form | None = Form(np.zeros((1, view.width)))
+    reset_after = True
+    for source in [source for source in terms if source not in gates["update"].form.terms]:
+        for reset, x in resets(source)[:1] if "reset" not in gates else []:
+            weights, activated["reset"] = terms.pop(source), reset
+            gate = read_gate(tracer, reset, is_leaf)
+            reset_after = weights.ndim == 1
+            if not held or not gate or gate.limit != limit or gate.scale is not None:
+                return None
+            gates["reset"] = gate
+            if reset_after:
+                held = read_form(tracer, x, is_leaf)
+                held = held and held.scaled(weights)
+            elif x.width == view.width:
+                add_product(tracer, held, x, weights)
+            else:
+                return None
+    if held is None:
+        return None
+    op = ops.Gru(
+        gate=update.function, candidate=candidate.function, reset_after=reset_after, gate_clip=limit
+    )
+    inner = tuple(each.core.value for each in activated.values())
+    return Step(op, {**gates, HELD: Gate(held)}, view, view, old, inner)
+
+
+def _read_rnn(tracer: Tracer, view: View) -> Iterator[Step]:
+    candidate = read_activation(tracer, view)
+    gates = candidate and _read_gates(tracer, {"only": candidate}, lambda source: False)
+    if candidate and gates and gates["only"].scale is None:
+        op = ops.Rnn(candidate=candidate.function, gate_clip=gates["only"].limit)
+        inner = {candidate.core.value} - {view.value}
+        yield Step(op, gates, view, view, None, tuple(inner))
+
+
+_READERS = (_read_lstm, _read_gru, _read_rnn)
+
+
+def _activations(tracer: Tracer, view: View) -> list[Activated]:
+    """An LSTM may also have no activation on its candidate or its cell."""
+    found = read_activation(tracer, view)
+    return [*([found] if found else []), Activated(ops.IDENTITY, view, view)]
+
+
+def _read_gates(
+    tracer: Tracer, activated: Mapping[str, Activated], is_leaf: Callable[[View], bool]
+) -> dict[str, Gate] | None:
+    """All of them, if they are clipped and normalized alike and each has a product."""
+    gates = {}
+    for name, each in activated.items():
+        gate = read_gate(tracer, each, is_leaf)
+        if gate is None or not gate.form.has_matrix:
+            return None
+        gates[name] = gate
+    alike = len({(gate.limit, gate.scale is None) for gate in gates.values()}) == 1
+    return gates if alike else None
+
+
+def _share_a_source(a: Gate, b: Gate) -> bool:
+    return not a.form.terms.keys().isdisjoint(b.form.terms)

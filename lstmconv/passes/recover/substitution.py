@@ -1,0 +1,58 @@
+"""Putting recurrent ops in the place of what they compute."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+
+from lstmconv.ir import Graph, Value, replay
+from lstmconv.ir.graph import stamp
+
+
+@dataclass(frozen=True, eq=False)
+class Fusion:
+    replaced: Mapping[Value, Value]
+    """New values for old ones. They are built on the old graph."""
+    notes: Sequence[str]
+    inner: Collection[Value] = ()
+    """Old values that must fall out of use, or the cell would be computed twice."""
+
+
+def substitute(graph: Graph, fusions: Sequence[Fusion]) -> Graph | list[Fusion]:
+    """The new graph, or else the fusions that prevent it.
+
+    One does if its input depends on its own output, or if something else reads its inner values.
+    """
+    replaced = {old: new for fusion in fusions for old, new in fusion.replaced.items()}
+    needs = _dependencies(graph, replaced)
+    if leaking := [f for f in fusions if any(value in needs for value in f.inner)]:
+        return leaking
+    try:
+        order = list(TopologicalSorter(needs).static_order())
+    except CycleError as error:
+        return [
+            fusion for fusion in fusions if not fusion.replaced.keys().isdisjoint(error.args[1])
+        ]
+    made: dict[Value, Value] = {}
+    for value in order:
+        node = value.producer
+        if value in replaced:
+            made[value] = made.get(replaced[value], replaced[value])
+        elif node and value not in made and any(operand in made for operand in needs[value]):
+            results = node.op.retrace([v and made.get(v, v) for v in node.inputs], replay)
+            stamp(results, node.place)
+            made.update(pair for pair in zip(node.outputs, results) if pair[0] not in replaced)
+    return Graph(graph.inputs, tuple(made.get(value, value) for value in graph.outputs))
+
+
+def _dependencies(graph: Graph, replaced: Mapping[Value, Value]) -> dict[Value, list[Value]]:
+    needs: dict[Value, list[Value]] = {value: [] for value in graph.inputs}
+    pending = list(graph.outputs)
+    while pending:
+        value = pending.pop()
+        if value not in needs:
+            operands = value.producer.operands if value.producer else []
+            needs[value] = [replaced[value]] if value in replaced else operands
+            pending += needs[value]
+    return needs

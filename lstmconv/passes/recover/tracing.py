@@ -1,0 +1,210 @@
+"""Following a matrix back through the ops that only move it."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.ir import F16, Array, Dim, Node, Op, Symbol, Value, dims
+from lstmconv.passes.recover.windows import (
+    Walk,
+    Window,
+    broadcast_strides,
+    locate,
+    remap,
+    strides_of,
+    whole_windows,
+)
+
+
+class View(NamedTuple):
+    """A matrix inside a value."""
+
+    value: Value
+    window: Window
+
+    @property
+    def width(self) -> int:
+        return dims.static([self.window.columns.length])[0]
+
+    @property
+    def is_whole(self) -> bool:
+        return self.window in whole_windows(self.value.shape, self.window.steps.length)
+
+    def filled(self, matrix: Value) -> Value:
+        """What replaces the value of a whole view, given its [rows, columns]."""
+        if self.window.columns.stride not in (0, 1):
+            matrix = ops.transpose(matrix, (1, 0))
+        return ops.reshape(matrix, self.value.shape)
+
+
+class Tracer:
+    """Reads a graph, or a loop's body and what leads to it, as views.
+
+    It gives each view at its origin, so views of the same elements are equal.
+    """
+
+    def __init__(
+        self, boundary: Iterable[Value], counter: Symbol | None = None, trips: Dim = 1
+    ) -> None:
+        self._boundary = set(boundary)
+        self._counter = counter
+        self._trips = trips
+        self._arrays: dict[View, Array | None] = {}
+        self._flat: dict[Value, Array] = {}
+        self._edges: dict[Node[Any], list[int]] = {}
+
+    def wholes(self, value: Value) -> list[View]:
+        return [View(value, window) for window in whole_windows(value.shape, self._trips)]
+
+    def producer(self, view: View) -> Node[Any] | None:
+        return None if view.value in self._boundary else view.value.producer
+
+    def op(self, view: View) -> Op | None:
+        node = self.producer(view)
+        return node and node.op
+
+    def operands(self, view: View, op: Op | None = None) -> list[View]:
+        """What an elementwise op made this view from; nothing if that op is not `op`."""
+        node = self.producer(view)
+        if not node or not (node.op == op if op else isinstance(node.op, ops.Elementwise)):
+            return []
+        views = [self.broadcast_from(view, value) for value in node.operands]
+        return [] if None in views else [each for each in views if each]
+
+    def either_way(self, view: View, op: Op) -> Iterator[tuple[View, View]]:
+        """The operands of a commutative op, in both orders."""
+        if operands := self.operands(view, op):
+            yield operands[0], operands[1]
+            yield operands[1], operands[0]
+
+    def broadcast_from(self, view: View, operand: Value) -> View | None:
+        shape, window = view.value.shape, view.window
+        if operand.shape == shape:
+            return self.origin(View(operand, window))
+        found = remap(window, shape, broadcast_strides(operand.shape, len(shape)))
+        return found and self.origin(View(operand, found))
+
+    def origin(self, view: View) -> View:
+        """As far back as the view stays in one piece."""
+        while len(earlier := self._step_back(view)) == 1:
+            view = earlier[0]
+        return view
+
+    def pieces(self, view: View) -> list[View]:
+        """The origins of its columns, from left to right."""
+        found, pending = [], [view]
+        while pending:
+            view = pending.pop()
+            if earlier := self._step_back(view):
+                pending += reversed(earlier)
+            else:
+                found.append(view)
+        return found
+
+    def array(self, view: View) -> Array | None:
+        """A float constant that is the same on each step, as [rows or 1, columns]."""
+        value = view.value
+        if node := value.made_by(ops.Dequantize):
+            if node.input.dtype != F16:
+                return None
+            return self.array(self.origin(View(node.input, view.window)))
+        if value.data is None or not value.type.is_float or view.window.steps.stride != 0:
+            return None
+        if view not in self._arrays:
+            self._arrays[view] = self._read(view, value.data)
+        return self._arrays[view]
+
+    def vector(self, view: View) -> Array | None:
+        """A constant whose rows are all the same."""
+        array = self.array(view)
+        return None if array is None or np.any(array[1:] != array[0]) else array[0]
+
+    def scalar(self, view: View) -> float | None:
+        array = self.array(view)
+        return None if array is None or np.any(array != array[0, 0]) else float(array[0, 0])
+
+    def _read(self, view: View, data: Array) -> Array | None:
+        offset, _, rows, columns = view.window
+        numbers = (offset, rows.length if rows.stride else 1, rows.stride, *columns)
+        if not dims.is_static(numbers):
+            return None
+        if view.value not in self._flat:
+            self._flat[view.value] = np.ravel(data)
+        start, height, down, width, across = dims.static(numbers)
+        size, flat = data.itemsize, self._flat[view.value]
+        return np.ndarray(
+            (height, width), data.dtype, flat.data, start * size, (down * size, across * size)
+        )
+
+    def _step_back(self, view: View) -> list[View]:
+        node = self.producer(view)
+        if node is None or not isinstance(node.op, ops.Movement):
+            return []
+        op, x, shape = node.op, node.input, view.value.shape
+        strides = strides_of(x.shape)
+        window: Window | None = None
+        match op:
+            case ops.Reshape():
+                window = view.window
+            case ops.Transpose():
+                window = remap(view.window, shape, tuple(strides[axis] for axis in op.perm))
+            case ops.Broadcast():
+                window = remap(view.window, shape, broadcast_strides(x.shape, len(shape)))
+            case ops.Tile() if all(1 in pair for pair in zip(x.shape, op.repeats)):
+                window = remap(view.window, shape, broadcast_strides(x.shape, len(shape)))
+            case ops.Slice():
+                start = sum(index * stride for index, stride in zip(op.starts, strides))
+                apart = tuple(step * stride for step, stride in zip(op.steps, strides))
+                window = self._counted(remap(view.window, shape, apart, start))
+            case ops.Concat():
+                return self._parts(node, view.window)
+        return [View(x, window)] if window else []
+
+    def _counted(self, window: Window | None) -> Window | None:
+        """With the loop's counter moved from the offset to the steps."""
+        if window is None or self._counter is None:
+            return window
+        line = linear_in(window.offset, self._counter)
+        if line is None:
+            return None
+        steps = Walk(self._trips, window.steps.stride + line[1])
+        return Window.of(line[0], steps, window.rows, window.columns)
+
+    def _parts(self, node: Node[ops.Concat], window: Window) -> list[View]:
+        axis, shape = node.op.axis, node.output.shape
+        outer, inner = dims.product(shape[:axis]), dims.product(shape[axis + 1 :])
+        place = locate(window, (outer, shape[axis], inner))
+        if place is None or not dims.is_static((*place.span(1), shape[axis])):
+            return []
+        if node not in self._edges:
+            extents = dims.static(part.shape[axis] for part in node.operands)
+            self._edges[node] = [0, *accumulate(extents)]
+        edges, (low, high) = self._edges[node], dims.static(place.span(1))
+        first, last = (bisect_right(edges, index) - 1 for index in (low, high))
+        if first != last and [move[1] for move in place.moves] != [0, 0, 1]:
+            return []
+        views = []
+        for index in range(first, last + 1):
+            part, (begin, end) = node.inputs[index], edges[index : index + 2]
+            assert part is not None
+            here = place
+            if first != last:
+                width = min(end, high + 1) - max(begin, low)
+                corner = (place.first[0], max(begin, low), place.first[2])
+                here = place._replace(first=corner, lengths=(*place.lengths[:2], width))
+            strides = ((end - begin) * inner, inner, 1)
+            views.append(View(part, here.window(strides, -begin * inner)))
+        return views
+
+
+def linear_in(dim: Dim, counter: Symbol) -> tuple[Dim, Dim] | None:
+    """The start and the slope of a size that changes evenly with a loop's counter."""
+    start = dims.substitute(dim, {counter: 0})
+    slope = dims.substitute(dim, {counter: 1}) - start
+    return (start, slope) if start + slope * counter.dim == dim else None

@@ -1,0 +1,110 @@
+"""Cells that are spelled out for each step, or for the one step of a streaming model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.ir import Graph, Value, constant
+from lstmconv.ir.graph import stamp
+from lstmconv.passes.recover.building import Builder, joined, matrix_of
+from lstmconv.passes.recover.runs import Run, RunFinder
+from lstmconv.passes.recover.steps import find_steps
+from lstmconv.passes.recover.substitution import Fusion, substitute
+from lstmconv.passes.recover.tracing import Tracer, View
+from lstmconv.passes.recover.windows import evenly_spaced, extract, typical
+
+_MOST_SINGLE_USES = 32
+"""Runtimes repack the weights for each op, so a cell used more often than this stays spelled."""
+
+
+def fuse_unrolled(graph: Graph, notes: list[str], singles: bool) -> Graph:
+    """A run that cannot be one op falls apart into steps, which are fused if `singles`."""
+    tracer, builder = Tracer(graph.inputs), Builder()
+    runs = RunFinder(graph, tracer).runs(find_steps(graph, tracer))
+    while runs := _worth_fusing(runs, singles):
+        replaced: dict[Value, Value] = {}
+        fusions = {run: _fuse(run, tracer, builder, replaced) for run in runs}
+        result = substitute(graph, [fusion for fusion in fusions.values() if fusion])
+        if isinstance(result, Graph) and all(fusions.values()):
+            notes += [note for fusion in fusions.values() if fusion for note in fusion.notes]
+            return result
+        failed = {None} if isinstance(result, Graph) else {None, *result}
+        runs = [part for run in runs for part in (_split(run) if fusions[run] in failed else [run])]
+    return graph
+
+
+def _split(run: Run) -> list[Run]:
+    return run.singles() if len(run.cells) > 1 else []
+
+
+def _worth_fusing(runs: Sequence[Run], singles: bool) -> list[Run]:
+    def fingerprint(run: Run) -> bytes:
+        return b"".join(array[0].tobytes() for array in run.cells[0].table.values())
+
+    uses = Counter(fingerprint(run) for run in runs if len(run.cells) == 1)
+    most = _MOST_SINGLE_USES if singles else 0
+    return [run for run in runs if len(run.cells) > 1 or uses[fingerprint(run)] <= most]
+
+
+def _fuse(
+    run: Run, tracer: Tracer, builder: Builder, replaced: dict[Value, Value]
+) -> Fusion | None:
+    """`replaced` holds the results of earlier runs, so that a stacked layer reads a sequence."""
+
+    def current(view: View) -> View:
+        return tracer.origin(View(replaced.get(view.value, view.value), view.window))
+
+    first, last, count = run.cells[0], run.cells[-1].step, len(run.cells)
+    pieces = [[*map(current, views)] for views in zip(*(cell.inputs for cell in run.cells))]
+    reverse = _goes_backwards(pieces)
+    x = joined(_sequence(views[::-1] if reverse else views) for views in pieces)
+    states = x and _initial_states(run, x)
+    if not x or not states or not last.state.is_whole:
+        return None
+    y, *finals = builder.layer(first, run.outputs[0], x, states, reverse)
+    place = last.output.value.producer.place if last.output.value.producer else ""
+    stamp([y], place)
+    times = range(count)[:: -1 if reverse else 1]
+    new = {h.view.value: h.view.filled(ops.pick(y, 0, t)) for h, t in zip(run.outputs, times)}
+    if isinstance(last.op, ops.Lstm):
+        new[last.state.value] = last.state.filled(finals[1])
+    replaced.update(new)
+    what = "one step" if count == 1 else f"{count} unrolled steps"
+    inner = [value for cell in run.cells for value in cell.step.inner]
+    return Fusion(new, [f"{place}: {last.op.label} recovered from {what}"], inner)
+
+
+def _goes_backwards(pieces: Sequence[Sequence[View]]) -> bool:
+    for first, second, *_ in (views for views in pieces if len(views) > 1):
+        if first.value is second.value and first != second:
+            return typical(second.window.offset - first.window.offset) < 0
+    return False
+
+
+def _sequence(views: Sequence[View]) -> Value | None:
+    """[steps, rows, columns]: a slice of one tensor where that will do, or else a stack."""
+    value = views[0].value
+    if all(view.value is value for view in views):
+        window = evenly_spaced([view.window for view in views])
+        if window and (whole := extract(value, window)):
+            return whole
+    rows = [extract(view.value, view.window) for view in views]
+    return None if None in rows else ops.concat([row for row in rows if row], 0)
+
+
+def _initial_states(run: Run, x: Value) -> list[Value] | None:
+    cell = run.cells[0]
+    step, batch = cell.step, x.shape[1]
+    if isinstance(cell.h, np.ndarray):
+        states: list[Value | None] = [
+            ops.broadcast(constant(cell.h, x.dtype), (batch, cell.h.shape[1]))
+        ]
+    else:
+        states = [matrix_of(cell.h)]
+    if isinstance(step.op, ops.Lstm) and step.before:
+        states.append(matrix_of([step.before]))
+    return None if None in states else [state for state in states if state]
