@@ -63,6 +63,8 @@ class Request(TypedDict):
 class Reply(TypedDict):
     results: list[list[list[Array]] | str]
     """For each script, the outputs of each call, or why the runtime refused."""
+    refusal: str
+    """Why the file did not load, if it did not."""
     arena_bytes: NotRequired[int]
     seconds: NotRequired[float]
 
@@ -213,6 +215,7 @@ class _Job:
     def __init__(self, runtime: str, file: File) -> None:
         self.runtime, self.file = runtime, file
         self.session: Session | None = None
+        self.refusal = ""
 
     def reset(self) -> None:
         self.session = None
@@ -224,13 +227,17 @@ class _Job:
         return self.session(arrays)
 
     def attempt(self, script: Script) -> list[list[Array]] | str:
+        if self.refusal:
+            return self.refusal
         _take_log()
         try:
             return play(script, self, self.reset)
         except Exception as error:  # noqa: BLE001 (each runtime raises types of its own)
-            self.reset()
             printed = [line for line in _take_log().splitlines() if not line.startswith("INFO")]
-            return " ".join([str(error), *printed[:2]])
+            why = " ".join(" ".join([str(error), *printed[:2]]).split()) or repr(error)
+            self.refusal = "" if self.session else why
+            self.reset()
+            return why
 
     def best_seconds(self, arrays: Sequence[Array]) -> float:
         times: list[float] = []
@@ -252,7 +259,8 @@ def _take_log() -> str:
 
 def _answer(runtime: str, request: Request) -> Reply:
     job = _Job(runtime, request["file"])
-    reply = Reply(results=[job.attempt(script) for script in request["scripts"]])
+    results = [job.attempt(script) for script in request["scripts"]]
+    reply = Reply(results=results, refusal=job.refusal)
     if job.session and request["timed"]:
         reply["seconds"] = job.best_seconds(request["scripts"][0]["calls"][0])
     if isinstance(job.session, Micro):
@@ -268,7 +276,7 @@ def _serve(runtime: str) -> None:
             os.dup2(log.fileno(), printed)
         with suppress(ImportError):  # each request will say so
             importlib.import_module(MODULES[runtime])
-        while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        while True:
             request: Request = pickle.load(sys.stdin.buffer)
             faulthandler.dump_traceback_later(request["deadline"], exit=True)
             reply = _answer(runtime, request)
@@ -278,4 +286,5 @@ def _serve(runtime: str) -> None:
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    with suppress(EOFError):
+        _serve(sys.argv[1])

@@ -12,10 +12,9 @@ import signal
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lstmconv.errors import RuntimeCrashError
 
@@ -40,31 +39,22 @@ def warm_up(format: str, profile: str = "litert") -> None:
         _idle[os.getpid(), runtime].append(_start(runtime))
 
 
-@contextmanager
-def asking(runtime: str, request: Request) -> Iterator[Callable[[], Reply]]:
-    """Send a request, and give the function that waits for its reply."""
+def ask(runtime: str, request: Request) -> Reply:
     child = _take(runtime)
-    replies: list[Any] = []
-
-    def wait() -> Reply:
-        assert child.stdout
-        try:
-            replies.append(pickle.load(child.stdout))
-        except (EOFError, pickle.UnpicklingError) as error:
-            raise RuntimeCrashError(f"{runtime} {_fate(child.wait(), request)}") from error
-        return replies[0]  # type: ignore[no-any-return]
-
+    assert child.stdin and child.stdout
     try:
-        assert child.stdin
-        with suppress(BrokenPipeError):  # `wait` tells how it died
-            pickle.dump(request, child.stdin, pickle.HIGHEST_PROTOCOL)
-            child.stdin.flush()
-        yield wait
-    finally:
-        if replies:
-            _idle[os.getpid(), runtime].append(child)
-        else:
-            _stop(child)
+        pickle.dump(request, child.stdin, pickle.HIGHEST_PROTOCOL)
+        child.stdin.flush()
+        reply: Reply = pickle.load(child.stdout)
+    except (BrokenPipeError, EOFError, pickle.UnpicklingError) as error:
+        fate = _fate(child.wait(), request)
+        _stop(child)
+        raise RuntimeCrashError(f"{runtime} {fate}") from error
+    except BaseException:
+        _stop(child)
+        raise
+    _idle[os.getpid(), runtime].append(child)
+    return reply
 
 
 def _take(runtime: str) -> subprocess.Popen[bytes]:

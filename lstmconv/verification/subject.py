@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +27,19 @@ class Subject:
     signature: str | None = None
     constants: Mapping[str, Any] = field(default_factory=dict)
     state_pairs: Mapping[str, str] = field(default_factory=dict)
+    prepared: Model | None = None
+    """`model` simplified and with its cells recovered, if the caller has that already."""
     changed: Model | None = None
     """As the options changed it, quantization apart. Only a reference has this."""
     approximated_by: str = ""
     """The option that made `changed` compute something else, so that drift is expected."""
 
-    @property
-    def intended(self) -> Model:
-        return self.changed or self.model
+    @cached_property
+    def layered(self) -> Model:
+        """`model` with a recurrent op for each cell, however the file spells it."""
+        from lstmconv.passes.simplify import simplify
+
+        return self.prepared or simplify(self.model)
 
 
 @dataclass(frozen=True, kw_only=True)

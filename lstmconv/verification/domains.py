@@ -1,0 +1,130 @@
+"""What each input may hold, found by following it through the graph."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lstmconv.ir import Dim, Graph, Node, TensorType, Value
+from lstmconv.ir.graph import ancestors
+from lstmconv.ops import (
+    Binary,
+    Cast,
+    Clip,
+    Conv,
+    Dense,
+    Dequantize,
+    Gather,
+    If,
+    Iota,
+    Quantize,
+    Recurrent,
+    Reduce,
+    Scatter,
+    TopK,
+    Where,
+    operands_of,
+)
+from lstmconv.ops.elementwise import COMPARISONS
+from lstmconv.ops.quantization import real_values
+
+
+@dataclass
+class Domain:
+    """The evidence about one input."""
+
+    extents: list[Dim] = field(default_factory=list)
+    """It indexes axes of these sizes."""
+    steps: list[Dim] = field(default_factory=list)
+    """It holds the lengths of sequences that have these many steps."""
+    padding: float = 0
+    """The value that a mask looks for."""
+    is_weight: bool = False
+    span: tuple[float, float] | None = None
+    """The real numbers that its quantization can hold."""
+
+
+def domain_of(graph: Graph, value: Value) -> Domain:
+    domain = Domain(span=span_of(value.type))
+    pending: list[tuple[Graph, Value, Dim]] = [(graph, value, 0)]
+    seen = set()
+    while pending:
+        scope, reached, offset = pending.pop()
+        if (scope, reached) not in seen:
+            seen.add((scope, reached))
+            for node in scope.users.get(reached, ()):
+                _observe(domain, node, reached, offset)
+                pending += _onward(scope, node, reached, offset)
+    return domain
+
+
+def span_of(type_: TensorType) -> tuple[float, float] | None:
+    q = type_.quantization
+    if q is None or q.axis is not None:
+        return None
+    bounds = np.iinfo(type_.dtype)
+    low, high = real_values(np.array([bounds.min, bounds.max]), q)
+    return float(low), float(high)
+
+
+def _observe(domain: Domain, node: Node[Any], value: Value, offset: Dim) -> None:
+    op = node.op
+    if isinstance(op, Recurrent):
+        o = operands_of(node)
+        if value is o.lengths:
+            domain.steps.append(op.extents(o).steps - offset)
+        elif value not in (o.x, o.aux, o.h, o.c):
+            domain.is_weight = True
+    elif isinstance(op, Dense | Conv):
+        domain.is_weight |= value is not node.input
+    elif isinstance(op, Gather | Scatter) and value is node.inputs[1]:
+        extent = node.input.shape[op.axis if isinstance(op, Gather) else 0]
+        if offset == -1:  # x[length - 1]
+            domain.steps.append(extent)
+        else:
+            domain.extents.append(extent - offset)
+    elif isinstance(op, Quantize):
+        domain.span = domain.span or span_of(node.output.type)
+    elif isinstance(op, Binary) and op.kind in COMPARISONS:
+        _observe_comparison(domain, op, _partner(node, value), value)
+
+
+def _observe_comparison(domain: Domain, op: Binary, partner: Value, value: Value) -> None:
+    data = partner.data
+    if data is None:
+        sources = ancestors([partner], lambda each: each.dtype.kind == "b")
+        domain.steps += [node.op.count for node in sources[:1] if isinstance(node.op, Iota)]
+    elif data.size > 1 and np.array_equal(data.ravel(), np.arange(data.size)):
+        # Equality with each position makes a one-hot code; order makes a mask from a length.
+        (domain.extents if op.kind == "equal" else domain.steps).append(data.size)
+    elif data.size == 1 and op.kind in ("equal", "not_equal") and not value.type.quantization:
+        domain.padding = data.item()
+
+
+def _partner(node: Node[Any], value: Value) -> Value:
+    first, second = node.operands
+    return second if value is first else first
+
+
+def _onward(
+    scope: Graph, node: Node[Any], value: Value, offset: Dim
+) -> Iterator[tuple[Graph, Value, Dim]]:
+    """Where the same numbers turn up next, and what has been added to them."""
+    op = node.op
+    picks = isinstance(op, Reduce) and op.kind in ("max", "min")
+    if op.graphs:
+        arguments = node.inputs[1:] if isinstance(op, If) else node.inputs
+        for body in op.graphs:
+            yield from ((body, p, offset) for p, a in zip(body.inputs, arguments) if a is value)
+    elif isinstance(op, Gather | Scatter | Where):
+        if value is not node.inputs[0 if isinstance(op, Where) else 1]:
+            yield scope, node.output, offset
+    elif op.moves_only or isinstance(op, Cast | Clip | TopK | Dequantize) or picks:
+        yield scope, node.output, offset
+    elif isinstance(op, Binary) and op.kind in ("add", "sub", "minimum", "maximum"):
+        data = _partner(node, value).data
+        if value.dtype.kind == "i":
+            amount = int(data.max()) if data is not None and data.size else 0
+            sign = {"add": 1, "sub": -1 if value is node.input else 0}.get(op.kind, 0)
+            yield scope, node.output, offset + sign * amount

@@ -1,0 +1,104 @@
+"""The usual mistakes of converters, as edits to a model. One that reproduces a failure names it."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias
+
+from lstmconv import ops
+from lstmconv.errors import Error
+from lstmconv.ir import Inputs, Model, Node, Value, transform
+from lstmconv.ops import Lstm, Operands, Recurrent, operands_of
+
+Layer: TypeAlias = Node[Recurrent]
+Edit: TypeAlias = Callable[[Any, Operands[Value]], Sequence[Value]]
+"""The outputs of a layer that has the mistake, given the right op and operands."""
+
+_DROPPED = {
+    "bias": ("bias",),
+    "peephole": ("peephole",),
+    "projection bias": ("projection_bias",),
+    "layer norm": ("norm",),
+    "auxiliary input": ("aux", "aux_weights"),
+    "sequence lengths": ("lengths",),
+    "initial state": ("h", "c"),
+}
+_CLIPS = ("cell_clip", "projection_clip", "gate_clip")
+
+
+def hypotheses(model: Model, layers: Collection[Layer]) -> Iterator[tuple[str, Model]]:
+    """The model with each mistake that these layers could have, made in all of them."""
+    edits = {layer: dict(_edits(layer)) for layer in layers}
+    for layer, mate in itertools.permutations(model.graph.find(Recurrent), 2):
+        opposite = layer.input is mate.input and layer.op.reverse != mate.op.reverse
+        if opposite and (layer in layers or mate in layers):
+            edits.setdefault(layer, {}).update(_exchanges(mate))
+    for text in dict.fromkeys(text for each in edits.values() for text in each):
+        chosen = {layer: each[text] for layer, each in edits.items() if text in each}
+        with suppress(Error):  # the shapes or types rule this mistake out
+            yield text, model.with_graph(transform(model.graph, partial(_visit, chosen)))
+
+
+def _visit(edits: dict[Layer, Edit], node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+    return edits[node](node.op, node.op.name(inputs)) if node in edits else None
+
+
+def _edits(layer: Layer) -> Iterator[tuple[str, Edit]]:
+    op, o = layer.op, operands_of(layer)
+    for label, names in _DROPPED.items():
+        if any(map(o.has, names)):
+            empty = {name: () if type(getattr(o, name)) is tuple else None for name in names}
+            yield f"without the {label}", partial(_with_operands, empty)
+    for clip in (name for name in _CLIPS if getattr(op, name, None)):
+        label = clip.replace("_", " ")
+        yield f"without the {label}", partial(_with_attributes, {clip: None})
+        for other in (name for name in _CLIPS if name != clip and hasattr(op, name)):
+            moved = {clip: None, other: getattr(op, clip)}
+            yield (
+                f"with the {label} used as a {other.replace('_', ' ')}",
+                partial(_with_attributes, moved),
+            )
+    yield "with the direction reversed", partial(_with_attributes, {"reverse": not op.reverse})
+    yield "with the output sequence reversed in time", _reversed_output
+    if isinstance(op, Lstm):
+        yield "with the initial h and c swapped", lambda op, o: op.on(replace(o, h=o.c, c=o.h))
+        yield "with the final h and c swapped", lambda op, o: [op.on(o)[k] for k in (0, 2, 1)]
+    for order in list(itertools.permutations(range(len(op.gates))))[1:]:
+        moved_gates = [op.gates[k] for place, k in enumerate(order) if place != k]
+        text = f"with the gates taken in the order {', '.join(op.gates[k] for k in order)}"
+        if len(moved_gates) == 2:
+            text = f"with the {moved_gates[1]} and {moved_gates[0]} gates swapped"
+        yield text, partial(_reordered, order)
+
+
+def _exchanges(mate: Layer) -> dict[str, Edit]:
+    theirs = operands_of(mate)
+    return {
+        "with the two directions' weights swapped": lambda op, o: op.on(
+            replace(theirs, x=o.x, h=o.h, c=o.c)
+        ),
+        "with the two directions swapped": lambda op, o: mate.op.on(replace(theirs, x=o.x)),
+    }
+
+
+def _with_operands(changes: dict[str, Any], op: Recurrent, o: Operands[Value]) -> Sequence[Value]:
+    return op.on(replace(o, **changes))
+
+
+def _with_attributes(changes: dict[str, Any], op: Recurrent, o: Operands[Value]) -> Sequence[Value]:
+    return replace(op, **changes).on(o)
+
+
+def _reversed_output(op: Recurrent, o: Operands[Value]) -> Sequence[Value]:
+    y, *states = op.on(o)
+    return ops.narrow(
+        y, op.time_axis, y.shape[op.time_axis] - 1, y.shape[op.time_axis], -1
+    ), *states
+
+
+def _reordered(order: Sequence[int], op: Recurrent, o: Operands[Value]) -> Sequence[Value]:
+    packed = ("weights", "recurrent", "bias", "norm", "aux_weights")
+    changes = {name: tuple(getattr(o, name)[k] for k in order) for name in packed}
+    return _with_operands(changes, op, o)

@@ -1,0 +1,187 @@
+"""Turning trials into figures, and figures into a pass or a failure."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lstmconv.ir import Array, Value
+from lstmconv.ops import Cast, Dense, Dequantize, MatMul, Quantize, Reshape, Softmax, add
+from lstmconv.ops.quantized import Quantized
+from lstmconv.verification.legs import Outputs
+from lstmconv.verification.pairing import completed
+from lstmconv.verification.result import Check, Purpose
+from lstmconv.verification.tolerance import ROUNDING_STEPS, Tolerance, envelope, shaken_runs
+from lstmconv.verification.trials import Comparison, Trial
+
+_BLIND_SHARE = 0.25
+"""Where drift is more than this share of an output's peak, a comparison says nothing."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One output of one call."""
+
+    trial: Trial
+    call: int
+    output: int
+
+    @property
+    def expected(self) -> Array:
+        return self.trial.expected[self.call][self.output]
+
+    @property
+    def found(self) -> Array | None:
+        """None if there is no result of the right shape."""
+        if isinstance(self.trial.found, str):
+            return None
+        found = self.trial.found[self.call][self.output]
+        return found if found.shape == self.expected.shape else None
+
+    @cached_property
+    def error(self) -> Array:
+        if self.found is None:
+            return np.full(self.expected.shape if self.expected.size else 1, math.inf)
+        return distance(self.expected, self.found)
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: Check
+    failure: Sample | None
+    """The sample that shows best why the check failed."""
+
+
+def distance(expected: Array, found: Array) -> Array:
+    """Equal infinities are no error, and a NaN is an infinite one."""
+    with np.errstate(invalid="ignore"):
+        error = np.where(expected == found, 0, np.abs(expected - found))
+    return np.where(np.isnan(error), math.inf, error)
+
+
+def snr_db(expected: Sequence[Array], errors: Sequence[Array]) -> float:
+    with np.errstate(all="ignore"):
+        signal = sum(np.square(array[np.isfinite(array)]).sum() for array in expected)
+        noise = sum(np.square(array).sum() for array in errors)
+        return float(10 * np.log10(signal / noise)) if noise else math.inf
+
+
+class Judge:
+    """Applies a rule to each output of a comparison."""
+
+    def __init__(self, comparison: Comparison, purpose: Purpose) -> None:
+        self.comparison, self.purpose = comparison, purpose
+        self.blind_probes: set[str] = set()
+        self._drifts: dict[Trial, Outputs] = {}
+
+    def samples(self, output: int) -> Iterator[Sample]:
+        for trial in self.comparison.trials:
+            yield from (Sample(trial, call, output) for call in range(len(trial.expected)))
+
+    def within(self, tolerance: Tolerance, output: int) -> Finding:
+        """Every element is inside the tolerance, apart from those that drift makes meaningless."""
+        compared, failure = [], None
+        for sample in self.samples(output):
+            allowed = tolerance.allowed(sample.expected, sample.trial.probe.steps)
+            seen = np.ones(sample.error.shape, bool)
+            if sample.found is not None and (sample.error > allowed).any() and not failure:
+                drift = self._drift(sample, tolerance.shake)
+                allowed = allowed + drift
+                peak = np.abs(sample.expected).max()
+                seen = (drift <= _BLIND_SHARE * peak) | ~np.isfinite(sample.error)
+                self.blind_probes |= set() if seen.all() else {sample.trial.probe.name}
+            if sample.found is None or (seen & ~(sample.error <= allowed)).any():
+                failure = failure or sample
+            compared += [(sample, seen)] if seen.any() else []
+        return Finding(self._check(output, compared, not failure, str(tolerance)), failure)
+
+    def above(self, least_db: float, output: int) -> Finding:
+        """The noise is low over all calls together, or no more than the output's own rounding."""
+        samples = list(self.samples(output))
+        worst = max(samples, key=lambda sample: sample.error.max(initial=0))
+        ends = self.comparison.pairing.outputs[output]
+        types = completed(ends[0].type, ends[1].type)
+        step = max((max(t.quantization.scales) for t in types if t.quantization), default=0)
+        errors = [sample.error for sample in samples]
+        if types[0].is_float or step:
+            bound = f"SNR at least {least_db:.3g} dB"
+            passed = snr_db([sample.expected for sample in samples], errors) >= least_db
+            passed |= worst.error.max(initial=0) < (ROUNDING_STEPS + 0.5) * step
+        else:
+            share = 10 ** (-least_db / 20)
+            bound = f"at most {share:.1%} of the values differ"
+            flat = np.concatenate([error.ravel() for error in errors])
+            passed = bool(np.isfinite(flat).all() and np.count_nonzero(flat) <= share * flat.size)
+        compared = [(s, np.ones(s.error.shape, bool)) for s in samples if s.error.size]
+        return Finding(
+            self._check(output, compared, bool(passed), bound), None if passed else worst
+        )
+
+    def _check(
+        self, output: int, compared: Sequence[tuple[Sample, Array]], passed: bool, bound: str
+    ) -> Check:
+        comparison = self.comparison
+        errors = [sample.error[seen] for sample, seen in compared]
+        expected = [s.expected[seen] for s, seen in compared if s.expected.size]
+        ends = comparison.pairing.outputs[output]
+        scores = _holds_class_scores(comparison.reference.model.output_values[ends[0].index])
+        return Check(
+            purpose=self.purpose,
+            reference=comparison.reference.name,
+            other=comparison.other.name,
+            output=ends[0].port.name,
+            passed=passed and (bool(compared) or 0 in ends[0].type.shape),
+            bound=bound,
+            calls=len(compared),
+            max_error=float(max((error.max() for error in errors), default=0)),
+            snr_db=snr_db(expected, errors),
+            top_class_agreement=_agreement([s for s, _ in compared]) if scores else None,
+        )
+
+    def _drift(self, sample: Sample, shake: float) -> Array:
+        """How far rounding-sized noise moves the reference itself."""
+        trial, comparison = sample.trial, self.comparison
+        if shake and trial not in self._drifts:
+            script = comparison.pairing.reference_script(trial.probe)
+            runs = shaken_runs(comparison.reference.model, script, shake)
+            real = [[comparison.pairing.real_outputs(call, 0) for call in run] for run in runs]
+            self._drifts[trial] = [
+                [_spread(*versions) for versions in zip(*calls)] for calls in zip(*real)
+            ]
+        drifts = self._drifts.get(trial) if shake else None
+        drift = drifts[sample.call][sample.output] if drifts else np.zeros(())
+        return (
+            envelope(drift)
+            if drift.shape == sample.expected.shape
+            else np.zeros(sample.error.shape)
+        )
+
+
+def _spread(plain: Array, *shaken: Array) -> Array:
+    return np.asarray(np.max([distance(plain, each) for each in (plain, *shaken)], 0))
+
+
+def _holds_class_scores(value: Value) -> bool:
+    """Whether a dense layer or a softmax makes it, with more than one column."""
+    columns = value.shape[-1:]
+    while value.producer and value.producer.operands:
+        op = value.producer.op
+        op = op.inner if isinstance(op, Quantized) and op.inner else op
+        if isinstance(op, Dense | MatMul | Softmax):
+            return columns == value.shape[-1:] != (1,)
+        if not (isinstance(op, Reshape | Cast | Quantize | Dequantize | Quantized) or op == add):
+            break
+        value = max(value.producer.operands, key=lambda operand: operand.data is None)
+    return False
+
+
+def _agreement(samples: Sequence[Sample]) -> float | None:
+    """A tie at the top, which coarse outputs often have, counts for either class."""
+    hits = []
+    for sample in samples:
+        if sample.found is not None:
+            chosen = np.take_along_axis(sample.expected, sample.found.argmax(-1)[..., None], -1)
+            hits.append((chosen[..., 0] == sample.expected.max(-1)).ravel())
+    return float(np.concatenate(hits).mean()) if hits else None

@@ -1,0 +1,83 @@
+"""Which input or output of one model stands for which of another."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from lstmconv.ir import Model, Port, TensorType, dims
+
+_MOST_GUESSES = 24
+
+
+@dataclass(frozen=True)
+class End:
+    """An input or an output, with its position among them."""
+
+    index: int
+    port: Port
+    type: TensorType
+
+    def __str__(self) -> str:
+        return repr(self.port.name)
+
+
+Match = list[tuple[End, End]]
+
+# From the surest sign that two names are one, to the least sure.
+_SAME_NAME: tuple[Callable[[Port, Port], bool], ...] = (
+    lambda a, b: a.name == b.name,
+    lambda a, b: a.name == b.name.removesuffix("_out") or b.name == a.name.removesuffix("_out"),
+    lambda a, b: b.answers_to(a.name) or b.answers_to(a.alias or a.name),
+)
+
+
+def inputs_of(model: Model) -> list[End]:
+    return [End(k, p, v.type) for k, (p, v) in enumerate(zip(model.inputs, model.input_values))]
+
+
+def outputs_of(model: Model) -> list[End]:
+    ends = enumerate(zip(model.outputs, model.output_values))
+    return [End(k, port, value.type) for k, (port, value) in ends if not port.scratch]
+
+
+def shapes_agree(a: TensorType, b: TensorType) -> bool:
+    """NNAPI has no rank 0, so there a scalar has shape [1]."""
+    if {a.shape, b.shape} == {(), (1,)}:
+        return True
+    pairs = zip(a.shape, b.shape)
+    return a.rank == b.rank and all(m == n or not dims.is_static((m, n)) for m, n in pairs)
+
+
+def by_name(ours: Sequence[End], theirs: Sequence[End]) -> Match:
+    match: Match = []
+    for same in _SAME_NAME:
+        free, offered = unmatched(ours, theirs, match)
+        for end in free:
+            if partner := next((each for each in offered if same(end.port, each.port)), None):
+                offered.remove(partner)
+                match.append((end, partner))
+    return match
+
+
+def by_shape(ours: Sequence[End], theirs: Sequence[End]) -> Iterator[Match]:
+    """Ways to give a partner of the same shape to each of ours that can have one."""
+
+    def extend(rest: Sequence[End], offered: list[End]) -> Iterator[Match]:
+        if not rest:
+            yield []
+            return
+        options = [each for each in offered if shapes_agree(rest[0].type, each.type)]
+        if not options:
+            yield from extend(rest[1:], offered)
+        for partner in options:
+            for tail in extend(rest[1:], [each for each in offered if each is not partner]):
+                yield [(rest[0], partner), *tail]
+
+    return itertools.islice(extend(ours, list(theirs)), _MOST_GUESSES)
+
+
+def unmatched(
+    ours: Sequence[End], theirs: Sequence[End], match: Match
+) -> tuple[list[End], list[End]]:
+    left, right = {a.index for a, _ in match}, {b.index for _, b in match}
+    return [e for e in ours if e.index not in left], [e for e in theirs if e.index not in right]

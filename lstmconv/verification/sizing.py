@@ -1,0 +1,126 @@
+"""Sizes for the dynamic axes that the graph can take, and what a call then costs."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from itertools import chain
+from typing import Any
+
+from lstmconv.errors import InvalidModelError
+from lstmconv.ir import Bindings, Dim, Graph, Model, Node, Symbol, TensorType, dims
+from lstmconv.ops import Loop, Pad, Recurrent
+
+# Every small size, then round ones, which suit strides, windows and reshapes.
+_SIZES = sorted({*range(1, 33), *(m << k for m in (1, 3, 5, 7, 15, 25, 125) for k in range(15))})
+_LARGEST = 1 << 17
+
+# Rough costs in the executor. Estimates, and not timings, keep the probes reproducible.
+_SECONDS_A_NODE = 2e-5
+_SECONDS_AN_ELEMENT = 3e-9
+_SECONDS_A_PRODUCT = 2e-10
+_ASSUMED_TRIPS = 32
+
+
+def step_counts(graph: Graph) -> list[Dim]:
+    """The length of each walk over time, in a recurrent op or a loop."""
+    return [steps for node in graph.walk() if (steps := _steps(node)) is not None]
+
+
+def _steps(node: Node[Any]) -> Dim | None:
+    if isinstance(node.op, Recurrent):
+        return node.input.shape[node.op.time_axis]
+    return node.op.trips if isinstance(node.op, Loop) else None
+
+
+def number(dim: Dim, sizes: Bindings) -> int:
+    """The value of `dim`, taking what `sizes` leaves open, such as a loop's counter, as 1."""
+    if isinstance(dim, int):
+        return dim
+    return dims.static(
+        [dims.substitute(dim, dict.fromkeys(dims.symbols_in([dim]), 1) | {**sizes})]
+    )[0]
+
+
+def work(graph: Graph, sizes: Bindings) -> float:
+    """About how many seconds the executor needs for one call."""
+    size = cache(lambda shape: math.prod(number(dim, sizes) for dim in shape))
+    seconds = _SECONDS_AN_ELEMENT * sum(size(value.shape) for value in graph.inputs)
+    for node in graph.nodes:
+        steps = _steps(node)
+        trips = number(steps, sizes) if steps is not None else 1
+        if isinstance(node.op, Loop) and steps is None:
+            trips = _ASSUMED_TRIPS
+        weights = sum(size(value.shape) for value in node.operands[1:] if value.rank > 1)
+        rows = size(node.output.shape[:-1]) if len(node.inputs) > 2 and not node.op.graphs else 1
+        seconds += trips * (_SECONDS_A_NODE + sum(work(body, sizes) for body in node.op.graphs))
+        seconds += _SECONDS_AN_ELEMENT * size(node.output.shape)
+        seconds += _SECONDS_A_PRODUCT * weights * (1 if node.op.moves_only else rows)
+    return seconds
+
+
+class Sizer:
+    """Chooses sizes for a model's dynamic axes, apart from those that are `pinned`."""
+
+    def __init__(self, model: Model, pinned: Bindings) -> None:
+        self._pinned = dict(pinned)
+        self._free = [symbol for symbol in model.symbols if symbol not in pinned]
+        self._walks = list(dict.fromkeys(step_counts(model.graph)))
+        self._nodes = [node for node in _dynamic_nodes(model.graph) if self._free]
+        self._known: dict[tuple[Dim, ...], bool] = {}
+        inner_axes = (dim for value in model.input_values for dim in value.shape[1:])
+        self.timed = dims.symbols_in(self._walks or inner_axes)
+        """The symbols that decide the number of steps."""
+        uniform = (self._pinned | dict.fromkeys(self._free, size) for size in _candidates(2))
+        self._start = next(filter(self._fits, uniform), self._pinned | dict.fromkeys(self._free, 2))
+
+    def steps(self, sizes: Bindings) -> int:
+        return max((number(walk, sizes) for walk in self._walks), default=1)
+
+    def choose(self, steps: int, batch: int) -> dict[Symbol, Dim]:
+        """The smallest sizes that fit, with at least these steps and this batch if possible."""
+        sizes = dict(self._start)
+        for symbol in self._free:
+            walks = [walk for walk in self._walks if symbol in dims.symbols_in([walk])]
+            wanted = steps if symbol in self.timed else batch
+            options = [sizes | {symbol: size} for size in _candidates(wanted)]
+            long = (each for each in options if any(number(w, each) >= steps for w in walks))
+            sizes = next((each for each in chain(long, options) if self._fits(each)), sizes)
+        return sizes
+
+    def _fits(self, sizes: Bindings) -> bool:
+        key = tuple(sizes[symbol] for symbol in self._free)
+        if key not in self._known:
+            try:
+                self._known[key] = all(_takes(node, sizes) for node in self._nodes)
+            except InvalidModelError:
+                self._known[key] = False
+        return self._known[key]
+
+
+def _candidates(least: int) -> list[int]:
+    return [least, *(size for size in _SIZES if least < size <= _LARGEST)]
+
+
+def _dynamic_nodes(graph: Graph) -> Iterator[Node[Any]]:
+    """One node for each distinct demand on the sizes."""
+    seen = set()
+    for node in graph.nodes:
+        types = tuple(value.type for value in (*node.operands, *node.outputs))
+        dynamic = node.op.symbols or not all(type_.is_static for type_ in types)
+        if dynamic and not node.op.graphs and (node.op, types) not in seen:
+            seen.add((node.op, types))
+            yield node
+
+
+def _takes(node: Node[Any], sizes: Bindings) -> bool:
+    def bound(type_: TensorType) -> TensorType:
+        return type_.with_shape(number(dim, sizes) for dim in type_.shape)
+
+    op = node.op.bound(sizes)
+    op.infer(*(value and bound(value.type) for value in node.inputs))
+    if isinstance(op, Pad) and op.mode != "constant":
+        widths = zip(op.before, op.after, bound(node.input.type).shape)
+        if any(dims.at_least(pad, size) for *pads, size in widths for pad in pads):
+            return False
+    shapes = (value.shape for value in node.outputs)
+    return all(dim == 0 or number(dim, sizes) > 0 for shape in shapes for dim in shape)

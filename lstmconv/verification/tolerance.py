@@ -1,0 +1,105 @@
+"""How far two right models may differ. docs/verification.md states these rules."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from lstmconv.ir import F16, Array, Graph, Model, Value, replay
+from lstmconv.ops.quantized import rounds
+from lstmconv.verification.child import Script
+from lstmconv.verification.legs import Outputs, execute
+
+QUANTIZED_SNR_DB = 20
+FINE_SNR_DB = 40
+"""For float16 weights, and at most for a model that was quantized to begin with."""
+NOISE_MARGIN_DB = 6
+ROUNDING_STEPS = 2
+
+_SHAKES = 3
+_LEAST_SLICE = 8
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """|error| <= atol + (rtol + steps * rounding) * |expected| + drift."""
+
+    atol: float
+    rtol: float
+    rounding: float = 0
+    """What one time step can add."""
+    shake: float = 0
+    """The relative noise that measures drift. With none, no drift is allowed."""
+
+    def allowed(self, expected: Array, steps: int) -> Array:
+        magnitude = np.abs(np.nan_to_num(expected, posinf=0, neginf=0))
+        return np.asarray(self.atol + (self.rtol + steps * self.rounding) * magnitude)
+
+    def __str__(self) -> str:
+        drift = ", plus rounding drift" if self.shake else ""
+        return f"atol {self.atol:g}, rtol {self.rtol:g}{drift}"
+
+
+FLOAT32 = Tolerance(atol=1e-5, rtol=1e-4, rounding=2**-23, shake=2**-17)
+FLOAT16 = Tolerance(atol=4e-3, rtol=4e-3, rounding=2**-11, shake=2**-8)
+
+
+def default_tolerance(*models: Model) -> Tolerance:
+    computed = (v for model in models for node in model.graph.walk() for v in node.outputs)
+    ports = (value for model in models for value in model.input_values)
+    return FLOAT16 if any(value.dtype == F16 for value in (*computed, *ports)) else FLOAT32
+
+
+def coarser(model: Model, than: Model) -> set[str]:
+    """The compact ways of holding numbers that `model` has and `than` lacks."""
+    return _compact_forms(model.graph) - _compact_forms(than.graph)
+
+
+def _compact_forms(graph: Graph) -> set[str]:
+    values = {value for node in graph.walk() for value in (*node.operands, *node.outputs)}
+    forms = {"rounding"} if rounds(graph) else set()
+    for value in values:
+        if value.dtype == F16:
+            forms.add("float16")
+        elif value.type.quantization and value.dtype.itemsize == 1:
+            forms.add("8-bit weights" if value.data is not None else "8-bit values")
+    return forms
+
+
+def shaken_runs(model: Model, script: Script, shake: float) -> list[Outputs]:
+    """The executor's results: as they are, and then with noise on the weights and the inputs."""
+    rng = np.random.default_rng(0)
+
+    def noisy(array: Array) -> Array:
+        if array.dtype.kind != "f":
+            return array
+        shaken = array * (1 + shake * rng.choice([-1, 1], array.shape))
+        # Whole numbers may be tokens, sizes or the marks of a mask, which nothing rounds.
+        return np.where(array == np.round(array), array, shaken).astype(array.dtype)
+
+    def constant(value: Value) -> Value:
+        return (
+            value if value.data is None or not value.rank else Value(value.type, noisy(value.data))
+        )
+
+    runs = [execute(model, script)]
+    for _ in range(_SHAKES):
+        graph = Graph(
+            model.graph.inputs, replay(model.graph, model.graph.inputs, constants=constant)
+        )
+        calls = [list(map(noisy, call)) for call in script["calls"]]
+        runs.append(execute(model.with_graph(graph), script | {"calls": calls}))
+    return [run for run in runs if not isinstance(run, str)]
+
+
+def envelope(moved: Array) -> Array:
+    """Each element's drift, taken as the largest in its time step, batch row or channel.
+
+    One element may keep still by chance. The least over the axes keeps early steps strict.
+    """
+    bounds = [
+        moved.max(tuple(set(range(moved.ndim)) - {axis}), keepdims=True, initial=0)
+        for axis, extent in enumerate(moved.shape)
+        if moved.size >= _LEAST_SLICE * extent
+    ]
+    return np.asarray(reduce(np.minimum, bounds, np.full(moved.shape, moved.max(initial=0))))
