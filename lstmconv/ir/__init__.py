@@ -4,7 +4,7 @@ from lstmconv.ir.dims import Bindings, Dim, Expr, Shape, Symbol
 from lstmconv.ir.graph import Graph, Inputs, Node, Op, Sizes, Value, constant, sizes
 from lstmconv.ir.model import Model, Port, State
 from lstmconv.ir.printer import format_graph
-from lstmconv.ir.rewrite import Replacement, Rule, Uses, replay, rewrite, rule, transform
+from lstmconv.ir.rewrite import Replacement, Rule, Uses, redirect, replay, rewrite, rule, transform
 from lstmconv.ir.types import (
     BOOL,
     F16,

@@ -6,6 +6,7 @@ op on values infers the result's type, and folds it at once if the inputs are kn
 
 from __future__ import annotations
 
+import builtins
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -60,7 +61,7 @@ class Value:
             return None
         return np.array([int(item) for item in data.flat], object).reshape(data.shape)
 
-    def made_by(self, kind: type[Kind]) -> Node[Kind] | None:
+    def made_by(self, kind: builtins.type[Kind]) -> Node[Kind] | None:
         return self.producer if self.producer and isinstance(self.producer.op, kind) else None
 
     def __repr__(self) -> str:

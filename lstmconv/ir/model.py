@@ -1,7 +1,7 @@
 """A whole model: a graph, the names of its inputs and outputs, and its hidden state."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from lstmconv.errors import UsageError
 from lstmconv.ir.dims import Symbol, symbols_in
@@ -18,6 +18,8 @@ class Port:
     """The TFLite tensor's own name, where it differs from the signature's."""
     scratch: bool = False
     """NNAPI's scratch output: zeros here, and never compared."""
+    initial: Array | None = field(default=None, compare=False)
+    """For a state that was made an input: what it starts as. It broadcasts to the shape."""
 
     def answers_to(self, name: str) -> bool:
         return name in (self.name, self.alias or self.name)

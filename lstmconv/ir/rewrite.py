@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -67,6 +67,15 @@ def replay(
 def transform(graph: Graph, visit: Visit) -> Graph:
     """One pass of `visit` over every node."""
     return Graph(graph.inputs, replay(graph, graph.inputs, visit=visit))
+
+
+def redirect(graph: Graph, replacements: Mapping[Node[Any], Sequence[Value]]) -> Graph:
+    """Give some nodes other outputs, which may be built on whatever does not depend on them."""
+
+    def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        return replacements.get(node) or (node.outputs if tuple(inputs) == node.inputs else None)
+
+    return transform(graph, visit)
 
 
 def rewrite(graph: Graph, rules: Iterable[Rule]) -> Graph:

@@ -75,7 +75,14 @@ from lstmconv.ops.layout import (
     zeros,
 )
 from lstmconv.ops.linear import Dense, MatMul, dense, matmul
-from lstmconv.ops.quantization import Dequantize, Quantize, dequantize, expanded, known_data
+from lstmconv.ops.quantization import (
+    Dequantize,
+    Quantize,
+    dequantize,
+    expanded,
+    is_constant,
+    known_data,
+)
 from lstmconv.ops.recurrent import Bidirectional, Gru, Lstm, Operands, Recurrent, Rnn, operands_of
 from lstmconv.ops.reduction import ArgReduce, CumSum, LayerNorm, Reduce, Softmax, reduce
 from lstmconv.ops.window import Conv, Pool, Window, same_padding

@@ -158,6 +158,8 @@ def loop(
     parameters = tuple(Value(value.type) for value in initial)
     outputs = tuple(step(parameters))
     require(len(outputs) >= len(initial), "a loop's body has too few outputs")
+    if not outputs:
+        return ()
     inside = set(parameters)
     for node in ancestors(outputs, lambda value: False):
         if counter in node.op.symbols or not inside.isdisjoint(node.operands):

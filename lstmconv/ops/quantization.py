@@ -57,6 +57,12 @@ class Quantize(Op):
 dequantize = Dequantize()
 
 
+def is_constant(x: Value) -> bool:
+    """Whether `known_data` has an answer."""
+    node = x.made_by(Dequantize)
+    return (node.input if node else x).data is not None
+
+
 def known_data(x: Value) -> Array | None:
     """The elements of a constant, also where it is stored compactly behind a `Dequantize`."""
     node = x.made_by(Dequantize)

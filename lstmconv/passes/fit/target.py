@@ -1,13 +1,22 @@
 """What a target can say natively, as data. Fitting, `inspect` and the docs all read this."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
 
-from lstmconv.ir import Node
+from lstmconv.ir import DType, Node, Value
 from lstmconv.ops import IDENTITY, RELU, RELU1, RELU6, SIGMOID, TANH
-from lstmconv.ops.recurrent import FORGET, INPUT, Gru, Lstm, Recurrent, operands_of, present
+from lstmconv.ops.recurrent import (
+    FORGET,
+    INPUT,
+    Gru,
+    Lstm,
+    Operands,
+    Recurrent,
+    operands_of,
+    present,
+)
 
 Form = Literal["auto", "fused", "loop", "unrolled", "fastest"]
 
@@ -41,18 +50,34 @@ Pair = Callable[[Node[Recurrent], Node[Recurrent]], bool]
 
 
 @dataclass(frozen=True, kw_only=True)
+class Integers:
+    """How a target computes in integers."""
+
+    objection: Callable[[Lstm, Operands[Value], DType], str] = lambda op, o, dtype: ""
+    """Why its integer LSTM operator cannot run a layer, although it has the layer's features."""
+    int16: bool = True
+    per_channel: bool = True
+    """Each row of a dense layer's weights may have its own scale."""
+    unrolls: bool = False
+    """A cell with no integer operator is better unrolled than left in floats."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Target:
     name: str
     cells: Mapping[type[Recurrent], frozenset[Feature]]
     """The ops that have an operator here, and the features that each operator takes."""
     pairs: Pair = lambda forward, backward: False
-    """Whether one operator can run these two directions. REVERSE and AUX may be native there only."""
+    """Whether one operator can run these two directions, with their auxiliary input."""
     merges: Pair = lambda forward, backward: True
     """Whether that operator can also join the two output sequences."""
     loops: bool = True
     branches: bool = True
     dynamic_shapes: bool = True
     hidden_state: bool = False
+    integers: Integers = field(default_factory=Integers)
+    absorbs_projection: bool = False
+    """Multiply a projection into the other weights, which is exact but cannot be undone."""
 
 
 _ACTIVATIONS = {
@@ -65,7 +90,10 @@ _ACTIVATIONS = {
 
 
 def features(node: Node[Recurrent]) -> set[Feature]:
-    op, o = node.op, operands_of(node)
+    return features_of(node.op, operands_of(node))
+
+
+def features_of(op: Recurrent, o: Operands[Value]) -> set[Feature]:
     lstm = op if isinstance(op, Lstm) else None
     found = {
         Feature.CIFG: lstm and o.weights[INPUT] is None,
@@ -91,5 +119,7 @@ def _activation_features(op: Recurrent) -> set[Feature]:
     inner = set(op.activations[gated:])
     found = {_ACTIVATIONS.get(each, Feature.OTHER_ACTIVATIONS) for each in inner - {TANH}}
     if len(inner) > 1 or (gated and op.activations[0] != SIGMOID):
-        found |= {Feature.OTHER_ACTIVATIONS, _ACTIVATIONS.get(op.activations[0])} - {None}  # type: ignore[arg-type]
+        found.add(Feature.OTHER_ACTIVATIONS)
+    if gated and op.activations[0] in (RELU6, RELU1):
+        found.add(_ACTIVATIONS[op.activations[0]])
     return found

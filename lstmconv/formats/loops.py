@@ -1,0 +1,111 @@
+"""Reading a format's `while` loop: counters become a symbol, and the condition a trip count."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from lstmconv import ops
+from lstmconv.errors import require
+from lstmconv.ir import BOOL, I64, Bindings, Dim, Symbol, Value, dims, sizes
+
+
+@dataclass(frozen=True)
+class Trip:
+    """What one run of a body gives."""
+
+    go_on: Value
+    state: Sequence[Value]
+    rows: Sequence[Value] = ()
+
+
+Body = Callable[[Value, Sequence[Value]], Trip]
+"""Reads the body, given the int64 number of the trip and the loop's values."""
+
+
+def read_while(
+    start: Value, initial: Sequence[Value], invariant: Collection[int], body: Body
+) -> Sequence[Value]:
+    """The final values, then the stacked rows. The first trip is made if `start` holds.
+
+    The body is read twice: first with a symbol for each integer, to see which ones count.
+    """
+    counter = ops.new_counter()
+    starts = {
+        k: n for k, v in enumerate(initial) if k not in invariant and (n := _integer(v)) is not None
+    }
+    guesses = {index: ops.new_counter() for index in starts}
+
+    def read(state: Sequence[Value], known: dict[int, Dim], trip: Dim) -> Trip:
+        given = [initial[k] if k in invariant else value for k, value in enumerate(state)]
+        for index, dim in known.items():
+            given[index] = ops.reshape(sizes(dim, given[index].dtype), given[index].shape)
+        result = body(sizes(trip, I64), given)
+        require(len(result.state) == len(state), "the body does not return each loop value")
+        return result
+
+    trial = read(
+        [Value(v.type) for v in initial], {k: g.dim for k, g in guesses.items()}, counter.dim
+    )
+    counts: dict[int, Dim] = {}
+    for index, guess in guesses.items():
+        after = _integer(trial.state[index])
+        if after is not None and isinstance(stride := after - guess.dim, int):
+            counts[index] = starts[index] + stride * counter.dim
+    meanings = {guesses[index]: dim for index, dim in counts.items()}
+    trips = _trips(trial.go_on, counter, meanings) if ops.uniform_value(start) else None
+    if trips is not None and set(dims.symbols_in([trips])) & set(guesses.values()):
+        trips = None
+    # An empty list learns the shape of its elements from the first one that is written.
+    initial = [
+        ops.zeros(after.shape, after.dtype) if before.type.size == 0 else before
+        for before, after in zip(initial, trial.state)
+    ]
+    if trips == 1:
+        only = read(initial, {}, 0)
+        return *only.state, *(ops.unsqueeze(row, 0) for row in only.rows)
+
+    def step(state: Sequence[Value]) -> Sequence[Value]:
+        trip = read(state[trips is None :], counts, counter.dim)
+        return *([as_condition(trip.go_on)] if trips is None else []), *trip.state, *trip.rows
+
+    if trips is None:
+        return ops.loop(counter, None, [as_condition(start), *initial], step)[1:]
+    return ops.loop(counter, trips, initial, step)
+
+
+def as_condition(value: Value) -> Value:
+    require(value.dtype == BOOL and value.type.size == 1, f"{value.type} is not one condition")
+    return ops.reshape(value, ())
+
+
+def write_row(buffer: Value, axis: int, index: Dim, rows: Value) -> Value:
+    """`buffer` with `rows` in place of those from `index` on."""
+    end = index + rows.shape[axis]
+    tail = ops.narrow(buffer, axis, end, buffer.shape[axis] - end)
+    return ops.concat([ops.narrow(buffer, axis, 0, index), rows, tail], axis)
+
+
+def _integer(value: Value) -> Dim | None:
+    contents = value.contents if value.dtype.kind == "i" and value.type.size == 1 else None
+    return None if contents is None else contents.flat[0]
+
+
+def _trips(go_on: Value, counter: Symbol, meanings: Bindings) -> Dim | None:
+    """How many trips are made, if `go_on` only compares the counter with sizes."""
+    if go_on.data is not None:
+        return None if go_on.data.all() else 1
+    node = go_on.producer
+    if node and isinstance(node.op, ops.Reshape):
+        return _trips(node.input, counter, meanings)
+    if not node or not isinstance(node.op, ops.Binary):
+        return None
+    if node.op.kind == "and":
+        open_ = [part for part in node.operands if not ops.uniform_value(part)]
+        bounds = [_trips(part, counter, meanings) for part in open_]
+        known = [bound for bound in bounds if bound is not None]
+        return dims.least(known[0], known[-1]) if len(known) == len(bounds) else None
+    left, right = (value.contents for value in node.operands)
+    if node.op.kind not in ("less", "less_equal") or left is None or right is None:
+        return None
+    room = dims.substitute(right.flat[0] - left.flat[0], meanings) + (node.op.kind == "less_equal")
+    bound = room + counter.dim
+    return None if counter in dims.symbols_in([bound]) else dims.greatest(bound, 0) + 1

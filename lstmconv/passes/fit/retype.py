@@ -1,0 +1,59 @@
+"""Changing an element type throughout a model, for targets that lack it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.errors import UnsupportedError
+from lstmconv.ir import F16, F32, DType, Graph, Inputs, Model, Node, Value, constant, replay
+from lstmconv.ops import Dequantize
+
+
+def retype(model: Model, old: DType, new: DType, notes: list[str], why: str) -> Model:
+    """Inputs and outputs that change are noted, with `why`. float16 weights stay stored so."""
+    if not any(value.dtype == old for value in _values(model.graph)):
+        return model
+
+    def convert(value: Value) -> Value:
+        if value.dtype != old or value.data is None:
+            return value
+        if (old, new) == (F16, F32) and value.data.size > 1:
+            return ops.dequantize(value)
+        with np.errstate(all="ignore"):
+            data = value.data.astype(new)
+        if new.kind == "i" and not np.array_equal(data, value.data):
+            raise UnsupportedError(f"a constant does not fit {new}, and {why}")
+        return constant(data)
+
+    def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        if isinstance(node.op, Dequantize) and node.input.dtype == old:
+            return [value for value in inputs if value]
+        if getattr(node.op, "dtype", None) is not None and node.op.dtype == old:
+            return replace(node.op, dtype=new).apply(*inputs)  # type: ignore[no-any-return]
+        return None
+
+    inputs = tuple(
+        Value(replace(value.type, dtype=new)) if value.dtype == old else value
+        for value in model.graph.inputs
+    )
+    ports = zip(model.inputs + model.outputs, model.input_values + model.output_values)
+    if changed := [repr(port.name) for port, value in ports if value.dtype == old]:
+        notes.append(f"{', '.join(changed)}: {new} in place of {old}, as {why}")
+    states = tuple(
+        replace(state, initial=state.initial.astype(new)) if state.initial.dtype == old else state
+        for state in model.states
+    )
+    outputs = replay(model.graph, inputs, visit=visit, constants=convert)
+    return replace(model, graph=Graph(inputs, outputs), states=states)
+
+
+def _values(graph: Graph) -> list[Value]:
+    """All but the compact weights, which need no change."""
+    read = (
+        v for node in graph.walk() if not isinstance(node.op, Dequantize) for v in node.operands
+    )
+    made = (value for node in graph.walk() for value in node.outputs)
+    return [*graph.inputs, *graph.outputs, *read, *made]

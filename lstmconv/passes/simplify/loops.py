@@ -1,0 +1,112 @@
+"""Loops come to carry only their true state, and to stack what they write step by step."""
+
+from collections.abc import Sequence
+
+from lstmconv import ops
+from lstmconv.ir import Graph, Node, Replacement, Uses, Value, replay, rule
+from lstmconv.ir.graph import ancestors
+from lstmconv.ops import Concat, Loop, Slice
+
+
+def _rebuild(
+    node: Node[Loop], carried: Sequence[int], stacked: Sequence[Value]
+) -> tuple[list[Value], Sequence[Value]]:
+    """Keep some carried values, holding the others at their start; stack these body values."""
+    op, inputs = node.op, node.operands
+    body = Graph(op.body.inputs, (*(op.body.outputs[k] for k in carried), *stacked))
+
+    def merged(state: Sequence[Value]) -> list[Value]:
+        moving = dict(zip(carried, state))
+        return [moving.get(index, value) for index, value in enumerate(inputs)]
+
+    initial = [inputs[k] for k in carried]
+    results = ops.loop(op.counter, op.trips, initial, lambda state: replay(body, merged(state)))
+    return merged(results)[: op.carried], results[len(carried) :]
+
+
+@rule(Loop)
+def inline_single_trip(node: Node[Loop], uses: Uses) -> Replacement:
+    op = node.op
+    if op.trips != 1:
+        return None
+    results = replay(op.body, node.operands, {op.counter: 0})
+    return *results[: op.carried], *(ops.unsqueeze(row, 0) for row in results[op.carried :])
+
+
+@rule(Loop)
+def drop_idle_values(node: Node[Loop], uses: Uses) -> Replacement:
+    op, body = node.op, node.op.body
+    live = {k for k, value in enumerate(node.outputs) if uses[value]}
+    live |= {0} if op.trips is None else set()
+    parameters = {value: k for k, value in enumerate(body.inputs[: op.carried])}
+    pending, boundary = list(live), set(body.inputs)
+    while pending:
+        output = body.outputs[pending.pop()]
+        read = [
+            output,
+            *(v for n in ancestors([output], boundary.__contains__) for v in n.operands),
+        ]
+        found = {parameters[value] for value in read if value in parameters} - live
+        live |= found
+        pending += found
+    constant = {k for value, k in parameters.items() if body.outputs[k] is value}
+    live -= constant - ({0} if op.trips is None else set())
+    if len(live) == len(node.outputs):
+        return None
+    rows = [k for k in sorted(live) if k >= op.carried]
+    carried = [k for k in sorted(live) if k < op.carried]
+    finals, stacked = _rebuild(node, carried, [body.outputs[k] for k in rows])
+    kept = dict(zip(rows, stacked))
+    return *finals, *(
+        kept.get(k) or Value(v.type) for k, v in enumerate(node.outputs) if k >= op.carried
+    )
+
+
+@rule(Loop)
+def stack_written_rows(node: Node[Loop], uses: Uses) -> Replacement:
+    """A buffer whose row at the counter is replaced on each trip, as Keras and TFLite do."""
+    op, body = node.op, node.op.body
+    for index in range(op.carried if op.trips is not None else 0):
+        written = _written_row(op, body.inputs[index], body.outputs[index])
+        if written:
+            row, axis, backwards = written
+            carried = [k for k in range(op.carried) if k != index]
+            rows = [*body.outputs[op.carried :], ops.squeeze(row, axis)]
+            finals, (*stacked, buffer) = _rebuild(node, carried, rows)
+            buffer = ops.reverse(buffer, 0) if backwards else buffer
+            finals[index] = ops.move_axis(buffer, 0, axis)
+            return *finals, *stacked
+    return None
+
+
+def _written_row(op: Loop, before: Value, after: Value) -> tuple[Value, int, bool] | None:
+    joined = after.made_by(Concat)
+    if (
+        not joined
+        or len(joined.inputs) != 3
+        or op.body.uses[before] != 2
+        or op.body.uses[after] > 1
+    ):
+        return None
+    head, row, tail = joined.operands
+    axis, place = joined.op.axis, head.shape[joined.op.axis]
+    extent = before.shape[axis]
+    if (
+        extent != op.trips
+        or row.shape[axis] != 1
+        or place not in (op.counter.dim, extent - 1 - op.counter.dim)
+    ):
+        return None
+    for part, start in ((head, 0), (tail, place + 1)):
+        sliced = part.made_by(Slice)
+        if not sliced or sliced.input is not before or op.body.uses[part] > 1:
+            return None
+        if sliced.op.axes(before.shape) != [axis] or (
+            sliced.op.starts[axis],
+            sliced.op.steps[axis],
+        ) != (start, 1):
+            return None
+    return row, axis, place != op.counter.dim
+
+
+RULES = (inline_single_trip, drop_idle_values, stack_written_rows)

@@ -1,0 +1,76 @@
+"""What a recurrent op can take over from the ops around it."""
+
+from dataclasses import replace
+from typing import Any
+
+from lstmconv import ops
+from lstmconv.ir import Node, Replacement, Uses, Value, rule
+from lstmconv.ops import Recurrent, Reshape, Slice, Transpose, operands_of
+
+SWAP = Transpose((1, 0, 2))
+
+
+@rule(Recurrent)
+def drop_idle_operands(node: Node[Recurrent], uses: Uses) -> Replacement:
+    o = operands_of(node)
+    idle = [
+        name
+        for name, state in (("h", o.h), ("c", o.c))
+        if state and not state.type.quantization and ops.is_zero(state)
+    ]
+    if o.lengths and _all_equal(o.lengths, node.op.extents(o).steps):
+        idle.append("lengths")
+    absent: dict[str, Any] = dict.fromkeys(idle)
+    return node.op.on(replace(o, **absent)) if idle else None
+
+
+def _all_equal(vector: Value, size: object) -> bool:
+    spread = vector.made_by(ops.Broadcast)
+    contents = (spread.input if spread else vector).contents
+    return ops.uniform_value(vector) == size or (
+        contents is not None and set(contents.flat) == {size}
+    )
+
+
+def _prefers_other_layout(x: Value, time_major: bool) -> bool:
+    if node := x.made_by(Transpose):
+        return node.op == SWAP
+    reshaped = x.made_by(Reshape)  # with a batch of 1, exporters reshape in place of a transpose
+    single = time_major and x.shape[1] == 1 != x.shape[0]
+    return bool(single and reshaped and reshaped.input.shape[0] == 1)
+
+
+@rule(Recurrent)
+def absorb_transpose(node: Node[Recurrent], uses: Uses) -> Replacement:
+    op, o = node.op, operands_of(node)
+    if not all(_prefers_other_layout(x, op.time_major) for x in (o.x, o.aux) if x):
+        return None
+    swapped = replace(o, x=SWAP(o.x), aux=o.aux and SWAP(o.aux))
+    y, *states = replace(op, time_major=not op.time_major).on(swapped)
+    return SWAP(y), *states
+
+
+@rule(Recurrent)
+def absorb_reversal(node: Node[Recurrent], uses: Uses) -> Replacement:
+    op, o = node.op, operands_of(node)
+    axis, sliced = op.time_axis, o.x.made_by(Slice)
+    if not sliced or sliced.op.steps[axis] != -1 or o.aux or o.lengths:
+        return None
+    y, *states = replace(op, reverse=not op.reverse).on(replace(o, x=ops.reverse(o.x, axis)))
+    return ops.reverse(y, axis), *states
+
+
+@rule(Slice)
+def final_state_for_last_step(node: Node[Slice], uses: Uses) -> Replacement:
+    y, op = node.input, node.op
+    layer = y.made_by(Recurrent)
+    if not layer or y is not layer.output or operands_of(layer).lengths:
+        return None
+    axis = layer.op.time_axis
+    last = 0 if layer.op.reverse else y.shape[axis] - 1
+    if op.axes(y.shape) == [axis] and (op.starts[axis], op.counts[axis]) == (last, 1):
+        return ops.unsqueeze(layer.outputs[1], axis)
+    return None
+
+
+RULES = (drop_idle_operands, absorb_transpose, absorb_reversal, final_state_for_last_step)

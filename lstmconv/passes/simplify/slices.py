@@ -1,0 +1,151 @@
+"""Slices, joins and broadcasts that undo or repeat one another."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from lstmconv import ops
+from lstmconv.errors import UnsupportedError
+from lstmconv.ir import Dim, Node, Replacement, Uses, Value, constant, dims, rule
+from lstmconv.ops import Broadcast, Concat, Dequantize, Reshape, Slice, Tile, Transpose
+
+T = TypeVar("T")
+
+
+def _with(items: tuple[T, ...], index: int, item: T) -> tuple[T, ...]:
+    return (*items[:index], item, *items[index + 1 :])
+
+
+@rule(Slice)
+def merge_slices(node: Node[Slice], uses: Uses) -> Replacement:
+    first, second = node.input.made_by(Slice), node.op
+    if not first:
+        return None
+    starts = (a + b * step for a, b, step in zip(first.op.starts, second.starts, first.op.steps))
+    steps = (1 if n == 1 else a * b for a, b, n in zip(first.op.steps, second.steps, second.counts))
+    return Slice(tuple(starts), second.counts, tuple(steps))(first.input)
+
+
+@rule(Slice)
+def slice_before_reshape(node: Node[Slice], uses: Uses) -> Replacement:
+    moved, op = node.input.made_by(Reshape), node.op
+    if not moved:
+        return None
+    x = moved.input
+    if uses[node.input] > 1 and not (x.producer and isinstance(x.producer.op, Slice | Concat)):
+        return None
+    back = Reshape(x.shape)
+    for axis in op.axes(node.input.shape):
+        place = back.axis_after(node.input.shape, axis)
+        if place is None:
+            return None
+        x = ops.narrow(x, place, op.starts[axis], op.counts[axis], op.steps[axis])
+    return ops.reshape(x, op.counts)
+
+
+@rule(Slice)
+def slice_one_part(node: Node[Slice], uses: Uses) -> Replacement:
+    joined, op = node.input.made_by(Concat), node.op
+    if not joined or node.input.type.quantization != joined.input.type.quantization:
+        return None
+    axis = joined.op.axis
+    start = op.starts[axis]
+    for part in joined.operands:
+        ends = (start, start + (op.counts[axis] - 1) * op.steps[axis])
+        if all(dims.at_least(end, 0) and dims.at_least(part.shape[axis] - 1, end) for end in ends):
+            return replace(op, starts=_with(op.starts, axis, start))(part)
+        start -= part.shape[axis]
+    return None
+
+
+@rule(Concat)
+def rejoin_slices(node: Node[Concat], uses: Uses) -> Replacement:
+    axis, parts = node.op.axis, [node.input]
+    for part in node.operands[1:]:
+        whole = _rejoined(parts[-1], part, axis)
+        parts[-1:] = [whole] if whole else [parts[-1], part]
+    return node.op(*parts) if len(parts) < len(node.inputs) else None
+
+
+def _rejoined(left: Value, right: Value, axis: int) -> Value | None:
+    first, second = left.made_by(Slice), right.made_by(Slice)
+    if not first or not second or first.input is not second.input or first.op.steps[axis] != 1:
+        return None
+    op, more = first.op, second.op.counts[axis]
+    after = _with(op.starts, axis, op.starts[axis] + op.counts[axis])
+    if second.op != Slice(after, _with(op.counts, axis, more), op.steps):
+        return None
+    return replace(op, counts=_with(op.counts, axis, op.counts[axis] + more))(first.input)
+
+
+@rule(Concat)
+def flatten_concat(node: Node[Concat], uses: Uses) -> Replacement:
+    parts: list[Value] = []
+    for part in node.operands:
+        inner = part.made_by(Concat)
+        parts += inner.operands if inner and inner.op == node.op and uses[part] <= 1 else [part]
+    return node.op(*parts) if len(parts) > len(node.inputs) else None
+
+
+@rule(Tile)
+def broadcast_instead_of_tile(node: Node[Tile], uses: Uses) -> Replacement:
+    if all(1 in pair for pair in zip(node.input.shape, node.op.repeats)):
+        return ops.broadcast(node.input, node.output.shape)
+    return None
+
+
+@rule(Broadcast, Reshape, Transpose, Slice, Concat)
+def fill_uniform(node: Node[Any], uses: Uses) -> Replacement:
+    """A tensor of one repeated number is a broadcast scalar, however it was arranged."""
+    q = node.output.type.quantization
+    if (q and q.axis is not None) or (isinstance(node.op, Broadcast) and not node.input.rank):
+        return None
+    number = ops.uniform_value(node.input)
+    if number is None or any(ops.uniform_value(other) != number for other in node.operands[1:]):
+        return None
+    return ops.broadcast(constant(number, node.output.dtype, q), node.output.shape)
+
+
+@rule(Reshape, Slice)
+def broadcast_last(node: Node[Reshape | Slice], uses: Uses) -> Replacement:
+    """Do it to the small tensor, so that a learned initial state is one broadcast constant."""
+    spread, op, shape = node.input.made_by(Broadcast), node.op, node.input.shape
+    if not spread or spread.input.data is None or node.output.type.quantization:
+        return None
+    small = ops.reshape(spread.input, (1,) * (len(shape) - spread.input.rank) + spread.input.shape)
+    sizes: list[Dim] = [1] * node.output.rank
+    for axis, dim in enumerate(small.shape):
+        if dim != 1 and isinstance(op, Slice):
+            small = ops.narrow(small, axis, op.starts[axis], op.counts[axis], op.steps[axis])
+            sizes[axis] = op.counts[axis]
+        elif dim != 1 and isinstance(op, Reshape):
+            if (place := op.axis_after(shape, axis)) is None:
+                return None
+            sizes[place] = dim
+    return ops.broadcast(ops.reshape(small, sizes), node.output.shape)
+
+
+@rule(Reshape, Transpose, Slice, Concat)
+def arrange_before_dequantizing(node: Node[Any], uses: Uses) -> Replacement:
+    """Compact weights are rearranged as they are stored."""
+    stored = [part.input for value in node.operands if (part := value.made_by(Dequantize))]
+    if len(stored) < len(node.inputs) or len({value.dtype for value in stored}) > 1:
+        return None
+    if node.op.symbols or any(value.data is None for value in stored):
+        return None
+    try:
+        return ops.dequantize(node.op(*stored))
+    except UnsupportedError:
+        return None  # the scales cannot follow
+
+
+RULES = (
+    fill_uniform,
+    arrange_before_dequantizing,
+    merge_slices,
+    slice_one_part,
+    broadcast_last,
+    slice_before_reshape,
+    rejoin_slices,
+    flatten_concat,
+    broadcast_instead_of_tile,
+)
