@@ -9,6 +9,8 @@ from typing import Any
 
 from lstmconv.errors import UsageError
 from lstmconv.ir import Model
+from lstmconv.passes.recover import recover
+from lstmconv.passes.simplify import simplify
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,9 +39,7 @@ class Subject:
     @cached_property
     def layered(self) -> Model:
         """`model` with a recurrent op for each cell, however the file spells it."""
-        from lstmconv.passes.simplify import simplify
-
-        return self.prepared or simplify(self.model)
+        return self.prepared or simplify(recover(simplify(self.model), []))
 
 
 @dataclass(frozen=True, kw_only=True)
