@@ -89,8 +89,9 @@ def merge_powers_of_two(node: Node[Binary], uses: Uses) -> Replacement:
 
 @rule(Clip)
 def merge_clips(node: Node[Clip], uses: Uses) -> Replacement:
+    """Two one-sided clips. A full one stays apart, as it may be a cell's clip before its ReLU."""
     first = node.input.made_by(Clip)
-    if not first:
+    if not first or any(math.isfinite(op.high - op.low) for op in (first.op, node.op)):
         return None
     merged = Clip(max(first.op.low, node.op.low), min(first.op.high, node.op.high))
     return merged(first.input) if merged.low <= merged.high else None
