@@ -1,0 +1,133 @@
+"""From a document to C for the NDK: tables, and the fixed code that walks them.
+
+Names from the model appear only inside string literals.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.resources import files
+from pathlib import Path
+from string import Template, ascii_letters, digits
+
+import numpy as np
+
+from lstmconv.errors import UsageError
+from lstmconv.formats.nnapi.codes import Lifetime
+from lstmconv.formats.nnapi.document import Document, Operand, Subgraph
+from lstmconv.formats.nnapi.pool import write_pool
+from lstmconv.formats.nnapi.validate import feature_level
+from lstmconv.ir import BOOL, F16, F32, Array
+
+_PLAIN_CHARACTERS = frozenset(f"{ascii_letters}{digits} _.:-".encode())
+_NON_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
+
+
+def c_source(name: str, **values: object) -> str:
+    """A file of the package's C folder, with its `$names` filled in."""
+    text = (files(__package__) / "c" / f"{name}.in").read_text("utf-8")
+    return Template(text).substitute(values)
+
+
+def write_c(document: Document, path: Path) -> None:
+    header, weights = path.with_suffix(".h"), path.with_suffix(".weights.bin")
+    if re.search(r'["\\\n\r]|\?\?', header.name):
+        why = "C cannot include a header of this name"
+        raise UsageError(why, at=header.name, hint="a name without quotes or backslashes")
+    offsets = write_pool(document, weights)
+    name, main = _identifier(path.stem), document.main
+    graphs = [*document.referenced, main]
+    values = {
+        "name": name,
+        "NAME": name.upper(),
+        "header": header.name,
+        "level": feature_level(document),
+        "weights_file": _string(weights.name if offsets else ""),
+        "weights_bytes": weights.stat().st_size if offsets else 0,
+        "ports": "\n".join(_ports(name.upper(), main)).rstrip(),
+        "relaxed": int(document.relaxed),
+        "channels": int(any(operand.channels for operand in document.operands())),
+        "subgraphs": int(bool(document.referenced)),
+        "tables": "\n".join(line for k, g in enumerate(graphs) for line in _tables(k, g, offsets)),
+        "graphs": "\n".join(map(_graph, range(len(graphs)), graphs)),
+        "input_bytes": _joined(operand.nbytes for operand in main.inputs),
+        "output_bytes": _joined(operand.nbytes for operand in main.outputs),
+    }
+    for template, file in (("model.h", header), ("model.c", path)):
+        file.write_text(c_source(template, **values), "utf-8", "surrogateescape", newline="\n")
+
+
+def _identifier(stem: str) -> str:
+    name = re.sub(r"\W", "_", stem, flags=re.ASCII)
+    return name if name[0].isalpha() else f"model_{name}"
+
+
+def _string(text: str) -> str:
+    encoded = text.encode(errors="replace")
+    return '"' + "".join(chr(k) if k in _PLAIN_CHARACTERS else f"\\{k:03o}" for k in encoded) + '"'
+
+
+def _joined(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def _ports(prefix: str, graph: Subgraph) -> Iterator[str]:
+    for kind, operands in (("INPUT", graph.inputs), ("OUTPUT", graph.outputs)):
+        yield f"#define {prefix}_{kind}S {len(operands)}"
+        for k, operand in enumerate(operands):
+            type_ = f"{operand}, {operand.quantization}" if operand.quantization else operand
+            yield f"#define {prefix}_{kind}_{k}_NAME {_string(operand.name)}"
+            yield f"#define {prefix}_{kind}_{k}_BYTES {operand.nbytes}u /* {type_} */"
+        yield ""
+
+
+def _list(operands: list[Operand], indexes: Mapping[Operand, int]) -> str:
+    return f"LIST({_joined(indexes[operand] for operand in operands)})"
+
+
+def _graph(number: int, graph: Subgraph) -> str:
+    indexes = graph.indexes()
+    tables = (f"COUNT({table}_{number}), {table}_{number}" for table in ("operands", "operations"))
+    ports = (_list(operands, indexes) for operands in (graph.inputs, graph.outputs))
+    return f"    {{{_joined([*tables, *ports])}}},"
+
+
+def _tables(number: int, graph: Subgraph, offsets: Mapping[Operand, int]) -> Iterator[str]:
+    indexes = graph.indexes()
+    yield f"static const struct operand operands_{number}[] = {{"
+    for operand, index in indexes.items():
+        yield f"    /* {index} */ {{{_joined(_members(operand, offsets.get(operand)))}}},"
+    yield f"}};\n\nstatic const struct operation operations_{number}[] = {{"
+    for each in graph.operations:
+        lists = _joined(_list(operands, indexes) for operands in (each.inputs, each.outputs))
+        yield f"    {{ANEURALNETWORKS_{each.type}, {lists}}},"
+    yield "};"
+
+
+def _members(operand: Operand, offset: int | None) -> Iterator[str]:
+    shape = f"LIST({_joined(operand.dimensions)})" if operand.dimensions else "NO_SHAPE"
+    scale = _float(F32.type(operand.scale))
+    yield f".type = {{{operand.type.c_name}, {shape}, {scale}, {operand.zero_point}}}"
+    if operand.is_omitted:
+        yield ".source = OMITTED"
+    elif operand.lifetime is Lifetime.SUBGRAPH:
+        yield f".source = SUBGRAPH, .place = {operand.data}"
+    elif offset is not None:
+        yield f".source = WEIGHTS, .place = {offset}u, .length = {operand.nbytes}u"
+    elif operand.data is not None:
+        yield f".source = INLINE, .value = {_array(operand.data)}, .length = {operand.nbytes}"
+    if channels := operand.channels:
+        scales = _array(np.array(channels.scales, F32))
+        yield f".channel_axis = {channels.axis}, .channel_scales = {scales}"
+
+
+def _float(number: np.floating) -> str:
+    return f"{number!s}f" if math.isfinite(number) else _NON_FINITE[str(number)]
+
+
+def _array(data: Array) -> str:
+    """C has no portable float16, so those are given by their bits."""
+    if data.dtype == F32:
+        return f"(const float[]){{{_joined(map(_float, data.flat))}}}"
+    stored = data.view({F16: np.uint16, BOOL: np.uint8}.get(data.dtype, data.dtype))
+    return f"(const {stored.dtype}_t[]){{{_joined(stored.flat)}}}"

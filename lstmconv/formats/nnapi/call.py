@@ -1,0 +1,81 @@
+"""An operation together with its signature, so that its operands have names."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+from lstmconv.errors import InvalidModelError, Problem
+from lstmconv.formats.nnapi.codes import OperandType
+from lstmconv.formats.nnapi.document import Operand, Operation
+from lstmconv.formats.nnapi.signatures import SIGNATURES, Form, Slot
+
+
+class Call:
+    def __init__(self, operation: Operation, form: Form) -> None:
+        self.operation = operation
+        self.type = operation.type
+        self.signature = SIGNATURES[operation.type]
+        self.form = form
+        self.slots = form.inputs + form.outputs
+        self.operands = operation.inputs + operation.outputs
+
+    @classmethod
+    def of(cls, operation: Operation) -> Self:
+        """Where several forms have this many operands, the one whose types fit best."""
+        forms = SIGNATURES[operation.type].forms
+        counts = len(operation.inputs), len(operation.outputs)
+        calls = [cls(operation, sized) for form in forms if (sized := form.sized(*counts))]
+        if not calls:
+            inputs, outputs = _counts(f.inputs for f in forms), _counts(f.outputs for f in forms)
+            why = f"{operation.type} takes {inputs} inputs and {outputs} outputs"
+            raise InvalidModelError(
+                f"{why}, not {counts[0]} and {counts[1]}",
+                at=operation.place,
+                hint="keep a NO_VALUE operand in the position of each omitted one",
+            )
+        return min(calls, key=lambda call: len(list(call.mistyped()))) if calls[1:] else calls[0]
+
+    @property
+    def data_type(self) -> OperandType | None:
+        slot = self.form.data_slot
+        return slot and self.operands[self.slots.index(slot)].type
+
+    def mistyped(self) -> Iterator[int]:
+        """The positions, among inputs and then outputs, of operands that have a wrong type."""
+        data = self.data_type
+        for position, (slot, operand) in enumerate(zip(self.slots, self.operands)):
+            if operand.type not in slot.types(data):
+                yield position
+
+    def position(self, name: str) -> int:
+        if name in self.form.positions:
+            return self.form.positions[name]
+        return [slot.name for slot in self.slots].index(name)
+
+    def __getitem__(self, name: str) -> Operand:
+        return self.operands[self.position(name)]
+
+    def has(self, name: str) -> bool:
+        """Whether there is such an input, and it is not omitted."""
+        return name in self.form.positions and not self[name].is_omitted
+
+    def all(self, name: str) -> list[Operand]:
+        return [operand for slot, operand in zip(self.slots, self.operands) if slot.name == name]
+
+    def known(self, name: str) -> Any:
+        """A scalar input's value, or None if it is absent or not constant."""
+        data = self[name].data if self.has(name) else None
+        return data.item() if data is not None and data.size == 1 else None
+
+    def place(self, operand: str | int) -> str:
+        position = self.position(operand) if isinstance(operand, str) else operand
+        inputs = len(self.form.inputs)
+        path = f"inputs[{position}]" if position < inputs else f"outputs[{position - inputs}]"
+        return f"{self.operation.place}.{path} ({self.slots[position].name} of {self.type})"
+
+    def problem(self, operand: str | int, why: str, hint: str = "") -> Problem:
+        return Problem(why, self.place(operand), hint)
+
+
+def _counts(sides: Iterator[tuple[Slot, ...]]) -> str:
+    counts = sorted({(len(side), any(slot.repeats for slot in side)) for side in sides})
+    return " or ".join(f"at least {count}" if repeats else str(count) for count, repeats in counts)

@@ -1,0 +1,47 @@
+"""From a legalized model to a document that Android would accept and compute rightly."""
+
+import re
+from dataclasses import replace
+
+from lstmconv.errors import Problem, UnsupportedError
+from lstmconv.formats.nnapi.document import Document, Subgraph
+from lstmconv.formats.nnapi.validate import kernel_faults, violations
+from lstmconv.formats.nnapi.writer import Writer
+from lstmconv.ir import Model
+
+_POSITION = re.compile(r"\.(in|out)puts\[\d+\] \((\w+ of \w+)\)$")
+
+
+def export(model: Model, notes: list[str]) -> Document:
+    if not model.inputs:
+        raise UnsupportedError("an NNAPI model needs an input", hint="leave one input unset")
+    referenced: list[Subgraph] = []
+    main = Writer(model.graph, referenced).subgraph([port.scratch for port in model.outputs])
+    _name_ports(model, main, notes)
+    document = Document(main, referenced, model.relaxed)
+    if problems := violations(document) or list(kernel_faults(document)):
+        raise UnsupportedError.of(map(_as_refusal, problems))
+    return document
+
+
+def _name_ports(model: Model, main: Subgraph, notes: list[str]) -> None:
+    ports = zip(model.inputs + model.outputs, model.graph.inputs + model.graph.outputs)
+    taken: set[str] = set()
+    for (port, value), operand in zip(ports, main.inputs + main.outputs):
+        operand.name = port.name
+        while operand.name in taken:
+            operand.name += "_out"
+        taken.add(operand.name)
+        if operand.name != port.name:
+            notes.append(f"output {port.name!r} is named {operand.name!r}: names cannot repeat")
+        if not value.rank:
+            notes.append(f"{port.name!r} has shape [1]: NNAPI has no tensors of rank 0")
+
+
+def _as_refusal(problem: Problem) -> Problem:
+    """The user knows the source's node, and not the operation that it would have become."""
+    match = _POSITION.search(problem.at)
+    if not match:
+        return problem
+    why = f"NNAPI cannot say this: for the {match[2]}, {problem.why}"
+    return replace(problem, at=problem.at[: match.start()], why=why)

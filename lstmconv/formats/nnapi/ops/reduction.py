@@ -1,0 +1,92 @@
+"""Operations that combine the elements along an axis."""
+
+import math
+
+from lstmconv import ops
+from lstmconv.formats.nnapi.reader import Reader, reads
+from lstmconv.formats.nnapi.writer import Writer, writes
+from lstmconv.ir import F32, Node, Value
+from lstmconv.ops import ArgReduce, Binary, Reduce, Softmax, TopK, axis_of
+
+_REDUCTIONS = {
+    "MEAN": "mean",
+    "REDUCE_MAX": "max",
+    "REDUCE_MIN": "min",
+    "REDUCE_PROD": "prod",
+    "REDUCE_SUM": "sum",
+}
+_NAMES = {kind: name for name, kind in _REDUCTIONS.items()}
+_LEAST_L2_NORM = 1e-6
+
+
+@reads(*_REDUCTIONS)
+def read_reduce(r: Reader) -> Value:
+    keep = r.number("keep") > 0
+    return ops.reduce(_REDUCTIONS[r.call.type], r["input"], r.numbers("axes"), keep)
+
+
+@reads("REDUCE_ALL", "REDUCE_ANY")
+def read_logical_reduce(r: Reader) -> Value:
+    kind = "min" if r.call.type == "REDUCE_ALL" else "max"
+    flags = ops.reduce(kind, ops.cast(r["input"], F32), r.numbers("axes"), r.number("keep"))
+    return ops.not_equal(flags, 0)
+
+
+@writes(Reduce)
+def write_reduce(node: Node[Reduce], w: Writer) -> None:
+    op = node.op
+    w.emit(_NAMES[op.kind], node.output, input=node.input, axes=op.axes, keep=op.keep)
+
+
+@reads("ARGMAX", "ARGMIN")
+def read_arg_reduce(r: Reader) -> Value:
+    x = r["input"]
+    return ArgReduce(r.call.type[3:].lower(), axis_of(r.number("axis"), x.rank))(x)
+
+
+@writes(ArgReduce)
+def write_arg_reduce(node: Node[ArgReduce], w: Writer) -> None:
+    w.emit(f"ARG{node.op.kind.upper()}", node.output, input=node.input, axis=node.op.axis)
+
+
+@reads("SOFTMAX", "LOG_SOFTMAX")
+def read_softmax(r: Reader) -> Value:
+    x, beta = r["input"], r.number("beta")
+    op = Softmax(axis_of(r.number("axis", -1), x.rank), log=r.call.type == "LOG_SOFTMAX")
+    return op(x if beta == 1 else ops.mul(x, beta))
+
+
+@writes(Softmax)
+def write_softmax(node: Node[Softmax], w: Writer) -> None:
+    op, (x, beta) = node.op, _scaled(node.input)
+    axis = {"axis": op.axis} if op.log or op.axis != x.rank - 1 else {}
+    w.emit("LOG_SOFTMAX" if op.log else "SOFTMAX", node.output, input=x, beta=beta, **axis)
+
+
+def _scaled(x: Value) -> tuple[Value, float]:
+    """`x` as a tensor times a positive number."""
+    if (node := x.made_by(Binary)) and node.op == ops.mul:
+        for base, factor in (node.operands, node.operands[::-1]):
+            beta = ops.uniform_value(factor)
+            if base.shape == x.shape and beta and 0 < beta < math.inf:
+                return base, beta
+    return x, 1
+
+
+@reads("L2_NORMALIZATION")
+def read_l2_normalization(r: Reader) -> Value:
+    x = r["input"]
+    norm = ops.sqrt(ops.reduce("sum", ops.mul(x, x), [r.number("axis", -1)], keep=True))
+    return ops.div(x, ops.maximum(norm, _LEAST_L2_NORM))
+
+
+@reads("TOPK_V2")
+def read_top_k(r: Reader) -> list[Value]:
+    """The API leaves the order of ties open."""
+    return list(TopK(r.number("count")).apply(r.stored("input")))
+
+
+@writes(TopK)
+def write_top_k(node: Node[TopK], w: Writer) -> None:
+    """Only for the values. Legalization computes the indices, so that ties keep their order."""
+    w.emit("TOPK_V2", *node.outputs, input=node.input, count=node.op.count)

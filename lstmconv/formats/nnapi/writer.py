@@ -1,0 +1,200 @@
+"""From IR nodes to operations, and the table of rules that do it.
+
+A reshape costs nothing here. Each rule asks for its inputs in the shapes that its operation
+takes, and declares its outputs in the shapes that it gives. An operation that reshapes is added
+only where the two differ, so tensors of rank 0, or of a rank over 4, seldom come to exist.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lstmconv.errors import Problem, UnsupportedError, located
+from lstmconv.formats.nnapi.builder import Builder
+from lstmconv.formats.nnapi.codes import Lifetime, OperandType
+from lstmconv.formats.nnapi.document import ChannelQuant, Operand, Subgraph
+from lstmconv.formats.nnapi.signatures import BOOL8, F16, F32, I8, I32, PER_CHANNEL, SYMM16, U8
+from lstmconv.ir import Dim, Graph, Node, Op, TensorType, Value, dims
+from lstmconv.ir.graph import ancestors
+from lstmconv.ops import reshape
+
+WriteRule: TypeAlias = Callable[[Node[Any], "Writer"], None]
+WRITERS: dict[type[Op], WriteRule] = {}
+MOST_RANK = 4
+
+_PLAIN = {each.dtype: each for each in (F32, F16, I32, BOOL8, U8)}
+_QUANTIZED = {each.dtype: each for each in (U8, I8, SYMM16, I32, OperandType.TENSOR_QUANT16_ASYMM)}
+
+
+def writes(*ops: type[Op]) -> Callable[[WriteRule], WriteRule]:
+    def register(rule: WriteRule) -> WriteRule:
+        WRITERS.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+def numbers(sizes: Iterable[Dim]) -> tuple[int, ...]:
+    sizes = tuple(sizes)
+    if not dims.is_static(sizes):
+        raise UnsupportedError("a size or a position here changes at run time", hint="--shape")
+    return dims.static(sizes)
+
+
+def declared(type_: TensorType) -> Operand:
+    """A temporary of this type. Plain uint8 gets the scale 1."""
+    shape, q = numbers(type_.shape) or (1,), type_.quantization
+    if 0 in shape:
+        raise UnsupportedError(f"NNAPI cannot declare the empty tensor {type_}")
+    if q and q.axis is not None:
+        if type_.dtype == I32.dtype:
+            return Operand(I32, shape)  # a bias, whose scales follow from the filter's
+        if type_.dtype == PER_CHANNEL.dtype and not any(q.zero_points):
+            return Operand(PER_CHANNEL, shape, channels=ChannelQuant(q.axis, q.scales))
+    elif kind := (_QUANTIZED if q else _PLAIN).get(type_.dtype):
+        scale, zero_point = (q.scale, q.zero_point) if q else (float(kind is U8), 0)
+        return Operand(kind, shape, scale=scale, zero_point=zero_point)
+    raise UnsupportedError(f"NNAPI has no type for {type_}")
+
+
+class Writer:
+    """Writes one graph. Those of its loops and branches are added to `referenced`."""
+
+    def __init__(self, graph: Graph, referenced: list[Subgraph]) -> None:
+        self.graph = graph
+        self.referenced = referenced
+        self.builder = Builder()
+        self.scratch: list[Operand] = []
+        """The scratch outputs of single-step LSTMs."""
+        self.twins: dict[Operand, Operand] = {}
+        """A second output of an operation that holds the same numbers as a first."""
+        self._shapes: dict[Value, dict[tuple[int, ...], Operand]] = {}
+        self._inputs = [self.result(value) for value in graph.inputs]
+        for operand in self._inputs:
+            operand.lifetime = Lifetime.SUBGRAPH_INPUT
+
+    def emit(self, name: str, *outputs: Value | Operand, **inputs: Any) -> None:
+        """As `Builder.add`, and a value stands for its operand."""
+        given = {k: self.tensor(v) if isinstance(v, Value) else v for k, v in inputs.items()}
+        results = [self.result(each) if isinstance(each, Value) else each for each in outputs]
+        self.builder.add(name, results, given)
+
+    def result(self, value: Value, shape: Iterable[Dim] | None = None) -> Operand:
+        """A new operand, for an operation that computes `value` in this shape."""
+        operand = declared(value.type if shape is None else value.type.with_shape(shape))
+        self._shapes[value] = {operand.dimensions: operand}
+        return operand
+
+    def same(self, value: Value, other: Value) -> None:
+        """`value` has the elements of `other`, in the same order."""
+        self.first(other)
+        self._shapes[value] = self._shapes[other]
+
+    def first(self, value: Value) -> Operand:
+        """The operand of a value in whichever shape it was computed. New nodes are written."""
+        if value not in self._shapes:
+            for node in ancestors([value], self._shapes.__contains__):
+                self.write(node)
+        if value not in self._shapes:
+            assert value.data is not None
+            operand = self.result(value)
+            operand.lifetime = Lifetime.CONSTANT_COPY
+            operand.data = value.data.reshape(operand.dimensions)
+        return next(iter(self._shapes[value].values()))
+
+    def tensor(self, value: Value, shape: Iterable[Dim] | None = None) -> Operand:
+        """The operand of a value in this shape, by default its own."""
+        wanted = numbers(value.shape if shape is None else shape) or (1,)
+        first, known = self.first(value), self._shapes[value]
+        if wanted not in known:
+            is_constant = value.data is not None
+            known[wanted] = (
+                self.first(reshape(value, wanted)) if is_constant else self._reshaped(first, wanted)
+            )
+        return known[wanted]
+
+    def is_used(self, *values: Value) -> bool:
+        return any(self.graph.uses[value] for value in values)
+
+    def reference(self, graph: Graph) -> Operand:
+        subgraph = Writer(graph, self.referenced).subgraph()
+        self.referenced.append(subgraph)
+        index = np.array(len(self.referenced) - 1, OperandType.SUBGRAPH.dtype)
+        return Operand(OperandType.SUBGRAPH, (), Lifetime.SUBGRAPH, index)
+
+    def write(self, node: Node[Any]) -> None:
+        if type(node.op) not in WRITERS:
+            raise UnsupportedError(f"NNAPI has no operation for {node.op.label}")
+        WRITERS[type(node.op)](node, self)
+
+    def subgraph(self, scratch: Sequence[bool] = ()) -> Subgraph:
+        """`scratch` marks the outputs whose contents do not matter."""
+        problems: list[Problem] = []
+        for node in self.graph.nodes:
+            self.builder.place = node.place
+            try:
+                with located(node.place):
+                    self.write(node)
+            except UnsupportedError as error:
+                problems += error.problems
+                self._shapes |= {value: {(): Operand(F32)} for value in node.outputs}
+        if problems:
+            raise UnsupportedError.of(problems)
+        self.builder.place = "the model's outputs"
+        marks = scratch or [False] * len(self.graph.outputs)
+        with located(self.builder.place):
+            outputs = [self._output(value, mark) for value, mark in zip(self.graph.outputs, marks)]
+        return self.builder.subgraph(self._inputs, outputs)
+
+    def _output(self, value: Value, scratch: bool) -> Operand:
+        """An output must be an operation's result, and no other output."""
+        operand = self.tensor(value)
+        spares = [each for each in self.scratch if scratch and str(each) == str(operand)]
+        choices = [*spares, operand, self.twins.get(operand, operand)]
+        output = next((c for c in choices if c.lifetime is Lifetime.TEMPORARY_VARIABLE), None)
+        if output is None:
+            output = _like(operand, operand.dimensions)
+            if operand.type in (F32, F16, U8, I8) and len(operand.dimensions) <= MOST_RANK:
+                self.emit("RESHAPE", output, input=operand, shape=operand.dimensions)
+            else:
+                self.emit("CAST", output, input=operand)
+        output.lifetime = Lifetime.SUBGRAPH_OUTPUT
+        return output
+
+    def _reshaped(self, operand: Operand, shape: tuple[int, ...]) -> Operand:
+        result = _like(operand, shape)
+        if operand.data is not None:
+            return replace(result, lifetime=operand.lifetime, data=operand.data.reshape(shape))
+        added = [k for k in range(len(shape)) if shape[:k] + shape[k + 1 :] == operand.dimensions]
+        if operand.type is BOOL8:
+            self._reshape_flags(operand, result)
+        elif added and (operand.type is I32 or len(shape) > MOST_RANK):
+            self.emit("EXPAND_DIMS", result, input=operand, axis=added[0])
+        elif len(shape) > MOST_RANK:
+            self._raise_rank(operand, result)
+        else:
+            self.emit("RESHAPE", result, input=operand, shape=shape)
+        return result
+
+    def _reshape_flags(self, operand: Operand, result: Operand) -> None:
+        """No operation moves booleans, so they travel as numbers."""
+        one, zero = (self.builder.literal(F32, np.full(operand.dimensions, k)) for k in (1, 0))
+        floats = Operand(F32, operand.dimensions)
+        self.emit("SELECT", floats, condition=operand, a=one, b=zero)
+        self.emit("NOT_EQUAL", result, a=self._reshaped(floats, result.dimensions), b=[0])
+
+    def _raise_rank(self, operand: Operand, result: Operand) -> None:
+        """RESHAPE stops at rank 4, but GATHER gives its result the rank of the indices."""
+        *leading, a, b, c = result.dimensions
+        indices = np.arange(np.prod(leading)).reshape(leading)
+        rows = self._reshaped(operand, (indices.size, a, b, c))
+        self.emit("GATHER", result, input=rows, axis=0, indices=indices)
+
+
+def _like(operand: Operand, shape: tuple[int, ...]) -> Operand:
+    temporary = Lifetime.TEMPORARY_VARIABLE
+    return replace(operand, dimensions=shape, lifetime=temporary, data=None, name="")
