@@ -13,6 +13,8 @@ from lstmconv.ops import Activation
 from lstmconv.passes.recover.tracing import Tracer, View
 
 _RAMPS = {(0, math.inf): ops.RELU, (0, 6): ops.RELU6, (-1, 1): ops.RELU1}
+_TWINS = {(ops.tanh, (0.5, 0.5)): (ops.SIGMOID, 2), (ops.sigmoid, (2, -1)): (ops.TANH, 0.5)}
+"""tanh(x) / 2 + 1 / 2 is sigmoid(2 x), and 2 sigmoid(x) - 1 is tanh(x / 2)."""
 _USUAL_SLOPE = 0.2
 
 
@@ -119,10 +121,13 @@ def _smooth(tracer: Tracer, line: Line) -> Activated | None:
     x, outer = operands[0], (line.scale, line.shift)
     if op.kind in ("sigmoid", "tanh", "softplus", "elu") and outer == (1, 0):
         return Activated(Activation(op.kind, int(op.kind == "elu")), x, line.inner)
-    if op == ops.tanh and outer == (0.5, 0.5):
-        return Activated(ops.SIGMOID, x, line.inner, scale=2)
+    inner = read_line(tracer, x)
+    if (op, outer) in _TWINS:
+        function, factor = _TWINS[op, outer]
+        return Activated(
+            function, inner.inner, line.inner, factor * inner.scale, factor * inner.shift
+        )
     if op == ops.tanh and line.shift == 0:
-        inner = read_line(tracer, x)
         inner = Line(x) if inner.shift else inner
         function = Activation("scaled_tanh", line.scale, inner.scale)
         return Activated(function, inner.inner, line.inner)
@@ -140,7 +145,7 @@ def _ramp(tracer: Tracer, line: Line) -> Activated | None:
     slope, middle = inner.scale / (high - low), (inner.shift - low) / (high - low)
     if read_limit(tracer, inner.inner)[1]:  # a gate clip cannot move across the line
         return Activated(Activation("hard_sigmoid", slope, middle), inner.inner, line.inner)
-    alpha = _USUAL_SLOPE if abs(slope) == 1 else abs(slope)
+    alpha = float(x.value.dtype.type(_USUAL_SLOPE)) if abs(slope) == 1 else abs(slope)
     function = Activation("hard_sigmoid", alpha, 0.5)
     return Activated(function, inner.inner, line.inner, slope / alpha, (middle - 0.5) / alpha)
 

@@ -38,7 +38,8 @@ def read_gated(tracer: Tracer, view: View) -> Iterator[tuple[Activated, View]]:
     yield from _products(tracer, view)
     for base, sign, rest in _sums(tracer, view):
         for gate, x in _products(tracer, rest):
-            if (sign < 0 and x == base) or (sign > 0 and tracer.operands(x, ops.neg) == [base]):
+            taken = [x] if sign < 0 else tracer.operands(x, ops.neg)
+            if taken and tracer.same(taken[0], base):
                 yield ~gate, base
 
 
@@ -48,7 +49,7 @@ def _shares(tracer: Tracer, view: View) -> Iterator[tuple[tuple[Activated, View]
             if sign > 0:
                 yield from (((gate, x), share) for share in read_gated(tracer, base))
             ends = tracer.operands(x, ops.sub)[::sign]
-            if ends and ends[1] == base:  # base + gate * (goal - base)
+            if ends and tracer.same(ends[1], base):  # base + gate * (goal - base)
                 yield (gate, ends[0]), (~gate, base)
 
 

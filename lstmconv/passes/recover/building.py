@@ -23,7 +23,13 @@ class Builder:
         self._constants: dict[tuple[object, ...], Value] = {}
 
     def layer(
-        self, cell: Cell, output: Output, x: Value, states: Sequence[Value | None], reverse: bool
+        self,
+        cell: Cell,
+        output: Output,
+        x: Value,
+        states: Sequence[Value | None],
+        reverse: bool,
+        lengths: Value | None = None,
     ) -> tuple[Value, ...]:
         """The op's results for a time-major x and these initial states."""
         op = replace(op_of(cell, output), reverse=reverse)
@@ -31,7 +37,7 @@ class Builder:
         arrays = _arrays(cell, output)
         operands = arrays.map(lambda array: self._constant(array, x.dtype, compact))
         given = {name: s for name, s in zip(op.states, states) if s and not ops.is_zero(s)}
-        return op.on(replace(operands, x=x, **given))
+        return op.on(replace(operands, x=x, lengths=lengths, **given))
 
     def _constant(self, array: Array, dtype: DType, compact: bool) -> Value:
         """Weights that were stored as float16 stay so, unless folding gave them more digits."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import TypeAlias
 
 import numpy as np
@@ -50,7 +51,7 @@ class Cell:
             and _widths(self.inputs) == _widths(other.inputs)
             and _same_tables(self.table, other.table)
             and self.biases.keys() == other.biases.keys()
-            and all(same_array(bias, other.biases[gate]) for gate, bias in self.biases.items())
+            and all(_same_array(bias, other.biases[gate]) for gate, bias in self.biases.items())
         )
 
     @property
@@ -83,8 +84,10 @@ def bind(step: Step, h: Sequence[View]) -> Cell | None:
                 return None
             joined = blocks[0] if len(h) == 1 else np.hstack([*map(as_matrix, blocks)])
             table["recurrent", name, 0] = joined
-        if gate.scale is not None and gate.shift is not None:
-            table["norm", name, 0], table["bias", name, 0] = gate.scale, gate.shift
+        if gate.scale is not None:
+            table["norm", name, 0] = gate.scale
+        if gate.shift is not None and gate.shift.any():
+            table["bias", name, 0] = gate.shift
     misplaced = {("weights", HELD), ("recurrent", "candidate")}
     if not inputs or any(key[:2] in misplaced for key in table):
         return None
@@ -102,11 +105,10 @@ def states_of(step: Step, tracer: Tracer, width: int) -> Iterator[Sequence[View]
         if step.before and tracer.array(step.before) is None:
             yield tracer.pieces(step.before)
         return
-    sources = step.sources
-    for start in range(len(sources)):
-        for stop in range(start + 1, len(sources) + 1):
-            if sum(_widths(sources[start:stop])) == width:
-                yield sources[start:stop]
+    edges = {edge: k for k, edge in enumerate(accumulate(_widths(step.sources), initial=0))}
+    for edge, start in edges.items():
+        if edge + width in edges:
+            yield step.sources[start : edges[edge + width]]
 
 
 def outputs_of(step: Step, graph: Graph, tracer: Tracer) -> Iterator[Output]:
@@ -139,13 +141,13 @@ def op_of(cell: Cell, output: Output) -> ops.Recurrent:
     return replace(op, projection_clip=output.clip) if isinstance(op, ops.Lstm) else op
 
 
-def same_array(a: Array, b: Array) -> bool:
+def _same_array(a: Array, b: Array) -> bool:
     """Steps mostly read the very same memory, which needs no comparing."""
     return a.__array_interface__ == b.__array_interface__ or np.array_equal(a, b)
 
 
 def _same_tables(a: Table, b: Table) -> bool:
-    return a.keys() == b.keys() and all(same_array(a[key], b[key]) for key in a)
+    return a.keys() == b.keys() and all(_same_array(a[key], b[key]) for key in a)
 
 
 def _widths(views: Sequence[View]) -> list[int]:

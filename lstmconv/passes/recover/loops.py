@@ -14,7 +14,7 @@ from lstmconv import ops
 from lstmconv.ir import Bindings, Dim, Graph, Node, Value, dims, replay
 from lstmconv.ir.graph import stamp
 from lstmconv.passes.recover.building import Builder, joined, matrix_of
-from lstmconv.passes.recover.cells import Cell, Output, complete, outputs_of
+from lstmconv.passes.recover.carrying import Layer, carried_layer
 from lstmconv.passes.recover.lifting import lift, lift_slices
 from lstmconv.passes.recover.steps import Step, find_steps
 from lstmconv.passes.recover.substitution import Fusion
@@ -53,54 +53,33 @@ class _Splitter:
         return Fusion(dict(zip(self.node.outputs, results)), notes)
 
     def _fuse_step(self, step: Step) -> bool:
-        found = self._carried_cell(step)
-        if not found or not step.state.is_whole:
+        layer = carried_layer(step, self.node, self.tracer)
+        inputs = layer and self._inputs(layer)
+        if not layer or not inputs:
             return False
-        cell, output, states = found
-        lifted = [self._lifted_view(view) for view in cell.inputs]
-        pieces = [view for view in lifted if view]
-        strides = [typical(view.window.steps.stride) for view in pieces]
-        reverse = next(filter(None, strides), 0) < 0
-        x = joined(
-            view and extract(view.value, backwards(view.window) if reverse else view.window)
-            for view in lifted
-        )
-        initial = [matrix_of([self._initial(view)]) for view in states]
-        if x is None or None in initial:
+        x, reverse = inputs
+        lengths = layer.mask and layer.mask.vector()
+        initial = [matrix_of([state.initial]) for state in layer.states]
+        if None in initial or (layer.mask and not lengths):
             return False
-        y, *finals = Builder().layer(cell, output, x, initial, reverse)
-        h, y = output.view, ops.reverse(y, 0) if reverse else y
-        if h.window.columns.stride not in (0, 1):
-            y = ops.transpose(y, (0, 2, 1))
-        self.sequences[h.value] = ops.reshape(y, (self.trips, *h.value.shape))
-        for view, final in zip((h, step.state), finals):
-            self.finals[view.value] = view.filled(final)
+        y, *finals = Builder().layer(layer.cell, layer.output, x, initial, reverse, lengths)
+        y = ops.reverse(y, 0) if reverse else y
+        self.sequences.update((view.value, view.filled(y)) for view in layer.shown)
+        for state, first, final in zip(layer.states, initial, finals):
+            if lengths and state.outlasts_empty_rows:
+                final = ops.where(ops.less(0, ops.unsqueeze(lengths, 1)), final, first)
+            self.finals[state.after.value] = state.after.filled(final)
         return True
 
-    def _carried_cell(self, step: Step) -> tuple[Cell, Output, list[View]] | None:
-        """The step as a cell whose states the loop carries from each trip to the next."""
-        if step.before and self._next(step.before) != step.state:
+    def _inputs(self, layer: Layer) -> tuple[Value, bool] | None:
+        """x in the order in which it is stored, and whether the loop reads that backwards."""
+        views = [view for each in layer.cell.inputs if (view := self._lifted_view(each))]
+        if len(views) < len(layer.cell.inputs):
             return None
-        for output in outputs_of(step, self.body, self.tracer):
-            for h in step.sources:
-                is_state = self._next(h) == output.view
-                if is_state and isinstance(step.op, ops.Gru) and h != step.before:
-                    continue
-                if is_state and (cell := complete(step, [h])):
-                    c = [step.before] if step.before and isinstance(step.op, ops.Lstm) else []
-                    return cell, output, [h, *c]
-        return None
-
-    def _next(self, view: View) -> View | None:
-        """What a view of a carried value will be on the next trip."""
-        if view.value not in self.parameters or view.window.steps.stride != 0:
-            return None
-        output = self.body.outputs[self.parameters.index(view.value)]
-        return self.tracer.origin(View(output, view.window))
-
-    def _initial(self, view: View) -> View:
-        value = self.node.operands[self.parameters.index(view.value)]
-        return self.tracer.origin(View(value, view.window))
+        strides = (typical(view.window.steps.stride) for view in views)
+        reverse = layer.mask.reverse if layer.mask else next(filter(None, strides), 0) < 0
+        x = joined(extract(value, backwards(w) if reverse else w) for value, w in views)
+        return x and (x, reverse)
 
     def _lifted_view(self, view: View) -> View | None:
         """The same elements, in a value that exists outside the loop."""

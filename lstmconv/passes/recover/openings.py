@@ -9,7 +9,7 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.ir import F64, Array
 from lstmconv.passes.recover.affine import as_matrix
-from lstmconv.passes.recover.cells import Cell, bind, same_array, states_of
+from lstmconv.passes.recover.cells import Cell, bind, states_of
 from lstmconv.passes.recover.steps import Step
 from lstmconv.passes.recover.tracing import Tracer
 
@@ -60,8 +60,14 @@ def _has_weights_of(cell: Cell, model: Cell, folded_c: bool) -> bool:
     return (
         [view.width for view in cell.inputs] == [view.width for view in model.inputs]
         and cell.table.keys() == expected
-        and all(same_array(cell.table[key], model.table[key]) for key in expected)
+        and all(_close(cell.table[key], model.table[key], cell.step) for key in expected)
     )
+
+
+def _close(a: Array, b: Array, step: Step) -> bool:
+    """Without a sum in the way, a factor may have been folded into this step's weights alone."""
+    epsilon = float(np.finfo(step.output.value.dtype).eps)
+    return a.shape == b.shape and np.allclose(a, b, rtol=epsilon, atol=0)
 
 
 def _excess(cell: Cell, model: Cell, c: Array | None) -> dict[str, Array] | None:

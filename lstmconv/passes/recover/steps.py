@@ -10,6 +10,7 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import Graph, Value
+from lstmconv.ir.graph import ancestors
 from lstmconv.passes.recover.activations import Activated, read_activation, read_limit
 from lstmconv.passes.recover.affine import Form, add_product, read_form
 from lstmconv.passes.recover.blends import Blend, read_blends, read_gated
@@ -60,13 +61,23 @@ def find_steps(graph: Graph, tracer: Tracer) -> list[Step]:
         value = node.output
         if not isinstance(node.op, ops.Elementwise) or not value.type.is_float or value in taken:
             continue
-        if all(operand in taken for operand in node.operands):
-            continue
         found = (s for view in tracer.wholes(value) for r in _READERS for s in r(tracer, view))
         if step := next(found, None):
             steps.append(step)
-            taken.update((*step.inner, step.state.value))
+            taken.update(_interior(step))
     return steps[::-1]
+
+
+def _interior(step: Step) -> Iterator[Value]:
+    """The values between a step's products and its output."""
+    read = {view.value for view in (*step.sources, step.before) if view}
+
+    def is_outside(value: Value) -> bool:
+        op = value.producer and value.producer.op
+        passes = isinstance(op, ops.Elementwise | ops.Movement) and not isinstance(op, ops.Concat)
+        return value in read or not passes
+
+    return (node.output for node in ancestors([step.output.value], is_outside))
 
 
 def _read_lstm(tracer: Tracer, view: View) -> Iterator[Step]:

@@ -19,6 +19,7 @@ from lstmconv.passes.recover.windows import (
     remap,
     strides_of,
     whole_windows,
+    window_on,
 )
 
 
@@ -37,10 +38,11 @@ class View(NamedTuple):
         return self.window in whole_windows(self.value.shape, self.window.steps.length)
 
     def filled(self, matrix: Value) -> Value:
-        """What replaces the value of a whole view, given its [rows, columns]."""
+        """What replaces the value of a whole view, given its [..., rows, columns]."""
+        leading = matrix.shape[:-2]
         if self.window.columns.stride not in (0, 1):
-            matrix = ops.transpose(matrix, (1, 0))
-        return ops.reshape(matrix, self.value.shape)
+            matrix = ops.move_axis(matrix, -1, -2)
+        return ops.reshape(matrix, (*leading, *self.value.shape))
 
 
 class Tracer:
@@ -56,7 +58,7 @@ class Tracer:
         self._counter = counter
         self._trips = trips
         self._arrays: dict[View, Array | None] = {}
-        self._flat: dict[Value, Array] = {}
+        self._operands: dict[View, list[View]] = {}
         self._edges: dict[Node[Any], list[int]] = {}
 
     def wholes(self, value: Value) -> list[View]:
@@ -74,8 +76,10 @@ class Tracer:
         node = self.producer(view)
         if not node or not (node.op == op if op else isinstance(node.op, ops.Elementwise)):
             return []
-        views = [self.broadcast_from(view, value) for value in node.operands]
-        return [] if None in views else [each for each in views if each]
+        if view not in self._operands:
+            views = [self.broadcast_from(view, value) for value in node.operands]
+            self._operands[view] = [] if None in views else [each for each in views if each]
+        return self._operands[view]
 
     def either_way(self, view: View, op: Op) -> Iterator[tuple[View, View]]:
         """The operands of a commutative op, in both orders."""
@@ -117,7 +121,7 @@ class Tracer:
         if value.data is None or not value.type.is_float or view.window.steps.stride != 0:
             return None
         if view not in self._arrays:
-            self._arrays[view] = self._read(view, value.data)
+            self._arrays[view] = window_on(value.data, view.window)
         return self._arrays[view]
 
     def vector(self, view: View) -> Array | None:
@@ -129,18 +133,12 @@ class Tracer:
         array = self.array(view)
         return None if array is None or np.any(array != array[0, 0]) else float(array[0, 0])
 
-    def _read(self, view: View, data: Array) -> Array | None:
-        offset, _, rows, columns = view.window
-        numbers = (offset, rows.length if rows.stride else 1, rows.stride, *columns)
-        if not dims.is_static(numbers):
-            return None
-        if view.value not in self._flat:
-            self._flat[view.value] = np.ravel(data)
-        start, height, down, width, across = dims.static(numbers)
-        size, flat = data.itemsize, self._flat[view.value]
-        return np.ndarray(
-            (height, width), data.dtype, flat.data, start * size, (down * size, across * size)
-        )
+    def same(self, a: View, b: View) -> bool:
+        """Folding may have made several copies of one constant."""
+        if a == b:
+            return True
+        first, second = self.array(a), self.array(b)
+        return first is not None and second is not None and bool(np.all(first == second))
 
     def _step_back(self, view: View) -> list[View]:
         node = self.producer(view)

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
+from numpy.lib.stride_tricks import as_strided
+
 from lstmconv import ops
-from lstmconv.ir import Dim, Expr, Shape, Value, dims
+from lstmconv.ir import Array, Dim, Expr, Shape, Value, dims
 
 _TYPICAL_SIZE = 1009
 _cached = lru_cache(4096)  # unrolled steps ask the same questions, and symbolic sums are slow
@@ -152,6 +155,20 @@ def remap(window: Window, shape: Shape, strides: Shape, start: Dim = 0) -> Windo
     return place and place.window(tuple(walk.stride for walk in merged), start)
 
 
+def window_on(data: Array, window: Window) -> Array | None:
+    """One step of a window as [rows, columns], with one row if they repeat. Nothing is copied."""
+    window = window._replace(steps=ONCE, rows=window.rows if window.rows.stride else ONCE)
+    if not dims.is_static((window.offset, *window.rows, *window.columns)):
+        return None
+    place = locate(window, data.shape)
+    if place is None:
+        return window_on(data.ravel(), window) if data.ndim > 1 else None
+    corner = data[(*map(slice, place.first, data.shape), None)]
+    _, _, rows, columns = place.window(data.strides)
+    shape, strides = map(dims.static, zip(rows, columns))
+    return as_strided(corner, shape, strides, writeable=False)
+
+
 def extract(x: Value, window: Window) -> Value | None:
     """The window as a tensor of [steps, rows, columns], if slicing can give it."""
     for shape in (x.shape, _nested_shape(x.type.size, window)):
@@ -165,7 +182,7 @@ def _nested_shape(size: Dim, window: Window) -> Shape | None:
     """A shape that gives each walk an axis of its own."""
     strides = [w.stride * (1 if typical(w.stride) > 0 else -1) for w in window.walks if w.stride]
     cuts = [size, *sorted(strides, key=typical, reverse=True)[:-1], 1]
-    shape = [dims.divide(outer, inner) for outer, inner in zip(cuts, cuts[1:])]
+    shape = [dims.divide(outer, inner) for outer, inner in pairwise(cuts)]
     return None if None in shape else tuple(dim for dim in shape if dim is not None)
 
 
