@@ -91,7 +91,7 @@ def obstacles(model: Model, target: Target, form: Form) -> Iterator[Problem]:
     for branch in () if target.branches else model.graph.find(If):
         hint = hints.deciding(branch.input, hints.named_inputs(model))
         yield Problem(f"lstmconv writes no branches for {target.name}", branch.place, hint)
-    for loop in () if target.loops else model.graph.find(Loop):
+    for loop in () if target.loops or target.whiles else model.graph.find(Loop):
         if loop.op.trips is None:
             why = f"this loop ends on a condition, so it cannot be unrolled for {target.name}"
             yield Problem(why, loop.place, "export the model with a fixed number of steps")

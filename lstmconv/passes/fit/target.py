@@ -72,6 +72,8 @@ class Target:
     merges: Pair = lambda forward, backward: True
     """Whether that operator can also join the two output sequences."""
     loops: bool = True
+    whiles: bool = False
+    """Even without `loops`, a loop that ends on a condition is kept."""
     branches: bool = True
     dynamic_shapes: bool = True
     hidden_state: bool = False
