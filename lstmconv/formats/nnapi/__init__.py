@@ -17,6 +17,7 @@ from lstmconv.formats.nnapi.validate import feature_level, kernel_faults, violat
 from lstmconv.formats.reading import Reading
 from lstmconv.ir import Model
 from lstmconv.passes.fit.target import Target
+from lstmconv.passes.quantize import fused
 
 __all__ = ["legalize", "ops", "read", "target", "write"]
 
@@ -28,7 +29,8 @@ def read(source: Source, reading: Reading) -> Model:
     if problems := violations(document):
         raise InvalidModelError.of(problems[:_MOST_PROBLEMS])
     reading.notes += (f"{fault.at}: {fault.why}" for fault in kernel_faults(document))
-    return Importer(document, reading).model()
+    model = Importer(document, reading).model()
+    return model.with_graph(fused(model.graph))
 
 
 def target(options: ExportOptions) -> Target:

@@ -51,14 +51,20 @@ class IntegerLstm(Lstm):
     def label(self) -> str:
         return "integer LSTM"
 
+    @property
+    def cell_bits(self) -> int:
+        """After the binary point."""
+        return -round(math.log2(self.cell_scale))
+
     def state_types(self, o: Operands[TensorType]) -> tuple[TensorType, TensorType]:
         require(o.x.dtype in _KERNELS and o.x.quantization, f"the input cannot be {o.x}")
         h = TensorType(o.x.dtype, (), self.hidden)
         c = TensorType(I16, (), Quantization.of(self.cell_scale))
         for given, wanted in ((o.h, h), (o.c, c)):
             require(not given or given.with_shape(()) == wanted, f"a state cannot be {given}")
-        require(math.frexp(self.cell_scale)[0] == 0.5, "the cell's scale is not a power of two")
-        require(min(self.hidden.scale, *self.gate_scales) > 0, "a scale is 0")
+        require(min(self.hidden.scale, self.cell_scale, *self.gate_scales) > 0, "a scale is 0")
+        exact = math.isclose(self.cell_scale, 2.0**-self.cell_bits, rel_tol=1e-3)
+        require(exact, "the cell's scale is not a power of two")
         require(not self.product or self.product.scale > 0, "a scale is 0")
         self._check_operands(o)
         return h, c
@@ -80,7 +86,7 @@ class IntegerLstm(Lstm):
         other = self.activations != (SIGMOID, TANH, TANH) or self.gate_clip
         if coupled or other or present(o.recurrent)[0].rank != 2:
             raise UnsupportedError(f"the {o.x.dtype} LSTM kernel computes only the plain gates")
-        if o.x.dtype != I16 and self.cell_scale not in CELL_SCALES:
+        if o.x.dtype != I16 and 2.0**-self.cell_bits not in CELL_SCALES:
             raise UnsupportedError("the cell's scale must be from 2^-15 to 2^-9")
 
     def run(self, node: Node[Any], arrays: Sequence[Array | None], sizes: Bindings) -> list[Array]:
@@ -121,10 +127,6 @@ class _Kernel:
         limit = int(min((self.op.cell_clip or 0) / self.op.cell_scale, ONE))
         return np.minimum(np.maximum(c, -limit), limit) if limit else saturate(c, I16)
 
-    @property
-    def _cell_bits(self) -> int:
-        return -round(math.log2(self.op.cell_scale))
-
 
 class _Int8(_Kernel):
     """Factors are computed in float32, as the kernel does."""
@@ -139,7 +141,7 @@ class _Int8(_Kernel):
         terms = saturate(from_x(self._input_sums()), I16)
         recurrent = np.concatenate(present(o.recurrent)).T
         gates = {k: self._gate(k, z_scales[k]) for k in active}
-        squash, emit = by_series("tanh", self._cell_bits), self._emitter()
+        squash, emit = by_series("tanh", op.cell_bits), self._emitter()
 
         def step(t: int, state: Sequence[Array]) -> Sequence[Array]:
             h, c = state[0], state[1].astype(I64)
@@ -147,7 +149,7 @@ class _Int8(_Kernel):
             z = dict(zip(active, sums.reshape(len(h), len(active), -1).swapaxes(0, 1)))
             keep = gates[FORGET](z[FORGET], c)
             write = gates[INPUT](z[INPUT], c) if INPUT in z else ONE - keep
-            added = shift_away(write * gates[CELL](z[CELL], c), 30 - self._cell_bits)
+            added = shift_away(write * gates[CELL](z[CELL], c), 30 - op.cell_bits)
             c = self._bounded_cell(shift_away(keep * c, 15) + added)
             return emit(gates[OUTPUT](z[OUTPUT], c) * squash(c)), c
 
@@ -155,7 +157,7 @@ class _Int8(_Kernel):
 
     def _gate(self, k: int, z_scale: Any) -> Callable[[Array, Array], Any]:
         peephole, activation = self.o.peephole[k], by_series("tanh" if k == CELL else "sigmoid")
-        from_c = Multiplier.of((self.scales.peephole[k] or 0) * self.op.cell_scale / z_scale)
+        from_c = Multiplier.of((self.scales.peephole[k] or 0) * 2.0**-self.op.cell_bits / z_scale)
 
         def gate(z: Array, c: Array) -> Any:
             z = z if peephole is None else saturate(z + from_c(peephole * c), I16)
@@ -205,7 +207,7 @@ class _Int16(_Kernel):
         sigmoid, tanh, squash = (
             by_table("sigmoid"),
             by_table("tanh"),
-            by_table("tanh", op.cell_scale),
+            by_table("tanh", 2.0**-op.cell_bits),
         )
         kept, added, shown = map(
             Multiplier.of, (2.0**-15, 2.0**-30 / op.cell_scale, 2.0**-30 / op.hidden.scale)

@@ -56,6 +56,8 @@ class Integers:
     objection: Callable[[Lstm, Operands[Value], DType], str] = lambda op, o, dtype: ""
     """Why its integer LSTM operator cannot run a layer, although it has the layer's features."""
     int16: bool = True
+    hybrid: bool = False
+    """Dense layers and convolutions can round a float input as it arrives."""
     per_channel: bool = True
     """Each row of a dense layer's weights may have its own scale."""
     unrolls: bool = False

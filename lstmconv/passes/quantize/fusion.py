@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.ir import (  # fmt: skip
+from lstmconv.ir import (
     F32,
     F64,
     I8,
@@ -179,7 +179,7 @@ def integer_bias(bias: Value, q: Quantization, activations: DType) -> Value | No
     """A bias in the accumulators' scale. One that is stored so already is kept as it is."""
     if (kept := stored(bias)) and kept.dtype in (I32, I64 if activations == I16 else I32):
         own = quantizer_of(kept).quantization
-        if len(own.scales) == len(q.scales) and np.allclose(own.scales, q.scales, 1e-5, 0):
+        if len(own.scales) == len(q.scales) and np.allclose(own.scales, q.scales, 1e-3, 0):
             return kept
     data = (
         bias.data

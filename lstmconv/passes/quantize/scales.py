@@ -9,6 +9,8 @@ from lstmconv.errors import UnsupportedError
 from lstmconv.ir import F32, F64, I8, I16, Array, DType, Quantization, Value, constant
 from lstmconv.ops import Quantize
 
+HEADROOM = 2
+"""16 bits can spare one for values beyond those that calibration saw."""
 _LEAST_SCALE = 2.0**-30
 _LEAST_DAMPING = 0.01
 
@@ -33,6 +35,10 @@ class Range:
 
     def __mul__(self, factor: float) -> "Range":
         return Range(self.low * factor, self.high * factor)
+
+    def roomy(self, dtype: DType) -> Quantize:
+        """For what calibration saw, which later inputs may exceed."""
+        return (self * HEADROOM if dtype == I16 else self).quantizer(dtype)
 
     @property
     def peak(self) -> float:
@@ -67,6 +73,11 @@ class Moments:
 
     def __add__(self, other: "Moments") -> "Moments":
         return Moments(self.products + other.products, self.rows + other.rows)
+
+
+def least_scale(bias: Array, input_scale: float, activations: DType) -> Array:
+    """For each row of the weights, the finest scale at which its bias fits the accumulator."""
+    return np.asarray(np.abs(bias) / input_scale / 2.0 ** (38 if activations == I16 else 30))
 
 
 def symmetric_weights(

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from lstmconv import ops
-from lstmconv.ir import (  # fmt: skip
+from lstmconv.ir import (
     F32,
     Graph,
     Inputs,
@@ -53,8 +53,8 @@ def dequantized(model: Model) -> Model:
         x = inputs[0] if inputs else None
         if x and isinstance(node.op, ops.Quantize | ops.Dequantize):
             return [ops.cast(x, F32)]
-        if x and isinstance(node.op, ops.Pad) and (q := node.input.type.quantization):
-            return [replace(node.op, value=(node.op.value - q.zero_point) * q.scale)(x)]
+        if isinstance(node.op, ops.Pad):
+            return [on_reals(node)(x)]
         if x and isinstance(node.op, ops.Cast) and node.input.type.quantization:
             return [node.op(quantizer_of(node.input)(x))]
         return None
@@ -74,7 +74,24 @@ def dequantized(model: Model) -> Model:
         for state, (v, _) in zip(model.states, model.state_values)
     )
     outputs = replay(graph, inputs, visit=visit, constants=real)
-    return replace(model, graph=Graph(inputs, outputs), states=states)
+    ports = tuple(
+        replace(port, initial=real_values(port.initial, q))
+        if port.initial is not None and (q := value.type.quantization)
+        else port
+        for port, value in zip(model.inputs, model.input_values)
+    )
+    return replace(model, graph=Graph(inputs, outputs), inputs=ports, states=states)
+
+
+def on_reals(node: Node[Any]) -> Op:
+    """The op that moves real values as this node moves stored ones."""
+    op: Op = node.op
+    q = node.output.type.quantization
+    return (
+        replace(op, value=(op.value - q.zero_point) * q.scale)
+        if q and isinstance(op, ops.Pad)
+        else op
+    )
 
 
 def recast(op: ops.Recurrent, kind: type[Cell], **changes: Any) -> Cell:
@@ -110,6 +127,7 @@ def _float_lstm(op: IntegerLstm, o: Operands[Value]) -> Sequence[Value]:
             return product_scales(o.x, weights)
         return Quantization.of(quantizer_of(norm).quantization.scale * NORM_BIAS_SCALE)
 
+    o = replace(o, **{k: None for k in op.states if (v := getattr(o, k)) and ops.is_zero(v)})
     gates = zip(o.bias, o.weights, o.norm)
     real = replace(
         replace(o, bias=(), projection_bias=None).map(dequantize),

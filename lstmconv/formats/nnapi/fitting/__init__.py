@@ -1,11 +1,12 @@
 """Reducing a model to ops that NNAPI has, at ranks and in element types that they take."""
 
 from lstmconv.formats.base import ExportOptions
-from lstmconv.formats.nnapi.fitting import composed, elements, ranks
+from lstmconv.formats.nnapi.fitting import composed, elements, quantized, ranks
 from lstmconv.formats.nnapi.fitting.cells import TARGET
 from lstmconv.ir import F32, F64, I32, I64, Model, rewrite
 from lstmconv.passes.fit import decompose, fit
 from lstmconv.passes.fit.retype import retype
+from lstmconv.passes.quantize.relaxing import relaxed
 
 _RULES = (
     *elements.RULES,
@@ -22,5 +23,6 @@ _RULES = (
 def legalize(model: Model, options: ExportOptions, notes: list[str]) -> Model:
     model = retype(model, I64, I32, notes, "NNAPI has no int64")
     model = retype(model, F64, F32, notes, "NNAPI has no float64")
+    model = quantized.without_int16(relaxed(model, TARGET, options.lstm, notes), notes)
     model = fit(model, TARGET, options.lstm, notes)
-    return model.with_graph(rewrite(model.graph, _RULES))
+    return quantized.with_integer_operations(model.with_graph(rewrite(model.graph, _RULES)))

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from lstmconv.formats.nnapi.fitting import quantized
 from lstmconv.ir import Node
 from lstmconv.ops import Lstm, Recurrent, Rnn, operands_of
+from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.passes.fit.target import Feature, Target, features
 
 _SHARED = frozenset({Feature.BATCH_MAJOR, Feature.RELU, Feature.RELU6, Feature.SIGMOID})
@@ -37,8 +39,10 @@ def _pairs(forward: Node[Recurrent], backward: Node[Recurrent]) -> bool:
 
 TARGET = Target(
     name="NNAPI",
-    cells={Lstm: _LSTM, Rnn: _SHARED | {Feature.IDENTITY}},
+    cells={Lstm: _LSTM, Rnn: _SHARED | {Feature.IDENTITY}, IntegerLstm: quantized.FEATURES},
+    integers=quantized.INTEGERS,
     pairs=_pairs,
     loops=False,
+    whiles=True,
     dynamic_shapes=False,
 )

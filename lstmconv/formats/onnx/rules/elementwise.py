@@ -1,0 +1,179 @@
+"""Arithmetic, comparisons, activations and casts."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+from lstmconv import ops
+from lstmconv.errors import UnsupportedError
+from lstmconv.formats.onnx.reader import SourceNode, reads
+from lstmconv.formats.onnx.tensors import CODES, dtype_of
+from lstmconv.formats.onnx.writer import Writer, writes
+from lstmconv.ir import F16, F32, Node, Value, constant
+from lstmconv.ops import Activation, Binary, Cast, Clip, Unary, Where
+
+_UNARY = {
+    name: name.lower()
+    for name in "Abs Ceil Cos Erf Exp Floor Log Neg Not Round Sigmoid Sign Sin Softplus Sqrt Tanh".split()  # noqa: SIM905
+} | {"HardSwish": "hard_swish"}
+_BINARY = {
+    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Max": "maximum", "Min": "minimum",
+    "PRelu": "prelu", "And": "and", "Or": "or", "Equal": "equal", "Less": "less",
+    "LessOrEqual": "less_equal", "Sum": "add",
+}  # fmt: skip
+_NAMES = {kind: name for name, kind in reversed([*_UNARY.items(), *_BINARY.items()])}
+_NAMES |= {"elu": "Elu", "pow": "Pow", "mod": "Mod"}
+
+# For each activation: its kind in the IR, and the default of each parameter that it takes.
+ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
+    "Sigmoid": ("sigmoid", ()),
+    "Tanh": ("tanh", ()),
+    "Softplus": ("softplus", ()),
+    "Relu": ("relu", ()),
+    "Softsign": ("softsign", ()),
+    "LeakyRelu": ("leaky_relu", (0.01,)),
+    "ThresholdedRelu": ("thresholded_relu", (1,)),
+    "Elu": ("elu", (1,)),
+    "HardSigmoid": ("hard_sigmoid", (0.2, 0.5)),
+    "Affine": ("affine", (1, 0)),
+    "ScaledTanh": ("scaled_tanh", (1, 1)),
+}
+_COMPOSED: dict[str, Callable[..., Value]] = {
+    "Greater": lambda a, b: ops.less(b, a),
+    "GreaterOrEqual": lambda a, b: ops.less_equal(b, a),
+    "Xor": ops.not_equal,
+    "Reciprocal": lambda x: ops.div(1, x),
+    "Mish": lambda x: ops.mul(x, ops.tanh(Unary("softplus")(x))),
+    "IsNaN": lambda x: ops.not_equal(x, x),
+}
+_TAKE_TWO = {"Greater", "GreaterOrEqual", "Xor"}
+_FLOAT32_MAX = 3.4028234e38
+
+
+@reads(*_UNARY)
+def read_unary(node: SourceNode) -> Value:
+    return Unary(_UNARY[node.kind])(node.input())
+
+
+@reads(*_BINARY)
+def read_binary(node: SourceNode) -> Value:
+    variadic = node.kind in ("Max", "Min", "Sum")
+    return reduce(
+        Binary(_BINARY[node.kind]), node.inputs if variadic else [node.input(0), node.input(1)]
+    )
+
+
+@reads(*_COMPOSED)
+def read_composed(node: SourceNode) -> Value:
+    return _COMPOSED[node.kind](*map(node.input, range(1 + (node.kind in _TAKE_TWO))))
+
+
+@writes(Unary, Binary)
+def write_function(node: Node[Unary | Binary], w: Writer) -> None:
+    kind, last = node.op.kind, node.operands[-1]
+    if kind == "prelu" and last.data is not None and last.data.size == 1:
+        w.emit("LeakyRelu", [node.input], node.outputs, alpha=float(last.data.item()))
+    elif kind.startswith("gelu"):
+        w.emit("Gelu", node.inputs, node.outputs, approximate="none" if kind == "gelu" else "tanh")
+    else:
+        w.emit(_NAMES[kind], node.inputs, node.outputs)
+
+
+@reads(*ACTIVATIONS.keys() - _UNARY.keys())
+def read_activation(node: SourceNode) -> Value:
+    kind, defaults = ACTIVATIONS[node.kind]
+    return Activation(kind, *map(node.real, ("alpha", "beta"), defaults))(node.input())
+
+
+@reads("Selu")
+def read_selu(node: SourceNode) -> Value:
+    elu = Activation("elu", node.real("alpha", 1.6732632))
+    return ops.mul(elu(node.input()), node.real("gamma", 1.050701))
+
+
+@reads("Celu")
+def read_celu(node: SourceNode) -> Value:
+    alpha = node.real("alpha", 1)
+    return ops.mul(Unary("elu")(ops.div(node.input(), alpha)), alpha)
+
+
+@reads("Swish")
+def read_swish(node: SourceNode) -> Value:
+    return ops.mul(node.input(), ops.sigmoid(ops.mul(node.input(), node.real("alpha", 1))))
+
+
+@reads("Gelu")
+def read_gelu(node: SourceNode) -> Value:
+    exact = node.choice("approximate", "none", "tanh") == "none"
+    return Unary("gelu" if exact else "gelu_tanh")(node.input())
+
+
+@reads("Mean")
+def read_mean(node: SourceNode) -> Value:
+    return ops.div(reduce(ops.add, node.inputs), len(node.inputs))
+
+
+@reads("Pow")
+def read_pow(node: SourceNode) -> Value:
+    return Binary("pow")(node.input(0), ops.cast(node.input(1), node.input(0).dtype))
+
+
+@reads("Mod")
+def read_mod(node: SourceNode) -> Value:
+    a, b = node.input(0), node.input(1)
+    if not node.integer("fmod", 0):
+        return Binary("mod")(a, b)
+    return ops.mul(Unary("sign")(a), Binary("mod")(ops.absolute(a), ops.absolute(b)))
+
+
+@reads("Clip")
+def read_clip(node: SourceNode) -> Value:
+    x = node.input()
+    for index, (name, bound) in enumerate({"min": ops.maximum, "max": ops.minimum}.items(), 1):
+        if limit := node.optional(index):
+            x = bound(x, limit)
+        elif name in node.attributes and abs(node.real(name)) < _FLOAT32_MAX:
+            x = bound(x, node.real(name))
+    return x
+
+
+@writes(Clip)
+def write_clip(node: Node[Clip], w: Writer) -> None:
+    if node.op == ops.relu:
+        w.emit("Relu", node.inputs, node.outputs)
+        return
+    bounds = {"min": node.op.low, "max": node.op.high}
+    given = {
+        k: constant(v, node.input.dtype) if math.isfinite(v) else None for k, v in bounds.items()
+    }
+    w.emit_moved("Clip", node, 11, given)
+
+
+@reads("Where")
+def read_where(node: SourceNode) -> Value:
+    return ops.where(*map(node.input, range(3)))
+
+
+@writes(Where)
+def write_where(node: Node[Where], w: Writer) -> None:
+    w.emit("Where", node.inputs, node.outputs)
+
+
+@reads("Cast", "CastLike")
+def read_cast(node: SourceNode) -> Value:
+    x = node.input()
+    dtype = dtype_of(node.integer("to")) if node.kind == "Cast" else node.input(1).dtype
+    is_weight = x.data is not None and x.data.size > 1 and (x.dtype, dtype) == (F16, F32)
+    return ops.dequantize(x) if is_weight else ops.cast(x, dtype)
+
+
+@writes(Cast)
+def write_cast(node: Node[Cast], w: Writer) -> None:
+    w.emit("Cast", node.inputs, node.outputs, to=CODES[node.op.dtype])
+
+
+@reads("Identity", "Dropout")
+def read_identity(node: SourceNode) -> list[Value]:
+    if node.number(2, 0):
+        raise UnsupportedError("this dropout is random", hint="export the model in evaluation mode")
+    return [node.input(), ops.broadcast(constant(True), node.input().shape)]

@@ -1,0 +1,255 @@
+"""LSTM, GRU and RNN."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.errors import require
+from lstmconv.formats.onnx.reader import SourceNode, reads
+from lstmconv.formats.onnx.rules.elementwise import ACTIVATIONS
+from lstmconv.formats.onnx.writer import Writer, writes
+from lstmconv.ir import I32, Node, Op, Replacement, TensorType, Uses, Value, rule
+from lstmconv.ir.graph import next_serial
+from lstmconv.ops import Activation, Bidirectional, Gru, Lstm, Operands, Recurrent, Rnn, operands_of
+from lstmconv.ops.recurrent import FORGET, INPUT, PER_GATE, Gates, present
+from lstmconv.passes.fit.adapt import Layer, adapted
+from lstmconv.passes.fit.target import Feature, features
+
+
+@dataclass(frozen=True)
+class _Kind:
+    op: type[Recurrent]
+    order: tuple[int, ...]
+    """The IR's number for each gate, in ONNX's order."""
+    activations: dict[str, str]
+    """The op's fields, with their defaults."""
+
+
+_KINDS = {
+    "LSTM": _Kind(Lstm, (0, 3, 1, 2), {"gate": "Sigmoid", "candidate": "Tanh", "output": "Tanh"}),
+    "GRU": _Kind(Gru, (0, 1, 2), {"gate": "Sigmoid", "candidate": "Tanh"}),
+    "RNN": _Kind(Rnn, (0,), {"candidate": "Tanh"}),
+}
+_PEEPHOLE_ORDER = (0, 3, 1)
+_DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+_ACTIVATION_NAMES = {kind: name for name, (kind, _) in ACTIVATIONS.items()}
+
+
+@reads(*_KINDS)
+def read_recurrent(node: SourceNode) -> Sequence[Value]:
+    return read_layer(node, node.kind, node.input(1), node.input(2))
+
+
+def read_layer(
+    node: SourceNode, name: str, weights: Value, recurrent: Value, cell: Any = None
+) -> Sequence[Value]:
+    """Read `node` as the operator `name`, with these matrices in place of its own.
+
+    `cell` makes the op, if that is not the plain one.
+    """
+    kind, directions = _KINDS[name], _DIRECTIONS[node.choice("direction", *_DIRECTIONS)]
+    time_major = not node.integer("layout", 0)
+    axis = 0 if time_major else 1
+    common: dict[str, Any] = {"time_major": time_major, "partner": next_serial()}
+    if "clip" in node.attributes and node.real("clip") < np.finfo(np.float32).max:
+        require(node.real("clip") > 0, "the clip must be positive")
+        common["gate_clip"] = node.real("clip")
+    if kind.op is Gru:
+        common["reset_after"] = bool(node.integer("linear_before_reset", 0))
+    stacked = {"W": weights, "R": recurrent, "B": node.optional(3), "P": node.optional(7)}
+    stacked |= {"initial_h": node.optional(5), "initial_c": node.optional(6)}
+    activations = _read_activations(node, list(kind.activations.values()) * len(directions))
+    halves = []
+    for index, reverse in enumerate(directions):
+        own = {
+            key: _direction(
+                key, value, axis if key.startswith("initial") else 0, index, len(directions)
+            )
+            for key, value in stacked.items()
+            if value
+        }
+        functions = dict(zip(kind.activations, activations))
+        op = (cell or kind.op)(reverse=reverse, **common, **functions)
+        halves.append(op.on(_read_operands(node, op, kind, own)))
+    y, *states = zip(*halves)
+    hidden = node.integer("hidden_size", 0)
+    require(hidden in (0, y[0].shape[2]), f"the weights do not fit a hidden_size of {hidden}")
+    return ops.stack(y, 1 + axis), *(ops.stack(each, axis) for each in states)
+
+
+def _direction(name: str, value: Value, axis: int, index: int, count: int) -> Value:
+    rank = 2 if name in ("B", "P") else 3
+    fits = value.rank == rank and (value.shape[axis] == count or not value.type.is_static)
+    require(fits, f"{name} must have rank {rank} and {count} on axis {axis}, but is {value.type}")
+    return ops.pick(value, axis, index)
+
+
+def _read_activations(node: SourceNode, defaults: list[str]) -> Iterator[Activation]:
+    """Alphas and betas are listed only for the activations that take them."""
+    names = node.strings("activations") or defaults
+    require(len(names) >= len(defaults), f"{len(defaults)} activations are needed")
+    given = [iter(node.reals(f"activation_{name}")) for name in ("alpha", "beta")]
+    known = {name.lower(): entry for name, entry in ACTIVATIONS.items()}
+    for name in names:
+        require(name.lower() in known, f"there is no activation {name!r}")
+        kind, parameters = known[name.lower()]
+        yield Activation(
+            kind, *(next(values, default) for values, default in zip(given, parameters))
+        )
+
+
+def _unpacked(packed: Value | None, order: Sequence[int], count: int) -> Gates[Value]:
+    parts = dict(zip(order, ops.split(packed, 0, len(order)))) if packed else {}
+    return tuple(map(parts.get, range(count)))
+
+
+def _read_operands(
+    node: SourceNode, op: Recurrent, kind: _Kind, own: dict[str, Value]
+) -> Operands[Value]:
+    count = len(kind.order)
+    o = Operands(
+        node.input(0),
+        _unpacked(own["W"], kind.order, count),
+        _unpacked(own["R"], kind.order, count),
+        peephole=_unpacked(own.get("P"), _PEEPHOLE_ORDER, count),
+        h=own.get("initial_h"),
+        c=own.get("initial_c"),
+        lengths=node.optional(4),
+    )
+    if "B" in own:
+        halves = (
+            _unpacked(half, kind.order, count) for half in ops.split(ops.expanded(own["B"]), 0, 2)
+        )
+        pairs = list(zip(*halves))
+        bias = [ops.add(*pair) for pair in pairs]
+        if isinstance(op, Gru) and op.reset_after:
+            bias[2], o = pairs[2][0], replace(o, reset_bias=pairs[2][1])
+        o = replace(o, bias=tuple(bias))
+    if isinstance(op, Lstm) and node.integer("input_forget", 0):
+        return _without_gate(o, FORGET)
+    return _without_gate(o, INPUT) if isinstance(op, Lstm) and _spells_cifg(op, o) else o
+
+
+def _without_gate(o: Operands[Value], gate: int) -> Operands[Value]:
+    gates = {name: getattr(o, name) for name in PER_GATE}
+    return replace(o, **{k: (*v[:gate], None, *v[gate + 1 :]) for k, v in gates.items()})  # type: ignore[arg-type]
+
+
+def _spells_cifg(op: Lstm, o: Operands[Value]) -> bool:
+    """CIFG is written as four gates, with the input gate's parameters the forget gate's negated."""
+    pairs = [gates[:2] for name in PER_GATE if (gates := getattr(o, name))[0]]
+    if not op.gate.is_symmetric or any(value.data is None for pair in pairs for value in pair):
+        return False
+    opposite = (
+        np.array_equal(i.data[:rows], -f.data[:rows]) for rows in (1, None) for i, f in pairs
+    )
+    return all(opposite) and bool(pairs[0][0].data.any())
+
+
+@dataclass(frozen=True)
+class Packed(Op):
+    """One or two directions, with ONNX's own operands and outputs."""
+
+    halves: tuple[Recurrent, ...]
+    input_forget: bool
+
+    folds = False
+
+    @property
+    def label(self) -> str:
+        return self.halves[0].label
+
+    def infer(
+        self, x: TensorType, w: TensorType, r: TensorType, *rest: Any
+    ) -> tuple[TensorType, ...]:
+        state = (len(self.halves), x.shape[1], r.shape[2])
+        return x.with_shape((x.shape[0], *state)), *[x.with_shape(state)] * len(
+            self.halves[0].states
+        )
+
+
+def can_pair(forward: Node[Recurrent], backward: Node[Recurrent]) -> bool:
+    def shared(node: Node[Recurrent]) -> tuple[object, ...]:
+        op = node.op
+        coupled = Feature.COUPLED_FORGET in features(node) and not op.activations[0].is_symmetric
+        options = (op.gate_clip, getattr(op, "reset_after", None), coupled)
+        return node.input, op.extents(operands_of(node)), options
+
+    return shared(forward) == shared(backward)
+
+
+@rule(Recurrent, Bidirectional)
+def pack_operands(node: Node[Recurrent | Bidirectional], uses: Uses) -> Replacement:
+    op = node.op
+    if isinstance(op, Recurrent):
+        y, *states = _packed([Layer(op, op.name(node.inputs), True)])
+        return ops.squeeze(y, 1), *(ops.squeeze(state, 0) for state in states)
+    halves = zip((op.forward, op.backward), op.halves(node.inputs))
+    y, *states = _packed([Layer(half, o, True) for half, o in halves])
+    finals = [ops.pick(state, 0, index) for index in (0, 1) for state in states]
+    if op.merged:
+        return ops.reshape(ops.transpose(y, (0, 2, 1, 3)), node.output.shape), *finals
+    return ops.pick(y, 1, 0), ops.pick(y, 1, 1), *finals
+
+
+def _packed(layers: list[Layer]) -> Sequence[Value]:
+    # Other runtimes may ignore `input_forget`, so four plain gates are written wherever they can be.
+    spelled = {Feature.COUPLED_FORGET, Feature.CIFG, Feature.AUX}
+    layers = [adapted(layer, set(Feature) - spelled) for layer in layers]
+    op, first = layers[0].op, layers[0].o
+    n, order, every = op.extents(first), _KINDS[op.label].order, [layer.o for layer in layers]
+    zeros = ops.zeros([n.units], first.x.dtype)
+
+    def gates(name: str, order: Sequence[int], extra: Any = lambda o: []) -> Value | None:
+        if not any(o.has(name) or (name == "bias" and o.reset_bias) for o in every):
+            return None
+        filler = (
+            present(first.weights if name == "weights" else first.recurrent)[0]
+            if name in ("weights", "recurrent")
+            else zeros
+        )
+        parts = [
+            p for o in every for p in [*(getattr(o, name)[k] or filler for k in order), *extra(o)]
+        ]
+        return ops.reshape(ops.concat(parts, 0), (len(every), -1, *parts[0].shape[1:]))
+
+    def state(name: str) -> Value | None:
+        blank = ops.zeros((n.batch, n.units), first.x.dtype)
+        given = [getattr(o, name) for o in every]
+        return ops.stack([each or blank for each in given]) if any(given) else None
+
+    return Packed(tuple(layer.op for layer in layers), None in first.weights).apply(
+        first.x,
+        gates("weights", order),
+        gates("recurrent", order),
+        gates("bias", order, lambda o: [*[zeros] * (len(order) - 1), o.reset_bias or zeros]),
+        first.lengths and ops.cast(first.lengths, I32),
+        state("h"),
+        state("c"),
+        gates("peephole", _PEEPHOLE_ORDER),
+    )
+
+
+@writes(Packed)
+def write_recurrent(node: Node[Packed], w: Writer) -> None:
+    halves, first = node.op.halves, node.op.halves[0]
+    direction = next(k for k, v in _DIRECTIONS.items() if v == [half.reverse for half in halves])
+    activations = [activation for half in halves for activation in half.activations]
+    names = [_ACTIVATION_NAMES[activation.kind] for activation in activations]
+    counts = [len(ACTIVATIONS[name][1]) for name in names]
+    usual = names == list(_KINDS[first.label].activations.values()) * len(halves)
+    attributes = {
+        "hidden_size": node.output.shape[3],
+        "direction": direction != "forward" and direction,
+        "clip": first.gate_clip and float(first.gate_clip),
+        "input_forget": int(node.op.input_forget),
+        "linear_before_reset": int(isinstance(first, Gru) and first.reset_after),
+        "activations": not usual and names,
+        "activation_alpha": [float(a.alpha) for a, count in zip(activations, counts) if count > 0],
+        "activation_beta": [float(a.beta) for a, count in zip(activations, counts) if count > 1],
+    }
+    outputs = [value if w.uses[value] else None for value in node.outputs]
+    w.emit(first.label, node.inputs, outputs, **{k: v for k, v in attributes.items() if v})

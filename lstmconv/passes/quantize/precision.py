@@ -1,0 +1,61 @@
+"""`--quantize`: from any model to one of the five precisions."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from lstmconv import ops
+from lstmconv.errors import UnsupportedError
+from lstmconv.ir import F16, F32, F64, I8, I16, Model
+from lstmconv.passes.fit.retype import retype
+from lstmconv.passes.fit.target import Form, Target
+from lstmconv.passes.quantize import cells, weights
+from lstmconv.passes.quantize.calibration import Feed, Pairs, Statistics
+from lstmconv.passes.quantize.integer import Quantizer
+from lstmconv.passes.quantize.spelling import dequantized
+from lstmconv.passes.simplify import simplify
+
+Precision = Literal["float32", "float16", "dynamic", "int8", "int16x8"]
+INTEGERS = {"int8": I8, "int16x8": I16}
+
+
+def in_float32(model: Model, notes: list[str]) -> Model:
+    """The start of every change of precision."""
+    for dtype in (F16, F64):
+        model = retype(model, dtype, F32, notes, "--quantize starts from float32")
+    return simplify(dequantized(model))
+
+
+def with_small_weights(model: Model, precision: Precision, target: Target) -> Model:
+    if precision == "float16":
+        return model.with_graph(weights.halved(model.graph))
+    return model.with_graph(weights.hybrid(model.graph, target.integers.per_channel))
+
+
+def in_integers(
+    model: Model,
+    precision: Precision,
+    target: Target,
+    feeds: Sequence[Feed],
+    notes: list[str],
+    *,
+    form: Form = "auto",
+    pairs: Pairs = (),
+    float_io: bool = False,
+) -> Model:
+    dtype = INTEGERS[precision]
+    if dtype == I16 and not target.integers.int16:
+        raise UnsupportedError(f"{target.name} has no 16-bit operators", hint="--quantize int8")
+    model = cells.prepared(model, target, dtype, form, notes)
+    seen = Statistics(model, feeds, pairs)
+    model = Quantizer(model, seen, target, dtype, form).quantized(pairs, float_io)
+    kinds = {
+        node.op.label
+        for node in model.graph.nodes
+        if any(value.type.is_float for value in node.outputs)
+        and not (node.op.moves_only or isinstance(node.op, ops.Dequantize | ops.Recurrent))
+    }
+    if kinds:
+        notes.append(
+            f"these have no {dtype} kernel, and compute in floats: {', '.join(sorted(kinds))}"
+        )
+    return model
