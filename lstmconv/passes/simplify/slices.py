@@ -1,6 +1,7 @@
 """Slices, joins and broadcasts that undo or repeat one another."""
 
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, TypeVar
 
 from lstmconv import ops
@@ -55,6 +56,20 @@ def slice_one_part(node: Node[Slice], uses: Uses) -> Replacement:
             return replace(op, starts=_with(op.starts, axis, start))(part)
         start -= part.shape[axis]
     return None
+
+
+@rule(Slice)
+def slice_whole_parts(node: Node[Slice], uses: Uses) -> Replacement:
+    """So a buffer that is filled row by row becomes one join of its rows."""
+    joined, op = node.input.made_by(Concat), node.op
+    axis = joined.op.axis if joined else 0
+    if not joined or node.input.type.quantization or op.axes(node.input.shape) != [axis]:
+        return None
+    edges = list(accumulate((part.shape[axis] for part in joined.operands), initial=0))
+    start, stop = op.starts[axis], op.starts[axis] + op.counts[axis]
+    if op.steps[axis] != 1 or start == stop or start not in edges or stop not in edges:
+        return None
+    return joined.op(*joined.operands[edges.index(start) : edges.index(stop)])
 
 
 @rule(Concat)
@@ -143,6 +158,7 @@ RULES = (
     arrange_before_dequantizing,
     merge_slices,
     slice_one_part,
+    slice_whole_parts,
     broadcast_last,
     slice_before_reshape,
     rejoin_slices,
