@@ -25,19 +25,19 @@ class Builder:
         """Each input is an operand, a list of them, None if omitted, or numbers for a constant."""
         form = _form(name, inputs, len(outputs))
         slot = form.data_slot
-        data = slot and _listed(inputs.get(slot.name, outputs[0]))[0].type
+        data = _listed(inputs.get(slot.name, outputs[0]))[0].type if slot else None
         operands = []
         for slot in form.inputs:
             given = inputs[slot.name]
             if slot.repeats or isinstance(given, Operand):
                 operands += _listed(given)
+            elif given is None:
+                operands.append(_omitted(slot.types(data)[0], len(slot.axes)))
             else:
                 operands.append(self.literal(slot.types(data)[0], given))
         self.operations.append(Operation(name, operands, list(outputs), self.place))
 
     def literal(self, type_: OperandType, numbers: Any) -> Operand:
-        if numbers is None:
-            return Operand(type_, (), Lifetime.NO_VALUE, scale=float(type_.is_quantized))
         data = np.asarray(numbers, type_.dtype)
         operand = Operand(type_, data.shape, Lifetime.CONSTANT_COPY, data)
         return self._literals.setdefault((type_, data.shape, data.tobytes()), operand)
@@ -62,6 +62,11 @@ class Builder:
             else:
                 kept.append(operation)
         return kept
+
+
+def _omitted(type_: OperandType, rank: int) -> Operand:
+    """Android checks the type and the scale of an omitted operand too."""
+    return Operand(type_, (0,) * rank, Lifetime.NO_VALUE, scale=float(type_.is_quantized))
 
 
 def _listed(operands: Operand | list[Operand]) -> list[Operand]:

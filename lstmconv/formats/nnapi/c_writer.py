@@ -23,7 +23,7 @@ _PLAIN_CHARACTERS = frozenset(f"{ascii_letters}{digits} _.:-".encode())
 _NON_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 
 
-def c_source(name: str, **values: object) -> str:
+def c_source(name: str, /, **values: object) -> str:
     """A file of the package's C folder, with its `$names` filled in."""
     text = (files(__package__) / "c" / f"{name}.in").read_text("utf-8")
     return Template(text).substitute(values)
@@ -107,7 +107,8 @@ def _tables(number: int, graph: Subgraph, offsets: Mapping[Operand, int]) -> Ite
 def _members(operand: Operand, offset: int | None) -> Iterator[str]:
     shape = f"LIST({_joined(operand.dimensions)})" if operand.dimensions else "NO_SHAPE"
     scale = _float(F32.type(operand.scale))
-    yield f".type = {{{operand.type.c_name}, {shape}, {scale}, {operand.zero_point}}}"
+    code = f"ANEURALNETWORKS_{operand.type.c_name}"
+    yield f".type = {{{code}, {shape}, {scale}, {operand.zero_point}}}"
     if operand.is_omitted:
         yield ".source = OMITTED"
     elif operand.lifetime is Lifetime.SUBGRAPH:

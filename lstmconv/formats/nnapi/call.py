@@ -37,7 +37,7 @@ class Call:
     @property
     def data_type(self) -> OperandType | None:
         slot = self.form.data_slot
-        return slot and self.operands[self.slots.index(slot)].type
+        return self.operands[self.slots.index(slot)].type if slot else None
 
     def mistyped(self) -> Iterator[int]:
         """The positions, among inputs and then outputs, of operands that have a wrong type."""

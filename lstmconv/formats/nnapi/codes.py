@@ -82,7 +82,7 @@ class OperandType(Enum):
 
     @property
     def c_name(self) -> str:
-        return "ANEURALNETWORKS_" + ("MODEL" if self is OperandType.SUBGRAPH else self.name)
+        return "MODEL" if self is OperandType.SUBGRAPH else self.name
 
 
 class Lifetime(Enum):

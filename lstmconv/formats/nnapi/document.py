@@ -46,6 +46,12 @@ class Operand:
         return all(self.dimensions) and bool(self.dimensions) == self.type.is_tensor
 
     @property
+    def index(self) -> int:
+        """Of a subgraph, among the referenced."""
+        assert self.data is not None
+        return int(self.data)
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.dimensions) * self.type.dtype.itemsize
 
@@ -100,5 +106,4 @@ class Document:
 
     def subgraph(self, operand: Operand) -> Subgraph:
         """The graph that a SUBGRAPH operand stands for."""
-        assert operand.data is not None
-        return self.referenced[int(operand.data)]
+        return self.referenced[operand.index]

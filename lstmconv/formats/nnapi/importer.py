@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from lstmconv import limits
 from lstmconv.errors import UnsupportedError, located, require
 from lstmconv.formats.nnapi.call import Call
 from lstmconv.formats.nnapi.codes import OperandType
@@ -15,8 +14,6 @@ from lstmconv.formats.nnapi.validate import execution_order
 from lstmconv.formats.reading import MissingInputError, Reading
 from lstmconv.ir import Model, Port, Quantization, Symbol, TensorType, Value, constant, dims
 from lstmconv.ops import Quantize, reshape
-
-_MOST_REPEATED_OPERATIONS = 10_000
 
 
 class Importer:
@@ -31,8 +28,6 @@ class Importer:
             for slot, operand in zip(call.slots, call.operands)
             if slot.name.endswith("bias")
         }
-        self._visits = 0
-        self._most_visits = len(list(document.operations())) + _MOST_REPEATED_OPERATIONS
 
     def model(self) -> Model:
         main = self.document.main
@@ -60,8 +55,6 @@ class Importer:
         return TensorType(operand.type.dtype, tuple(sizes), self._quantization(operand))
 
     def _read(self, graph: Subgraph, inputs: Sequence[Value]) -> dict[Operand, Value]:
-        self._visits += len(graph.operations)
-        limits.check(self._visits, self._most_visits, "the number of operations in all branches")
         values = dict(zip(graph.inputs, inputs))
         for operand in {each for operation in graph.operations for each in operation.inputs}:
             if operand.data is not None and operand.type is not OperandType.SUBGRAPH:
@@ -74,7 +67,7 @@ class Importer:
 
     def _trace(self, operand: Operand, arguments: Sequence[Value]) -> Sequence[Value]:
         graph = self.document.subgraph(operand)
-        with self.reading.nested():
+        with self.reading.nested(len(graph.operations)):
             values = self._read(graph, arguments)
         if not values.keys() >= set(graph.outputs):
             raise MissingInputError
@@ -87,7 +80,9 @@ class Importer:
                 hint="split the model, and convert the part without it",
             )
         call = self._calls[operation]
-        result = READERS[operation.type](Reader(call, self.document, values, self._trace))
+        result = READERS[operation.type](
+            Reader(call, self.document, self.reading, values, self._trace)
+        )
         results = [result] if isinstance(result, Value) else result
         outputs = []
         for position, operand in enumerate(operation.outputs):

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from lstmconv.errors import UnsupportedError
 from lstmconv.formats.nnapi.call import Call
 from lstmconv.formats.nnapi.document import Document, Operand
-from lstmconv.formats.reading import MissingInputError
+from lstmconv.formats.reading import MissingInputError, Reading
 from lstmconv.ir import Value
 from lstmconv.ops import dequantize
 
@@ -18,6 +18,7 @@ class Reader:
 
     call: Call
     document: Document
+    reading: Reading
     values: Mapping[Operand, Value]
     trace: Callable[[Operand, Sequence[Value]], Sequence[Value]]
     """Reads the graph of a SUBGRAPH operand, for these arguments."""
@@ -39,12 +40,11 @@ class Reader:
 
     def numbers(self, name: str) -> list[Any]:
         """The elements of an input that must be constant."""
-        data = self.stored(name).data
-        if data is None:
-            port = self.call[name].name or "NAME"
-            why = f"{name} is known only at run time"
-            raise UnsupportedError(why, at=self.call.place(name), hint=f"--set {port}=VALUE")
-        return list(data.ravel().tolist())
+        value = self.stored(name)
+        if value.data is None:
+            at, hint = self.call.place(name), self.reading.hint_to_fix(value)
+            raise UnsupportedError(f"{name} is known only at run time", at=at, hint=hint)
+        return list(value.data.ravel().tolist())
 
     def number(self, name: str, default: Any = None) -> Any:
         """`default` is for a trailing input that may be left off."""

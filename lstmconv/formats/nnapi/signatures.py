@@ -40,7 +40,7 @@ _KINDS: dict[str, Mapping[Type | None, Types]] = {
     "symm16": {None: (SYMM16,)},
     "bias": {F16: (F16,), F32: (F32,), None: (I32,)},
     "filter": {F16: (F16,), F32: (F32,), U8: (U8, PER_CHANNEL), None: (I8, PER_CHANNEL)},
-    "cast": {each: (each,) for each in Type} | dict.fromkeys(_CASTABLE, _CASTABLE),
+    "cast": {each: _CASTABLE if each in _CASTABLE else (each,) for each in Type},
     "graph": {None: (Type.SUBGRAPH,)},
     "any": {None: tuple(each for each in Type if each is not Type.SUBGRAPH)},
 }
@@ -122,7 +122,7 @@ def _gates(pattern: str, optional: str = "input", gates: tuple[str, ...] = GATES
 
 
 def _cell(side: str = "", axes: str = "UIO", quantized: bool = False) -> str:
-    u, i, o = axes
+    u, i, o = list(axes)
     matrix, vector, bias = (":symm8", ":symm16", ":ints") if quantized else ("", "", "")
     return f"""
         {_gates(f"{side}input_to_{{}}_weights{matrix}[{u}{i}]")}

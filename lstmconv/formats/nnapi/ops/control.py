@@ -13,8 +13,8 @@ from lstmconv.ops import If, Loop
 @reads("IF")
 def read_if(r: Reader) -> Sequence[Value]:
     arguments = r.all("arguments")
-    return ops.branch(
-        ops.reshape(r["condition"], ()),
+    return r.reading.branch(
+        r["condition"],
         lambda: r.trace(r.call["then"], arguments),
         lambda: r.trace(r.call["otherwise"], arguments),
     )

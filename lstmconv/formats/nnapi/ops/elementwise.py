@@ -65,7 +65,7 @@ def activated(r: Reader, result: Value) -> Value:
     """Apply the activation that is fused into the operation."""
     code = r.number("fuse", 0)
     require(0 <= code < len(_FUSED), f"there is no fused activation {code}")
-    return _FUSED[code](result)
+    return _FUSED[code](result) if code else result
 
 
 def _name(kind: str) -> str:

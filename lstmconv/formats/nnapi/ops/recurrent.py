@@ -80,7 +80,9 @@ def _run(r: Reader, x: Value, side: str = "", **options: Any) -> tuple[Value, ..
     if not is_lstm(r.call):
         return Rnn(**options).on(o)
     options |= {"cell_clip": clip(r, "cell_clip"), "output": ACTIVATIONS[code]}
-    return Lstm(**options, projection_clip=o.projection and clip(r, "projection_clip")).on(o)
+    return Lstm(**options, projection_clip=clip(r, "projection_clip") if o.projection else None).on(
+        o
+    )
 
 
 @reads("LSTM", "RNN")

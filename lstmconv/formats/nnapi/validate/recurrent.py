@@ -35,7 +35,7 @@ def activations(call: Call) -> dict[int, str]:
 def same_axes(call: Call) -> Callable[[str], str]:
     """Rewrites an operand's axes for this operation's layout, projection and linking."""
     same = {"i": "A" if is_parallel_linked(call) else "I"} if len(sides(call)) > 1 else {}
-    for side, (outputs, units) in zip(sides(call), ["OU", "ou"]):
+    for side, (outputs, units) in zip(sides(call), [("O", "U"), ("o", "u")]):
         if is_lstm(call) and not call.has(f"{side}projection_weights"):
             same[outputs] = units
     table = str.maketrans(same)

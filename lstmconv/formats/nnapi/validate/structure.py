@@ -69,9 +69,8 @@ def _graph_violations(document: Document, graph: Subgraph, place: str) -> Iterat
 def _operand_violations(operand: Operand, document: Document) -> Iterator[str]:
     if (operand.type is OperandType.SUBGRAPH) != (operand.lifetime is Lifetime.SUBGRAPH):
         yield "the type SUBGRAPH and the lifetime SUBGRAPH go together"
-    elif operand.lifetime is Lifetime.SUBGRAPH and operand.data is not None:
-        if operand.data >= len(document.referenced):
-            yield f"there is no subgraph referenced[{operand.data}]"
+    elif operand.lifetime is Lifetime.SUBGRAPH and operand.index >= len(document.referenced):
+        yield f"there is no subgraph referenced[{operand.index}]"
     if operand.nbytes > _MOST_BYTES:
         yield f"{operand} is larger than NNAPI's 4 GiB"
 

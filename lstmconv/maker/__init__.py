@@ -1,0 +1,1 @@
+"""Test models: one LSTM layer from arrays, from a recipe and a seed, or a suite of them."""

@@ -1,0 +1,84 @@
+"""Every combination of optional inputs that a format's own operators take."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+
+from lstmconv.errors import UsageError
+from lstmconv.maker.choices import ActivationName, FeatureName, Kind
+from lstmconv.maker.recipe import Recipe
+from lstmconv.ops import Lstm
+from lstmconv.passes.fit.target import Feature, Target, features
+
+Choice = tuple[FeatureName, ...]
+
+# Each line is a choice among its members, or none of them.
+_INPUTS: list[list[Choice]] = [
+    [("cifg",)],
+    [("peephole",)],
+    [("projection",), ("projection", "projection-bias")],
+    [("layer-norm",)],
+    [("cross-linking",), ("parallel-linking",)],
+    [("no-bias",)],
+    [("lengths",)],
+]
+_OPTIONAL_STATES: list[list[Choice]] = [[("h-input",)], [("c-input",)]]
+_OPTIONS: list[Choice] = [
+    ("state-outputs",),
+    ("weight-inputs",),
+    ("cell-clip",),
+    ("projection-clip",),
+    ("gate-clip",),
+    ("batch-major",),
+    ("reverse",),
+    ("merged",),
+]
+_FORMAT_INPUTS = {"onnx": _OPTIONAL_STATES}
+_FORMAT_OPTIONS: dict[str, list[Choice]] = {
+    "onnx": [("float16",)],
+    "tflite": [("h-input", "c-input")],
+    "nnapi": [("h-input", "c-input"), ("float16",), ("relaxed",)],
+}
+
+
+def suite(base: Recipe, format_: str, target: Target) -> Iterator[Recipe]:
+    """The optional inputs are crossed in full. Each model also draws some of the other options."""
+    choices = ([(), *line] for line in _INPUTS + _FORMAT_INPUTS.get(format_, []))
+    combinations = itertools.product(get_args(Kind), itertools.product(*choices))
+    rng = np.random.default_rng(base.seed)
+    for kind, chosen in combinations:
+        names = frozenset(itertools.chain(*chosen))
+        if "cross-linking" in names and kind != "bidirectional":
+            continue
+        recipe = replace(base, kind=kind, features=names, seed=int(rng.integers(2**31)))
+        if _is_native(recipe, target):
+            yield _varied(recipe, _OPTIONS + _FORMAT_OPTIONS[format_], target, rng)
+
+
+def _varied(
+    recipe: Recipe, options: list[Choice], target: Target, rng: np.random.Generator
+) -> Recipe:
+    for option in options:
+        # These would bring in a projection, or make the other meaningless.
+        clashes = option == ("projection-clip",) and "projection" not in recipe.features
+        clashes |= option == ("relaxed",) and "float16" in recipe.features
+        if rng.random() < 0.4 and not clashes and _is_native(recipe.plus(*option), target):
+            recipe = recipe.plus(*option)
+    other = replace(recipe, activation=rng.choice([*get_args(ActivationName), "tanh"]).item())
+    return other if _is_native(other, target) else recipe
+
+
+def _is_native(recipe: Recipe, target: Target) -> bool:
+    try:
+        model, _ = replace(recipe, batch=2, steps=2, inputs=2, units=2, outputs=2).cook()
+    except UsageError:
+        return False
+    nodes = sorted(model.graph.find(Lstm), key=lambda node: node.op.reverse)
+    if len(nodes) == 1:
+        return features(nodes[0]) <= target.cells[Lstm]
+    allowed = target.cells[Lstm] | {Feature.REVERSE, Feature.AUX}
+    merges = "merged" not in recipe.features or target.merges(*nodes)
+    return all(features(node) <= allowed for node in nodes) and target.pairs(*nodes) and merges
