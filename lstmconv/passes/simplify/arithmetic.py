@@ -93,8 +93,15 @@ def merge_clips(node: Node[Clip], uses: Uses) -> Replacement:
     first = node.input.made_by(Clip)
     if not first or any(math.isfinite(op.high - op.low) for op in (first.op, node.op)):
         return None
+    if _is_opposite(first.op, first.input.made_by(Clip)):
+        return None  # those two go together first
     merged = Clip(max(first.op.low, node.op.low), min(first.op.high, node.op.high))
     return merged(first.input) if merged.low <= merged.high else None
+
+
+def _is_opposite(op: Clip, other: Node[Clip] | None) -> bool:
+    ends = (op.low - other.op.low, op.high - other.op.high) if other else (0,)
+    return all(map(math.isinf, ends))
 
 
 @rule(Unary)
