@@ -12,7 +12,11 @@ from lstmconv import ops
 from lstmconv.ops import Activation
 from lstmconv.passes.recover.tracing import Tracer, View
 
-_RAMPS = {(0, math.inf): ops.RELU, (0, 6): ops.RELU6, (-1, 1): ops.RELU1}
+_RAMPS: dict[tuple[float, float], Activation] = {
+    (0, math.inf): ops.RELU,
+    (0, 6): ops.RELU6,
+    (-1, 1): ops.RELU1,
+}
 _TWINS = {(ops.tanh, (0.5, 0.5)): (ops.SIGMOID, 2), (ops.sigmoid, (2, -1)): (ops.TANH, 0.5)}
 """tanh(x) / 2 + 1 / 2 is sigmoid(2 x), and 2 sigmoid(x) - 1 is tanh(x / 2)."""
 _USUAL_SLOPE = 0.2
@@ -111,7 +115,7 @@ def _read_clip(tracer: Tracer, view: View) -> tuple[View, float, float]:
 
 def _is_rounded(found: float, exact: float, view: View) -> bool:
     """Whether a number is another, but for the rounding of a constant such as 1/6."""
-    return abs(found - exact) <= np.finfo(view.value.dtype).eps
+    return abs(found - exact) <= float(np.finfo(view.value.dtype).eps)
 
 
 def _smooth(tracer: Tracer, line: Line) -> Activated | None:

@@ -19,6 +19,7 @@ from lstmconv.passes.recover.windows import ONCE, Walk, Window, broadcast_stride
 
 _MOST_NODES = 64
 """Far more than a gate needs. It keeps a deep residual network from being read again and again."""
+_PRODUCTS = ops.Dense | ops.MatMul | ops.Conv
 _SIGNS = {ops.add: (1, 1), ops.sub: (1, -1), ops.neg: (-1,)}
 
 
@@ -49,6 +50,12 @@ class Form:
     @property
     def has_matrix(self) -> bool:
         return any(weights.ndim == 2 for weights in self.terms.values())
+
+    @property
+    def has_quantized_product(self) -> bool:
+        nodes = (view.value.producer for view, weights in self.terms.items() if weights.ndim == 1)
+        products = (node for node in nodes if node and isinstance(node.op, _PRODUCTS))
+        return any(node.operands[1].made_by(ops.Dequantize) for node in products)
 
 
 def as_matrix(weights: Array) -> Array:

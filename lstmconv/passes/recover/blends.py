@@ -26,6 +26,13 @@ class Blend:
 
 def read_blends(tracer: Tracer, view: View) -> Iterator[Blend]:
     """Every way to read the view. Which share is the old one is for the caller to judge."""
+    if choice := tracer.operands(view, ops.where):  # PyTorch's lerp chooses between two spellings
+        others = list(_plain_blends(tracer, choice[2]))
+        return (blend for blend in _plain_blends(tracer, choice[1]) if blend in others)
+    return _plain_blends(tracer, view)
+
+
+def _plain_blends(tracer: Tracer, view: View) -> Iterator[Blend]:
     for (gate, x), (other_gate, other) in _shares(tracer, view):
         yield Blend(gate, x, other_gate, other)
         yield Blend(other_gate, other, gate, x)

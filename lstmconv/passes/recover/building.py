@@ -36,8 +36,8 @@ class Builder:
         compact = any(array.dtype == F16 for array in cell.table.values())
         arrays = _arrays(cell, output)
         operands = arrays.map(lambda array: self._constant(array, x.dtype, compact))
-        given = {name: s for name, s in zip(op.states, states) if s and not ops.is_zero(s)}
-        return op.on(replace(operands, x=x, lengths=lengths, **given))
+        h, c, *_ = (None if not s or ops.is_zero(s) else s for s in (*states, None))
+        return op.on(replace(operands, x=x, h=h, c=c, lengths=lengths))
 
     def _constant(self, array: Array, dtype: DType, compact: bool) -> Value:
         """Weights that were stored as float16 stay so, unless folding gave them more digits."""

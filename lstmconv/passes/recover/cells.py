@@ -59,8 +59,10 @@ class Cell:
         """Whether it has all that a recurrent op needs, and nothing that one cannot say."""
         step = self.step
         normalized = [self.biases[name] for name, g in step.gates.items() if g.scale is not None]
+        feedback = [array for key, array in self.table.items() if key[0] == "recurrent"]
+        gates = self.biases.keys() - {HELD}
         return (
-            any(operand == "recurrent" for operand, _, _ in self.table)
+            (len(feedback) == len(gates) or any(array.ndim == 2 for array in feedback))
             and (step.before is not None or isinstance(step.op, ops.Rnn))
             and ("reset" in step.gates or not isinstance(step.op, ops.Gru))
             and all(len(bias) == 1 for bias in self.biases.values())

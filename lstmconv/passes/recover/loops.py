@@ -79,7 +79,7 @@ class _Splitter:
         strides = (typical(view.window.steps.stride) for view in views)
         reverse = layer.mask.reverse if layer.mask else next(filter(None, strides), 0) < 0
         x = joined(extract(value, backwards(w) if reverse else w) for value, w in views)
-        return x and (x, reverse)
+        return (x, reverse) if x else None
 
     def _lifted_view(self, view: View) -> View | None:
         """The same elements, in a value that exists outside the loop."""
@@ -88,7 +88,8 @@ class _Splitter:
         whole = self._lifted(view.value)
         offset, steps, rows, columns = view.window
         steps = Walk(self.trips, steps.stride + view.value.type.size)
-        return whole and self.tracer.origin(View(whole, Window.of(offset, steps, rows, columns)))
+        window = Window.of(offset, steps, rows, columns)
+        return self.tracer.origin(View(whole, window)) if whole else None
 
     def _lifted(self, value: Value) -> Value | None:
         """A value of the body for all trips, unless it needs carried values."""

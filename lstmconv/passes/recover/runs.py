@@ -99,6 +99,7 @@ class RunFinder:
             h is c or (h.producer is not None and h.producer is c.producer),
             -len(pieces),
             (h in self._ports) == (c in self._ports or not step.before),
-            h.shape == c.shape,
+            any(h.shape == value.shape for value in self._graph.outputs),
+            bool(step.before) and h.shape == c.shape,
             self._ports.get(h, -1),
         )

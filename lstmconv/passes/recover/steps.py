@@ -184,7 +184,7 @@ def _read_gates(
     gates = {}
     for name, each in activated.items():
         gate = read_gate(tracer, each, is_leaf)
-        if gate is None or not gate.form.has_matrix:
+        if gate is None or not gate.form.has_matrix or gate.form.has_quantized_product:
             return None
         gates[name] = gate
     alike = len({(gate.limit, gate.scale is None) for gate in gates.values()}) == 1

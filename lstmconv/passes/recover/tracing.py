@@ -69,7 +69,7 @@ class Tracer:
 
     def op(self, view: View) -> Op | None:
         node = self.producer(view)
-        return node and node.op
+        return node.op if node else None
 
     def operands(self, view: View, op: Op | None = None) -> list[View]:
         """What an elementwise op made this view from; nothing if that op is not `op`."""

@@ -1,6 +1,6 @@
 """Scatters that replace a block, which is how exporters write `y[:, t] = h`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.loops import write_row
 from lstmconv.formats.onnx.reader import SourceNode, reads
-from lstmconv.ir import Dim, Shape, Value, dims
+from lstmconv.ir import I64, Dim, Node, Shape, Value, dims
 
 
 class _Ramp(NamedTuple):
@@ -86,14 +86,25 @@ def _ramp(value: Value) -> _Ramp | None:
         )
         return _Ramp(start, tuple(slopes)) if np.all(known - start == expected) else None
     node = value.producer
-    match node and node.op:
-        case ops.Iota():
-            return _Ramp(0, (1,) * len(_long(value.shape)))
-        case ops.Reshape() if node and _long(node.input.shape) == _long(value.shape):
-            return _ramp(node.input)
-        case ops.Broadcast() if node and (ramp := _ramp(node.input)):
-            shape = (1,) * (value.rank - node.input.rank) + node.input.shape
-            own = iter(ramp.slopes)
-            pairs = zip(shape, value.shape)
-            return _Ramp(ramp.start, tuple(0 if a == 1 else next(own) for a, b in pairs if b != 1))
-    return None
+    if node is None:
+        return None
+    if isinstance(node.op, ops.Iota):
+        return _Ramp(0, (1,) * len(_long(value.shape)))
+    ramp = _ramp(node.input) if node.operands and node.input.dtype.kind == "i" else None
+    return ramp and _after(node, ramp)
+
+
+def _after(node: Node[Any], ramp: _Ramp) -> _Ramp | None:
+    """What a node makes of the ramp that is its first input."""
+    op, before, after = node.op, node.input.shape, node.output.shape
+    if isinstance(op, ops.Broadcast):
+        own, pairs = iter(ramp.slopes), zip((1,) * (len(after) - len(before)) + before, after)
+        return _Ramp(ramp.start, tuple(0 if a == 1 else next(own) for a, b in pairs if b != 1))
+    if _long(before) != _long(after):
+        return None
+    if isinstance(op, ops.Reshape) or op == ops.Cast(I64):
+        return ramp
+    number = ops.uniform_value(node.operands[-1])
+    if op == ops.add and number is not None:
+        return _Ramp(ramp.start + int(number), ramp.slopes)
+    return ramp if op == ops.mul and number == 1 else None
