@@ -95,6 +95,8 @@ class Importer:
             value = reshape(value, [1])
         if value.type.is_float and operand.type.is_quantized and operand.quantization:
             value = Quantize(operand.type.dtype, operand.quantization)(value)
+        if (value.dtype, value.shape) == (operand.type.dtype, operand.dimensions):
+            return value
         why = f"the operation gives {value.type}, and this operand is declared as {operand}"
         require(value.dtype == operand.type.dtype, why)
         if operand.dimensions and not self.reading.resized:

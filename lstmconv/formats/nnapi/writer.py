@@ -18,9 +18,9 @@ from lstmconv.formats.nnapi.builder import Builder
 from lstmconv.formats.nnapi.codes import Lifetime, OperandType
 from lstmconv.formats.nnapi.document import ChannelQuant, Operand, Subgraph
 from lstmconv.formats.nnapi.signatures import BOOL8, F16, F32, I8, I32, PER_CHANNEL, SYMM16, U8
-from lstmconv.ir import Dim, Graph, Node, Op, TensorType, Value, dims
+from lstmconv.ir import Dim, Graph, Node, Op, TensorType, Value, constant, dims
 from lstmconv.ir.graph import ancestors
-from lstmconv.ops import reshape
+from lstmconv.ops import broadcast, reshape
 
 WriteRule: TypeAlias = Callable[[Node[Any], "Writer"], None]
 WRITERS: dict[type[Op], WriteRule] = {}
@@ -182,7 +182,7 @@ class Writer:
 
     def _reshape_flags(self, operand: Operand, result: Operand) -> None:
         """No operation moves booleans, so they travel as numbers."""
-        one, zero = (self.builder.literal(F32, np.full(operand.dimensions, k)) for k in (1, 0))
+        one, zero = (broadcast(constant(k, F32.dtype), operand.dimensions) for k in (1, 0))
         floats = Operand(F32, operand.dimensions)
         self.emit("SELECT", floats, condition=operand, a=one, b=zero)
         self.emit("NOT_EQUAL", result, a=self._reshaped(floats, result.dimensions), b=[0])

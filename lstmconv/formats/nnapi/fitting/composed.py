@@ -9,6 +9,7 @@ from lstmconv.ops import Conv, CumSum, Dense, Lstm, MatMul, Pad, Scatter, TopK, 
 from lstmconv.passes.fit import decompose
 
 _MOST_COMPARISONS = 1 << 22
+_MOST_INDICES = 1 << 16
 
 
 @rule(Lstm)
@@ -53,7 +54,7 @@ def split_dilated_groups(node: Node[Conv], uses: Uses) -> Replacement:
 @rule(Pad)
 def pad_by_gathering(node: Node[Pad], uses: Uses) -> Replacement:
     op, x = node.op, node.input
-    if op.mode == "constant":
+    if op.mode == "constant" or max(node.output.type.static_shape) > _MOST_INDICES:
         return None
     for axis, widths in enumerate(zip(dims.static(op.before), dims.static(op.after))):
         if any(widths):
@@ -123,6 +124,7 @@ RULES = (
     match_product_operands,
     split_dilated_groups,
     pad_by_gathering,
+    decompose.pads_other_than(),
     cumsum_by_doubling,
     rank_by_counting,
     scatter_by_gathering,

@@ -6,8 +6,6 @@ No operation moves or casts booleans, and few move or reduce integers.
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from lstmconv import ops
 from lstmconv.formats.nnapi.ops.elementwise import FloorDivide, SaturatingCast
 from lstmconv.formats.nnapi.writer import MOST_RANK
@@ -46,8 +44,6 @@ def move_flags_as_numbers(node: Node[Any], uses: Uses) -> Replacement:
         condition, a, b = node.operands
         chosen = ops.logical_and(condition, a), ops.logical_and(ops.logical_not(condition), b)
         return ops.logical_or(*chosen)
-    if isinstance(op, ops.Broadcast):
-        return ops.logical_or(node.input, constant(np.zeros(node.output.type.static_shape, BOOL)))
     return ops.not_equal(
         op(*(ops.cast(v, F32) if v.dtype == BOOL else v for v in node.operands)), 0
     )

@@ -21,7 +21,7 @@ _DEPTHWISE_LAYOUT = Transpose((3, 1, 2, 0))
 def _bias(node: Node[Any]) -> Value:
     x, weights, bias = node.inputs
     assert x and weights
-    return bias or constant(np.zeros(numbers(weights.shape[:1]), x.dtype))
+    return bias or ops.zeros(weights.shape[:1], x.dtype)
 
 
 @reads("FULLY_CONNECTED")
