@@ -51,7 +51,7 @@ def read_while(
         if after is not None and isinstance(stride := after - guess.dim, int):
             counts[index] = starts[index] + stride * counter.dim
     meanings = {guesses[index]: dim for index, dim in counts.items()}
-    trips = _trips(trial.go_on, counter, meanings) if ops.uniform_value(start) else None
+    trips = _trips(start, trial.go_on, counter, meanings)
     if trips is not None and set(dims.symbols_in([trips])) & set(guesses.values()):
         trips = None
     # An empty list learns the shape of its elements from the first one that is written.
@@ -89,23 +89,32 @@ def _integer(value: Value) -> Dim | None:
     return None if contents is None else contents.flat[0]
 
 
-def _trips(go_on: Value, counter: Symbol, meanings: Bindings) -> Dim | None:
-    """How many trips are made, if `go_on` only compares the counter with sizes."""
-    if go_on.data is not None:
-        return None if go_on.data.all() else 1
-    node = go_on.producer
+def _trips(start: Value, go_on: Value, counter: Symbol, meanings: Bindings) -> Dim | None:
+    """How many trips are made, if the conditions only compare the counter with sizes."""
+    limit = _limit(go_on, counter.dim + 1, meanings)
+    if limit is None or counter in dims.symbols_in([limit]):
+        return None
+    if ops.uniform_value(start):
+        return dims.greatest(limit, 1)
+    return limit if limit == _limit(start, 0, meanings) else None
+
+
+def _limit(condition: Value, done: Dim, meanings: Bindings) -> Dim | None:
+    """The n for which a condition means `done < n`."""
+    if condition.data is not None:
+        return None if condition.data.all() else 0
+    node = condition.producer
     if node and isinstance(node.op, ops.Reshape):
-        return _trips(node.input, counter, meanings)
+        return _limit(node.input, done, meanings)
     if not node or not isinstance(node.op, ops.Binary):
         return None
     if node.op.kind == "and":
         open_ = [part for part in node.operands if not ops.uniform_value(part)]
-        bounds = [_trips(part, counter, meanings) for part in open_]
-        known = [bound for bound in bounds if bound is not None]
-        return dims.least(known[0], known[-1]) if len(known) == len(bounds) else None
+        limits = [_limit(part, done, meanings) for part in open_]
+        known = [limit for limit in limits if limit is not None]
+        return dims.least(known[0], known[-1]) if len(known) == len(limits) else None
     left, right = (value.contents for value in node.operands)
     if node.op.kind not in ("less", "less_equal") or left is None or right is None:
         return None
     room = dims.substitute(right.flat[0] - left.flat[0], meanings) + (node.op.kind == "less_equal")
-    bound = room + counter.dim
-    return None if counter in dims.symbols_in([bound]) else dims.greatest(bound, 0) + 1
+    return room + done

@@ -121,6 +121,14 @@ def test_work_around_the_cell_is_done_for_all_steps_at_once(bench, walk):
     assert leftovers(model) == ["Dense", "Clip", "Dense", "Softmax"]
 
 
+def test_length_that_a_convolution_gives(bench):
+    cell, x = Cell(), tensor(DYNAMIC_BATCH, DYNAMIC_STEPS, INPUTS)
+    frames = ops.Conv((3,), (2,), (1,), (0,), (0,))(x, cell.weight("conv", 5, 3, INPUTS), None)
+    _, *state = looped(cell, frames, start(cell, DYNAMIC_BATCH, "zero"))
+    last = Cell(seed=1)(ops.pick(frames, 1, 0), state)
+    assert leftovers(bench.recovered(model_of([x], last))) == ["Conv"]
+
+
 def test_inputs_from_separate_tensors_are_stacked(bench):
     cell, xs = Cell(), [tensor(2, INPUTS) for _ in range(3)]
     state = start(cell, 2, "zero")

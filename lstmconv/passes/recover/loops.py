@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.ir import Bindings, Dim, Graph, Node, Value, dims, replay
+from lstmconv.ir import Bindings, Dim, Expr, Graph, Node, Value, dims, replay
 from lstmconv.ir.graph import stamp
 from lstmconv.passes.recover.building import Builder, joined, matrix_of
 from lstmconv.passes.recover.carrying import Layer, carried_layer
@@ -24,8 +24,11 @@ from lstmconv.passes.recover.windows import Walk, Window, backwards, extract, ty
 
 def fuse_loop(node: Node[ops.Loop], graph: Graph) -> Fusion | None:
     trips = node.op.trips
-    if trips is None or not dims.at_least(trips, 1):
+    if trips is None:
         return None
+    is_dynamic_axis = isinstance(trips, Expr) and any(trips in v.shape for v in node.operands)
+    if not is_dynamic_axis and not dims.at_least(trips, 1):
+        return None  # a recurrent op makes one step at least
     return _Splitter(node, trips, graph).fuse()
 
 

@@ -125,7 +125,7 @@ def locate(window: Window, shape: Shape) -> Place | None:
     place = Place(tuple(first), tuple(moves), tuple(walk.length for walk in window.walks))
     for axis in axes[1:]:  # the outermost axis cannot overflow if the others do not
         low, high = place.span(axis)
-        if not (dims.at_least(low, 0) and dims.at_least(shape[axis] - 1, high)):
+        if not dims.at_least(low, 0) or not (high == 0 or dims.at_least(shape[axis] - 1, high)):
             return None
     return place if rest == 0 else None
 
