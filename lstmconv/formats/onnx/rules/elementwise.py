@@ -13,9 +13,10 @@ from lstmconv.ir import F16, F32, Node, Value, constant
 from lstmconv.ops import Activation, Binary, Cast, Clip, Unary, Where
 
 _UNARY = {
-    name: name.lower()
-    for name in "Abs Ceil Cos Erf Exp Floor Log Neg Not Round Sigmoid Sign Sin Softplus Sqrt Tanh".split()  # noqa: SIM905
-} | {"HardSwish": "hard_swish"}
+    kind.title().replace("_", ""): kind
+    for kind in ops.elementwise.UNARY
+    if kind not in ("elu", "gelu", "gelu_tanh", "rsqrt")
+}
 _BINARY = {
     "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Max": "maximum", "Min": "minimum",
     "PRelu": "prelu", "And": "and", "Or": "or", "Equal": "equal", "Less": "less",

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.errors import require
+from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.rules.layers import channels_first, channels_last, read_convolution
 from lstmconv.formats.onnx.rules.quantized import saturated
@@ -86,7 +86,10 @@ def read_integer_product(node: SourceNode) -> Value:
 def read_dynamic_lstm(node: SourceNode) -> Sequence[Value]:
     def matrices(index: int, scales_index: int) -> Value:
         """They are stored as [directions, inputs, gates * units]."""
-        stored, scales, zero_points = map(node.data, (index, scales_index, scales_index + 1))
+        given = map(node.input, (index, scales_index, scales_index + 1))
+        stored, scales, zero_points = (value.data for value in given)
+        if stored is None or scales is None or zero_points is None:
+            raise UnsupportedError("the weights and their scales must be constants", hint="--set")
         fits = stored.ndim == 3 and scales.shape[:1] == zero_points.shape[:1] == stored.shape[:1]
         require(fits, f"the scales do not fit input {index}")
         parts = zip(stored, map(partial(Quantization.of, axis=0), scales, zero_points))

@@ -196,7 +196,7 @@ def pack_operands(node: Node[Recurrent | Bidirectional], uses: Uses) -> Replacem
 
 
 def _packed(layers: list[Layer]) -> Sequence[Value]:
-    # Other runtimes may ignore `input_forget`, so four plain gates are written wherever they can be.
+    # Other runtimes may ignore `input_forget`, so four gates are written where possible.
     spelled = {Feature.COUPLED_FORGET, Feature.CIFG, Feature.AUX}
     layers = [adapted(layer, set(Feature) - spelled) for layer in layers]
     op, first = layers[0].op, layers[0].o

@@ -1,0 +1,160 @@
+"""Loops, branches, and the sequences that scripted loops collect their outputs in.
+
+A sequence is read as one tensor, with its elements along a new first axis.
+"""
+
+from collections.abc import Sequence
+
+from lstmconv import ops
+from lstmconv.errors import UnsupportedError, require
+from lstmconv.formats.loops import Trip, as_condition, read_while
+from lstmconv.formats.onnx.reader import SourceNode, reads
+from lstmconv.formats.onnx.writer import Writer, writes
+from lstmconv.ir import BOOL, I64, Node, TensorType, Value, constant, sizes
+from lstmconv.ops import Gather, If, Loop
+
+_TRUE = constant(True)
+_NO_LIMIT = 2**31 - 1
+
+
+@reads("If")
+def read_if(node: SourceNode) -> Sequence[Value]:
+    return node.scope.reading.branch(
+        node.input(), lambda: node.call("then_branch", []), lambda: node.call("else_branch", [])
+    )
+
+
+@writes(If)
+def write_if(node: Node[If], w: Writer) -> None:
+    then, otherwise = (w.body(graph, [], graph.outputs) for graph in node.op.graphs)
+    w.emit("If", [node.input], node.outputs, then_branch=then, else_branch=otherwise)
+
+
+@reads("Loop")
+def read_loop(node: SourceNode) -> Sequence[Value]:
+    limit, start = node.optional(0), node.optional(1)
+    if limit:
+        limit = None if (ops.uniform_value(limit) or 0) >= _NO_LIMIT else ops.reshape(limit, ())
+    initial = [node.input(index) for index in range(2, len(node.proto.input))]
+    graph, count = node.graph("body"), len(initial)
+    require(len(graph.output) > count, "the body has too few outputs")
+    made_by = {each.output[0]: each for each in graph.node if each.output}
+
+    def passes_through(index: int, kind: str) -> bool:
+        before, after = graph.input[index + 2 :][:1], graph.output[index + 1].name
+        while after in made_by and made_by[after].op_type == "Identity" and kind != "Identity":
+            after = made_by.pop(after).input[0]
+        maker = made_by.get(after)
+        source = maker.input[0] if maker and maker.op_type == kind and maker.input else after
+        return any(info.name == source for info in before) and (kind == "Identity" or bool(maker))
+
+    invariant = {k for k in range(count) if passes_through(k, "Identity")}
+    lists = [
+        k for k in range(count) if initial[k].shape == (0,) and passes_through(k, "SequenceInsert")
+    ]
+
+    def within_limit(condition: Value | None, trip: Value) -> Value:
+        tests = [as_condition(condition or _TRUE), ops.less(trip, limit) if limit else _TRUE]
+        open_ = [test for test in tests if not ops.uniform_value(test)] or [_TRUE]
+        return ops.logical_and(*open_) if len(open_) == 2 else open_[0]
+
+    def body(trip: Value, state: Sequence[Value]) -> Trip:
+        go_on, *results = node.call("body", [trip, _TRUE, *state])
+        kept = [state[k] if k in lists else results[k] for k in range(count)]
+        rows = [*results[count:], *(ops.squeeze(results[k], 0) for k in lists)]
+        return Trip(within_limit(go_on if start else None, ops.add(trip, 1)), kept, rows)
+
+    results = list(read_while(within_limit(start, constant(0, I64)), initial, invariant, body))
+    for index in reversed(lists):
+        results[index] = results.pop()
+    return results
+
+
+@reads("Scan")
+def read_scan(node: SourceNode) -> Sequence[Value]:
+    if node.opset < 9:
+        raise UnsupportedError("opset 8's Scan is not supported", hint="export with a later opset")
+    count = len(node.inputs) - node.integer("num_scan_inputs")
+    require(0 <= count < len(node.inputs), "num_scan_inputs does not fit the inputs")
+
+    def walks(side: str, length: int) -> zip[tuple[int, int]]:
+        axes, backwards = (
+            node.integers(f"scan_{side}_{key}", [0] * length) for key in ("axes", "directions")
+        )
+        require(len(axes) == len(backwards) == length, f"the scan's {side} axes do not fit")
+        return zip(axes, backwards)
+
+    scanned = node.inputs[count:]
+    sequences = [
+        ops.move_axis(ops.reverse(x, axis) if backwards else x, axis, 0)
+        for x, (axis, backwards) in zip(scanned, walks("input", len(scanned)))
+    ]
+    counter = ops.new_counter()
+
+    def step(state: Sequence[Value]) -> Sequence[Value]:
+        return node.call("body", [*state, *(ops.pick(x, 0, counter.dim) for x in sequences)])
+
+    results = ops.loop(counter, sequences[0].shape[0], node.inputs[:count], step)
+    return *results[:count], *(
+        ops.move_axis(ops.reverse(y, 0) if backwards else y, 0, axis)
+        for y, (axis, backwards) in zip(results[count:], walks("output", len(results) - count))
+    )
+
+
+@writes(Loop)
+def write_loop(node: Node[Loop], w: Writer) -> None:
+    op = node.op
+    trip, running = Value(TensorType(I64, ())), Value(TensorType(BOOL, ()))
+    go_on = op.body.outputs[0] if op.trips is None else running
+    parameters = [trip, running, *op.body.inputs[: op.carried]]
+    body = w.body(op.body, parameters, [go_on, *op.body.outputs], op.counter)
+    control = [None, node.input] if op.trips is None else [w.scalar(op.trips), _TRUE]
+    w.emit("Loop", [*control, *node.inputs[: op.carried]], node.outputs, body=body)
+
+
+@reads("SequenceEmpty")
+def read_empty_sequence(node: SourceNode) -> Value:
+    return ops.zeros([0], I64)
+
+
+@reads("SequenceConstruct")
+def read_sequence(node: SourceNode) -> Value:
+    return ops.stack(node.inputs)
+
+
+@reads("SequenceInsert")
+def read_append(node: SourceNode) -> Value:
+    if node.optional(2):
+        raise UnsupportedError("only appending to a sequence is supported")
+    sequence, element = node.input(0), ops.unsqueeze(node.input(1), 0)
+    return element if sequence.shape == (0,) else ops.concat([sequence, element], 0)
+
+
+@reads("SplitToSequence")
+def read_unbind(node: SourceNode) -> Value:
+    x = node.input()
+    axis = node.axis(x.rank, 0)
+    if node.number(1, 1) != 1:
+        raise UnsupportedError("only a split into single steps is supported")
+    steps = ops.move_axis(x, axis, 0)
+    return (
+        ops.unsqueeze(steps, axis + 1) if node.optional(1) or node.integer("keepdims", 1) else steps
+    )
+
+
+@reads("SequenceAt")
+def read_element(node: SourceNode) -> Value:
+    return Gather(0)(node.input(0), ops.reshape(node.input(1), ()))
+
+
+@reads("SequenceLength")
+def read_length(node: SourceNode) -> Value:
+    return sizes(node.input().shape[ops.axis_of(0, node.input().rank)])
+
+
+@reads("ConcatFromSequence")
+def read_joined_sequence(node: SourceNode) -> Value:
+    sequence, stacks = node.input(), node.integer("new_axis", 0)
+    axis = node.axis(sequence.rank - (not stacks))
+    x = ops.move_axis(sequence, 0, axis)
+    return x if stacks else ops.reshape(x, (*x.shape[:axis], -1, *x.shape[axis + 2 :]))

@@ -1,0 +1,157 @@
+"""Matrix products, convolutions and pools."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lstmconv import ops
+from lstmconv.errors import require
+from lstmconv.formats.onnx.reader import SourceNode, reads
+from lstmconv.formats.onnx.writer import Writer, writes
+from lstmconv.ir import Dim, Node, Op, Replacement, TensorType, Uses, Value, dims, rule
+from lstmconv.ops import Conv, Dense, MatMul, Pad, Pool, Transpose, Window
+from lstmconv.passes.fit.decompose import padded_apart
+
+
+@reads("MatMul")
+def read_matmul(node: SourceNode) -> Value:
+    return ops.matmul(node.input(0), node.input(1))
+
+
+@reads("Gemm")
+def read_gemm(node: SourceNode) -> Value:
+    a, b, c = node.input(0), node.input(1), node.optional(2)
+    a = ops.transpose(a, (1, 0)) if node.integer("transA", 0) else a
+    b = b if node.integer("transB", 0) else ops.transpose(b, (1, 0))
+    result = _scaled(ops.dense(a, b), node.real("alpha", 1))
+    return ops.add(result, _scaled(c, node.real("beta", 1))) if c else result
+
+
+def _scaled(x: Value, factor: float) -> Value:
+    return x if factor == 1 else ops.mul(x, factor)
+
+
+@rule(Dense)
+def matmul_unless_gemm(node: Node[Dense], uses: Uses) -> Replacement:
+    x, weights, bias = *node.operands[:2], node.inputs[2]
+    if x.rank == 2 and x.type.is_float:
+        return None
+    product = ops.matmul(x, ops.transpose(weights, (1, 0)))
+    return ops.add(product, bias) if bias else product
+
+
+@writes(Dense)
+def write_dense(node: Node[Dense], w: Writer) -> None:
+    x, weights, bias = node.inputs
+    if w.opset < 11:
+        bias = bias or ops.zeros((), node.input.dtype)
+    w.emit("Gemm", [x, weights, bias], node.outputs, transB=1)
+
+
+@writes(MatMul)
+def write_matmul(node: Node[MatMul], w: Writer) -> None:
+    w.emit("MatMul", node.inputs, node.outputs)
+
+
+def channels_last(x: Value) -> Value:
+    return ops.move_axis(x, 1, -1)
+
+
+def channels_first(x: Value) -> Value:
+    return ops.move_axis(x, -1, 1)
+
+
+def read_window(node: SourceNode, x: Value, kernel: tuple[int, ...]) -> dict[str, Any]:
+    """The attributes of a `Window` over `x`, which is channels-last."""
+    rank = len(kernel)
+    strides, dilations = (node.integers(name, [1] * rank) for name in ("strides", "dilations"))
+    pads: tuple[Dim, ...] = node.integers("pads", [0] * 2 * rank)
+    window = Window(kernel, strides, dilations, pads[:rank], pads[rank:])
+    mode = node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
+    if mode.startswith("SAME"):
+        sides = ops.same_padding(x.shape[1:-1], window.spans, strides)
+        before, after = sides if mode == "SAME_UPPER" else sides[::-1]
+        window = replace(window, before=before, after=after)
+    return dict(vars(window))
+
+
+def read_convolution(node: SourceNode, x: Value, weights: Value, bias: Value | None) -> Value:
+    x, weights = channels_last(x), channels_last(weights)
+    require(weights.type.is_static, "the weights must have a fixed shape")
+    window = read_window(node, x, weights.type.static_shape[1:-1])
+    return channels_first(Conv(**window, groups=node.integer("group", 1))(x, weights, bias))
+
+
+@reads("Conv")
+def read_conv(node: SourceNode) -> Value:
+    return read_convolution(node, node.input(0), node.input(1), node.optional(2))
+
+
+@reads("MaxPool", "AveragePool")
+def read_pool(node: SourceNode) -> Value:
+    x = channels_last(node.input())
+    window = read_window(node, x, node.integers("kernel_shape"))
+    op = Pool(**window, kind="max" if node.kind == "MaxPool" else "average")
+    op.infer(
+        x.type.with_shape((1, *(max(span, 1) for span in op.spans), 1))
+    )  # checks the attributes
+    require(x.rank == len(op.kernel) + 2, f"the window does not fit {x.type}")
+    overhang = _overhang(op, x) if node.integer("ceil_mode", 0) else [0] * len(op.kernel)
+    if op.kind == "average" and node.integer("count_include_pad", 0):
+        x = Pad((0, *op.before, 0), (0, *op.after, 0))(x)
+        op = replace(op, before=(0,) * len(overhang), after=(0,) * len(overhang))
+    after = tuple(pad + extra for pad, extra in zip(op.after, overhang))
+    return channels_first(replace(op, after=after)(x))
+
+
+def _overhang(op: Pool, x: Value) -> list[Dim]:
+    """How far `ceil_mode` reaches past the padding. A window must start before that padding."""
+    extras = []
+    for size, before, after, span, step in zip(
+        x.shape[1:], op.before, op.after, op.spans, op.strides
+    ):
+        padded = before + size + after
+        last = dims.least((padded - span + step - 1) // step, (before + size - 1) // step)
+        extras.append(dims.greatest(last * step + span - padded, 0))
+    return extras
+
+
+@dataclass(frozen=True)
+class ChannelsFirst(Op):
+    """A convolution or pool whose input, weights and output have ONNX's layout."""
+
+    window: Conv | Pool
+
+    folds = False
+
+    @property
+    def label(self) -> str:
+        return self.window.label
+
+    def infer(self, x: TensorType, *rest: TensorType | None) -> TensorType:
+        to_last = Transpose((0, *range(2, x.rank), 1))
+        operands = (to_last.infer(t) if t and t.rank > 1 else t for t in (x, *rest))
+        return to_last.inverse.infer(self.window.infer(*operands))  # type: ignore[arg-type]
+
+
+@rule(Conv, Pool)
+def use_channels_first(node: Node[Conv | Pool], uses: Uses) -> Replacement:
+    op = node.op
+    pads = op.before + op.after
+    too_wide = isinstance(op, Pool) and any(map(dims.at_least, pads, op.kernel * 2))
+    if too_wide or not dims.is_static(pads):
+        return padded_apart(node)
+    operands = (channels_first(v) if v and v.rank > 1 else v for v in node.inputs)
+    return channels_last(ChannelsFirst(op)(*operands))
+
+
+@writes(ChannelsFirst)
+def write_window(node: Node[ChannelsFirst], w: Writer) -> None:
+    op = node.op.window
+    window = {"kernel_shape": op.kernel, "strides": op.strides, "pads": op.before + op.after}
+    if max(op.dilations) > 1:
+        window["dilations"] = op.dilations
+    if isinstance(op, Conv):
+        w.emit("Conv", node.inputs, node.outputs, group=op.groups, **window)
+        return
+    w.needs({"max": 10, "average": 19}[op.kind] if "dilations" in window else 0)
+    w.emit(f"{op.kind.title()}Pool", node.inputs, node.outputs, **window)
