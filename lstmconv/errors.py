@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -14,9 +14,12 @@ class Problem:
     at: str = ""
     hint: str = ""
 
-    def __str__(self) -> str:
+    def lines(self) -> list[str]:
         rows = {"at": self.at, "why": self.why, "try": self.hint}
-        return "\n".join(f"  {label:<5} {text}" for label, text in rows.items() if text)
+        return [f"  {label:<5} {text}" for label, text in rows.items() if text]
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
 
 
 class Error(Exception):
@@ -59,6 +62,9 @@ class UnsupportedError(Error):
 
 class VerificationError(Error):
     """Two models that should agree compute different things."""
+
+    verification: Any = None
+    """From `convert`: the `Verification` that failed."""
 
 
 class RuntimeCrashError(Error):

@@ -7,7 +7,10 @@ TENSOR_BYTES = 1 << 30
 """Of a model input or a computed tensor. Weights are bounded by the file that holds them."""
 FOLD_BYTES = 1 << 20
 """A constant is expanded past this size only in proportion to what it is made from."""
+ARRAY_BYTES = 1 << 32
+"""Of all the arrays in an `.npz` file, unpacked."""
 NESTING = 8
+NESTED_NODES = 100_000
 LOOP_STEPS = 1_000_000
 UNROLLED_NODES = 200_000
 

@@ -1,1 +1,1 @@
-"""The file formats."""
+"""The file formats. `registry` finds the one for a file; each package provides `base.Format`."""

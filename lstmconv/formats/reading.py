@@ -2,16 +2,26 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from lstmconv import limits
-from lstmconv.errors import Problem, UnsupportedError, UsageError, located
+from lstmconv import limits, ops
+from lstmconv.errors import (
+    InvalidModelError,
+    Problem,
+    UnsupportedError,
+    UsageError,
+    located,
+    require,
+)
+from lstmconv.formats.loops import as_condition
 from lstmconv.ir import Dim, Graph, Model, Port, State, Symbol, TensorType, Value, constant, dims
 from lstmconv.ir.graph import check_type, stamp
 from lstmconv.ir.model import find_port
+from lstmconv.ops.control import Branch
+from lstmconv.passes.fit import hints
 
 
 class MissingInputError(Exception):
@@ -25,6 +35,8 @@ class Reading:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     constants: Mapping[str, Any] = field(default_factory=dict)
     signature: str | None = None
+    kept: Sequence[str] = ()
+    """The outputs that are wanted, if not all. A refused node matters only if they need it."""
     implied: dict[Symbol, Dim] = field(default_factory=dict)
     """Sizes that earlier attempts found the graph to require."""
 
@@ -33,6 +45,7 @@ class Reading:
     resized: bool = field(default=False, init=False)
     """Whether `shapes` changed a size that the file fixes."""
     _inputs: dict[Port, Value] = field(default_factory=dict, init=False)
+    _nested_nodes: int = field(default=0, init=False)
     _depth: int = field(default=0, init=False)
 
     def inputs(self, declared: Sequence[tuple[Port, TensorType]]) -> list[Value]:
@@ -91,14 +104,27 @@ class Reading:
         return None
 
     @contextmanager
-    def nested(self) -> Iterator[None]:
-        """Around the reading of a loop's body or a branch."""
+    def nested(self, nodes: int = 0) -> Iterator[None]:
+        """Around the reading of a loop's body or a branch, which may be read many times."""
         self._depth += 1
+        self._nested_nodes += nodes + 1
         try:
+            limits.check(self._nested_nodes, limits.NESTED_NODES, "the number of nested operators")
             limits.check(self._depth, limits.NESTING, "the nesting of loops and branches")
             yield
         finally:
             self._depth -= 1
+
+    def hint_to_fix(self, value: Value) -> str:
+        """The option that would make `value` a constant."""
+        return hints.deciding(value, {port.name: each for port, each in self._inputs.items()})
+
+    def branch(self, condition: Value, then: Branch, otherwise: Branch) -> Sequence[Value]:
+        try:
+            return ops.branch(as_condition(condition), then, otherwise)
+        except UnsupportedError as error:
+            hint = self.hint_to_fix(condition)
+            raise UnsupportedError.of(replace(p, hint=hint) for p in error.problems) from error
 
     def raise_problems(self) -> None:
         if self.problems:
@@ -106,17 +132,79 @@ class Reading:
 
     def model(
         self,
-        outputs: Sequence[tuple[Port, Value]],
+        outputs: Sequence[tuple[Port, Value | None]],
         states: Sequence[tuple[State, Value, Value]] = (),
     ) -> Model:
         """The finished model. Each state comes with its value before a call and after it."""
-        self.raise_problems()
+        wanted = {find_port([port for port, _ in outputs], name, "output") for name in self.kept}
+        made = [(port, value) for port, value in outputs if value]
+        if not all(outputs[index][1] for index in wanted or range(len(outputs))):
+            self.raise_problems()
         graph = Graph(
             (*self._inputs.values(), *(before for _, before, _ in states)),
-            (*(value for _, value in outputs), *(after for _, _, after in states)),
+            (*(value for _, value in made), *(after for _, _, after in states)),
         )
-        ports = tuple(port for port, _ in outputs)
+        ports = tuple(port for port, _ in made)
         return Model(graph, tuple(self._inputs), ports, tuple(state for state, _, _ in states))
+
+
+class NodeInputs:
+    """The inputs of a source's node. Whatever is absent or of the wrong kind is an error."""
+
+    reading: Reading
+    input_count: int
+
+    def optional(self, position: int) -> Value | None:
+        raise NotImplementedError
+
+    def input(self, position: int = 0) -> Value:
+        value = self.optional(position)
+        if value is None:
+            raise InvalidModelError(f"input {position} is missing")
+        return value
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [self.input(position) for position in range(max(self.input_count, 1))]
+
+    def number(self, position: int, default: float | None = None) -> float:
+        """An input that must be one constant number."""
+        if default is not None and not self.optional(position):
+            return default
+        data = ops.known_data(self.input(position))
+        if data is None:
+            raise self._depends_on_data(position)
+        require(data.size == 1, f"input {position} must be one number")
+        return data.item()  # type: ignore[no-any-return]
+
+    def sizes(self, position: int) -> list[Dim]:
+        """An input that must follow from constants and shapes."""
+        value = self.input(position)
+        require(value.dtype.kind == "i", f"input {position} must hold integers")
+        known = value.contents if value.data is None else value.data
+        if known is None:
+            raise self._depends_on_data(position)
+        limits.check(known.size, limits.UNROLLED_NODES, f"the length of input {position}")
+        return known.ravel().tolist()  # type: ignore[no-any-return]
+
+    def integers_at(self, position: int) -> tuple[int, ...]:
+        known = self.sizes(position)
+        if not dims.is_static(known):
+            raise self._depends_on_data(position)
+        return dims.static(known)
+
+    def integer_at(self, position: int) -> int:
+        known = self.integers_at(position)
+        require(len(known) == 1, f"input {position} must be one number")
+        return known[0]
+
+    def unsupported(self, name: str) -> UnsupportedError:
+        hint = "export the model without it, or convert the part before it with --keep-output"
+        return UnsupportedError(f"the operator {name} is not supported", hint=hint)
+
+    def _depends_on_data(self, position: int) -> UnsupportedError:
+        why = f"input {position} is known only at run time, and it decides a shape or an option"
+        return UnsupportedError(why, hint=self.reading.hint_to_fix(self.input(position)))
 
 
 def _fixed(type_: TensorType, given: Any) -> Value:

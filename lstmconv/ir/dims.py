@@ -230,7 +230,9 @@ def unify(left: Dim, right: Dim, why: str) -> Dim:
     for symbol in reversed(symbols_in([left, right])):
         rest = substitute(difference, {symbol: 0})
         slope = divide(difference - rest, symbol.dim)
-        size = None if slope is None or symbol in symbols_in([slope]) else divide(-rest, slope)
+        linear = slope is not None and symbol not in symbols_in([slope])
+        solvable = slope is not None and linear and (at_least(slope, 1) or at_least(-slope, 1))
+        size = divide(-rest, slope) if slope is not None and solvable else None
         if size is not None and symbol.minimum and (isinstance(size, int) or as_symbol(size)):
             require(at_least(size, 1), why)
             error = ImpliedSizeError(why)

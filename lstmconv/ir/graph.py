@@ -148,6 +148,11 @@ class Op:
         node = Node(self, inputs, types if isinstance(types, tuple) else (types,))
         return _fold(node) or node.outputs
 
+    def unfolded(self, *inputs: Value) -> Value:
+        """As calling the op, but always computed at run time."""
+        types = self.infer(*(value.type for value in inputs))
+        return Node(self, inputs, types if isinstance(types, tuple) else (types,)).output
+
     def __call__(self, *inputs: Value | None) -> Value:
         return self.apply(*inputs)[0]
 

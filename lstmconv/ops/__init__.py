@@ -42,10 +42,12 @@ from lstmconv.ops.indexing import (
     Iota,
     Scatter,
     TopK,
+    arange,
     gather_at,
     gather_elements,
     gather_nd,
     positions,
+    reverse_sequence,
 )
 from lstmconv.ops.layout import (
     Broadcast,
@@ -84,5 +86,5 @@ from lstmconv.ops.quantization import (
     known_data,
 )
 from lstmconv.ops.recurrent import Bidirectional, Gru, Lstm, Operands, Recurrent, Rnn, operands_of
-from lstmconv.ops.reduction import ArgReduce, CumSum, LayerNorm, Reduce, Softmax, reduce
+from lstmconv.ops.reduction import ArgReduce, CumSum, LayerNorm, Reduce, Softmax, cumsum, reduce
 from lstmconv.ops.window import Conv, Pool, Window, same_padding

@@ -1,14 +1,15 @@
 """Ops that move elements to places given by a tensor, and ops that make such tensors."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from lstmconv.errors import require
+from lstmconv.errors import UnsupportedError, require
 from lstmconv.ir import I32, Array, Dim, DType, Op, TensorType, Value, dims, sizes
-from lstmconv.ops.elementwise import add, cast, mul
-from lstmconv.ops.layout import Movement, narrow, pick, reshape
+from lstmconv.ops.elementwise import add, cast, less, mul, sub, where
+from lstmconv.ops.layout import Movement, Transpose, narrow, pick, reshape
 
 
 def _check_indices(indices: Array, extent: int) -> None:
@@ -108,6 +109,26 @@ def positions(shape: tuple[Dim, ...], axis: int) -> Value:
     return reshape(Iota(shape[axis])(), (d if a == axis else 1 for a, d in enumerate(shape)))
 
 
+def arange(start: Value, stop: Value, step: Value) -> Value:
+    """The count must follow from constants and shapes."""
+    require(start.type.size == stop.type.size == step.type.size == 1, "a range takes 3 numbers")
+    known = [value.contents if value.data is None else value.data for value in (start, stop, step)]
+    first, last, stride = (None if each is None else each.item() for each in known)
+    if first is None or last is None or stride is None or step.data is None:
+        raise UnsupportedError("the length of this range depends on the data", hint="--set")
+    require(stride and math.isfinite(stride), f"a range has a step of {stride}")
+    if isinstance(last, float) and isinstance(first, float):
+        require(math.isfinite(last - first), "a range has no end")
+        count: Dim = max(math.ceil((last - first) / stride), 0)
+    elif any(isinstance(each, float) and not each.is_integer() for each in (first, last, stride)):
+        raise UnsupportedError("this range has a dynamic length and fractions", hint="--shape")
+    else:
+        first, last, stride = (int(n) if isinstance(n, float) else n for n in (first, last, stride))
+        count = ((last - first) * (1 if stride > 0 else -1) + abs(stride) - 1) // abs(stride)
+    steps = cast(Iota(0 if dims.at_least(0, count) else count)(), start.dtype)
+    return add(mul(steps, reshape(step, ())), reshape(start, ()))
+
+
 def gather_at(x: Value, coordinates: list[Value]) -> Value:
     """`x[tuple(coordinates)]`: the coordinates broadcast, and index the leading axes."""
     flat = cast(coordinates[0], I32)
@@ -122,6 +143,16 @@ def gather_elements(x: Value, indices: Value, axis: int) -> Value:
     require(x.rank == indices.rank, f"{indices.type} cannot index {x.type}")
     shape = indices.shape
     return gather_at(x, [indices if a == axis else positions(shape, a) for a in range(x.rank)])
+
+
+def reverse_sequence(x: Value, lengths: Value, time_axis: int, batch_axis: int) -> Value:
+    """Reverse the first `lengths` steps of each row, and leave the rest in place."""
+    rest = [axis for axis in range(x.rank) if axis not in (time_axis, batch_axis)]
+    order = Transpose((time_axis, batch_axis, *rest))
+    x, ends = order(x), cast(lengths, I32)
+    time, row = positions(x.shape[:2], 0), positions(x.shape[:2], 1)
+    source = where(less(time, ends), sub(sub(ends, 1), time), time)
+    return order.inverse(gather_at(x, [source, row]))
 
 
 def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:

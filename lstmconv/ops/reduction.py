@@ -8,7 +8,7 @@ import numpy as np
 
 from lstmconv.errors import require
 from lstmconv.ir import I32, Array, DType, Op, TensorType, Value, dims
-from lstmconv.ops.layout import axis_of
+from lstmconv.ops.layout import Pad, axis_of, narrow, reverse
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {
     "sum": np.sum,
@@ -126,3 +126,13 @@ class LayerNorm(Op):
 
 def reduce(kind: str, x: Value, axes: Iterable[int], keep: bool = False) -> Value:
     return Reduce(kind, tuple(sorted({axis_of(axis, x.rank) for axis in axes})), keep)(x)
+
+
+def cumsum(x: Value, axis: int, exclusive: bool, backwards: bool) -> Value:
+    axis = axis_of(axis, x.rank)
+    if backwards:
+        return reverse(cumsum(reverse(x, axis), axis, exclusive, False), axis)
+    if exclusive:
+        shifted = Pad(tuple(int(a == axis) for a in range(x.rank)), (0,) * x.rank)(x)
+        x = narrow(shifted, axis, 0, x.shape[axis])
+    return CumSum(axis)(x)

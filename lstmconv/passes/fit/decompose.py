@@ -136,10 +136,10 @@ def window_in_two_dimensions(node: Node[Window], uses: Uses) -> Replacement:
 def pad_before_window(node: Node[Conv | Pool], uses: Uses) -> Replacement:
     """For targets whose windows are padded as SAME or not at all."""
     op, x = node.op, node.input
-    return None if not op.is_padded or op.is_same_padded(x.shape) else _padded_apart(node)
+    return None if not op.is_padded or op.is_same_padded(x.shape) else padded_apart(node)
 
 
-def _padded_apart(node: Node[Conv | Pool]) -> Value:
+def padded_apart(node: Node[Conv | Pool]) -> Value:
     op, x = node.op, node.input
     none = (0,) * len(op.kernel)
     bare, pad = replace(op, before=none, after=none), Pad((0, *op.before, 0), (0, *op.after, 0))
@@ -158,7 +158,7 @@ def spell_dilated_pool(node: Node[Pool], uses: Uses) -> Replacement:
     if max(op.dilations) == 1:
         return None
     if op.is_padded:
-        return _padded_apart(node)
+        return padded_apart(node)
     taps = (
         ops.Slice(
             (0, *(k * gap for k, gap in zip(place, op.dilations)), 0), shape, (1, *op.strides, 1)

@@ -14,7 +14,7 @@ from lstmconv.ops import Dequantize
 
 def retype(model: Model, old: DType, new: DType, notes: list[str], why: str) -> Model:
     """Inputs and outputs that change are noted, with `why`. float16 weights stay stored so."""
-    if not any(value.dtype == old for value in _values(model.graph)):
+    if not uses_dtype(model, old):
         return model
 
     def convert(value: Value) -> Value:
@@ -48,6 +48,10 @@ def retype(model: Model, old: DType, new: DType, notes: list[str], why: str) -> 
     )
     outputs = replay(model.graph, inputs, visit=visit, constants=convert)
     return replace(model, graph=Graph(inputs, outputs), states=states)
+
+
+def uses_dtype(model: Model, dtype: DType) -> bool:
+    return any(value.dtype == dtype for value in _values(model.graph))
 
 
 def _values(graph: Graph) -> list[Value]:

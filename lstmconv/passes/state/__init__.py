@@ -156,13 +156,16 @@ def _expose(model: Model, pairs: Mapping[int, int]) -> Model:
 
 
 def _hide_ports(model: Model, pairs: Mapping[int, int]) -> Model:
-    """Paired inputs and outputs become hidden state. A state input with no output becomes zeros."""
+    """State inputs and outputs go. Cells start from zeros; other pairs become hidden state."""
     inputs, outputs = model.input_values, model.output_values
     lone = set(state_inputs(model)) - set(pairs)
     kept_in = [k for k in range(len(inputs)) if k not in pairs and k not in lone]
     kept_out = [k for k in range(len(outputs)) if k not in pairs.values()]
     if all(model.outputs[k].scratch for k in kept_out):
         kept_out = list(range(len(outputs)))  # the state is all that this model returns
+    shown = find_pairs(model)
+    lone |= {k for k, v in pairs.items() if shown.get(k) == v}
+    pairs = {k: v for k, v in pairs.items() if k not in lone}
     hidden = [*model.state_values, *((inputs[k], outputs[v]) for k, v in pairs.items())]
     graph = Graph(
         (*(inputs[k] for k in kept_in), *(before for before, _ in hidden)),

@@ -1,0 +1,3 @@
+from lstmconv.cli import main
+
+main()

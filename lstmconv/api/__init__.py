@@ -1,0 +1,1 @@
+"""The library's calls, a module for each job. `lstmconv` re-exports the public names."""

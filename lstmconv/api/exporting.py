@@ -1,0 +1,90 @@
+"""Writing a model into a staging folder, in the form that was asked for or the fastest one."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lstmconv import ir, progress
+from lstmconv.api.opening import open_source
+from lstmconv.api.subjects import subject
+from lstmconv.errors import LimitError, UnsupportedError
+from lstmconv.formats import registry
+from lstmconv.formats.base import ExportOptions
+from lstmconv.formats.reading import Reading
+from lstmconv.formats.sniff import SUFFIXES, FormatName, target_suffix
+from lstmconv.ops import Recurrent
+from lstmconv.passes.fit.target import Form
+from lstmconv.verification.subject import Subject
+
+# Source code cannot be read back or run, so the model file that it spells is checked in its place.
+_CHECKED_AS = {".c": ".nnapi.json", ".tflite.cc": ".tflite"}
+_EXACT_FORMS: tuple[Form, ...] = ("auto", "loop", "unrolled")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A model file that is written, and not yet in its place."""
+
+    path: Path
+    format: FormatName
+    options: ExportOptions
+    fitted: ir.Model
+    notes: list[str]
+
+    def subject(self, name: str) -> Subject:
+        return subject(
+            open_source(self.path, Reading()),
+            self.path.parent,
+            name=name,
+            profile=self.options.profile,
+        )
+
+
+def write_draft(model: ir.Model, target: Path, options: ExportOptions, folder: Path) -> Draft:
+    suffix = target_suffix(target)
+    name = f"model{_CHECKED_AS[suffix]}" if suffix in _CHECKED_AS else target.name
+
+    def write(form: Form) -> Draft:
+        path, chosen = folder / form / name, replace(options, lstm=form)
+        notes: list[str] = []
+        path.parent.mkdir()
+        with progress.step(f"Writing {target}"):
+            fitted = registry.write(model, SUFFIXES[suffix], path, chosen, notes)
+        return Draft(path, SUFFIXES[suffix], chosen, fitted, notes)
+
+    if options.lstm != "fastest":
+        return write(options.lstm)
+    drafts = [write("auto")]
+    if drafts[0].format == "nnapi" or not model.graph.find(Recurrent):
+        drafts[0].notes.append("there is nothing to time here, so --lstm fastest acts as auto")
+        return drafts[0]
+    for form in _EXACT_FORMS[1:]:
+        with contextlib.suppress(UnsupportedError, LimitError):
+            drafts.append(write(form))
+    return _fastest(drafts)
+
+
+def _fastest(drafts: list[Draft]) -> Draft:
+    from lstmconv.verification.legs import time_call
+
+    timed = progress.track(drafts, "Timing each form")
+    seconds = [time_call(draft.subject(draft.options.lstm)) for draft in timed]
+    best = drafts[seconds.index(min(seconds))]
+    listed = ", ".join(f"{d.options.lstm} {1000 * s:.3g} ms" for d, s in zip(drafts, seconds))
+    best.notes.append(f"--lstm {best.options.lstm} is the fastest on this machine: {listed}")
+    return best
+
+
+def final_file(draft: Draft, target: Path, folder: Path) -> Path:
+    """The file that becomes `target`, alone in its folder with those that go beside it."""
+    if target_suffix(target) not in _CHECKED_AS:
+        return draft.path
+    path = folder / "source" / target.name
+    path.parent.mkdir()
+    if draft.format == "tflite":
+        from lstmconv.formats.tflite.c_array import write_c_array
+
+        write_c_array(draft.path.read_bytes(), path)
+    else:
+        registry.package(draft.format).write(draft.fitted, path, draft.options, [])
+    return path

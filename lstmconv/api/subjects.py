@@ -1,0 +1,69 @@
+"""A source as the options change it, and as verification is to see it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+from lstmconv import ir
+from lstmconv.api.opening import Opened
+from lstmconv.errors import UsageError
+from lstmconv.passes import prepare
+from lstmconv.passes.simplify import simplify
+from lstmconv.passes.state import StateMode, apply_mode
+from lstmconv.verification.subject import Subject
+
+
+def check_choice(option: str, value: object, choices: Any) -> None:
+    """`choices` is a `Literal` type."""
+    if value not in get_args(choices):
+        raise UsageError(
+            f"there is no {option} {value!r}", hint=f"one of {', '.join(get_args(choices))}"
+        )
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The options that change what a model computes, or how it is called."""
+
+    state: StateMode = "auto"
+    state_pairs: Mapping[str, str] = field(default_factory=dict)
+    drop_cell_clip: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("state", self.state, StateMode)
+
+    def drops_a_clip(self, opened: Opened) -> bool:
+        return self.drop_cell_clip and prepare.has_cell_clip(opened.model)
+
+    def apply(self, opened: Opened) -> ir.Model:
+        model = prepare.drop_cell_clip(opened.model) if self.drops_a_clip(opened) else opened.model
+        model = apply_mode(model, self.state, self.state_pairs)
+        return model if model is opened.model else simplify(model)
+
+
+def subject(opened: Opened, scratch: Path, **fields: Any) -> Subject:
+    """Runtimes need a file, so a source that came as bytes is written into `scratch`."""
+    path = opened.source.path if opened.source else None
+    if opened.source and not path:
+        path = scratch / f"source{id(opened)}.{opened.format}"
+        path.write_bytes(opened.source.data)
+    request = opened.request
+    described = {
+        "name": opened.name,
+        "format": opened.format or "nnapi",
+        "path": path,
+        "model": opened.raw,
+    }
+    return Subject(**described | fields, signature=request.signature, constants=request.constants)
+
+
+def reference(opened: Opened, changes: Changes, changed: ir.Model, scratch: Path) -> Subject:
+    return subject(
+        opened,
+        scratch,
+        prepared=opened.layered,
+        changed=None if changed is opened.layered else changed,
+        state_pairs=changes.state_pairs,
+        approximated_by="--drop-cell-clip" if changes.drops_a_clip(opened) else "",
+    )

@@ -1,0 +1,148 @@
+"""Read-only descriptions of a model's parts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from lstmconv import ir
+from lstmconv.ops import Recurrent, operands_of
+from lstmconv.ops.recurrent import FORGET, INPUT, Lstm
+from lstmconv.passes.fit.pair import opposites
+from lstmconv.passes.state import initial_values, state_pairs
+from lstmconv.passes.state.slots import cell_names
+
+Size = int | str
+"""A number, or the name of a dynamic axis."""
+
+_OPTIONAL = {
+    "bias": "bias",
+    "peephole": "peephole",
+    "projection": "projection",
+    "projection_bias": "projection_bias",
+    "norm": "layer_norm",
+    "aux": "aux_input",
+    "h": "initial_h",
+    "c": "initial_c",
+    "lengths": "sequence_lengths",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorInfo:
+    """An input or an output. A quantized one means `scale * (stored - zero_point)`."""
+
+    name: str
+    dtype: str
+    shape: tuple[Size, ...]
+    scale: float | tuple[float, ...] | None = None
+    zero_point: int | tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateInfo(TensorInfo):
+    """One state. Its name is that of the input, or of the one that `state="explicit"` adds."""
+
+    kind: str
+    """`hidden` is kept inside, `explicit` is passed in and out, and `reset` starts afresh."""
+    initial: object
+    """A number that fills it, or nested lists that broadcast to its shape."""
+    output: str | None = None
+    """The output to feed back into an explicit state."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerInfo:
+    """One direction of a recurrent layer."""
+
+    name: str
+    kind: str
+    origin: str
+    direction: str
+    partner: str | None
+    """The other direction, in a bidirectional layer."""
+    time_major: bool
+    steps: Size
+    batch: Size
+    input_size: Size
+    units: Size
+    output_size: Size
+    dtype: str
+    present: frozenset[str]
+    """The optional inputs that exist."""
+    activations: tuple[str, ...]
+    cell_clip: float | None
+    projection_clip: float | None
+    gate_clip: float | None
+
+
+def _size(dim: ir.Dim) -> Size:
+    return dim if isinstance(dim, int) else str(dim)
+
+
+def tensor_info(name: str, type_: ir.TensorType) -> TensorInfo:
+    q, info = (
+        type_.quantization,
+        TensorInfo(name=name, dtype=type_.dtype.name, shape=tuple(map(_size, type_.shape))),
+    )
+    if q is None:
+        return info
+    if q.axis is None:
+        return replace(info, scale=q.scale, zero_point=q.zero_point)
+    return replace(info, scale=q.scales, zero_point=q.zero_points)
+
+
+def port_infos(ports: Sequence[ir.Port], values: Sequence[ir.Value]) -> tuple[TensorInfo, ...]:
+    return tuple(tensor_info(port.name, value.type) for port, value in zip(ports, values))
+
+
+def state_infos(model: ir.Model) -> tuple[StateInfo, ...]:
+    def describe(
+        name: str, value: ir.Value, kind: str, initial: object, output: str | None = None
+    ) -> StateInfo:
+        return StateInfo(
+            **vars(tensor_info(name, value.type)), kind=kind, initial=initial, output=output
+        )
+
+    found = []
+    for index, position in state_pairs(model, {}).items():
+        value, q = model.input_values[index], model.input_values[index].type.quantization
+        names = model.inputs[index].name, model.outputs[position].name
+        found.append(describe(names[0], value, "explicit", q.zero_point if q else 0, names[1]))
+    hidden = {before for before, _ in model.state_values}
+    for name, (value, start) in initial_values(model).items():
+        uniform = start.size and (start == start.flat[0]).all()
+        initial = start.flat[0].item() if uniform else start.tolist()
+        found.append(describe(name, value, "hidden" if value in hidden else "reset", initial))
+    return tuple(found)
+
+
+def layer_infos(model: ir.Model) -> tuple[LayerInfo, ...]:
+    names = cell_names(model.graph)
+    partners = {a: names[b] for pair in opposites(model.graph) for a, b in (pair, pair[::-1])}
+    return tuple(_layer_info(node, name, partners.get(node)) for node, name in names.items())
+
+
+def _layer_info(node: ir.Node[Recurrent], name: str, partner: str | None) -> LayerInfo:
+    op, o = node.op, operands_of(node)
+    n = op.extents(o)
+    present = {label for operand, label in _OPTIONAL.items() if o.has(operand)}
+    if isinstance(op, Lstm):
+        present |= {f"{op.gates[k]}_gate" for k in (INPUT, FORGET) if o.weights[k]}
+    return LayerInfo(
+        name=name,
+        kind=name.rstrip("0123456789").upper(),
+        origin=node.place,
+        direction="backward" if op.reverse else "forward",
+        partner=partner,
+        time_major=op.time_major,
+        steps=_size(n.steps),
+        batch=_size(n.batch),
+        input_size=_size(n.inputs),
+        units=_size(n.units),
+        output_size=_size(n.outputs),
+        dtype=o.x.dtype.name,
+        present=frozenset(present),
+        activations=tuple(map(str, op.activations)),
+        cell_clip=getattr(op, "cell_clip", None),
+        projection_clip=getattr(op, "projection_clip", None),
+        gate_clip=op.gate_clip,
+    )

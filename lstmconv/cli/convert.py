@@ -1,0 +1,90 @@
+"""`lstmconv convert`"""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import lstmconv
+from lstmconv.cli import options, terminal
+from lstmconv.cli.inspect import describe_tensor
+from lstmconv.cli.verdict import show_verdict
+
+
+class Form(StrEnum):
+    AUTO = "auto"
+    FUSED = "fused"
+    LOOP = "loop"
+    UNROLLED = "unrolled"
+    FASTEST = "fastest"
+
+
+def convert(
+    source: Annotated[Path, Argument(help="An ONNX, TFLite or NNAPI model.")],
+    target: Annotated[
+        Path, Argument(help="Ends in .onnx, .tflite, .nnapi.json, .c or .tflite.cc.")
+    ],
+    shape: options.Shapes = None,
+    constant: options.Constants = None,
+    state: options.State = options.StateMode.AUTO,
+    state_pair: options.StatePairs = None,
+    keep_output: options.KeptOutputs = None,
+    signature: options.Signature = None,
+    lstm: Annotated[
+        Form,
+        Option(
+            case_sensitive=False,
+            help="auto: fused where exact. fused: refuse otherwise. fastest: time each form.",
+        ),
+    ] = Form.AUTO,
+    profile: options.Profile = options.RuntimeProfile.LITERT,
+    drop_cell_clip: options.DropCellClip = False,
+    opset: Annotated[
+        int | None, Option(help="The ONNX opset. By default 14, or what the model needs.")
+    ] = None,
+    no_verify: Annotated[bool, Option("--no-verify", help="Write the target unchecked.")] = False,
+    inputs: options.Inputs = None,
+    atol: options.Atol = None,
+    rtol: options.Rtol = None,
+    min_snr: options.MinSnr = None,
+    seed: options.Seed = 0,
+    report: options.Report = None,
+    save_inputs: options.SaveInputs = None,
+    as_json: options.Json = False,
+) -> None:
+    """Convert a model, verify the result, then write it."""
+    result = lstmconv.convert(
+        source,
+        target,
+        shapes=options.parse_shapes(shape),
+        constants=options.parse_constants(constant),
+        state=state.value,
+        state_pairs=options.parse_state_pairs(state_pair),
+        keep_outputs=keep_output or (),
+        signature=signature,
+        lstm=lstm.value,
+        profile=profile.value,
+        drop_cell_clip=drop_cell_clip,
+        opset=opset,
+        verify=not no_verify,
+        inputs=inputs,
+        atol=atol,
+        rtol=rtol,
+        min_snr=min_snr,
+        seed=seed,
+        report=report,
+        save_inputs=save_inputs,
+    )
+    notes = (*result.notes, *result.verification.notes)
+    terminal.show_notes(notes)
+    if as_json:
+        described = {"files": result.files, "inputs": result.inputs, "outputs": result.outputs}
+        terminal.show_json({**result.verification.to_json(), "notes": notes, **described})
+        return
+    show_verdict(result.verification)
+    for kind, tensors in (("input", result.inputs), ("output", result.outputs)):
+        for tensor in (each for each in tensors if each.scale is not None):
+            terminal.say(f"{kind} {tensor.name}: {describe_tensor(tensor)}")
+    for file in result.files:
+        terminal.say(f"wrote {file} ({file.stat().st_size:,} bytes)")

@@ -1,0 +1,75 @@
+"""`lstmconv inspect`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+import lstmconv
+from lstmconv.cli import options, terminal
+
+if TYPE_CHECKING:
+    from lstmconv.api.summary import LayerInfo, StateInfo, TensorInfo
+
+_STATE_KINDS = {"hidden": "kept between calls", "reset": "reset on every call"}
+
+
+def inspect(
+    model: Annotated[Path, Argument(help="An ONNX, TFLite or NNAPI model.")],
+    shape: options.Shapes = None,
+    constant: options.Constants = None,
+    signature: options.Signature = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show a model's inputs, outputs, state and layers, and its fit to each target."""
+    shapes, constants = options.parse_shapes(shape), options.parse_constants(constant)
+    found = lstmconv.inspect(model, shapes=shapes, constants=constants, signature=signature)
+    terminal.show_notes(found.notes)
+    if as_json:
+        terminal.show_json(vars(found))
+        return
+    tables = {
+        ("", "Name", "Type", ""): [
+            *(("input", each.name, describe_tensor(each), "") for each in found.inputs),
+            *(("output", each.name, describe_tensor(each), "") for each in found.outputs),
+            *(
+                ("state", each.name, describe_tensor(each), _describe_state(each))
+                for each in found.state
+            ),
+        ],
+        ("Layer", "Sizes", "Optional inputs", "Options"): [*map(_layer_row, found.lstms)],
+        ("Target", "Fit", "Why"): [
+            (" ".join(filter(None, (fit.format, fit.profile))), fit.result, "; ".join(fit.reasons))
+            for fit in found.targets
+        ],
+    }
+    for number, (headings, rows) in enumerate(each for each in tables.items() if each[1]):
+        if number:
+            terminal.say()
+        terminal.show_table(headings, rows)
+
+
+def describe_tensor(tensor: "TensorInfo") -> str:
+    text = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]"
+    if isinstance(tensor.scale, float):
+        return f"{text}, scale {tensor.scale:.9g}, zero point {tensor.zero_point}"
+    return f"{text}, a scale for each channel" if tensor.scale else text
+
+
+def _describe_state(state: "StateInfo") -> str:
+    start = (
+        "its own values (see --json)" if isinstance(state.initial, list) else f"{state.initial:g}"
+    )
+    return f"{_STATE_KINDS.get(state.kind, f'fed from {state.output}')}; starts as {start}"
+
+
+def _layer_row(layer: "LayerInfo") -> tuple[str, ...]:
+    sizes = f"{layer.steps} steps, batch {layer.batch}, {layer.input_size} in, {layer.units} units"
+    clips = {"cell": layer.cell_clip, "projection": layer.projection_clip, "gate": layer.gate_clip}
+    settings = [
+        layer.direction + (f" (with {layer.partner})" if layer.partner else ""),
+        layer.dtype,
+        "/".join(layer.activations),
+        *(f"{name} clip {clip:g}" for name, clip in clips.items() if clip),
+    ]
+    return layer.name, sizes, ", ".join(sorted(layer.present)), ", ".join(settings)

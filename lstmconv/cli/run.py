@@ -1,0 +1,40 @@
+"""`lstmconv run`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import lstmconv
+from lstmconv.cli import options, terminal
+
+
+def run(
+    model: Annotated[Path, Argument(help="An ONNX, TFLite or NNAPI model.")],
+    inputs: Annotated[
+        Path,
+        Option(
+            metavar="FILE.npz", help="An array for each input, or an .npy file for the only one."
+        ),
+    ],
+    output: Annotated[
+        Path, Option(metavar="FILE.npz", help="Where to write the outputs, by name.")
+    ],
+    shape: options.Shapes = None,
+    constant: options.Constants = None,
+    signature: options.Signature = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run a model once on the NumPy executor, from its initial state."""
+    from lstmconv.formats.arrays import save_arrays
+
+    shapes, constants = options.parse_shapes(shape), options.parse_constants(constant)
+    results = lstmconv.run(model, inputs, shapes=shapes, constants=constants, signature=signature)
+    save_arrays(results, output)
+    if as_json:
+        listed = [{"name": k, "dtype": v.dtype.name, "shape": v.shape} for k, v in results.items()]
+        terminal.show_json({"files": [output], "outputs": listed})
+        return
+    for name, array in results.items():
+        terminal.say(f"{name}: {array.dtype}{list(array.shape)}")
+    terminal.say(f"wrote {output}")

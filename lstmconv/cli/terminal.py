@@ -1,0 +1,85 @@
+"""Output. Names come from models, so nothing that is printed may steer the terminal."""
+
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from lstmconv.progress import Advance
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+SCHEMA = 1
+_display: "Progress | None" = None
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def say(text: str = "", err: bool = False) -> None:
+    stream = sys.stderr if err else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    typer.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
+
+
+def show_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        say(f"note: {note}", err=True)
+
+
+def show_json(document: Mapping[str, Any]) -> None:
+    typer.echo(json.dumps({"schema": SCHEMA, **_plain(document)}, indent=2))
+
+
+def _plain(item: Any) -> Any:
+    if dataclasses.is_dataclass(item):
+        item = vars(item)
+    if isinstance(item, Mapping):
+        return {key: _plain(value) for key, value in item.items()}
+    if isinstance(item, tuple | list | frozenset):
+        return [_plain(each) for each in (sorted(item) if isinstance(item, frozenset) else item)]
+    if isinstance(item, float) and not math.isfinite(item):
+        return None
+    return item if isinstance(item, str | int | float | None) else str(item)
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(*(Column(each, overflow="fold") for each in headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 160).print(table)
+
+
+@contextmanager
+def show_step(title: str, parts: int | None) -> Iterator[Advance]:
+    """A line on a terminal that lasts as long as the step. A pipe gets nothing."""
+    global _display
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    outer = _display
+    display = _display = outer or Progress(*columns, console=Console(stderr=True), transient=True)
+    task = display.add_task(printable(title), total=parts)
+    display.start()
+    try:
+        yield lambda: display.advance(task)
+    finally:
+        display.remove_task(task)
+        if not outer:
+            display.stop()
+            _display = None

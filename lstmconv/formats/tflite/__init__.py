@@ -1,0 +1,45 @@
+"""TFLite in and out."""
+
+from pathlib import Path
+
+from lstmconv.errors import UnsupportedError
+from lstmconv.formats.base import ExportOptions, Source
+from lstmconv.formats.reading import Reading
+from lstmconv.formats.tflite import exporter, importer, profiles
+from lstmconv.formats.tflite.encode import encode
+from lstmconv.formats.tflite.rules.quantized import with_quantized_operators
+from lstmconv.ir import F16, F32, F64, I32, I64, Model
+from lstmconv.passes.fit import fit, idioms
+from lstmconv.passes.fit.retype import retype, uses_dtype
+from lstmconv.passes.fit.target import Target
+from lstmconv.passes.quantize import fused
+from lstmconv.passes.quantize.relaxing import relaxed
+from lstmconv.passes.simplify import TIDY_RULES, simplify
+
+
+def read(source: Source, reading: Reading) -> Model:
+    model = importer.read_model(source, reading)
+    return model.with_graph(fused(model.graph))
+
+
+def target(options: ExportOptions) -> Target:
+    return profiles.TARGETS[options.profile]
+
+
+def legalize(model: Model, options: ExportOptions, notes: list[str]) -> Model:
+    if uses_dtype(model, F64):
+        raise UnsupportedError("TFLite does not compute in float64", hint="--quantize float32")
+    model = retype(model, F16, F32, notes, "LiteRT computes no float16")
+    if options.profile in profiles.MICRO_PROFILES:
+        model = retype(model, I64, I32, notes, "TFLite Micro computes no int64")
+    model = relaxed(model, target(options), options.lstm, notes)
+    model = fit(model, target(options), options.lstm, notes)
+    model = simplify(model, [*TIDY_RULES, *profiles.rules(options.profile)])
+    model = with_quantized_operators(model, options.profile in profiles.MICRO_PROFILES)
+    return simplify(idioms.find_splits(model, unstacks=True), [idioms.find_pick, idioms.find_stack])
+
+
+def write(model: Model, path: Path, options: ExportOptions, notes: list[str]) -> None:
+    document = exporter.build(model, options.profile in profiles.MICRO_PROFILES, notes)
+    with path.open("wb") as file:
+        encode(document, file)

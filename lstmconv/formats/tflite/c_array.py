@@ -1,0 +1,36 @@
+"""A TFLite file as C++ source, for firmware that has no file system."""
+
+import re
+from pathlib import Path
+
+_BYTES_PER_LINE = 16
+_HEADER = """\
+// A TFLite model, written by lstmconv.
+#ifndef {guard}
+#define {guard}
+
+extern const unsigned char {name}[];
+extern const unsigned int {name}_len;
+
+#endif  // {guard}
+"""
+_OPENING = """\
+// A TFLite model, written by lstmconv.
+#include "{header}"
+
+alignas(16) const unsigned char {name}[] = {{
+"""
+
+
+def write_c_array(data: bytes, path: Path) -> None:
+    """Write `model.tflite.cc` and `model.tflite.h`, which declare `model_tflite`."""
+    name = re.sub(r"\W", "_", path.stem.lower(), flags=re.ASCII)
+    name = name if name[0].isalpha() else f"model_{name}"
+    header = path.with_name(re.sub(r'["\\\n?]', "_", path.stem) + ".h")
+    header.write_text(_HEADER.format(name=name, guard=f"{name.upper()}_H_"))
+    with path.open("w", encoding="utf-8") as file:
+        file.write(_OPENING.format(header=header.name, name=name))
+        for start in range(0, len(data), _BYTES_PER_LINE):
+            row = data[start : start + _BYTES_PER_LINE].hex(" ").replace(" ", ", 0x")
+            file.write(f"  0x{row},\n")
+        file.write(f"}};\nconst unsigned int {name}_len = {len(data)};\n")

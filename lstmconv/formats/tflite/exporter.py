@@ -1,0 +1,96 @@
+"""A whole model as a TFLite document: its signature, its hidden state and its default sizes."""
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.errors import InvalidModelError, UnsupportedError
+from lstmconv.formats.tflite.document import DEFAULT_SIGNATURE, Document, Signature
+from lstmconv.formats.tflite.rules.control import resource_handle
+from lstmconv.formats.tflite.rules.recurrent import state_ends
+from lstmconv.formats.tflite.writer import Context, Writer
+from lstmconv.formats.writing import output_names
+from lstmconv.ir import Bindings, Model, State, Symbol, Value, constant, dims, replay
+from lstmconv.ir.graph import ancestors
+from lstmconv.passes.fit import hints
+
+_CANDIDATE_SIZES = (1, 2, 4, 12, 60, 240, 960, 3840, 20160)  # rich in divisors, for reshapes
+
+
+def build(model: Model, micro: bool, notes: list[str]) -> Document:
+    context = Context(micro, _default_sizes(model))
+    w = Writer(context, "main")
+    states = dict(zip(model.states, model.state_values))
+    if not all(before.type.is_static for before, _ in states.values()):
+        raise UnsupportedError(
+            "state that is kept inside needs a fixed shape", hint=hints.pinning(model)
+        )
+    resources = {
+        state: ends for state, ends in states.items() if not _is_plain(model, state, *ends)
+    }
+    w.carried = {before for state, (before, _) in states.items() if state not in resources}
+    w.begin(model.input_values, [*model.output_values, *(after for _, after in resources.values())])
+    for before in (before for before, _ in states.values() if before in w.carried):
+        w.refs[before] = w.tensor(before.type, "state", is_variable=True)
+    handles = _open_resources(w, resources)
+    w.write_nodes(ancestors(model.graph.outputs, lambda value: False))
+    for handle, (_, after) in zip(handles, resources.values()):
+        w.emit("ASSIGN_VARIABLE", [handle, after], [])
+    w.end(model.output_values)
+    if context.problems:
+        raise UnsupportedError.of(context.problems)
+    _name_ports(w, model, notes)
+    return context.document
+
+
+def _is_plain(model: Model, state: State, before: Value, after: Value) -> bool:
+    """Whether the state can live in its operator's variable, which starts as zeros."""
+    users = model.graph.users.get(before, [])
+    own = model.graph.uses[before] == len(users) == 1 and (before, after) in state_ends(users[0])
+    return own and ops.is_zero(constant(state.initial, q=before.type.quantization))
+
+
+def _open_resources(w: Writer, resources: dict[State, tuple[Value, Value]]) -> list[int]:
+    if not resources:
+        return []
+    first_call = Writer(w.context, "initialize")
+    w.emit("CALL_ONCE", [], [], InitSubgraphIndex=first_call.number)
+    handles = []
+    for number, (state, (before, _)) in enumerate(resources.items()):
+        name, type_ = f"{state.name}_{number}", before.type
+        initial = constant(np.broadcast_to(state.initial, type_.static_shape), q=type_.quantization)
+        first_call.emit("ASSIGN_VARIABLE", [resource_handle(first_call, name), initial], [])
+        handles.append(resource_handle(w, name))
+        w.emit("READ_VARIABLE", [handles[-1]], [before])
+    return handles
+
+
+def _name_ports(w: Writer, model: Model, notes: list[str]) -> None:
+    graph = w.graph
+    inputs = list(zip((port.name for port in model.inputs), graph.inputs))
+    outputs = list(zip(output_names(model, notes), graph.outputs))
+    for port, (name, index) in zip(model.inputs + model.outputs, inputs + outputs):
+        graph.tensors[index].name = port.alias or name
+    w.context.document.signatures[DEFAULT_SIGNATURE] = Signature(0, inputs, outputs)
+
+
+def _default_sizes(model: Model) -> Bindings:
+    """Small sizes at which the graph works: LiteRT prepares it at those before any resizing."""
+
+    def works(sizes: dict[Symbol, int]) -> bool:
+        inputs = [
+            Value(v.type.with_shape(dims.substitute(d, sizes) for d in v.shape))
+            for v in model.graph.inputs
+        ]
+        try:
+            replay(model.graph, inputs, sizes)
+        except InvalidModelError:
+            return False
+        return True
+
+    symbols = model.symbols
+    candidates = (dict.fromkeys(symbols, n) for n in _CANDIDATE_SIZES)
+    sizes = next(filter(works, candidates), dict.fromkeys(symbols, 1)) if symbols else {}
+    for symbol in symbols:
+        if sizes[symbol] > 1 and works(sizes | {symbol: 1}):
+            sizes[symbol] = 1
+    return sizes

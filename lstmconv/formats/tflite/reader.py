@@ -1,0 +1,210 @@
+"""Walks a TFLite graph, and hands each operator to its rule.
+
+Variables become plain values: each write makes a new one, and a read before any write is state.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from lstmconv import limits, ops
+from lstmconv.errors import InvalidModelError, UnsupportedError, located, require
+from lstmconv.formats.reading import MissingInputError, NodeInputs, Reading
+from lstmconv.formats.tflite.document import ABSENT, DTYPES, Document, Operator, Subgraph, Tensor
+from lstmconv.formats.tflite.operators import options_table
+from lstmconv.ir import I8, Array, Shape, State, Symbol, TensorType, Value, constant
+from lstmconv.ir.graph import check_type
+
+ReadRule = Callable[["SourceNode"], Value | Sequence[Value]]
+READERS: dict[str, ReadRule] = {}
+_TAKE_STORED: set[str] = set()
+# On constants, LiteRT runs these once and not on every call.
+_EVALUATED_ONCE = {"DEQUANTIZE", "RESHAPE", "GATHER"}
+
+
+def reads(*names: str, stored: bool = False) -> Callable[[ReadRule], ReadRule]:
+    """Unless `stored`, a rule sees real numbers, and its results are quantized for it."""
+
+    def register(rule: ReadRule) -> ReadRule:
+        READERS.update(dict.fromkeys(names, rule))
+        _TAKE_STORED.update(names if stored else ())
+        return rule
+
+    return register
+
+
+@dataclass
+class Variable:
+    state: State | None
+    """None if every call writes the variable before reading it."""
+    before: Value
+    now: Value
+
+
+@dataclass
+class Context:
+    """What all the subgraphs of one file share."""
+
+    document: Document
+    reading: Reading
+    variables: dict[int | bytes, Variable] = field(default_factory=dict)
+    """Variable tensors by index, and resource variables by name."""
+    resources: list[bytes] = field(default_factory=list)
+    """A handle is a position in this list."""
+
+
+def tensor_type(tensor: Tensor) -> TensorType:
+    if tensor.type not in DTYPES:
+        why = f"{tensor.type.lower()} tensors are not supported"
+        raise UnsupportedError(why, at=f"tensor {tensor.name!r}", hint="export as float32 or int8")
+    sizes = tensor.signature if len(tensor.signature) == len(tensor.shape) else tensor.shape
+    shape = tuple(
+        Symbol(f"{tensor.name}_{axis}").dim if size == -1 else fixed
+        for axis, (size, fixed) in enumerate(zip(sizes, tensor.shape))
+    )
+    dtype, q = DTYPES[tensor.type], tensor.quantization
+    if q and len(shape) == 1 and q.axis is not None:
+        q = replace(q, axis=0)  # a depthwise bias may repeat its weights' axis
+    return TensorType(dtype, shape, q if dtype.kind in "iu" and q and any(q.scales) else None)
+
+
+def _constant(tensor: Tensor) -> Value:
+    with located(f"tensor {tensor.name!r}"):
+        if tensor.is_sparse:
+            raise UnsupportedError("sparse tensors are not supported", hint="export them densely")
+        type_ = tensor_type(replace(tensor, signature=()))
+        data = np.empty(0, np.uint8) if tensor.data is None else tensor.data
+        limits.check(type_.rank, limits.RANK, "a tensor's rank")
+        fits = data.nbytes == type_.least_bytes and min(tensor.shape, default=0) >= 0
+        require(fits, f"{data.nbytes:,} bytes do not make {type_}")
+        require(
+            data.nbytes or math.prod(filter(None, tensor.shape)) < 1 << 30, f"{type_} is too large"
+        )
+        return constant(data.view(type_.dtype).reshape(tensor.shape), q=type_.quantization)
+
+
+@dataclass
+class Scope:
+    context: Context
+    graph: Subgraph
+    role: str = "main"
+    """main, nested, or init for the graph that gives resource variables their first values."""
+    values: dict[int, Value | None] = field(default_factory=dict)
+    _written_once: dict[int, Array] = field(default_factory=dict)
+
+    def value(self, index: int, shape: Shape | None = None) -> Value:
+        """`shape` is that of a variable as its operator sees it; the file may store it flat."""
+        tensor = self.graph.tensors[index]
+        if index not in self.values and tensor.is_variable:
+            self.values[index] = self._hidden_state(index, shape)
+        elif index not in self.values:
+            filled = tensor.data is not None or 0 in tensor.shape
+            require(filled, f"tensor {index} {tensor.name!r} is read before anything writes it")
+            self.values[index] = _constant(tensor)
+        value = self.values[index]
+        if value is None:
+            raise MissingInputError
+        return value if shape is None else ops.reshape(value, shape)
+
+    def assign(self, index: int, value: Value | None) -> None:
+        self.values[index] = value
+        if value and self.role == "main" and (variable := self.context.variables.get(index)):
+            variable.now = ops.reshape(value, variable.before.shape)
+
+    def _hidden_state(self, index: int, shape: Shape | None) -> Value:
+        if self.role != "main":
+            raise UnsupportedError("state that is kept inside a loop or branch is not supported")
+        tensor = self.graph.tensors[index]
+        declared = Value(tensor_type(replace(tensor, signature=())))
+        check_type(declared.type)
+        before = Value(ops.reshape(declared, shape or declared.shape).type)
+        q = before.type.quantization
+        # LiteRT starts an int8 variable at its zero point, and any other at 0.
+        initial = np.array(q.zero_point if q and before.dtype == I8 else 0).astype(before.dtype)
+        if index in self._written_once:
+            initial = self._written_once[index].reshape(before.type.static_shape)
+        self.context.variables[index] = Variable(State(tensor.name, initial), before, before)
+        return before
+
+    def run(self, inputs: Sequence[Value]) -> None:
+        graph, reading = self.graph, self.context.reading
+        require(len(inputs) == len(graph.inputs), f"graph {graph.name!r} has other inputs")
+        self.values.update(zip(graph.inputs, inputs))
+        where = "" if self.role == "main" else f" of {graph.name!r}"
+        for number, operator in enumerate(graph.operators):
+            place = f"operator {number}{where} (TFLite {operator.name})"
+            values = reading.node(place, SourceNode(operator, self).read)
+            for position, index in enumerate(operator.outputs):
+                value = values[position] if values and position < len(values) else None
+                once = graph.tensors[index].is_variable and operator.name in _EVALUATED_ONCE
+                data = ops.known_data(value) if value and once else None
+                if data is not None and data.size == math.prod(graph.tensors[index].shape):
+                    self._written_once[index] = data
+                else:
+                    self.assign(index, value)
+
+
+class SourceNode(NodeInputs):
+    """An operator's inputs and options."""
+
+    def __init__(self, operator: Operator, scope: Scope) -> None:
+        self.operator, self.scope, self.kind = operator, scope, operator.name
+        self.reading, self.input_count = scope.context.reading, len(operator.inputs)
+
+    def read(self) -> Sequence[Value]:
+        if self.kind not in READERS:
+            raise self.unsupported(self.kind.removeprefix("CUSTOM:"))
+        result = READERS[self.kind](self)
+        values = [result] if isinstance(result, Value) else result
+        if self.kind in _TAKE_STORED:
+            return values
+        require(len(values) == len(self.operator.outputs), f"{len(values)} outputs are needed")
+        return [self._as_declared(value, k) for k, value in enumerate(values)]
+
+    def _as_declared(self, value: Value, position: int) -> Value:
+        declared = self.output_type(position)
+        if declared.quantization and value.type.is_float:
+            return ops.Quantize(declared.dtype, declared.quantization)(value)
+        return value
+
+    def tensor(self, index: int) -> Tensor:
+        return self.scope.graph.tensors[index]
+
+    def output_type(self, position: int = 0) -> TensorType:
+        """As declared. Trust its element type, and not its shape."""
+        require(position < len(self.operator.outputs), f"output {position} is missing")
+        return tensor_type(self.tensor(self.operator.outputs[position]))
+
+    def index(self, position: int) -> int:
+        return self.operator.inputs[position] if position < self.input_count else ABSENT
+
+    def stored(self, position: int) -> Value | None:
+        return None if self.index(position) == ABSENT else self.scope.value(self.index(position))
+
+    def optional(self, position: int) -> Value | None:
+        value = self.stored(position)
+        real = value and value.type.quantization and self.kind not in _TAKE_STORED
+        return ops.dequantize(value) if real else value
+
+    def option(self, name: str, default: Any = 0) -> Any:
+        """Like LiteRT, this ignores options that are of another operator's kind."""
+        own = self.operator.options_table == options_table(self.kind)
+        return self.operator.options.get(name, default) if own else default
+
+    def call(self, option: str, arguments: Sequence[Value], role: str = "nested") -> list[Value]:
+        """The outputs of the subgraph that an option names."""
+        scope = Scope(self.scope.context, self.subgraph(option), role)
+        with self.reading.nested(len(scope.graph.operators)):
+            scope.run(arguments)
+        return [scope.value(index) for index in scope.graph.outputs]
+
+    def subgraph(self, option: str) -> Subgraph:
+        graphs, index = self.scope.context.document.subgraphs, self.option(option)
+        if not 0 <= index < len(graphs) or graphs[index] is self.scope.graph:
+            raise InvalidModelError(f"graph {index} cannot be called from here")
+        return graphs[index]

@@ -1,0 +1,183 @@
+"""Loops, branches, resource variables, and the tensor lists that Keras collects outputs in.
+
+A list is read as one tensor, with its elements along a new first axis.
+"""
+
+from collections.abc import Sequence
+
+from lstmconv import ops
+from lstmconv.errors import InvalidModelError, UnsupportedError, require
+from lstmconv.formats.loops import Trip, as_condition, read_while, write_row
+from lstmconv.formats.tflite.document import Tensor
+from lstmconv.formats.tflite.reader import SourceNode, Variable, reads
+from lstmconv.formats.tflite.writer import Writer, writes
+from lstmconv.ir import F32, I32, Node, State, Value, constant, sizes
+from lstmconv.ops import Gather, If, Loop
+
+_LIST = "CUSTOM:FlexTensorList"
+
+
+@reads("IF", stored=True)
+def read_if(node: SourceNode) -> Sequence[Value]:
+    condition, *arguments = node.inputs
+    return node.reading.branch(
+        condition,
+        lambda: node.call("ThenSubgraphIndex", arguments),
+        lambda: node.call("ElseSubgraphIndex", arguments),
+    )
+
+
+@writes(If)
+def write_if(node: Node[If], w: Writer) -> None:
+    op, numbers = node.op, []
+    for graph in op.graphs:
+        inner = Writer(w.context, f"branch_{len(w.context.document.subgraphs)}")
+        inner.begin([*graph.inputs, *inner.size_parameters(op.symbols)], graph.outputs)
+        inner.end(graph.outputs)
+        numbers.append(inner.number)
+    inputs = [*node.inputs, *(w.scalar(symbol.dim) for symbol in op.symbols)]
+    w.emit("IF", inputs, node.outputs, ThenSubgraphIndex=numbers[0], ElseSubgraphIndex=numbers[1])
+
+
+@reads("WHILE", stored=True)
+def read_loop(node: SourceNode) -> Sequence[Value]:
+    graph = node.subgraph("BodySubgraphIndex")
+    invariant = {k for k, ends in enumerate(zip(graph.inputs, graph.outputs)) if ends[0] == ends[1]}
+
+    def condition(state: Sequence[Value]) -> Value:
+        results = node.call("CondSubgraphIndex", state)
+        require(len(results) == 1, "a loop's condition must have one output")
+        return as_condition(results[0])
+
+    def body(trip: Value, state: Sequence[Value]) -> Trip:
+        after = node.call("BodySubgraphIndex", state)
+        return Trip(condition(after), after)
+
+    return read_while(condition(node.inputs), node.inputs, invariant, body)
+
+
+@writes(Loop)
+def write_loop(node: Node[Loop], w: Writer) -> None:
+    """The loop's values are the counter, the sizes, the body's own inputs, then the stacks."""
+    op, stacks = node.op, node.outputs[node.op.carried :]
+
+    def subgraph(role: str) -> tuple[Writer, list[Value]]:
+        inner = Writer(w.context, f"loop_{role}_{len(w.context.document.subgraphs)}")
+        counts = inner.size_parameters([op.counter, *op.symbols])
+        inputs = [*counts, *op.body.inputs, *(Value(stack.type) for stack in stacks)]
+        inner.begin(inputs, op.body.outputs)
+        return inner, inputs
+
+    test, inputs = subgraph("condition")
+    test.end(
+        [op.body.inputs[0] if op.trips is None else ops.less(inputs[0], test.scalar(op.trips))]
+    )
+    body, inputs = subgraph("body")
+    first = 1 + len(op.symbols)
+    outputs = [ops.add(inputs[0], 1), *inputs[1:]]
+    outputs[first : first + op.carried] = op.body.outputs[: op.carried]
+    for place, row in enumerate(op.body.outputs[op.carried :], len(inputs) - len(stacks)):
+        outputs[place] = Value(inputs[place].type)
+        at = body.vector([op.counter.dim, *[0] * row.rank])
+        body.emit(
+            "DYNAMIC_UPDATE_SLICE", [inputs[place], ops.unsqueeze(row, 0), at], [outputs[place]]
+        )
+    body.end(outputs, passes_inputs=True)
+
+    blanks = (
+        ops.Broadcast(s.shape).unfolded(ops.zeros((), s.dtype, s.type.quantization)) for s in stacks
+    )
+    initial = [constant(0, I32), *(w.scalar(s.dim) for s in op.symbols), *node.operands, *blanks]
+    results = [Value(value.type) for value in initial[: len(initial) - len(stacks)]]
+    results[first : first + op.carried] = node.outputs[: op.carried]
+    w.emit(
+        "WHILE",
+        initial,
+        [*results, *stacks],
+        CondSubgraphIndex=test.number,
+        BodySubgraphIndex=body.number,
+    )
+
+
+@reads("CALL_ONCE", stored=True)
+def read_initializer(node: SourceNode) -> Sequence[Value]:
+    return node.call("InitSubgraphIndex", [], role="init")
+
+
+@reads("VAR_HANDLE", stored=True)
+def read_handle(node: SourceNode) -> Value:
+    names = node.scope.context.resources
+    names.append((node.option("Container") or b"") + (node.option("SharedName") or b""))
+    return constant(len(names) - 1, I32)
+
+
+def _resource_name(node: SourceNode) -> bytes:
+    names, handle = node.scope.context.resources, node.integer_at(0)
+    require(0 <= handle < len(names), "input 0 is not a variable's handle")
+    return names[handle]
+
+
+@reads("READ_VARIABLE", stored=True)
+def read_variable(node: SourceNode) -> Value:
+    variable = node.scope.context.variables.get(_resource_name(node))
+    if variable is None:
+        raise InvalidModelError("a variable is read before it has a value")
+    return variable.now
+
+
+@reads("ASSIGN_VARIABLE", stored=True)
+def read_assignment(node: SourceNode) -> Sequence[Value]:
+    name, value, variables = _resource_name(node), node.input(1), node.scope.context.variables
+    if node.scope.role == "nested":
+        raise UnsupportedError("assigning a variable inside a loop or branch is not supported")
+    if node.scope.role == "init":
+        initial = ops.known_data(value)
+        if initial is None:
+            raise UnsupportedError("a variable's first value must be a constant")
+        before = Value(value.type)
+        variables[name] = Variable(
+            State(name.decode(errors="replace"), initial, streams=True), before, before
+        )
+    elif name in variables and variables[name].state:
+        require(value.dtype == variables[name].before.dtype, "a variable changes its type")
+        variables[name].now = ops.reshape(value, variables[name].before.shape)
+    else:
+        variables[name] = Variable(None, value, value)
+    return []
+
+
+def resource_handle(w: Writer, name: str) -> int:
+    w.graph.tensors.append(Tensor(name, "RESOURCE", ()))
+    handle = len(w.graph.tensors) - 1
+    w.emit("VAR_HANDLE", [], [handle], Container="", SharedName=name)
+    return handle
+
+
+@reads(f"{_LIST}Reserve", stored=True)
+def read_empty_list(node: SourceNode) -> Value:
+    require(len(node.sizes(1)) == 1, "a list's length must be one number")
+    return ops.zeros((*node.sizes(1), 0), F32)
+
+
+@reads(f"{_LIST}FromTensor", f"{_LIST}Stack", stored=True)
+def read_whole_list(node: SourceNode) -> Value:
+    return node.input()
+
+
+@reads(f"{_LIST}GetItem", stored=True)
+def read_item(node: SourceNode) -> Value:
+    return Gather(0)(node.input(0), node.input(1))
+
+
+@reads(f"{_LIST}Length", stored=True)
+def read_length(node: SourceNode) -> Value:
+    return sizes(node.input().shape[ops.axis_of(0, node.input().rank)], I32)
+
+
+@reads(f"{_LIST}SetItem", stored=True)
+def read_set_item(node: SourceNode) -> Value:
+    items, index, item = node.input(0), node.sizes(1), node.input(2)
+    require(len(index) == 1 and items.rank, "an item needs a list and one index")
+    if items.type.size == 0:
+        items = ops.zeros((items.shape[0], *item.shape), item.dtype)
+    return write_row(items, 0, index[0], ops.unsqueeze(item, 0))

@@ -1,0 +1,200 @@
+"""Arithmetic, comparisons, activations and casts."""
+
+from collections.abc import Callable
+from functools import reduce
+
+from lstmconv import ops
+from lstmconv.errors import UnsupportedError, require
+from lstmconv.formats.tflite.reader import SourceNode, reads
+from lstmconv.formats.tflite.writer import Writer, writes
+from lstmconv.ir import F16, Node, Value
+from lstmconv.ops import (
+    IDENTITY,
+    RELU,
+    RELU1,
+    RELU6,
+    TANH,
+    Activation,
+    Binary,
+    Cast,
+    Clip,
+    Dequantize,
+    Quantize,
+    Unary,
+    Where,
+)
+
+ACTIVATIONS = (IDENTITY, RELU, RELU1, RELU6, TANH)
+"""By their codes."""
+CLIPS = {ops.relu: "RELU", ops.relu1: "RELU_N1_TO_1", ops.relu6: "RELU6"}
+"""In the order of their codes, from 1."""
+
+_UNARY = {
+    kind.upper(): kind
+    for kind in (
+        "abs",
+        "ceil",
+        "cos",
+        "elu",
+        "exp",
+        "floor",
+        "hard_swish",
+        "log",
+        "neg",
+        "round",
+        "rsqrt",
+        "sign",
+        "sin",
+        "sqrt",
+        "tanh",
+    )
+}
+_UNARY |= {"LOGISTIC": "sigmoid", "LOGICAL_NOT": "not"}
+_BINARY = {
+    kind.upper(): kind
+    for kind in (
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "pow",
+        "maximum",
+        "minimum",
+        "prelu",
+        *ops.elementwise.COMPARISONS,
+    )
+}
+_BINARY |= {"FLOOR_MOD": "mod", "LOGICAL_AND": "and", "LOGICAL_OR": "or"}
+_NAMES = {kind: name for name, kind in (_UNARY | _BINARY).items()}
+_TAKE_ACTIVATION = ("ADD", "SUB", "MUL", "DIV")
+
+
+def _square(x: Value) -> Value:
+    return ops.mul(x, x)
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    if a.type.is_float:
+        return Unary("floor")(ops.div(a, b))
+    return ops.div(ops.sub(a, Binary("mod")(a, b)), b)
+
+
+_COMPOSED: dict[str, tuple[int, Callable[..., Value]]] = {
+    **{name: (1, clip) for clip, name in CLIPS.items()},
+    "RELU_0_TO_1": (1, Clip(0, 1)),
+    "SQUARE": (1, _square),
+    "SQUARED_DIFFERENCE": (2, lambda a, b: _square(ops.sub(a, b))),
+    "FLOOR_DIV": (2, _floor_divide),
+    "GREATER": (2, lambda a, b: ops.less(b, a)),
+    "GREATER_EQUAL": (2, lambda a, b: ops.less_equal(b, a)),
+    "SELECT_V2": (3, ops.where),
+}
+
+
+def read_activation(node: SourceNode) -> Activation:
+    code = node.option("FusedActivationFunction")
+    require(0 <= code <= 6, f"there is no activation {code}")
+    if code >= len(ACTIVATIONS):
+        why = f"LiteRT miscomputes activation code {code}, which it reads as no activation"
+        raise UnsupportedError(why, hint="export the model with tanh or a ReLU")
+    return ACTIVATIONS[code]
+
+
+def activated(node: SourceNode, x: Value) -> Value:
+    activation = read_activation(node)
+    if activation == TANH:
+        raise UnsupportedError("LiteRT's kernels disagree on a fused tanh", hint="a TANH operator")
+    return activation(x)
+
+
+@reads(*_UNARY)
+def read_unary(node: SourceNode) -> Value:
+    return Unary(_UNARY[node.kind])(node.input())
+
+
+@reads(*_BINARY)
+def read_binary(node: SourceNode) -> Value:
+    return activated(node, Binary(_BINARY[node.kind])(node.input(0), node.input(1)))
+
+
+@reads(*_COMPOSED)
+def read_composed(node: SourceNode) -> Value:
+    count, compose = _COMPOSED[node.kind]
+    return compose(*map(node.input, range(count)))
+
+
+@writes(Unary, Binary)
+def write_function(node: Node[Unary | Binary], w: Writer) -> None:
+    kind, last = node.op.kind, node.operands[-1]
+    slope = ops.known_data(last) if kind == "prelu" and last.type.size == 1 else None
+    if slope is not None:
+        w.emit("LEAKY_RELU", [node.input], node.outputs, Alpha=slope.item())
+    elif kind.startswith("gelu"):
+        w.emit("GELU", node.inputs, node.outputs, Approximate=kind != "gelu")
+    elif _NAMES[kind] in _TAKE_ACTIVATION:
+        w.emit(_NAMES[kind], node.inputs, node.outputs, FusedActivationFunction=0)
+    else:
+        w.emit(_NAMES[kind], node.inputs, node.outputs)
+
+
+@writes(Clip)
+def write_clip(node: Node[Clip], w: Writer) -> None:
+    x = w.ref(node.input)
+    maker = w.makers.get(x)
+    takes_one = (
+        maker and maker.options.get("FusedActivationFunction") == 0 and "RNN" not in maker.name
+    )
+    if maker and takes_one and w.uses[node.input] == 1 and node.input.type == node.output.type:
+        maker.options["FusedActivationFunction"] = list(CLIPS).index(node.op) + 1
+        w.refs[node.output] = x
+    else:
+        w.emit(CLIPS[node.op], [x], node.outputs)
+
+
+@reads("LEAKY_RELU")
+def read_leaky_relu(node: SourceNode) -> Value:
+    return ops.prelu(node.input(), node.option("Alpha"))
+
+
+@reads("GELU")
+def read_gelu(node: SourceNode) -> Value:
+    return Unary("gelu_tanh" if node.option("Approximate") else "gelu")(node.input())
+
+
+@reads("ADD_N")
+def read_add_n(node: SourceNode) -> Value:
+    return reduce(ops.add, node.inputs)
+
+
+@reads("SELECT")
+def read_select(node: SourceNode) -> Value:
+    condition, a, b = map(node.input, range(3))
+    return ops.where(ops.unsqueeze(condition, *range(condition.rank, a.rank)), a, b)
+
+
+@writes(Where)
+def write_where(node: Node[Where], w: Writer) -> None:
+    w.emit("SELECT_V2", node.inputs, node.outputs)
+
+
+@reads("CAST", stored=True)
+def read_cast(node: SourceNode) -> Value:
+    x, declared = node.input(), node.output_type()
+    return x if x.type == declared.with_shape(x.shape) else ops.cast(x, declared.dtype)
+
+
+@writes(Cast)
+def write_cast(node: Node[Cast], w: Writer) -> None:
+    w.emit("CAST", node.inputs, node.outputs)
+
+
+@reads("QUANTIZE", "DEQUANTIZE")
+def read_conversion(node: SourceNode) -> Value:
+    """Quantized inputs and outputs are converted for every rule, so only float16 is left."""
+    x = node.input()
+    return ops.dequantize(x) if x.dtype == F16 else x
+
+
+@writes(Dequantize, Quantize)
+def write_conversion(node: Node[Dequantize | Quantize], w: Writer) -> None:
+    w.emit(node.op.label.upper(), node.inputs, node.outputs)

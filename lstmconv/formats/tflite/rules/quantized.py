@@ -1,0 +1,189 @@
+"""Ordinary operators in their integer and hybrid forms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.formats.tflite.reader import SourceNode
+from lstmconv.formats.tflite.rules.elementwise import CLIPS
+from lstmconv.formats.tflite.writer import Writer, writes
+from lstmconv.ir import (
+    F32,
+    I8,
+    I16,
+    U8,
+    Graph,
+    Inputs,
+    Model,
+    Node,
+    Op,
+    Quantization,
+    Replacement,
+    TensorType,
+    Uses,
+    Value,
+    constant,
+    rewrite,
+    rule,
+    transform,
+)
+from lstmconv.ops import Conv, Dense, Dequantize, Quantize
+from lstmconv.ops.quantized import Quantized, Rounded
+from lstmconv.passes.fit.decompose import is_depthwise
+from lstmconv.passes.quantize import fused
+from lstmconv.passes.quantize.fusion import integer_bias, product_scales, quantizer_of, stored
+
+
+def real_weights(weights: Value) -> Value:
+    """Of a hybrid operator. Old converters declared its int8 weights as uint8."""
+    if weights.dtype == U8 and weights.data is not None:
+        scale = quantizer_of(weights).quantization.scale
+        weights = constant(weights.data.view(I8), q=Quantization.of(scale))
+    return ops.dequantize(weights)
+
+
+def read_factors(node: SourceNode, x: Value) -> tuple[Value, Value]:
+    """The input and the weights of a dense layer or a convolution, which may be hybrid."""
+    given, weights = node.stored(0), node.stored(1)
+    if not given or given.dtype != F32 or not weights or not (q := weights.type.quantization):
+        return x, node.input(1)
+    dense = node.kind == "FULLY_CONNECTED"
+    asymmetric = node.option("AsymmetricQuantizeInputs") if dense else q.axis is not None
+    rounded = Rounded("asymmetric" if asymmetric else "symmetric", x.rank - 1 if dense else 1)
+    return rounded(x), real_weights(weights)
+
+
+def hybrid_weights(real: Value, per_channel: bool) -> Value | None:
+    """The stored form of real weights, if a hybrid kernel takes it."""
+    weights = stored(real)
+    q = weights and weights.type.quantization
+    if not weights or not q or weights.data is None:
+        return None
+    data, zero_points = weights.data, set(q.zero_points)
+    if (data.dtype, zero_points) == (U8, {128}):
+        data = (data ^ 128).view(I8)
+    elif (data.dtype, zero_points) != (I8, {0}):
+        return None
+    if per_channel and q.axis == 0:
+        return constant(data, q=Quantization.of(q.scales, 0, 0))
+    return constant(data, q=Quantization.of(q.scales[0])) if len(set(q.scales)) == 1 else None
+
+
+@dataclass(frozen=True)
+class Hybrid(Op):
+    """A dense layer or a convolution that takes a float input and int8 weights."""
+
+    inner: Dense | Conv
+    asymmetric: bool
+
+    folds = False
+
+    @property
+    def label(self) -> str:
+        return self.inner.label
+
+    def infer(self, x: TensorType, weights: TensorType, bias: TensorType | None) -> TensorType:
+        return self.inner.infer(x, TensorType(F32, weights.shape), bias)
+
+
+def with_quantized_operators(model: Model, micro: bool) -> Model:
+    """The last step of legalizing: what was spelled out becomes integer and hybrid operators."""
+    graph = model.graph
+    if not graph.find(Dequantize) and not graph.find(Quantize) and not graph.find(Rounded):
+        return model
+
+    @rule(Dequantize)
+    def expand_weights(node: Node[Dequantize], uses: Uses) -> Replacement:
+        x, q = node.input, node.input.type.quantization
+        lacking = q and (x.dtype not in (I8, U8, I16) or (micro and q.axis is not None))
+        return ops.expanded(node.output) if lacking and x.data is not None else None
+
+    graph = rewrite(fused(_signed(graph), lambda node: _takes(node, micro)), [_use_hybrid_kernel])
+    return model.with_graph(rewrite(graph, [_skip_rounding, expand_weights]))
+
+
+def _takes(node: Node[Quantized], micro: bool) -> bool:
+    op = node.op.inner
+    if not micro or op is None:
+        return True
+    return node.input.dtype != U8 and (node.input.dtype == I8 or op.label != "reduce_min")
+
+
+def _signed(graph: Graph) -> Graph:
+    """ONNX may pair uint8 activations with int8 weights. TFLite's kernels need int8 for both."""
+
+    def twin(x: Value) -> Quantize:
+        q = quantizer_of(x).quantization
+        return Quantize(I8, Quantization.of(q.scales, np.subtract(q.zero_points, 128), q.axis))
+
+    def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        x = inputs[0] if inputs else None
+        if x and isinstance(node.op, Quantize) and node.op.dtype == U8:
+            return [node.op(ops.dequantize(twin(node.output)(x)))]
+        if not x or not isinstance(node.op, Dequantize) or x.dtype != U8:
+            return None
+        if made := x.made_by(Quantize):
+            return [made.input]
+        real = ops.dequantize(x)
+        return [ops.dequantize(twin(x)(ops.expanded(real)))]
+
+    def is_mixed(node: Node[Any]) -> bool:
+        x, weights = map(stored, node.operands[:2])
+        return bool(x and weights and (x.dtype, weights.dtype) == (U8, I8))
+
+    mixed = any(is_mixed(node) for node in graph.walk() if isinstance(node.op, Dense | Conv))
+    return transform(graph, visit) if mixed else graph
+
+
+@rule(Dense, Conv)
+def _use_hybrid_kernel(node: Node[Dense | Conv], uses: Uses) -> Replacement:
+    source = node.input
+    while source.producer and source.producer.op.moves_only:
+        source = source.producer.input
+    rounded, weights = source.made_by(Rounded), hybrid_weights(node.operands[1], per_channel=True)
+    if not rounded or not weights:
+        return None
+    if isinstance(node.op, Conv) and node.op.groups > 1:
+        per_channel = quantizer_of(weights).quantization.axis is not None
+        if not (per_channel and is_depthwise(node)):  # type: ignore[arg-type]
+            return None
+    return Hybrid(node.op, rounded.op.rounding != "symmetric")(node.input, weights, node.inputs[2])
+
+
+@rule(Rounded)
+def _skip_rounding(node: Node[Rounded], uses: Uses) -> Replacement:
+    return node.input
+
+
+def _write_as(op: Op, inputs: Inputs, node: Node[Any], w: Writer) -> dict[str, Any]:
+    """Write the float op's operator with this node's types, and give its options."""
+    stand_in = Node(op, inputs, [node.output.type])
+    w.write_nodes([stand_in])
+    w.refs[node.output] = index = w.refs[stand_in.output]
+    return w.makers[index].options if index in w.makers else {}
+
+
+@writes(Hybrid)
+def write_hybrid(node: Node[Hybrid], w: Writer) -> None:
+    options = _write_as(node.op.inner, node.inputs, node, w)
+    if isinstance(node.op.inner, Dense):
+        options["AsymmetricQuantizeInputs"] = node.op.asymmetric
+
+
+@writes(Quantized)
+def write_quantized(node: Node[Quantized], w: Writer) -> None:
+    op, inputs, x = node.op, list(node.inputs), node.input
+    if isinstance(op.inner, Conv) and not inputs[2]:
+        zeros = ops.zeros(node.output.shape[-1:], F32)
+        inputs[2] = integer_bias(zeros, product_scales(*node.operands), x.dtype)
+    if op.inner == ops.prelu and node.operands[1].type.size == 1:
+        slope = ops.dequantize(node.operands[1])
+        inputs[1] = slope if ops.is_constant(slope) else inputs[1]  # it becomes an option
+    options = _write_as(op.inner or op.result, inputs, node, w)
+    if op.activation in CLIPS:
+        options["FusedActivationFunction"] = list(CLIPS).index(op.activation) + 1
+    if op.inner in (ops.add, ops.sub) and x.dtype == I16:
+        options["PotScaleInt16"] = False

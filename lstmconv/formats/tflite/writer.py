@@ -1,0 +1,131 @@
+"""Builds a TFLite subgraph, handing each node to the rule for its op."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lstmconv import ops
+from lstmconv.errors import Problem, UnsupportedError
+from lstmconv.formats.tflite import operators
+from lstmconv.formats.tflite.document import ABSENT, Document, Operator, Subgraph, Tensor
+from lstmconv.formats.writing import GraphWriter
+from lstmconv.ir import I32, Bindings, Graph, Node, Op, TensorType, Value, constant, dims
+
+WriteRule = Callable[[Node[Any], "Writer"], None]
+WRITERS: dict[type[Op], WriteRule] = {}
+Operand = Value | int | None
+
+
+def writes(*kinds: type[Op]) -> Callable[[WriteRule], WriteRule]:
+    def register(rule: WriteRule) -> WriteRule:
+        WRITERS.update(dict.fromkeys(kinds, rule))
+        return rule
+
+    return register
+
+
+@dataclass
+class Context:
+    """What all the subgraphs of one file share."""
+
+    micro: bool
+    default_sizes: Bindings
+    """What each dynamic axis is until the caller resizes it."""
+    document: Document = field(default_factory=Document)
+    problems: list[Problem] = field(default_factory=list)
+
+
+class Writer(GraphWriter[int]):
+    size_type = I32
+    rules = WRITERS
+
+    def __init__(self, context: Context, name: str) -> None:
+        super().__init__(context.problems)
+        self.context, self.graph = context, Subgraph(name)
+        self.format_name = "TFLite Micro" if context.micro else "TFLite"
+        self.number = len(context.document.subgraphs)
+        context.document.subgraphs.append(self.graph)
+        self.uses: Counter[Value] = Counter()
+        self.carried: set[Value] = set()
+        """States that live in a recurrent operator's own variables from call to call."""
+        self.makers: dict[int, Operator] = {}
+
+    def tensor(self, type_: TensorType, stem: str, **fields: Any) -> int:
+        shape = type_.shape
+        if self.context.micro and not type_.is_static:
+            raise UnsupportedError(
+                f"TFLite Micro lets no tensor change shape, as {type_} does", hint="--lstm unrolled"
+            )
+        sizes = dict.fromkeys(dims.symbols_in(shape), 1) | dict(self.context.default_sizes)
+        self.graph.tensors.append(
+            Tensor(
+                f"{stem}_{len(self.graph.tensors)}",
+                type_.dtype.name.upper(),
+                dims.static(dims.substitute(dim, sizes) for dim in shape),
+                () if type_.is_static else tuple(d if isinstance(d, int) else -1 for d in shape),
+                quantization=type_.quantization,
+                **fields,
+            )
+        )
+        return len(self.graph.tensors) - 1
+
+    def write_constant(self, value: Value) -> int:
+        assert value.data is not None
+        stem = "weight" if value.data.size > 8 else "constant"
+        return self.tensor(value.type, stem, data=value.data if value.data.size else None)
+
+    def declare(self, value: Value) -> int:
+        stem = value.producer.op.label if value.producer else "value"
+        return self.tensor(value.type, stem.lower().replace(" ", "_"))
+
+    def emit(
+        self, name: str, inputs: Sequence[Operand], outputs: Sequence[Value | int], **options: Any
+    ) -> Operator:
+        if self.context.micro and name not in operators.MICRO_OPERATORS:
+            raise self.lacks(name)
+        read = [ABSENT if v is None else v if isinstance(v, int) else self.ref(v) for v in inputs]
+        made = [each if isinstance(each, int) else self.out(each) for each in outputs]
+        operator = Operator(
+            name, read, made, operators.options_table(name) if options else "", options
+        )
+        self.graph.operators.append(operator)
+        self.makers.update(dict.fromkeys(made, operator))
+        return operator
+
+    def begin(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        self.graph.inputs = [self.out(value) for value in inputs]
+        self.sources = list(inputs)
+        self.uses = Counter(Graph(tuple(inputs), tuple(outputs)).uses)
+
+    def end(self, outputs: Sequence[Value | int], passes_inputs: bool = False) -> None:
+        """Each output gets a tensor of its own, unless a loop may hand its input back in place."""
+        graph = self.graph
+        for position, output in enumerate(outputs):
+            index = output if isinstance(output, int) else self.ref(output)
+            in_place = passes_inputs and graph.inputs[position] == index
+            if not in_place and (index not in self.makers or index in graph.outputs):
+                assert isinstance(output, Value)
+                copy = self.tensor(output.type, "copy")
+                self.emit("RESHAPE", [index, self.reshape_target(output.shape)], [copy])
+                index = copy
+            graph.outputs.append(index)
+        for operator in graph.operators:
+            present = [graph.tensors[index] for index in operator.inputs if index != ABSENT]
+            operator.version = operators.version(operator, present)
+
+    def reshape_target(self, shape: dims.Shape) -> Value:
+        one_dynamic = sum(not isinstance(dim, int) for dim in shape) == 1 and 0 not in shape
+        return self.vector(-1 if one_dynamic and not isinstance(d, int) else d for d in shape)
+
+    def size_parameters(self, symbols: Sequence[dims.Symbol]) -> list[Value]:
+        """Scalar inputs that tell a nested graph these sizes."""
+        parameters = [Value(TensorType(I32, ())) for _ in symbols]
+        self.known_sizes.update((s.dim, ops.reshape(p, [1])) for s, p in zip(symbols, parameters))
+        return parameters
+
+
+def int32s(numbers: Any) -> Value:
+    return constant(numbers, I32)

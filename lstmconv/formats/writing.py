@@ -1,0 +1,195 @@
+"""What the ONNX and TFLite writers share: order of emission, names, and run-time sizes."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, BinaryIO, Generic, TypeVar
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.errors import Problem, UnsupportedError, located
+from lstmconv.ir import (
+    Array,
+    Dim,
+    DType,
+    Model,
+    Node,
+    Op,
+    Shape,
+    Sizes,
+    Symbol,
+    TensorType,
+    Value,
+    constant,
+    dims,
+)
+from lstmconv.ir.graph import ancestors
+
+Ref = TypeVar("Ref")
+_BLOCK_BYTES = 1 << 22
+_SHARED_BYTES = 1 << 12
+
+
+@dataclass(frozen=True)
+class ShapeOf(Op):
+    """The shape as a tensor that is really computed, where `Sizes` only stands for one."""
+
+    dtype: DType
+
+    folds = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(self.dtype, (x.rank,))
+
+
+class GraphWriter(Generic[Ref]):
+    """Writes each value of one graph on first demand. A `Ref` is the format's handle on it."""
+
+    size_type: DType
+    rules: Mapping[type[Op], Callable[[Any, Any], None]]
+    format_name: str
+
+    def __init__(self, problems: list[Problem]) -> None:
+        self.problems = problems
+        self.refs: dict[Value, Ref] = {}
+        self.sources: list[Value] = []
+        """Inputs from whose shapes the dynamic sizes can be read."""
+        self.known_sizes: dict[Dim, Value] = {}
+        """Vectors of one element."""
+        self._constants: dict[object, Ref] = {}
+        self._shapes: dict[object, Value] = {}
+
+    def write_constant(self, value: Value) -> Ref:
+        raise NotImplementedError
+
+    def declare(self, value: Value) -> Ref:
+        """A handle for a value that is about to be computed."""
+        raise NotImplementedError
+
+    def ref(self, value: Value) -> Ref:
+        if value not in self.refs and value.data is not None:
+            small = value.data.nbytes <= _SHARED_BYTES
+            key = (value.type, value.data.tobytes()) if small else value
+            if key not in self._constants:
+                self._constants[key] = self.write_constant(value)
+            return self._constants[key]
+        if value not in self.refs:
+            self.write_nodes(ancestors([value], self.refs.__contains__))
+        return self.refs[value]
+
+    def out(self, value: Value) -> Ref:
+        self.refs[value] = self.declare(value)
+        return self.refs[value]
+
+    def write_nodes(self, nodes: Iterable[Node[Any]]) -> None:
+        for node in nodes:
+            try:
+                with located(node.place):
+                    self._rule(node.op)(node, self)
+            except UnsupportedError as error:
+                self.problems += error.problems
+                for value in node.outputs:
+                    self.out(value)
+
+    def _rule(self, op: Op) -> Callable[[Any, Any], None]:
+        for kind in type(op).__mro__:
+            if kind in self.rules:
+                return self.rules[kind]
+        raise self.lacks(op.label)
+
+    def lacks(self, what: str) -> UnsupportedError:
+        hint = "--keep-output, to convert the part of the model before it"
+        return UnsupportedError(f"{self.format_name} has no operator for {what}", hint=hint)
+
+    def vector(self, sizes: Iterable[Dim]) -> Value:
+        """These sizes as a tensor, computed from the inputs' shapes where they are dynamic."""
+        sizes = tuple(sizes)
+        if dims.is_static(sizes):
+            return constant(sizes, self.size_type)
+        if sizes not in self._shapes:
+            runs = itertools.groupby(sizes, lambda dim: isinstance(dim, int))
+            parts = (
+                [self.vector(run)] if fixed else [self._size(dim) for dim in run]
+                for fixed, run in runs
+            )
+            self._shapes[sizes] = ops.concat([value for part in parts for value in part], 0)
+        return self._shapes[sizes]
+
+    def scalar(self, size: Dim) -> Value:
+        vector = self.vector([size])
+        raised = vector.made_by(ops.Reshape)
+        return raised.input if raised and not raised.input.rank else ops.reshape(vector, ())
+
+    def computed(self, op: Sizes) -> Value:
+        values = ops.reshape(self.vector(op.dims), op.shape) if op.shape else self.scalar(*op.dims)
+        return ops.cast(values, op.dtype)
+
+    def _size(self, dim: Dim) -> Value:
+        if isinstance(dim, int):
+            return self.vector([dim])
+        if dim not in self.known_sizes:
+            if symbol := dims.as_symbol(dim):
+                self.known_sizes[dim] = self.read_size(symbol)
+            else:
+                self.known_sizes[dim] = reduce(ops.add, (self._term(*term) for term in dim.terms))
+        return self.known_sizes[dim]
+
+    def _term(self, atoms: Sequence[dims.Atom], factor: int) -> Value:
+        factors = [self._atom(atom) for atom in atoms]
+        return reduce(ops.mul, factors + [self.vector([factor])] * (factor != 1 or not atoms))
+
+    def _atom(self, atom: dims.Atom) -> Value:
+        if isinstance(atom, Symbol):
+            return self._size(atom.dim)
+        combine = ops.minimum if isinstance(atom, dims.Least) else ops.div
+        return combine(self._size(atom.left), self._size(atom.right))
+
+    def read_size(self, symbol: Symbol) -> Value:
+        for source in self.sources:
+            if symbol.dim in source.shape:
+                shape = self._shapes.setdefault(source, ShapeOf(self.size_type)(source))
+                return ops.narrow(shape, 0, source.shape.index(symbol.dim), 1)
+        raise UnsupportedError(f"no input gives the size {symbol}", hint="--shape")
+
+
+def output_names(model: Model, notes: list[str]) -> list[str]:
+    """The outputs' names, with `_out` added to any that is taken."""
+    taken, names = {port.name for port in model.inputs}, []
+    for port in model.outputs:
+        name = port.name
+        while name in taken:
+            name += "_out"
+        if name != port.name:
+            notes.append(f"output {port.name!r} is named {name!r}, as names cannot repeat")
+        taken.add(name)
+        names.append(name)
+    return names
+
+
+def slice_bounds(op: ops.Slice, shape: Shape, axis: int) -> tuple[Dim, Dim | None]:
+    """Python's start and stop, counted from the end where that makes them constant."""
+    start, step, extent = op.starts[axis], op.steps[axis], shape[axis]
+    stop = start + (op.counts[axis] - 1) * step + (1 if step > 0 else -1)
+    first, last = (
+        bound - extent if not isinstance(bound, int) and isinstance(bound - extent, int) else bound
+        for bound in (start, stop)
+    )
+    return first, None if stop == (extent if step > 0 else -1) else last
+
+
+def write_array(file: BinaryIO, array: Array) -> None:
+    """Row-major bytes, in blocks, so that a view is never copied whole."""
+    for block in _blocks(np.atleast_1d(array)):
+        file.write(np.ascontiguousarray(block).data)
+
+
+def _blocks(array: Array) -> Iterator[Array]:
+    if array.flags.c_contiguous or array.nbytes <= _BLOCK_BYTES:
+        yield array
+    elif (rows := _BLOCK_BYTES * len(array) // array.nbytes) > 0:
+        yield from (array[start : start + rows] for start in range(0, len(array), rows))
+    else:
+        for row in array:
+            yield from _blocks(row)
