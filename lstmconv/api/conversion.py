@@ -9,6 +9,7 @@ from lstmconv.api import summary
 from lstmconv.api.exporting import final_file, write_draft
 from lstmconv.api.model import Model, ModelLike, open_model
 from lstmconv.api.opening import Arrays, PathLike, Shapes, make_request, named_arrays
+from lstmconv.api.precision import Quantizing
 from lstmconv.api.subjects import Changes, check_choice, reference
 from lstmconv.api.summary import TensorInfo
 from lstmconv.errors import UnsupportedError, UsageError, VerificationError, titled
@@ -17,6 +18,7 @@ from lstmconv.formats.base import ExportOptions, Profile
 from lstmconv.formats.files import publish, staging
 from lstmconv.formats.sniff import SUFFIXES, TITLES, FormatName, target_suffix
 from lstmconv.passes.fit.target import Form
+from lstmconv.passes.quantize.precision import Precision
 from lstmconv.passes.state import StateMode, choose_mode
 from lstmconv.verification.processes import warm_up
 from lstmconv.verification.result import Verification
@@ -48,6 +50,9 @@ def convert(
     lstm: Form = "auto",
     profile: Profile = "litert",
     drop_cell_clip: bool = False,
+    quantize: Precision | None = None,
+    calibration: Arrays | None = None,
+    float_io: bool = False,
     opset: int | None = None,
     verify: bool = True,
     inputs: Arrays | None = None,
@@ -68,6 +73,7 @@ def convert(
     files = {"report": report and Path(report), "save_inputs": save_inputs and Path(save_inputs)}
     settings = Settings(atol=atol, rtol=rtol, min_snr=min_snr, seed=seed, **files)  # type: ignore[arg-type]
     changes = Changes(state, dict(state_pairs or {}), drop_cell_clip)
+    quantizing = Quantizing(quantize, calibration, float_io)
     if verify:
         warm_up(format_, profile)
     elif report or save_inputs:
@@ -80,7 +86,8 @@ def convert(
 
     with titled(f"cannot convert {opened.name} to {TITLES[format_]}"), staging(path) as folder:
         notes = opened.notes
-        keeps_state = registry.package(format_).target(options).hidden_state
+        abilities = registry.package(format_).target(options)
+        keeps_state = abilities.hidden_state
         if state == "auto":
             changes = replace(changes, state=choose_mode(opened.model, keeps_state, notes))
         elif state == "carry" and not keeps_state:
@@ -90,14 +97,16 @@ def convert(
         if changes.drops_a_clip(opened):
             notes.append("the cell clip is left out, so results differ where a cell would reach it")
         changed = changes.apply(opened)
-        draft = write_draft(changed, path, options, folder)
+        pairs = {} if changes.state in ("reset", "carry") else changes.state_pairs
+        final, samples = quantizing.apply(changed, pairs, abilities, lstm, notes)
+        draft = write_draft(final, path, options, folder)
         notes = list(dict.fromkeys(notes + draft.notes))
         verification = Verification()
         if verify:
             from lstmconv.verification.check import check
 
-            if inputs is not None:
-                settings = replace(settings, inputs=named_arrays(inputs, changed))
+            given = samples if inputs is None else named_arrays(inputs, changed)
+            settings = replace(settings, inputs=given)
             subjects = reference(opened, changes, changed, folder), draft.subject(str(path))
             verification = check(*subjects, settings, notes)
         _raise_if_failed(verification, notes)

@@ -20,6 +20,14 @@ class Form(StrEnum):
     FASTEST = "fastest"
 
 
+class Precision(StrEnum):
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    DYNAMIC = "dynamic"
+    INT8 = "int8"
+    INT16X8 = "int16x8"
+
+
 def convert(
     source: Annotated[Path, Argument(help="An ONNX, TFLite or NNAPI model.")],
     target: Annotated[
@@ -40,6 +48,17 @@ def convert(
     ] = Form.AUTO,
     profile: options.Profile = options.RuntimeProfile.LITERT,
     drop_cell_clip: options.DropCellClip = False,
+    quantize: Annotated[
+        Precision | None,
+        Option(case_sensitive=False, help="Change the precision. By default it is the source's."),
+    ] = None,
+    calibration: Annotated[
+        Path | None,
+        Option(metavar="FILE.npz", help="Samples for int8 and int16x8, stacked on a first axis."),
+    ] = None,
+    float_io: Annotated[
+        bool, Option("--float-io", help="Keep float inputs and outputs with int8 and int16x8.")
+    ] = False,
     opset: Annotated[
         int | None, Option(help="The ONNX opset. By default 14, or what the model needs.")
     ] = None,
@@ -66,6 +85,9 @@ def convert(
         lstm=lstm.value,
         profile=profile.value,
         drop_cell_clip=drop_cell_clip,
+        quantize=quantize.value if quantize else None,
+        calibration=calibration,
+        float_io=float_io,
         opset=opset,
         verify=not no_verify,
         inputs=inputs,

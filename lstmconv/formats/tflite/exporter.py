@@ -32,7 +32,8 @@ def build(model: Model, micro: bool, notes: list[str]) -> Document:
     for before in (before for before, _ in states.values() if before in w.carried):
         w.refs[before] = w.tensor(before.type, "state", is_variable=True)
     handles = _open_resources(w, resources)
-    w.write_nodes(ancestors(model.graph.outputs, lambda value: False))
+    # Compact weights are expanded on demand, as a hybrid operator reads them as they are stored.
+    w.write_nodes(ancestors(model.graph.outputs, ops.is_constant))
     for handle, (_, after) in zip(handles, resources.values()):
         w.emit("ASSIGN_VARIABLE", [handle, after], [])
     w.end(model.output_values)

@@ -58,6 +58,10 @@ class Multiplier:
         """For 32-bit accumulators, which are rounded twice."""
         return shift_away(self._high(x), np.maximum(-self.exponent, 0))
 
+    def upwards(self, x: Array) -> Any:
+        """Likewise, but with every half rounded up, as the matrix library ruy does."""
+        return shift_up(self._high(x), np.maximum(-self.exponent, 0))
+
     def once(self, x: Array) -> Any:
         """For 32-bit accumulators, rounded once."""
         return shift_up(x.astype(I64) * self.mantissa, 31 - self.exponent)

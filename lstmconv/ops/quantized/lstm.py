@@ -28,7 +28,6 @@ GATE_SCALE = 2.0**-12
 NORM_BIAS_SCALE = 2.0**-10
 """Of a bias that follows layer norm, relative to the norm's scale."""
 CELL_SCALES = tuple(2.0**power for power in range(-15, -8))
-BASIC_ACTIVATIONS, BASIC_CELL_SCALE = Quantization.of(2**-7, 128), 2.0**-11
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +85,10 @@ class IntegerLstm(Lstm):
         other = self.activations != (SIGMOID, TANH, TANH) or self.gate_clip
         if coupled or other or present(o.recurrent)[0].rank != 2:
             raise UnsupportedError(f"the {o.x.dtype} LSTM kernel computes only the plain gates")
+        if o.x.dtype == U8:
+            halves = {self.hidden, o.x.quantization}
+            fits = all(q and q.zero_point == 128 for q in halves) and self.cell_bits == 11
+            require(fits, "the uint8 LSTM needs zero points of 128, and a cell scale of 2^-11")
         if o.x.dtype != I16 and 2.0**-self.cell_bits not in CELL_SCALES:
             raise UnsupportedError("the cell's scale must be from 2^-15 to 2^-9")
 
@@ -232,7 +235,7 @@ class _Basic(_Kernel):
         sigmoid, tanh = by_series("sigmoid"), by_series("tanh")
 
         def step(t: int, state: Sequence[Array]) -> Sequence[Array]:
-            z = saturate(to_gate(terms[t] + state[0] @ recurrent), I16)
+            z = saturate(to_gate.upwards(terms[t] + state[0] @ recurrent), I16)
             write, keep, candidate, show = np.split(z, 4, axis=1)
             addition = shift_away(shift_up(sigmoid(write) * tanh(candidate), 15), 4)
             c = saturate(shift_up(sigmoid(keep) * state[1].astype(I64), 15) + addition, I16)

@@ -18,7 +18,7 @@ def retype(model: Model, old: DType, new: DType, notes: list[str], why: str) -> 
         return model
 
     def convert(value: Value) -> Value:
-        if value.dtype != old or value.data is None:
+        if value.dtype != old or value.data is None or value.type.quantization:
             return value
         if (old, new) == (F16, F32) and value.data.size > 1:
             return ops.dequantize(value)
@@ -29,7 +29,7 @@ def retype(model: Model, old: DType, new: DType, notes: list[str], why: str) -> 
         return constant(data)
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
-        if isinstance(node.op, Dequantize) and node.input.dtype == old:
+        if isinstance(node.op, Dequantize) and node.input.dtype == old == F16:
             return [value for value in inputs if value]
         if getattr(node.op, "dtype", None) is not None and node.op.dtype == old:
             return replace(node.op, dtype=new).apply(*inputs)  # type: ignore[no-any-return]

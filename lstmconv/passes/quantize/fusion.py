@@ -32,6 +32,7 @@ from lstmconv.ops.quantization import real_values
 from lstmconv.ops.quantized import Quantized
 from lstmconv.ops.quantized.ordinary import UNBOUNDED
 from lstmconv.passes.quantize.kernels import ACTIVATIONS, kernel_of
+from lstmconv.passes.quantize.scales import Range
 
 Takes = Callable[[Node[Quantized]], bool]
 """Whether the target has this integer operator."""
@@ -50,13 +51,27 @@ def fused(graph: Graph, takes: Takes = lambda node: True) -> Graph:
             made = made.input.made_by(Quantized)
         return result if not made or takes(made) else None
 
-    return rewrite(graph, [fuse, _argument_of_stored])
+    return rewrite(graph, [fuse, _argument_of_stored, _skip_zero])
 
 
 @rule(ops.ArgReduce)
 def _argument_of_stored(node: Node[ops.ArgReduce], uses: Uses) -> Replacement:
     x = stored(node.input)
     return node.op(x) if x and x.dtype.itemsize == 1 and _is_uniform(x) else None
+
+
+@rule(Quantized)
+def _skip_zero(node: Node[Quantized], uses: Uses) -> Replacement:
+    """x + 0 * y is how a TFLite graph makes x wait for y."""
+    op, result = node.op, node.output.type
+    if op.inner not in (ops.add, ops.mul) or op.activation != UNBOUNDED:
+        return None
+    x, other = node.operands
+    if not ops.is_zero(other):
+        return None
+    if op.inner == ops.mul:
+        return ops.zeros(result.shape, result.dtype, result.quantization)
+    return x if x.type == result else None
 
 
 def stored(x: Value) -> Value | None:
@@ -130,6 +145,8 @@ def _clipped(result: Quantize, clip: Node[ops.Clip], uses: Uses) -> Value | None
 def _computed(result: Quantize, node: Node[Any], activation: ops.Clip = UNBOUNDED) -> Value | None:
     weighted = isinstance(node.op, ops.Dense | ops.Conv)
     found = [stored(value) for value in node.operands[:2]]
+    if found[:1] and found[0] and not weighted:
+        found = [kept or _exact(v, found[0].dtype) for kept, v in zip(found, node.operands)]
     inputs = [value for value in found if value]
     if not inputs or len(inputs) < len(found):
         return None
@@ -154,6 +171,13 @@ def _computed(result: Quantize, node: Node[Any], activation: ops.Clip = UNBOUNDE
     elif weighted:
         arguments.append(None)
     return requantized(Quantized(node.op, own, activation)(*arguments), result)
+
+
+def _exact(x: Value, dtype: DType) -> Value | None:
+    """A single number loses nothing, with a scale of its own."""
+    if x.data is None or x.data.size != 1 or x.dtype != F32 or dtype not in (I8, I16):
+        return None
+    return Range.of(x.data).quantizer(dtype)(x) if np.isfinite(x.data).all() else None
 
 
 def _fit_together(inputs: Sequence[Value], weighted: bool) -> bool:

@@ -25,7 +25,9 @@ def in_float32(model: Model, notes: list[str]) -> Model:
     return simplify(dequantized(model))
 
 
-def with_small_weights(model: Model, precision: Precision, target: Target) -> Model:
+def with_weights_in(model: Model, precision: Precision, target: Target) -> Model:
+    if precision == "float32":
+        return model
     if precision == "float16":
         return model.with_graph(weights.halved(model.graph))
     return model.with_graph(weights.hybrid(model.graph, target.integers.per_channel))

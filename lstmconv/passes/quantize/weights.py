@@ -1,6 +1,6 @@
 """The precisions that need no calibration: they change how weights are stored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -62,11 +62,15 @@ def int8_weights(value: Value, per_channel: bool = False) -> Value:
 
 
 def int8_matrices(o: Operands[Value]) -> Operands[Value]:
-    """The operands that a hybrid kernel takes as int8. A diagonal matrix is not one of them."""
+    return with_matrices(o, int8_weights)
+
+
+def with_matrices(o: Operands[Value], change: Callable[[Value], Value]) -> Operands[Value]:
+    """Change the operands that a hybrid kernel takes as int8. A diagonal is not one of them."""
     names = ["weights", "aux_weights", "peephole"]
     names += ["recurrent"] if all(not r or r.rank == 2 for r in o.recurrent) else []
-    gates: Any = {name: tuple(v and int8_weights(v) for v in getattr(o, name)) for name in names}
-    return replace(o, **gates, projection=o.projection and int8_weights(o.projection))
+    gates: Any = {name: tuple(v and change(v) for v in getattr(o, name)) for name in names}
+    return replace(o, **gates, projection=o.projection and change(o.projection))
 
 
 def _is_worthwhile(value: Value) -> bool:

@@ -1,0 +1,69 @@
+"""Writing IR models, and running the files on their real runtimes."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from ai_edge_litert.interpreter import Interpreter
+
+from lstmconv.formats import registry
+from lstmconv.formats.base import ExportOptions, Source
+from lstmconv.formats.reading import Reading
+from lstmconv.formats.tflite.decode import decode
+from lstmconv.ir import Graph, Model, Port
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+
+
+def model_of(inputs, outputs):
+    """From dictionaries of values."""
+    graph = Graph(tuple(inputs.values()), tuple(outputs.values()))
+    return Model(graph, tuple(map(Port, inputs)), tuple(map(Port, outputs)))
+
+
+def written(model, path, notes=None, **options):
+    name = path.suffixes[0][1:]
+    registry.write(model, name, path, ExportOptions(**options), [] if notes is None else notes)
+    return path
+
+
+def read(path):
+    return registry.read(Source(memoryview(path.read_bytes()), path), Reading(), [])[0]
+
+
+def tflite_graph(path):
+    return decode(memoryview(path.read_bytes())).subgraphs[0]
+
+
+def operators(path):
+    return [operator.name for operator in tflite_graph(path).operators]
+
+
+def litert(path):
+    runner = Interpreter(str(path), num_threads=1).get_signature_runner()
+    return lambda feeds: runner(**feeds)
+
+
+def micro(path):
+    from tflite_micro import runtime
+
+    interpreter, model = runtime.Interpreter.from_file(str(path), arena_size=1 << 20), read(path)
+
+    def run(feeds):
+        for index, port in enumerate(model.inputs):
+            interpreter.set_input(np.ascontiguousarray(feeds[port.name]), index)
+        interpreter.invoke()
+        return {port.name: interpreter.get_output(k) for k, port in enumerate(model.outputs)}
+
+    return run
+
+
+def ort(path):
+    session = onnxruntime.InferenceSession(str(path))
+    names = [output.name for output in session.get_outputs()]
+    return lambda feeds: dict(zip(names, session.run(None, feeds)))
+
+
+def random_stored(rng, type_):
+    bounds = np.iinfo(type_.dtype)
+    return rng.integers(bounds.min, bounds.max, type_.shape, type_.dtype, endpoint=True)
