@@ -8,9 +8,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lstmconv.api.comparison import verify
     from lstmconv.api.conversion import Conversion, convert, save
     from lstmconv.api.inspection import Inspection, inspect
     from lstmconv.api.model import Model, load, run
+    from lstmconv.api.roundtrips import Trip, roundtrip
     from lstmconv.errors import (
         Error,
         InvalidModelError,
@@ -21,16 +23,19 @@ if TYPE_CHECKING:
         VerificationError,
         WriteError,
     )
-    from lstmconv.verification.result import Verification
+    from lstmconv.verification.result import Check, Diagnosis, Verification
 
 __all__ = [
+    "Check",
     "Conversion",
+    "Diagnosis",
     "Error",
     "Inspection",
     "InvalidModelError",
     "LimitError",
     "Model",
     "RuntimeCrashError",
+    "Trip",
     "UnsupportedError",
     "UsageError",
     "Verification",
@@ -39,15 +44,19 @@ __all__ = [
     "convert",
     "inspect",
     "load",
+    "roundtrip",
     "run",
     "save",
+    "verify",
 ]
 
 _HOMES = {
+    "api.comparison": ("verify",),
     "api.conversion": ("Conversion", "convert", "save"),
     "api.inspection": ("Inspection", "inspect"),
     "api.model": ("Model", "load", "run"),
-    "verification.result": ("Verification",),
+    "api.roundtrips": ("Trip", "roundtrip"),
+    "verification.result": ("Check", "Diagnosis", "Verification"),
 }
 
 

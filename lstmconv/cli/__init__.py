@@ -9,9 +9,11 @@ import typer
 from lstmconv.cli.convert import convert
 from lstmconv.cli.failures import guarded
 from lstmconv.cli.inspect import inspect
+from lstmconv.cli.roundtrip import roundtrip
 from lstmconv.cli.run import run
+from lstmconv.cli.verify import verify
 
-COMMANDS = (convert, run, inspect)
+COMMANDS = (convert, verify, roundtrip, run, inspect)
 
 app = typer.Typer(
     help="Convert LSTM models among TFLite, ONNX and Android NNAPI, and prove each conversion.",

@@ -1,22 +1,47 @@
 """A verification in a few lines."""
 
+import itertools
+import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from lstmconv.cli import terminal
 
 if TYPE_CHECKING:
-    from lstmconv import Verification
+    from lstmconv import Check, Verification
 
 
 def show_verdict(verification: "Verification") -> None:
-    gates = verification.gates
-    if not gates:
-        terminal.say(verification.verdict)
-        return
-    legs = dict.fromkeys(f"{check.reference} against {check.other}" for check in gates)
-    calls = max(check.calls for check in gates)
-    terminal.say(
-        f"{verification.verdict}: largest error {verification.max_error:.2g} over {calls} calls"
+    for line in _lines(verification):
+        terminal.say(line)
+
+
+def _lines(found: "Verification") -> Iterator[str]:
+    if diagnosis := found.diagnosis:
+        yield f"{found.verdict}: {diagnosis.summary}"
+        rows = {"at": diagnosis.place, "why": diagnosis.cause}
+        yield from (f"  {label:<5} {text}" for label, text in rows.items() if text)
+    elif found.gates:
+        yield f"{found.verdict}: largest error {found.max_error:.2g}"
+    else:
+        yield found.verdict
+    for legs, group in itertools.groupby(found.gates, lambda check: (check.reference, check.other)):
+        checks = list(group)
+        yield f"  {legs[1]} against {legs[0]}, over {max(check.calls for check in checks)} calls"
+        if found.verdict != "equivalent":
+            yield from (f"    {check.output}: {_figures(check)}" for check in checks)
+    if found.verdict == "within-bound" and found.reference_bytes and found.other_bytes:
+        yield f"  size: {found.reference_bytes:,} bytes before, {found.other_bytes:,} after"
+    if found.arena_bytes:
+        yield f"  arena: {found.arena_bytes:,} bytes on TFLite Micro"
+
+
+def _figures(check: "Check") -> str:
+    figures = [f"error {check.max_error:.2g}"]
+    if math.isfinite(check.snr_db):
+        figures.append(f"SNR {check.snr_db:.1f} dB")
+    if check.top_class_agreement is not None:
+        figures.append(f"same top class {check.top_class_agreement:.1%}")
+    return (
+        f"{', '.join(figures)} ({'within' if check.passed else 'outside'} the bound: {check.bound})"
     )
-    for leg in legs:
-        terminal.say(f"  {leg}")

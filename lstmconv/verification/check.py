@@ -6,6 +6,7 @@ from functools import cached_property
 
 from lstmconv import progress
 from lstmconv.errors import UsageError
+from lstmconv.formats.arrays import save_arrays
 from lstmconv.ir import Array, Model
 from lstmconv.ops.quantized import rounds
 from lstmconv.passes.state import initial_values, state_pairs
@@ -30,7 +31,7 @@ def check(
         case = _Case(reference, other, settings)
         verification = case.decide()
     if settings.save_inputs and verification.failing_inputs is not None:
-        replay.save(verification.failing_inputs, settings.save_inputs)
+        save_arrays(verification.failing_inputs, settings.save_inputs)
     if settings.report:
         from lstmconv.verification.report import write_report
 

@@ -1,15 +1,12 @@
 """A probe as named arrays, and back: the form of `--inputs` and `--save-inputs`."""
 
-import zipfile
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lstmconv.errors import UsageError
 from lstmconv.executor import bind_sizes, checked_inputs
-from lstmconv.formats.files import publish, staging
 from lstmconv.ir import Array, Bindings, Model, Shape, dims
 from lstmconv.ir.model import find_port
 from lstmconv.verification.probes import Probe, filled, stored
@@ -73,13 +70,3 @@ def _call(model: Model, arrays: dict[int, Array], omitted: Mapping[int, Array]) 
         arrays[index] = filled(start, shape, values[index].type)
     feeds = {model.inputs[index].name: array for index, array in arrays.items()}
     return [np.asarray(array, order="C") for array in checked_inputs(model, feeds)]
-
-
-def save(arrays: Mapping[str, Array], path: Path) -> None:
-    """As `np.savez`, which cannot take every name."""
-    with staging(path) as folder:
-        with zipfile.ZipFile(folder / path.name, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
-        publish(folder / path.name, path)

@@ -1,0 +1,44 @@
+"""Round trips as JUnit XML, which CI systems show as tests."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
+
+if TYPE_CHECKING:
+    from lstmconv.api.roundtrips import Trip
+
+_TAGS = {"different": "failure", "refused": "failure", "invalid": "error", "error": "error"}
+_NOT_XML = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def write_junit(trips: Sequence["Trip"], path: Path) -> None:
+    counts = Counter(_TAGS.get(trip.outcome) for trip in trips)
+    root = Element("testsuites")
+    suite = SubElement(
+        root,
+        "testsuite",
+        name="lstmconv roundtrip",
+        tests=str(len(trips)),
+        failures=str(counts["failure"]),
+        errors=str(counts["error"]),
+        time=f"{sum(trip.seconds for trip in trips):.3f}",
+    )
+    for trip in trips:
+        name = f"via {trip.via}" if trip.via else "read"
+        model, seconds = _text(str(trip.model)), f"{trip.seconds:.3f}"
+        case = SubElement(suite, "testcase", classname=model, name=name, time=seconds)
+        if tag := _TAGS.get(trip.outcome):
+            SubElement(case, tag, message=trip.outcome).text = _text(trip.message)
+        else:
+            lines = [f"{trip.outcome}, largest error {trip.max_error:.2g}", *trip.notes]
+            SubElement(case, "system-out").text = _text("\n".join(lines))
+    indent(root)
+    ElementTree(root).write(path, "utf-8", xml_declaration=True)
+
+
+def _text(text: str) -> str:
+    """XML cannot hold control characters, even escaped."""
+    return _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], text)
