@@ -39,7 +39,9 @@ CELLS = {
 
 def signature(model):
     (node,) = model.graph.find(ops.Recurrent)
-    return replace(node.op, time_major=True), [value and value.rank for value in node.inputs]
+    return replace(node.op, time_major=True, partner=None), [
+        value and value.rank for value in node.inputs
+    ]
 
 
 @pytest.mark.parametrize(
@@ -50,6 +52,11 @@ def test_round_trip(bench, name, via, form):
     op, features = CELLS[name]
     model = fused_model(op, *features.split(), steps=3)
     assert signature(bench.recovered(model, via, form, atol=1e-4)) == signature(model)
+
+
+def test_cifg_comes_back_from_four_gates(bench):
+    model = fused_model(Lstm(), "bias", "cifg", "peephole")
+    assert signature(bench.recovered(model)) == signature(model)
 
 
 @pytest.mark.parametrize("via", ["onnx", "tflite"])

@@ -3,7 +3,7 @@
 import pytest
 
 from lstmconv import ops
-from lstmconv.ir import F16
+from lstmconv.ir import F16, dims
 from tests.recover.spelling import (
     DYNAMIC_BATCH,
     DYNAMIC_STEPS,
@@ -127,6 +127,28 @@ def test_length_that_a_convolution_gives(bench):
     _, *state = looped(cell, frames, start(cell, DYNAMIC_BATCH, "zero"))
     last = Cell(seed=1)(ops.pick(frames, 1, 0), state)
     assert leftovers(bench.recovered(model_of([x], last))) == ["Conv"]
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_clamped_step_index(bench, backwards):
+    cell, x, counter = Cell(), tensor(4, 2, INPUTS), ops.new_counter()
+    t = dims.least(dims.greatest(3 - counter.dim if backwards else counter.dim, 0), 3)
+    states = ops.loop(counter, 4, start(cell, 2, "zero"), lambda s: cell(ops.pick(x, 0, t), s))
+    (node,) = bench.recovered(model_of([x], states)).graph.nodes
+    assert node.op.reverse == backwards
+
+
+@pytest.mark.parametrize("kind", ["gru", "rnn"])
+def test_gates_and_residuals_on_top_do_not_hide_a_cell(bench, kind):
+    cell, x = Cell(Style(kind)), tensor(2, 3, INPUTS)
+
+    def step(x, state):
+        (h,) = cell(x, state[1:])
+        skip = ops.dense(x, cell.weight("skip", UNITS, INPUTS))
+        return ops.mul(ops.sigmoid(skip), h) if kind == "rnn" else ops.relu(ops.add(skip, h)), h
+
+    model = model_of([x], unrolled(step, x, start(cell, 2, "zero") * 2))
+    assert layers(bench.recovered(model)) == [(LABELS[kind], 3)]
 
 
 def test_inputs_from_separate_tensors_are_stacked(bench):

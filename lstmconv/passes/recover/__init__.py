@@ -4,6 +4,7 @@ from typing import Any
 
 from lstmconv import ops
 from lstmconv.ir import Graph, Model, Node, replay
+from lstmconv.passes.recover.coupling import couple_gates
 from lstmconv.passes.recover.lifting import restack
 from lstmconv.passes.recover.loops import fuse_loop
 from lstmconv.passes.recover.substitution import Fusion, substitute
@@ -19,8 +20,10 @@ def recover(model: Model, notes: list[str]) -> Model:
 
 
 def _recover(graph: Graph, notes: list[str], singles: bool) -> Graph:
-    nested = [node for node in graph.nodes if node.op.graphs]
-    if fusions := [fusion for node in nested if (fusion := _fuse_nested(node, graph, singles))]:
+    found = (
+        _fuse_nested(n, graph, singles) if n.op.graphs else couple_gates(n) for n in graph.nodes
+    )
+    if fusions := [fusion for fusion in found if fusion]:
         result = substitute(graph, fusions)
         assert isinstance(result, Graph)
         graph = result

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from lstmconv import ops
 from lstmconv.ir import F64, Array, Dim, Node, Shape, Value
 from lstmconv.passes.recover.tracing import Tracer, View
 from lstmconv.passes.recover.windows import ONCE, Walk, Window, broadcast_strides, remap, strides_of
+
+Leaves: TypeAlias = Callable[[View], bool]
+"""Says which views are states, and so not to be taken apart."""
 
 _MOST_NODES = 64
 """Far more than a gate needs. It keeps a deep residual network from being read again and again."""
@@ -67,7 +70,7 @@ def scale(weights: Array, factor: float | Array) -> Array:
     return weights if np.all(factor == 1) else (weights.T * np.asarray(factor, F64)).T
 
 
-def read_form(tracer: Tracer, view: View, is_leaf: Callable[[View], bool]) -> Form | None:
+def read_form(tracer: Tracer, view: View, is_leaf: Leaves) -> Form | None:
     """Each path takes one product at most, so layers before the cell stay as they are."""
     form = Form(np.zeros((1, view.width)))
     pending = [(view, np.ones(view.width))]

@@ -65,8 +65,9 @@ def _arrays(cell: Cell, output: Output) -> ops.Operands[Array]:
         return np.hstack([block("weights", gate, k, x.width) for k, x in enumerate(cell.inputs)])
 
     def feedback(gate: str) -> Array:
-        matrix = block("recurrent", HELD if gate == "candidate" else gate, 0, output.view.width)
-        return np.diag(matrix) if diagonal else matrix
+        if diagonal:
+            return table["recurrent", gate, 0]
+        return block("recurrent", HELD if gate == "candidate" else gate, 0, output.view.width)
 
     def vectors(operand: str, without: str = "") -> tuple[Array | None, ...]:
         if not any(key[0] == operand for key in table):

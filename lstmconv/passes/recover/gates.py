@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,7 @@ from lstmconv import ops
 from lstmconv.ir import F32, Array, dims
 from lstmconv.ops.recurrent import GATE_NORM
 from lstmconv.passes.recover.activations import Activated, read_limit, read_line
-from lstmconv.passes.recover.affine import Form, read_form
+from lstmconv.passes.recover.affine import Form, Leaves, read_form
 from lstmconv.passes.recover.tracing import Tracer, View
 from lstmconv.passes.recover.windows import ONCE, Walk, Window, locate, remap, strides_of
 
@@ -37,7 +36,7 @@ class _Norm:
     shift: Array | float = 0
 
 
-def read_gate(tracer: Tracer, gate: Activated, is_leaf: Callable[[View], bool]) -> Gate | None:
+def read_gate(tracer: Tracer, gate: Activated, is_leaf: Leaves) -> Gate | None:
     """A complement becomes the same function of the negated form."""
     if gate.complement and not gate.function.is_symmetric:
         return None

@@ -113,7 +113,9 @@ class _Splitter:
             return lift(node, [value and known.get(value) for value in node.inputs], self.trips)
         if not isinstance(op, ops.Slice) or node.input in known:
             return None
-        lines = [line for start in op.starts if (line := linear_in(start, self.counter))]
+        lines = [
+            line for start in op.starts if (line := linear_in(start, self.counter, self.trips))
+        ]
         if len(lines) < len(op.starts) or self.counter in dims.symbols_in(op.counts):
             return None
         starts, advance = zip(*lines)

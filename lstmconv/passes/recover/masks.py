@@ -64,7 +64,7 @@ def _read_clock(tracer: Tracer, view: View, counter: Symbol) -> tuple[Dim, Dim] 
     if rows.stride or columns.stride:
         return None
     if isinstance(op, Sizes) and not steps.stride and dims.is_static([offset]):
-        return linear_in(op.dims[dims.static([offset])[0]], counter)
+        return linear_in(op.dims[dims.static([offset])[0]], counter, steps.length)
     counts = data is not None and np.array_equal(data.ravel(), np.arange(data.size))
     return (offset, steps.stride) if counts or isinstance(op, ops.Iota) else None
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.ir import Graph, Value
+from lstmconv.ir import F16, F32, Array, Graph, Value
 from lstmconv.ir.graph import ancestors
 from lstmconv.passes.recover.activations import Activated, read_activation, read_limit
-from lstmconv.passes.recover.affine import Form, add_product, read_form
+from lstmconv.passes.recover.affine import Form, Leaves, add_product, read_form
 from lstmconv.passes.recover.blends import Blend, read_blends, read_gated
 from lstmconv.passes.recover.gates import Gate, read_gate
 from lstmconv.passes.recover.tracing import Tracer, View
@@ -59,12 +59,17 @@ def find_steps(graph: Graph, tracer: Tracer) -> list[Step]:
     taken: set[Value] = set()
     for node in reversed(graph.nodes):
         value = node.output
-        if not isinstance(node.op, ops.Elementwise) or not value.type.is_float or value in taken:
+        if (
+            not isinstance(node.op, ops.Elementwise)
+            or value.dtype not in (F16, F32)
+            or value in taken
+        ):
             continue
         found = (s for view in tracer.wholes(value) for r in _READERS for s in r(tracer, view))
         if step := next(found, None):
             steps.append(step)
-            taken.update(_interior(step))
+            # A step that shows no old state may be an ordinary layer on top of a true one.
+            taken.update(_interior(step) if step.before else ())
     return steps[::-1]
 
 
@@ -113,13 +118,12 @@ def _read_gru(tracer: Tracer, view: View) -> Iterator[Step]:
     for blend in read_blends(tracer, view):
         candidate = read_activation(tracer, blend.new)
         if candidate and (blend.is_coupled or not blend.keep):
-            step = _gru_step(tracer, view, ~blend.write, candidate, blend.old)
-            yield from filter(None, [step])
+            yield from _gru_steps(tracer, view, ~blend.write, candidate, blend.old)
 
 
-def _gru_step(
+def _gru_steps(
     tracer: Tracer, view: View, update: Activated, candidate: Activated, old: View | None
-) -> Step | None:
+) -> Iterator[Step]:
     def resets(source: View) -> list[tuple[Activated, View]]:
         return [pair for pair in read_gated(tracer, source) if pair[0].function == update.function]
 
@@ -128,35 +132,36 @@ def _gru_step(
 
     activated = {"update": update, "candidate": candidate}
     gates = _read_gates(tracer, activated, is_leaf)
-    if not gates or not _share_a_source(gates["update"], gates["candidate"]):
-        return None
-    if any(gate.scale is not None for gate in gates.values()):
-        return None
-    terms, limit = gates["candidate"].form.terms, gates["candidate"].limit
-    held: Form | None = Form(np.zeros((1, view.width)))
-    reset_after = True
-    for source in [source for source in terms if source not in gates["update"].form.terms]:
-        for reset, x in resets(source)[:1] if "reset" not in gates else []:
-            weights, activated["reset"] = terms.pop(source), reset
-            gate = read_gate(tracer, reset, is_leaf)
-            reset_after = weights.ndim == 1
-            if not held or not gate or gate.limit != limit or gate.scale is not None:
-                return None
-            gates["reset"] = gate
-            if reset_after:
-                held = read_form(tracer, x, is_leaf)
-                held = held and held.scaled(weights)
-            elif x.width == view.width:
-                add_product(tracer, held, x, weights)
-            else:
-                return None
-    if held is None:
-        return None
+    if not gates or not _share_a_source(*gates.values()) or gates["update"].scale is not None:
+        return
     op = ops.Gru(
-        gate=update.function, candidate=candidate.function, reset_after=reset_after, gate_clip=limit
+        gate=update.function, candidate=candidate.function, gate_clip=gates["update"].limit
     )
-    inner = tuple(each.core.value for each in activated.values())
-    return Step(op, {**gates, HELD: Gate(held)}, view, view, old, inner)
+    terms = gates["candidate"].form.terms
+    held: Form | None = Form(np.zeros((1, view.width)))
+    gated = [source for source in terms if source not in gates["update"].form.terms]
+    if source := next(filter(resets, gated), None):
+        (activated["reset"], x), weights = resets(source)[0], terms.pop(source)
+        reset = read_gate(tracer, activated["reset"], is_leaf)
+        if not reset or reset.limit != op.gate_clip or reset.scale is not None:
+            return
+        gates["reset"], op = reset, replace(op, reset_after=weights.ndim == 1)
+        held = _held_form(tracer, x, weights, is_leaf)
+    if held:
+        inner = tuple(each.core.value for each in activated.values())
+        yield Step(op, {**gates, HELD: Gate(held)}, view, view, old, inner)
+
+
+def _held_form(tracer: Tracer, x: View, weights: Array, is_leaf: Leaves) -> Form | None:
+    """`weights` times the x that a reset gate multiplies: a product before the gate, or after."""
+    if weights.ndim == 1:
+        form = read_form(tracer, x, is_leaf)
+        return form and form.scaled(weights)
+    if len(weights) != x.width:
+        return None
+    form = Form(np.zeros((1, x.width)))
+    add_product(tracer, form, x, weights)
+    return form
 
 
 def _read_rnn(tracer: Tracer, view: View) -> Iterator[Step]:
@@ -178,7 +183,7 @@ def _activations(tracer: Tracer, view: View) -> list[Activated]:
 
 
 def _read_gates(
-    tracer: Tracer, activated: Mapping[str, Activated], is_leaf: Callable[[View], bool]
+    tracer: Tracer, activated: Mapping[str, Activated], is_leaf: Leaves
 ) -> dict[str, Gate] | None:
     """All of them, if they are clipped and normalized alike and each has a product."""
     gates = {}

@@ -168,7 +168,7 @@ class Tracer:
         """With the loop's counter moved from the offset to the steps."""
         if window is None or self._counter is None:
             return window
-        line = linear_in(window.offset, self._counter)
+        line = linear_in(window.offset, self._counter, self._trips)
         if line is None:
             return None
         steps = Walk(self._trips, window.steps.stride + line[1])
@@ -201,8 +201,10 @@ class Tracer:
         return views
 
 
-def linear_in(dim: Dim, counter: Symbol) -> tuple[Dim, Dim] | None:
+def linear_in(dim: Dim, counter: Symbol, trips: Dim) -> tuple[Dim, Dim] | None:
     """The start and the slope of a size that changes evenly with a loop's counter."""
+    for _ in range(2):  # counting from the end, and back, drops clamps that never act
+        dim = dims.substitute(dim, {counter: trips - 1 - counter.dim})
     start = dims.substitute(dim, {counter: 0})
     slope = dims.substitute(dim, {counter: 1}) - start
     return (start, slope) if start + slope * counter.dim == dim else None

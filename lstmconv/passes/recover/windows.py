@@ -95,6 +95,8 @@ def broadcast_strides(shape: Shape, rank: int) -> Shape:
 @_cached
 def whole_windows(shape: Shape, steps: Dim) -> tuple[Window, ...]:
     """The ways to see all of a tensor as a matrix: with the units last, or with them first."""
+    if 0 in shape:
+        return ()
     wide = [dim for dim in shape if dim != 1] or [1]
     last, before, after = shape[-1:] or (1,), dims.product(shape[:-1]), dims.product(wide[1:])
     windows = [
@@ -107,6 +109,8 @@ def whole_windows(shape: Shape, steps: Dim) -> tuple[Window, ...]:
 @_cached
 def locate(window: Window, shape: Shape) -> Place | None:
     """The window by the axes of `shape`, if each walk provably keeps to one axis."""
+    if 0 in shape:
+        return None
     strides = strides_of(shape)
     axes = [axis for axis, dim in enumerate(shape) if dim != 1]
     first: list[Dim] = [0] * len(shape)
