@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from lstmconv.api.comparison import verify
     from lstmconv.api.conversion import Conversion, convert, save
     from lstmconv.api.inspection import Inspection, inspect
+    from lstmconv.api.making import Case, build, make
     from lstmconv.api.model import Model, load, run
+    from lstmconv.api.recording import write_recorder
     from lstmconv.api.roundtrips import Trip, roundtrip
     from lstmconv.errors import (
         Error,
@@ -23,15 +25,19 @@ if TYPE_CHECKING:
         VerificationError,
         WriteError,
     )
+    from lstmconv.maker.layer import Cell, Layer
     from lstmconv.verification.result import Check, Diagnosis, Verification
 
 __all__ = [
+    "Case",
+    "Cell",
     "Check",
     "Conversion",
     "Diagnosis",
     "Error",
     "Inspection",
     "InvalidModelError",
+    "Layer",
     "LimitError",
     "Model",
     "RuntimeCrashError",
@@ -41,21 +47,27 @@ __all__ = [
     "Verification",
     "VerificationError",
     "WriteError",
+    "build",
     "convert",
     "inspect",
     "load",
+    "make",
     "roundtrip",
     "run",
     "save",
     "verify",
+    "write_recorder",
 ]
 
 _HOMES = {
     "api.comparison": ("verify",),
     "api.conversion": ("Conversion", "convert", "save"),
     "api.inspection": ("Inspection", "inspect"),
+    "api.making": ("Case", "build", "make"),
     "api.model": ("Model", "load", "run"),
+    "api.recording": ("write_recorder",),
     "api.roundtrips": ("Trip", "roundtrip"),
+    "maker.layer": ("Cell", "Layer"),
     "verification.result": ("Check", "Diagnosis", "Verification"),
 }
 

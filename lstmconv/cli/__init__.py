@@ -9,11 +9,13 @@ import typer
 from lstmconv.cli.convert import convert
 from lstmconv.cli.failures import guarded
 from lstmconv.cli.inspect import inspect
+from lstmconv.cli.make import make
+from lstmconv.cli.recorder import recorder
 from lstmconv.cli.roundtrip import roundtrip
 from lstmconv.cli.run import run
 from lstmconv.cli.verify import verify
 
-COMMANDS = (convert, verify, roundtrip, run, inspect)
+COMMANDS = (convert, verify, roundtrip, run, inspect, make, recorder)
 
 app = typer.Typer(
     help="Convert LSTM models among TFLite, ONNX and Android NNAPI, and prove each conversion.",

@@ -40,6 +40,15 @@ def map_sidecar(model: Path | None, name: str) -> memoryview:
     return map_file(folder / name)
 
 
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError) as error:
+        raise UsageError("a file is in the way of this folder", at=str(folder)) from error
+    except OSError as error:
+        raise WriteError(error.strerror or str(error), at=str(folder)) from error
+
+
 @contextmanager
 def staging(target: Path) -> Iterator[Path]:
     """An empty folder beside `target`, which is removed afterwards. See `publish`."""

@@ -44,8 +44,8 @@ _FORMAT_OPTIONS: dict[str, list[Choice]] = {
 }
 
 
-def suite(base: Recipe, format_: str, target: Target) -> Iterator[Recipe]:
-    """The optional inputs are crossed in full. Each model also draws some of the other options."""
+def suite(base: Recipe, format_: str, target: Target) -> Iterator[tuple[list[FeatureName], Recipe]]:
+    """Each combination of optional inputs, with a recipe that also draws some other options."""
     choices = ([(), *line] for line in _INPUTS + _FORMAT_INPUTS.get(format_, []))
     combinations = itertools.product(get_args(Kind), itertools.product(*choices))
     rng = np.random.default_rng(base.seed)
@@ -55,7 +55,7 @@ def suite(base: Recipe, format_: str, target: Target) -> Iterator[Recipe]:
             continue
         recipe = replace(base, kind=kind, features=names, seed=int(rng.integers(2**31)))
         if _is_native(recipe, target):
-            yield _varied(recipe, _OPTIONS + _FORMAT_OPTIONS[format_], target, rng)
+            yield recipe.listed, _varied(recipe, _OPTIONS + _FORMAT_OPTIONS[format_], target, rng)
 
 
 def _varied(

@@ -1,0 +1,133 @@
+"""Test models: from arrays, or from a seed with their inputs and expected outputs."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lstmconv import progress
+from lstmconv.api.conversion import save
+from lstmconv.api.model import Model
+from lstmconv.api.opening import Opened, PathLike
+from lstmconv.api.summary import TensorInfo
+from lstmconv.errors import UsageError, titled
+from lstmconv.executor import Executor
+from lstmconv.formats import registry
+from lstmconv.formats.arrays import save_arrays
+from lstmconv.formats.base import ExportOptions
+from lstmconv.formats.files import make_folder, publish, staging
+from lstmconv.formats.sniff import SUFFIXES, target_suffix
+from lstmconv.ir import Array
+from lstmconv.maker.choices import ActivationName, FeatureName, Kind
+from lstmconv.maker.layer import Layer, layer_model
+from lstmconv.maker.recipe import Recipe
+from lstmconv.maker.suite import suite
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """A test model that `make` wrote, and the options that make it again."""
+
+    model: Path
+    inputs: Path
+    expected: Path
+    kind: Kind
+    features: tuple[FeatureName, ...]
+    activation: ActivationName
+    seed: int
+    notes: tuple[str, ...]
+
+
+def build(layer: Layer) -> Model:
+    """A model of one LSTM layer, to `run` or to `save` in any format."""
+    with titled("cannot build the layer"):
+        return Model(Opened("the built layer", layer_model(layer)))
+
+
+def make(
+    target: PathLike,
+    *,
+    kind: Kind = "sequence",
+    features: Iterable[FeatureName] = (),
+    activation: ActivationName = "tanh",
+    batch: int = 2,
+    steps: int = 7,
+    input_size: int = 3,
+    units: int = 5,
+    projection_size: int = 4,
+    seed: int = 0,
+    all: bool = False,
+    verify: bool = True,
+) -> tuple[Case, ...]:
+    """Write a model with random weights, and beside it inputs and the expected outputs.
+
+    With `all`, write one for every combination of optional inputs that the format's operators
+    take, and an index. Their names start with the target's.
+    """
+    path = Path(target)
+    suffix = target_suffix(path)
+    stem, format_ = path.name[: -len(suffix)], SUFFIXES[suffix]
+    with titled(f"cannot make {path}"):
+        recipe = Recipe(
+            kind=kind,
+            features=frozenset(features),
+            activation=activation,
+            batch=batch,
+            steps=steps,
+            inputs=input_size,
+            units=units,
+            outputs=projection_size,
+            seed=seed,
+        )
+        if not all:
+            return _write({stem: recipe}, path, path.name[len(stem) :], verify)
+        if recipe.features or (kind, activation) != ("sequence", "tanh"):
+            why = "--all chooses the kind, the features and the activation itself"
+            raise UsageError(why, hint="give only sizes and a seed")
+        recipes = suite(recipe, format_, registry.package(format_).target(ExportOptions()))
+        named = {"-".join([stem, each.kind, *names]): each for names, each in recipes}
+        make_folder(path.parent)
+        return _write(named, path.with_name(f"{stem}.index.json"), suffix, verify)
+
+
+def _write(
+    recipes: Mapping[str, Recipe], main: Path, suffix: str, verify: bool
+) -> tuple[Case, ...]:
+    """All of the files, or none. `main` is the only model, or else the index."""
+    with staging(main) as folder:
+        items = progress.track(recipes.items(), "Making models")
+        cases = [_write_case(recipe, folder / name, suffix, verify) for name, recipe in items]
+        if not (folder / main.name).exists():
+            index = {"schema": 1, "cases": [vars(case) for case in cases]}
+            (folder / main.name).write_text(json.dumps(index, indent=2, default=str) + "\n")
+        publish(folder / main.name, main)
+    return tuple(_placed(case, main.parent) for case in cases)
+
+
+def _write_case(recipe: Recipe, stem: Path, suffix: str, verify: bool) -> Case:
+    """The paths in the result are bare names."""
+    model, feeds = recipe.cook()
+    file, inputs, expected = (Path(stem.name + k) for k in (suffix, ".inputs.npz", ".expected.npz"))
+    written = save(Model(Opened(stem.name, model)), stem.parent / file, verify=verify)
+    save_arrays(_typed(feeds, written.inputs), stem.parent / inputs)
+    save_arrays(_typed(Executor(model)(feeds), written.outputs), stem.parent / expected)
+    return Case(
+        model=file,
+        inputs=inputs,
+        expected=expected,
+        kind=recipe.kind,
+        features=tuple(recipe.listed),
+        activation=recipe.activation,
+        seed=recipe.seed,
+        notes=written.notes,
+    )
+
+
+def _typed(arrays: Mapping[str, Array], ports: Sequence[TensorInfo]) -> dict[str, Array]:
+    """A format may lack an element type."""
+    return {port.name: arrays[port.name].astype(port.dtype) for port in ports}
+
+
+def _placed(case: Case, folder: Path) -> Case:
+    paths = {name: folder / getattr(case, name) for name in ("model", "inputs", "expected")}
+    return replace(case, **paths)
