@@ -58,7 +58,7 @@ class _Case:
         self._describe(pairing)
         leg = Leg(reference, intended) if reference.changed else self.source_leg
         gate = self._compare(pairing, layered, leg, "gate")
-        if gate.comparison.trials:
+        if gate.passed:
             self._against_executor(self.other_leg, gate, gates=rounds(self.other.model.graph))
             if reference.changed:
                 self._against_source(pairing)

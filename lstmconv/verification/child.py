@@ -99,6 +99,8 @@ class Onnx:
         options = runtime.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 4
+        # By default, a product with 8-bit weights rounds its input, which the file never asked for.
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         self.session = runtime.InferenceSession(file["path"], options, ["CPUExecutionProvider"])
         self.file = file
         self.constants = {

@@ -13,8 +13,8 @@ from lstmconv.verification.ports import (
     Match,
     by_name,
     by_shape,
+    compared_outputs,
     inputs_of,
-    outputs_of,
     unmatched,
 )
 from lstmconv.verification.probes import TYPICAL, Supply
@@ -30,7 +30,7 @@ def pair(
     """Whatever is not paired by name is put in `notes`."""
     named = pair_by_name(reference, other, feedback, starts)
     inputs = list(by_shape(*unmatched(inputs_of(reference), inputs_of(other), named.inputs)))
-    outputs = list(by_shape(*unmatched(outputs_of(reference), outputs_of(other), named.outputs)))
+    outputs = list(by_shape(*unmatched(*compared_outputs(reference, other), named.outputs)))
     options = [replace(named, inputs=named.inputs + guess) for guess in inputs]
     if len(inputs) == len(outputs) == 1:
         chosen, how = replace(options[0], outputs=named.outputs + outputs[0]), "by shape"
@@ -51,7 +51,7 @@ def pair_by_name(
         reference=reference,
         other=other,
         inputs=by_name(inputs_of(reference), inputs_of(other)),
-        outputs=by_name(outputs_of(reference), outputs_of(other)),
+        outputs=by_name(*compared_outputs(reference, other)),
         feedback=feedback,
         starts=starts,
     )

@@ -14,8 +14,8 @@ from lstmconv.verification.ports import (
     End,
     Match,
     by_shape,
+    compared_outputs,
     inputs_of,
-    outputs_of,
     shapes_agree,
     unmatched,
 )
@@ -44,7 +44,7 @@ class Pairing:
 
     @cached_property
     def spare_outputs(self) -> tuple[list[End], list[End]]:
-        return unmatched(outputs_of(self.reference), outputs_of(self.other), self.outputs)
+        return unmatched(*compared_outputs(self.reference, self.other), self.outputs)
 
     @cached_property
     def exposed(self) -> dict[int, int]:

@@ -36,8 +36,16 @@ def inputs_of(model: Model) -> list[End]:
 
 
 def outputs_of(model: Model) -> list[End]:
-    ends = enumerate(zip(model.outputs, model.output_values))
-    return [End(k, port, value.type) for k, (port, value) in ends if not port.scratch]
+    return [End(k, p, v.type) for k, (p, v) in enumerate(zip(model.outputs, model.output_values))]
+
+
+def compared_outputs(ours: Model, theirs: Model) -> tuple[list[End], list[End]]:
+    """Without NNAPI's scratch output, or what stands for it in the other model."""
+    scratch = {port.name for port in ours.outputs + theirs.outputs if port.scratch}
+    first, second = (
+        [e for e in outputs_of(m) if e.port.name not in scratch] for m in (ours, theirs)
+    )
+    return first, second
 
 
 def shapes_agree(a: TensorType, b: TensorType) -> bool:

@@ -48,12 +48,14 @@ class Recipe:
             magnitude=self.magnitude / 4,
             steps=max(self.steps // 2, 1),
             calls=max(self.calls // 2, 1),
+            padded=self.padded and not self.retreats,
             retreats=self.retreats + 1,
         )
 
 
 TYPICAL = Recipe("typical", calls=3)
 _SMALL = Recipe("small and short", magnitude=0.1, steps=1, batch=1)
+_MILD = Recipe("mild", magnitude=0.5, steps=20, batch=1)
 _LARGE = Recipe("large", magnitude=8, steps=12, batch=3)
 _PADDED = Recipe("ragged", steps=9, batch=3, padded=True)
 _LONG = Recipe("long", steps=256, batch=1, calls=1)
@@ -101,7 +103,7 @@ class Supply:
         if work(self.model.graph, self.sizer.choose(1, 1)) > _SECONDS_A_LARGE_CALL:
             return [TYPICAL, _PADDED if quantized else _HELD_LARGE]
         if quantized:
-            return [replace(TYPICAL, calls=16, streams=True), replace(_PADDED, streams=True)]
+            return [replace(recipe, calls=12, streams=True) for recipe in (TYPICAL, _MILD, _PADDED)]
         return [TYPICAL, _SMALL, _LARGE, _PADDED, _LONG, _HELD, _HELD_LARGE, *stream]
 
     def make(self, recipe: Recipe) -> Probe:
@@ -202,7 +204,8 @@ def _draw(
     values *= recipe.magnitude
     if domain.span:
         low_end, high_end = domain.span
-        middle = 0 if min(-low_end, high_end) > (high_end - low_end) / 8 else sum(domain.span) / 2
+        one_sided = min(-low_end, high_end) < (high_end - low_end) / 8
+        middle = rng.uniform(0, sum(domain.span) / 2) if one_sided else 0
         values = np.clip(middle + values * (high_end - low_end) / 8, low_end, high_end)
     return np.asarray(abs(values) if recipe.retreats > 1 else values)  # for logarithms and roots
 

@@ -1,13 +1,14 @@
 """Choosing the rule that fits two models and the user's settings, and applying it."""
 
-import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from lstmconv.ops.quantized import rounds
-from lstmconv.verification.legs import execute
+from lstmconv.passes.quantize import dequantized
+from lstmconv.verification.legs import Outputs, execute
 from lstmconv.verification.measure import Finding, Judge, distance, snr_db
 from lstmconv.verification.pairing import Pairing
-from lstmconv.verification.ports import outputs_of
 from lstmconv.verification.probes import real
 from lstmconv.verification.result import Purpose
 from lstmconv.verification.subject import Settings
@@ -20,6 +21,8 @@ from lstmconv.verification.tolerance import (
     default_tolerance,
 )
 from lstmconv.verification.trials import Comparison
+
+_MOST_MEASURED_CALLS = 64
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,9 @@ def rule_on(comparison: Comparison, purpose: Purpose, settings: Settings) -> Rul
     default = default_tolerance(pairing.reference, pairing.other)
     quantized = is_quantized(pairing)
     strict = [judge.within(replace(default, shake=0) if quantized else default, k) for k in outputs]
-    exact = not losses and all(finding.check.passed for finding in strict)
+    formats = {leg.subject.format for leg in (comparison.reference, comparison.other)}
+    same_kernels = len(formats) == 1 or not rounds(pairing.reference.graph)
+    exact = same_kernels and not losses and all(finding.check.passed for finding in strict)
     findings = strict
     if settings.atol is not None or settings.rtol is not None:
         stated = Tolerance(
@@ -57,8 +62,8 @@ def rule_on(comparison: Comparison, purpose: Purpose, settings: Settings) -> Rul
         findings = [judge.above(settings.min_snr, k) for k in outputs]
     elif quantized and not exact:
         most = QUANTIZED_SNR_DB if losses - {"float16"} else FINE_SNR_DB
-        own = _own_snr_db(comparison) if rounds(pairing.reference.graph) else {}
-        bounds = [min(most, own.get(k, math.inf) - NOISE_MARGIN_DB) for k in outputs]
+        own = _own_bounds(comparison) if rounds(pairing.reference.graph) else {}
+        bounds = [min(most, own.get(k, most)) for k in outputs]
         findings = [judge.above(max(bound, 0), k) for k, bound in enumerate(bounds)]
     elif judge.blind_probes and purpose == "gate":
         comparison.notes.append(
@@ -68,23 +73,32 @@ def rule_on(comparison: Comparison, purpose: Purpose, settings: Settings) -> Rul
     return Ruling(comparison, findings, exact)
 
 
-def _own_snr_db(comparison: Comparison) -> dict[int, float]:
-    """For each output, how near a quantized reference comes to the same model in floats."""
-    from lstmconv.passes.quantize import dequantized
+def _own_bounds(comparison: Comparison) -> dict[int, float]:
+    """For each output of a quantized reference, a margin below its SNR against itself in floats.
 
+    A runtime may be noisier than the executor. That is believed only down to the default bound,
+    or a file that was misread would pass for a noisy one.
+    """
     pairing = comparison.pairing
-    twin = dequantized(pairing.reference)
-    twins = {end.index: end for end in outputs_of(twin)}
-    ideal = replace(
-        pairing, reference=twin, outputs=[(twins[a.index], b) for a, b in pairing.outputs]
-    )
-    types = [value.type for value in pairing.reference.input_values]
-    expected, errors = [], []
+    model, twin = pairing.reference, dequantized(pairing.reference)
+    types = [value.type for value in model.input_values]
+    executed: Outputs = []
+    observed: Outputs = []
+    ideal: Outputs = []
     for trial in comparison.trials:
         script = pairing.reference_script(trial.probe)
-        calls = [list(map(real, call, types)) for call in script["calls"]]
-        result = execute(twin, script | {"calls": calls})
-        for ours, theirs in zip(trial.expected, [] if isinstance(result, str) else result):
-            expected.append(ours)
-            errors.append(list(map(distance, ours, ideal.real_outputs(theirs, 0))))
-    return {k: snr_db(*pair) for k, pair in enumerate(zip(zip(*expected), zip(*errors)))}
+        stored = script["calls"][:_MOST_MEASURED_CALLS]
+        reals = [list(map(real, call, types)) for call in stored]
+        ours = execute(model, script | {"calls": stored})
+        theirs = execute(twin, script | {"calls": reals})
+        if not isinstance(ours, str) and not isinstance(theirs, str):
+            observed += trial.expected[: len(ours)]
+            executed += [pairing.real_outputs(call, 0) for call in ours]
+            ideal += [[np.atleast_1d(call[a.index]) for a, _ in pairing.outputs] for call in theirs]
+
+    def bound(calls: Outputs, output: int) -> float:
+        errors = [distance(a[output], b[output]) for a, b in zip(calls, ideal)]
+        return snr_db([call[output] for call in calls], errors) - NOISE_MARGIN_DB
+
+    outputs = range(len(pairing.outputs))
+    return {k: min(bound(executed, k), max(bound(observed, k), QUANTIZED_SNR_DB)) for k in outputs}

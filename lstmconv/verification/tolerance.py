@@ -13,7 +13,7 @@ from lstmconv.verification.legs import Outputs, execute
 QUANTIZED_SNR_DB = 20
 FINE_SNR_DB = 40
 """For float16 weights, and at most for a model that was quantized to begin with."""
-NOISE_MARGIN_DB = 6
+NOISE_MARGIN_DB = 9
 ROUNDING_STEPS = 2
 
 _SHAKES = 3

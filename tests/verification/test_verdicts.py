@@ -155,7 +155,7 @@ def test_the_first_diverging_layer_and_step_are_named():
         x = tensor(TIME, 1, 3)
         first, *_ = Lstm().on(cell(x))
         saturated = (constant(np.full(4, 20, np.float32)),) * 4
-        y, _, c = Lstm(cell_clip=clip).on(replace(cell(first, seed=1), bias=saturated))
+        _, _, c = Lstm(cell_clip=clip).on(replace(cell(first, seed=1), bias=saturated))
         return model_of({"x": x}, {"c": c})
 
     found = compare(stacked(4.5), stacked(None)).diagnosis
