@@ -9,6 +9,8 @@ FOLD_BYTES = 1 << 20
 """A constant is expanded past this size only in proportion to what it is made from."""
 ARRAY_BYTES = 1 << 32
 """Of all the arrays in an `.npz` file, unpacked."""
+WINDOW = 1 << 16
+"""The places in one convolution kernel or pool."""
 NESTING = 8
 NESTED_NODES = 100_000
 LOOP_STEPS = 1_000_000

@@ -120,7 +120,9 @@ class GraphWriter(Generic[Ref]):
     def scalar(self, size: Dim) -> Value:
         vector = self.vector([size])
         raised = vector.made_by(ops.Reshape)
-        return raised.input if raised and not raised.input.rank else ops.reshape(vector, ())
+        if raised and not raised.input.rank:
+            return raised.input
+        return self._shapes.setdefault(size, ops.reshape(vector, ()))
 
     def computed(self, op: Sizes) -> Value:
         values = ops.reshape(self.vector(op.dims), op.shape) if op.shape else self.scalar(*op.dims)
@@ -166,6 +168,19 @@ def output_names(model: Model, notes: list[str]) -> list[str]:
         taken.add(name)
         names.append(name)
     return names
+
+
+def added_axes(short: Shape, long: Shape) -> list[int]:
+    """The axes of size 1 that turn one shape into the other, if there are such."""
+    pending, added = list(short), []
+    for axis, dim in enumerate(long):
+        if pending and dim == pending[0]:
+            pending.pop(0)
+        elif dim == 1:
+            added.append(axis)
+        else:
+            return []
+    return [] if pending else added
 
 
 def slice_bounds(op: ops.Slice, shape: Shape, axis: int) -> tuple[Dim, Dim | None]:

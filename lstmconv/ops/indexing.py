@@ -126,7 +126,8 @@ def arange(start: Value, stop: Value, step: Value) -> Value:
         first, last, stride = (int(n) if isinstance(n, float) else n for n in (first, last, stride))
         count = ((last - first) * (1 if stride > 0 else -1) + abs(stride) - 1) // abs(stride)
     steps = cast(Iota(0 if dims.at_least(0, count) else count)(), start.dtype)
-    return add(mul(steps, reshape(step, ())), reshape(start, ()))
+    steps = steps if stride == 1 else mul(steps, reshape(step, ()))
+    return steps if first == 0 else add(steps, reshape(start, ()))
 
 
 def gather_at(x: Value, coordinates: list[Value]) -> Value:

@@ -1,6 +1,7 @@
 """Convolutions and pools. Tensors are channels-last: [batch, *space, channels]."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -8,8 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lstmconv import limits
 from lstmconv.errors import require
 from lstmconv.ir import Array, Dim, Op, Shape, TensorType, dims
+from lstmconv.ir.graph import check_type
 from lstmconv.ops.linear import check_operands
 
 
@@ -48,6 +51,9 @@ class Window(Op):
         require(not negative, "the padding is negative")
         space = self._space(x.shape)
         require(not any(dims.at_least(0, dim) for dim in space), f"{x} is smaller than the window")
+        padded = (a + dim + b for a, dim, b in zip(self.before, x.shape[1:], self.after))
+        check_type(x.with_shape((x.shape[0], *padded, x.shape[-1])))
+        limits.check(math.prod(self.kernel), limits.WINDOW, "the size of a window")
         return x.with_shape((x.shape[0], *space, channels))
 
     def _taps(self, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from lstmconv import ops
 from lstmconv.errors import Problem, UnsupportedError
-from lstmconv.formats.tflite import operators
+from lstmconv.formats.tflite import operators, variables
 from lstmconv.formats.tflite.document import ABSENT, Document, Operator, Subgraph, Tensor
 from lstmconv.formats.writing import GraphWriter
 from lstmconv.ir import I32, Bindings, Graph, Node, Op, TensorType, Value, constant, dims
@@ -51,6 +51,7 @@ class Writer(GraphWriter[int]):
         self.uses: Counter[Value] = Counter()
         self.carried: set[Value] = set()
         """States that live in a recurrent operator's own variables from call to call."""
+        self.dynamic_variables: dict[int, TensorType] = {}
         self.makers: dict[int, Operator] = {}
 
     def tensor(self, type_: TensorType, stem: str, **fields: Any) -> int:
@@ -112,6 +113,8 @@ class Writer(GraphWriter[int]):
                 self.emit("RESHAPE", [index, self.reshape_target(output.shape)], [copy])
                 index = copy
             graph.outputs.append(index)
+        if self.dynamic_variables and not self.problems:
+            variables.size_first(self, self.dynamic_variables)
         for operator in graph.operators:
             present = [graph.tensors[index] for index in operator.inputs if index != ABSENT]
             operator.version = operators.version(operator, present)

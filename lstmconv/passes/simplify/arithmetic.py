@@ -105,10 +105,16 @@ def _is_opposite(op: Clip, other: Node[Clip] | None) -> bool:
 
 
 @rule(Unary)
-def fold_negation(node: Node[Unary], uses: Uses) -> Replacement:
-    test, compact = node.input.made_by(Binary), node.input.made_by(Dequantize)
+def invert_comparison(node: Node[Unary], uses: Uses) -> Replacement:
+    test = node.input.made_by(Binary)
     if node.op.kind == "not" and test and test.op.kind in _OPPOSITE:
         return Binary(_OPPOSITE[test.op.kind])(*test.inputs)
+    return None
+
+
+@rule(Unary)
+def fold_negation(node: Node[Unary], uses: Uses) -> Replacement:
+    compact = node.input.made_by(Dequantize)
     if node.op.kind == "neg" and compact and (data := compact.input.data) is not None:
         q = compact.input.type.quantization
         if not q or (not any(q.zero_points) and data.min() > np.iinfo(data.dtype).min < 0):
@@ -201,6 +207,7 @@ RULES = (
     find_gelu,
     merge_powers_of_two,
     merge_clips,
+    invert_comparison,
     fold_negation,
     broadcast_implicitly,
     drop_trivial_reduction,

@@ -8,7 +8,9 @@ from lstmconv.formats.onnx.tensors import CODES
 from lstmconv.formats.onnx.writer import Writer, writes
 from lstmconv.ir import I32, I64, Dim, Node, Shape, Value, constant, sizes
 from lstmconv.ir.graph import ancestors
-from lstmconv.ops import Binary, Gather, Iota, Movement, Scatter, TopK, Unary
+from lstmconv.ops import Gather, Iota, Movement, Scatter, TopK
+
+_CAN_GO_NEGATIVE = ("add", "sub", "mul", "neg")
 
 
 def _from_start(indices: Value, extent: Dim | Shape) -> Value:
@@ -21,7 +23,7 @@ def _from_start(indices: Value, extent: Dim | Shape) -> Value:
         return not value.producer or not isinstance(value.producer.op, Movement | ops.Cast)
 
     read = [indices, *(value for node in ancestors([indices], stops) for value in node.operands)]
-    computed = any(v.producer and isinstance(v.producer.op, Binary | Unary) for v in read)
+    computed = any(v.producer and v.producer.op.label in _CAN_GO_NEGATIVE for v in read)
     if not computed and not any(v.data is not None and (v.data < 0).any() for v in read):
         return indices
     return ops.where(ops.less(indices, 0), ops.add(indices, sizes(extent, indices.dtype)), indices)

@@ -6,7 +6,7 @@ from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.writer import Writer, int64s, writes
-from lstmconv.formats.writing import ShapeOf, slice_bounds
+from lstmconv.formats.writing import ShapeOf, added_axes, slice_bounds
 from lstmconv.ir import F32, I64, Dim, Node, Sizes, Value, constant, dims, sizes
 from lstmconv.ops import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose
 from lstmconv.passes.fit.idioms import Pick, Split
@@ -80,7 +80,7 @@ def read_unsqueeze(node: SourceNode) -> Value:
 def write_reshape(node: Node[Reshape], w: Writer) -> None:
     before, after = node.input.shape, node.output.shape
     for kind, short, long in (("Squeeze", after, before), ("Unsqueeze", before, after)):
-        if axes := _added_axes(short, long):
+        if axes := added_axes(short, long):
             w.emit_moved(kind, node, 13, {"axes": int64s(*axes)})
             return
     shape = [
@@ -90,19 +90,6 @@ def write_reshape(node: Node[Reshape], w: Writer) -> None:
     if sum(not isinstance(dim, int) for dim in shape) == 1:
         shape = [dim if isinstance(dim, int) else -1 for dim in shape]
     w.emit("Reshape", [node.input, w.vector(shape)], node.outputs)
-
-
-def _added_axes(short: tuple[Dim, ...], long: tuple[Dim, ...]) -> list[int]:
-    """The axes of size 1 that turn one shape into the other, if there are such."""
-    pending, added = list(short), []
-    for axis, dim in enumerate(long):
-        if pending and dim == pending[0]:
-            pending.pop(0)
-        elif dim == 1:
-            added.append(axis)
-        else:
-            return []
-    return [] if pending else added
 
 
 @reads("Transpose")

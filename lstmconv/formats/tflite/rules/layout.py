@@ -1,12 +1,14 @@
 """Shapes, and operators that rearrange a tensor."""
 
+import numpy as np
+
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.loops import write_row
 from lstmconv.formats.tflite.reader import SourceNode, reads
 from lstmconv.formats.tflite.rules.elementwise import activated
 from lstmconv.formats.tflite.writer import Writer, int32s, writes
-from lstmconv.formats.writing import ShapeOf, slice_bounds
+from lstmconv.formats.writing import ShapeOf, added_axes, slice_bounds
 from lstmconv.ir import Dim, Node, Shape, Sizes, Value, constant, dims, sizes
 from lstmconv.ops import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose
 from lstmconv.ops.layout import PadMode
@@ -57,7 +59,18 @@ def read_expand_dims(node: SourceNode) -> Value:
 
 @writes(Reshape)
 def write_reshape(node: Node[Reshape | Transpose], w: Writer) -> None:
-    w.emit("RESHAPE", [node.input, w.reshape_target(node.output.shape)], node.outputs)
+    """Adding or dropping axes of size 1 needs no shape computed at run time."""
+    x, shape = node.input, node.output.shape
+    target = w.reshape_target(shape)
+    if target.data is None and (dropped := added_axes(shape, x.shape)):
+        w.emit("SQUEEZE", [x], node.outputs, SqueezeDims=np.array(dropped, np.int32))
+    elif target.data is None and (added := added_axes(x.shape, shape)):
+        for axis in added:
+            wider = Value(ops.unsqueeze(x, axis).type) if axis != added[-1] else node.output
+            w.emit("EXPAND_DIMS", [x, int32s(axis)], [wider])
+            x = wider
+    else:
+        w.emit("RESHAPE", [x, target], node.outputs)
 
 
 @reads("TRANSPOSE")

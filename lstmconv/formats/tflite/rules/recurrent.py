@@ -260,6 +260,8 @@ def _variable(w: Writer, start: Value | None, type_: TensorType) -> int:
     if start in w.carried:
         return w.ref(start)
     variable = w.tensor(type_, "state", is_variable=True)
+    if not type_.is_static:
+        w.dynamic_variables[variable] = type_
     start = start or ops.zeros(type_.shape, type_.dtype, type_.quantization)
     if type_.quantization:
         quantized_cells.fill_state(w, start, variable)

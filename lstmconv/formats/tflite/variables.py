@@ -1,0 +1,73 @@
+"""Keeping variables of dynamic size safe.
+
+LiteRT sizes its variables once for each `AllocateTensors`, having prepared only the operators up
+to the first whose output shape it cannot foresee. A variable that a later operator resizes
+overruns its memory. So where a graph may have such an operator, its variables are sized first.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from lstmconv import ops
+from lstmconv.formats.tflite.document import Operator, Subgraph
+from lstmconv.ir import TensorType, constant
+
+if TYPE_CHECKING:
+    from lstmconv.formats.tflite.writer import Writer
+
+# For each operator, the inputs whose values decide the shape of its output.
+_SHAPE_INPUTS = {
+    **dict.fromkeys(["RESHAPE", "BROADCAST_TO", "TILE", "TOPK_V2", "RANGE"], slice(1, 2)),
+    **dict.fromkeys(["PAD", "PADV2", "MIRROR_PAD"], slice(1, 2)),
+    **dict.fromkeys(["STRIDED_SLICE", "SCATTER_ND"], slice(1, None)),
+    **dict.fromkeys(["WHILE", "IF"], slice(None)),
+}
+
+
+def size_first(w: Writer, variables: dict[int, TensorType]) -> None:
+    graph = w.graph
+    if not any(_is_unforeseeable(graph, op) for op in graph.operators if not variables.keys() & op.outputs):
+        return
+    first: list[Operator] = []
+    for variable, type_ in variables.items():
+        writer = w.makers[variable]
+        if writer.name != "BROADCAST_TO" or graph.tensors[writer.inputs[0]].data is None:
+            _wait_for(w, variable, writer.inputs[0])
+            zero = ops.zeros((), type_.dtype, type_.quantization)
+            writer = w.emit("BROADCAST_TO", [zero, w.vector(type_.shape)], [variable])
+        first += _with_ancestors(w, writer)
+    hoisted = {id(op): op for op in first}
+    graph.operators = [*hoisted.values(), *(op for op in graph.operators if id(op) not in hoisted)]
+
+
+def _is_unforeseeable(graph: Subgraph, op: Operator) -> bool:
+    deciding = op.inputs[_SHAPE_INPUTS.get(op.name, slice(0))]
+    return any(graph.tensors[k].data is None and 0 not in graph.tensors[k].shape for k in deciding)
+
+
+def _with_ancestors(w: Writer, op: Operator) -> list[Operator]:
+    makers = (w.makers[index] for index in op.inputs if index in w.makers)
+    return [*(each for maker in makers for each in _with_ancestors(w, maker)), op]
+
+
+def _wait_for(w: Writer, variable: int, start: int) -> None:
+    """Tie the recurrent operator's input to `start`.
+
+    The variable gets two writers, and a delegate's partitioner would wait only for the first.
+    """
+    tensors, operators = w.graph.tensors, w.graph.operators
+    place = next(k for k, op in enumerate(operators) if variable in op.inputs)
+    reader, known = operators[place], len(operators)
+    x, rank = reader.inputs[0], len(tensors[start].shape)
+    tensors += [replace(tensors[start], name=f"wait_{len(tensors)}", shape=(), signature=(), data=None)]
+    tensors += [replace(tensors[x], name=f"wait_{len(tensors)}", data=None)]
+    corner, reader.inputs[0] = len(tensors) - 2, len(tensors) - 1
+    bounds = [w.vector([n] * rank) for n in (0, 1, 1)]
+    w.emit("STRIDED_SLICE", [start, *bounds], [corner], ShrinkAxisMask=(1 << rank) - 1)
+    if tensors[corner].type != tensors[x].type:
+        tensors += [replace(tensors[x], name=f"wait_{len(tensors)}", shape=(), signature=())]
+        corner = w.emit("CAST", [corner], [len(tensors) - 1]).outputs[0]
+    w.emit("SELECT_V2", [constant(True), x, corner], [reader.inputs[0]])
+    operators[place:] = operators[known:] + operators[place:known]
