@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 
 from lstmconv import ops
 from lstmconv.ir import F32, I32, constant, sizes
@@ -52,6 +53,18 @@ def test_round_trip(bench, name, via, form):
     op, features = CELLS[name]
     model = fused_model(op, *features.split(), steps=3)
     assert signature(bench.recovered(model, via, form, atol=1e-4)) == signature(model)
+
+
+def test_zero_projection_bias_stays(bench):
+    (node,) = fused_model(Lstm(), "projection").graph.nodes
+    o = replace(ops.operands_of(node), projection_bias=constant([0, 0], F32))
+    model = model_of([o.x], node.op.on(o))
+    assert signature(bench.recovered(model)) == signature(model)
+
+
+def test_one_step_that_the_target_lacks_is_written_without_a_loop(bench):
+    path = bench.write(fused_model(Gru(), "h", steps=1), "step.tflite")
+    assert Interpreter(str(path)).num_subgraphs() == 1
 
 
 def test_cifg_comes_back_from_four_gates(bench):

@@ -11,7 +11,7 @@ from lstmconv.passes.fit import hints, lower
 from lstmconv.passes.fit.adapt import Layer, adapted
 from lstmconv.passes.fit.pair import paired
 from lstmconv.passes.fit.target import Feature, Form, Target
-from lstmconv.passes.simplify import TIDY_RULES, arithmetic, simplify
+from lstmconv.passes.simplify import TIDY_RULES, arithmetic, loops, simplify
 
 _PAIR_FEATURES = frozenset({Feature.REVERSE, Feature.AUX})
 _RULES = (*TIDY_RULES, arithmetic.fold_negation)
@@ -48,7 +48,8 @@ def fit(model: Model, target: Target, form: Form, notes: list[str]) -> Model:
             return adapted(Layer(node.op, node.op.name(inputs), True), _kept(node, target)).build()
         return None
 
-    model = simplify(model.with_graph(transform(model.graph, place)), _RULES)
+    inlining = () if form == "loop" else (loops.inline_single_trip,)
+    model = simplify(model.with_graph(transform(model.graph, place)), (*_RULES, *inlining))
     model = model.with_graph(transform(paired(model.graph, target), finish))
     return simplify(_unroll(model) if form == "unrolled" or not target.loops else model, _RULES)
 
@@ -71,9 +72,9 @@ def plan(model: Model, node: Node[Recurrent], target: Target, form: Form) -> Pla
         return Plan("refused", why, hint or "--lstm auto, which falls back to an exact form")
     if form == "loop" and not target.loops:
         return Plan("refused", f"lstmconv writes no loops for {target.name}", "--lstm unrolled")
-    if form != "unrolled" and target.loops:
-        return Plan("loop", why, hint)
     steps = op.extents(operands_of(node)).steps
+    if form == "loop" or (form != "unrolled" and target.loops and steps != 1):
+        return Plan("loop", why, hint)
     if not isinstance(steps, int):
         return Plan("refused", f"unrolling needs a fixed length, not {steps}", hints.pinning(model))
     return Plan("unrolled", why, hint)

@@ -22,8 +22,11 @@ def read_gemm(node: SourceNode) -> Value:
     a, b, c = node.input(0), node.input(1), node.optional(2)
     a = ops.transpose(a, (1, 0)) if node.integer("transA", 0) else a
     b = b if node.integer("transB", 0) else ops.transpose(b, (1, 0))
-    result = _scaled(ops.dense(a, b), node.real("alpha", 1))
-    return ops.add(result, _scaled(c, node.real("beta", 1))) if c else result
+    alpha, c = node.real("alpha", 1), c and _scaled(c, node.real("beta", 1))
+    if c and alpha == 1 and c.shape == b.shape[:1]:
+        return ops.dense(a, b, c)
+    result = _scaled(ops.dense(a, b), alpha)
+    return ops.add(result, c) if c else result
 
 
 def _scaled(x: Value, factor: float) -> Value:
