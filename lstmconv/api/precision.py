@@ -40,12 +40,12 @@ class Quantizing:
         """The model in the precision that was asked for, and the arrays that calibrated it."""
         if self.to is None:
             return model, None
-        model = precision.in_float32(model, notes)
+        source, model = model, precision.in_float32(model, notes)
         if self.to not in INTEGERS:
             return precision.with_weights_in(model, self.to, target), None
         pairs = list(state_pairs(model, named_pairs).items())
         arrays = self._arrays(model, calibration.layout(model, pairs))
-        feeds = calibration.samples(model, arrays, pairs)
+        feeds = calibration.samples(model, calibration.as_real(source, arrays), pairs)
         options: Any = {"form": form, "pairs": pairs, "float_io": self.float_io}
         return precision.in_integers(model, self.to, target, feeds, notes, **options), arrays
 

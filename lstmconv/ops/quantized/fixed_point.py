@@ -62,9 +62,9 @@ class Multiplier:
         """Likewise, but with every half rounded up, as the matrix library ruy does."""
         return shift_up(self._high(x), np.maximum(-self.exponent, 0))
 
-    def once(self, x: Array) -> Any:
-        """For 32-bit accumulators, rounded once."""
-        return shift_up(x.astype(I64) * self.mantissa, 31 - self.exponent)
+    def nearest(self, x: Array) -> Any:
+        """Rounded once, as the kernels do that scale in floating point."""
+        return round_away(x * np.ldexp(self.mantissa, self.exponent - 31))
 
     def wide(self, x: Array) -> Any:
         """For 64-bit accumulators, which leave room for only 16 bits of the mantissa."""

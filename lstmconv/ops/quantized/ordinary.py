@@ -14,6 +14,8 @@ from lstmconv.ops.quantized.activations import by_table
 from lstmconv.ops.quantized.fixed_point import Multiplier, centered
 
 UNBOUNDED = Clip()
+_Rounding = Callable[[Multiplier, Array], Any]
+_Kernel = Callable[[Any, Sequence[Any], Sequence[Any], float], Any]
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,14 @@ def _scales(type_: TensorType) -> Array:
     return np.array(type_.quantization.scales, F64).squeeze()
 
 
-def _product8(op: Op, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
-    return Multiplier.of(scales[0] * scales[1] / scale).once(op.evaluate(*steps))
+def _product(biased: _Rounding, unbiased: _Rounding) -> _Kernel:
+    """LiteRT picks its routine, and so its rounding, by the types and by the bias."""
 
+    def kernel(op: Op, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
+        rounding = unbiased if steps[2] is None else biased
+        return rounding(Multiplier.of(scales[0] * scales[1] / scale), op.evaluate(*steps))
 
-def _product16(op: Op, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
-    return Multiplier.of(scales[0] * scales[1] / scale).wide(op.evaluate(*steps))
+    return kernel
 
 
 def _multiply(op: Op, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
@@ -83,7 +87,7 @@ def _multiply(op: Op, steps: Sequence[Any], scales: Sequence[Any], scale: float)
     return Multiplier.of(a * b / result)(op.evaluate(*steps))
 
 
-def _sum(headroom: int) -> "_Kernel":
+def _sum(headroom: int) -> _Kernel:
     """Both sides are shifted left, brought to a common scale, and then combined."""
 
     def kernel(op: Op, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
@@ -98,13 +102,12 @@ def _squash(op: Any, steps: Sequence[Any], scales: Sequence[Any], scale: float) 
     return np.round(by_table(op.kind, float(scales[0]))(steps[0].astype(I64)) * (2**-15 / scale))
 
 
-_Kernel = Callable[[Any, Sequence[Any], Sequence[Any], float], Any]
 # By the op's label and the bytes of an element. Each takes and gives steps from the zero point.
 _KERNELS: dict[tuple[str, int], _Kernel] = {
-    ("Dense", 1): _product8,
-    ("Conv", 1): _product8,
-    ("Dense", 2): _product16,
-    ("Conv", 2): _product16,
+    ("Dense", 1): _product(Multiplier.nearest, Multiplier.nearest),
+    ("Conv", 1): _product(Multiplier.nearest, Multiplier.nearest),
+    ("Dense", 2): _product(Multiplier.nearest, Multiplier.upwards),
+    ("Conv", 2): _product(Multiplier.wide, Multiplier.wide),
     ("add", 1): _sum(20),
     ("sub", 1): _sum(20),
     ("add", 2): _sum(15),

@@ -51,7 +51,9 @@ def fit(model: Model, target: Target, form: Form, notes: list[str]) -> Model:
     inlining = () if form == "loop" else (loops.inline_single_trip,)
     model = simplify(model.with_graph(transform(model.graph, place)), (*_RULES, *inlining))
     model = model.with_graph(transform(paired(model.graph, target), finish))
-    return simplify(_unroll(model) if form == "unrolled" or not target.loops else model, _RULES)
+    return simplify(
+        unroll_counted(model) if form == "unrolled" or not target.loops else model, _RULES
+    )
 
 
 def plan(model: Model, node: Node[Recurrent], target: Target, form: Form) -> Plan:
@@ -108,7 +110,7 @@ def _all_uses(model: Model) -> Uses:
     return sum((graph.uses for graph in bodies), model.graph.uses)
 
 
-def _unroll(model: Model) -> Model:
+def unroll_counted(model: Model) -> Model:
     def is_counted(op: object) -> bool:
         return isinstance(op, Loop) and isinstance(op.trips, int)
 

@@ -10,6 +10,7 @@ from lstmconv import ops, progress
 from lstmconv.errors import UsageError, titled
 from lstmconv.executor import Executor, bind_sizes, checked_inputs
 from lstmconv.ir import Array, Model, Node, Value, dims
+from lstmconv.ops.quantization import real_values
 from lstmconv.passes.quantize.scales import Moments, Range
 
 Feed = dict[str, Array]
@@ -28,6 +29,16 @@ def layout(model: Model, pairs: Pairs = ()) -> str:
         for index, (port, value) in enumerate(zip(model.inputs, model.input_values))
     ]
     return f"an .npz file of N samples, with {', '.join(parts)}; N may replace a batch of 1"
+
+
+def as_real(model: Model, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Integers that are given for a quantized input are its stored numbers."""
+    real = dict(arrays)
+    for port, value in zip(model.inputs, model.input_values):
+        for name in filter(port.answers_to, arrays):
+            if value.type.quantization and (array := np.asarray(arrays[name])).dtype.kind in "iu":
+                real[name] = real_values(array, value.type.quantization)
+    return real
 
 
 def samples(model: Model, arrays: Mapping[str, Any], pairs: Pairs = ()) -> list[Feed]:
@@ -61,7 +72,7 @@ def _stack(name: str, array: Array, value: Value) -> Array:
         raise UsageError(f"{name!r} holds no samples")
     if array.dtype.kind not in "biuf" or not np.all(np.isfinite(array)):
         raise UsageError(f"{name!r} holds values that are not finite numbers")
-    if value.type.is_float and np.abs(array).max() > float(np.finfo(value.dtype).max):
+    if value.type.is_float and float(np.abs(array).max()) > float(np.finfo(value.dtype).max):
         raise UsageError(f"{name!r} holds values that are too large for {value.dtype}")
     shapes = [array.shape[1:]]
     if array.ndim == value.rank:

@@ -20,13 +20,12 @@ from lstmconv.ir import (
     Node,
     Quantization,
     Value,
-    replay,
     transform,
 )
 from lstmconv.ops import Operands, Quantize
 from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.ops.quantized.lstm import CELL_SCALES, NORM_BIAS_SCALE
-from lstmconv.passes.fit import lower
+from lstmconv.passes.fit import lower, unroll_counted
 from lstmconv.passes.fit.adapt import Layer, adapted
 from lstmconv.passes.fit.target import Form, Target
 from lstmconv.passes.quantize.calibration import Statistics
@@ -63,17 +62,16 @@ def prepared(model: Model, target: Target, dtype: DType, form: Form, notes: list
         static = isinstance(node.op.extents(layer.o).steps, int)
         if form == "fused" and target.integers.unrolls:
             refusals.append(Problem(why, node.place, "--lstm auto"))
-        unrolls = static and (form == "unrolled" or (target.integers.unrolls and form != "loop"))
-        if why:
-            fate = "is unrolled" if unrolls else "keeps 8-bit weights but computes in floats"
-            notes.append(f"{node.place} {fate}, as {why}")
-        return _unrolled(layer) if unrolls else None
+        fate = "is unrolled" if unrolls and static else "computes in floats"
+        notes.append(f"{node.place} {fate}, as {why or f'--lstm {form} asks'}")
+        return lower.as_loop(layer.op, layer.o) if unrolls and static else None
 
+    unrolls = form == "unrolled" or (target.integers.unrolls and form != "loop")
     top = set(model.graph.nodes)
-    graph = transform(model.graph, visit)
+    changed = model.with_graph(transform(model.graph, visit))
     if refusals:
         raise UnsupportedError.of(refusals)
-    return tidy(model.with_graph(graph))
+    return tidy(unroll_counted(changed) if unrolls or not target.loops else changed)
 
 
 def integer_cells(graph: Graph, target: Target, dtype: DType) -> set[Node[Any]]:
@@ -88,15 +86,6 @@ def integer_cells(graph: Graph, target: Target, dtype: DType) -> set[Node[Any]]:
 def _why_not_constant(o: Operands[Value]) -> str:
     parameters = replace(o, h=None, c=None, aux=None, lengths=None).flat()[1:]
     return "" if all(not v or v.data is not None for v in parameters) else "its weights are inputs"
-
-
-def _unrolled(layer: Layer) -> Sequence[Value]:
-    def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
-        loops = isinstance(node.op, ops.Loop)
-        return lower.unrolled(node.op, [value for value in inputs if value]) if loops else None
-
-    given = tuple(dict.fromkeys(value for value in layer.o.flat() if value))
-    return replay(Graph(given, tuple(lower.as_loop(layer.op, layer.o))), given, visit=visit)
 
 
 def hidden_quantizer(seen: Range, dtype: DType, bounded: bool) -> Quantize:

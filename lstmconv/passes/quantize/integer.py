@@ -65,7 +65,7 @@ class Quantizer:
         return replace(model, graph=fused(Graph(tuple(inputs), tuple(outputs))), states=states)
 
     def _state_quantizers(self) -> dict[tuple[Hashable, str], Quantize]:
-        """By owner and name. Cells that start from parts of one input share its quantization."""
+        """By owner and name. Cells share one if they start from one input or are joined."""
         layers: dict[tuple[Hashable, str], list[Node[Any]]] = defaultdict(list)
         for node in (node for node in self.graph.nodes if isinstance(node.op, ops.Lstm)):
             for name in node.op.states:
@@ -94,7 +94,14 @@ class Quantizer:
         start = getattr(ops.operands_of(node), name)
         while start and start.producer and start.producer.op.moves_only:
             start = start.producer.input
-        return start if start in self.graph.inputs else node
+        if start in self.graph.inputs:
+            return start
+        ends = list(node.outputs[:2] if name == "h" else node.outputs[2:])
+        for user in (user for end in ends for user in self.graph.users.get(end, [])):
+            if isinstance(user.op, ops.Concat):
+                return user
+            ends += user.outputs if user.op.moves_only else ()
+        return node
 
     def _entry(self, old: Value, fed_by: Value) -> Quantize:
         held = self._states.get((old, "c")) or self._states.get((old, "h"))
