@@ -25,7 +25,8 @@ def _lines(found: "Verification") -> Iterator[str]:
         yield f"{found.verdict}: largest error {found.max_error:.2g}"
     else:
         yield found.verdict
-    for legs, group in itertools.groupby(found.gates, lambda check: (check.reference, check.other)):
+    required = (check for check in found.checks if check.required)
+    for legs, group in itertools.groupby(required, lambda check: (check.reference, check.other)):
         checks = list(group)
         yield f"  {legs[1]} against {legs[0]}, over {max(check.calls for check in checks)} calls"
         if found.verdict != "equivalent":

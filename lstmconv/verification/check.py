@@ -20,7 +20,7 @@ from lstmconv.verification.ruling import Ruling, is_quantized, rule_on
 from lstmconv.verification.subject import Settings, Subject
 from lstmconv.verification.trials import Comparison
 
-_MOST_EXECUTED_CALLS = 16
+_MOST_EXECUTED_CALLS = 20
 
 
 def check(
@@ -59,11 +59,13 @@ class _Case:
         leg = Leg(reference, intended) if reference.changed else self.source_leg
         gate = self._compare(pairing, layered, leg, "gate")
         if gate.passed:
-            self._against_executor(self.other_leg, gate, gates=rounds(self.other.model.graph))
+            # A bound on quantization noise leaves room for a kernel to misread the file.
+            loose = rounds(self.other.model.graph) and not gate.exact
+            self._against_executor(self.other_leg, gate, required=loose)
             if reference.changed:
                 self._against_source(pairing)
             else:
-                self._against_executor(self.source_leg, gate, gates=False)
+                self._against_executor(self.source_leg, gate, required=False)
         return self._conclude()
 
     def _feedback(self, model: Model) -> dict[int, int]:
@@ -130,7 +132,7 @@ class _Case:
                 f"{dropped} of {len(probes)} probes were dropped, because the reference could not "
                 f"run them: {comparison.obstacle}"
             )
-        self.rulings.append(rule_on(comparison, purpose, self.settings))
+        self.rulings.append(rule_on(comparison, self.settings, purpose, purpose == "gate"))
         return self.rulings[-1]
 
     def _usable(self, arrays: Mapping[str, Array], model: Model) -> dict[str, Array]:
@@ -168,9 +170,9 @@ class _Case:
                 self.notes.append(f"{reference.approximated_by} changed the outputs {moved}")
             if purpose == "gate":
                 return
-        self._against_executor(self.source_leg, None, gates=True)
+        self._against_executor(self.source_leg, None, required=True)
 
-    def _against_executor(self, leg: Leg, gate: Ruling | None, gates: bool) -> None:
+    def _against_executor(self, leg: Leg, gate: Ruling | None, required: bool) -> None:
         """Whether a file computes on its runtime what lstmconv reads in it."""
         if not leg.runtime:
             return
@@ -180,9 +182,9 @@ class _Case:
         comparison = Comparison(pairing, leg, leg.executed(), self.notes)
         comparison.run([probe], supply)
         if leg.runtime and comparison.trials:
-            ruling = rule_on(comparison, "gate" if gates else "executor", Settings())
+            ruling = rule_on(comparison, Settings(), "executor", required)
             self.rulings.append(ruling)
-            if not gates and not ruling.passed:
+            if not required and not ruling.passed:
                 self.notes.append(f"the executor and {leg.runtime} disagree on {leg.subject.name}")
 
     def _first_probe(self, leg: Leg, gate: Ruling) -> Probe:
@@ -192,7 +194,7 @@ class _Case:
         return replace(probe, calls=calls, streams=False, recipe=None)
 
     def _conclude(self) -> Verification:
-        gates = [r for r in self.rulings if not r.findings or r.findings[0].check.purpose == "gate"]
+        gates = [ruling for ruling in self.rulings if ruling.required]
         if failed := next((ruling for ruling in gates if not ruling.passed), None):
             from lstmconv.verification.diagnosis import diagnose
 

@@ -6,6 +6,7 @@ and replies are pickles of plain data on standard input and output.
 
 import faulthandler
 import importlib
+import math
 import os
 import pickle
 import re
@@ -27,6 +28,7 @@ MODULES = {
     "LiteRT CompiledModel": "ai_edge_litert.compiled_model",
     "TFLite Micro": "tflite_micro.python.tflite_micro.runtime",
 }
+_CHATTER = re.compile("INFO|WARNING")
 _TIMING_SECONDS = 0.1
 _LEAST_TIMED_CALLS = 5
 _SPARE_ARENA_BYTES = 1 << 26
@@ -49,6 +51,8 @@ class File(TypedDict):
     signature: str | None
     inputs: Sequence[str]
     outputs: Sequence[str]
+    room: Sequence[int]
+    """The most elements that each output will have."""
     constants: Mapping[str, Any]
     """Values for the file's further inputs."""
 
@@ -166,30 +170,43 @@ class Interpreter:
 
 
 class Compiled:
+    """Buffers are written and read as bytes, because the Python API knows no int16."""
+
     def __init__(self, runtime: Any, file: File) -> None:
         self.model = runtime.CompiledModel.from_file(file["path"])
         self.key = file["signature"] or self.model.get_signature_by_index(0)["key"]
-        self.file = file
+        self.runtime, self.file = runtime, file
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        model, key = self.model, self.key
+        model, key, names = self.model, self.key, self.file["outputs"]
         feeds = dict(zip(self.file["inputs"], arrays))
         for name, detail in model.get_input_tensor_details(key).items():
+            if name not in feeds:
+                feeds[name] = _filled(
+                    self.file["constants"][name], detail["dtype"], detail["shape"]
+                )
             if list(feeds[name].shape) != list(detail["shape"]):
                 model.resize_input_tensor_by_name(key, name, feeds[name].shape)
         inputs = {name: model.create_input_buffer_by_name(key, name) for name in feeds}
         for name, array in feeds.items():
-            inputs[name].write(array)
-        names = self.file["outputs"]
-        outputs = {name: model.create_output_buffer_by_name(key, name) for name in names}
+            inputs[name].write(array.reshape(-1).view(np.int8))
+        outputs = dict(map(self._output_buffer, names, self.file["room"]))
         model.run_by_name(key, inputs, outputs)
         details = model.get_output_tensor_details(key)
         return [self._read(outputs[name], details[name]) for name in names]
 
+    def _output_buffer(self, name: str, room: int) -> tuple[str, Any]:
+        """After a loop, the runtime knows an output's size only once it has run."""
+        detail = self.model.get_output_tensor_details(self.key)[name]
+        if room <= math.prod(detail["shape"]):
+            return name, self.model.create_output_buffer_by_name(self.key, name)
+        memory = np.zeros(room * np.dtype(detail["dtype"]).itemsize, np.int8)
+        return name, self.runtime.TensorBuffer.create_from_host_memory(memory)
+
     @staticmethod
     def _read(buffer: Any, detail: Mapping[str, Any]) -> Any:
-        shape = detail["shape"]
-        return buffer.read(int(np.prod(shape)), np.dtype(detail["dtype"])).reshape(shape)
+        shape, dtype = detail["shape"], np.dtype(detail["dtype"])
+        return buffer.read(math.prod(shape) * dtype.itemsize, np.int8).view(dtype).reshape(shape)
 
 
 class Micro:
@@ -235,7 +252,7 @@ class _Job:
         try:
             return play(script, self, self.reset)
         except Exception as error:  # noqa: BLE001 (each runtime raises types of its own)
-            printed = [line for line in _take_log().splitlines() if not line.startswith("INFO")]
+            printed = [line for line in _take_log().splitlines() if not _CHATTER.match(line)]
             why = " ".join(" ".join([str(error), *printed[:2]]).split()) or repr(error)
             self.refusal = "" if self.session else why
             self.reset()

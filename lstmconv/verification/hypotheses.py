@@ -25,7 +25,7 @@ _DROPPED = {
     "sequence lengths": ("lengths",),
     "initial state": ("h", "c"),
 }
-_CLIPS = ("cell_clip", "projection_clip", "gate_clip")
+_CLIPS = {"cell_clip": "cell clip", "projection_clip": "projection clip", "gate_clip": "gate clip"}
 
 
 def hypotheses(model: Model, layers: Collection[Layer]) -> Iterator[tuple[str, Model]]:
@@ -51,15 +51,13 @@ def _edits(layer: Layer) -> Iterator[tuple[str, Edit]]:
         if any(map(o.has, names)):
             empty = {name: () if type(getattr(o, name)) is tuple else None for name in names}
             yield f"without the {label}", partial(_with_operands, empty)
-    for clip in (name for name in _CLIPS if getattr(op, name, None)):
-        label = clip.replace("_", " ")
-        yield f"without the {label}", partial(_with_attributes, {clip: None})
-        for other in (name for name in _CLIPS if name != clip and hasattr(op, name)):
-            moved = {clip: None, other: getattr(op, clip)}
-            yield (
-                f"with the {label} used as a {other.replace('_', ' ')}",
-                partial(_with_attributes, moved),
-            )
+    clips = {name: getattr(op, name) for name in _CLIPS if hasattr(op, name)}
+    for clip in filter(clips.get, clips):
+        yield f"without the {_CLIPS[clip]}", partial(_with_attributes, {clip: None})
+    for clip, other in itertools.permutations(clips, 2):
+        if clips[clip] and not clips[other]:
+            moved = partial(_with_attributes, {clip: None, other: clips[clip]})
+            yield f"with the {_CLIPS[clip]} used as a {_CLIPS[other]}", moved
     yield "with the direction reversed", partial(_with_attributes, {"reverse": not op.reverse})
     yield "with the output sequence reversed in time", _reversed_output
     if isinstance(op, Lstm):

@@ -27,10 +27,12 @@ class Trace:
     operands: Operands[Array]
     inputs: list[Array] = field(default_factory=list)
     outputs: list[Array] = field(default_factory=list)
+    finals: list[Array] = field(default_factory=list)
+    """The states after the last step, side by side, as a sequence of one step."""
 
     @property
     def label(self) -> str:
-        return f"{self.name} ({self.node.place})"
+        return f"{self.name}, {self.node.origin}" if self.node.origin else self.name
 
     def walked(self, sequences: list[Array]) -> Array:
         """[call, step, batch, width], with the steps in the order that the layer takes them."""
@@ -56,6 +58,8 @@ def trace(model: Model, script: Script) -> list[Trace]:
             seen = traces.setdefault(node, Trace(names[node], node, o))
             seen.inputs.append(op.by_time(o.x))
             seen.outputs.append(op.by_time(real(results[0], node.output.type)))
+            states = [real(a, v.type) for v, a in zip(node.outputs[1:], results[1:])]
+            seen.finals.append(np.concatenate(states, -1)[None])
 
     return [] if isinstance(execute(model, script, observe), str) else list(traces.values())
 
@@ -69,11 +73,12 @@ def first_divergence(ours: list[Trace], theirs: list[Trace], share: float) -> Di
             return np.ones(a.shape[:2], bool)
         return np.asarray(distance(a, b).max((2, 3)) > share * np.abs(a).max())
 
-    free = list(theirs)
+    free, twins = list(theirs), {}
     for layer in ours:
         y = layer.walked(layer.outputs)
         if twin := next((t for t in free if not off(y, t.walked(t.outputs)).any()), None):
             free.remove(twin)
+            twins[layer] = twin
             continue
         x = layer.walked(layer.inputs)
         fed = [t for t in free if not off(x, t.walked(t.inputs)).any()]
@@ -82,6 +87,10 @@ def first_divergence(ours: list[Trace], theirs: list[Trace], share: float) -> Di
         errors = off(y, fed[0].walked(fed[0].outputs))
         step = int(np.argwhere(errors)[0, 1])
         return Divergence(layer, fed[0], y.shape[1] - 1 - step if layer.node.op.reverse else step)
+    for layer, twin in twins.items():
+        if off(np.stack(layer.finals), np.stack(twin.finals)).any():
+            last = 0 if layer.node.op.reverse else len(layer.outputs[0]) - 1
+            return Divergence(layer, twin, last)
     return None
 
 

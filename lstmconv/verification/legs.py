@@ -12,7 +12,7 @@ from lstmconv.ops import Recurrent
 from lstmconv.verification import processes
 from lstmconv.verification.child import File, Reply, Request, Script, play
 from lstmconv.verification.probes import Recipe, Supply
-from lstmconv.verification.sizing import work
+from lstmconv.verification.sizing import number, work
 from lstmconv.verification.subject import Subject
 
 Outputs: TypeAlias = list[list[Array]]
@@ -77,17 +77,16 @@ class Leg:
     def ask(self, scripts: Sequence[Script], timed: bool = False) -> Reply:
         subject, model = self.subject, self.model
         assert self.runtime and subject.path
+        sizes = [bind_sizes(model, script["calls"][0]) for script in scripts]
         file = File(
             path=str(subject.path.absolute()),
             signature=subject.signature,
             inputs=[port.name for port in model.inputs],
             outputs=[port.name for port in model.outputs],
+            room=[max(number(v.type.size, each) for each in sizes) for v in model.output_values],
             constants=dict(subject.constants),
         )
-        seconds = sum(
-            len(script["calls"]) * work(model.graph, bind_sizes(model, script["calls"][0]))
-            for script in scripts
-        )
+        seconds = sum(len(s["calls"]) * work(model.graph, each) for s, each in zip(scripts, sizes))
         deadline = _LEAST_DEADLINE_SECONDS + _DEADLINE_MARGIN * seconds
         request = Request(file=file, scripts=scripts, timed=timed, deadline=deadline)
         return processes.ask(self.runtime, request)

@@ -71,8 +71,8 @@ def snr_db(expected: Sequence[Array], errors: Sequence[Array]) -> float:
 class Judge:
     """Applies a rule to each output of a comparison."""
 
-    def __init__(self, comparison: Comparison, purpose: Purpose) -> None:
-        self.comparison, self.purpose = comparison, purpose
+    def __init__(self, comparison: Comparison, purpose: Purpose, required: bool) -> None:
+        self.comparison, self.purpose, self.required = comparison, purpose, required
         self.blind_probes: set[str] = set()
         self._drifts: dict[Trial, Outputs] = {}
 
@@ -97,27 +97,29 @@ class Judge:
             compared += [(sample, seen)] if seen.any() else []
         return Finding(self._check(output, compared, not failure, str(tolerance)), failure)
 
-    def above(self, least_db: float, output: int) -> Finding:
-        """The noise is low over all calls together, or no more than the output's own rounding."""
-        samples = list(self.samples(output))
-        worst = max(samples, key=lambda sample: sample.error.max(initial=0))
+    def above(self, least_db: float, output: int, spared: float = 0) -> Finding:
+        """The noise is low over all calls together, or no more than the output's own rounding.
+
+        The worst calls are left out, up to the share `spared`, but never one with a NaN.
+        """
+        samples = sorted(self.samples(output), key=lambda each: each.error.max(initial=0))
+        kept = samples[: len(samples) - int(spared * len(samples))]
+        errors = np.concatenate([sample.error.ravel() for sample in kept])
         ends = self.comparison.pairing.outputs[output]
         types = completed(ends[0].type, ends[1].type)
         step = max((max(t.quantization.scales) for t in types if t.quantization), default=0)
-        errors = [sample.error for sample in samples]
         if types[0].is_float or step:
             bound = f"SNR at least {least_db:.3g} dB"
-            passed = snr_db([sample.expected for sample in samples], errors) >= least_db
-            passed |= worst.error.max(initial=0) < (ROUNDING_STEPS + 0.5) * step
+            quiet = snr_db([sample.expected for sample in kept], [errors]) >= least_db
+            passed = quiet or errors.max(initial=0) < (ROUNDING_STEPS + 0.5) * step
         else:
             share = 10 ** (-least_db / 20)
             bound = f"at most {share:.1%} of the values differ"
-            flat = np.concatenate([error.ravel() for error in errors])
-            passed = bool(np.isfinite(flat).all() and np.count_nonzero(flat) <= share * flat.size)
+            passed = np.count_nonzero(errors) <= share * errors.size
+        bound += f" on {1 - spared:.0%} of the calls" if spared else ""
+        failure = None if passed and np.isfinite(samples[-1].error).all() else samples[-1]
         compared = [(s, np.ones(s.error.shape, bool)) for s in samples if s.error.size]
-        return Finding(
-            self._check(output, compared, bool(passed), bound), None if passed else worst
-        )
+        return Finding(self._check(output, compared, not failure, bound), failure)
 
     def _check(
         self, output: int, compared: Sequence[tuple[Sample, Array]], passed: bool, bound: str
@@ -129,6 +131,7 @@ class Judge:
         scores = _holds_class_scores(comparison.reference.model.output_values[ends[0].index])
         return Check(
             purpose=self.purpose,
+            required=self.required,
             reference=comparison.reference.name,
             other=comparison.other.name,
             output=ends[0].port.name,

@@ -27,7 +27,6 @@ _MEANINGS = {
     "within-bound": "The arithmetic changed, and the error is inside the stated bound.",
     "different": "The two models do not compute the same thing.",
 }
-_PURPOSES = {"gate": "", "drift": " (drift, for information)", "executor": " (for information)"}
 _MOST_PLOTS = 12
 
 
@@ -160,13 +159,13 @@ def _by_step(sample: Sample, axis: int | None) -> Array:
 
 def _checks(checks: Sequence[Check]) -> Iterator[Element]:
     titles = ("Output", "Result", "Largest error", "SNR", "Top class", "Calls", "Bound")
-    for legs, group in itertools.groupby(checks, lambda c: (c.reference, c.other, c.purpose)):
-        yield _tag("h3", f"{legs[0]} against {legs[1]}{_PURPOSES[legs[2]]}")
+    for legs, group in itertools.groupby(checks, lambda c: (c.reference, c.other, c.required)):
+        yield _tag("h3", f"{legs[1]} against {legs[0]}", "" if legs[2] else " (for information)")
         yield _table(titles, map(_check_row, group))
 
 
 def _check_row(check: Check) -> list[Element | str]:
-    result = "passed" if check.passed else "failed" if check.purpose == "gate" else "differs"
+    result = "passed" if check.passed else "failed" if check.required else "differs"
     agreement = check.top_class_agreement
     return [
         check.output,

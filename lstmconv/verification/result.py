@@ -17,7 +17,10 @@ class Check:
     """One output, computed in two ways and compared over `calls` calls."""
 
     purpose: Purpose
-    """A `gate` decides the verdict. The others are for information."""
+    """`gate` compares the two models, `drift` does so with the reference untouched by options,
+    and `executor` compares one file's real runtime with lstmconv's reading of it."""
+    required: bool
+    """Whether a failure makes the verdict `different`."""
     reference: str
     other: str
     output: str

@@ -16,6 +16,7 @@ from lstmconv.verification.tolerance import (
     FINE_SNR_DB,
     NOISE_MARGIN_DB,
     QUANTIZED_SNR_DB,
+    SPARED_CALLS,
     Tolerance,
     coarser,
     default_tolerance,
@@ -29,6 +30,7 @@ _MOST_MEASURED_CALLS = 64
 class Ruling:
     comparison: Comparison
     findings: list[Finding]
+    required: bool
     exact: bool
     """The same arithmetic, inside the default tolerance."""
 
@@ -41,8 +43,8 @@ def is_quantized(pairing: Pairing) -> bool:
     return rounds(pairing.reference.graph) or bool(coarser(pairing.other, pairing.reference))
 
 
-def rule_on(comparison: Comparison, purpose: Purpose, settings: Settings) -> Ruling:
-    pairing, judge = comparison.pairing, Judge(comparison, purpose)
+def rule_on(comparison: Comparison, settings: Settings, purpose: Purpose, required: bool) -> Ruling:
+    pairing, judge = comparison.pairing, Judge(comparison, purpose, required)
     outputs = range(len(pairing.outputs) if comparison.trials else 0)
     losses = coarser(pairing.other, pairing.reference)
     default = default_tolerance(pairing.reference, pairing.other)
@@ -64,13 +66,16 @@ def rule_on(comparison: Comparison, purpose: Purpose, settings: Settings) -> Rul
         most = QUANTIZED_SNR_DB if losses - {"float16"} else FINE_SNR_DB
         own = _own_bounds(comparison) if rounds(pairing.reference.graph) else {}
         bounds = [min(most, own.get(k, most)) for k in outputs]
-        findings = [judge.above(max(bound, 0), k) for k, bound in enumerate(bounds)]
+        findings = [
+            judge.above(max(bound, 0), k, SPARED_CALLS if own else 0)
+            for k, bound in enumerate(bounds)
+        ]
     elif judge.blind_probes and purpose == "gate":
         comparison.notes.append(
             "rounding alone changes the reference so much that parts of these probes were not "
             f"compared: {', '.join(sorted(judge.blind_probes))}"
         )
-    return Ruling(comparison, findings, exact)
+    return Ruling(comparison, findings, required, exact)
 
 
 def _own_bounds(comparison: Comparison) -> dict[int, float]:

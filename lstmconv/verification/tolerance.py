@@ -15,6 +15,8 @@ FINE_SNR_DB = 40
 """For float16 weights, and at most for a model that was quantized to begin with."""
 NOISE_MARGIN_DB = 9
 ROUNDING_STEPS = 2
+SPARED_CALLS = 0.2
+"""In a coarse integer model, one rounding that falls the other way can change a call wholly."""
 
 _SHAKES = 3
 _LEAST_SLICE = 8

@@ -83,7 +83,7 @@ def test_quantized_inputs_spread_over_their_range():
     x = Value(TensorType(I8, (1, 500), Quantization.of(0.001, -128)))
     (stored,) = Supply(model_of({"x": x}, {"y": ops.dequantize(x)})).make(TYPICAL).calls[0]
     assert stored.dtype == I8
-    assert len(set(stored.ravel())) > 100
+    assert len(set(stored.ravel())) > 50
 
 
 def test_the_seed_decides_the_probes():

@@ -159,7 +159,7 @@ def test_the_first_diverging_layer_and_step_are_named():
         return model_of({"x": x}, {"c": c})
 
     found = compare(stacked(4.5), stacked(None)).diagnosis
-    assert (found.layer, found.step) == ("lstm1 (LSTM)", 4)
+    assert (found.layer, found.step) == ("lstm1", 4)
     assert found.cause == "matches without the cell clip in lstm1"
 
 
