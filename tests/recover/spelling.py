@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.ir import F16, F32, Graph, Model, Port, Symbol, TensorType, Value, constant
+from lstmconv.ir import F16, F32, Graph, Model, Port, Symbol, TensorType, Value, constant, rule
+from lstmconv.passes.simplify import RULES, simplify
 
 INPUTS, UNITS = 3, 4
 DYNAMIC_BATCH, DYNAMIC_STEPS = Symbol("batch").dim, Symbol("steps").dim
@@ -173,6 +174,17 @@ def looped(cell, x, state, backwards=False):
 
     *state, y = ops.loop(counter, steps, state, step)
     return ops.move_axis(ops.reverse(y, 0) if backwards else y, 0, 1), *state
+
+
+@rule(ops.Binary)
+def _drop_products_with_zero(node, uses):
+    is_zero = node.op == ops.mul and any(map(ops.is_zero, node.operands))
+    return ops.zeros(node.output.shape, node.output.dtype) if is_zero else None
+
+
+def folded(model):
+    """As Google's converter leaves it: a zero state takes whole gates out of the first step."""
+    return simplify(model, [_drop_products_with_zero, *RULES])
 
 
 def start(cell, batch, how):

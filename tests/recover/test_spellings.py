@@ -14,6 +14,7 @@ from tests.recover.spelling import (
     Cell,
     Stack,
     Style,
+    folded,
     layer,
     layers,
     leftovers,
@@ -47,6 +48,15 @@ def style_name(style):
 def test_spelling(bench, style):
     model = bench.recovered(layer(Cell(style), steps=3))
     assert layers(model) == [(LABELS[style.kind], 3)]
+    assert not leftovers(model)
+
+
+@pytest.mark.parametrize("gate", ["sigmoid", "keras2_hard", "keras3_hard"])
+@pytest.mark.parametrize("kind", LABELS)
+def test_first_step_that_lost_its_gates(bench, kind, gate):
+    cell = Cell(Style(kind, "per_gate", gate=gate, bias=kind != "gru"))
+    model = bench.recovered(folded(layer(cell, batch=1, steps=3)))
+    assert layers(model) == [(LABELS[kind], 3)]
     assert not leftovers(model)
 
 

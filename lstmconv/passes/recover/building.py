@@ -53,7 +53,7 @@ class Builder:
 
 
 def _arrays(cell: Cell, output: Output) -> ops.Operands[Array]:
-    op, table, units = cell.step.op, cell.table, cell.step.output.width
+    op, table, units = cell.op, cell.table, cell.step.output.width
     names = [name if name in cell.biases else None for name in op.gates]
     recurrent = [array for key, array in table.items() if key[0] == "recurrent"]
     diagonal = isinstance(op, ops.Lstm) and all(array.ndim == 1 for array in recurrent)

@@ -36,6 +36,8 @@ class Output:
 
 @dataclass(frozen=True, eq=False)
 class Cell:
+    op: ops.Recurrent
+    """The step's own, unless that is a first step, which shows too little of the equations."""
     step: Step
     inputs: Sequence[View]
     """x, in pieces from left to right."""
@@ -47,7 +49,7 @@ class Cell:
 
     def matches(self, other: Cell) -> bool:
         return (
-            self.step.op == other.step.op
+            self.op == other.op
             and _widths(self.inputs) == _widths(other.inputs)
             and _same_tables(self.table, other.table)
             and self.biases.keys() == other.biases.keys()
@@ -93,7 +95,9 @@ def bind(step: Step, h: Sequence[View]) -> Cell | None:
     misplaced = {("weights", HELD), ("recurrent", "candidate")}
     if not inputs or any(key[:2] in misplaced for key in table):
         return None
-    return Cell(step, inputs, h, table, {name: g.form.bias for name, g in step.gates.items()})
+    return Cell(
+        step.op, step, inputs, h, table, {name: g.form.bias for name, g in step.gates.items()}
+    )
 
 
 def complete(step: Step, h: Sequence[View]) -> Cell | None:
@@ -139,7 +143,7 @@ def _projection(tracer: Tracer, view: View, source: View) -> Output | None:
 
 
 def op_of(cell: Cell, output: Output) -> ops.Recurrent:
-    op = cell.step.op
+    op = cell.op
     return replace(op, projection_clip=output.clip) if isinstance(op, ops.Lstm) else op
 
 

@@ -100,8 +100,10 @@ def _folded_h(
 
 def _explains(h: Array, model: Cell, excess: dict[str, Array], step: Step) -> bool:
     epsilon = np.finfo(step.output.value.dtype).eps
+    ramps = (each for each in step.op.activations if each.kind == "hard_sigmoid")
+    offset = max((abs(each.beta / each.alpha) for each in ramps), default=0)  # may be folded in too
     for gate, found in excess.items():
-        error, size = found, np.abs(model.biases[gate]).max()
+        error, size = found, np.abs(model.biases[gate]).max() + offset
         if h.any():
             matrix = _recurrent(model, gate, h.shape[1])
             error, size = found - h @ matrix.T, size + (np.abs(h) @ np.abs(matrix).T).max()
