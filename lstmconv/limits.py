@@ -1,5 +1,9 @@
 """Bounds that stop a small file from asking for unbounded memory or time."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 from lstmconv.errors import LimitError
 
 RANK = 16
@@ -9,6 +13,8 @@ FOLD_BYTES = 1 << 20
 """A constant is expanded past this size only in proportion to what it is made from."""
 ARRAY_BYTES = 1 << 32
 """Of all the arrays in an `.npz` file, unpacked."""
+FOLDED_BYTES = 1 << 28
+"""Of all the constants computed while a model is read, beyond 8 times the size of its files."""
 WINDOW = 1 << 16
 """The places in one convolution kernel or pool."""
 NESTING = 8
@@ -23,3 +29,27 @@ def check(amount: int, limit: int, what: str) -> None:
             f"{what} is {amount:,}, over the limit of {limit:,}",
             hint="check that the file is intact; docs/limits.md lists the limits",
         )
+
+
+_on_fold: ContextVar[Callable[[int], None] | None] = ContextVar("fold meter", default=None)
+
+
+@contextmanager
+def metered_folding(file_bytes: Callable[[], int]) -> Iterator[None]:
+    total = 0
+
+    def count(size: int) -> None:
+        nonlocal total
+        total += size
+        check(total, FOLDED_BYTES + 8 * file_bytes(), "the size in bytes of the computed constants")
+
+    token = _on_fold.set(count)
+    try:
+        yield
+    finally:
+        _on_fold.reset(token)
+
+
+def note_fold(size: int) -> None:
+    if count := _on_fold.get():
+        count(size)

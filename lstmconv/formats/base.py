@@ -1,6 +1,6 @@
 """What every format is given, and what it provides."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -18,10 +18,17 @@ class Source:
 
     data: memoryview
     path: Path | None = None
+    _sidecars: dict[str, memoryview] = field(default_factory=dict)
 
     def sidecar(self, name: str) -> memoryview:
         """The bytes of a file that the model names. It must lie in the model's folder."""
-        return map_sidecar(self.path, name)
+        if name not in self._sidecars:
+            self._sidecars[name] = map_sidecar(self.path, name)
+        return self._sidecars[name]
+
+    def size(self) -> int:
+        """Of the model, and of the files beside it that have been read so far."""
+        return len(self.data) + sum(map(len, self._sidecars.values()))
 
 
 @dataclass(frozen=True)

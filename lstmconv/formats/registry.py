@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
+from lstmconv import limits
 from lstmconv.formats.base import ExportOptions, Format, Source
 from lstmconv.formats.reading import Reading
 from lstmconv.formats.sniff import HEAD_BYTES, FormatName, source_format
@@ -29,7 +30,8 @@ def read(source: Source, request: Reading, notes: list[str]) -> tuple[Model, Rea
     while True:
         reading = replace(request)
         try:
-            model = reader.read(source, reading)
+            with limits.metered_folding(source.size):
+                model = reader.read(source, reading)
         except ImpliedSizeError as error:
             if error.symbol in request.implied:
                 raise

@@ -299,6 +299,7 @@ def _fold(node: Node[Any]) -> tuple[Value, ...] | None:
             return None
         with np.errstate(all="ignore"):
             arrays = op.run(node, [value and value.data for value in node.inputs], {})
+        limits.note_fold(sum(array.nbytes for array in arrays if array.flags.owndata))
         return tuple(Value(value.type, array) for value, array in zip(node.outputs, arrays))
     if all(value.data is not None or value.made_by(Sizes) for value in operands):
         contents = [value.contents for value in operands]

@@ -108,6 +108,8 @@ class Slice(Movement):
         return slice(start, stop if stop >= 0 else None, step) if count else slice(0)
 
     def shortcut(self, x: Value) -> Value | None:
+        if 0 in self.counts and dims.is_static(self.counts):
+            return constant(np.empty(dims.static(self.counts)), x.dtype, x.type.quantization)
         return x if self.counts == x.shape and not self.axes(x.shape) else None
 
     def evaluate(self, x: Array) -> Array:
@@ -201,7 +203,11 @@ class Pad(Movement):
         require(len(self.before) == len(self.after) == x.rank, f"the padding does not fit {x}")
         negative = any(dims.at_least(-1, pad) for pad in self.before + self.after)
         require(not negative, "the padding is negative")
-        require(self.mode == "constant" or 0 not in x.shape, f"cannot mirror the empty {x}")
+        require(self.mode == "constant" or 0 not in x.shape, f"cannot repeat the empty {x}")
+        if self.mode in ("reflect", "symmetric"):
+            reach = zip(self.before + self.after, x.shape * 2)
+            too_far = any(dims.at_least(pad, dim + (self.mode != "reflect")) for pad, dim in reach)
+            require(not too_far, f"{x} is too short to mirror that far")
         return x.with_shape(a + dim + b for a, dim, b in zip(self.before, x.shape, self.after))
 
     def shortcut(self, x: Value) -> Value | None:

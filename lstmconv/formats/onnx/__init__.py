@@ -68,6 +68,8 @@ def legalize(model: Model, options: ExportOptions, notes: list[str]) -> Model:
     rules = [
         recurrent.pack_operands,
         quantized.expand_wide_weights,
+        quantized.use_unsigned_weights,
+        quantized.move_int16_in_floats,
         layers.use_channels_first,
         layers.matmul_unless_gemm,
         _logic_for_choice,
@@ -98,7 +100,8 @@ def write(model: Model, path: Path, options: ExportOptions, notes: list[str]) ->
 def _opset(model: Model, options: ExportOptions) -> int:
     oldest, newest = reader.OLDEST_OPSET, onnx.defs.onnx_opset_version()
     if options.opset is None:
-        return _LAYER_NORM_OPSET if model.graph.find(LayerNorm) else DEFAULT_OPSET
+        usual = _LAYER_NORM_OPSET if model.graph.find(LayerNorm) else DEFAULT_OPSET
+        return max(usual, quantized.least_opset(model))
     if not oldest <= options.opset <= newest:
         raise UsageError(f"there is no opset {options.opset}", hint=f"--opset {oldest} to {newest}")
     return options.opset

@@ -17,7 +17,8 @@ _CANDIDATE_SIZES = (1, 2, 4, 12, 60, 240, 960, 3840, 20160)  # rich in divisors,
 
 
 def build(model: Model, micro: bool, notes: list[str]) -> Document:
-    context = Context(micro, _default_sizes(model))
+    finals = (final for node in model.graph.walk() for _, final in state_ends(node))
+    context = Context(micro, _default_sizes(model), not all(v.type.is_static for v in finals))
     w = Writer(context, "main")
     states = dict(zip(model.states, model.state_values))
     if not all(before.type.is_static for before, _ in states.values()):

@@ -28,7 +28,9 @@ _SHAPE_INPUTS = {
 
 def size_first(w: Writer, variables: dict[int, TensorType]) -> None:
     graph = w.graph
-    if not any(_is_unforeseeable(graph, op) for op in graph.operators if not variables.keys() & op.outputs):
+    if not any(
+        _is_unforeseeable(graph, op) for op in graph.operators if not variables.keys() & op.outputs
+    ):
         return
     first: list[Operator] = []
     for variable, type_ in variables.items():
@@ -61,7 +63,9 @@ def _wait_for(w: Writer, variable: int, start: int) -> None:
     place = next(k for k, op in enumerate(operators) if variable in op.inputs)
     reader, known = operators[place], len(operators)
     x, rank = reader.inputs[0], len(tensors[start].shape)
-    tensors += [replace(tensors[start], name=f"wait_{len(tensors)}", shape=(), signature=(), data=None)]
+    tensors += [
+        replace(tensors[start], name=f"wait_{len(tensors)}", shape=(), signature=(), data=None)
+    ]
     tensors += [replace(tensors[x], name=f"wait_{len(tensors)}", data=None)]
     corner, reader.inputs[0] = len(tensors) - 2, len(tensors) - 1
     bounds = [w.vector([n] * rank) for n in (0, 1, 1)]

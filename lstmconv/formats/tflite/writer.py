@@ -34,6 +34,8 @@ class Context:
     micro: bool
     default_sizes: Bindings
     """What each dynamic axis is until the caller resizes it."""
+    resizes_state: bool = False
+    """Whether a variable tensor has a dynamic size."""
     document: Document = field(default_factory=Document)
     problems: list[Problem] = field(default_factory=list)
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from lstmconv import ops
 from lstmconv.ir import (
+    BOOL,
+    I64,
     Dim,
     Graph,
     Inputs,
@@ -141,7 +143,7 @@ def _parts(graph: Graph, unstacks: bool) -> Iterator[tuple[Node[Any], tuple[Spli
             if not all(ordered) or count * len(nodes) != x.shape[axis] or not _is_plain(x):
                 continue
             drops = count == 1 and all(_only_dropped(graph, node, axis) for node in nodes)
-            if drops and not unstacks:
+            if x.dtype == BOOL or (drops and (not unstacks or x.dtype == I64)):
                 continue
             op = Split(axis, len(nodes), drops)
             yield from ((node, (op, index)) for index, node in enumerate(ordered) if node)

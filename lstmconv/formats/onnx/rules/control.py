@@ -3,7 +3,7 @@
 A sequence is read as one tensor, with its elements along a new first axis.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
@@ -77,7 +77,7 @@ def read_scan(node: SourceNode) -> Sequence[Value]:
     count = len(node.inputs) - node.integer("num_scan_inputs")
     require(0 <= count < len(node.inputs), "num_scan_inputs does not fit the inputs")
 
-    def walks(side: str, length: int) -> zip[tuple[int, int]]:
+    def walks(side: str, length: int) -> Iterable[tuple[int, int]]:
         axes, backwards = (
             node.integers(f"scan_{side}_{key}", [0] * length) for key in ("axes", "directions")
         )

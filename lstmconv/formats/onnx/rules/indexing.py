@@ -6,27 +6,33 @@ from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.rules.scatter import row_update
 from lstmconv.formats.onnx.tensors import CODES
 from lstmconv.formats.onnx.writer import Writer, writes
-from lstmconv.ir import I32, I64, Dim, Node, Shape, Value, constant, sizes
+from lstmconv.ir import I32, I64, Dim, Node, Shape, Value, constant, dims, sizes
 from lstmconv.ir.graph import ancestors
 from lstmconv.ops import Gather, Iota, Movement, Scatter, TopK
 
 _CAN_GO_NEGATIVE = ("add", "sub", "mul", "neg")
 
 
-def _from_start(indices: Value, extent: Dim | Shape) -> Value:
-    """Indices that may count from the end, as other formats need them.
-
-    Ids that come straight from an input are left alone: a runtime stops on a negative one.
-    """
+def _may_be_negative(indices: Value) -> bool:
+    """Ids that come straight from an input do not count: a runtime stops on a negative one."""
 
     def stops(value: Value) -> bool:
         return not value.producer or not isinstance(value.producer.op, Movement | ops.Cast)
 
     read = [indices, *(value for node in ancestors([indices], stops) for value in node.operands)]
     computed = any(v.producer and v.producer.op.label in _CAN_GO_NEGATIVE for v in read)
-    if not computed and not any(v.data is not None and (v.data < 0).any() for v in read):
+    return computed or any(v.data is not None and (v.data < 0).any() for v in read)
+
+
+def _from_start(indices: Value, extent: Dim | Shape) -> Value:
+    """ONNX's indices may count from the end, and other formats' may not."""
+    if indices.contents is not None and all(dims.at_least(n, 0) for n in indices.contents.flat):
         return indices
     return ops.where(ops.less(indices, 0), ops.add(indices, sizes(extent, indices.dtype)), indices)
+
+
+def _stopping_or_from_start(indices: Value, extent: Dim) -> Value:
+    return _from_start(indices, extent) if _may_be_negative(indices) else indices
 
 
 def _indices(node: SourceNode) -> Value:
@@ -38,7 +44,7 @@ def _indices(node: SourceNode) -> Value:
 def read_gather(node: SourceNode) -> Value:
     x = node.input()
     axis = node.axis(x.rank, 0)
-    return Gather(axis)(x, _from_start(_indices(node), x.shape[axis]))
+    return Gather(axis)(x, _stopping_or_from_start(_indices(node), x.shape[axis]))
 
 
 @reads("GatherElements")
@@ -72,7 +78,7 @@ def read_scatter(node: SourceNode) -> Value:
         return updated
     if x.rank != 1 or not _replaces(node):
         raise UnsupportedError("a scatter is supported only into a vector, or to replace one row")
-    return Scatter()(x, _from_start(_indices(node), x.shape[0]), node.input(2))
+    return Scatter()(x, _stopping_or_from_start(_indices(node), x.shape[0]), node.input(2))
 
 
 @writes(Scatter)

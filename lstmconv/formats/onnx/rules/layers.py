@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.errors import require
+from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.writer import Writer, writes
 from lstmconv.ir import Dim, Node, Op, Replacement, TensorType, Uses, Value, dims, rule
@@ -20,6 +20,8 @@ def read_matmul(node: SourceNode) -> Value:
 @reads("Gemm")
 def read_gemm(node: SourceNode) -> Value:
     a, b, c = node.input(0), node.input(1), node.optional(2)
+    if a.rank > 2 or b.rank > 2:
+        raise UnsupportedError("Gemm is supported only on matrices", hint="export it as MatMul")
     a = ops.transpose(a, (1, 0)) if node.integer("transA", 0) else a
     b = b if node.integer("transB", 0) else ops.transpose(b, (1, 0))
     alpha, c = node.real("alpha", 1), c and _scaled(c, node.real("beta", 1))

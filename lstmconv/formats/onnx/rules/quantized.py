@@ -17,6 +17,9 @@ from lstmconv.formats.onnx.tensors import CODES, dtype_of
 from lstmconv.formats.onnx.writer import Writer, writes
 from lstmconv.ir import (
     F32,
+    I8,
+    I16,
+    I32,
     U8,
     DType,
     Graph,
@@ -34,10 +37,11 @@ from lstmconv.ir import (
     rule,
 )
 from lstmconv.ops import Dequantize, Quantize
+from lstmconv.passes.quantize.fusion import stored, with_sign_flipped
+from lstmconv.passes.quantize.spelling import moved_in_floats
 
-_OPSETS = {1: 10, 2: 21}
-"""By the bytes of a stored number."""
-_PER_AXIS_OPSET = 13
+_LINEAR_OPSET, _ROUND_OPSET, _PER_AXIS_OPSET, _INT16_OPSET = 10, 11, 13, 21
+_ROUND = ops.Unary("round")
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ def read_quantize(node: SourceNode) -> Value:
     scales, zero_points, axis = _parameters(node)
     if q := _known(scales, zero_points, axis):
         return Quantize(dtype, q)(x)
-    steps = ops.add(ops.Unary("round")(ops.div(x, scales)), zero_points)
+    steps = ops.add(_ROUND(ops.div(x, scales)), zero_points)
     return ops.cast(saturated(steps, dtype), dtype)
 
 
@@ -89,7 +93,8 @@ def read_quantize(node: SourceNode) -> Value:
 def read_dequantize(node: SourceNode) -> Value:
     x, (scales, zero_points, axis) = node.input(), _parameters(node)
     require(x.dtype.kind in "iu", f"cannot dequantize {x.type}")
-    q = _known(scales, zero_points, axis)
+    q, cast = _known(scales, zero_points, axis), x.made_by(ops.Cast)
+    x = cast.input if cast and (cast.input.dtype, x.dtype) == (I16, I32) else x
     if q and x.data is not None:
         real = ops.dequantize(constant(x.data, q=q))
     elif q:
@@ -103,15 +108,23 @@ def read_dequantize(node: SourceNode) -> Value:
 def with_quantized_types(model: Model) -> Model:
     """An input or a constant that is only ever read with one scale gets that in its type."""
     graph = model.graph
-    if not graph.find(_Scaled):
+    if not any(isinstance(n.op, _Scaled) or n.op == ops.Cast(I16) for n in graph.walk()):
         return model
 
     def typed(value: Value) -> Value:
-        q = _only_reading(graph, value)
-        return Value(replace(value.type, quantization=q), value.data) if q else value
+        (q, *others) = _readings(graph, value) or [None]
+        return Value(replace(value.type, quantization=q), value.data) if q and not others else value
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
-        if not isinstance(node.op, _Scaled) or not (x := inputs[0]):
+        x = inputs[0] if inputs else None
+        users = (user.op for user in graph.users.get(node.output, []))
+        if (
+            x
+            and node.op == ops.Cast(I16)
+            and all(u.moves_only or isinstance(u, _Scaled) for u in users)
+        ):
+            return (quantized := _as_quantize(x)) and [quantized]
+        if not x or not isinstance(node.op, _Scaled):
             return None
         if x.type.quantization == node.op.quantization:
             return [ops.dequantize(x)]
@@ -122,20 +135,22 @@ def with_quantized_types(model: Model) -> Model:
     return model.with_graph(Graph(inputs, replay(graph, inputs, visit=visit, constants=typed)))
 
 
-def _only_reading(graph: Graph, value: Value) -> Quantization | None:
-    readings, pending = set(), [value]
+def _readings(graph: Graph, value: Value) -> set[Quantization | None]:
+    """The scales that a tensor is read with, wherever it is moved. None stands for other uses."""
+    found: set[Quantization | None] = set()
+    pending = [value]
     for each in pending:
         for user in graph.users.get(each, []):
-            moved = [v for v in user.operands if v.dtype == value.dtype] == [each]
-            if isinstance(user.op, _Scaled) and (
-                each is value or user.op.quantization.axis is None
-            ):
-                readings.add(user.op.quantization)
-            elif user.op.moves_only and moved and user.input is each:
+            if isinstance(user.op, _Scaled):
+                q = user.op.quantization
+                found.add(q if each is value or q.axis is None else None)
+            elif user.op.moves_only and [v for v in user.operands if v.dtype == each.dtype] == [
+                each
+            ]:
                 pending.append(user.output)
             else:
-                return None
-    return readings.pop() if len(readings) == 1 else None
+                found.add(None)
+    return found
 
 
 @rule(Dequantize)
@@ -146,17 +161,71 @@ def expand_wide_weights(node: Node[Dequantize], uses: Uses) -> Replacement:
     return ops.expanded(node.output) if wide else None
 
 
+@rule(ops.Dense, ops.Conv)
+def use_unsigned_weights(node: Node[ops.Dense | ops.Conv], uses: Uses) -> Replacement:
+    """On x86 without VNNI, onnxruntime's products with int8 weights saturate; uint8 ones do not."""
+    x, weights = map(stored, node.operands[:2])
+    if not x or x.dtype.itemsize > 1 or not weights or weights.dtype != I8 or weights.data is None:
+        return None
+    return node.op(node.input, ops.dequantize(with_sign_flipped(weights)), node.inputs[2])
+
+
+@rule(ops.Pad, ops.Where)
+def move_int16_in_floats(node: Node[Any], uses: Uses) -> Replacement:
+    lacking = node.output.dtype == I16 and node.output.type.quantization
+    return moved_in_floats(node) if lacking else None
+
+
 @writes(Quantize, Dequantize)
 def write_linear(node: Node[Quantize | Dequantize], w: Writer) -> None:
-    stored = node.output if isinstance(node.op, Quantize) else node.input
-    q = stored.type.quantization
+    integers = node.output if isinstance(node.op, Quantize) else node.input
+    q = integers.type.quantization
     if not q:
         w.emit("Cast", node.inputs, node.outputs, to=CODES[F32])
         return
-    w.needs(_OPSETS.get(stored.dtype.itemsize, _OPSETS[1]))
+    if integers.dtype == I16 and w.opset < _INT16_OPSET and q == Quantization.of(q.scales[0]):
+        _write_int16(node, constant(q.scale, F32), w)
+        return
+    w.needs(_INT16_OPSET if integers.dtype.itemsize == 2 else _LINEAR_OPSET)
     w.needs(0 if q.axis is None else _PER_AXIS_OPSET)
     shape, axis = ((), {}) if q.axis is None else (-1, {"axis": q.axis})
     scales = constant(np.reshape(q.scales, shape), F32)
-    zero_points = constant(np.reshape(q.zero_points, shape), stored.dtype)
-    x = ops.cast(node.input, F32) if stored is node.output else stored
+    zero_points = constant(np.reshape(q.zero_points, shape), integers.dtype)
+    x = ops.cast(node.input, F32) if integers is node.output else integers
     w.emit(f"{node.op.label}Linear", [x, scales, zero_points], node.outputs, **axis)
+
+
+def _write_int16(node: Node[Quantize | Dequantize], scale: Value, w: Writer) -> None:
+    w.needs(_ROUND_OPSET)
+    if isinstance(node.op, Dequantize):
+        w.emit("DequantizeLinear", [ops.cast(node.input, I32), scale], node.outputs)
+    else:
+        steps = _ROUND(ops.div(ops.cast(node.input, F32), scale))
+        w.emit("Cast", [saturated(steps, I16)], node.outputs, to=CODES[I16])
+
+
+def _as_quantize(steps: Value) -> Value | None:
+    """The reverse of `_write_int16`, given what is cast to int16."""
+    found = [steps]
+    for op in (ops.Clip(-(2**15), 2**15 - 1), _ROUND, ops.div):
+        if not (node := found[0].producer) or node.op != op:
+            return None
+        found = node.operands
+    x, scale = found
+    known = _known(scale, constant(0), 0) if x.dtype == F32 and not scale.rank else None
+    return known and Quantize(I16, known)(x)
+
+
+def least_opset(model: Model) -> int:
+    """16-bit tensors get their own operators, unless 8-bit ones are computed too.
+
+    onnxruntime's optimizer breaks int8 graphs of that opset, and then refuses to load them.
+    """
+    nodes = model.graph.walk()
+    sizes = {
+        v.dtype.itemsize
+        for n in nodes
+        for v in (*n.operands, *n.outputs)
+        if v.type.quantization and v.data is None
+    }
+    return _INT16_OPSET if sizes == {2} else 0

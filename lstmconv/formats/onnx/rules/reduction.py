@@ -7,7 +7,7 @@ from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.tensors import CODES
 from lstmconv.formats.onnx.writer import Writer, int64s, writes
-from lstmconv.ir import I64, Node, Value, constant, dims, sizes
+from lstmconv.ir import BOOL, I32, I64, Node, Value, constant, dims, sizes
 from lstmconv.ops import ArgReduce, CumSum, LayerNorm, Reduce, Softmax
 
 Combine = Callable[[str, Value], Value]
@@ -33,6 +33,8 @@ def read_reduce(node: SourceNode) -> Value:
     x, keep = node.input(), bool(node.integer("keepdims", 1))
     everything = () if node.integer("noop_with_empty_axes", 0) else range(x.rank)
     axes = node.moved_integers("axes", 1) or everything
+    if node.kind in _PLAIN and x.dtype == BOOL:
+        return ops.less(0, ops.reduce(_PLAIN[node.kind], ops.cast(x, I32), axes, keep))
     if node.kind in _PLAIN:
         return ops.reduce(_PLAIN[node.kind], x, axes, keep)
     result = _COMPOSED[node.kind](x, lambda kind, value: ops.reduce(kind, value, axes, keep=True))

@@ -18,7 +18,6 @@ from lstmconv.ops import (
     Binary,
     Cast,
     Clip,
-    Dequantize,
     Quantize,
     Unary,
     Where,
@@ -195,6 +194,6 @@ def read_conversion(node: SourceNode) -> Value:
     return ops.dequantize(x) if x.dtype == F16 else x
 
 
-@writes(Dequantize, Quantize)
-def write_conversion(node: Node[Dequantize | Quantize], w: Writer) -> None:
-    w.emit(node.op.label.upper(), node.inputs, node.outputs)
+@writes(Quantize)
+def write_quantize(node: Node[Quantize], w: Writer) -> None:
+    w.emit("QUANTIZE", node.inputs, node.outputs)

@@ -72,6 +72,8 @@ def _read_window(node: SourceNode, kernel: tuple[int, ...]) -> dict[str, Any]:
 
 
 def _window_options(op: Window) -> dict[str, Any]:
+    if len(op.kernel) > 2:
+        raise UnsupportedError("windows of three dimensions are not supported in TFLite")
     padding = _SAME if op.is_padded else _VALID
     return {
         "Padding": padding,

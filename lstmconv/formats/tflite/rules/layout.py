@@ -43,7 +43,8 @@ def write_sizes(node: Node[Sizes], w: Writer) -> None:
 def read_reshape(node: SourceNode) -> Value:
     given = node.optional(1)
     shape = node.sizes(1) if given and given.rank == 1 else node.option("NewShape", [])
-    return ops.reshape(node.input(), [] if shape == [0] else shape)
+    is_old_scalar = shape == [0] and node.input().type.size == 1
+    return ops.reshape(node.input(), [] if is_old_scalar else shape)
 
 
 @reads("SQUEEZE")

@@ -34,7 +34,14 @@ from lstmconv.ops import Conv, Dense, Dequantize, Quantize
 from lstmconv.ops.quantized import Quantized, Rounded
 from lstmconv.passes.fit.decompose import is_depthwise
 from lstmconv.passes.quantize import fused
-from lstmconv.passes.quantize.fusion import integer_bias, product_scales, quantizer_of, stored
+from lstmconv.passes.quantize.fusion import (
+    integer_bias,
+    product_scales,
+    quantizer_of,
+    stored,
+    with_sign_flipped,
+)
+from lstmconv.passes.quantize.spelling import moved_in_floats
 
 
 def real_weights(weights: Value) -> Value:
@@ -62,10 +69,9 @@ def hybrid_weights(real: Value, per_channel: bool) -> Value | None:
     q = weights and weights.type.quantization
     if not weights or not q or weights.data is None:
         return None
-    data, zero_points = weights.data, set(q.zero_points)
-    if (data.dtype, zero_points) == (U8, {128}):
-        data = (data ^ 128).view(I8)
-    elif (data.dtype, zero_points) != (I8, {0}):
+    weights = with_sign_flipped(weights) if weights.dtype == U8 else weights
+    data = weights.data
+    if weights.dtype != I8 or any(quantizer_of(weights).quantization.zero_points):
         return None
     if per_channel and q.axis == 0:
         return constant(data, q=Quantization.of(q.scales, 0, 0))
@@ -92,7 +98,11 @@ class Hybrid(Op):
 def with_quantized_operators(model: Model, micro: bool) -> Model:
     """The last step of legalizing: what was spelled out becomes integer and hybrid operators."""
     graph = model.graph
-    if not graph.find(Dequantize) and not graph.find(Quantize) and not graph.find(Rounded):
+    if not any(
+        value.type.quantization
+        for node in graph.walk()
+        for value in (*node.operands, *node.outputs)
+    ):
         return model
 
     @rule(Dequantize)
@@ -102,14 +112,17 @@ def with_quantized_operators(model: Model, micro: bool) -> Model:
         return ops.expanded(node.output) if lacking and x.data is not None else None
 
     graph = rewrite(fused(_signed(graph), lambda node: _takes(node, micro)), [_use_hybrid_kernel])
-    return model.with_graph(rewrite(graph, [_skip_rounding, expand_weights]))
+    rules = [_skip_rounding, expand_weights, *([_move_int16_in_floats] if micro else [])]
+    return model.with_graph(rewrite(graph, rules))
 
 
 def _takes(node: Node[Quantized], micro: bool) -> bool:
     op = node.op.inner
     if not micro or op is None:
         return True
-    return node.input.dtype != U8 and (node.input.dtype == I8 or op.label != "reduce_min")
+    return node.input.dtype != U8 and (
+        node.input.dtype == I8 or op.label not in ("reduce_min", "reduce_max")
+    )
 
 
 def _signed(graph: Graph) -> Graph:
@@ -132,7 +145,9 @@ def _signed(graph: Graph) -> Graph:
 
     def is_mixed(node: Node[Any]) -> bool:
         x, weights = map(stored, node.operands[:2])
-        return bool(x and weights and (x.dtype, weights.dtype) == (U8, I8))
+        if not x or not weights or x.dtype != U8:
+            return False
+        return weights.dtype == I8 or quantizer_of(weights).quantization.axis is not None
 
     mixed = any(is_mixed(node) for node in graph.walk() if isinstance(node.op, Dense | Conv))
     return transform(graph, visit) if mixed else graph
@@ -153,6 +168,12 @@ def _use_hybrid_kernel(node: Node[Dense | Conv], uses: Uses) -> Replacement:
     return Hybrid(node.op, rounded.op.rounding != "symmetric")(node.input, weights, node.inputs[2])
 
 
+@rule(ops.Gather, ops.Pad)
+def _move_int16_in_floats(node: Node[ops.Gather | ops.Pad], uses: Uses) -> Replacement:
+    lacking = getattr(node.op, "mode", None) != "constant" and node.output.dtype == I16
+    return moved_in_floats(node) if lacking and node.output.type.quantization else None
+
+
 @rule(Rounded)
 def _skip_rounding(node: Node[Rounded], uses: Uses) -> Replacement:
     return node.input
@@ -164,6 +185,19 @@ def _write_as(op: Op, inputs: Inputs, node: Node[Any], w: Writer) -> dict[str, A
     w.write_nodes([stand_in])
     w.refs[node.output] = index = w.refs[stand_in.output]
     return w.makers[index].options if index in w.makers else {}
+
+
+@writes(Dequantize)
+def write_dequantize(node: Node[Dequantize], w: Writer) -> None:
+    """LiteRT expands a constant once, into memory that moves when a state is resized.
+
+    Behind a RESHAPE the weights no longer count as constant, and are expanded on every call.
+    """
+    source = w.ref(node.input)
+    if w.context.resizes_state and node.input.data is not None:
+        source = w.tensor(node.input.type, "weight")
+        w.emit("RESHAPE", [node.input, w.vector(node.input.shape)], [source])
+    w.emit("DEQUANTIZE", [source], node.outputs)
 
 
 @writes(Hybrid)

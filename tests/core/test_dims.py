@@ -1,0 +1,43 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lstmconv.errors import InvalidModelError
+from lstmconv.ir import Symbol, dims
+
+A, B = Symbol("a"), Symbol("b")
+a, b = A.dim, B.dim
+
+
+def test_formulas_cancel():
+    assert (a * b * 6) // (b * 2) == 3 * a
+    assert (a + 1) * (a - 1) - a * a == -1
+    assert dims.divide((a + 2) * 12, a + 2) == 12
+    assert dims.divide(a * 3, 2) is None
+
+
+def test_an_axis_is_at_least_one_and_a_counter_at_least_zero():
+    assert dims.least(a, 1) == 1
+    assert not dims.at_least(Symbol("step", minimum=0).dim, 1)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.integers(1, 50), st.integers(1, 50), st.integers(1, 7))
+def test_substituting_agrees_with_integer_arithmetic(m, n, stride):
+    formula = dims.greatest((a + 2 * b - 3) // stride + 1, b) * dims.least(a, 5)
+    expected = max((m + 2 * n - 3) // stride + 1, n) * min(m, 5)
+    assert dims.substitute(formula, {A: m, B: n}) == expected
+    assert dims.lower_bound(formula) <= expected
+
+
+@pytest.mark.parametrize(("left", "right", "symbol", "size"), [(a, b, B, a), (42 * a, 84, A, 2)])
+def test_unifying_reports_the_size_that_is_implied(left, right, symbol, size):
+    with pytest.raises(dims.ImpliedSizeError) as caught:
+        dims.unify(left, right, "why")
+    assert (caught.value.symbol, caught.value.size) == (symbol, size)
+
+
+def test_unifying_rejects_what_cannot_be_equal_and_trusts_what_may_be():
+    with pytest.raises(InvalidModelError, match="why"):
+        dims.unify(a + 1, a, "why")
+    assert dims.unify(a * b, a * (b // 5) * 5, "why") == a * b

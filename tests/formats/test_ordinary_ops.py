@@ -1,0 +1,139 @@
+"""The operators around an LSTM: from ONNX to TFLite and back, at fixed and dynamic sizes."""
+
+import numpy as np
+import onnx
+import pytest
+
+import lstmconv
+from tests.support import LiteRt, Micro, OnnxRuntime, assert_same, converted, normal, onnx_file
+
+WEIGHTS = {
+    "vector": normal(4),
+    "positive": np.abs(normal(4, seed=1)) + 0.5,
+    "column": normal(4, 1),
+    "matrix": normal(4, 5),
+    "filters": normal(6, 4, 3),
+    "grouped": normal(6, 2, 3),
+    "depthwise": normal(8, 1, 3),
+    "planar": normal(3, 1, 2, 3),
+    "half": np.float32(0.5),
+    "ends": np.float32([0, 1]),
+    "scalar": np.int64(2),
+    "start": np.int64(0),
+    "stride": np.int64(1),
+    **{
+        name: np.int64([n])
+        for name, n in {"zero": 0, "one": 1, "two": 2, "last": -1, "back": -2, "far": 99}.items()
+    },
+    "picks": np.int64([3, -1, 0]),
+    "widths": np.int64([0, 1, 2, 0, 0, 3]),
+    "crop": np.int64([0, 0, -1, 0, 1, 0]),
+    "repeats": np.int64([1, 2, 3]),
+    "uneven": np.int64([1, 3]),
+    "rows": np.int64([0, -1]),
+}
+UNARY = (
+    "Abs Ceil Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish LeakyRelu Mish Neg Relu Round Selu"
+)
+GRAPHS = [
+    *(f"y = {name}(x)" for name in f"{UNARY} Sigmoid Sign Sin Softplus Softsign Tanh Celu".split()),
+    *(f"a = Exp(x) y = {name}(a)" for name in ["Log", "Sqrt", "Reciprocal"]),
+    *(
+        f"y = {name}(x, column)"
+        for name in ["Add", "Sub", "Mul", "Div", "Max", "Min", "PRelu", "Mean"]
+    ),
+    *(
+        f"a = {name}(x, column) y = Where(a, x, half)"
+        for name in ["Less", "Greater", "GreaterOrEqual"]
+    ),
+    *(f"y = Reduce{name}(x, last)" for name in ["Sum", "Mean", "Max", "Min", "L2", "LogSumExp"]),
+    *(f'y = Pad<mode="{mode}">(x, widths)' for mode in ["constant", "reflect", "edge", "wrap"]),
+    'y = Gelu<approximate="tanh">(x)',
+    "y = Mod<fmod=1>(x, half)",
+    "y = Clip(x, , half)",
+    "a = Abs(x) y = Pow(a, half)",
+    "y = Pad(x, crop, half)",
+    "y = ReduceMean<keepdims=0>(x, one)",
+    "a = ArgMax<axis=2, keepdims=0>(x) y = Cast<to=1>(a)",
+    "y = Softmax<axis=1>(x)",
+    "y = LogSoftmax(x)",
+    "y = CumSum<reverse=1, exclusive=1>(x, scalar)",
+    "y = BatchNormalization(x, vector, vector, vector, positive)",
+    "y = InstanceNormalization(x, vector, positive)",
+    "a = Transpose<perm=[0,2,1]>(x) y = LayerNormalization(a, positive, vector)",
+    "a = Transpose<perm=[0,2,1]>(x) b = MatMul(a, matrix) y = Relu(b)",
+    "a = Transpose<perm=[0,2,1]>(x) y = MatMul(a, x)",
+    "y = Conv<pads=[1,1]>(x, filters)",
+    "y = Conv<pads=[4,0], dilations=[2]>(x, filters)",
+    'y = Conv<strides=[2], auto_pad="SAME_UPPER">(x, filters)',
+    'y = Conv<strides=[2], auto_pad="SAME_LOWER">(x, filters)',
+    "y = Conv<group=2>(x, grouped)",
+    "y = Conv<group=4, dilations=[2]>(x, depthwise)",
+    "a = Unsqueeze(x, one) y = Conv<strides=[1,2], pads=[0,1,1,0]>(a, planar)",
+    "y = MaxPool<kernel_shape=[3], strides=[2], pads=[1,1]>(x)",
+    "y = MaxPool<kernel_shape=[2], strides=[2], ceil_mode=1>(x)",
+    "y = MaxPool<kernel_shape=[2], dilations=[3]>(x)",
+    "y = AveragePool<kernel_shape=[3], strides=[2], pads=[1,1]>(x)",
+    "y = AveragePool<kernel_shape=[3], pads=[2,0], count_include_pad=1>(x)",
+    "y = GlobalAveragePool(x)",
+    "y = Slice(x, back, far, two)",
+    "y = Slice(x, last, zero, two, back)",
+    "y = Slice(x, one, last, two, two)",
+    "y = Gather<axis=1>(x, picks)",
+    "y = Gather<axis=2>(x, last)",
+    "a = ArgMin<axis=2>(x) y = GatherElements<axis=2>(x, a)",
+    "a, b = Split<axis=1>(x, uneven) y = Concat<axis=1>(b, a)",
+    "y = Tile(x, repeats)",
+    "y = Flatten<axis=2>(x)",
+    "y = Reshape(x, rows)",
+    "a = Shape(x) y = Expand(column, a)",
+    "a = Shape(x) b = Gather(a, scalar) c = Range(start, b, stride) y = Cast<to=1>(c)",
+    "y, i = TopK<axis=1>(x, two)",
+]
+NOT_ON_MICRO = ["TopK"]
+
+
+def build(path, graph, shape):
+    weights = {name: array for name, array in WEIGHTS.items() if name in graph}
+    onnx_file(path, f"(float[{shape}] x) => (float y) {{ {graph} }}", opset=20, **weights)
+    model = onnx.load(path)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    onnx.save(onnx.shape_inference.infer_shapes(model), path)
+    return path
+
+
+def reference(path, x):
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(path).run(None, {"x": x})
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_at_dynamic_sizes_there_and_back(graph, tmp_path):
+    source = build(tmp_path / "source.onnx", graph, "batch, 4, length")
+    there = converted(source, tmp_path / "there.tflite")
+    calls = [
+        lambda x: lstmconv.run(source, x).values(),
+        LiteRt(there),
+        OnnxRuntime(converted(there, tmp_path / "back.onnx")),
+        OnnxRuntime(converted(source, tmp_path / "same.onnx")),
+    ]
+    for x in (normal(2, 4, 9), normal(3, 4, 12)):
+        for call in calls:
+            assert_same(call(x), reference(source, x))
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_on_micro_and_in_an_old_opset(graph, tmp_path):
+    source, x = build(tmp_path / "source.onnx", graph, "2, 4, 9"), normal(2, 4, 9)
+    assert_same(
+        OnnxRuntime(converted(source, tmp_path / "old.onnx", opset=11))(x), reference(source, x)
+    )
+    if any(name in graph for name in NOT_ON_MICRO):
+        with pytest.raises(lstmconv.UnsupportedError, match="TFLite Micro has no operator"):
+            converted(source, tmp_path / "m.tflite", profile="micro")
+    else:
+        assert_same(
+            Micro(converted(source, tmp_path / "m.tflite", profile="micro"))(x),
+            reference(source, x),
+        )

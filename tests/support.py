@@ -1,0 +1,110 @@
+"""Small models, and the real runtimes called directly, with none of lstmconv in between."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import tflite
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+import lstmconv
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "fixtures"
+onnxruntime.set_default_logger_severity(4)
+
+
+def normal(*shape, seed=0, scale=1.0):
+    return (scale * np.random.default_rng([seed, *shape]).standard_normal(shape)).astype("float32")
+
+
+def onnx_file(path, text, opset=18, **weights):
+    """Write a model from ONNX's text syntax for a graph."""
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : {opset}]> graph {text}')
+    arrays = (onnx.numpy_helper.from_array(np.asarray(a), name) for name, a in weights.items())
+    model.graph.initializer.extend(arrays)
+    onnx.save(model, path)
+    return path
+
+
+def converted(source, target, **options):
+    """Unverified, as the tests do their own judging."""
+    return lstmconv.convert(source, target, verify=False, **options).files[0]
+
+
+class OnnxRuntime:
+    def __init__(self, path):
+        onnx.checker.check_model(path, full_check=True)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        self.session = onnxruntime.InferenceSession(str(path), options)
+        self.inputs = [each.name for each in self.session.get_inputs()]
+
+    def __call__(self, *arrays):
+        return self.session.run(None, dict(zip(self.inputs, arrays, strict=True)))
+
+
+class LiteRt:
+    """One interpreter, whose variables are never reset."""
+
+    def __init__(self, path, delegate=True):
+        kernels = (
+            OpResolverType.AUTO if delegate else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        )
+        self.interpreter = Interpreter(
+            str(path), num_threads=1, experimental_op_resolver_type=kernels
+        )
+        self.interpreter.allocate_tensors()
+
+    def __call__(self, *arrays):
+        interpreter = self.interpreter
+        inputs = list(zip(interpreter.get_input_details(), arrays, strict=True))
+        if any(tuple(detail["shape"]) != np.shape(array) for detail, array in inputs):
+            for detail, array in inputs:
+                interpreter.resize_tensor_input(detail["index"], np.shape(array), strict=True)
+            interpreter.allocate_tensors()
+        for detail, array in inputs:
+            interpreter.set_tensor(detail["index"], np.asarray(array, detail["dtype"]))
+        interpreter.invoke()
+        return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
+
+
+class Micro:
+    def __init__(self, path):
+        from tflite_micro import runtime
+
+        self.interpreter = runtime.Interpreter.from_file(str(path), arena_size=1 << 22)
+        self.output_count = tflite.Model.GetRootAs(path.read_bytes()).Subgraphs(0).OutputsLength()
+
+    def __call__(self, *arrays):
+        for index, array in enumerate(arrays):
+            dtype = self.interpreter.get_input_details(index)["dtype"]
+            self.interpreter.set_input(np.asarray(array, dtype), index)
+        self.interpreter.invoke()
+        return [self.interpreter.get_output(index).copy() for index in range(self.output_count)]
+
+
+def runtime(path):
+    return OnnxRuntime(path) if path.suffix == ".onnx" else LiteRt(path)
+
+
+def operators(path):
+    """The names of the main graph's operators, in order."""
+    if path.suffix == ".onnx":
+        return [node.op_type for node in onnx.load(path).graph.node]
+    model = tflite.Model.GetRootAs(path.read_bytes())
+    graph = model.Subgraphs(0)
+    codes = (graph.Operators(k).OpcodeIndex() for k in range(graph.OperatorsLength()))
+    return [tflite.opcode2name(model.OperatorCodes(code).BuiltinCode()) for code in codes]
+
+
+def fused_count(path):
+    return sum("LSTM" in name for name in operators(path))
+
+
+def assert_same(got, expected, tolerance=2e-5):
+    got, expected = list(got), list(expected)
+    assert [np.shape(each) for each in got] == [np.shape(each) for each in expected]
+    for ours, theirs in zip(got, expected):
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=False)
