@@ -67,3 +67,9 @@ def ort(path):
 def random_stored(rng, type_):
     bounds = np.iinfo(type_.dtype)
     return rng.integers(bounds.min, bounds.max, type_.shape, type_.dtype, endpoint=True)
+
+
+def snr(expected, got):
+    """In decibels."""
+    noise = np.sum(np.square(got - expected, dtype=float))
+    return 10 * np.log10(np.sum(np.square(expected, dtype=float)) / noise) if noise else np.inf

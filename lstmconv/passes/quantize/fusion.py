@@ -97,6 +97,14 @@ def quantizer_of(x: Value) -> Quantize:
     return Quantize(x.dtype, x.type.quantization)
 
 
+def with_sign_flipped(x: Value) -> Value:
+    """The same real numbers as int8 if the constant is uint8, and as uint8 if it is int8."""
+    q, dtype = quantizer_of(x).quantization, I8 if x.dtype == U8 else U8
+    zero_points = np.add(q.zero_points, 128 if dtype == U8 else -128)
+    data = (np.asarray(x.data).view(U8) ^ 128).view(dtype)
+    return constant(data, q=Quantization.of(q.scales, zero_points, q.axis))
+
+
 def requantized(x: Value, result: Quantize) -> Value:
     return x if quantizer_of(x) == result else Quantized(None, result)(x)
 
@@ -107,7 +115,8 @@ def _is_uniform(x: Value) -> bool:
 
 def _on_stored(op: Op, quantize: Quantize) -> Op:
     if isinstance(op, ops.Pad):
-        return replace(op, value=int(quantize.evaluate(np.array(op.value, F32))))
+        with np.errstate(over="ignore"):
+            return replace(op, value=int(quantize.evaluate(np.array(op.value, F32))))
     return op
 
 
@@ -154,6 +163,8 @@ def _computed(result: Quantize, node: Node[Any], activation: ops.Clip = UNBOUNDE
     if not inputs or len(inputs) < len(found):
         return None
     dtype = inputs[0].dtype
+    if weighted and dtype != U8 == inputs[1].dtype and inputs[1].data is not None:
+        inputs[1] = with_sign_flipped(inputs[1])
     kernel = kernel_of(node.op, dtype)
     if not kernel or not _fit_together(inputs, weighted):
         return None

@@ -16,9 +16,12 @@ from lstmconv.passes.fit.target import Form, Target
 from lstmconv.passes.quantize import cells
 from lstmconv.passes.quantize.calibration import Pairs, Statistics
 from lstmconv.passes.quantize.fusion import fused, quantizer_of, stored
-from lstmconv.passes.quantize.kernels import ACTIVATIONS, kernel_of
+from lstmconv.passes.quantize.kernels import kernel_of
 from lstmconv.passes.quantize.scales import Range, least_scale, symmetric_weights
 from lstmconv.passes.quantize.weights import int8_matrices
+
+_ACTIVATIONS = (ops.relu, ops.relu6)
+"""The clips that every runtime has an integer kernel for."""
 
 
 class Quantizer:
@@ -114,8 +117,9 @@ class Quantizer:
         if isinstance(op, ops.Recurrent):
             return self._cell(node, op.name(inputs))
         if isinstance(op, ops.Gather) and node.input.data is not None:
-            return [op(self._held(node.input, node.input), inputs[1])]
-        if isinstance(op, ops.Clip) and op not in ACTIVATIONS:
+            table = Range.of(node.input.data).quantizer(I8)(node.input)
+            return [op(dequantize(table), inputs[1])]
+        if isinstance(op, ops.Clip) and op not in _ACTIVATIONS:
             return [self._clipped(node, inputs[0])]  # type: ignore[arg-type]
         kernel = kernel_of(op, self.dtype)
         arguments = kernel and self._arguments(node, inputs)
@@ -136,7 +140,7 @@ class Quantizer:
         before = node.input.producer
         kernel = before and kernel_of(before.op, self.dtype)
         if (
-            node.op in ACTIVATIONS
+            node.op in _ACTIVATIONS
             and kernel
             and kernel.activates
             and self._is_activated(node.input)
@@ -184,7 +188,7 @@ class Quantizer:
 
     def _is_activated(self, old: Value) -> bool:
         users = self.graph.users.get(old, [])
-        return self.graph.uses[old] == 1 == len(users) and users[0].op in ACTIVATIONS
+        return self.graph.uses[old] == 1 == len(users) and users[0].op in _ACTIVATIONS
 
     def _fitted(self, old: Value) -> Quantize:
         if old.data is not None:

@@ -94,6 +94,12 @@ def on_reals(node: Node[Any]) -> Op:
     )
 
 
+def moved_in_floats(node: Node[Any]) -> Value:
+    """For a runtime that cannot move integers of this type so. It loses nothing."""
+    reals = (dequantize(value) if value.type.quantization else value for value in node.operands)
+    return quantizer_of(node.output)(on_reals(node)(*reals))
+
+
 def recast(op: ops.Recurrent, kind: type[Cell], **changes: Any) -> Cell:
     """A cell of another class, with the attributes that the two classes share."""
     shared = {f.name: getattr(op, f.name) for f in fields(kind) if hasattr(op, f.name)}

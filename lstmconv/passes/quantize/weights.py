@@ -11,6 +11,7 @@ from lstmconv import ops
 from lstmconv.ir import F16, F32, Graph, Inputs, Node, Value, constant, replay, transform
 from lstmconv.ops import Operands, dequantize
 from lstmconv.ops.quantized import HYBRIDS, Rounded
+from lstmconv.passes.quantize.fusion import stored
 from lstmconv.passes.quantize.scales import symmetric_weights
 from lstmconv.passes.quantize.spelling import recast
 
@@ -46,7 +47,8 @@ def hybrid(graph: Graph, per_channel: bool) -> Graph:
         x, second, *rest = inputs
         assert x and second
         if isinstance(op, ops.Gather):
-            return [op(narrowed(x, False), second)] if _is_worthwhile(x) else None
+            table = _is_worthwhile(x) and stored(narrowed(x, False))
+            return [dequantize(op(table, second))] if table else None
         if not _is_worthwhile(second):
             return None
         rounded = Rounded("asymmetric", x.rank - 1 if isinstance(op, ops.Dense) else 1)(x)

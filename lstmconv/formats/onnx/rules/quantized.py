@@ -207,8 +207,9 @@ def _write_int16(node: Node[Quantize | Dequantize], scale: Value, w: Writer) -> 
 def _as_quantize(steps: Value) -> Value | None:
     """The reverse of `_write_int16`, given what is cast to int16."""
     found = [steps]
-    for op in (ops.Clip(-(2**15), 2**15 - 1), _ROUND, ops.div):
-        if not (node := found[0].producer) or node.op != op:
+    for op, bound in ((ops.minimum, 2**15 - 1), (ops.maximum, -(2**15)), (_ROUND, 0), (ops.div, 0)):
+        node = found[0].producer
+        if not node or node.op != op or (bound and ops.uniform_value(node.operands[1]) != bound):
             return None
         found = node.operands
     x, scale = found
