@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache, partial
 from typing import get_args
 
 import numpy as np
@@ -21,11 +22,15 @@ _INPUTS: list[list[Choice]] = [
     [("peephole",)],
     [("projection",), ("projection", "projection-bias")],
     [("layer-norm",)],
-    [("cross-linking",), ("parallel-linking",)],
     [("no-bias",)],
     [("lengths",)],
 ]
-_OPTIONAL_STATES: list[list[Choice]] = [[("h-input",)], [("c-input",)]]
+_LINKING: list[Choice] = [("cross-linking",), ("parallel-linking",)]
+_FORMAT_INPUTS: dict[str, list[list[Choice]]] = {
+    "onnx": [[("h-input",)], [("c-input",)]],
+    "tflite": [_LINKING],
+    "nnapi": [_LINKING],
+}
 _OPTIONS: list[Choice] = [
     ("state-outputs",),
     ("weight-inputs",),
@@ -36,7 +41,6 @@ _OPTIONS: list[Choice] = [
     ("reverse",),
     ("merged",),
 ]
-_FORMAT_INPUTS = {"onnx": _OPTIONAL_STATES}
 _FORMAT_OPTIONS: dict[str, list[Choice]] = {
     "onnx": [("float16",)],
     "tflite": [("h-input", "c-input")],
@@ -46,15 +50,18 @@ _FORMAT_OPTIONS: dict[str, list[Choice]] = {
 
 def suite(base: Recipe, format_: str, target: Target) -> Iterator[tuple[list[FeatureName], Recipe]]:
     """Each combination of optional inputs, with a recipe that also draws some other options."""
-    choices = ([(), *line] for line in _INPUTS + _FORMAT_INPUTS.get(format_, []))
+    choices = ([(), *line] for line in _INPUTS + _FORMAT_INPUTS[format_])
     combinations = itertools.product(get_args(Kind), itertools.product(*choices))
     rng = np.random.default_rng(base.seed)
+    is_native = cache(partial(_is_native, target=target))
     for kind, chosen in combinations:
         names = frozenset(itertools.chain(*chosen))
         if "cross-linking" in names and kind != "bidirectional":
             continue
-        recipe = replace(base, kind=kind, features=names, seed=int(rng.integers(2**31)))
-        if _is_native(recipe, target):
+        recipe = replace(base, kind=kind, features=names)
+        singles = (replace(recipe, features=frozenset([name])) for name in names)
+        if all(map(is_native, singles)) and is_native(recipe):
+            recipe = replace(recipe, seed=int(rng.integers(2**31)))
             yield recipe.listed, _varied(recipe, _OPTIONS + _FORMAT_OPTIONS[format_], target, rng)
 
 
