@@ -6,7 +6,7 @@ from lstmconv.errors import UnsupportedError
 from lstmconv.formats.base import ExportOptions, Source
 from lstmconv.formats.reading import Reading
 from lstmconv.formats.tflite import exporter, importer, profiles
-from lstmconv.formats.tflite.encode import encode
+from lstmconv.formats.tflite.encoder import encode
 from lstmconv.formats.tflite.rules.quantized import with_quantized_operators
 from lstmconv.ir import F16, F32, F64, I32, I64, Model
 from lstmconv.passes.fit import fit, idioms

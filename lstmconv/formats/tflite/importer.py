@@ -7,7 +7,7 @@ from lstmconv import ops
 from lstmconv.errors import UsageError, located, require
 from lstmconv.formats.base import Source
 from lstmconv.formats.reading import Reading
-from lstmconv.formats.tflite.decode import decode
+from lstmconv.formats.tflite.decoder import decode
 from lstmconv.formats.tflite.document import DEFAULT_SIGNATURE, Document, Signature, Subgraph
 from lstmconv.formats.tflite.reader import Context, Scope, tensor_type
 from lstmconv.ir import Graph, Model, Port, Symbol, TensorType, Value, constant, replay

@@ -23,7 +23,7 @@ from lstmconv.formats.tflite.document import (
 from lstmconv.ir import Array, Quantization
 
 _OPERATORS = names_of(tflite.BuiltinOperator)
-_OPTIONS = names_of(tflite.BuiltinOptions)
+_OPTIONS = {code: name for code, name in names_of(tflite.BuiltinOptions).items() if code}
 # What the flatbuffers package raises when an offset points outside the file.
 _OUT_OF_BOUNDS = (struct.error, IndexError, ValueError, TypeError, OverflowError)
 
@@ -138,9 +138,9 @@ class _Decoder:
     def operator(self, table: Any) -> Operator:
         require(table.OpcodeIndex() < len(self.codes), "an operator's code is not in the file")
         name, version = self.codes[table.OpcodeIndex()]
-        kind, stored = _OPTIONS.get(table.BuiltinOptionsType(), "NONE"), table.BuiltinOptions()
+        kind, stored = _OPTIONS.get(table.BuiltinOptionsType(), ""), table.BuiltinOptions()
         options = {}
-        if stored and kind != "NONE":
+        if stored and kind:
             view = getattr(tflite, kind)()
             view.Init(stored.Bytes, stored.Pos)
             for key in option_fields(kind):
