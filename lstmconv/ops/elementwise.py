@@ -143,6 +143,11 @@ class Binary(Elementwise):
         dtype = BOOL if self.kind in COMPARISONS else a.dtype
         return TensorType(dtype, dims.broadcast(a.shape, b.shape))
 
+    def shortcut(self, a: Value, b: Value) -> Value | None:
+        if self.kind != "and" or a.shape != b.shape:
+            return None
+        return next((x for x in (a, b) if x.data is not None and not x.data.any()), None)
+
     def evaluate(self, a: Array, b: Array) -> Any:
         return BINARY[self.kind](a, b)
 

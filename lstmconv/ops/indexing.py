@@ -9,7 +9,16 @@ import numpy as np
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.ir import I32, Array, Dim, DType, Op, TensorType, Value, dims, sizes
 from lstmconv.ops.elementwise import add, cast, less, mul, sub, where
-from lstmconv.ops.layout import Movement, Transpose, narrow, pick, reshape
+from lstmconv.ops.layout import (
+    Movement,
+    Transpose,
+    axis_of,
+    is_filled_with,
+    narrow,
+    pick,
+    reshape,
+    reverse,
+)
 
 
 def _check_indices(indices: Array, extent: int) -> None:
@@ -148,6 +157,8 @@ def gather_elements(x: Value, indices: Value, axis: int) -> Value:
 
 def reverse_sequence(x: Value, lengths: Value, time_axis: int, batch_axis: int) -> Value:
     """Reverse the first `lengths` steps of each row, and leave the rest in place."""
+    if is_filled_with(lengths, x.shape[axis_of(time_axis, x.rank)]):
+        return reverse(x, time_axis)
     rest = [axis for axis in range(x.rank) if axis not in (time_axis, batch_axis)]
     order = Transpose((time_axis, batch_axis, *rest))
     x, ends = order(x), cast(lengths, I32)

@@ -10,6 +10,9 @@ from lstmconv.errors import UnsupportedError, require
 from lstmconv.ir import Array, Dim, DType, Op, Quantization, Shape, TensorType, Value, dims
 from lstmconv.ir.graph import constant
 
+_ENDLESS = 10**9
+"""The smallest number that exporters write for a slice's "to the end": tf2onnx's."""
+
 PadMode = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 
 
@@ -285,7 +288,7 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
                 return dims.greatest(extent + bound, low)
             is_counter = any(symbol.minimum == 0 for symbol in dims.symbols_in([bound]))
             return bound if is_counter else dims.least(bound, high)
-        if abs(bound) >= 2**31 - 2:
+        if abs(bound) >= _ENDLESS:
             return high if bound > 0 else low
         if not isinstance(extent, int) and low - 1 <= bound <= low + 1:
             return extent + bound if bound < 0 else bound  # a dynamic axis is never empty
@@ -295,6 +298,8 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
     first = first if start is None else resolve(start)
     last = last if stop is None else resolve(stop)
     count = ((last - first) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)
+    if abs(step) >= _ENDLESS and not isinstance(count, int):
+        count = 1  # tf2onnx's way to take one index
     return narrow(x, axis, 0, 0) if dims.at_least(0, count) else narrow(x, axis, first, count, step)
 
 
@@ -343,6 +348,13 @@ def uniform_value(x: Value) -> float | None:
         return None
     first = x.data.flat[0]
     return first.item() if x.data.flat[-1] == first and np.all(x.data == first) else None
+
+
+def is_filled_with(x: Value, size: Dim) -> bool:
+    """Whether every element of an integer tensor is known to be this size."""
+    spread = x.made_by(Broadcast)
+    contents = (spread.input if spread else x).contents
+    return uniform_value(x) == size or (contents is not None and set(contents.flat) == {size})
 
 
 def is_zero(x: Value) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from lstmconv import ops
 from lstmconv.ir import Node, Replacement, Uses, Value, rule
 from lstmconv.ops import Recurrent, Reshape, Slice, Transpose, operands_of
+from lstmconv.ops.layout import is_filled_with
 
 SWAP = Transpose((1, 0, 2))
 
@@ -18,18 +19,10 @@ def drop_idle_operands(node: Node[Recurrent], uses: Uses) -> Replacement:
         for name, state in (("h", o.h), ("c", o.c))
         if state and not state.type.quantization and ops.is_zero(state)
     ]
-    if o.lengths and _all_equal(o.lengths, node.op.extents(o).steps):
+    if o.lengths and is_filled_with(o.lengths, node.op.extents(o).steps):
         idle.append("lengths")
     absent: dict[str, Any] = dict.fromkeys(idle)
     return node.op.on(replace(o, **absent)) if idle else None
-
-
-def _all_equal(vector: Value, size: object) -> bool:
-    spread = vector.made_by(ops.Broadcast)
-    contents = (spread.input if spread else vector).contents
-    return ops.uniform_value(vector) == size or (
-        contents is not None and set(contents.flat) == {size}
-    )
 
 
 def _prefers_other_layout(x: Value, time_major: bool) -> bool:
