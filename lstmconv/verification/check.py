@@ -48,16 +48,13 @@ class _Case:
 
     def decide(self) -> Verification:
         reference = self.reference
-        intended = reference.changed or reference.model
-        layered = reference.changed or reference.layered
-        pairing = pair(
-            intended, self.other.model, self._feedback(layered), self._starts, self.notes
-        )
+        leg = Leg(reference, reference.changed) if reference.changed else self.source_leg
+        feedback = self._feedback(leg.layered)
+        pairing = pair(leg.model, self.other.model, feedback, self._starts, self.notes)
         if fault := pairing.fault():
             return self._verification("different", Diagnosis(summary=fault))
         self._describe(pairing)
-        leg = Leg(reference, intended) if reference.changed else self.source_leg
-        gate = self._compare(pairing, layered, leg, "gate")
+        gate = self._compare(pairing, leg, "gate")
         if gate.passed:
             # A bound on quantization noise leaves room for a kernel to misread the file.
             loose = rounds(self.other.model.graph) and not gate.exact
@@ -107,10 +104,10 @@ class _Case:
         if is_quantized(pairing) and self.settings.inputs is None:
             self.notes.append("quantization was judged on random inputs; --inputs gives real ones")
 
-    def _compare(self, pairing: Pairing, layered: Model, leg: Leg, purpose: Purpose) -> Ruling:
+    def _compare(self, pairing: Pairing, leg: Leg, purpose: Purpose) -> Ruling:
         state, given = pairing.state_inputs, self.settings.inputs
         supply = Supply(
-            layered,
+            leg.layered,
             seed=self.settings.seed,
             pinned=pairing.pinned,
             state_inputs=state,
@@ -163,7 +160,7 @@ class _Case:
         drifts = reference.approximated_by and not is_quantized(gate)
         if not pairing.fault():
             purpose: Purpose = "drift" if reference.approximated_by else "gate"
-            ruling = self._compare(pairing, reference.layered, self.source_leg, purpose)
+            ruling = self._compare(pairing, self.source_leg, purpose)
             if drifts and ruling.findings:
                 drift = max(finding.check.max_error for finding in ruling.findings)
                 moved = f"by up to {drift:.3g}" if not ruling.passed else "on none of the probes"

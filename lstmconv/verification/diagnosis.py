@@ -15,7 +15,7 @@ from lstmconv.verification import replay
 from lstmconv.verification.child import Script
 from lstmconv.verification.hypotheses import hypotheses
 from lstmconv.verification.layers import Divergence, Trace, differences, first_divergence, trace
-from lstmconv.verification.legs import Leg, Outputs, execute
+from lstmconv.verification.legs import Outputs, execute
 from lstmconv.verification.measure import Sample, distance
 from lstmconv.verification.result import Diagnosis
 from lstmconv.verification.ruling import Ruling, is_quantized
@@ -61,10 +61,6 @@ def _summary(comparison: Comparison, sample: Sample, output: str) -> str:
     return f"output {output!r} is off by {sample.error.max():.3g}"
 
 
-def _layered(leg: Leg) -> Model:
-    return leg.subject.layered if leg.model is leg.subject.model else leg.model
-
-
 class _Inquiry:
     """Experiments on the calls up to the one that failed."""
 
@@ -75,7 +71,7 @@ class _Inquiry:
         self.probe = replace(sample.trial.probe, calls=sample.trial.probe.calls[calls])
         self.expected, self.found = sample.trial.expected[calls], sample.trial.found[calls]
         self.script = self.pairing.reference_script(self.probe)
-        self.model = _layered(comparison.reference)
+        self.model = comparison.reference.layered
         models = (self.pairing.reference, self.pairing.other)
         coarse = is_quantized(self.pairing) or default_tolerance(*models) != FLOAT32
         self.noise = 0.05 if coarse else 2e-5
@@ -128,7 +124,7 @@ class _Inquiry:
 
     @cached_property
     def _traces(self) -> tuple[list[Trace], list[Trace]]:
-        other = _layered(self.comparison.other)
+        other = self.comparison.other.layered
         return trace(self.model, self.script), trace(other, self.pairing.other_script(self.probe))
 
     @cached_property
@@ -136,12 +132,12 @@ class _Inquiry:
         return first_divergence(*self._traces, self.noise) if all(self._traces) else None
 
     def _mistake(self) -> str | None:
-        """The first hypothesis that holds: in the diverging layer, in each other one, or in all."""
+        """The first hypothesis that holds: in the diverging layer or else in each, then in all."""
         layers = self.model.graph.find(Recurrent)
         names = {each.node: each.name for each in self._traces[0]}
-        suspect = self._divergence and self._divergence.layer.node
-        groups = [[layer] for layer in sorted(layers, key=lambda layer: layer is not suspect)]
-        groups[1:1] = [layers] if len(layers) > 1 else []
+        found = self._divergence
+        suspects = [found.layer.node] if found and found.counterpart else layers
+        groups = [[layer] for layer in suspects] + [layers] * (len(layers) > 1)
         trials = ((g, *each) for g in groups for each in hypotheses(self.model, g))
         sizes = bind_sizes(self.model, self.probe.calls[0])
         seconds = work(self.model.graph, sizes) * (len(self.probe.calls) + 10)

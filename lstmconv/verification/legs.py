@@ -55,6 +55,10 @@ class Leg:
         changed = "" if self.model is self.subject.model else ", as the options changed it,"
         return f"{self.subject.name}{changed} on {self.runtime or EXECUTOR}"
 
+    @property
+    def layered(self) -> Model:
+        return self.subject.layered if self.model is self.subject.model else self.model
+
     def known_gap(self, refusal: str) -> str | None:
         """Why a refusal is no fault of the file's."""
         doubles = any(node.output.dtype == F64 for node in self.model.graph.walk())

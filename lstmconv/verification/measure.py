@@ -117,7 +117,10 @@ class Judge:
             bound = f"at most {share:.1%} of the values differ"
             passed = np.count_nonzero(errors) <= share * errors.size
         bound += f" on {1 - spared:.0%} of the calls" if spared else ""
-        failure = None if passed and np.isfinite(samples[-1].error).all() else samples[-1]
+        failure = None
+        if not passed or not np.isfinite(samples[-1].error).all():
+            clear = samples[-1].error.max(initial=0) / 2
+            failure = next(s for s in self.samples(output) if s.error.max(initial=0) >= clear)
         compared = [(s, np.ones(s.error.shape, bool)) for s in samples if s.error.size]
         return Finding(self._check(output, compared, not failure, bound), failure)
 

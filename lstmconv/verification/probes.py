@@ -17,7 +17,8 @@ _SECONDS_A_PROBE = 0.15
 _SECONDS_A_LARGE_CALL = 1
 _LEAST_STEPS = 16
 """A probe is never shortened below this, which is past a cell clip of 10."""
-_STREAM_STEPS = 64
+_HELD_STEPS = 24
+_STREAM_STEPS = 96
 _RETREATS = 3
 _FREE_INTEGERS = 4
 
@@ -32,7 +33,7 @@ class Recipe:
     batch: int = 2
     calls: int = 2
     held: bool = False
-    """The same input at every step."""
+    """One input is sustained, and then another. tanh hides a cell past its clip until it falls."""
     padded: bool = False
     """Rows end early, and lengths are ragged."""
     streams: bool = False
@@ -59,8 +60,8 @@ _MILD = Recipe("mild", magnitude=0.5, steps=20, batch=1)
 _LARGE = Recipe("large", magnitude=8, steps=12, batch=3)
 _PADDED = Recipe("ragged", steps=9, batch=3, padded=True)
 _LONG = Recipe("long", steps=256, batch=1, calls=1)
-_HELD = Recipe("sustained", steps=_STREAM_STEPS, held=True, streams=True)
-_HELD_LARGE = replace(_HELD, name="sustained and large", magnitude=6)
+_HELD = Recipe("sustained", steps=64, calls=4, held=True, streams=True)
+_HELD_LARGE = replace(_HELD, name="sustained and large", magnitude=4)
 _STREAM = Recipe("stream", steps=3, batch=1, streams=True)
 
 
@@ -110,9 +111,10 @@ class Supply:
         sizes, count = self._extent(recipe)
         rng = np.random.default_rng([self._seed, zlib.crc32(recipe.name.encode()), recipe.retreats])
         calls = [self._call(recipe, sizes, rng)]
+        hold = -(-_HELD_STEPS // self.sizer.steps(sizes)) if recipe.held and self._stateful else 1
         while len(calls) < count:
-            again = recipe.held and self._stateful
-            calls.append(calls[0] if again else self._call(recipe, sizes, rng, calls[0]))
+            again = len(calls) % hold
+            calls.append(calls[-1] if again else self._call(recipe, sizes, rng, calls[0]))
         name = recipe.name + (", made milder" if recipe.retreats else "")
         return Probe(name, calls, recipe.streams, count * self.sizer.steps(sizes), recipe)
 
@@ -151,12 +153,12 @@ class Supply:
                 arrays.append(stored(values, value.type))
         return arrays
 
-    def time_axis(self, shape: Shape) -> int | None:
-        """The likeliest axis for time. A wrong guess weakens a probe, and leaves it valid."""
+    def time_axis(self, shape: Shape, guess: bool = True) -> int | None:
+        """The axis for time. A wrong `guess` weakens a probe, and leaves it valid."""
         axes = sorted(range(len(shape)), key=lambda axis: axis != 1) if len(shape) > 1 else []
         timed = [a for a in axes if set(dims.symbols_in([shape[a]])) & set(self.sizer.timed)]
         walked = [a for a in axes if shape[a] != 1 and shape[a] in self._walks]
-        leading = [a for a in axes if len(shape) > 2 and a < 2 and shape[a] != 1]
+        leading = [a for a in axes if guess and len(shape) > 2 and a < 2 and shape[a] != 1]
         return next(iter(timed + walked + leading), None)
 
 
@@ -217,7 +219,11 @@ def _shape_in_time(
         return
     by_time = np.moveaxis(values, axis, 0)
     if recipe.held:
-        by_time[1:] = by_time[0]
+        share = rng.uniform(0.5, 0.8) if len(by_time) >= _LEAST_STEPS else 1
+        turn = round(len(by_time) * share)
+        signed = by_time.dtype.kind == "f" and not domain.span and not recipe.retreats
+        by_time[:turn] = by_time[0]
+        by_time[turn:] = -by_time[0] if signed else by_time[-1]
     if recipe.padded:
         steps, rows = by_time.shape[:2]
         masked = np.arange(steps)[:, None] >= rng.integers(1, max(steps, 2), rows)

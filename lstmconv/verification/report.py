@@ -120,7 +120,7 @@ def _described(subject: Subject) -> list[str]:
 
 
 def _options(node: Node[Recurrent]) -> str:
-    o, found = operands_of(node), features(node)
+    o, found = operands_of(node), features(node) - {Feature.BATCH_MAJOR}
     present = [feature.value for feature in Feature if feature in found]
     present += ["projection bias"] * o.has("projection_bias")
     present += ["initial state"] * (o.has("h") or o.has("c"))
@@ -130,13 +130,13 @@ def _options(node: Node[Recurrent]) -> str:
 def _plots(comparison: Comparison) -> Iterator[Element]:
     if not comparison.trials:
         return
-    supply = Supply(comparison.pairing.reference)
+    supply = Supply(comparison.reference.layered)
     colors = dict(zip((trial.probe.name for trial in comparison.trials), itertools.cycle(COLORS)))
     keys = (_tag("span", f"● {name}", style=f"color: {color}") for name, color in colors.items())
     yield _tag("div", *keys, kind="legend")
     figures = []
     for output, (end, _) in enumerate(comparison.pairing.outputs[:_MOST_PLOTS]):
-        axis = supply.time_axis(end.type.shape)
+        axis = supply.time_axis(end.type.shape, guess=False)
         curves = {
             trial.probe.name: np.concatenate(
                 [_by_step(Sample(trial, call, output), axis) for call in range(len(trial.expected))]

@@ -23,7 +23,7 @@ from lstmconv.verification.tolerance import (
 )
 from lstmconv.verification.trials import Comparison
 
-_MOST_MEASURED_CALLS = 64
+_MOST_MEASURED_CALLS = 32
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,10 @@ def rule_on(comparison: Comparison, settings: Settings, purpose: Purpose, requir
         findings = [judge.above(settings.min_snr, k) for k in outputs]
     elif quantized and not exact:
         most = QUANTIZED_SNR_DB if losses - {"float16"} else FINE_SNR_DB
-        own = _own_bounds(comparison) if rounds(pairing.reference.graph) else {}
-        bounds = [min(most, own.get(k, most)) for k in outputs]
-        findings = [
-            judge.above(max(bound, 0), k, SPARED_CALLS if own else 0)
-            for k, bound in enumerate(bounds)
-        ]
+        findings = [judge.above(most, k) for k in outputs]
+        if rounds(pairing.reference.graph) and not all(each.check.passed for each in findings):
+            own = _own_bounds(comparison)
+            findings = [judge.above(min(most, max(own[k], 0)), k, SPARED_CALLS) for k in outputs]
     elif judge.blind_probes and purpose == "gate":
         comparison.notes.append(
             "rounding alone changes the reference so much that parts of these probes were not "

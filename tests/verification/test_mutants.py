@@ -47,6 +47,15 @@ def streaming():
     return model_of({"x": x, "h": h, "c": c}, {"hn": hn, "cn": cn})
 
 
+def long_memory():
+    """Open forget gates, so that only a sustained input takes a cell to its clip of 10."""
+    x = tensor(1, 60, 3)
+    operands = cell(x, 8, gain=0.1)
+    bias = tuple(constant(gate.data + lift) for gate, lift in zip(operands.bias, (2, 5, 0, 0)))
+    _, h, _ = Lstm(time_major=False, cell_clip=10).on(replace(operands, bias=bias))
+    return model_of({"x": x}, {"h": h})
+
+
 def in_layer(number, edit):
     def mutate(model):
         layer = model.graph.find(Recurrent)[number]
@@ -109,7 +118,7 @@ def final_states_swapped(op, o):
     return y, c, h
 
 
-SOURCES = {"bidirectional": bidirectional, "classifier": classifier, "streaming": streaming}
+SOURCES = {make.__name__: make for make in (bidirectional, classifier, streaming, long_memory)}
 # The source, the damage, and what the diagnosis must say.
 MUTANTS = {
     "gates i and f swapped": (
@@ -147,6 +156,7 @@ MUTANTS = {
     ),
     "cell clip dropped": ("bidirectional", attributes(cell_clip=None), "without the cell clip"),
     "cell clip of 10 dropped": ("streaming", attributes(cell_clip=None), "without the cell clip"),
+    "hidden clip dropped": ("long_memory", attributes(cell_clip=None), "without the cell clip"),
     "projection clip dropped": (
         "bidirectional",
         attributes(projection_clip=None),

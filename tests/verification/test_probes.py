@@ -66,17 +66,17 @@ def test_sizes_suit_pads_windows_and_reshapes():
     assert Executor(model)({"audio": probes["long"].calls[0][0]})["y"].shape[1] >= 256
 
 
-def test_sustained_input_is_the_same_at_every_step():
+def test_sustained_input_is_held_and_then_reversed():
     (x,) = probes_of(tagger())["sustained"].calls[0]
-    assert len(x) > 10
-    assert (x == x[0]).all()
+    assert (x[:20] == x[0]).all()
+    assert (x[-10:] == -x[0]).all()
 
 
 def test_state_is_random_except_in_streams():
     probes = probes_of(streamer(), state_inputs={1: np.zeros(()), 2: np.zeros(())})
     assert probes["typical"].calls[0][2].all()
     assert not probes["stream"].calls[0][2].any()
-    assert len(probes["stream"].calls) == 64
+    assert len(probes["stream"].calls) == 96
 
 
 def test_quantized_inputs_spread_over_their_range():
