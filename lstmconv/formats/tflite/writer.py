@@ -109,7 +109,11 @@ class Writer(GraphWriter[int]):
         for position, output in enumerate(outputs):
             index = output if isinstance(output, int) else self.ref(output)
             in_place = passes_inputs and graph.inputs[position] == index
-            if not in_place and (index not in self.makers or index in graph.outputs):
+            # XNNPACK takes a dequantized constant for a weight, and then fails to output it.
+            computed = index in self.makers and (
+                isinstance(output, int) or not ops.is_constant(output)
+            )
+            if not in_place and (not computed or index in graph.outputs):
                 assert isinstance(output, Value)
                 copy = self.tensor(output.type, "copy")
                 self.emit("RESHAPE", [index, self.reshape_target(output.shape)], [copy])
