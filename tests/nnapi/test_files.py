@@ -180,6 +180,14 @@ def test_short_pool(tmp_path):
         read(path)
 
 
+def test_small_pool_cannot_stand_for_gigabytes(tmp_path):
+    (tmp_path / "pool.bin").write_bytes(bytes(1 << 20))
+    location = {"poolIndex": 0, "offset": 0, "length": 1 << 20}
+    operand = tensor(1 << 18, lifetime="CONSTANT_REFERENCE", location=location)
+    with pytest.raises(InvalidModelError, match="all constants"):
+        read(saved(document([operand] * 2000, [], [], [], pools=["pool.bin"]), tmp_path))
+
+
 def test_every_unsupported_operation_is_listed(tmp_path):
     content = document([tensor(2)] * 3, [("SVDF", [0], [1]), ("ROI_ALIGN", [0], [2])], [0], [1, 2])
     with pytest.raises(UnsupportedError, match=r"(?s)SVDF.*ROI_ALIGN"):

@@ -35,6 +35,15 @@ def flags(x):
     return ops.less(x, 0)
 
 
+def branch_on_outer_values(x, y):
+    scaled, swapped = ops.mul(x, 3), ops.transpose(y, (0, 2, 1))
+    return ops.branch(
+        flags(ops.reduce("sum", ops.matmul(scaled, swapped), range(3))),
+        lambda: [ops.matmul(ops.Softmax(2)(scaled), swapped)],
+        lambda: [ops.matmul(x, swapped)],
+    )
+
+
 CASES = {
     **{k: (lambda x, k=k: ops.Unary(k)(ops.absolute(x)), X) for k in UNARY if k != "not"},
     **{
@@ -102,6 +111,7 @@ CASES = {
     "high matmul": (high(lambda x: ops.matmul(x, ops.move_axis(x, -1, -2))), WIDE),
     "high output": (lambda x: ops.transpose(ops.reshape(x, (2, 2, 6, 2, 3)), range(5)[::-1]), WIDE),
     "high input": (ops.exp, floats(2, 1, 2, 3, 2)),
+    "branch on outer values": (branch_on_outer_values, X, Y),
     "branch": (
         lambda x, y: ops.branch(
             flags(ops.reduce("sum", x, range(3))), lambda: [ops.tanh(y), x], lambda: [y, ops.neg(x)]

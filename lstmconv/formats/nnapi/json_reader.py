@@ -32,6 +32,32 @@ _DATA_KEYS = {
 }
 
 
+class _Pools:
+    def __init__(self, names: Field, source: Source) -> None:
+        self._files = []
+        for name in names.items():
+            with located(name.place):
+                self._files.append(source.sidecar(name.text()))
+        # Constants may overlap, so a small pool could otherwise stand for any amount of data.
+        self._most_bytes = limits.TENSOR_BYTES + sum(map(len, self._files))
+        self._bytes = 0
+
+    def elements(self, operand: Operand, location: Field) -> Array:
+        location.allow("poolIndex", "offset", "length")
+        pool = location["poolIndex"].index(self._files, "pool")
+        offset, length = location["offset"].integer(), location["length"].integer()
+        if offset + length > len(pool):
+            why = f"this ends at byte {offset + length}, and the pool has {len(pool)}"
+            location.fail(why, "check that the pool's file is whole")
+        if length and length != operand.nbytes:
+            location["length"].fail(f"{operand} takes {operand.nbytes} bytes, not {length}")
+        self._bytes += length
+        with located(location.place):
+            limits.check(self._bytes, self._most_bytes, "the size in bytes of all constants")
+        stored = np.frombuffer(pool, U8, length, offset)
+        return stored != 0 if operand.type.dtype == BOOL else stored.view(operand.type.dtype)
+
+
 def parse(source: Source) -> Document:
     top = Field.parse(bytes(source.data))
     if top["format"].raw != FORMAT:
@@ -40,20 +66,12 @@ def parse(source: Source) -> Document:
         why = f"the file has version {version}, and this lstmconv reads version {VERSION}"
         top["version"].fail(why, "upgrade lstmconv")
     top.allow("format", "version", RELAXED, "pools", "main", "referenced")
-    pools = _pools(top.get("pools", []), source)
+    pools = _Pools(top.get("pools", []), source)
     graphs = [_subgraph(each, pools) for each in [top["main"], *top.get("referenced", []).items()]]
     return Document(graphs[0], graphs[1:], top.get(RELAXED, False).flag())
 
 
-def _pools(field: Field, source: Source) -> list[memoryview]:
-    pools = []
-    for item in field.items():
-        with located(item.place):
-            pools.append(source.sidecar(item.text()))
-    return pools
-
-
-def _subgraph(field: Field, pools: list[memoryview]) -> Subgraph:
+def _subgraph(field: Field, pools: _Pools) -> Subgraph:
     field.allow("operands", "operations", "inputIndexes", "outputIndexes")
     operands = [_operand(item, pools) for item in field["operands"].items()]
 
@@ -70,7 +88,7 @@ def _subgraph(field: Field, pools: list[memoryview]) -> Subgraph:
     return Subgraph(operands, operations, inputs, outputs)
 
 
-def _operand(field: Field, pools: list[memoryview]) -> Operand:
+def _operand(field: Field, pools: _Pools) -> Operand:
     field.allow(*_OPERAND_KEYS, "value", "location")
     dimensions = field.get("dimensions", [])
     operand = Operand(
@@ -100,9 +118,9 @@ def _channels(field: Field) -> ChannelQuant:
     return ChannelQuant(field["channelDim"].integer(), tuple(field["scales"].array(F32).tolist()))
 
 
-def _load(operand: Operand, field: Field, pools: list[memoryview]) -> None:
+def _load(operand: Operand, field: Field, pools: _Pools) -> None:
     pooled = operand.lifetime is Lifetime.CONSTANT_REFERENCE
-    flat = _pooled(operand, field, pools) if pooled else field.array(operand.type.dtype)
+    flat = pools.elements(operand, field) if pooled else field.array(operand.type.dtype)
     count = math.prod(operand.dimensions)
     if not flat.size and not (count and operand.dimensions):
         operand.lifetime = Lifetime.NO_VALUE  # how Android's test specs omit an operand
@@ -112,16 +130,3 @@ def _load(operand: Operand, field: Field, pools: list[memoryview]) -> None:
         field.fail(f"{operand} has {count} elements, not {flat.size}")
     else:
         operand.data = flat.reshape(operand.dimensions)
-
-
-def _pooled(operand: Operand, field: Field, pools: list[memoryview]) -> Array:
-    field.allow("poolIndex", "offset", "length")
-    pool = field["poolIndex"].index(pools, "pool")
-    offset, length = field["offset"].integer(), field["length"].integer()
-    if offset + length > len(pool):
-        why = f"this ends at byte {offset + length}, and the pool has {len(pool)}"
-        field.fail(why, "check that the pool's file is whole")
-    if length and length != operand.nbytes:
-        field["length"].fail(f"{operand} takes {operand.nbytes} bytes, not {length}")
-    stored = np.frombuffer(pool, U8, length, offset)
-    return stored != 0 if operand.type.dtype == BOOL else stored.view(operand.type.dtype)

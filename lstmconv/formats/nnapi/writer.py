@@ -19,7 +19,7 @@ from lstmconv.formats.nnapi.codes import Lifetime, OperandType
 from lstmconv.formats.nnapi.document import ChannelQuant, Operand, Subgraph
 from lstmconv.formats.nnapi.signatures import BOOL8, F16, F32, I8, I32, PER_CHANNEL, SYMM16, U8
 from lstmconv.ir import Dim, Graph, Node, Op, TensorType, Value, constant, dims
-from lstmconv.ir.graph import ancestors
+from lstmconv.ir.graph import Kind, ancestors
 from lstmconv.ops import broadcast, reshape
 
 WriteRule: TypeAlias = Callable[[Node[Any], "Writer"], None]
@@ -116,6 +116,10 @@ class Writer:
                 self.first(reshape(value, wanted)) if is_constant else self._reshaped(first, wanted)
             )
         return known[wanted]
+
+    def made_by(self, value: Value, kind: type[Kind]) -> Node[Kind] | None:
+        """As `Value.made_by`, but not looking out of a branch or a loop's body."""
+        return None if value in self.graph.inputs else value.made_by(kind)
 
     def is_used(self, *values: Value) -> bool:
         return any(self.graph.uses[value] for value in values)

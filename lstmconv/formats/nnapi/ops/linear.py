@@ -53,7 +53,7 @@ def read_batch_matmul(r: Reader) -> Value:
 def write_matmul(node: Node[MatMul], w: Writer) -> None:
     inputs: dict[str, Any] = {}
     for name, x in zip("ab", node.operands):
-        swap = x.made_by(Transpose)
+        swap = w.made_by(x, Transpose)
         adjoint = swap and swap.op.perm == (*range(x.rank - 2), x.rank - 1, x.rank - 2)
         inputs |= {name: swap.input if swap and adjoint else x, f"adjoint_{name}": bool(adjoint)}
     w.emit("BATCH_MATMUL", node.output, **inputs)

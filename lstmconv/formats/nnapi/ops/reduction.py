@@ -58,14 +58,14 @@ def read_softmax(r: Reader) -> Value:
 
 @writes(Softmax)
 def write_softmax(node: Node[Softmax], w: Writer) -> None:
-    op, (x, beta) = node.op, _scaled(node.input)
+    op, (x, beta) = node.op, _scaled(node.input, w)
     axis = {"axis": op.axis} if op.log or op.axis != x.rank - 1 else {}
     w.emit("LOG_SOFTMAX" if op.log else "SOFTMAX", node.output, input=x, beta=beta, **axis)
 
 
-def _scaled(x: Value) -> tuple[Value, float]:
+def _scaled(x: Value, w: Writer) -> tuple[Value, float]:
     """`x` as a tensor times a positive number."""
-    if (node := x.made_by(Binary)) and node.op == ops.mul:
+    if (node := w.made_by(x, Binary)) and node.op == ops.mul:
         for base, factor in (node.operands, node.operands[::-1]):
             beta = ops.uniform_value(factor)
             if base.shape == x.shape and beta and 0 < beta < math.inf:
