@@ -44,17 +44,19 @@ class Quantizing:
         if self.to not in INTEGERS:
             return precision.with_weights_in(model, self.to, target), None
         pairs = list(state_pairs(model, named_pairs).items())
-        arrays = self._arrays(model, calibration.layout(model, pairs))
+        arrays = self._arrays(model, pairs)
         feeds = calibration.samples(model, calibration.as_real(source, arrays), pairs)
         options: Any = {"form": form, "pairs": pairs, "float_io": self.float_io}
         return precision.in_integers(model, self.to, target, feeds, notes, **options), arrays
 
-    def _arrays(self, model: ir.Model, layout: str) -> Mapping[str, Any]:
+    def _arrays(self, model: ir.Model, pairs: calibration.Pairs) -> Mapping[str, Any]:
+        layout = calibration.layout(model, pairs)
+        needed = tuple(port for k, port in enumerate(model.inputs) if k not in dict(pairs))
         if self.samples is None:
             why = f"--quantize {self.to} needs samples of the model's inputs"
             raise UsageError(why, hint=f"--calibration with {layout}")
         try:
-            return named_arrays(self.samples, model)
+            return named_arrays(self.samples, replace(model, inputs=needed))
         except Error as error:
             error.problems = [replace(problem, hint=layout) for problem in error.problems]
             raise

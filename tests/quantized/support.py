@@ -9,7 +9,7 @@ from ai_edge_litert.interpreter import Interpreter
 from lstmconv.formats import registry
 from lstmconv.formats.base import ExportOptions, Source
 from lstmconv.formats.reading import Reading
-from lstmconv.formats.tflite.decode import decode
+from lstmconv.formats.tflite.decoder import decode
 from lstmconv.ir import Graph, Model, Port
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -73,3 +73,13 @@ def snr(expected, got):
     """In decibels."""
     noise = np.sum(np.square(got - expected, dtype=float))
     return 10 * np.log10(np.sum(np.square(expected, dtype=float)) / noise) if noise else np.inf
+
+
+def stored(port, values):
+    bounds = np.iinfo(port.dtype)
+    steps = np.round(values / port.scale) + port.zero_point
+    return np.clip(steps, bounds.min, bounds.max).astype(port.dtype)
+
+
+def real(port, values):
+    return (values.astype(float) - port.zero_point) * port.scale

@@ -198,7 +198,9 @@ def write_linear(node: Node[Quantize | Dequantize], w: Writer) -> None:
 def _write_int16(node: Node[Quantize | Dequantize], scale: Value, w: Writer) -> None:
     w.needs(_ROUND_OPSET)
     if isinstance(node.op, Dequantize):
-        w.emit("DequantizeLinear", [ops.cast(node.input, I32), scale], node.outputs)
+        real = w.emit("DequantizeLinear", [ops.cast(node.input, I32), scale])
+        # Or onnxruntime would quantize to uint8 again behind the next reshape.
+        w.emit("Sum", [real], node.outputs)
     else:
         steps = _ROUND(ops.div(ops.cast(node.input, F32), scale))
         w.emit("Cast", [saturated(steps, I16)], node.outputs, to=CODES[I16])
