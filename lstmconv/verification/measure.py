@@ -151,7 +151,7 @@ class Judge:
         trial, comparison = sample.trial, self.comparison
         if shake and trial not in self._drifts:
             script = comparison.pairing.reference_script(trial.probe)
-            runs = shaken_runs(comparison.reference.model, script, shake)
+            runs = shaken_runs(comparison.reference.layered, script, shake)
             real = [[comparison.pairing.real_outputs(call, 0) for call in run] for run in runs]
             self._drifts[trial] = [
                 [_spread(*versions) for versions in zip(*calls)] for calls in zip(*real)
