@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lstmconv.errors import located
+from lstmconv.errors import InvalidModelError, located
 from lstmconv.ir.dims import Bindings
 from lstmconv.ir.graph import Graph, Node, Value
 from lstmconv.ir.types import Array
@@ -28,8 +28,22 @@ def interpret(
     for node in graph.nodes:
         arguments = [None if value is None else take(value) for value in node.inputs]
         with located(node.place):
-            results = node.op.run(node, arguments, sizes)
+            results = _run(node, arguments, sizes)
         live.update(zip(node.outputs, results))
         if observe:
             observe(node, arguments, results)
     return [take(value) for value in graph.outputs]
+
+
+def _run(node: Node[Any], arguments: Sequence[Array | None], sizes: Bindings) -> list[Array]:
+    try:
+        return node.op.run(node, arguments, sizes)  # type: ignore[no-any-return]
+    except ValueError as error:
+        if all(value.type.is_static for value in node.operands):
+            raise
+        # Type inference trusts formulas that it cannot compare, and here they turned out to differ.
+        shapes = ", ".join(str(list(array.shape)) for array in arguments if array is not None)
+        why = f"at these input sizes, the shapes {shapes} do not fit together"
+        raise InvalidModelError(
+            why, hint="inputs of the sizes that the model was made for"
+        ) from error

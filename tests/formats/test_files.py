@@ -7,7 +7,7 @@ import tflite
 
 import lstmconv
 from lstmconv.formats.onnx import writer
-from lstmconv.formats.tflite import decode, encode
+from lstmconv.formats.tflite import decoder, encoder
 from tests.formats.test_state import inputs_for
 from tests.support import (
     FIXTURES,
@@ -24,10 +24,10 @@ GESTURES = FIXTURES / "gestures.onnx"
 
 
 def edited(source, target, edit):
-    document = decode.decode(memoryview(source.read_bytes()))
+    document = decoder.decode(memoryview(source.read_bytes()))
     edit(next(op for op in document.subgraphs[0].operators if "LSTM" in op.name).options)
     with target.open("wb") as file:
-        encode.encode(document, file)
+        encoder.encode(document, file)
     return target
 
 
@@ -43,7 +43,7 @@ def test_op_versions_are_those_that_googles_converter_writes(tmp_path):
     theirs, ours = (
         {
             op.name: op.version
-            for op in decode.decode(memoryview(path.read_bytes())).subgraphs[0].operators
+            for op in decoder.decode(memoryview(path.read_bytes())).subgraphs[0].operators
         }
         for path in (source, converted(source, tmp_path / "m.tflite"))
     )
@@ -54,10 +54,14 @@ def test_op_versions_are_those_that_googles_converter_writes(tmp_path):
 def test_float16_weights_stay_float16(name, tmp_path):
     source = FIXTURES / "keras2_float16.tflite"
     target, (x,) = converted(source, tmp_path / name), inputs_for(source)
-    assert (
-        target.stat().st_size
-        < 0.8 * converted(source, tmp_path / f"wide{name}", quantize="float32").stat().st_size
-    )
+    if name == "m.onnx":
+        types = [
+            each.data_type for each in onnx.load(target).graph.initializer if len(each.dims) > 1
+        ]
+        assert set(types) == {onnx.TensorProto.FLOAT16}
+    else:
+        tensors = decoder.decode(memoryview(target.read_bytes())).subgraphs[0].tensors
+        assert {t.type for t in tensors if t.data is not None and t.data.size > 64} == {"FLOAT16"}
     assert_same(runtime(target)(x), LiteRt(source)(x))
 
 
@@ -103,7 +107,7 @@ def test_an_opset_that_is_too_old_is_refused(tmp_path):
 @pytest.mark.parametrize(("name", "files"), [("m.onnx", 2), ("m.tflite", 1)])
 def test_the_layouts_for_models_over_2_gb(name, files, tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "LARGEST_FILE", 1000)
-    monkeypatch.setattr(encode, "LARGEST_FLATBUFFER", 1000)
+    monkeypatch.setattr(encoder, "LARGEST_FLATBUFFER", 1000)
     result = lstmconv.convert(GESTURES, tmp_path / name)
     assert (result.verification.verdict, len(result.files)) == ("equivalent", files)
     assert (

@@ -10,9 +10,9 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 import lstmconv
-from lstmconv.formats.tflite.decode import decode
+from lstmconv.formats.tflite.decoder import decode
 from lstmconv.formats.tflite.document import Signature
-from lstmconv.formats.tflite.encode import encode
+from lstmconv.formats.tflite.encoder import encode
 from tests.support import (
     FIXTURES,
     OnnxRuntime,
