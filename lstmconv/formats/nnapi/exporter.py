@@ -7,6 +7,7 @@ from lstmconv.errors import Problem, UnsupportedError
 from lstmconv.formats.nnapi.document import Document, Subgraph
 from lstmconv.formats.nnapi.validate import kernel_faults, violations
 from lstmconv.formats.nnapi.writer import Writer
+from lstmconv.formats.writing import output_names
 from lstmconv.ir import Model
 
 _POSITION = re.compile(r"\.(in|out)puts\[\d+\] \((\w+ of \w+)\)$")
@@ -25,17 +26,12 @@ def export(model: Model, notes: list[str]) -> Document:
 
 
 def _name_ports(model: Model, main: Subgraph, notes: list[str]) -> None:
-    ports = zip(model.inputs + model.outputs, model.graph.inputs + model.graph.outputs)
-    taken: set[str] = set()
-    for (port, value), operand in zip(ports, main.inputs + main.outputs):
-        operand.name = port.name
-        while operand.name in taken:
-            operand.name += "_out"
-        taken.add(operand.name)
-        if operand.name != port.name:
-            notes.append(f"output {port.name!r} is named {operand.name!r}: names cannot repeat")
+    names = [*(port.name for port in model.inputs), *output_names(model, notes)]
+    values = model.graph.inputs + model.graph.outputs
+    for name, value, operand in zip(names, values, main.inputs + main.outputs):
+        operand.name = name
         if not value.rank:
-            notes.append(f"{port.name!r} has shape [1]: NNAPI has no tensors of rank 0")
+            notes.append(f"{name!r} has shape [1], as NNAPI has no tensors of rank 0")
 
 
 def _as_refusal(problem: Problem) -> Problem:
