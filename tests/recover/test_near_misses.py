@@ -133,6 +133,14 @@ def test_first_bias_that_no_state_explains(bench):
     assert layers(bench.recovered(model_of([x], outputs))) == [("LSTM", 3)]
 
 
+def test_first_forget_gate_that_only_multiplies_zero(bench):
+    cell, x, zero = Cell(), tensor(2, 3, INPUTS), ops.zeros((2, UNITS), F32)
+    i, f, g, o = cell.arguments("all", ops.pick(x, 1, 0), zero, 4)
+    state = show(o, add(mul(ops.relu6(f), zero), mul(sigmoid(i), tanh(g))))
+    _, *state = unrolled(cell, ops.narrow(x, 1, 1, 2), state)
+    assert layers(bench.recovered(model_of([x], state))) == [("LSTM", 3)]
+
+
 def test_every_cell_state_is_returned(bench):
     cell, x = Cell(), tensor(2, 3, INPUTS)
     outputs = looped(lambda x, s: cell(x, s[::-1])[::-1], x, start(cell, 2, "zero"))

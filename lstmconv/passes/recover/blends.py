@@ -36,8 +36,16 @@ def _plain_blends(tracer: Tracer, view: View) -> Iterator[Blend]:
     for (gate, x), (other_gate, other) in _shares(tracer, view):
         yield Blend(gate, x, other_gate, other)
         yield Blend(other_gate, other, gate, x)
-    for gate, x in read_gated(tracer, view):
+    for gate, x in read_gated(tracer, _without_zero_share(tracer, view)):
         yield Blend(gate, x)
+
+
+def _without_zero_share(tracer: Tracer, view: View) -> View:
+    """A zero state may have swallowed its gate's last factor, so that the gate is unreadable."""
+    for share, other in tracer.either_way(view, ops.add):
+        if 0 in map(tracer.scalar, tracer.operands(other, ops.mul)):
+            return share
+    return view
 
 
 def read_gated(tracer: Tracer, view: View) -> Iterator[tuple[Activated, View]]:
