@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +18,7 @@ DType: TypeAlias = np.dtype[Any]
 
 F16, F32, F64, BOOL = map(np.dtype, ("float16", "float32", "float64", "bool"))
 I8, U8, I16, I32, I64 = map(np.dtype, ("int8", "uint8", "int16", "int32", "int64"))
+_dtype_name = cache(str)  # type rules word their messages on every call, and NumPy is slow at this
 
 
 @dataclass(frozen=True)
@@ -99,4 +101,4 @@ class TensorType:
 
     def __str__(self) -> str:
         quantization = f" ({self.quantization})" if self.quantization else ""
-        return f"{self.dtype}{list(self.shape)}{quantization}"
+        return f"{_dtype_name(self.dtype)}{list(self.shape)}{quantization}"

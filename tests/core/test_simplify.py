@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from lstmconv import ops
+from lstmconv.api.opening import open_source
+from lstmconv.formats.reading import Reading
 from lstmconv.ir import F32, Graph, Symbol, TensorType, Value, format_graph, rewrite, sizes
 from lstmconv.ir.interpret import interpret
 from lstmconv.passes.simplify import RULES
-from tests.support import normal
+from tests.support import FIXTURES, normal
 
 
 def random_shape(rng, size):
@@ -46,6 +48,7 @@ def test_rewriting_random_rearrangements_changes_no_value(seed):
     graph = Graph((x,), (y,))
     simpler = rewrite(graph, RULES)
     got, expected = (interpret(each, [data], {})[0] for each in (simpler, graph))
+    assert rewrite(simpler, RULES).outputs == simpler.outputs
     np.testing.assert_allclose(got, expected, atol=1e-6, err_msg=format_graph(simpler))
 
 
@@ -60,3 +63,11 @@ def test_shape_arithmetic_folds_on_symbols():
     batch = Symbol("batch").dim
     shape = ops.concat([ops.mul(ops.narrow(sizes([7, batch]), 0, 1, 1), 2), sizes([12])], 0)
     assert ops.where(ops.equal(shape, -1), 1, shape).contents.tolist() == [2 * batch, 12]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("pytorch_*.onnx")), ids=lambda path: path.stem
+)
+def test_the_rules_settle_and_do_not_undo_one_another(path):
+    graph = open_source(path, Reading()).layered.graph
+    assert rewrite(graph, RULES).outputs == graph.outputs

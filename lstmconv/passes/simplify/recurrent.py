@@ -25,21 +25,28 @@ def drop_idle_operands(node: Node[Recurrent], uses: Uses) -> Replacement:
     return node.op.on(replace(o, **absent)) if idle else None
 
 
-def _prefers_other_layout(x: Value, time_major: bool) -> bool:
-    if node := x.made_by(Transpose):
-        return node.op == SWAP
+def _in_other_layout(x: Value, time_major: bool) -> Value | None:
+    """`x` with time and batch swapped, if that is nearer to how it was computed."""
+    if (node := x.made_by(Transpose)) and node.op == SWAP:
+        return node.input
     reshaped = x.made_by(Reshape)  # with a batch of 1, exporters reshape in place of a transpose
-    single = time_major and x.shape[1] == 1 != x.shape[0]
-    return bool(single and reshaped and reshaped.input.shape[0] == 1)
+    if (
+        reshaped
+        and time_major
+        and x.shape[1] == 1 != x.shape[0]
+        and reshaped.input.shape[:1] == (1,)
+    ):
+        return ops.reshape(reshaped.input, SWAP.infer(x.type).shape)
+    return None
 
 
 @rule(Recurrent)
 def absorb_transpose(node: Node[Recurrent], uses: Uses) -> Replacement:
     op, o = node.op, operands_of(node)
-    if not all(_prefers_other_layout(x, op.time_major) for x in (o.x, o.aux) if x):
+    x, aux = (value and _in_other_layout(value, op.time_major) for value in (o.x, o.aux))
+    if not x or (o.aux and not aux):
         return None
-    swapped = replace(o, x=SWAP(o.x), aux=o.aux and SWAP(o.aux))
-    y, *states = replace(op, time_major=not op.time_major).on(swapped)
+    y, *states = replace(op, time_major=not op.time_major).on(replace(o, x=x, aux=aux))
     return SWAP(y), *states
 
 

@@ -123,7 +123,7 @@ def with_quantized_types(model: Model) -> Model:
             and node.op == ops.Cast(I16)
             and all(u.moves_only or isinstance(u, _Scaled) for u in users)
         ):
-            return (quantized := _as_quantize(x)) and [quantized]
+            return [quantized] if (quantized := _as_quantize(x)) else None
         if not x or not isinstance(node.op, _Scaled):
             return None
         if x.type.quantization == node.op.quantization:
@@ -216,7 +216,7 @@ def _as_quantize(steps: Value) -> Value | None:
         found = node.operands
     x, scale = found
     known = _known(scale, constant(0), 0) if x.dtype == F32 and not scale.rank else None
-    return known and Quantize(I16, known)(x)
+    return Quantize(I16, known)(x) if known else None
 
 
 def least_opset(model: Model) -> int:

@@ -102,7 +102,7 @@ def read_dynamic_lstm(node: SourceNode) -> Sequence[Value]:
 def with_hybrid_ops(model: Model) -> Model:
     """Products that are scaled back at once become hybrid ops. Other uses are spelled in floats."""
     graph = model.graph
-    if graph.find(_DynamicQuantize) or graph.find(_IntegerProduct):
+    if any(isinstance(node.op, _DynamicQuantize | _IntegerProduct) for node in graph.walk()):
         graph = rewrite(rewrite(graph, [_scaled_product]), [_spell_quantize, _spell_product])
     return model.with_graph(graph)
 
@@ -111,8 +111,8 @@ def with_hybrid_ops(model: Model) -> Model:
 def _scaled_product(node: Node[ops.Binary], uses: Uses) -> Replacement:
     sums, factor = sorted(node.operands, key=lambda value: not value.made_by(ops.Cast))
     cast, scaling = sums.made_by(ops.Cast), factor.made_by(ops.Binary)
-    product = cast and cast.input.made_by(_IntegerProduct)
-    source = product and product.input.made_by(_DynamicQuantize)
+    product = cast.input.made_by(_IntegerProduct) if cast else None
+    source = product.input.made_by(_DynamicQuantize) if product else None
     if not product or not source or not scaling or {node.op, scaling.op} != {ops.mul}:
         return None
     op, (_, weights, zero_point, zero_points) = product.op, product.inputs

@@ -177,6 +177,10 @@ def write_basic(node: Node[BasicStep], w: Writer) -> None:
         fill_state(w, state, copy)
     joined = x.type.with_shape((x.shape[0], weights.shape[1]))
     gates = TensorType(I16, (x.shape[0], weights.shape[0]), Quantization.of(GATE_SCALE))
-    outputs = [*node.outputs, w.tensor(joined, "joined"), w.tensor(gates, "gates")]
-    inputs = [x, copies[0], weights, bias, copies[1]]
+    outputs: list[Value | int] = [
+        *node.outputs,
+        w.tensor(joined, "joined"),
+        w.tensor(gates, "gates"),
+    ]
+    inputs: list[Value | int] = [x, copies[0], weights, bias, copies[1]]
     w.emit("LSTM", inputs, outputs, FusedActivationFunction=_TANH, KernelType=BASIC_KERNEL)
