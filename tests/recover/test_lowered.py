@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-from ai_edge_litert.interpreter import Interpreter
 
 from lstmconv import ops
 from lstmconv.ir import F32, I32, constant, sizes
@@ -19,6 +18,7 @@ from tests.recover.spelling import (
     model_of,
     tensor,
 )
+from tests.support import operators
 
 HARD = Activation("hard_sigmoid", 0.25, 0.5)
 CELLS = {
@@ -64,7 +64,7 @@ def test_zero_projection_bias_stays(bench):
 
 def test_one_step_that_the_target_lacks_is_written_without_a_loop(bench):
     path = bench.write(fused_model(Gru(), "h", steps=1), "step.tflite")
-    assert Interpreter(str(path)).num_subgraphs() == 1
+    assert "WHILE" not in operators(path)
 
 
 def test_cifg_comes_back_from_four_gates(bench):

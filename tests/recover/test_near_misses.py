@@ -1,16 +1,20 @@
 """What is almost a recurrent layer keeps its meaning."""
 
+import random
+
 import numpy as np
 import pytest
 
 from lstmconv import ops
-from lstmconv.ir import F32, I8, Quantization, constant
+from lstmconv.ir import F32, I8, Quantization, constant, transform
 from lstmconv.ops import add, mul, sigmoid, tanh
 from lstmconv.passes.recover import recover
 from tests.recover.spelling import (
     INPUTS,
     UNITS,
     Cell,
+    Style,
+    folded,
     layer,
     layers,
     looped,
@@ -152,6 +156,29 @@ def test_layer_norm_with_another_epsilon_is_rescaled(bench):
     cell.biased = lambda name, z: z
     (node,) = bench.recovered(layer(cell, looped, "given"), atol=1e-4).graph.nodes
     assert ops.operands_of(node).has("norm")
+
+
+MUTATIONS = [
+    ops.neg,
+    lambda x: mul(x, 2),
+    lambda x: ops.sub(1, x),
+    lambda x: ops.reverse(x, 0),
+    lambda x: ops.reverse(x, -1),
+    lambda x: ops.reshape(ops.move_axis(x, 0, -1), x.shape),
+    ops.Clip(-0.3, 0.3),
+]
+
+
+@pytest.mark.parametrize("seed", range(28))
+def test_one_changed_node_never_changes_the_numbers(bench, seed):
+    choice = random.Random(seed).choice
+    cell = Cell(Style(choice(["lstm", "coupled", "gru", "gru_reset_before", "rnn"])))
+    model = layer(cell, choice([unrolled, looped]), choice(["zero", "given"]), steps=3)
+    victim = choice([node for node in model.graph.walk() if not node.op.graphs])
+    mutate = MUTATIONS[seed % len(MUTATIONS)]
+    graph = transform(model.graph, lambda n, ins: [mutate(n.op(*ins))] if n is victim else None)
+    assert len([*graph.walk()]) > len([*model.graph.walk()])
+    bench.recovered(folded(model.with_graph(graph)))
 
 
 def test_feed_forward_layers_are_not_cells():

@@ -24,6 +24,7 @@ from tests.recover.spelling import (
     tensor,
     unrolled,
 )
+from tests.support import assert_same, converted, fused_count, normal, runtime
 
 LABELS = {"lstm": "LSTM", "coupled": "LSTM", "gru": "GRU", "gru_reset_before": "GRU", "rnn": "RNN"}
 STYLES = [
@@ -220,6 +221,19 @@ def test_float16_weights_stay_float16(bench, walk):
     (node,) = bench.recovered(model, via="tflite").graph.find(ops.Lstm)
     o = ops.operands_of(node)
     assert {value.producer.input.dtype for value in (*o.weights, *o.recurrent)} == {F16}
+
+
+def test_streaming_cells_match_over_a_thousand_frames(bench):
+    stack, x, state = Stack(Cell(), Cell(seed=1)), tensor(1, INPUTS), tensor(1, 4, UNITS)
+    after = stack(x, [ops.pick(state, 1, k) for k in range(4)])
+    source = bench.write(model_of([x, state], [after[0], ops.stack(after, 1)]), "cells.onnx")
+    target = converted(source, source.with_suffix(".tflite"))
+    assert (fused_count(source), fused_count(target)) == (0, 2)
+    theirs, ours = runtime(source), runtime(target)
+    expected = found = [normal(1, 4, UNITS)]
+    for frame in normal(1000, 1, INPUTS):
+        expected, found = theirs(frame, expected[-1]), ours(frame, found[-1])
+        assert_same(found, expected)
 
 
 def test_note(bench):

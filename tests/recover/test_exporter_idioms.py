@@ -1,4 +1,4 @@
-"""The ONNX operators that hand-written PyTorch cells bring with them."""
+"""The ONNX operators that exporters put in and around hand-written cells."""
 
 import numpy as np
 import onnx
@@ -62,6 +62,31 @@ def scatter(kind, shape, indices, attributes=""):
 def test_block_assignment(updates, body):
     model = read_and_compare([(2, 3, 4), updates], body)
     assert all(isinstance(node.op, ops.Movement) for node in model.graph.nodes)
+
+
+def test_reversal_of_whole_rows():
+    body = "n = Constant <value = int64[3] {2, 2, 2}> () y = ReverseSequence (a, n)"
+    (node,) = read_and_compare([(2, 3, 4)], body).graph.nodes
+    assert node.op.steps == (-1, 1, 1)
+
+
+def test_index_as_a_slice_with_a_huge_step():
+    body = """
+        trips = Constant <value = int64 {2}> ()
+        go = Constant <value = bool {1}> ()
+        y = Loop (trips, go) <body = step (int64 t, bool on) => (bool more, float[] row) {
+            more = Identity (on)
+            zero = Constant <value = int64[1] {0}> ()
+            huge = Constant <value = int64[1] {1000000000}> ()
+            never = Constant <value = bool[1] {0}> ()
+            start = Unsqueeze (t, zero)
+            far = Max (start, huge)
+            reaches = Equal (far, huge)
+            backwards = And (reaches, never)
+            end = Where (backwards, zero, far)
+            row = Slice (a, start, end, zero, huge)
+        }>"""
+    assert read_and_compare([(2, 3)], body).output_values[0].shape == (2, 1, 3)
 
 
 def test_scattered_rows_are_refused():
