@@ -39,7 +39,11 @@ def diagnose(ruling: Ruling) -> tuple[Diagnosis, dict[str, Array] | None]:
     sample = min(failures, key=lambda each: (comparison.trials.index(each.trial), each.call))
     pairing, probe = comparison.pairing, sample.trial.probe
     output = pairing.outputs[sample.output][0].port.name
-    found = Diagnosis(summary=_summary(comparison, sample, output), probe=probe.name, output=output)
+    summary = _summary(comparison, sample, output)
+    check = ruling.findings[sample.output].check
+    if check.bound.startswith("SNR") and math.isfinite(check.snr_db):
+        summary += f", with an SNR of {check.snr_db:.1f} dB (the bound: {check.bound})"
+    found = Diagnosis(summary=summary, probe=probe.name, output=output)
     calls = len(probe.calls)
     if not isinstance(sample.trial.found, str):
         calls = sample.call + 1
@@ -84,6 +88,8 @@ class _Inquiry:
             return replace(found, cause=cause)
         divergence = self._divergence
         cause = self._mistake() or self._parameters()
+        if not cause and is_quantized(self.pairing):
+            cause = "no simple mistake explains it; if it is only quantization noise, see --min-snr"
         if divergence:
             before = "" if divergence.counterpart else "the input of "
             label = before + divergence.layer.label

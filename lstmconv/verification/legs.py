@@ -9,6 +9,7 @@ from lstmconv.executor import Executor, bind_sizes, checked_inputs
 from lstmconv.ir import F64, I16, Array, Model
 from lstmconv.ir.interpret import Observer
 from lstmconv.ops import Recurrent
+from lstmconv.passes.quantize import as_on_micro
 from lstmconv.verification import processes
 from lstmconv.verification.child import File, Reply, Request, Script, play
 from lstmconv.verification.probes import Recipe, Supply
@@ -40,6 +41,8 @@ class Leg:
     refusal: str = ""
     """Why the runtime did not load the file."""
     arena_bytes: int | None = None
+    imitates: str | None = None
+    """The runtime whose integer roundings the executor is to follow."""
 
     @classmethod
     def real(cls, subject: Subject) -> "Leg":
@@ -67,12 +70,13 @@ class Leg:
         return next((gap for sign, gap in _GAPS.items() if sign in refusal), None)
 
     def executed(self) -> "Leg":
-        return Leg(self.subject, self.model)
+        return Leg(self.subject, self.model, imitates=self.runtime)
 
     def run(self, scripts: Sequence[Script]) -> list[Outputs | str]:
         """For each script, its outputs, or why it could not be run."""
         if not self.runtime:
-            return [execute(self.model, script) for script in scripts]
+            model = as_on_micro(self.model) if self.imitates == processes.MICRO else self.model
+            return [execute(model, script) for script in scripts]
         reply = self.ask(scripts)
         self.refusal = reply["refusal"]
         self.arena_bytes = reply.get("arena_bytes", self.arena_bytes)

@@ -13,9 +13,11 @@ from lstmconv.verification.probes import real
 from lstmconv.verification.result import Purpose
 from lstmconv.verification.subject import Settings
 from lstmconv.verification.tolerance import (
-    FINE_SNR_DB,
+    FLOAT16_SNR_DB,
+    KEPT_SNR_DB,
     NOISE_MARGIN_DB,
     QUANTIZED_SNR_DB,
+    RANDOM_INPUTS_SNR_DB,
     SPARED_CALLS,
     Tolerance,
     coarser,
@@ -63,7 +65,7 @@ def rule_on(comparison: Comparison, settings: Settings, purpose: Purpose, requir
     elif settings.min_snr is not None:
         findings = [judge.above(settings.min_snr, k) for k in outputs]
     elif quantized and not exact:
-        most = QUANTIZED_SNR_DB if losses - {"float16"} else FINE_SNR_DB
+        most = _default_snr_db(losses, settings)
         findings = [judge.above(most, k) for k in outputs]
         if rounds(pairing.reference.graph) and not all(each.check.passed for each in findings):
             own = _own_bounds(comparison)
@@ -74,6 +76,12 @@ def rule_on(comparison: Comparison, settings: Settings, purpose: Purpose, requir
             f"compared: {', '.join(sorted(judge.blind_probes))}"
         )
     return Ruling(comparison, findings, required, exact)
+
+
+def _default_snr_db(losses: set[str], settings: Settings) -> float:
+    if losses - {"float16"}:
+        return RANDOM_INPUTS_SNR_DB if settings.inputs is None else QUANTIZED_SNR_DB
+    return FLOAT16_SNR_DB if losses else KEPT_SNR_DB
 
 
 def _own_bounds(comparison: Comparison) -> dict[int, float]:

@@ -11,8 +11,11 @@ from lstmconv.verification.child import Script
 from lstmconv.verification.legs import Outputs, execute
 
 QUANTIZED_SNR_DB = 20
-FINE_SNR_DB = 40
-"""For float16 weights, and at most for a model that was quantized to begin with."""
+RANDOM_INPUTS_SNR_DB = 15
+"""Trained models lose more on noise than on the data that they were made for."""
+FLOAT16_SNR_DB = 30
+KEPT_SNR_DB = 40
+"""For a model that was quantized to begin with, and is no coarser now."""
 NOISE_MARGIN_DB = 9
 ROUNDING_STEPS = 2
 SPARED_CALLS = 0.2
