@@ -97,10 +97,13 @@ class Judge:
             compared += [(sample, seen)] if seen.any() else []
         return Finding(self._check(output, compared, not failure, str(tolerance)), failure)
 
-    def above(self, least_db: float, output: int, spared: float = 0) -> Finding:
+    def above(
+        self, least_db: float, output: int, spared: float = 0, *, strict: bool = False
+    ) -> Finding:
         """The noise is low over all calls together, or no more than the output's own rounding.
 
-        The worst calls are left out, up to the share `spared`, but never one with a NaN.
+        The worst calls are left out, up to the share `spared`, but never one with a NaN. A `strict`
+        bound, which the user gave, makes no allowance for the output's rounding.
         """
         samples = sorted(self.samples(output), key=lambda each: each.error.max(initial=0))
         kept = samples[: len(samples) - int(spared * len(samples))]
@@ -111,7 +114,7 @@ class Judge:
         if types[0].is_float or step:
             bound = f"SNR at least {least_db:.3g} dB"
             quiet = snr_db([sample.expected for sample in kept], [errors]) >= least_db
-            passed = quiet or errors.max(initial=0) < (ROUNDING_STEPS + 0.5) * step
+            passed = quiet or (not strict and errors.max(initial=0) < (ROUNDING_STEPS + 0.5) * step)
         else:
             share = 10 ** (-least_db / 20)
             bound = f"at most {share:.1%} of the values differ"

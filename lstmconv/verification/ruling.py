@@ -63,7 +63,7 @@ def rule_on(comparison: Comparison, settings: Settings, purpose: Purpose, requir
         )
         findings = [judge.within(stated, k) for k in outputs]
     elif settings.min_snr is not None:
-        findings = [judge.above(settings.min_snr, k) for k in outputs]
+        findings = [judge.above(settings.min_snr, k, strict=True) for k in outputs]
     elif quantized and not exact:
         most = _default_snr_db(losses, settings)
         findings = [judge.above(most, k) for k in outputs]

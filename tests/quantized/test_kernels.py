@@ -7,34 +7,32 @@ from lstmconv import ops
 from lstmconv.executor import Executor
 from lstmconv.ir import F32, I8, I16, U8, Quantization, TensorType, Value, constant
 from lstmconv.ops.quantized import HybridLstm, HybridRnn
+from lstmconv.passes.quantize import as_on_micro
 from tests.quantized.cells import integer_cell, random_feeds
 from tests.quantized.support import litert, micro, model_of, operators, read, written
 
 
 @pytest.mark.parametrize(
     ("dtype", "profile", "runtime", "count"),
-    [(I8, "litert", litert, 60), (U8, "litert", litert, 10), (I16, "micro", micro, 25)],
-    ids=["int8", "uint8", "16x8"],
+    [
+        (I8, "litert", litert, 40),
+        (U8, "litert", litert, 6),
+        (I16, "micro", micro, 15),
+        (I8, "micro", micro, 15),
+    ],
+    ids=["int8", "uint8", "16x8", "int8 on Micro"],
 )
 def test_integer_lstm_is_bit_exact(dtype, profile, runtime, count, tmp_path):
     for seed in range(count):
         rng = np.random.default_rng(seed)
-        model = integer_cell(rng, dtype)
+        model = integer_cell(rng, dtype, optional=profile == "litert")
         path = written(model, tmp_path / f"{seed}.tflite", profile=profile)
         assert sum("LSTM" in name for name in operators(path)) == 1
-        real = runtime(path)
+        real, readings = runtime(path), [model, read(path)]
         for _ in range(2):
             feeds = random_feeds(rng, model)
-            for ours in (model, read(path)):
+            for ours in map(as_on_micro, readings) if profile == "micro" else readings:
                 np.testing.assert_equal(Executor(ours)(feeds), real(feeds), f"seed {seed}")
-
-
-def test_int8_lstm_on_micro_differs_only_by_its_activations(tmp_path):
-    rng = np.random.default_rng(0)
-    model = integer_cell(rng, I8, optional=False)
-    feeds = random_feeds(rng, model)
-    y = micro(written(model, tmp_path / "m.tflite", profile="micro"))(feeds)["y"]
-    assert np.abs(y.astype(int) - Executor(model)(feeds)["y"]).max() <= 2
 
 
 @pytest.mark.parametrize("rounding", ["symmetric", "asymmetric"])

@@ -9,7 +9,7 @@ import pytest
 
 import lstmconv
 from lstmconv import ops
-from lstmconv.ir import F32, Symbol, TensorType, Value, constant
+from lstmconv.ir import F32, I32, Symbol, TensorType, Value, constant
 from lstmconv.passes.quantize.scales import Moments, symmetric_weights
 from tests.quantized.support import (
     FIXTURES,
@@ -206,6 +206,17 @@ def test_bad_calibration_shows_the_layout(calibration, why, tmp_path):
     assert why in str(caught.value)
     assert "'x' of shape [N, 1, 24, 3]" in str(caught.value)
     assert not list(tmp_path.iterdir())
+
+
+def test_indices_that_arrive_as_floats_are_not_rounded(tmp_path):
+    rng = np.random.default_rng(0)
+    x, table = Value(TensorType(F32, (1, 5))), rng.normal(size=(1000, 4)).astype(F32)
+    y = ops.tanh(ops.Gather(0)(constant(table), ops.cast(x, I32)))
+    source = written(model_of({"x": x}, {"y": y}), tmp_path / "m.onnx")
+    tokens = rng.integers(1000, size=(9, 1, 5))
+    result = quantize(path := tmp_path / "m.tflite", source=source, calibration=tokens[1:])
+    got = litert(path)({"x": tokens[0].astype(F32)})["y"]
+    assert snr(np.tanh(table[tokens[0]]), real(result.outputs[0], got)) > 30
 
 
 def test_calibration_is_refused_where_it_has_no_use(tmp_path):

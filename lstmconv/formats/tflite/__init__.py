@@ -14,7 +14,7 @@ from lstmconv.passes.fit.retype import retype, uses_dtype
 from lstmconv.passes.fit.target import Target
 from lstmconv.passes.quantize import fused
 from lstmconv.passes.quantize.relaxing import relaxed
-from lstmconv.passes.simplify import TIDY_RULES, simplify
+from lstmconv.passes.simplify import TIDY_RULES, blocks, simplify
 
 
 def read(source: Source, reading: Reading) -> Model:
@@ -34,8 +34,8 @@ def legalize(model: Model, options: ExportOptions, notes: list[str]) -> Model:
         model = retype(model, I64, I32, notes, "TFLite Micro computes no int64")
     model = relaxed(model, target(options), options.lstm, notes)
     model = fit(model, target(options), options.lstm, notes)
-    model = simplify(model, [*TIDY_RULES, *profiles.rules(options.profile)])
-    model = with_quantized_operators(model, options.profile in profiles.MICRO_PROFILES)
+    model = simplify(model, [*TIDY_RULES, *profiles.rules(options.profile), blocks.stack_in_blocks])
+    model = with_quantized_operators(model, options.profile in profiles.MICRO_PROFILES, notes)
     return simplify(idioms.find_splits(model, unstacks=True), [idioms.find_pick, idioms.find_stack])
 
 

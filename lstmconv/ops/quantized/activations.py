@@ -25,7 +25,7 @@ def _times(a: Any, b: Any) -> Any:
 
 
 def _fixed(real: float, fraction_bits: int = 15) -> int:
-    return round(real * 2**fraction_bits)
+    return round(math.ldexp(real, fraction_bits))
 
 
 def _exp_of_negative(x: Array, fraction_bits: int) -> Any:

@@ -8,7 +8,20 @@ from typing import Any
 import numpy as np
 
 from lstmconv.errors import UnsupportedError, require
-from lstmconv.ir import F32, I8, I16, I32, I64, U8, Array, Bindings, Node, Quantization, TensorType
+from lstmconv.ir import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    Array,
+    Bindings,
+    DType,
+    Node,
+    Quantization,
+    TensorType,
+)
 from lstmconv.ops.activation import SIGMOID, TANH
 from lstmconv.ops.quantized.activations import ONE, by_series, by_table
 from lstmconv.ops.quantized.fixed_point import (
@@ -45,6 +58,8 @@ class IntegerLstm(Lstm):
     """Of each gate's z, with layer norm."""
     product: Quantization | None = None
     """Of m, where that differs from h."""
+    on_micro: bool = False
+    """Run int8 as TFLite Micro does, which rounds otherwise and has no optional operands."""
 
     @property
     def label(self) -> str:
@@ -93,10 +108,11 @@ class IntegerLstm(Lstm):
             raise UnsupportedError("the cell's scale must be from 2^-15 to 2^-9")
 
     def run(self, node: Node[Any], arrays: Sequence[Array | None], sizes: Bindings) -> list[Array]:
-        types = self.name([value and value.type for value in node.inputs])
+        types = self.name(node.inputs).map(lambda value: value.type)
         stored = self.name(arrays)
         o = self.name([a if t is None else centered(a, t) for a, t in zip(arrays, types.flat())])  # type: ignore[arg-type]
-        kernel = _KERNELS[stored.x.dtype](self, o, types.map(_scale))
+        kind = _Micro if self.on_micro else _KERNELS[stored.x.dtype]
+        kernel = kind(self, o, types.map(_scale), stored.x.dtype)
         y, h, c = self.walk(o, kernel.stepper())
         y, h = ((each + self.hidden.zero_point).astype(stored.x.dtype) for each in (y, h))
         return [y, h, c.astype(I16)]
@@ -113,6 +129,7 @@ class _Kernel:
     op: IntegerLstm
     o: Operands[Any]
     scales: Operands[Any]
+    dtype: DType
 
     def stepper(self) -> Step:
         raise NotImplementedError
@@ -199,29 +216,29 @@ class _Int8(_Kernel):
         return emit
 
 
-class _Int16(_Kernel):
+class _Micro(_Kernel):
     def stepper(self) -> Step:
-        op, scales = self.op, self.scales
-        h_scale = F32.type(op.hidden.scale)
-        from_x = self._each_row([w * scales.x / GATE_SCALE for w in present(scales.weights)])
-        from_h = self._each_row([r * h_scale / GATE_SCALE for r in present(scales.recurrent)])
-        terms = saturate(from_x.wide(self._input_sums()), I16)
-        recurrent = np.concatenate(present(self.o.recurrent)).T
-        sigmoid, tanh, squash = (
-            by_table("sigmoid"),
-            by_table("tanh"),
-            by_table("tanh", 2.0**-op.cell_bits),
+        op, scales, dtype = self.op, self.scales, self.dtype
+        from_x, from_h = (
+            self._each_row([float(w) * float(source) / GATE_SCALE for w in present(gates)])
+            for source, gates in ((scales.x, scales.weights), (op.hidden.scale, scales.recurrent))
         )
+        zero = op.hidden.zero_point
+        rescale = Multiplier.wide if dtype == I16 else Multiplier.__call__
+        terms = saturate(rescale(from_x, self._input_sums()), I16)
+        recurrent = np.concatenate(present(self.o.recurrent)).T
+        sigmoid, tanh = by_table("sigmoid"), by_table("tanh")
+        squash = by_table("tanh", 2.0**-op.cell_bits)
         kept, added, shown = map(
             Multiplier.of, (2.0**-15, 2.0**-30 / op.cell_scale, 2.0**-30 / op.hidden.scale)
         )
 
         def step(t: int, state: Sequence[Array]) -> Sequence[Array]:
-            z = saturate(terms[t] + saturate(from_h.wide(state[0] @ recurrent), I16), I16)
+            z = saturate(terms[t] + saturate(rescale(from_h, state[0] @ recurrent), I16), I16)
             write, keep, candidate, show = np.split(z, 4, axis=1)
             addition = saturate(added(sigmoid(write) * tanh(candidate)), I16)
             c = self._bounded_cell(kept(sigmoid(keep) * state[1]) + addition)
-            return saturate(shown(sigmoid(show) * squash(c)), I16), c
+            return saturate(shown(sigmoid(show) * squash(c)) + zero, dtype) - zero, c
 
         return step
 
@@ -245,4 +262,4 @@ class _Basic(_Kernel):
         return step
 
 
-_KERNELS: dict[Any, type[_Kernel]] = {I8: _Int8, I16: _Int16, U8: _Basic}
+_KERNELS: dict[Any, type[_Kernel]] = {I8: _Int8, I16: _Micro, U8: _Basic}

@@ -16,6 +16,7 @@ from lstmconv.ops.quantized.fixed_point import Multiplier, centered
 UNBOUNDED = Clip()
 _Rounding = Callable[[Multiplier, Array], Any]
 _Kernel = Callable[[Any, Sequence[Any], Sequence[Any], float], Any]
+"""From the op, its inputs in steps from zero, and all the scales, to the result in steps."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Quantized(Op):
     inner: Op | None
     result: Quantize
     activation: Clip = UNBOUNDED
+    on_micro: bool = False
+    """Round as TFLite Micro does, where that differs."""
 
     @property
     def label(self) -> str:
@@ -50,9 +53,10 @@ class Quantized(Op):
 
     def run(self, node: Node[Any], arrays: Any, sizes: Bindings) -> list[Array]:
         inner = self.bound(sizes).inner or UNBOUNDED
-        types = [value and value.type for value in node.inputs]
-        kernel = _KERNELS.get((inner.label, node.input.dtype.itemsize))
-        if kernel and node.input.dtype == self.result.dtype and node.input.type.quantization:
+        types = [value.type if value else None for value in node.inputs]
+        kernels = _MICRO_KERNELS if self.on_micro else _KERNELS
+        kernel = kernels.get((inner.label if self.inner else None, node.input.dtype.itemsize))
+        if kernel:
             steps = [t and centered(a, t) for a, t in zip(arrays, types)]
             stored = kernel(inner, steps, [t and _scales(t) for t in types], self._scale)
             stored = stored + self.result.quantization.zero_point
@@ -82,6 +86,10 @@ def _product(biased: _Rounding, unbiased: _Rounding) -> _Kernel:
     return kernel
 
 
+def _requantize(op: Op, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
+    return Multiplier.of(scales[0] / scale)(steps[0])
+
+
 def _multiply(op: Op, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
     a, b, result = map(F32.type, (*scales, scale))
     return Multiplier.of(a * b / result)(op.evaluate(*steps))
@@ -102,12 +110,13 @@ def _squash(op: Any, steps: Sequence[Any], scales: Sequence[Any], scale: float) 
     return np.round(by_table(op.kind, float(scales[0]))(steps[0].astype(I64)) * (2**-15 / scale))
 
 
-# By the op's label and the bytes of an element. Each takes and gives steps from the zero point.
-_KERNELS: dict[tuple[str, int], _Kernel] = {
+# By the op's label, if there is an op, and the bytes of an element.
+_KERNELS: dict[tuple[str | None, int], _Kernel] = {
     ("Dense", 1): _product(Multiplier.nearest, Multiplier.nearest),
     ("Conv", 1): _product(Multiplier.nearest, Multiplier.nearest),
     ("Dense", 2): _product(Multiplier.nearest, Multiplier.upwards),
     ("Conv", 2): _product(Multiplier.wide, Multiplier.wide),
+    (None, 2): _requantize,
     ("add", 1): _sum(20),
     ("sub", 1): _sum(20),
     ("add", 2): _sum(15),
@@ -116,4 +125,10 @@ _KERNELS: dict[tuple[str, int], _Kernel] = {
     ("mul", 2): _multiply,
     ("sigmoid", 2): _squash,
     ("tanh", 2): _squash,
+}
+_MICRO_KERNELS = _KERNELS | {
+    ("Dense", 1): _product(Multiplier.__call__, Multiplier.__call__),
+    ("Conv", 1): _product(Multiplier.__call__, Multiplier.__call__),
+    ("Dense", 2): _product(Multiplier.wide, Multiplier.wide),
+    (None, 1): _requantize,
 }

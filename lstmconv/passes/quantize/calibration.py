@@ -108,7 +108,8 @@ class Statistics:
         self.moments: dict[tuple[Node[Any], str], Moments] = {}
         self.least_peaks: dict[Node[Any], float] = {}
         """For each softmax, the lowest of its rows' maxima."""
-        execute, state = Executor(model, self._observe), {}
+        execute = Executor(model, self._observe)
+        state: Feed = {}
         for feed in progress.track(feeds, "Calibrating"):
             given = _with_fresh_state(model, state | feed)
             for value, array in zip(model.input_values, checked_inputs(model, given)):

@@ -49,7 +49,7 @@ def why_not_integer(layer: Layer, target: Target, dtype: DType) -> str:
 
 def prepared(model: Model, target: Target, dtype: DType, form: Form, notes: list[str]) -> Model:
     """Each cell fits the integer LSTM operator, or is unrolled, or will compute in floats."""
-    refusals = []
+    refusals: list[Problem] = []
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         if not isinstance(node.op, ops.Recurrent) or node not in top:

@@ -5,9 +5,11 @@ Each op's result passes through Quantize and Dequantize, and fusion makes intege
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import F32, I8, I16, DType, Graph, Inputs, Model, Node, Value, constant, replay
@@ -22,6 +24,22 @@ from lstmconv.passes.quantize.weights import int8_matrices
 
 _ACTIVATIONS = (ops.relu, ops.relu6)
 """The clips that every runtime has an integer kernel for."""
+
+
+def _readers(graph: Graph, values: Sequence[Value]) -> Iterator[Node[Any]]:
+    """The nodes that read these values, at once or after they were moved."""
+    pending, seen = list(values), set()
+    for user in (user for value in pending for user in graph.users.get(value, [])):
+        if user not in seen:
+            seen.add(user)
+            pending += user.outputs if user.op.moves_only else ()
+            yield user
+
+
+def holds_indices(graph: Graph, value: Value) -> bool:
+    """Keras takes the indices of an embedding as floats, and rounding would change them."""
+    casts = (user for user in _readers(graph, [value]) if isinstance(user.op, ops.Cast))
+    return value.type.is_float and any(cast.output.dtype.kind in "iu" for cast in casts)
 
 
 class Quantizer:
@@ -45,7 +63,7 @@ class Quantizer:
         entries = {
             k: self._entry(old, graph.outputs[fed_by[k]] if k in fed_by else old)
             for k, old in enumerate(graph.inputs)
-            if old.dtype == F32
+            if old.dtype == F32 and not holds_indices(graph, old)
         }
         inputs, reals = list(graph.inputs), list(graph.inputs)
         for k, entry in entries.items():
@@ -94,72 +112,58 @@ class Quantizer:
         return cells.cell_quantizer(seen, max(*clips, seen.peak))
 
     def _owner(self, node: Node[Any], name: str) -> Hashable:
-        start = getattr(ops.operands_of(node), name)
+        start: Value | None = getattr(ops.operands_of(node), name)
         while start and start.producer and start.producer.op.moves_only:
             start = start.producer.input
         if start in self.graph.inputs:
             return start
-        ends = list(node.outputs[:2] if name == "h" else node.outputs[2:])
-        for user in (user for end in ends for user in self.graph.users.get(end, [])):
-            if isinstance(user.op, ops.Concat):
-                return user
-            ends += user.outputs if user.op.moves_only else ()
-        return node
+        ends = node.outputs[:2] if name == "h" else node.outputs[2:]
+        joins = (user for user in _readers(self.graph, ends) if isinstance(user.op, ops.Concat))
+        return next(joins, node)
 
     def _entry(self, old: Value, fed_by: Value) -> Quantize:
         held = self._states.get((old, "c")) or self._states.get((old, "h"))
         return held or (self.seen.range(old) | self.seen.range(fed_by)).roomy(self.dtype)
 
     def _visit(self, node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
-        op = node.op
-        if node not in self._nodes or not node.inputs or node.input.dtype != F32:
+        op, given = node.op, [value for value in inputs if value]
+        if node not in self._nodes or not given or node.input.dtype != F32:
             return None
         if isinstance(op, ops.Recurrent):
             return self._cell(node, op.name(inputs))
         if isinstance(op, ops.Gather) and node.input.data is not None:
             table = Range.of(node.input.data).quantizer(I8)(node.input)
-            return [op(dequantize(table), inputs[1])]
+            return [op(dequantize(table), given[1])]
         if isinstance(op, ops.Clip) and op not in _ACTIVATIONS:
-            return [self._clipped(node, inputs[0])]  # type: ignore[arg-type]
+            return [self._clipped(node, given[0])]
+        if node.input.producer and self._awaits_activation(node.input.producer):
+            return [dequantize(self._fitted(node.output)(op(*given)))]
         kernel = kernel_of(op, self.dtype)
-        arguments = kernel and self._arguments(node, inputs)
-        if not kernel or not arguments:
+        weighted = isinstance(op, ops.Dense | ops.Conv)
+        if not kernel or (weighted and any(value.data is None for value in given[1:])):
             return None
-        result = op(*arguments)
-        if kernel.activates and self._is_activated(node.output):
+        x = self._held(node.input, given[0])
+        if weighted:
+            result = op(dequantize(x), dequantize(self._weights(node, x)), inputs[2])
+        else:
+            others = map(self._held, node.operands[1:], given[1:])
+            result = op(*map(dequantize, (x, *others)))
+        if self._awaits_activation(node):
             return [result]
         if kernel.outputs:
-            quantize = Quantize(self.dtype, kernel.outputs[self.dtype])
-        elif not kernel.rescales and len(arguments) == 1:
-            quantize = quantizer_of(stored(arguments[0]))  # type: ignore[arg-type]
-        else:
-            quantize = self._fitted(node.output)
-        return [dequantize(quantize(result))]
+            return [dequantize(Quantize(self.dtype, kernel.outputs[self.dtype])(result))]
+        free = kernel.rescales or len(given) > 1
+        return [dequantize((self._fitted(node.output) if free else quantizer_of(x))(result))]
 
-    def _arguments(self, node: Node[Any], inputs: Inputs) -> Inputs | None:
-        before = node.input.producer
-        kernel = before and kernel_of(before.op, self.dtype)
-        if (
-            node.op in _ACTIVATIONS
-            and kernel
-            and kernel.activates
-            and self._is_activated(node.input)
-        ):
-            return inputs
-        if not isinstance(node.op, ops.Dense | ops.Conv):
-            return [new and old and self._held(old, new) for old, new in zip(node.inputs, inputs)]
-        x, weights, bias = inputs
-        if not x or not weights or weights.data is None or (bias and bias.data is None):
-            return None
-        x = self._held(node.input, x)
-        scale = quantizer_of(stored(x)).quantization.scale  # type: ignore[arg-type]
-        narrow = symmetric_weights(
-            weights.data,
+    def _weights(self, node: Node[Any], x: Value) -> Value:
+        weights, *bias = (np.asarray(value.data) for value in node.operands[1:])
+        scale = quantizer_of(x).quantization.scale
+        return symmetric_weights(
+            weights,
             per_channel=self.target.integers.per_channel or isinstance(node.op, ops.Conv),
-            least_scale=least_scale(bias.data, scale, self.dtype) if bias else 0,  # type: ignore[arg-type]
+            least_scale=least_scale(bias[0], scale, self.dtype) if bias else 0,
             moments=self.seen.moments.get((node, "x")),
         )
-        return x, dequantize(narrow), bias
 
     def _clipped(self, node: Node[ops.Clip], x: Value) -> Value:
         """No kernel clips at any bounds, but the maximum and the minimum have kernels."""
@@ -170,25 +174,28 @@ class Quantizer:
         return dequantize(quantize(x))
 
     def _cell(self, node: Node[Any], o: ops.Operands[Value]) -> Sequence[Value]:
-        o = replace(o, x=self._held(node.input, o.x))
-        if not isinstance(node.op, ops.Lstm):
-            h = self._fitted(node.output)
-            return [dequantize(h(each)) for each in node.op.on(int8_matrices(o))]
-        h, c = (self._states[self._owner(node, name), name] for name in node.op.states)
-        if node in self._integer_cells:
-            results = cells.integer_lstm(node, replace(o, x=stored(o.x)), h, c, self.seen)  # type: ignore[arg-type]
+        x = self._held(node.input, o.x)
+        if isinstance(node.op, ops.Lstm):
+            h, c = (self._states[self._owner(node, name), name] for name in node.op.states)
         else:
-            results = [q(each) for q, each in zip((h, h, c), node.op.on(int8_matrices(o)))]
+            h = c = self._fitted(node.output)
+        if node in self._integer_cells:
+            results = cells.integer_lstm(node, replace(o, x=x), h, c, self.seen)
+        else:
+            reals = node.op.on(int8_matrices(replace(o, x=dequantize(x))))
+            results = [quantize(each) for quantize, each in zip((h, h, c), reals)]
         return [dequantize(each) for each in results]
 
     def _held(self, old: Value, new: Value) -> Value:
-        """`new`, such that an integer kernel can read it."""
+        """`new` as an integer kernel reads it."""
         kept = stored(new)
-        return new if kept and kept.dtype == self.dtype else dequantize(self._fitted(old)(new))
+        return kept if kept and kept.dtype == self.dtype else self._fitted(old)(new)
 
-    def _is_activated(self, old: Value) -> bool:
-        users = self.graph.users.get(old, [])
-        return self.graph.uses[old] == 1 == len(users) and users[0].op in _ACTIVATIONS
+    def _awaits_activation(self, node: Node[Any]) -> bool:
+        """Whether the node's kernel will apply the activation that follows it."""
+        kernel, users = kernel_of(node.op, self.dtype), self.graph.users.get(node.output, [])
+        alone = self.graph.uses[node.output] == 1 == len(users)
+        return bool(kernel and kernel.activates and alone and users[0].op in _ACTIVATIONS)
 
     def _fitted(self, old: Value) -> Quantize:
         if old.data is not None:

@@ -6,12 +6,14 @@ from typing import Literal
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import F16, F32, F64, I8, I16, Model
+from lstmconv.ops.quantized import rounds
 from lstmconv.passes.fit.retype import retype
 from lstmconv.passes.fit.target import Form, Target
 from lstmconv.passes.quantize import cells, weights
 from lstmconv.passes.quantize.calibration import Feed, Pairs, Statistics
-from lstmconv.passes.quantize.integer import Quantizer
+from lstmconv.passes.quantize.integer import Quantizer, holds_indices
 from lstmconv.passes.quantize.spelling import dequantized
+from lstmconv.passes.recover import recover
 from lstmconv.passes.simplify import simplify
 
 Precision = Literal["float32", "float16", "dynamic", "int8", "int16x8"]
@@ -19,10 +21,11 @@ INTEGERS = {"int8": I8, "int16x8": I16}
 
 
 def in_float32(model: Model, notes: list[str]) -> Model:
-    """The start of every change of precision."""
+    """The start of every change of precision. Cells that rounding hid may now be recovered."""
     for dtype in (F16, F64):
         model = retype(model, dtype, F32, notes, "--quantize starts from float32")
-    return simplify(dequantized(model))
+    plain = simplify(dequantized(model))
+    return simplify(recover(plain, notes)) if rounds(model.graph) else plain
 
 
 def with_weights_in(model: Model, precision: Precision, target: Target) -> Model:
@@ -48,6 +51,9 @@ def in_integers(
     if dtype == I16 and not target.integers.int16:
         raise UnsupportedError(f"{target.name} has no 16-bit operators", hint="--quantize int8")
     model = cells.prepared(model, target, dtype, form, notes)
+    for port, value in zip(model.inputs, model.input_values):
+        if holds_indices(model.graph, value):
+            notes.append(f"input {port.name!r} stays float32, as the model casts it to integers")
     seen = Statistics(model, feeds, pairs)
     model = Quantizer(model, seen, target, dtype, form).quantized(pairs, float_io)
     kinds = {

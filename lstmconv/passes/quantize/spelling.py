@@ -83,6 +83,16 @@ def dequantized(model: Model) -> Model:
     return replace(model, graph=Graph(inputs, outputs), inputs=ports, states=states)
 
 
+def as_on_micro(model: Model) -> Model:
+    """The model with the roundings of TFLite Micro's kernels, in place of LiteRT's."""
+
+    def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        differs = isinstance(node.op, IntegerLstm | Quantized)
+        return replace(node.op, on_micro=True).apply(*inputs) if differs else None
+
+    return model.with_graph(transform(model.graph, visit))
+
+
 def on_reals(node: Node[Any]) -> Op:
     """The op that moves real values as this node moves stored ones."""
     op: Op = node.op
@@ -133,10 +143,10 @@ def _float_lstm(op: IntegerLstm, o: Operands[Value]) -> Sequence[Value]:
             return product_scales(o.x, weights)
         return Quantization.of(quantizer_of(norm).quantization.scale * NORM_BIAS_SCALE)
 
-    o = replace(o, **{k: None for k in op.states if (v := getattr(o, k)) and ops.is_zero(v)})
+    h, c = (None if state and ops.is_zero(state) else state for state in (o.h, o.c))
     gates = zip(o.bias, o.weights, o.norm)
     real = replace(
-        replace(o, bias=(), projection_bias=None).map(dequantize),
+        replace(o, h=h, c=c, bias=(), projection_bias=None).map(dequantize),
         bias=tuple(w and bias(b, accumulator(w, n)) for b, w, n in gates),
     )
     if o.projection:

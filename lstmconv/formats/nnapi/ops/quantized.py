@@ -46,7 +46,7 @@ def read_int8_lstm(r: Reader) -> Sequence[Value]:
         gate_scales=scales,
         product=Quantization.of(r.number("hidden_scale"), r.number("hidden_zero_point")),
         cell_clip=clip(r, "cell_clip"),
-        projection_clip=o.projection and clip(r, "projection_clip"),
+        projection_clip=clip(r, "projection_clip") if o.projection else None,
     ).on(o)
     return h, c, h
 

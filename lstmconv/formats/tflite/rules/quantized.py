@@ -31,7 +31,7 @@ from lstmconv.ir import (
     transform,
 )
 from lstmconv.ops import Conv, Dense, Dequantize, Quantize
-from lstmconv.ops.quantized import Quantized, Rounded
+from lstmconv.ops.quantized import IntegerLstm, Quantized, Rounded
 from lstmconv.passes.fit.decompose import is_depthwise
 from lstmconv.passes.quantize import fused
 from lstmconv.passes.quantize.fusion import (
@@ -95,7 +95,7 @@ class Hybrid(Op):
         return self.inner.infer(x, TensorType(F32, weights.shape), bias)
 
 
-def with_quantized_operators(model: Model, micro: bool) -> Model:
+def with_quantized_operators(model: Model, micro: bool, notes: list[str]) -> Model:
     """The last step of legalizing: what was spelled out becomes integer and hybrid operators."""
     graph = model.graph
     if not any(
@@ -104,6 +104,9 @@ def with_quantized_operators(model: Model, micro: bool) -> Model:
         for value in (*node.operands, *node.outputs)
     ):
         return model
+
+    if not micro and any(node.input.dtype == I16 for node in graph.find(IntegerLstm)):
+        notes.append("the source's 16x8 LSTM is kept, and only TFLite Micro runs it")
 
     @rule(Dequantize)
     def expand_weights(node: Node[Dequantize], uses: Uses) -> Replacement:
