@@ -18,7 +18,8 @@ TARGETS = {
 }
 CONDITIONS = {
     Feature.LENGTHS: "the final cell state is not read",
-    Feature.CELL_CLIP: "the cell cannot reach the clip (zero state, and no more steps than the clip), or there is one step",
+    Feature.CELL_CLIP: "the cell cannot reach the clip (zero state, and no more steps than "
+    "the clip), or there is one step",
     Feature.PROJECTION: "it has no bias or clip, and `h` starts at zero",
 }
 OPENING = """\
@@ -86,7 +87,7 @@ def page() -> str:
         ),
         "## LSTM features",
         table("", {feature.value: [fate(feature, t) for t in targets] for feature in Feature}),
-        "A reverse direction and an auxiliary input are native as part of a bidirectional operator.\n"
+        "A reverse direction and an auxiliary input are native in a bidirectional operator.\n"
         "\\* The layer stays fused where:",
         "\n".join(f"- {feature.value}: {condition}." for feature, condition in CONDITIONS.items()),
         "## Operators that are read",

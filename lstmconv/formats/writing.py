@@ -14,6 +14,7 @@ from lstmconv.ir import (
     Array,
     Dim,
     DType,
+    Expr,
     Model,
     Node,
     Op,
@@ -56,8 +57,8 @@ class GraphWriter(Generic[Ref]):
         self.refs: dict[Value, Ref] = {}
         self.sources: list[Value] = []
         """Inputs from whose shapes the dynamic sizes can be read."""
-        self.known_sizes: dict[Dim, Value] = {}
-        """Vectors of one element."""
+        self.given_sizes: dict[Symbol, Value] = {}
+        """Scalars that a nested graph is handed, such as its loop's counter."""
         self._constants: dict[object, Ref] = {}
         self._shapes: dict[object, Value] = {}
 
@@ -111,42 +112,45 @@ class GraphWriter(Generic[Ref]):
         if sizes not in self._shapes:
             runs = itertools.groupby(sizes, lambda dim: isinstance(dim, int))
             parts = (
-                [self.vector(run)] if fixed else [self._size(dim) for dim in run]
+                [self.vector(run)] if fixed else [self._formula(dim, (1,)) for dim in run]
                 for fixed, run in runs
             )
             self._shapes[sizes] = ops.concat([value for part in parts for value in part], 0)
         return self._shapes[sizes]
 
     def scalar(self, size: Dim) -> Value:
-        vector = self.vector([size])
-        raised = vector.made_by(ops.Reshape)
-        if raised and not raised.input.rank:
-            return raised.input
-        return self._shapes.setdefault(size, ops.reshape(vector, ()))
+        if all(symbol in self.given_sizes for symbol in dims.symbols_in([size])):
+            return self._formula(size, ())
+        return self._shapes.setdefault(size, ops.reshape(self.vector([size]), ()))
 
     def computed(self, op: Sizes) -> Value:
         values = ops.reshape(self.vector(op.dims), op.shape) if op.shape else self.scalar(*op.dims)
         return ops.cast(values, op.dtype)
 
-    def _size(self, dim: Dim) -> Value:
+    def _formula(self, dim: Dim, shape: tuple[int, ...]) -> Value:
+        """One size, as a scalar or as a vector of one element."""
+
+        def atom(part: dims.Atom) -> Value:
+            if isinstance(part, Symbol):
+                return ops.reshape(self.given_sizes.get(part) or self.read_size(part), shape)
+            combine = ops.minimum if isinstance(part, dims.Least) else ops.div
+            return combine(self._formula(part.left, shape), self._formula(part.right, shape))
+
+        def term(atoms: Sequence[dims.Atom], factor: int) -> Value:
+            factors = [self._formula(Expr((((each,), 1),)), shape) for each in atoms]
+            return reduce(
+                ops.mul, factors + [self._formula(factor, shape)] * (factor != 1 or not atoms)
+            )
+
         if isinstance(dim, int):
-            return self.vector([dim])
-        if dim not in self.known_sizes:
-            if symbol := dims.as_symbol(dim):
-                self.known_sizes[dim] = self.read_size(symbol)
-            else:
-                self.known_sizes[dim] = reduce(ops.add, (self._term(*term) for term in dim.terms))
-        return self.known_sizes[dim]
-
-    def _term(self, atoms: Sequence[dims.Atom], factor: int) -> Value:
-        factors = [self._atom(atom) for atom in atoms]
-        return reduce(ops.mul, factors + [self.vector([factor])] * (factor != 1 or not atoms))
-
-    def _atom(self, atom: dims.Atom) -> Value:
-        if isinstance(atom, Symbol):
-            return self._size(atom.dim)
-        combine = ops.minimum if isinstance(atom, dims.Least) else ops.div
-        return combine(self._size(atom.left), self._size(atom.right))
+            return ops.reshape(constant(dim, self.size_type), shape)
+        if (dim, shape) not in self._shapes:
+            match dim.terms:
+                case [[[single], 1]]:
+                    self._shapes[dim, shape] = atom(single)
+                case terms:
+                    self._shapes[dim, shape] = reduce(ops.add, (term(*each) for each in terms))
+        return self._shapes[dim, shape]
 
     def read_size(self, symbol: Symbol) -> Value:
         for source in self.sources:
@@ -191,6 +195,8 @@ def slice_bounds(op: ops.Slice, shape: Shape, axis: int) -> tuple[Dim, Dim | Non
         bound - extent if not isinstance(bound, int) and isinstance(bound - extent, int) else bound
         for bound in (start, stop)
     )
+    if step < 0 and not isinstance(stop, int):
+        last = stop - extent  # at run time it may be -1, which would count from the end
     return first, None if stop == (extent if step > 0 else -1) else last
 
 

@@ -148,6 +148,16 @@ def _floor_divide(left: Dim, right: Dim) -> Dim:
 
 
 def lower_bound(dim: Dim) -> float:
+    for atoms, factor in _terms(dim):
+        match atoms:
+            case [Quotient(left, int() as right)] if right > 0 and factor % right == 0:
+                # k * (a // k) lies between a - k + 1 and a, which may cancel with the other terms.
+                worst = factor // right * (left - (right - 1 if factor > 0 else 0))
+                return max(_termwise_bound(dim), lower_bound(dim - _sum([(atoms, factor)]) + worst))
+    return _termwise_bound(dim)
+
+
+def _termwise_bound(dim: Dim) -> float:
     bound = 0.0
     for atoms, factor in _terms(dim):
         bounds = [_atom_bound(atom) for atom in atoms]
@@ -194,6 +204,14 @@ def as_symbol(dim: Dim) -> Symbol | None:
     match _terms(dim):
         case [[[Symbol() as symbol], 1]]:
             return symbol
+    return None
+
+
+def as_capped(dim: Dim) -> tuple[int, Dim] | None:
+    """The number and the other size, if `dim` is the lesser of two such."""
+    match _terms(dim):
+        case [[[Least(int() as cap, other) | Least(other, int() as cap)], 1]]:
+            return cap, other
     return None
 
 

@@ -50,6 +50,8 @@ class Loop(Op):
     counter: Symbol
     trips: Dim | None
     carried: int
+    room: int | None = None
+    """The length of each stack, if not `trips`: zeros fill it up. Only writers see this."""
 
     folds = False
 
@@ -81,14 +83,18 @@ class Loop(Op):
             return inputs[: self.carried]
         if isinstance(self.trips, int):
             limits.check(self.trips, limits.LOOP_STEPS, "the number of a loop's steps")
-        trips = self.trips
+        trips = self.room or self.trips
         return (*inputs[: self.carried], *(t.with_shape((trips, *t.shape)) for t in stacked))
 
     def retrace(self, inputs: Inputs, trace: Trace) -> tuple[Value, ...]:
         values = [value for value in inputs if value]
         initial, outer = values[: self.carried], values[self.carried :]
         return loop(
-            self.counter, self.trips, initial, lambda state: trace(self.body, [*state, *outer])
+            self.counter,
+            self.trips,
+            initial,
+            lambda state: trace(self.body, [*state, *outer]),
+            self.room,
         )
 
     def run(self, node: Node[Any], arrays: Any, sizes: Bindings) -> list[Array]:
@@ -152,7 +158,11 @@ def new_counter() -> Symbol:
 
 
 def loop(
-    counter: Symbol, trips: Dim | None, initial: Sequence[Value], step: Step
+    counter: Symbol,
+    trips: Dim | None,
+    initial: Sequence[Value],
+    step: Step,
+    room: int | None = None,
 ) -> tuple[Value, ...]:
     """Build a `Loop` from what `step` makes of its parameters. Invariant work moves outside."""
     parameters = tuple(Value(value.type) for value in initial)
@@ -165,7 +175,7 @@ def loop(
         if counter in node.op.symbols or not inside.isdisjoint(node.operands):
             inside.update(node.outputs)
     outer = _outer_values(outputs, lambda value: value not in inside)
-    return Loop(Graph(parameters + outer, outputs), counter, trips, len(initial)).apply(
+    return Loop(Graph(parameters + outer, outputs), counter, trips, len(initial), room).apply(
         *initial, *outer
     )
 

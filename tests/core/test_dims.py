@@ -28,6 +28,8 @@ def test_substituting_agrees_with_integer_arithmetic(m, n, stride):
     expected = max((m + 2 * n - 3) // stride + 1, n) * min(m, 5)
     assert dims.substitute(formula, {A: m, B: n}) == expected
     assert dims.lower_bound(formula) <= expected
+    assert dims.at_least((a + stride - 1) // stride * stride, a)
+    assert dims.at_least(a // stride * stride, a) == (stride == 1)
 
 
 @pytest.mark.parametrize(("left", "right", "symbol", "size"), [(a, b, B, a), (42 * a, 84, A, 2)])

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tflite
 
 import lstmconv
 from tests.support import (
@@ -127,6 +128,19 @@ def test_a_loop_does_not_grow_with_the_length(tmp_path):
         )
         .stat()
         .st_size
-        for width in (40, 4000)
+        for width in (4000, 40000)
     ]
     assert sizes[1] < 1.05 * sizes[0]
+
+
+@pytest.mark.parametrize("width", [None, 3200, 3250])
+def test_a_long_loop_stacks_in_blocks_and_still_comes_back_fused(width, tmp_path):
+    source, shapes = FIXTURES / "pytorch_crnn.onnx", width and {"image": (1, 1, 16, width)}
+    looped = converted(source, tmp_path / "loop.tflite", lstm="loop", shapes=shapes)
+    assert tflite.Model.GetRootAs(looped.read_bytes()).SubgraphsLength() == 1 + 4 * 4
+    back = converted(looped, tmp_path / "back.tflite")
+    assert operators(back).count("BIDIRECTIONAL_SEQUENCE_LSTM") == 2
+    for size in [width] if width else [4, 96, 98, 250]:
+        x = normal(1, 1, 16, size)
+        for path in (looped, back):
+            assert_same(LiteRt(path)(x), runtime(source)(x))

@@ -11,7 +11,6 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from lstmconv import ops
 from lstmconv.errors import Problem, UnsupportedError
 from lstmconv.formats.onnx import wire
 from lstmconv.formats.onnx.tensors import CODES, value_info
@@ -151,7 +150,7 @@ class Writer(GraphWriter[str]):
         inner, name = Writer(self.document, self), self.document.name
         inner.refs = {value: self.ref(value) for value in graph.inputs if value not in parameters}
         if counter:
-            inner.known_sizes[counter.dim] = ops.reshape(parameters[0], [1])
+            inner.given_sizes[counter] = parameters[0]
         return inner.graph(
             name("body"), [(name("in"), v) for v in parameters], [(name("out"), v) for v in outputs]
         )

@@ -132,7 +132,7 @@ class Writer(GraphWriter[int]):
     def size_parameters(self, symbols: Sequence[dims.Symbol]) -> list[Value]:
         """Scalar inputs that tell a nested graph these sizes."""
         parameters = [Value(TensorType(I32, ())) for _ in symbols]
-        self.known_sizes.update((s.dim, ops.reshape(p, [1])) for s, p in zip(symbols, parameters))
+        self.given_sizes.update(zip(symbols, parameters))
         return parameters
 
 

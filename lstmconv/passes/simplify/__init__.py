@@ -3,9 +3,16 @@
 from collections.abc import Iterable
 
 from lstmconv.ir import Model, Rule, rewrite
-from lstmconv.passes.simplify import arithmetic, layout, loops, recurrent, slices
+from lstmconv.passes.simplify import arithmetic, blocks, layout, loops, recurrent, slices
 
-RULES = (*arithmetic.RULES, *slices.RULES, *layout.RULES, *loops.RULES, *recurrent.RULES)
+RULES = (
+    *arithmetic.RULES,
+    *slices.RULES,
+    *layout.RULES,
+    *loops.RULES,
+    blocks.merge_blocks,
+    *recurrent.RULES,
+)
 TIDY_RULES = (*arithmetic.TIDY_RULES, *slices.RULES, *layout.RULES)
 """Those that bring in no new kind of op and leave recurrent ops alone, for use after fitting."""
 

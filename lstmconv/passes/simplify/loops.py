@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lstmconv import ops
-from lstmconv.ir import Graph, Node, Replacement, Uses, Value, replay, rule
+from lstmconv.ir import Graph, Node, Replacement, Uses, Value, dims, replay, rule
 from lstmconv.ir.graph import ancestors
 from lstmconv.ops import Concat, Loop, Slice
 
@@ -74,7 +74,9 @@ def stack_written_rows(node: Node[Loop], uses: Uses) -> Replacement:
             rows = [*body.outputs[op.carried :], ops.squeeze(row, axis)]
             finals, (*stacked, buffer) = _rebuild(node, carried, rows)
             buffer = ops.reverse(buffer, 0) if backwards else buffer
-            finals[index] = ops.move_axis(buffer, 0, axis)
+            start, trips = node.operands[index], buffer.shape[0]
+            unwritten = ops.narrow(start, axis, trips, start.shape[axis] - trips)
+            finals[index] = ops.concat([ops.move_axis(buffer, 0, axis), unwritten], axis)
             return *finals, *stacked
     return None
 
@@ -91,11 +93,9 @@ def _written_row(op: Loop, before: Value, after: Value) -> tuple[Value, int, boo
     head, row, tail = joined.operands
     axis, place = joined.op.axis, head.shape[joined.op.axis]
     extent = before.shape[axis]
-    if (
-        extent != op.trips
-        or row.shape[axis] != 1
-        or place not in (op.counter.dim, extent - 1 - op.counter.dim)
-    ):
+    fills = extent == op.trips and place in (op.counter.dim, extent - 1 - op.counter.dim)
+    fits = extent in (dims.as_capped(op.trips or 0) or ())[:1] and place == op.counter.dim
+    if row.shape[axis] != 1 or not (fills or fits):
         return None
     for part, start in ((head, 0), (tail, place + 1)):
         sliced = part.made_by(Slice)

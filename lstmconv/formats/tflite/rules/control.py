@@ -11,8 +11,9 @@ from lstmconv.formats.loops import Trip, as_condition, read_while, write_row
 from lstmconv.formats.tflite.document import Tensor
 from lstmconv.formats.tflite.reader import SourceNode, Variable, reads
 from lstmconv.formats.tflite.writer import Writer, writes
-from lstmconv.ir import F32, I32, Node, State, Value, constant, sizes
+from lstmconv.ir import F32, I32, Expr, Node, State, Value, constant, sizes
 from lstmconv.ops import Gather, If, Loop
+from lstmconv.passes.fit.idioms import Stack
 
 _LIST = "CUSTOM:FlexTensorList"
 
@@ -58,45 +59,45 @@ def read_loop(node: SourceNode) -> Sequence[Value]:
 
 @writes(Loop)
 def write_loop(node: Node[Loop], w: Writer) -> None:
-    """The loop's values are the counter, the sizes, the body's own inputs, then the stacks."""
+    """The loop's values are the counter, sizes, any limit, the body's inputs, then the stacks."""
     op, stacks = node.op, node.outputs[node.op.carried :]
+    used = (symbol for inner in op.body.nodes for symbol in inner.op.symbols)
+    symbols = [symbol for symbol in dict.fromkeys(used) if symbol != op.counter]
+    limits = [op.trips] if isinstance(op.trips, Expr) else []
+    first = 1 + len(symbols) + len(limits)
 
     def subgraph(role: str) -> tuple[Writer, list[Value]]:
         inner = Writer(w.context, f"loop_{role}_{len(w.context.document.subgraphs)}")
-        counts = inner.size_parameters([op.counter, *op.symbols])
+        counts = inner.size_parameters([op.counter, *symbols, *(ops.new_counter() for _ in limits)])
         inputs = [*counts, *op.body.inputs, *(Value(stack.type) for stack in stacks)]
         inner.begin(inputs, op.body.outputs)
         return inner, inputs
 
     test, inputs = subgraph("condition")
-    test.end(
-        [op.body.inputs[0] if op.trips is None else ops.less(inputs[0], test.scalar(op.trips))]
-    )
+    limit = inputs[first - 1] if limits else test.scalar(op.trips or 0)
+    test.end([op.body.inputs[0] if op.trips is None else ops.less(inputs[0], limit)])
+
     body, inputs = subgraph("body")
-    first = 1 + len(op.symbols)
     outputs = [ops.add(inputs[0], 1), *inputs[1:]]
     outputs[first : first + op.carried] = op.body.outputs[: op.carried]
     for place, row in enumerate(op.body.outputs[op.carried :], len(inputs) - len(stacks)):
         outputs[place] = Value(inputs[place].type)
-        at = body.vector([op.counter.dim, *[0] * row.rank])
+        at = Stack(0)(inputs[0], *[constant(0, I32)] * row.rank)
         body.emit(
             "DYNAMIC_UPDATE_SLICE", [inputs[place], ops.unsqueeze(row, 0), at], [outputs[place]]
         )
     body.end(outputs, passes_inputs=True)
 
-    blanks = (
-        ops.Broadcast(s.shape).unfolded(ops.zeros((), s.dtype, s.type.quantization)) for s in stacks
-    )
-    initial = [constant(0, I32), *(w.scalar(s.dim) for s in op.symbols), *node.operands, *blanks]
-    results = [Value(value.type) for value in initial[: len(initial) - len(stacks)]]
+    given = [*map(w.scalar, [0, *(symbol.dim for symbol in symbols), *limits]), *node.operands]
+    results = [Value(value.type) for value in given]
     results[first : first + op.carried] = node.outputs[: op.carried]
-    w.emit(
-        "WHILE",
-        initial,
-        [*results, *stacks],
-        CondSubgraphIndex=test.number,
-        BodySubgraphIndex=body.number,
-    )
+    graphs = {"CondSubgraphIndex": test.number, "BodySubgraphIndex": body.number}
+    w.emit("WHILE", [*given, *map(_blank, stacks)], [*results, *stacks], **graphs)
+
+
+def _blank(stack: Value) -> Value:
+    """Zeros that are made at run time, and take no room in the file."""
+    return ops.Broadcast(stack.shape).unfolded(ops.zeros((), stack.dtype, stack.type.quantization))
 
 
 @reads("CALL_ONCE", stored=True)

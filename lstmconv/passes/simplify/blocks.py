@@ -1,0 +1,92 @@
+"""A loop as a loop over blocks of steps, and back.
+
+LiteRT copies all of a loop's values on every trip, so stacking T rows in one loop copies T * T of
+them. In blocks of about the square root of T, the copying is lost in the cell's own work.
+"""
+
+import math
+from collections.abc import Sequence
+
+from lstmconv import ops
+from lstmconv.ir import Dim, Graph, Node, Replacement, Uses, Value, dims, replay, rule
+from lstmconv.ops import Concat, Loop
+
+_DYNAMIC_BLOCK = 48
+_WORTH_BLOCKING_BYTES = 1 << 16
+
+
+def _block_count(trips: Dim, size: int) -> Dim:
+    return (trips + size - 1) // size
+
+
+@rule(Loop)
+def stack_in_blocks(node: Node[Loop], uses: Uses) -> Replacement:
+    op, stacks = node.op, node.outputs[node.op.carried :]
+    if op.trips is None or op.room or any(inner.op.room for inner in op.body.find(Loop)):
+        return None
+    trips, fixed = op.trips, isinstance(op.trips, int)
+    size = math.isqrt(trips) if isinstance(trips, int) else _DYNAMIC_BLOCK
+    copied = sum(stack.type.least_bytes for stack in stacks)
+    if not stacks or size < 4 or (fixed and copied < _WORTH_BLOCKING_BYTES):
+        return None
+    block, within = ops.new_counter(), ops.new_counter()
+    initial, outer = node.operands[: op.carried], node.operands[op.carried :]
+
+    def step(state: Sequence[Value]) -> Sequence[Value]:
+        return replay(op.body, [*state, *outer], {op.counter: size * block.dim + within.dim})
+
+    def steps(state: Sequence[Value]) -> Sequence[Value]:
+        return ops.loop(within, dims.least(size, trips - size * block.dim), state, step, room=size)
+
+    results = ops.loop(block, _block_count(trips, size), initial, steps)
+    rows = (ops.reshape(s, (s.shape[0] * size, *s.shape[2:])) for s in results[op.carried :])
+    return *results[: op.carried], *(ops.narrow(each, 0, 0, trips) for each in rows)
+
+
+@rule(Loop)
+def merge_blocks(node: Node[Loop], uses: Uses) -> Replacement:
+    op, body = node.op, node.op.body
+    inner, *others = [each for each in body.nodes if isinstance(each.op, Loop)] or [None]
+    if not inner or others or not (split := dims.as_capped(inner.op.trips or 0)):
+        return None
+    size, trips = split[0], split[1] + split[0] * op.counter.dim
+    stacks = [_filled_up(value, inner) for value in body.outputs[op.carried :]]
+    if op.trips != _block_count(trips, size) or not all(stacks) or not _only_relays(op, inner):
+        return None
+    given = dict(zip(body.inputs, node.operands))
+    inputs, count = [given.get(value, value) for value in inner.operands], inner.op.carried
+    counter = ops.new_counter()
+    bindings = {inner.op.counter: counter.dim - size * op.counter.dim}
+    merged = ops.loop(
+        counter,
+        trips,
+        inputs[:count],
+        lambda state: replay(inner.op.body, [*state, *inputs[count:]], bindings),
+    )
+    if any(op.counter in each.op.symbols for each in Graph(tuple(inputs), merged).nodes):
+        return None
+    results = dict(zip(inner.outputs, merged))
+    blocks = []
+    for stack, old in zip(filter(None, stacks), node.outputs[op.carried :]):
+        spare = ops.zeros(
+            (op.trips * size - trips, *old.shape[2:]), old.dtype, old.type.quantization
+        )
+        blocks.append(ops.reshape(ops.concat([results[stack], spare], 0), old.shape))
+    return *(results[value] for value in body.outputs[: op.carried]), *blocks
+
+
+def _filled_up(value: Value, inner: Node[Loop]) -> Value | None:
+    """The inner loop's stack, if `value` is that with zeros after it."""
+    joined = value.made_by(Concat)
+    if not joined or joined.op.axis != 0 or len(joined.inputs) != 2:
+        return None
+    stack, spare = joined.operands
+    return stack if stack in inner.outputs[inner.op.carried :] and ops.is_zero(spare) else None
+
+
+def _only_relays(op: Loop, inner: Node[Loop]) -> bool:
+    """Whether the outer loop just hands the inner one its own values back."""
+    count = inner.op.carried
+    outer_ends = set(zip(op.body.inputs[: op.carried], op.body.outputs))
+    fixed = all(v in op.body.inputs[op.carried :] for v in inner.operands[count:])
+    return fixed and outer_ends == set(zip(inner.operands[:count], inner.outputs))
