@@ -44,6 +44,33 @@ def logits(run, samples, result=None):
     return real(returned, logits(run, stored(given, samples)))
 
 
+def bidirectional(tmp_path, shape):
+    rng = np.random.default_rng(0)
+    x = Value(TensorType(F32, shape))
+    gates = [
+        tuple(constant(rng.normal(0, 0.3, s), F32) for _ in range(4)) for s in ((8, 8), (8, 8), 8)
+    ]
+    ahead, behind = (
+        ops.Lstm(time_major=False, reverse=r).on(ops.Operands(x, *gates))[0] for r in (False, True)
+    )
+    return written(model_of({"x": x}, {"y": ops.concat([ahead, behind], 2)}), tmp_path / "m.onnx")
+
+
+def assert_all_on_npu(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "ethosu.vela",
+        "m.tflite",
+        "--accelerator-config=ethos-u55-128",
+    ]
+    summary = subprocess.run(
+        command, cwd=tmp_path, check=True, capture_output=True, text=True
+    ).stdout
+    assert "CPU operators = 0 " in summary
+    assert re.search(r"NPU operators = \d+ \(100.0%\)", summary)
+
+
 @pytest.fixture(scope="module")
 def expected():
     return logits(ort(GESTURES), SAMPLES)
@@ -65,18 +92,14 @@ def test_trained_model_keeps_its_accuracy_on_micro(precision, expected, tmp_path
 )
 def test_vela_puts_everything_on_the_npu(precision, state, tmp_path):
     quantize(tmp_path / "m.tflite", precision, profile="ethos-u", state=state)
-    command = [
-        sys.executable,
-        "-m",
-        "ethosu.vela",
-        "m.tflite",
-        "--accelerator-config=ethos-u55-128",
-    ]
-    summary = subprocess.run(
-        command, cwd=tmp_path, check=True, capture_output=True, text=True
-    ).stdout
-    assert "CPU operators = 0 " in summary
-    assert re.search(r"NPU operators = \d+ \(100.0%\)", summary)
+    assert_all_on_npu(tmp_path)
+
+
+def test_backward_lstm_stays_on_the_npu(tmp_path):
+    source = bidirectional(tmp_path, (1, 3, 8))
+    samples = np.random.default_rng(0).normal(size=(9, 3, 8))
+    quantize(tmp_path / "m.tflite", source=source, calibration=samples, profile="ethos-u")
+    assert_all_on_npu(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -165,14 +188,7 @@ def test_streaming_model_is_calibrated_with_its_state_carried(profile, runtime, 
 @pytest.mark.parametrize("precision", ["float16", "dynamic", "int8"])
 def test_batch_and_length_stay_dynamic(precision, tmp_path):
     rng = np.random.default_rng(0)
-    x = Value(TensorType(F32, (Symbol("batch").dim, Symbol("steps").dim, 8)))
-    gates = [
-        tuple(constant(rng.normal(0, 0.3, s), F32) for _ in range(4)) for s in ((8, 8), (8, 8), 8)
-    ]
-    ahead, behind = (
-        ops.Lstm(time_major=False, reverse=r).on(ops.Operands(x, *gates))[0] for r in (False, True)
-    )
-    source = written(model_of({"x": x}, {"y": ops.concat([ahead, behind], 2)}), tmp_path / "m.onnx")
+    source = bidirectional(tmp_path, (Symbol("batch").dim, Symbol("steps").dim, 8))
     options = (
         {"calibration": rng.normal(size=(20, 9, 8)), "float_io": True}
         if precision == "int8"

@@ -35,7 +35,7 @@ def legalize(model: Model, options: ExportOptions, notes: list[str]) -> Model:
     model = relaxed(model, target(options), options.lstm, notes)
     model = fit(model, target(options), options.lstm, notes)
     model = simplify(model, [*TIDY_RULES, *profiles.rules(options.profile), blocks.stack_in_blocks])
-    model = with_quantized_operators(model, options.profile in profiles.MICRO_PROFILES, notes)
+    model = with_quantized_operators(model, options.profile, notes)
     return simplify(idioms.find_splits(model, unstacks=True), [idioms.find_pick, idioms.find_stack])
 
 

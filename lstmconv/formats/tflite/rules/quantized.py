@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lstmconv import ops
+from lstmconv.formats.base import Profile
 from lstmconv.formats.tflite.reader import SourceNode
 from lstmconv.formats.tflite.rules.elementwise import CLIPS
 from lstmconv.formats.tflite.writer import Writer, writes
@@ -95,9 +96,9 @@ class Hybrid(Op):
         return self.inner.infer(x, TensorType(F32, weights.shape), bias)
 
 
-def with_quantized_operators(model: Model, micro: bool, notes: list[str]) -> Model:
+def with_quantized_operators(model: Model, profile: Profile, notes: list[str]) -> Model:
     """The last step of legalizing: what was spelled out becomes integer and hybrid operators."""
-    graph = model.graph
+    graph, micro = model.graph, profile in ("micro", "ethos-u")
     if not any(
         value.type.quantization
         for node in graph.walk()
@@ -116,6 +117,7 @@ def with_quantized_operators(model: Model, micro: bool, notes: list[str]) -> Mod
 
     graph = rewrite(fused(_signed(graph), lambda node: _takes(node, micro)), [_use_hybrid_kernel])
     rules = [_skip_rounding, expand_weights, *([_move_int16_in_floats] if micro else [])]
+    rules += [_reverse_by_parts] if profile == "ethos-u" else []
     return model.with_graph(rewrite(graph, rules))
 
 
@@ -175,6 +177,18 @@ def _use_hybrid_kernel(node: Node[Dense | Conv], uses: Uses) -> Replacement:
 def _move_int16_in_floats(node: Node[ops.Gather | ops.Pad], uses: Uses) -> Replacement:
     lacking = getattr(node.op, "mode", None) != "constant" and node.output.dtype == I16
     return moved_in_floats(node) if lacking and node.output.type.quantization else None
+
+
+@rule(ops.Slice)
+def _reverse_by_parts(node: Node[ops.Slice], uses: Uses) -> Replacement:
+    """Ethos-U55 and U65 cannot reverse an axis, as a backward LSTM needs."""
+    x, op = node.input, node.op
+    axes = op.axes(x.shape)
+    if len(axes) != 1 or op.steps[axes[0]] != -1 or not x.type.quantization:
+        return None
+    (axis,), counts = axes, node.output.type.static_shape
+    parts = [ops.narrow(x, axis, op.starts[axis] - k, 1) for k in range(counts[axis])]
+    return ops.concat(parts, axis)
 
 
 @rule(Rounded)
