@@ -32,7 +32,7 @@ from lstmconv.formats.sniff import FormatName
 from lstmconv.passes.state import StateMode
 from lstmconv.verification.probes import TYPICAL
 from lstmconv.verification.sizing import Sizer, number
-from lstmconv.verification.subject import Settings
+from lstmconv.verification.subject import Settings, check_suffix
 
 Outcome = Literal["equivalent", "within-bound", "different", "invalid", "refused", "error"]
 _SUFFIXES: dict[FormatName, str] = {"onnx": ".onnx", "tflite": ".tflite", "nnapi": ".nnapi.json"}
@@ -111,6 +111,7 @@ def roundtrip(
     if not junit:
         return _all_trips(models, plan, jobs)
     path = Path(junit)
+    check_suffix("--junit", path, ".xml")
     with staging(path) as folder:  # a wrong path is refused before the work is done
         trips = _all_trips(models, plan, jobs)
         write_junit(trips, folder / path.name)
@@ -174,11 +175,11 @@ def _trips(path: Path, plan: _Plan) -> list[Trip]:
 
 
 def _failed(path: Path, error: Exception) -> Trip:
-    outcome = next((o for kind, o in _OUTCOMES.items() if isinstance(error, kind)), "error")
+    kinds = [outcome for kind, outcome in _OUTCOMES.items() if isinstance(error, kind)]
     found = error.verification if isinstance(error, VerificationError) else None
     return Trip(
         model=path,
-        outcome=outcome,
+        outcome=kinds[0] if kinds else "error",
         max_error=found.max_error if found else None,
         message=str(error) if isinstance(error, Error) else repr(error),
     )

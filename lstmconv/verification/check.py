@@ -6,6 +6,7 @@ from functools import cached_property
 
 from lstmconv import progress
 from lstmconv.errors import UsageError
+from lstmconv.executor import bind_sizes
 from lstmconv.formats.arrays import save_arrays
 from lstmconv.ir import Array, Model
 from lstmconv.ops.quantized import rounds
@@ -17,6 +18,7 @@ from lstmconv.verification.pairing import Pairing
 from lstmconv.verification.probes import TYPICAL, Probe, Supply, real
 from lstmconv.verification.result import Diagnosis, Purpose, Verdict, Verification
 from lstmconv.verification.ruling import Ruling, is_quantized, rule_on
+from lstmconv.verification.sizing import affordable_calls
 from lstmconv.verification.subject import Settings, Subject
 from lstmconv.verification.trials import Comparison
 
@@ -188,6 +190,7 @@ class _Case:
         pairing, probe = gate.comparison.pairing, gate.comparison.trials[0].probe
         script = pairing.other_script if leg is self.other_leg else pairing.reference_script
         calls = [list(call) for call in script(probe)["calls"][:_MOST_EXECUTED_CALLS]]
+        del calls[max(1, affordable_calls(leg.model.graph, bind_sizes(leg.model, calls[0]))) :]
         return replace(probe, calls=calls, streams=False, recipe=None)
 
     def _conclude(self) -> Verification:

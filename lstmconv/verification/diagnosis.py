@@ -13,10 +13,11 @@ from lstmconv.ir import Array, Model
 from lstmconv.ops import Recurrent
 from lstmconv.verification import replay
 from lstmconv.verification.child import Script
+from lstmconv.verification.drift import distance
 from lstmconv.verification.hypotheses import hypotheses
 from lstmconv.verification.layers import Divergence, Trace, differences, first_divergence, trace
 from lstmconv.verification.legs import Outputs, execute
-from lstmconv.verification.measure import Sample, distance
+from lstmconv.verification.measure import Sample
 from lstmconv.verification.result import Diagnosis
 from lstmconv.verification.ruling import Ruling, is_quantized
 from lstmconv.verification.sizing import work

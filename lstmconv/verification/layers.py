@@ -10,8 +10,8 @@ from lstmconv.ir import Array, Model, Node
 from lstmconv.ops import Operands, Recurrent
 from lstmconv.passes.state.slots import cell_names
 from lstmconv.verification.child import Script
+from lstmconv.verification.drift import distance
 from lstmconv.verification.legs import execute
-from lstmconv.verification.measure import distance
 from lstmconv.verification.probes import real
 
 _DATA = ("x", "aux", "h", "c", "lengths")

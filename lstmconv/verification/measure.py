@@ -10,10 +10,10 @@ import numpy as np
 from lstmconv.ir import Array, Value
 from lstmconv.ops import Cast, Dense, Dequantize, MatMul, Quantize, Reshape, Softmax, add
 from lstmconv.ops.quantized import Quantized
-from lstmconv.verification.legs import Outputs
+from lstmconv.verification.drift import Drift, distance
 from lstmconv.verification.pairing import completed
 from lstmconv.verification.result import Check, Purpose
-from lstmconv.verification.tolerance import ROUNDING_STEPS, Tolerance, envelope, shaken_runs
+from lstmconv.verification.tolerance import ROUNDING_STEPS, Tolerance
 from lstmconv.verification.trials import Comparison, Trial
 
 _BLIND_SHARE = 0.25
@@ -54,13 +54,6 @@ class Finding:
     """The sample that shows best why the check failed."""
 
 
-def distance(expected: Array, found: Array) -> Array:
-    """Equal infinities are no error, and a NaN is an infinite one."""
-    with np.errstate(invalid="ignore"):
-        error = np.where(expected == found, 0, np.abs(expected - found))
-    return np.where(np.isnan(error), math.inf, error)
-
-
 def snr_db(expected: Sequence[Array], errors: Sequence[Array]) -> float:
     with np.errstate(all="ignore"):
         signal = sum(np.square(array[np.isfinite(array)]).sum() for array in expected)
@@ -74,7 +67,7 @@ class Judge:
     def __init__(self, comparison: Comparison, purpose: Purpose, required: bool) -> None:
         self.comparison, self.purpose, self.required = comparison, purpose, required
         self.blind_probes: set[str] = set()
-        self._drifts: dict[Trial, Outputs] = {}
+        self._drift = Drift(comparison)
 
     def samples(self, output: int) -> Iterator[Sample]:
         for trial in self.comparison.trials:
@@ -84,18 +77,27 @@ class Judge:
         """Every element is inside the tolerance, apart from those that drift makes meaningless."""
         compared, failure = [], None
         for sample in self.samples(output):
-            allowed = tolerance.allowed(sample.expected, sample.trial.probe.steps)
-            seen = np.ones(sample.error.shape, bool)
-            if sample.found is not None and (sample.error > allowed).any() and not failure:
-                drift = self._drift(sample, tolerance.shake)
-                allowed = allowed + drift
-                peak = np.abs(sample.expected).max()
-                seen = (drift <= _BLIND_SHARE * peak) | ~np.isfinite(sample.error)
-                self.blind_probes |= set() if seen.all() else {sample.trial.probe.name}
-            if sample.found is None or (seen & ~(sample.error <= allowed)).any():
-                failure = failure or sample
+            seen, inside = self._compare(sample, tolerance, patient=not failure)
+            failure = failure or (None if inside else sample)
             compared += [(sample, seen)] if seen.any() else []
         return Finding(self._check(output, compared, not failure, str(tolerance)), failure)
+
+    def _compare(self, sample: Sample, tolerance: Tolerance, patient: bool) -> tuple[Array, bool]:
+        """Which elements count, and whether those pass. Drift is measured only if `patient`."""
+        error, seen = sample.error, np.ones(sample.error.shape, bool)
+        if not np.isfinite(error).all():
+            return seen, False
+        allowed = tolerance.allowed(sample.expected, sample.trial.probe.steps)
+        if (inside := bool((error <= allowed).all())) or not patient:
+            return seen, inside
+        for drift in self._drift.estimates(
+            sample.trial, sample.call, sample.output, tolerance.shake
+        ):
+            seen = drift <= _BLIND_SHARE * np.abs(sample.expected).max()
+            if (error <= allowed + drift)[seen].all():
+                self.blind_probes |= set() if seen.all() else {sample.trial.probe.name}
+                return seen, True
+        return seen, False
 
     def above(
         self, least_db: float, output: int, spared: float = 0, *, strict: bool = False
@@ -148,28 +150,6 @@ class Judge:
             snr_db=snr_db(expected, errors),
             top_class_agreement=_agreement([s for s, _ in compared]) if scores else None,
         )
-
-    def _drift(self, sample: Sample, shake: float) -> Array:
-        """How far rounding-sized noise moves the reference itself."""
-        trial, comparison = sample.trial, self.comparison
-        if shake and trial not in self._drifts:
-            script = comparison.pairing.reference_script(trial.probe)
-            runs = shaken_runs(comparison.reference.layered, script, shake)
-            real = [[comparison.pairing.real_outputs(call, 0) for call in run] for run in runs]
-            self._drifts[trial] = [
-                [_spread(*versions) for versions in zip(*calls)] for calls in zip(*real)
-            ]
-        drifts = self._drifts.get(trial) if shake else None
-        drift = drifts[sample.call][sample.output] if drifts else np.zeros(())
-        return (
-            envelope(drift)
-            if drift.shape == sample.expected.shape
-            else np.zeros(sample.error.shape)
-        )
-
-
-def _spread(plain: Array, *shaken: Array) -> Array:
-    return np.asarray(np.max([distance(plain, each) for each in (plain, *shaken)], 0))
 
 
 def _holds_class_scores(value: Value) -> bool:

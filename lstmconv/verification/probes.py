@@ -11,10 +11,16 @@ from lstmconv.ir import Array, Bindings, Model, Shape, TensorType, dims
 from lstmconv.ops import Quantize
 from lstmconv.ops.quantization import real_values
 from lstmconv.verification.domains import Domain, domain_of
-from lstmconv.verification.sizing import Sizer, number, step_counts, work
+from lstmconv.verification.sizing import (
+    Sizer,
+    affordable_calls,
+    check_cost,
+    number,
+    step_counts,
+    work,
+)
 
-_SECONDS_A_PROBE = 0.15
-_SECONDS_A_LARGE_CALL = 1
+_SECONDS_A_LARGE_CALL = 0.3
 _LEAST_STEPS = 16
 """A probe is never shortened below this, which is past a cell clip of 10."""
 _HELD_STEPS = 24
@@ -101,14 +107,15 @@ class Supply:
     def recipes(self, quantized: bool) -> list[Recipe]:
         """Quantized arithmetic is made for ordinary inputs, and is judged on many of them."""
         stream = [_STREAM] if self._stateful else []
-        if work(self.model.graph, self.sizer.choose(1, 1)) > _SECONDS_A_LARGE_CALL:
-            return [TYPICAL, _PADDED if quantized else _HELD_LARGE]
+        if work(self.model.graph, self.sizer.choose(TYPICAL.steps, 1)) > _SECONDS_A_LARGE_CALL:
+            return [TYPICAL, replace(_PADDED, calls=1), *([] if quantized else [_HELD_LARGE])]
         if quantized:
             return [replace(recipe, calls=12, streams=True) for recipe in (TYPICAL, _MILD, _PADDED)]
         return [TYPICAL, _SMALL, _LARGE, _PADDED, _LONG, _HELD, _HELD_LARGE, *stream]
 
     def make(self, recipe: Recipe) -> Probe:
         sizes, count = self._extent(recipe)
+        check_cost(self.model.graph, sizes)
         rng = np.random.default_rng([self._seed, zlib.crc32(recipe.name.encode()), recipe.retreats])
         calls = [self._call(recipe, sizes, rng)]
         hold = -(-_HELD_STEPS // self.sizer.steps(sizes)) if recipe.held and self._stateful else 1
@@ -122,7 +129,7 @@ class Supply:
         """The sizes and the number of calls, scaled down for a costly model."""
         steps = recipe.steps
         sizes = self.sizer.choose(steps, recipe.batch)
-        while (cost := work(self.model.graph, sizes)) > _SECONDS_A_PROBE and steps > _LEAST_STEPS:
+        while not (most := affordable_calls(self.model.graph, sizes)) and steps > _LEAST_STEPS:
             steps //= 2
             sizes = self.sizer.choose(steps, recipe.batch)
         wanted, least = recipe.calls, 1 if recipe.held else min(recipe.calls, 2)
@@ -130,7 +137,7 @@ class Supply:
             each = self.sizer.steps(sizes) << recipe.retreats
             wanted = max(wanted, _STREAM_STEPS // each)
             least = max(least, _LEAST_STEPS // each)
-        return sizes, max(least, min(wanted, int(_SECONDS_A_PROBE / (cost or 1))))
+        return sizes, max(least, min(wanted, most))
 
     def _call(
         self,

@@ -6,8 +6,9 @@ import numpy as np
 
 from lstmconv.ops.quantized import rounds
 from lstmconv.passes.quantize import dequantized
+from lstmconv.verification.drift import distance
 from lstmconv.verification.legs import Outputs, execute
-from lstmconv.verification.measure import Finding, Judge, distance, snr_db
+from lstmconv.verification.measure import Finding, Judge, snr_db
 from lstmconv.verification.pairing import Pairing
 from lstmconv.verification.probes import real
 from lstmconv.verification.result import Purpose

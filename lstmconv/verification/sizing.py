@@ -6,7 +6,7 @@ from functools import cache
 from itertools import chain
 from typing import Any
 
-from lstmconv.errors import InvalidModelError
+from lstmconv.errors import InvalidModelError, LimitError
 from lstmconv.ir import Bindings, Dim, Graph, Model, Node, Symbol, TensorType, dims
 from lstmconv.ops import Loop, Pad, Recurrent
 
@@ -17,7 +17,11 @@ _LARGEST = 1 << 17
 # Rough costs in the executor. Estimates, and not timings, keep the probes reproducible.
 _SECONDS_A_NODE = 2e-5
 _SECONDS_AN_ELEMENT = 3e-9
-_SECONDS_A_PRODUCT = 2e-10
+_SECONDS_A_WEIGHT = 5e-10
+_SECONDS_A_PRODUCT = 1e-10
+_SECONDS_A_PROBE = 0.15
+_MOST_SECONDS_A_CALL = 5
+_SECONDS_A_WEIGHT_BYTE = 5e-6
 _ASSUMED_TRIPS = 32
 
 
@@ -51,11 +55,27 @@ def work(graph: Graph, sizes: Bindings) -> float:
         if isinstance(node.op, Loop) and steps is None:
             trips = _ASSUMED_TRIPS
         weights = sum(size(value.shape) for value in node.operands[1:] if value.rank > 1)
-        rows = size(node.output.shape[:-1]) if len(node.inputs) > 2 and not node.op.graphs else 1
+        rows = size(node.output.shape[:-1]) if len(node.inputs) > 2 else 1
         seconds += trips * (_SECONDS_A_NODE + sum(work(body, sizes) for body in node.op.graphs))
         seconds += _SECONDS_AN_ELEMENT * size(node.output.shape)
-        seconds += _SECONDS_A_PRODUCT * weights * (1 if node.op.moves_only else rows)
+        if not node.op.graphs and not node.op.moves_only:
+            seconds += weights * (trips * _SECONDS_A_WEIGHT + rows * _SECONDS_A_PRODUCT)
     return seconds
+
+
+def affordable_calls(graph: Graph, sizes: Bindings) -> int:
+    """How many calls one probe may make. It is 0 for a costly model."""
+    return int(_SECONDS_A_PROBE / (work(graph, sizes) or _SECONDS_A_NODE))
+
+
+def check_cost(graph: Graph, sizes: Bindings) -> None:
+    """A small file must not ask for hours of work."""
+    constants = {v for node in graph.walk() for v in node.operands if v.data is not None}
+    weight_bytes = sum(value.type.least_bytes for value in constants)
+    most = _MOST_SECONDS_A_CALL + _SECONDS_A_WEIGHT_BYTE * weight_bytes
+    if (seconds := work(graph, sizes)) > most:
+        why = f"one call would take about {seconds:,.0f} s, too long to verify a model of this size"
+        raise LimitError(why, hint="a smaller --shape, or --no-verify")
 
 
 class Sizer:

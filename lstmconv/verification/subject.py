@@ -63,3 +63,12 @@ class Settings:
             if value is not None and not 0 <= value < math.inf:
                 option = "--" + name.replace("_", "-")
                 raise UsageError(f"{value} is negative or not finite", at=option)
+        check_suffix("--report", self.report, ".html", ".htm")
+        check_suffix("--save-inputs", self.save_inputs, ".npz")
+
+
+def check_suffix(option: str, path: Path | None, *suffixes: str) -> None:
+    """A slip on the command line must not write over a model."""
+    if path and path.suffix.lower() not in suffixes:
+        hint = f"a name that ends in {suffixes[0]}"
+        raise UsageError(f"{path} is not named as this kind of file", at=option, hint=hint)

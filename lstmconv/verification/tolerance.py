@@ -1,14 +1,11 @@
 """How far two right models may differ. docs/verification.md states these rules."""
 
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
-from lstmconv.ir import F16, Array, Graph, Model, Value, replay
+from lstmconv.ir import F16, Array, Graph, Model
 from lstmconv.ops.quantized import rounds
-from lstmconv.verification.child import Script
-from lstmconv.verification.legs import Outputs, execute
 
 QUANTIZED_SNR_DB = 20
 RANDOM_INPUTS_SNR_DB = 15
@@ -20,9 +17,6 @@ NOISE_MARGIN_DB = 9
 ROUNDING_STEPS = 2
 SPARED_CALLS = 0.2
 """In a coarse integer model, one rounding that falls the other way can change a call wholly."""
-
-_SHAKES = 3
-_LEAST_SLICE = 8
 
 
 @dataclass(frozen=True)
@@ -69,42 +63,3 @@ def _compact_forms(graph: Graph) -> set[str]:
         elif value.type.quantization and value.dtype.itemsize == 1:
             forms.add("8-bit weights" if value.data is not None else "8-bit values")
     return forms
-
-
-def shaken_runs(model: Model, script: Script, shake: float) -> list[Outputs]:
-    """The executor's results: as they are, and then with noise on the weights and the inputs."""
-    rng = np.random.default_rng(0)
-
-    def noisy(array: Array) -> Array:
-        if array.dtype.kind != "f":
-            return array
-        shaken = array * (1 + shake * rng.choice([-1, 1], array.shape))
-        # Whole numbers may be tokens, sizes or the marks of a mask, which nothing rounds.
-        return np.where(array == np.round(array), array, shaken).astype(array.dtype)
-
-    def constant(value: Value) -> Value:
-        return (
-            value if value.data is None or not value.rank else Value(value.type, noisy(value.data))
-        )
-
-    runs = [execute(model, script)]
-    for _ in range(_SHAKES):
-        graph = Graph(
-            model.graph.inputs, replay(model.graph, model.graph.inputs, constants=constant)
-        )
-        calls = [list(map(noisy, call)) for call in script["calls"]]
-        runs.append(execute(model.with_graph(graph), script | {"calls": calls}))
-    return [run for run in runs if not isinstance(run, str)]
-
-
-def envelope(moved: Array) -> Array:
-    """Each element's drift, taken as the largest in its time step, batch row or channel.
-
-    One element may keep still by chance. The least over the axes keeps early steps strict.
-    """
-    bounds = [
-        moved.max(tuple(set(range(moved.ndim)) - {axis}), keepdims=True, initial=0)
-        for axis, extent in enumerate(moved.shape)
-        if moved.size >= _LEAST_SLICE * extent
-    ]
-    return np.asarray(reduce(np.minimum, bounds, np.full(moved.shape, moved.max(initial=0))))

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,9 +10,8 @@ import lstmconv
 from lstmconv import ops
 from lstmconv.ir import Graph, Quantization, Value, constant, replay, transform
 from lstmconv.ops import Lstm, Recurrent, operands_of
-from tests.verification.models import cell, model_of, read, tensor, weights, written
+from tests.verification.models import cell, model_of, read, tagger, tensor, weights, written
 
-FIXTURES = Path(__file__).parents[2] / "fixtures"
 FORMATS = ("onnx", "tflite", "nnapi.json")
 
 
@@ -199,10 +197,9 @@ def files(tmp_path_factory):
     def source(name):
         if name in SOURCES:
             return written(SOURCES[name](), folder / f"{name}.tflite")
-        calibration = FIXTURES / "gestures_calibration.npz" if name == "int8" else None
+        samples = np.random.default_rng(0).normal(size=(16, 6, 1, 3)) if name == "int8" else None
         path = folder / f"{name}.tflite"
-        lstmconv.convert(FIXTURES / "gestures.onnx", path, quantize=name, calibration=calibration)
-        return path
+        return written(tagger(6, 1, units=8), path, quantize=name, calibration=samples)
 
     @cache
     def both(name, format):
@@ -258,4 +255,6 @@ def test_a_wrong_scale_is_caught(files, tmp_path, precision, operand, format):
     model = read(source)
     shape = getattr(operands_of(model.graph.find(Recurrent)[0]), operand)[0].shape
     mutant = written(rescaled(model, shape), tmp_path / f"mutant.{format}")
-    assert lstmconv.verify(source, mutant).verdict == "different"
+    found = lstmconv.verify(source, mutant)
+    assert found.verdict == "different"
+    assert "scaled by 0.5" in found.diagnosis.cause

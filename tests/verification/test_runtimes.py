@@ -53,9 +53,11 @@ def test_compiled_model_takes_dynamic_sizes(tmp_path):
 
 
 def test_compiled_model_takes_16_bit_inputs_and_outputs(tmp_path):
-    calibration = np.load(FIXTURES / "gestures_calibration.npz")["x"][::10]
+    calibration = np.random.default_rng(0).normal(size=(8, 2, 1, 3))
     options = {"quantize": "int16x8", "calibration": calibration, "profile": "compiled"}
-    result = lstmconv.convert(FIXTURES / "gestures.onnx", tmp_path / "m.tflite", **options)
+    result = lstmconv.convert(
+        written(tagger(2, 1), tmp_path / "m.onnx"), tmp_path / "m.tflite", **options
+    )
     assert (result.inputs[0].dtype, result.verification.verdict) == ("int16", "within-bound")
 
 

@@ -1,11 +1,12 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from lstmconv import ops
-from lstmconv.errors import UsageError, VerificationError
+from lstmconv.errors import LimitError, UsageError, VerificationError
 from lstmconv.ir import Graph, Value, constant, replay
 from lstmconv.ops import RELU, Lstm
 from lstmconv.passes.prepare import drop_cell_clip
@@ -92,10 +93,17 @@ def test_passing_only_by_a_looser_tolerance_is_not_equivalence():
     assert compare(tagger(), near, min_snr=80).verdict == "different"
 
 
-@pytest.mark.parametrize("setting", [{"atol": -1}, {"rtol": float("nan")}, {"seed": -1}])
+@pytest.mark.parametrize(
+    "setting", [{"atol": -1}, {"rtol": float("nan")}, {"seed": -1}, {"report": Path("model.onnx")}]
+)
 def test_a_senseless_setting_is_refused(setting):
     with pytest.raises(UsageError):
         Settings(**setting)
+
+
+def test_a_tiny_model_that_asks_for_hours_is_refused():
+    with pytest.raises(LimitError, match="too long to verify"):
+        compare(tagger(20_000_000, 1), tagger(20_000_000, 1))
 
 
 def test_other_names_and_orders_are_paired_aloud():
