@@ -49,7 +49,7 @@ def subject(opened: Opened, scratch: Path, **fields: Any) -> Subject:
         path = scratch / f"source{id(opened)}.{opened.format}"
         path.write_bytes(opened.source.data)
     request = opened.request
-    described = {
+    described: dict[str, Any] = {
         "name": opened.name,
         "format": opened.format or "nnapi",
         "path": path,

@@ -28,7 +28,7 @@ def inspect(
     if as_json:
         terminal.show_json(vars(found))
         return
-    tables = {
+    tables: dict[tuple[str, ...], list[tuple[str, ...]]] = {
         ("", "Name", "Type", ""): [
             *(("input", each.name, describe_tensor(each), "") for each in found.inputs),
             *(("output", each.name, describe_tensor(each), "") for each in found.outputs),

@@ -185,7 +185,7 @@ class NodeInputs:
         if known is None:
             raise self._depends_on_data(position)
         limits.check(known.size, limits.UNROLLED_NODES, f"the length of input {position}")
-        return known.ravel().tolist()  # type: ignore[no-any-return]
+        return known.ravel().tolist()
 
     def integers_at(self, position: int) -> tuple[int, ...]:
         known = self.sizes(position)

@@ -6,13 +6,14 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from lstmconv import limits
 from lstmconv.errors import InvalidModelError, require
 
 _MOST_CHARACTERS = 2_000
+_PROOF_DEPTH = 4
 
 
 @dataclass(frozen=True)
@@ -147,14 +148,22 @@ def _floor_divide(left: Dim, right: Dim) -> Dim:
     return _atom(Quotient(left, right)) if exact is None else exact
 
 
-def lower_bound(dim: Dim) -> float:
-    for atoms, factor in _terms(dim):
+def lower_bound(dim: Dim, depth: int = _PROOF_DEPTH) -> float:
+    """Opens up one quotient or minimum at a time, as its parts may cancel with the other terms."""
+    bound = _termwise_bound(dim)
+    for atoms, factor in _terms(dim) if depth else ():
         match atoms:
             case [Quotient(left, int() as right)] if right > 0 and factor % right == 0:
-                # k * (a // k) lies between a - k + 1 and a, which may cancel with the other terms.
-                worst = factor // right * (left - (right - 1 if factor > 0 else 0))
-                return max(_termwise_bound(dim), lower_bound(dim - _sum([(atoms, factor)]) + worst))
-    return _termwise_bound(dim)
+                # k * (a // k) lies between a - k + 1 and a.
+                cases = [factor // right * (left - (right - 1 if factor > 0 else 0))]
+            case [Least(left, right)]:
+                cases = [factor * left, factor * right]
+            case _:
+                continue
+        rest = dim - _sum([(atoms, factor)])
+        bounds = [lower_bound(rest + case, depth - 1) for case in cases]
+        return max(bound, min(bounds) if factor > 0 else max(bounds))
+    return bound
 
 
 def _termwise_bound(dim: Dim) -> float:
@@ -167,6 +176,7 @@ def _termwise_bound(dim: Dim) -> float:
     return bound
 
 
+@lru_cache(maxsize=1024)
 def _atom_bound(atom: Atom) -> float:
     if isinstance(atom, Symbol):
         return atom.minimum
@@ -180,7 +190,8 @@ def _atom_bound(atom: Atom) -> float:
 
 def at_least(left: Dim, right: Dim) -> bool:
     """Whether `left >= right` can be proved."""
-    return lower_bound(left - right) >= 0
+    gap = left - right
+    return (lower_bound(gap) if isinstance(gap, Expr) else gap) >= 0
 
 
 def least(left: Dim, right: Dim) -> Dim:

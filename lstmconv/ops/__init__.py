@@ -55,7 +55,6 @@ from lstmconv.ops.layout import (
     Movement,
     Pad,
     Reshape,
-    Slice,
     Tile,
     Transpose,
     axis_of,
@@ -63,12 +62,7 @@ from lstmconv.ops.layout import (
     concat,
     is_zero,
     move_axis,
-    narrow,
-    pick,
-    python_slice,
     reshape,
-    reverse,
-    split,
     squeeze,
     stack,
     transpose,
@@ -87,4 +81,5 @@ from lstmconv.ops.quantization import (
 )
 from lstmconv.ops.recurrent import Bidirectional, Gru, Lstm, Operands, Recurrent, Rnn, operands_of
 from lstmconv.ops.reduction import ArgReduce, CumSum, LayerNorm, Reduce, Softmax, cumsum, reduce
+from lstmconv.ops.slicing import Slice, narrow, pick, python_slice, reverse, split
 from lstmconv.ops.window import Conv, Pool, Window, same_padding

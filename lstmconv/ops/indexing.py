@@ -9,16 +9,8 @@ import numpy as np
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.ir import I32, Array, Dim, DType, Op, TensorType, Value, dims, sizes
 from lstmconv.ops.elementwise import add, cast, less, mul, sub, where
-from lstmconv.ops.layout import (
-    Movement,
-    Transpose,
-    axis_of,
-    is_filled_with,
-    narrow,
-    pick,
-    reshape,
-    reverse,
-)
+from lstmconv.ops.layout import Movement, Transpose, axis_of, is_filled_with, reshape
+from lstmconv.ops.slicing import narrow, pick, reverse
 
 
 def _check_indices(indices: Array, extent: int) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 
 from lstmconv.errors import require
 from lstmconv.ir import I32, Array, DType, Op, TensorType, Value, dims
-from lstmconv.ops.layout import Pad, axis_of, narrow, reverse
+from lstmconv.ops.layout import Pad, axis_of
+from lstmconv.ops.slicing import narrow, reverse
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {
     "sum": np.sum,

@@ -1,6 +1,5 @@
 """Giving a model other input sizes than those that its exporter baked into it."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ from lstmconv import ops
 from lstmconv.errors import InvalidModelError, UnsupportedError
 from lstmconv.ir import Dim, Graph, Inputs, Model, Node, Shape, Value, dims, replay
 from lstmconv.ir.model import find_port
-from lstmconv.ops import Loop, Recurrent, Reshape, Slice, operands_of
+from lstmconv.ops import Loop, Recurrent, Reshape, Slice
 
 
 def resize(model: Model, shapes: Mapping[str, Sequence[int]]) -> Model:
@@ -18,40 +17,32 @@ def resize(model: Model, shapes: Mapping[str, Sequence[int]]) -> Model:
     for name, shape in shapes.items():
         index = find_port(model.inputs, name, "input")
         inputs[index] = Value(inputs[index].type.with_shape(shape))
-    _follow_batch(model, inputs)
+    hidden = {before: index for index, before in enumerate(inputs) if index >= len(model.inputs)}
+
+    def visit(node: Node[Any], given: Inputs) -> Sequence[Value] | None:
+        if not isinstance(node.op, Recurrent):
+            return _visit(node, given)
+        o = node.op.name(given)
+        batch = node.op.extents(o).batch
+        return node.op.on(replace(o, h=for_batch(o.h, batch), c=for_batch(o.c, batch)))
+
+    def for_batch(state: Value | None, batch: Dim) -> Value | None:
+        """A hidden state takes the new batch, as does a constant one whose rows are all alike."""
+        if state and state in hidden:
+            inputs[hidden[state]] = Value(state.type.with_shape((batch, state.shape[1])))
+            return inputs[hidden[state]]
+        if state is None or state.data is None or not (state.data == state.data[:1]).all():
+            return state
+        return ops.broadcast(ops.narrow(state, 0, 0, 1), (batch, state.shape[1]))
+
     try:
-        outputs = replay(model.graph, inputs, visit=_visit)
+        outputs = replay(model.graph, inputs, visit=visit)
     except InvalidModelError as error:
         problem = error.problems[0]
         why = f"the graph depends on the sizes that it was exported with: {problem.why}"
         hint = "export the model with these sizes, or with dynamic axes"
         raise UnsupportedError(why, at=problem.at, hint=hint) from error
     return model.with_graph(Graph(tuple(inputs), outputs))
-
-
-def _follow_batch(model: Model, inputs: list[Value]) -> None:
-    """Hidden states get the batch of the cells that they start."""
-    batches: dict[Value, Dim] = {}
-
-    def visit(node: Node[Any], arguments: Inputs) -> Sequence[Value] | None:
-        if not isinstance(node.op, Recurrent):
-            return _visit(node, arguments)
-        o, before = node.op.name(arguments), operands_of(node)
-        batches.update((s, node.op.extents(o).batch) for s in (before.h, before.c) if s)
-        extents = node.op.extents(o)
-        shapes = [
-            (*o.x.shape[:2], extents.outputs),
-            (extents.batch, extents.outputs),
-            (extents.batch, extents.units),
-        ]
-        return [Value(value.type.with_shape(shape)) for value, shape in zip(node.outputs, shapes)]
-
-    if model.states:
-        with contextlib.suppress(InvalidModelError):  # the real replay reports it
-            replay(model.graph, inputs, visit=visit)
-    for index, value in list(enumerate(inputs))[len(model.inputs) :]:
-        if value in batches:
-            inputs[index] = Value(value.type.with_shape((batches[value], *value.shape[1:])))
 
 
 def _visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
@@ -64,18 +55,7 @@ def _visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         return [_sliced(op, node.input.shape, values[0])]
     if isinstance(op, Loop):
         raise InvalidModelError("this loop runs a fixed number of steps")
-    if isinstance(op, Recurrent):
-        o = op.name(inputs)
-        batch = op.extents(o).batch
-        return op.on(replace(o, h=_for_batch(o.h, batch), c=_for_batch(o.c, batch)))
     return None
-
-
-def _for_batch(state: Value | None, batch: Dim) -> Value | None:
-    """A constant initial state whose rows are all alike serves any batch."""
-    if state is None or state.data is None or not (state.data == state.data[:1]).all():
-        return state
-    return ops.broadcast(ops.narrow(state, 0, 0, 1), (batch, state.shape[1]))
 
 
 def _reshaped(old: Shape, target: Shape, new: Shape) -> Shape:

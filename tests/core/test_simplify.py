@@ -6,7 +6,17 @@ import pytest
 from lstmconv import ops
 from lstmconv.api.opening import open_source
 from lstmconv.formats.reading import Reading
-from lstmconv.ir import F32, Graph, Symbol, TensorType, Value, format_graph, rewrite, sizes
+from lstmconv.ir import (
+    F32,
+    Graph,
+    Symbol,
+    TensorType,
+    Value,
+    constant,
+    format_graph,
+    rewrite,
+    sizes,
+)
 from lstmconv.ir.interpret import interpret
 from lstmconv.passes.simplify import RULES
 from tests.support import FIXTURES, normal
@@ -31,7 +41,7 @@ def random_step(rng, x):
         lambda: ops.unsqueeze(x, axis),
         lambda: ops.python_slice(x, axis, start, None, int(rng.choice([1, 2, -1]))),
         lambda: ops.concat([x, ops.tanh(x)], axis),
-        lambda: ops.add(x, ops.layout.constant(normal(*x.shape[axis:]))),
+        lambda: ops.add(x, constant(normal(*x.shape[axis:]))),
         lambda: ops.reduce("max", x, [axis], keep=x.rank < 3),
         lambda: ops.Softmax(axis)(x),
     ]

@@ -56,6 +56,13 @@ def test_micro_output_runs_on_micro_call_after_call(source, form, tmp_path):
         assert_same(ours(*inputs_for(source, seed)), theirs(*inputs_for(source, seed)))
 
 
+@pytest.mark.parametrize("name", ["pytorch_gru.onnx", "keras2_masked.tflite"])
+def test_loops_that_slice_gates_or_read_a_mask_run_on_micro(name, tmp_path):
+    result = lstmconv.convert(FIXTURES / name, tmp_path / "m.tflite", profile="micro")
+    assert "WHILE" in operators(result.files[0])
+    assert "Micro" in result.verification.gates[0].other
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_any_lstm_is_fitted_to_micro(seed, tmp_path):
     x = draw_tflite(seed, tmp_path / "source.tflite")

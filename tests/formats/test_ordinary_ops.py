@@ -26,6 +26,7 @@ WEIGHTS = {
         for name, n in {"zero": 0, "one": 1, "two": 2, "last": -1, "back": -2, "far": 99}.items()
     },
     "first": np.int64([-(2**62)]),
+    "ten": np.int64([10]),
     "picks": np.int64([3, -1, 0]),
     "widths": np.int64([0, 1, 2, 0, 0, 3]),
     "crop": np.int64([0, 0, -1, 0, 1, 0]),
@@ -81,6 +82,7 @@ GRAPHS = [
     "y = Slice(x, last, zero, two, back)",
     "y = Slice(x, one, last, two, two)",
     "a = Slice(x, zero, far, two) y = Slice(a, last, first, two, last)",
+    "a = Shape<start=2>(x) b = Sub(a, ten) y = Slice(x, zero, b, two)",
     "y = Gather<axis=1>(x, picks)",
     "y = Gather<axis=2>(x, last)",
     "a = ArgMin<axis=2>(x) y = GatherElements<axis=2>(x, a)",

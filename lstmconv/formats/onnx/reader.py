@@ -17,22 +17,16 @@ from lstmconv.formats.base import Source
 from lstmconv.formats.onnx import wire
 from lstmconv.formats.onnx.tensors import dtype_of, read_tensor, read_type, text
 from lstmconv.formats.reading import MissingInputError, NodeInputs, Reading
+from lstmconv.formats.rules import Rules
 from lstmconv.ir import Array, Dim, Model, Port, TensorType, Value, constant
 
 OLDEST_OPSET = 7
 ReadRule = Callable[["SourceNode"], Value | Sequence[Value]]
-READERS: dict[str, ReadRule] = {}
+READERS = Rules[str, ReadRule]()
 """By operator name, with its domain in front unless that is the standard one."""
+reads = READERS.register
 Names = ChainMap[str, Value | None]
 """A name holds None if the node that makes it was refused."""
-
-
-def reads(*names: str) -> Callable[[ReadRule], ReadRule]:
-    def register(rule: ReadRule) -> ReadRule:
-        READERS.update(dict.fromkeys(names, rule))
-        return rule
-
-    return register
 
 
 @dataclass

@@ -12,7 +12,7 @@ from lstmconv.formats.base import Source
 from lstmconv.ir import Array, Dim, DType, Symbol, TensorType
 
 # For each element type: its dtype, and the field that lists elements where there is no raw data.
-_ELEMENTS = {
+_ELEMENTS: dict[int, tuple[str, str]] = {
     TensorProto.FLOAT: ("float32", "float_data"),
     TensorProto.DOUBLE: ("float64", "double_data"),
     TensorProto.FLOAT16: ("float16", "int32_data"),
@@ -37,7 +37,7 @@ def text(field: str | bytes) -> str:
 def dtype_of(code: int) -> DType:
     if code not in DTYPES:
         require(code and code in TensorProto.DataType.values(), f"there is no element type {code}")
-        name = TensorProto.DataType.Name(code).lower()  # type: ignore[arg-type]
+        name = TensorProto.DataType.Name(code).lower()
         raise UnsupportedError(f"{name} tensors are not supported", hint="export as float32")
     return DTYPES[code]
 

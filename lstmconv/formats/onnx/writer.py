@@ -14,25 +14,19 @@ from onnx import TensorProto, helper
 from lstmconv.errors import Problem, UnsupportedError
 from lstmconv.formats.onnx import wire
 from lstmconv.formats.onnx.tensors import CODES, value_info
+from lstmconv.formats.rules import Rules
 from lstmconv.formats.writing import GraphWriter, write_array
 from lstmconv.ir import I64, Array, Graph, Model, Node, Op, Symbol, Value, constant
 
 WriteRule = Callable[[Node[Any], "Writer"], None]
-WRITERS: dict[type[Op], WriteRule] = {}
+WRITERS = Rules[type[Op], WriteRule]()
+writes = WRITERS.register
 Operand = Value | str | None
 
 LARGEST_FILE = (1 << 31) - (1 << 26)
 """Protobuf stops at 2 GiB. Past this, which leaves room for the graph, weights go beside it."""
 _INLINE_BYTES = 1024
 _PAGE = 4096
-
-
-def writes(*kinds: type[Op]) -> Callable[[WriteRule], WriteRule]:
-    def register(rule: WriteRule) -> WriteRule:
-        WRITERS.update(dict.fromkeys(kinds, rule))
-        return rule
-
-    return register
 
 
 @dataclass
@@ -134,10 +128,10 @@ class Writer(GraphWriter[str]):
         self._reserved = {value: label for label, value in reversed(outputs)}
         for label, value in outputs:
             if self.ref(value) != label:
-                name_ = self.document.name("Identity")
-                self.nodes.append(helper.make_node("Identity", [self.ref(value)], [label], name_))
-        declared = ([value_info(label, v.type) for label, v in each] for each in (inputs, outputs))
-        return helper.make_graph(self.nodes, name, *declared)
+                title = self.document.name("Identity")
+                self.nodes.append(helper.make_node("Identity", [self.ref(value)], [label], title))
+        takes, gives = ([value_info(k, v.type) for k, v in each] for each in (inputs, outputs))
+        return helper.make_graph(self.nodes, name, takes, gives)
 
     def body(
         self,

@@ -36,6 +36,7 @@ def legalize(model: Model, options: ExportOptions, notes: list[str]) -> Model:
     model = fit(model, target(options), options.lstm, notes)
     model = simplify(model, [*TIDY_RULES, *profiles.rules(options.profile), blocks.stack_in_blocks])
     model = with_quantized_operators(model, options.profile, notes)
+    model = simplify(model, [idioms.take_step_first])
     return simplify(idioms.find_splits(model, unstacks=True), [idioms.find_pick, idioms.find_stack])
 
 

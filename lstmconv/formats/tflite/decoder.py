@@ -54,7 +54,7 @@ class _Decoder:
 
     def numbers(self, parent: Any, name: str) -> list[Any]:
         self.spend(count := getattr(parent, f"{name}Length")())
-        return getattr(parent, f"{name}AsNumpy")().tolist() if count else []  # type: ignore[no-any-return]
+        return getattr(parent, f"{name}AsNumpy")().tolist() if count else []
 
     def text(self, field: bytes | None) -> str:
         self.spend(len(field or b"") // 8)
@@ -80,7 +80,7 @@ class _Decoder:
     def buffer(self, table: Any) -> Array | None:
         if table.Offset() > 1:
             return np.frombuffer(self.data, np.uint8, table.Size(), table.Offset())
-        return table.DataAsNumpy() if table.DataLength() else None  # type: ignore[no-any-return]
+        return table.DataAsNumpy() if table.DataLength() else None
 
     def code(self, table: Any) -> str:
         code = max(table.BuiltinCode(), table.DeprecatedBuiltinCode())

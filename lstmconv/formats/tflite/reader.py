@@ -15,13 +15,14 @@ import numpy as np
 from lstmconv import limits, ops
 from lstmconv.errors import InvalidModelError, UnsupportedError, located, require
 from lstmconv.formats.reading import MissingInputError, NodeInputs, Reading
+from lstmconv.formats.rules import Rules
 from lstmconv.formats.tflite.document import ABSENT, DTYPES, Document, Operator, Subgraph, Tensor
 from lstmconv.formats.tflite.operators import options_table
 from lstmconv.ir import I8, Array, Shape, State, Symbol, TensorType, Value, constant
 from lstmconv.ir.graph import check_type
 
 ReadRule = Callable[["SourceNode"], Value | Sequence[Value]]
-READERS: dict[str, ReadRule] = {}
+READERS = Rules[str, ReadRule]()
 _TAKE_STORED: set[str] = set()
 # On constants, LiteRT runs these once and not on every call.
 _EVALUATED_ONCE = {"DEQUANTIZE", "RESHAPE", "GATHER"}
@@ -29,13 +30,8 @@ _EVALUATED_ONCE = {"DEQUANTIZE", "RESHAPE", "GATHER"}
 
 def reads(*names: str, stored: bool = False) -> Callable[[ReadRule], ReadRule]:
     """Unless `stored`, a rule sees real numbers, and its results are quantized for it."""
-
-    def register(rule: ReadRule) -> ReadRule:
-        READERS.update(dict.fromkeys(names, rule))
-        _TAKE_STORED.update(names if stored else ())
-        return rule
-
-    return register
+    _TAKE_STORED.update(names if stored else ())
+    return READERS.register(*names)
 
 
 @dataclass
@@ -204,7 +200,7 @@ class SourceNode(NodeInputs):
         return [scope.value(index) for index in scope.graph.outputs]
 
     def subgraph(self, option: str) -> Subgraph:
-        graphs, index = self.scope.context.document.subgraphs, self.option(option)
+        graphs, index = self.scope.context.document.subgraphs, int(self.option(option))
         if not 0 <= index < len(graphs) or graphs[index] is self.scope.graph:
             raise InvalidModelError(f"graph {index} cannot be called from here")
         return graphs[index]

@@ -9,22 +9,16 @@ from typing import Any
 
 from lstmconv import ops
 from lstmconv.errors import Problem, UnsupportedError
+from lstmconv.formats.rules import Rules
 from lstmconv.formats.tflite import operators, variables
 from lstmconv.formats.tflite.document import ABSENT, Document, Operator, Subgraph, Tensor
 from lstmconv.formats.writing import GraphWriter
 from lstmconv.ir import I32, Bindings, Graph, Node, Op, TensorType, Value, constant, dims
 
 WriteRule = Callable[[Node[Any], "Writer"], None]
-WRITERS: dict[type[Op], WriteRule] = {}
+WRITERS = Rules[type[Op], WriteRule]()
+writes = WRITERS.register
 Operand = Value | int | None
-
-
-def writes(*kinds: type[Op]) -> Callable[[WriteRule], WriteRule]:
-    def register(rule: WriteRule) -> WriteRule:
-        WRITERS.update(dict.fromkeys(kinds, rule))
-        return rule
-
-    return register
 
 
 @dataclass

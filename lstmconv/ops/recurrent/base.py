@@ -65,7 +65,7 @@ class Operands(Generic[T]):
             )
 
     def flat(self) -> list[T | None]:
-        groups = (getattr(self, field.name) for field in fields(self))
+        groups = vars(self).values()
         return [item for group in groups for item in (group if type(group) is tuple else [group])]
 
     @staticmethod

@@ -95,24 +95,31 @@ class Lstm(Recurrent):
 
     def _plain_stepper(self, o: Operands[Array]) -> Step:
         """The usual cell, fast: sigmoid(z) = (tanh(z / 2) + 1) / 2, so one tanh does all gates."""
-        terms = self.input_terms(o)
+        terms, recurrent = self.input_terms(o), np.concatenate(present(o.recurrent))
+        z, units = np.empty_like(terms[0]), len(recurrent) // 4
+        write, keep, candidate, show = (z[:, k * units : (k + 1) * units] for k in range(4))
+        halves = np.full_like(z, 0.5)
+        halves[:, 2 * units : 3 * units] = 1
+        offsets = 1 - halves
         if o.has("bias"):
             terms += np.concatenate(present(o.bias))
-        recurrent = np.concatenate(present(o.recurrent)).T
-        z = np.empty_like(terms[0])
-        write, keep, candidate, show = np.split(z, 4, axis=1)
-        halves = np.repeat(np.array([0.5, 0.5, 1, 0.5], z.dtype), write.shape[1])[None]
-        offsets = 1 - halves
-        add, multiply, tanh = np.add, np.multiply, np.tanh
+        terms *= halves
+        recurrent *= halves[:1].T
+        # BLAS is faster on this layout, which is worth a copy while the matrix fits the cache.
+        is_reused = len(terms) >= 16 and recurrent.nbytes <= 1 << 20
+        recurrent = np.ascontiguousarray(recurrent.T) if is_reused else recurrent.T
+        dot, add, multiply, tanh = np.dot, np.add, np.multiply, np.tanh
+        clip, projects = self.cell_clip, o.projection is not None
 
         def step(t: int, state: Sequence[Array]) -> Sequence[Array]:
-            np.dot(state[0], recurrent, z)
-            multiply(add(z, terms[t], z), halves, z)
-            add(multiply(tanh(z, z), halves, z), offsets, z)
+            tanh(add(dot(state[0], recurrent, z), terms[t], z), z)
+            add(multiply(z, halves, z), offsets, z)
             c = keep * state[1]
-            c = _clip(add(c, multiply(write, candidate, write), c), self.cell_clip)
+            c += write * candidate
+            c = _clip(c, clip) if clip else c
             m = tanh(c)
-            return self._project(o, multiply(m, show, m)), c
+            m *= show
+            return self._project(o, m) if projects else m, c
 
         return step
 

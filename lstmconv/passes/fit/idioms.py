@@ -4,7 +4,7 @@ These ops exist only on the way to a writer: the simplifier does not see through
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lstmconv import ops
@@ -21,6 +21,7 @@ from lstmconv.ir import (
     TensorType,
     Uses,
     Value,
+    dims,
     rule,
     transform,
 )
@@ -75,6 +76,23 @@ def _is_plain(value: Value) -> bool:
     return q is None or q.axis is None
 
 
+def _counted_axes(op: Slice) -> list[int]:
+    """Those on which one index is taken, at a place that a loop's counter decides."""
+    counted = (any(not s.minimum for s in dims.symbols_in([start])) for start in op.starts)
+    return [axis for axis, holds in enumerate(counted) if holds and op.counts[axis] == 1]
+
+
+@rule(Slice)
+def take_step_first(node: Node[Slice], uses: Uses) -> Replacement:
+    """A loop's step is one gather, which leaves the rest of the slice with constant bounds."""
+    op, x = node.op, node.input
+    counted = _counted_axes(op)
+    if not counted or op.axes(x.shape) == counted[:1]:
+        return None
+    starts = tuple(0 if axis == counted[0] else start for axis, start in enumerate(op.starts))
+    return replace(op, starts=starts)(ops.narrow(x, counted[0], op.starts[counted[0]], 1))
+
+
 @rule(Reshape)
 def find_pick(node: Node[Reshape], uses: Uses) -> Replacement:
     sliced = node.input.made_by(Slice)
@@ -84,7 +102,8 @@ def find_pick(node: Node[Reshape], uses: Uses) -> Replacement:
     if any(sliced.op.counts[axis] != 1 for axis in axes):
         return None
     units = [a for a, dim in enumerate(node.input.shape) if dim == 1 and a not in axes]
-    for extra in ([], *([unit] for unit in units), units):
+    extras = [] if _counted_axes(sliced.op) else [*([unit] for unit in units), units]
+    for extra in ([], *extras):
         dropped = sorted(axes + extra)
         if _without(node.input.shape, dropped) == node.op.shape:
             return Pick(tuple(dropped), tuple(sliced.op.starts[a] for a in dropped))(sliced.input)

@@ -46,9 +46,10 @@ def stack_in_blocks(node: Node[Loop], uses: Uses) -> Replacement:
 @rule(Loop)
 def merge_blocks(node: Node[Loop], uses: Uses) -> Replacement:
     op, body = node.op, node.op.body
-    inner, *others = [each for each in body.nodes if isinstance(each.op, Loop)] or [None]
-    if not inner or others or not (split := dims.as_capped(inner.op.trips or 0)):
+    loops = [each for each in body.nodes if isinstance(each.op, Loop)]
+    if len(loops) != 1 or not (split := dims.as_capped(loops[0].op.trips or 0)):
         return None
+    inner = loops[0]
     size, trips = split[0], split[1] + split[0] * op.counter.dim
     stacks = [_filled_up(value, inner) for value in body.outputs[op.carried :]]
     if op.trips != _block_count(trips, size) or not all(stacks) or not _only_relays(op, inner):

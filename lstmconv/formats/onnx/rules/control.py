@@ -5,6 +5,8 @@ A sequence is read as one tensor, with its elements along a new first axis.
 
 from collections.abc import Iterable, Sequence
 
+import onnx
+
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.loops import Trip, as_condition, read_while
@@ -38,19 +40,14 @@ def read_loop(node: SourceNode) -> Sequence[Value]:
     initial = [node.input(index) for index in range(2, len(node.proto.input))]
     graph, count = node.graph("body"), len(initial)
     require(len(graph.output) > count, "the body has too few outputs")
-    made_by = {each.output[0]: each for each in graph.node if each.output}
-
-    def passes_through(index: int, kind: str) -> bool:
-        before, after = graph.input[index + 2 :][:1], graph.output[index + 1].name
-        while after in made_by and made_by[after].op_type == "Identity" and kind != "Identity":
-            after = made_by.pop(after).input[0]
-        maker = made_by.get(after)
-        source = maker.input[0] if maker and maker.op_type == kind and maker.input else after
-        return any(info.name == source for info in before) and (kind == "Identity" or bool(maker))
-
-    invariant = {k for k in range(count) if passes_through(k, "Identity")}
+    require(len(graph.input) == count + 2, f"the body must have {count + 2} inputs")
+    ends = [(before.name, after.name) for before, after in zip(graph.input[2:], graph.output[1:])]
+    links = {("Identity", *names) for names in ends if names[0] == names[1]} | _links(graph)
+    invariant = {k for k in range(count) if ("Identity", *ends[k]) in links}
     lists = [
-        k for k in range(count) if initial[k].shape == (0,) and passes_through(k, "SequenceInsert")
+        k
+        for k in range(count)
+        if ("SequenceInsert", *ends[k]) in links and initial[k].shape == (0,)
     ]
 
     def within_limit(condition: Value | None, trip: Value) -> Value:
@@ -68,6 +65,16 @@ def read_loop(node: SourceNode) -> Sequence[Value]:
     for index in reversed(lists):
         results[index] = results.pop()
     return results
+
+
+def _links(graph: onnx.GraphProto) -> set[tuple[str, str, str]]:
+    """Each node's operator, first input and first output, looking through `Identity`."""
+    made: dict[str, tuple[str, str]] = {}
+    for node in graph.node:
+        for source, result in zip(node.input[:1], node.output):
+            through = made.get(source) if node.op_type == "Identity" else None
+            made[result] = through or (node.op_type, source)
+    return {(kind, source, result) for result, (kind, source) in made.items()}
 
 
 @reads("Scan")

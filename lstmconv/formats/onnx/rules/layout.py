@@ -11,6 +11,9 @@ from lstmconv.ir import F32, I64, Dim, Node, Sizes, Value, constant, dims, sizes
 from lstmconv.ops import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose
 from lstmconv.passes.fit.idioms import Pick, Split
 
+_ENDLESS = (-(2**63) + 1, 2**63 - 1)
+"""The stop of a slice that runs to the end: backwards, and forwards."""
+
 
 @reads("Constant")
 def read_constant(node: SourceNode) -> Value:
@@ -120,11 +123,9 @@ def read_slice(node: SourceNode) -> Value:
 @writes(Slice)
 def write_slice(node: Node[Slice], w: Writer) -> None:
     axes = node.op.axes(node.input.shape)
-    starts, ends = zip(*(slice_bounds(node.op, node.input.shape, axis) for axis in axes))
+    starts, stops = zip(*(slice_bounds(node.op, node.input.shape, axis) for axis in axes))
     steps = [node.op.steps[axis] for axis in axes]
-    ends = [
-        (2**63 - 1) * (1 if s > 0 else -1) if end is None else end for end, s in zip(ends, steps)
-    ]
+    ends = [_ENDLESS[step > 0] if stop is None else stop for stop, step in zip(stops, steps)]
     strided = set(steps) != {1}
     w.needs(10 if strided else 0)
     bounds = {"starts": w.vector(starts), "ends": w.vector(ends), "axes": int64s(*axes)}
@@ -148,7 +149,7 @@ def read_split(node: SourceNode) -> list[Value]:
     require(count, "a split needs outputs")
     if not parts and isinstance(extent := x.shape[axis], int):
         size = -(-extent // count)
-        parts = [size] * (count - 1) + [extent - size * (count - 1)]
+        parts = [*[size] * (count - 1), extent - size * (count - 1)]
     return ops.split(x, axis, parts or count)
 
 

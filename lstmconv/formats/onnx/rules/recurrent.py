@@ -71,7 +71,7 @@ def read_layer(
             for key, value in stacked.items()
             if value
         }
-        functions = dict(zip(kind.activations, activations))
+        functions: dict[str, Any] = dict(zip(kind.activations, activations))
         op = (cell or kind.op)(reverse=reverse, **common, **functions)
         halves.append(op.on(_read_operands(node, op, kind, own)))
     y, *states = zip(*halves)
@@ -200,36 +200,32 @@ def _packed(layers: list[Layer]) -> Sequence[Value]:
     spelled = {Feature.COUPLED_FORGET, Feature.CIFG, Feature.AUX}
     layers = [adapted(layer, set(Feature) - spelled) for layer in layers]
     op, first = layers[0].op, layers[0].o
-    n, order, every = op.extents(first), _KINDS[op.label].order, [layer.o for layer in layers]
+    n, order, halves = op.extents(first), _KINDS[op.label].order, [layer.o for layer in layers]
     zeros = ops.zeros([n.units], first.x.dtype)
 
-    def gates(name: str, order: Sequence[int], extra: Any = lambda o: []) -> Value | None:
-        if not any(o.has(name) or (name == "bias" and o.reset_bias) for o in every):
+    def joined(parts: list[Value | None], filler: Value) -> Value | None:
+        if not any(parts):
             return None
-        filler = (
-            present(first.weights if name == "weights" else first.recurrent)[0]
-            if name in ("weights", "recurrent")
-            else zeros
-        )
-        parts = [
-            p for o in every for p in [*(getattr(o, name)[k] or filler for k in order), *extra(o)]
-        ]
-        return ops.reshape(ops.concat(parts, 0), (len(every), -1, *parts[0].shape[1:]))
+        whole = ops.concat([part or filler for part in parts], 0)
+        return ops.reshape(whole, (len(halves), -1, *filler.shape[1:]))
 
-    def state(name: str) -> Value | None:
+    def state(parts: list[Value | None]) -> Value | None:
         blank = ops.zeros((n.batch, n.units), first.x.dtype)
-        given = [getattr(o, name) for o in every]
-        return ops.stack([each or blank for each in given]) if any(given) else None
+        return ops.stack([part or blank for part in parts]) if any(parts) else None
 
+    def biases(o: Operands[Value]) -> list[Value | None]:
+        return [*(o.bias[k] for k in order), *[None] * (len(order) - 1), o.reset_bias]
+
+    # With `input_forget` the forget gate's rows are ignored, so any of the right shape will do.
     return Packed(tuple(layer.op for layer in layers), None in first.weights).apply(
         first.x,
-        gates("weights", order),
-        gates("recurrent", order),
-        gates("bias", order, lambda o: [*[zeros] * (len(order) - 1), o.reset_bias or zeros]),
+        joined([o.weights[k] for o in halves for k in order], present(first.weights)[0]),
+        joined([o.recurrent[k] for o in halves for k in order], present(first.recurrent)[0]),
+        joined([part for o in halves for part in biases(o)], zeros),
         first.lengths and ops.cast(first.lengths, I32),
-        state("h"),
-        state("c"),
-        gates("peephole", _PEEPHOLE_ORDER),
+        state([o.h for o in halves]),
+        state([o.c for o in halves]),
+        joined([o.peephole[k] for o in halves for k in _PEEPHOLE_ORDER if k in order], zeros),
     )
 
 

@@ -8,6 +8,16 @@ from lstmconv.formats.tflite.rules import (
     layout,
     recurrent,
     reduction,
+    slicing,
 )
 
-__all__ = ["control", "elementwise", "indexing", "layers", "layout", "recurrent", "reduction"]
+__all__ = [
+    "control",
+    "elementwise",
+    "indexing",
+    "layers",
+    "layout",
+    "recurrent",
+    "reduction",
+    "slicing",
+]

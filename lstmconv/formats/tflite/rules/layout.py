@@ -3,16 +3,15 @@
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.errors import UnsupportedError, require
-from lstmconv.formats.loops import write_row
+from lstmconv.errors import require
 from lstmconv.formats.tflite.reader import SourceNode, reads
 from lstmconv.formats.tflite.rules.elementwise import activated
 from lstmconv.formats.tflite.writer import Writer, int32s, writes
-from lstmconv.formats.writing import ShapeOf, added_axes, slice_bounds
-from lstmconv.ir import Dim, Node, Shape, Sizes, Value, constant, dims, sizes
-from lstmconv.ops import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose
+from lstmconv.formats.writing import ShapeOf, added_axes
+from lstmconv.ir import Node, Shape, Sizes, Value, constant, dims, sizes
+from lstmconv.ops import Broadcast, Concat, Pad, Reshape, Tile, Transpose
 from lstmconv.ops.layout import PadMode
-from lstmconv.passes.fit.idioms import Pick, Split, Stack
+from lstmconv.passes.fit.idioms import Stack
 
 _MIRROR_MODES: tuple[PadMode, ...] = ("reflect", "symmetric")
 _INT32_CODE = 2
@@ -85,141 +84,6 @@ def write_transpose(node: Node[Transpose], w: Writer) -> None:
         write_reshape(node, w)
     else:
         w.emit("TRANSPOSE", [node.input, int32s(node.op.perm)], node.outputs)
-
-
-@reads("SLICE")
-def read_slice(node: SourceNode) -> Value:
-    x, starts, counts = node.input(), node.sizes(1), node.sizes(2)
-    require(len(starts) == len(counts) == x.rank, f"the slice does not fit {x.type}")
-    counts = [dim - at if n == -1 else n for dim, at, n in zip(x.shape, starts, counts)]
-    return Slice(tuple(starts), tuple(counts), (1,) * x.rank)(x)
-
-
-@reads("STRIDED_SLICE")
-def read_strided_slice(node: SourceNode) -> Value:
-    x, starts, ends, steps = node.input(), node.sizes(1), node.sizes(2), node.integers_at(3)
-    require(len(starts) == len(ends) == len(steps) < 32, "the slice's lists differ in length")
-
-    def flags(name: str) -> list[bool]:
-        return [bool(node.option(f"{name}Mask") >> bit & 1) for bit in range(len(starts))]
-
-    begin, end, gap, new, shrink = map(flags, ("Begin", "End", "Ellipsis", "NewAxis", "ShrinkAxis"))
-    skipped, axis = x.rank - (len(starts) - sum(new) - sum(gap)), 0
-    for k, (start, stop, step) in enumerate(zip(starts, ends, steps)):
-        if gap[k]:
-            axis += skipped
-        elif new[k]:
-            x, axis = ops.unsqueeze(x, axis), axis + 1
-        elif shrink[k]:
-            wraps = x.shape[ops.axis_of(axis, x.rank)] if dims.at_least(-1, start) else 0
-            x = ops.pick(x, axis, 0 if begin[k] else start + wraps)
-        else:
-            stop = start + stop if node.option("Offset") else stop
-            x = ops.python_slice(
-                x, axis, None if begin[k] else start, None if end[k] else stop, step
-            )
-            axis += 1
-    return x
-
-
-@reads("REVERSE_V2")
-def read_reverse(node: SourceNode) -> Value:
-    x = node.input()
-    for axis in node.integers_at(1):
-        x = ops.reverse(x, axis)
-    return x
-
-
-@writes(Slice)
-def write_slice(node: Node[Slice], w: Writer) -> None:
-    x, op = node.input, node.op
-    axis, *others = op.axes(x.shape)
-    if not others and op.steps[axis] == -1 and op.counts == x.shape:
-        w.emit("REVERSE_V2", [x, int32s([axis])], node.outputs)
-    elif not others and op.counts[axis] == 1 and _moves(op.starts[axis], x.shape[axis]):
-        w.emit("GATHER", [x, w.vector([op.starts[axis]])], node.outputs, Axis=axis)
-    else:
-        _emit_strided_slice(w, node, op, ())
-
-
-@writes(Pick)
-def write_pick(node: Node[Pick], w: Writer) -> None:
-    x, picked = node.input, dict(zip(node.op.axes, node.op.indices))
-    (axis, index), *others = picked.items()
-    if not others and _moves(index, x.shape[axis]):
-        w.emit("GATHER", [x, w.scalar(index)], node.outputs, Axis=axis)
-        return
-    starts = tuple(picked.get(axis, 0) for axis in range(x.rank))
-    counts = tuple(1 if axis in picked else dim for axis, dim in enumerate(x.shape))
-    _emit_strided_slice(w, node, Slice(starts, counts, (1,) * x.rank), node.op.axes)
-
-
-def _moves(index: Dim, extent: Dim) -> bool:
-    """GATHER keeps its output's shape fixed for such an index, which a slice would not."""
-    return not isinstance(index, int) and not isinstance(index - extent, int)
-
-
-def _emit_strided_slice(
-    w: Writer, node: Node[Slice | Pick], op: Slice, dropped: tuple[int, ...]
-) -> None:
-    shape = node.input.shape
-    starts, stops = zip(*(slice_bounds(op, shape, axis) for axis in range(len(shape))))
-    ends = [
-        start + 1 if a in dropped else stop or 0
-        for a, (start, stop) in enumerate(zip(starts, stops))
-    ]
-    w.emit(
-        "STRIDED_SLICE",
-        [node.input, w.vector(starts), w.vector(ends), int32s(op.steps)],
-        node.outputs,
-        EndMask=sum(1 << a for a, stop in enumerate(stops) if stop is None and a not in dropped),
-        ShrinkAxisMask=sum(1 << axis for axis in dropped),
-    )
-
-
-@reads("DYNAMIC_UPDATE_SLICE")
-def read_update(node: SourceNode) -> Value:
-    x, rows, starts = node.input(0), node.input(1), node.sizes(2)
-    require(len(starts) == x.rank == rows.rank, f"{rows.type} does not fit into {x.type}")
-    axes = [axis for axis in range(x.rank) if x.shape[axis] != rows.shape[axis]]
-    if len(axes) > 1:
-        raise UnsupportedError("an update is supported only along one axis")
-    if not axes:
-        return rows
-    start, room = starts[axes[0]], x.shape[axes[0]] - rows.shape[axes[0]]
-    return write_row(
-        x, axes[0], dims.least(max(start, 0), room) if isinstance(start, int) else start, rows
-    )
-
-
-@reads("SPLIT")
-def read_split(node: SourceNode) -> list[Value]:
-    return ops.split(node.input(1), node.integer_at(0), len(node.operator.outputs))
-
-
-@reads("SPLIT_V")
-def read_uneven_split(node: SourceNode) -> list[Value]:
-    x, parts = node.input(), node.sizes(1)
-    axis = ops.axis_of(node.integer_at(2), x.rank)
-    return ops.split(x, axis, [x.shape[axis] - sum(parts) - 1 if n == -1 else n for n in parts])
-
-
-@reads("UNPACK")
-def read_unpack(node: SourceNode) -> list[Value]:
-    axis = node.option("Axis")
-    return [
-        ops.squeeze(part, axis)
-        for part in ops.split(node.input(), axis, [1] * len(node.operator.outputs))
-    ]
-
-
-@writes(Split)
-def write_split(node: Node[Split], w: Writer) -> None:
-    op = node.op
-    if op.drops_axis:
-        w.emit("UNPACK", node.inputs, node.outputs, Num=op.parts, Axis=op.axis)
-    else:
-        w.emit("SPLIT", [int32s(op.axis), node.input], node.outputs, NumSplits=op.parts)
 
 
 @reads("CONCATENATION")

@@ -71,11 +71,8 @@ def _read_options(node: SourceNode, layout: Layout) -> Recurrent:
         return Rnn(**common)
     if activation == IDENTITY:
         raise miscomputed("an LSTM with no activation", "with tanh or a ReLU")
-    clips = {
-        "cell_clip": node.option("CellClip") or None,
-        "projection_clip": node.option("ProjClip") or None,
-    }
-    return Lstm(**common, **clips, output=activation)
+    cell, projection = node.option("CellClip") or None, node.option("ProjClip") or None
+    return Lstm(**common, output=activation, cell_clip=cell, projection_clip=projection)
 
 
 def _read_operands(node: SourceNode, layout: Layout, places: Operands[int]) -> Operands[Value]:

@@ -1,0 +1,117 @@
+"""Taking part of a tensor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lstmconv.errors import require
+from lstmconv.ir import Array, Dim, Quantization, Shape, TensorType, Value, dims
+from lstmconv.ir.graph import constant
+from lstmconv.ops.layout import Movement, axis_of, squeeze
+
+_ENDLESS = 10**9
+"""The smallest number that exporters write for a slice's "to the end": tf2onnx's."""
+
+
+@dataclass(frozen=True)
+class Slice(Movement):
+    """On each axis, `counts` elements from `starts`, `steps` apart. Starts are not negative."""
+
+    starts: Shape
+    counts: Shape
+    steps: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(len(self.starts) == x.rank and all(self.steps), f"this slice does not fit {x}")
+        for start, count, step, extent in zip(self.starts, self.counts, self.steps, x.shape):
+            ends = (start, start + (count - 1) * step)
+            outside = any(dims.at_least(-1, end) or dims.at_least(end, extent) for end in ends)
+            require(count == 0 or not outside, f"a slice reaches outside {x}")
+        q = x.quantization
+        if q and q.axis is not None:
+            index = self._index(q.axis)
+            q = Quantization.of(q.scales[index], q.zero_points[index], q.axis)
+        return TensorType(x.dtype, self.counts, q)
+
+    def axes(self, shape: Shape) -> list[int]:
+        """The axes that are not taken whole and in order."""
+        spans = zip(self.starts, self.counts, self.steps, shape)
+        return [axis for axis, (*span, extent) in enumerate(spans) if span != [0, extent, 1]]
+
+    def _index(self, axis: int) -> slice:
+        start, count, step = dims.static((self.starts[axis], self.counts[axis], self.steps[axis]))
+        stop = start + count * step
+        return slice(start, stop if stop >= 0 else None, step) if count else slice(0)
+
+    def shortcut(self, x: Value) -> Value | None:
+        if 0 in self.counts and dims.is_static(self.counts):
+            return constant(np.empty(dims.static(self.counts)), x.dtype, x.type.quantization)
+        return x if self.counts == x.shape and not self.axes(x.shape) else None
+
+    def evaluate(self, x: Array) -> Array:
+        result = x[tuple(map(self._index, range(x.ndim)))]
+        require(result.shape == self.counts, f"a slice reaches outside shape {list(x.shape)}")
+        return result
+
+
+def narrow(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
+    """A slice of one axis."""
+    starts: list[Dim] = [0] * x.rank
+    counts, steps = list(x.shape), [1] * x.rank
+    axis = axis_of(axis, x.rank)
+    starts[axis], counts[axis], steps[axis] = start, count, 1 if count == 1 else step
+    return Slice(tuple(starts), tuple(counts), tuple(steps))(x)
+
+
+def pick(x: Value, axis: int, index: Dim) -> Value:
+    """One index of an axis, which is dropped."""
+    return squeeze(narrow(x, axis, index, 1), axis)
+
+
+def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Value:
+    """`x[start:stop:step]` on one axis: bounds may be negative, and are clamped."""
+    require(step != 0, "a slice has a step of 0")
+    extent = x.shape[axis_of(axis, x.rank)]
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def resolve(bound: Dim) -> Dim:
+        if not isinstance(bound, int):
+            if dims.at_least(-1, bound):
+                return dims.greatest(extent + bound, low)
+            if any(symbol.minimum == 0 for symbol in dims.symbols_in([bound])):
+                return bound  # a loop's counter is trusted to stay inside
+            is_negative = dims.least(dims.greatest(-bound, 0), 1)
+            return dims.least(dims.greatest(bound + extent * is_negative, low), high)
+        if abs(bound) >= _ENDLESS:
+            return high if bound > 0 else low
+        if not isinstance(extent, int) and low - 1 <= bound <= low + 1:
+            return extent + bound if bound < 0 else bound  # a dynamic axis is never empty
+        return dims.greatest(extent + bound, low) if bound < 0 else dims.least(bound, high)
+
+    first, last = (low, high)[:: 1 if step > 0 else -1]
+    first = first if start is None else resolve(start)
+    last = last if stop is None else resolve(stop)
+    count = ((last - first) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)
+    if abs(step) >= _ENDLESS and not isinstance(count, int):
+        count = 1  # tf2onnx's way to take one index
+    return narrow(x, axis, 0, 0) if dims.at_least(0, count) else narrow(x, axis, first, count, step)
+
+
+def reverse(x: Value, axis: int) -> Value:
+    return python_slice(x, axis, None, None, -1)
+
+
+def split(x: Value, axis: int, parts: int | Sequence[Dim]) -> list[Value]:
+    """Into this many equal parts, or into parts of these sizes."""
+    extent = x.shape[axis_of(axis, x.rank)]
+    if isinstance(parts, int):
+        require(parts > 0 and not dims.at_least(parts, extent + 1), f"cannot split {x.type}")
+        parts = [extent // parts] * parts
+    dims.unify(sum(parts), extent, f"parts of {list(parts)} do not make axis {axis} of {x.type}")
+    start: Dim = 0
+    pieces = []
+    for count in parts:
+        pieces.append(narrow(x, axis, start, count))
+        start += count
+    return pieces
