@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -49,6 +50,8 @@ class Opened:
     read_notes: Sequence[str] = ()
     new_shapes: Shapes = field(default_factory=dict)
     """Sizes that the file's own graph does not take, and that `model` is fitted to instead."""
+    resized: bool = False
+    """`raw` has other sizes than those that the file fixes."""
 
     @cached_property
     def _layered(self) -> tuple[ir.Model, list[str]]:
@@ -74,6 +77,13 @@ class Opened:
     def notes(self) -> list[str]:
         resized = "the file's graph fixes other sizes, so its layers were fitted to the new ones"
         return [*self.read_notes, *self._layered[1], *([resized] if self.new_shapes else [])]
+
+    def as_exported(self) -> "Opened":
+        """With the sizes that the file fixes, which are the only ones that its runtime takes."""
+        if self.resized and self.source:
+            with suppress(Error):
+                return _read(self.name, self.source, replace(self.request, shapes={}))
+        return self
 
     def with_request(self, request: Reading) -> "Opened":
         """Read again, with these choices on top of the earlier ones."""
@@ -123,24 +133,23 @@ def make_request(
 def _read(name: str, source: Source, request: Reading) -> Opened:
     """A `--shape` that changes a fixed size goes to the file's own graph if that can take it."""
 
-    def attempt(asked: Reading) -> tuple[Opened, bool]:
+    def attempt(asked: Reading) -> Opened:
         notes: list[str] = []
         raw, reading = registry.read(source, asked, notes)
-        return Opened(
-            name, raw, registry.format_of(source), source, request, notes
-        ), reading.resized
+        format_ = registry.format_of(source)
+        return Opened(name, raw, format_, source, request, notes, resized=reading.resized)
 
     with titled(f"cannot read {name}"), progress.step(f"Reading {name}"):
         try:
-            opened, resized = attempt(request)
-            if not resized or _has_own_layers(opened):
+            opened = attempt(request)
+            if not opened.resized or _has_own_layers(opened):
                 return opened
         except UsageError:
             raise
         except Error:
             if not request.shapes:
                 raise
-        return replace(attempt(replace(request, shapes={}))[0], new_shapes=request.shapes)
+        return replace(attempt(replace(request, shapes={})), new_shapes=request.shapes)
 
 
 def _has_own_layers(opened: Opened) -> bool:

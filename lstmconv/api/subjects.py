@@ -59,11 +59,12 @@ def subject(opened: Opened, scratch: Path, **fields: Any) -> Subject:
 
 
 def reference(opened: Opened, changes: Changes, changed: ir.Model, scratch: Path) -> Subject:
+    exported = opened.as_exported()
     return subject(
-        opened,
+        exported,
         scratch,
-        prepared=opened.layered,
-        changed=None if changed is opened.layered else changed,
+        prepared=exported.layered,
+        changed=None if changed is exported.layered else changed,
         state_pairs=changes.state_pairs,
         approximated_by="--drop-cell-clip" if changes.drops_a_clip(opened) else "",
     )

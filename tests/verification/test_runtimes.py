@@ -126,6 +126,13 @@ def test_a_constant_is_fed_to_the_source_file(tmp_path, suffix):
     )
 
 
+def test_a_resized_source_is_checked_at_its_own_size(tmp_path):
+    source = written(tagger(9, 1), tmp_path / "source.tflite")
+    found = lstmconv.convert(source, tmp_path / "m.onnx", shapes={"x": (4, 1, 3)}).verification
+    assert (found.verdict, found.notes) == ("equivalent", ())
+    assert f"{source} on LiteRT" in {check.reference for check in found.checks if check.required}
+
+
 def test_a_misreading_shared_by_both_models_is_caught(tmp_path):
     misread = tagger(gain=0.6)
     source = subject(written(tagger(), tmp_path / "source.onnx"), model=misread)
