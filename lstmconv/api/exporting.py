@@ -13,6 +13,7 @@ from lstmconv.formats.base import ExportOptions
 from lstmconv.formats.reading import Reading
 from lstmconv.formats.sniff import SUFFIXES, FormatName, target_suffix
 from lstmconv.ops import Recurrent
+from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.passes.fit.target import Form
 from lstmconv.verification.subject import Subject
 
@@ -55,7 +56,8 @@ def write_draft(model: ir.Model, target: Path, options: ExportOptions, folder: P
     if options.lstm != "fastest":
         return write(options.lstm)
     drafts = [write("auto")]
-    if drafts[0].format == "nnapi" or not model.graph.find(Recurrent):
+    integer = model.graph.find(IntegerLstm)  # whose other forms compute in floats
+    if drafts[0].format == "nnapi" or integer or not model.graph.find(Recurrent):
         drafts[0].notes.append("there is nothing to time here, so --lstm fastest acts as auto")
         return drafts[0]
     for form in _EXACT_FORMS[1:]:

@@ -235,6 +235,11 @@ def test_indices_that_arrive_as_floats_are_not_rounded(tmp_path):
     assert snr(np.tanh(table[tokens[0]]), real(result.outputs[0], got)) > 30
 
 
+def test_float16_is_refused_for_micro(tmp_path):
+    with pytest.raises(lstmconv.UnsupportedError, match="reads no float16"):
+        quantize(tmp_path / "m.tflite", "float16", profile="micro")
+
+
 def test_calibration_is_refused_where_it_has_no_use(tmp_path):
     with pytest.raises(lstmconv.UsageError, match="needs --quantize int8"):
         quantize(tmp_path / "m.tflite", "dynamic", calibration=CALIBRATION)

@@ -25,6 +25,7 @@ _MICRO = Target(
     dynamic_shapes=False,
     hidden_state=True,
     absorbs_projection=True,
+    float16_weights=False,
 )
 TARGETS: dict[Profile, Target] = {
     "litert": Target(

@@ -79,6 +79,7 @@ class Target:
     branches: bool = True
     dynamic_shapes: bool = True
     hidden_state: bool = False
+    float16_weights: bool = True
     integers: Integers = field(default_factory=Integers)
     absorbs_projection: bool = False
     """Multiply a projection into the other weights, which is exact but cannot be undone."""

@@ -32,6 +32,8 @@ def with_weights_in(model: Model, precision: Precision, target: Target) -> Model
     if precision == "float32":
         return model
     if precision == "float16":
+        if not target.float16_weights:
+            raise UnsupportedError(f"{target.name} reads no float16", hint="--quantize int8")
         return model.with_graph(weights.halved(model.graph))
     return model.with_graph(weights.hybrid(model.graph, target.integers.per_channel))
 
