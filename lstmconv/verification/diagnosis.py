@@ -148,8 +148,10 @@ class _Inquiry:
         trials = ((g, *each) for g in groups for each in hypotheses(self.model, g))
         sizes = bind_sizes(self.model, self.probe.calls[0])
         seconds = work(self.model.graph, sizes) * (len(self.probe.calls) + 10)
+        shapes = [value.shape for value in self.model.graph.outputs]
         for group, text, model in itertools.islice(trials, int(_MOST_SECONDS / (seconds or 1))):
-            if self._reproduces(model, self.script) <= self.near:
+            fits = [v.shape for v in model.graph.outputs] == shapes
+            if fits and self._reproduces(model, self.script) <= self.near:
                 where = names.get(group[0], "one layer") if len(group) == 1 else "every layer"
                 return f"matches {text}" + (f" in {where}" if len(layers) > 1 else "")
         return None
