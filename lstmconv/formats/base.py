@@ -10,6 +10,7 @@ from lstmconv.ir import Model
 from lstmconv.passes.fit.target import Form, Target
 
 Profile = Literal["litert", "compiled", "micro", "ethos-u"]
+MICRO_PROFILES = ("micro", "ethos-u")
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from tests.support import (
     assert_same,
     converted,
     fused_count,
+    onnx_file,
     operators,
     runtime,
 )
@@ -93,6 +94,14 @@ def test_compiled_output_runs_on_compiled_model_call_after_call(source, tmp_path
         model.run_by_index(0, inputs, outputs)
         got = [b.read(e.size, np.float32).reshape(e.shape) for b, e in zip(outputs, expected)]
         assert_same(got, expected)
+
+
+def test_compiled_model_takes_an_output_whose_shape_is_computed(tmp_path):
+    graph = "(float[b, t, 4] x) => (float[b, n] y) { y = Flatten(x) }"
+    result = lstmconv.convert(
+        onnx_file(tmp_path / "m.onnx", graph), tmp_path / "m.tflite", profile="compiled"
+    )
+    assert "CompiledModel" in result.verification.gates[0].other
 
 
 def test_the_c_array_holds_the_model_aligned(tmp_path):

@@ -74,6 +74,18 @@ def test_variables_grow_safely_behind_a_shape_computed_at_run_time(delegate, tmp
         assert_same(ours(x), theirs(x), 1e-4)
 
 
+def test_variables_grow_safely_behind_a_size_used_as_a_number(tmp_path):
+    graph = """(float[t, b, 4] x) => (float[t, 1, b, 5] y) {
+        n = Size(x) count = Cast<to=1>(n) scaled = Div(x, count)
+        y = LSTM<hidden_size=5>(scaled, W, R, B)
+    }"""
+    source = onnx_file(
+        tmp_path / "m.onnx", graph, W=normal(1, 20, 4), R=normal(1, 20, 5), B=normal(1, 40)
+    )
+    x = normal(6, 30, 4, scale=500)
+    assert_same(LiteRt(converted(source, tmp_path / "m.tflite"))(x), OnnxRuntime(source)(x))
+
+
 def test_carry_turns_a_streaming_model_into_googles_plain_form(tmp_path):
     target = converted(STREAMING, tmp_path / "m.tflite", state="carry")
     assert not {"CAST", "VAR_HANDLE"} & set(operators(target))

@@ -12,8 +12,8 @@ from lstmconv.formats.onnx.rules import layers, quantized, quantized_dynamic, re
 from lstmconv.formats.onnx.tensors import value_info
 from lstmconv.formats.reading import Reading
 from lstmconv.formats.writing import output_names
-from lstmconv.ir import BOOL, Array, Model, Node, Replacement, TensorType, Uses, rule
-from lstmconv.ops import Gru, LayerNorm, Lstm, Rnn, Where
+from lstmconv.ir import Array, Model, Node, Replacement, TensorType, Uses, rule
+from lstmconv.ops import Gru, LayerNorm, Lstm, Rnn
 from lstmconv.passes.fit import decompose, fit, idioms
 from lstmconv.passes.fit.target import Feature, Target
 from lstmconv.passes.quantize.relaxing import relaxed
@@ -72,7 +72,7 @@ def legalize(model: Model, options: ExportOptions, notes: list[str]) -> Model:
         quantized.move_int16_in_floats,
         layers.use_channels_first,
         layers.matmul_unless_gemm,
-        _logic_for_choice,
+        decompose.logic_for_choice,
         _float_remainder,
         decompose.without(
             *(name for name, since in _FUNCTIONS.items() if not since or opset < since)
@@ -121,17 +121,6 @@ def _check_old_opset(proto: onnx.ModelProto, weights: dict[str, Array]) -> None:
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         why = f"this opset is too old for the model: {str(error).strip().splitlines()[0]}"
         raise UnsupportedError(why, hint=f"--opset {DEFAULT_OPSET}") from error
-
-
-@rule(Where)
-def _logic_for_choice(node: Node[Where], uses: Uses) -> Replacement:
-    """onnxruntime has no Where for bool."""
-    condition, a, b = node.operands
-    if a.dtype != BOOL:
-        return None
-    return ops.logical_or(
-        ops.logical_and(condition, a), ops.logical_and(ops.logical_not(condition), b)
-    )
 
 
 @rule(ops.Binary)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from lstmconv.errors import UnsupportedError
-from lstmconv.formats.base import ExportOptions, Source
+from lstmconv.formats.base import MICRO_PROFILES, ExportOptions, Source
 from lstmconv.formats.reading import Reading
 from lstmconv.formats.tflite import exporter, importer, profiles
 from lstmconv.formats.tflite.encoder import encode
@@ -30,7 +30,7 @@ def legalize(model: Model, options: ExportOptions, notes: list[str]) -> Model:
     if uses_dtype(model, F64):
         raise UnsupportedError("TFLite does not compute in float64", hint="--quantize float32")
     model = retype(model, F16, F32, notes, "LiteRT computes no float16")
-    if options.profile in profiles.MICRO_PROFILES:
+    if options.profile in MICRO_PROFILES:
         model = retype(model, I64, I32, notes, "TFLite Micro computes no int64")
     model = relaxed(model, target(options), options.lstm, notes)
     model = fit(model, target(options), options.lstm, notes)
@@ -41,6 +41,6 @@ def legalize(model: Model, options: ExportOptions, notes: list[str]) -> Model:
 
 
 def write(model: Model, path: Path, options: ExportOptions, notes: list[str]) -> None:
-    document = exporter.build(model, options.profile in profiles.MICRO_PROFILES, notes)
+    document = exporter.build(model, options.profile, notes)
     with path.open("wb") as file:
         encode(document, file)

@@ -4,6 +4,7 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.errors import InvalidModelError, UnsupportedError
+from lstmconv.formats.base import Profile
 from lstmconv.formats.tflite.document import DEFAULT_SIGNATURE, Document, Signature
 from lstmconv.formats.tflite.rules.control import resource_handle
 from lstmconv.formats.tflite.rules.recurrent import state_ends
@@ -16,9 +17,9 @@ from lstmconv.passes.fit import hints
 _CANDIDATE_SIZES = (1, 2, 4, 12, 60, 240, 960, 3840, 20160)  # rich in divisors, for reshapes
 
 
-def build(model: Model, micro: bool, notes: list[str]) -> Document:
+def build(model: Model, profile: Profile, notes: list[str]) -> Document:
     finals = (final for node in model.graph.walk() for _, final in state_ends(node))
-    context = Context(micro, _default_sizes(model), not all(v.type.is_static for v in finals))
+    context = Context(profile, _default_sizes(model), not all(v.type.is_static for v in finals))
     w = Writer(context, "main")
     states = dict(zip(model.states, model.state_values))
     if not all(before.type.is_static for before, _ in states.values()):

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.formats.base import Profile
+from lstmconv.formats.base import MICRO_PROFILES, Profile
 from lstmconv.formats.tflite.rules import quantized_cells, recurrent
 from lstmconv.formats.tflite.rules.elementwise import CLIPS
 from lstmconv.ir import F16, I32, I64, Node, Replacement, Rule, Uses, rule
@@ -49,7 +49,6 @@ TARGETS: dict[Profile, Target] = {
     "micro": _MICRO,
     "ethos-u": replace(_MICRO, name="Ethos-U", loops=False, branches=False),
 }
-MICRO_PROFILES = ("micro", "ethos-u")
 _LACKING_INT64 = {"div", "pow", "abs", "sign", "arg_max", "arg_min"}
 
 
@@ -65,6 +64,12 @@ def _spell_wide_prelu(node: Node[Binary], uses: Uses) -> Replacement:
     """PRELU takes rank 4 at most, and only its slope is broadcast."""
     fits = node.output.rank <= 4 and node.input.shape == node.output.shape
     return None if fits else decompose.without("prelu").function(node, uses)
+
+
+@rule(ops.Where)
+def _choose_integers_by_arithmetic(node: Node[ops.Where], uses: Uses) -> Replacement:
+    condition, a, b = node.operands
+    return ops.add(b, ops.mul(ops.cast(condition, I32), ops.sub(a, b))) if a.dtype == I32 else None
 
 
 @rule(Dequantize)
@@ -113,6 +118,8 @@ _LITERT_RULES = (
 _MICRO_RULES = (
     decompose.clips_other_than(ops.relu, ops.relu6),
     decompose.without("gelu", "gelu_tanh", "sign"),
+    decompose.logic_for_choice,
+    _choose_integers_by_arithmetic,
     _expand_float16,
     _tile_by_broadcasting,
     _log_softmax_on_rows,

@@ -2,7 +2,7 @@
 
 LiteRT sizes its variables once for each `AllocateTensors`, having prepared only the operators up
 to the first whose output shape it cannot foresee. A variable that a later operator resizes
-overruns its memory. So where a graph may have such an operator, its variables are sized first.
+overruns its memory. So variables are sized first, if need be by an operator of their own.
 """
 
 from __future__ import annotations
@@ -28,25 +28,28 @@ _SHAPE_INPUTS = {
 
 def size_first(w: Writer, variables: dict[int, TensorType]) -> None:
     graph = w.graph
-    if not any(
-        _is_unforeseeable(graph, op) for op in graph.operators if not variables.keys() & op.outputs
-    ):
-        return
+    others = (op for op in graph.operators if not variables.keys() & op.outputs)
+    at_risk = any(is_unforeseeable(graph, op) for op in others)
     first: list[Operator] = []
     for variable, type_ in variables.items():
         writer = w.makers[variable]
-        if writer.name != "BROADCAST_TO" or graph.tensors[writer.inputs[0]].data is None:
+        if writer.name == "BROADCAST_TO" and graph.tensors[writer.inputs[0]].data is not None:
+            first += _with_ancestors(w, writer)
+        elif at_risk:
             _wait_for(w, variable, writer.inputs[0])
             zero = ops.zeros((), type_.dtype, type_.quantization)
-            writer = w.emit("BROADCAST_TO", [zero, w.vector(type_.shape)], [variable])
-        first += _with_ancestors(w, writer)
+            first += _with_ancestors(
+                w, w.emit("BROADCAST_TO", [zero, w.vector(type_.shape)], [variable])
+            )
     hoisted = {id(op): op for op in first}
     graph.operators = [*hoisted.values(), *(op for op in graph.operators if id(op) not in hoisted)]
 
 
-def _is_unforeseeable(graph: Subgraph, op: Operator) -> bool:
-    deciding = op.inputs[_SHAPE_INPUTS.get(op.name, slice(0))]
-    return any(graph.tensors[k].data is None and 0 not in graph.tensors[k].shape for k in deciding)
+def is_unforeseeable(graph: Subgraph, op: Operator) -> bool:
+    """Whether LiteRT may have to run this operator to learn the shape of its output."""
+    return any(
+        graph.tensors[k].data is None for k in op.inputs[_SHAPE_INPUTS.get(op.name, slice(0))]
+    )
 
 
 def _with_ancestors(w: Writer, op: Operator) -> list[Operator]:

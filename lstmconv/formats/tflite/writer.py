@@ -9,6 +9,7 @@ from typing import Any
 
 from lstmconv import ops
 from lstmconv.errors import Problem, UnsupportedError
+from lstmconv.formats.base import MICRO_PROFILES, Profile
 from lstmconv.formats.rules import Rules
 from lstmconv.formats.tflite import operators, variables
 from lstmconv.formats.tflite.document import ABSENT, Document, Operator, Subgraph, Tensor
@@ -25,13 +26,17 @@ Operand = Value | int | None
 class Context:
     """What all the subgraphs of one file share."""
 
-    micro: bool
+    profile: Profile
     default_sizes: Bindings
     """What each dynamic axis is until the caller resizes it."""
     resizes_state: bool = False
     """Whether a variable tensor has a dynamic size."""
     document: Document = field(default_factory=Document)
     problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def micro(self) -> bool:
+        return self.profile in MICRO_PROFILES
 
 
 class Writer(GraphWriter[int]):
@@ -112,12 +117,21 @@ class Writer(GraphWriter[int]):
                 copy = self.tensor(output.type, "copy")
                 self.emit("RESHAPE", [index, self.reshape_target(output.shape)], [copy])
                 index = copy
+            if self._needs_fixed_buffer(index):
+                assert isinstance(output, Value)
+                index = self.emit("CAST", [index], [self.tensor(output.type, "copy")]).outputs[0]
             graph.outputs.append(index)
         if self.dynamic_variables and not self.problems:
             variables.size_first(self, self.dynamic_variables)
         for operator in graph.operators:
             present = [graph.tensors[index] for index in operator.inputs if index != ABSENT]
             operator.version = operators.version(operator, present)
+
+    def _needs_fixed_buffer(self, output: int) -> bool:
+        """CompiledModel gives each output a buffer, which an operator must not reallocate."""
+        if self.context.profile != "compiled" or self.number:
+            return False
+        return variables.is_unforeseeable(self.graph, self.makers[output])
 
     def reshape_target(self, shape: dims.Shape) -> Value:
         one_dynamic = sum(not isinstance(dim, int) for dim in shape) == 1 and 0 not in shape

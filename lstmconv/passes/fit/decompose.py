@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.ir import F32, Node, Replacement, Rule, Uses, Value, constant, rule
+from lstmconv.ir import BOOL, F32, Node, Replacement, Rule, Uses, Value, constant, rule
 from lstmconv.ops import Binary, Clip, Conv, CumSum, LayerNorm, Pad, Pool, Softmax, Unary, Window
 
 # Abramowitz and Stegun's formula 7.1.26, whose error of 1.5e-7 is that of float32 rounding.
@@ -85,6 +85,17 @@ def clips_other_than(*native: Clip) -> Rule:
         return x if op.high == math.inf else ops.minimum(x, op.high)
 
     return use_maximum_and_minimum
+
+
+@rule(ops.Where)
+def logic_for_choice(node: Node[ops.Where], uses: Uses) -> Replacement:
+    """For targets that cannot choose between bools."""
+    condition, a, b = node.operands
+    if a.dtype != BOOL:
+        return None
+    return ops.logical_or(
+        ops.logical_and(condition, a), ops.logical_and(ops.logical_not(condition), b)
+    )
 
 
 @rule(LayerNorm)

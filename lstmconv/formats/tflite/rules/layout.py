@@ -62,9 +62,10 @@ def write_reshape(node: Node[Reshape | Transpose], w: Writer) -> None:
     """Adding or dropping axes of size 1 needs no shape computed at run time."""
     x, shape = node.input, node.output.shape
     target = w.reshape_target(shape)
-    if target.data is None and (dropped := added_axes(shape, x.shape)):
+    is_constant = target.data is not None and (shape or w.context.micro)  # [] has no buffer
+    if not is_constant and (dropped := added_axes(shape, x.shape)):
         w.emit("SQUEEZE", [x], node.outputs, SqueezeDims=np.array(dropped, np.int32))
-    elif target.data is None and (added := added_axes(x.shape, shape)):
+    elif not is_constant and (added := added_axes(x.shape, shape)):
         for axis in added:
             wider = Value(ops.unsqueeze(x, axis).type) if axis != added[-1] else node.output
             w.emit("EXPAND_DIMS", [x, int32s(axis)], [wider])
