@@ -7,8 +7,9 @@ from contextvars import ContextVar
 from lstmconv.errors import LimitError
 
 RANK = 16
+INPUT_BYTES = 1 << 28
 TENSOR_BYTES = 1 << 30
-"""Of a model input or a computed tensor. Weights are bounded by the file that holds them."""
+"""Of a computed tensor. Weights are bounded by the file that holds them."""
 FOLD_BYTES = 1 << 20
 """A constant is expanded past this size only in proportion to what it is made from."""
 ARRAY_BYTES = 1 << 32

@@ -65,7 +65,7 @@ class Reading:
             for bindings in (pinned, *({symbol: size} for symbol, size in self.implied.items())):
                 type_ = type_.with_shape(dims.substitute(dim, bindings) for dim in type_.shape)
             with located(f"input {port.name!r}"):
-                check_type(type_)
+                check_type(type_, limits.INPUT_BYTES)
                 values.append(_fixed(type_, fixed[index]) if index in fixed else Value(type_))
         self._inputs = {port: v for port, v in zip(ports, values) if v.data is None}
         return values

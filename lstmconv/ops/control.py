@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lstmconv import limits
-from lstmconv.errors import UnsupportedError, require
+from lstmconv.errors import LimitError, UnsupportedError, require
 from lstmconv.ir import (
     BOOL,
     Array,
@@ -28,6 +28,7 @@ from lstmconv.ir import (
 )
 from lstmconv.ir.graph import Trace, Value, ancestors, next_serial
 from lstmconv.ir.interpret import interpret
+from lstmconv.ops.layout import uniform_value
 
 Step = Callable[[Sequence[Value]], Sequence[Value]]
 Branch = Callable[[], Sequence[Value]]
@@ -64,6 +65,12 @@ class Loop(Op):
         used = [*dims.symbols_in([self.trips or 0]), *_symbols(self.graphs)]
         return tuple(symbol for symbol in dict.fromkeys(used) if symbol != self.counter)
 
+    @cached_property
+    def least_steps(self) -> int:
+        """Counting those of nested loops."""
+        inner = max((node.op.least_steps for node in self.body.find(Loop)), default=1)
+        return inner * (self.trips if isinstance(self.trips, int) else 1)
+
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         for before, after in zip(inputs[: self.carried], self.body.outputs):
             why = f"a loop turns {before} into {after.type}"
@@ -75,14 +82,15 @@ class Loop(Op):
         stacked = [value.type for value in self.body.outputs[self.carried :]]
         if self.trips is None:
             require(inputs[0] == TensorType(BOOL, ()), "a loop's condition must be one bool")
+            if uniform_value(self.body.outputs[0]):
+                raise LimitError("this loop never ends", hint="check that the file is intact")
             if stacked:
                 raise UnsupportedError(
                     "the length of this loop's output depends on the data",
                     hint="export the loop with a fixed number of steps",
                 )
             return inputs[: self.carried]
-        if isinstance(self.trips, int):
-            limits.check(self.trips, limits.LOOP_STEPS, "the number of a loop's steps")
+        limits.check(self.least_steps, limits.LOOP_STEPS, "the number of a loop's steps")
         trips = self.room or self.trips
         return (*inputs[: self.carried], *(t.with_shape((trips, *t.shape)) for t in stacked))
 

@@ -90,6 +90,8 @@ def nested(depth):
 
 
 LOOP = "y = Loop(n, , x) <body = b (int64 i, bool c, float v) => (bool c, float w) { w = Tanh(v) }>"
+INNER = "w = Loop(n, , v) <body = b (int64 j, bool d, float u) => (bool d, float t) {t=Neg(u)}>"
+MESSAGES = {"cycle": "before anything makes it", "endless loop": "never ends"}
 HOSTILE = {
     "tensor": ("y = Expand(x, n)", {"n": np.int64([1 << 20, 1 << 20])}),
     "fold": ("a = ConstantOfShape(n) y = Add(a, x)", {"n": np.int64([1 << 40])}),
@@ -103,6 +105,8 @@ HOSTILE = {
         {"v0": np.float32([1, 2, 3, 4, 5, 6, 7, 8, 9])},
     ),
     "loop": (LOOP, {"n": np.int64(1 << 30)}),
+    "nested loops": (LOOP.replace("w = Tanh(v)", INNER), {"n": np.int64(900_000)}),
+    "endless loop": (LOOP, {"n": np.int64(1 << 62)}),
     "unrolling": (LOOP, {"n": np.int64(900_000)}),
     "nesting": (
         f"c = IsNaN(x) y = If(c) <then_branch = {nested(12)}, else_branch = {nested(0)}>",
@@ -118,7 +122,7 @@ def test_a_small_file_cannot_ask_for_much(name, command):
     onnx_file(Path("m.onnx"), f"(float x) => (float y) {{ {body} }}", **weights)
     result = command("convert", "m.onnx", "m.tflite", "--lstm", "unrolled")
     assert result.exit_code == 2
-    assert ("before anything makes it" if name == "cycle" else "over the limit") in result.stderr
+    assert MESSAGES.get(name, "over the limit") in result.stderr
 
 
 @pytest.mark.parametrize("location", ["weights", "../secret", "link", "{outside}"])
