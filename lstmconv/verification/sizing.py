@@ -37,12 +37,11 @@ def _steps(node: Node[Any]) -> Dim | None:
 
 
 def number(dim: Dim, sizes: Bindings) -> int:
-    """The value of `dim`, taking what `sizes` leaves open, such as a loop's counter, as 1."""
+    """The value of `dim`, with any symbol that `sizes` leaves open at its minimum."""
     if isinstance(dim, int):
         return dim
-    return dims.static(
-        [dims.substitute(dim, dict.fromkeys(dims.symbols_in([dim]), 1) | {**sizes})]
-    )[0]
+    least = {symbol: symbol.minimum for symbol in dims.symbols_in([dim])}
+    return dims.static([dims.substitute(dim, least | {**sizes})])[0]
 
 
 def work(graph: Graph, sizes: Bindings) -> float:
