@@ -235,6 +235,12 @@ def test_indices_that_arrive_as_floats_are_not_rounded(tmp_path):
     assert snr(np.tanh(table[tokens[0]]), real(result.outputs[0], got)) > 30
 
 
+def test_loop_on_micro_keeps_8_bit_weights(expected, tmp_path):
+    quantize(path := tmp_path / "m.tflite", "dynamic", profile="micro", lstm="loop")
+    assert path.stat().st_size < 0.6 * GESTURES.stat().st_size
+    assert snr(expected[:20], logits(micro(path), SAMPLES[:20])) > 30
+
+
 def test_float16_is_refused_for_micro(tmp_path):
     with pytest.raises(lstmconv.UnsupportedError, match="reads no float16"):
         quantize(tmp_path / "m.tflite", "float16", profile="micro")

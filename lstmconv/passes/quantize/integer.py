@@ -182,7 +182,8 @@ class Quantizer:
         if node in self._integer_cells:
             results = cells.integer_lstm(node, replace(o, x=x), h, c, self.seen)
         else:
-            reals = node.op.on(int8_matrices(replace(o, x=dequantize(x))))
+            narrow = int8_matrices(o, self.target.integers.per_channel)
+            reals = node.op.on(replace(narrow, x=dequantize(x)))
             results = [quantize(each) for quantize, each in zip((h, h, c), reals)]
         return [dequantize(each) for each in results]
 

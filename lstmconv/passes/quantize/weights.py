@@ -11,6 +11,7 @@ from lstmconv import ops
 from lstmconv.ir import F16, F32, Graph, Inputs, Node, Value, constant, replay, transform
 from lstmconv.ops import Operands, dequantize
 from lstmconv.ops.quantized import HYBRIDS, Rounded
+from lstmconv.ops.recurrent import present
 from lstmconv.passes.quantize.fusion import stored
 from lstmconv.passes.quantize.scales import symmetric_weights
 from lstmconv.passes.quantize.spelling import recast
@@ -39,7 +40,7 @@ def hybrid(graph: Graph, per_channel: bool) -> Graph:
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         op = node.op
         if isinstance(op, ops.Recurrent):
-            o = int8_matrices(op.name(inputs))
+            o = int8_matrices(op.name(inputs), per_channel)
             kind = HYBRIDS.get(type(op))
             return (recast(op, kind, rounding="asymmetric") if kind else op).on(o)
         if not isinstance(op, ops.Dense | ops.Conv | ops.Gather):
@@ -57,14 +58,21 @@ def hybrid(graph: Graph, per_channel: bool) -> Graph:
     return transform(graph, visit)
 
 
-def int8_weights(value: Value, per_channel: bool = False) -> Value:
+def int8_weights(value: Value, per_channel: bool = False, least_scale: float = 0) -> Value:
     if value.data is None:
         return value
-    return dequantize(symmetric_weights(value.data, per_channel=per_channel))
+    return dequantize(
+        symmetric_weights(value.data, per_channel=per_channel, least_scale=least_scale)
+    )
 
 
-def int8_matrices(o: Operands[Value]) -> Operands[Value]:
-    return with_matrices(o, int8_weights)
+def int8_matrices(o: Operands[Value], per_channel: bool) -> Operands[Value]:
+    """Gates share a scale unless `per_channel`, since a loop joins their matrices into one."""
+    least: dict[Value, float] = {}
+    for gates in () if per_channel else (o.weights, o.recurrent, o.aux_weights):
+        peaks = {v: float(np.abs(v.data).max()) for v in present(gates) if v.data is not None}
+        least |= dict.fromkeys(peaks, max(peaks.values(), default=0) / 127)
+    return with_matrices(o, lambda value: int8_weights(value, least_scale=least.get(value, 0)))
 
 
 def with_matrices(o: Operands[Value], change: Callable[[Value], Value]) -> Operands[Value]:
