@@ -12,14 +12,15 @@ from lstmconv.formats import registry
 from lstmconv.formats.base import ExportOptions
 from lstmconv.formats.reading import Reading
 from lstmconv.formats.sniff import SUFFIXES, FormatName, target_suffix
-from lstmconv.ops import Recurrent
+from lstmconv.ops import Recurrent, operands_of
 from lstmconv.ops.quantized import IntegerLstm
+from lstmconv.ops.recurrent import present
 from lstmconv.passes.fit.target import Form
 from lstmconv.verification.subject import Subject
 
 # Source code cannot be read back or run, so the model file that it spells is checked in its place.
 _CHECKED_AS = {".c": ".nnapi.json", ".tflite.cc": ".tflite"}
-_EXACT_FORMS: tuple[Form, ...] = ("auto", "loop", "unrolled")
+_MOST_UNROLLED_BYTES = 1 << 29
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,21 @@ def write_draft(model: ir.Model, target: Path, options: ExportOptions, folder: P
     if drafts[0].format == "nnapi" or integer or not model.graph.find(Recurrent):
         drafts[0].notes.append("there is nothing to time here, so --lstm fastest acts as auto")
         return drafts[0]
-    for form in _EXACT_FORMS[1:]:
+    for form in _other_forms(model):
         with contextlib.suppress(UnsupportedError, LimitError):
             drafts.append(write(form))
     return _fastest(drafts)
+
+
+def _other_forms(model: ir.Model) -> list[Form]:
+    """Runtimes repack the weights for each unrolled step, which is not tried where that is vast."""
+    repacked = sum(
+        steps * matrix.type.least_bytes
+        for node in model.graph.find(Recurrent)
+        if isinstance(steps := node.input.shape[node.op.time_axis], int)
+        for matrix in present(operands_of(node).recurrent)
+    )
+    return ["loop", "unrolled"] if repacked <= _MOST_UNROLLED_BYTES else ["loop"]
 
 
 def _fastest(drafts: list[Draft]) -> Draft:
