@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from lstmconv.ir import Array, Graph, Inputs, Model, Node, Value, constant, replay
-from lstmconv.ops import Dequantize, known_data
+from lstmconv.ops import Activation, Dequantize, Gru, Lstm, known_data
 from lstmconv.verification.child import Script
 from lstmconv.verification.legs import Outputs, execute
 from lstmconv.verification.trials import Comparison, Trial
 
 _SHAKES = 3
+_GATE_ERROR = 1 / 32
+"""As a share of the noise: about two roundings of a gate that is open."""
 _LEAST_SLICE = 8
 
 
@@ -25,7 +28,7 @@ def distance(expected: Array, found: Array) -> Array:
 
 
 class Drift:
-    """Runs the reference with noise on its weights and inputs, no more often than is asked."""
+    """Runs the reference with noise on its weights, inputs and gates, on demand."""
 
     def __init__(self, comparison: Comparison) -> None:
         self._comparison = comparison
@@ -52,6 +55,18 @@ class Drift:
         return self._runs[trial, number]
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Rough(Activation):
+    """A runtime's sigmoid has an absolute error, which shows when a shut gate meets a big cell."""
+
+    error: float
+    rng: np.random.Generator
+
+    def evaluate(self, x: Array) -> Array:
+        noise = self.rng.uniform(-self.error, self.error, x.shape)
+        return np.asarray(super().evaluate(x) + noise, x.dtype)
+
+
 def _shaken(model: Model, script: Script, shake: float, seed: int) -> tuple[Model, Script]:
     rng = np.random.default_rng(seed)
 
@@ -66,12 +81,15 @@ def _shaken(model: Model, script: Script, shake: float, seed: int) -> tuple[Mode
     def weight(value: Value) -> Value:
         return value if value.data is None else Value(value.type, noisy(value.data))
 
-    def compact_weight(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+    def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        if isinstance(node.op, Lstm | Gru):
+            gate = _Rough(**vars(node.op.gate), error=shake * _GATE_ERROR, rng=rng)
+            return replace(node.op, gate=gate).apply(*inputs)
         data = known_data(node.output) if isinstance(node.op, Dequantize) else None
         return None if data is None else [constant(noisy(data))]
 
     inputs = model.graph.inputs
-    outputs = replay(model.graph, inputs, visit=compact_weight, constants=weight)
+    outputs = replay(model.graph, inputs, visit=visit, constants=weight)
     calls = [list(map(noisy, call)) for call in script["calls"]]
     return model.with_graph(Graph(inputs, outputs)), script | {"calls": calls}
 

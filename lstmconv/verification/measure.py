@@ -16,8 +16,7 @@ from lstmconv.verification.result import Check, Purpose
 from lstmconv.verification.tolerance import ROUNDING_STEPS, Tolerance
 from lstmconv.verification.trials import Comparison, Trial
 
-_BLIND_SHARE = 0.25
-"""Where drift is more than this share of an output's peak, a comparison says nothing."""
+_CHANCE_SHARE = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +65,7 @@ class Judge:
 
     def __init__(self, comparison: Comparison, purpose: Purpose, required: bool) -> None:
         self.comparison, self.purpose, self.required = comparison, purpose, required
-        self.blind_probes: set[str] = set()
+        self.blind_trials: set[Trial] = set()
         self._drift = Drift(comparison)
 
     def samples(self, output: int) -> Iterator[Sample]:
@@ -90,13 +89,16 @@ class Judge:
         allowed = tolerance.allowed(sample.expected, sample.trial.probe.steps)
         if (inside := bool((error <= allowed).all())) or not patient:
             return seen, inside
-        for drift in self._drift.estimates(
-            sample.trial, sample.call, sample.output, tolerance.shake
-        ):
-            seen = drift <= _BLIND_SHARE * np.abs(sample.expected).max()
-            if (error <= allowed + drift)[seen].all():
-                self.blind_probes |= set() if seen.all() else {sample.trial.probe.name}
-                return seen, True
+        trial, peak = sample.trial, np.abs(sample.expected).max()
+        if trial in self.blind_trials and self.comparison.pairing.remembers(trial.probe):
+            return ~seen, True  # the state has gone its own way
+        for drift in self._drift.estimates(trial, sample.call, sample.output, tolerance.shake):
+            seen = drift <= tolerance.blind * peak
+            outside = seen & (error > allowed + drift)
+            # Amid chaos, some elements keep still in every run by mere chance.
+            if outside.sum() <= (0 if seen.all() else _CHANCE_SHARE * seen.sum()):
+                self.blind_trials |= set() if seen.all() else {trial}
+                return seen & ~outside, True
         return seen, False
 
     def above(

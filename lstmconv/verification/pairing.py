@@ -84,6 +84,10 @@ class Pairing:
         spans = {a.index: domain_of(graph, graph.inputs[b.index]).span for a, b in self.inputs}
         return {index: span for index, span in spans.items() if span}
 
+    def remembers(self, probe: Probe) -> bool:
+        """Whether this probe's calls depend on the calls before them."""
+        return self.carries or (probe.streams and bool(self.shared))
+
     def fault(self) -> str | None:
         """Why the two cannot be compared."""
         for a, b in self.inputs + self.outputs:

@@ -71,10 +71,11 @@ def rule_on(comparison: Comparison, settings: Settings, purpose: Purpose, requir
         if rounds(pairing.reference.graph) and not all(each.check.passed for each in findings):
             own = _own_bounds(comparison)
             findings = [judge.above(min(most, max(own[k], 0)), k, SPARED_CALLS) for k in outputs]
-    elif judge.blind_probes and purpose == "gate":
+    elif judge.blind_trials and purpose == "gate":
+        names = sorted(trial.probe.name for trial in judge.blind_trials)
         comparison.notes.append(
             "rounding alone changes the reference so much that parts of these probes were not "
-            f"compared: {', '.join(sorted(judge.blind_probes))}"
+            f"compared: {', '.join(names)}"
         )
     return Ruling(comparison, findings, required, exact)
 

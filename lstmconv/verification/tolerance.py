@@ -29,6 +29,8 @@ class Tolerance:
     """What one time step can add."""
     shake: float = 0
     """The relative noise that measures drift. With none, no drift is allowed."""
+    blind: float = 0
+    """Where drift is more than this share of an output's peak, a comparison says nothing."""
 
     def allowed(self, expected: Array, steps: int) -> Array:
         magnitude = np.abs(np.nan_to_num(expected, posinf=0, neginf=0))
@@ -39,8 +41,8 @@ class Tolerance:
         return f"atol {self.atol:g}, rtol {self.rtol:g}{drift}"
 
 
-FLOAT32 = Tolerance(atol=1e-5, rtol=1e-4, rounding=2**-23, shake=2**-17)
-FLOAT16 = Tolerance(atol=4e-3, rtol=4e-3, rounding=2**-11, shake=2**-8)
+FLOAT32 = Tolerance(atol=1e-5, rtol=1e-4, rounding=2**-23, shake=2**-17, blind=0.02)
+FLOAT16 = Tolerance(atol=4e-3, rtol=4e-3, rounding=2**-11, shake=2**-8, blind=0.25)
 
 
 def default_tolerance(*models: Model) -> Tolerance:

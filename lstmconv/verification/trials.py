@@ -12,6 +12,7 @@ from lstmconv.verification.pairing import Pairing
 from lstmconv.verification.probes import Probe, Supply
 
 _OVERFLOW_MARGIN = 64
+_BLOWN_UP = 1e15
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,4 +97,6 @@ def _obstacle(result: Outputs | str, last_chance: bool) -> str | None:
 
 
 def _overflows(array: Array) -> bool:
-    return bool((np.abs(array) > np.finfo(array.dtype).max / _OVERFLOW_MARGIN).any())
+    """Only the most negative numbers count, since masks use large ones."""
+    limit = float(np.finfo(array.dtype).max) / _OVERFLOW_MARGIN
+    return bool(((array < -limit) | (array > min(limit, _BLOWN_UP))).any())

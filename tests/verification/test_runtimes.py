@@ -133,6 +133,13 @@ def test_a_resized_source_is_checked_at_its_own_size(tmp_path):
     assert f"{source} on LiteRT" in {check.reference for check in found.checks if check.required}
 
 
+@pytest.mark.parametrize("activation", [ops.RELU, ops.RELU6], ids=str)
+def test_runtimes_may_drift_apart_on_a_long_unstable_model(tmp_path, activation):
+    model = tagger(300, 1, gain=3, units=8, candidate=activation, output=activation, cell_clip=10)
+    source = written(model, tmp_path / "m.tflite")
+    assert lstmconv.convert(source, tmp_path / "m.onnx").verification.verdict == "equivalent"
+
+
 def test_a_misreading_shared_by_both_models_is_caught(tmp_path):
     misread = tagger(gain=0.6)
     source = subject(written(tagger(), tmp_path / "source.onnx"), model=misread)

@@ -101,9 +101,9 @@ def test_a_senseless_setting_is_refused(setting):
         Settings(**setting)
 
 
-def test_a_tiny_model_that_asks_for_hours_is_refused():
+def test_a_tiny_model_that_asks_for_minutes_is_refused():
     with pytest.raises(LimitError, match="too long to verify"):
-        compare(tagger(20_000_000, 1), tagger(20_000_000, 1))
+        compare(tagger(900_000, 1), tagger(900_000, 1))
 
 
 def test_other_names_and_orders_are_paired_aloud():
