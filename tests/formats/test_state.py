@@ -162,6 +162,13 @@ def test_a_named_pair_is_carried_in_a_resource_variable(tmp_path):
     assert [call([1, 2])[0].tolist() for _ in range(3)] == [[-1, -2], [-2, -4], [-3, -6]]
 
 
+def test_a_carried_state_can_be_both_inputs_of_an_operator(tmp_path):
+    graph = "(float[2] x, float[2] s) => (float[2] y, float[2] new) { new = Neg(x) y = Mul(s, s) }"
+    source = onnx_file(tmp_path / "source.onnx", graph)
+    call = LiteRt(converted(source, tmp_path / "m.tflite", state="carry", state_pairs={"s": "new"}))
+    assert [call([n, 2])[0].tolist() for n in (3, 5)] == [[0, 0], [9, 4]]
+
+
 def test_carry_is_refused_where_a_format_keeps_no_state(tmp_path):
     with pytest.raises(lstmconv.UnsupportedError, match="--state explicit"):
         converted(STREAMING, tmp_path / "m.onnx", state="carry")

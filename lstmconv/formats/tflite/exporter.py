@@ -1,5 +1,7 @@
 """A whole model as a TFLite document: its signature, its hidden state and its default sizes."""
 
+from typing import Any
+
 import numpy as np
 
 from lstmconv import ops
@@ -10,7 +12,7 @@ from lstmconv.formats.tflite.rules.control import resource_handle
 from lstmconv.formats.tflite.rules.recurrent import state_ends
 from lstmconv.formats.tflite.writer import Context, Writer
 from lstmconv.formats.writing import output_names
-from lstmconv.ir import Bindings, Model, State, Symbol, Value, constant, dims, replay
+from lstmconv.ir import Bindings, Model, Node, State, Symbol, Value, constant, dims, replay
 from lstmconv.ir.graph import ancestors
 from lstmconv.passes.fit import hints
 
@@ -33,7 +35,7 @@ def build(model: Model, profile: Profile, notes: list[str]) -> Document:
     w.begin(model.input_values, [*model.output_values, *(after for _, after in resources.values())])
     for before in (before for before, _ in states.values() if before in w.carried):
         w.refs[before] = w.tensor(before.type, "state", is_variable=True)
-    handles = _open_resources(w, resources)
+    handles = _open_resources(w, resources, model.graph.users)
     # Compact weights are expanded on demand, as a hybrid operator reads them as they are stored.
     w.write_nodes(ancestors(model.graph.outputs, ops.is_constant))
     for handle, (_, after) in zip(handles, resources.values()):
@@ -52,7 +54,9 @@ def _is_plain(model: Model, state: State, before: Value, after: Value) -> bool:
     return own and ops.is_zero(constant(state.initial, q=before.type.quantization))
 
 
-def _open_resources(w: Writer, resources: dict[State, tuple[Value, Value]]) -> list[int]:
+def _open_resources(
+    w: Writer, resources: dict[State, tuple[Value, Value]], users: dict[Value, list[Node[Any]]]
+) -> list[int]:
     if not resources:
         return []
     first_call = Writer(w.context, "initialize")
@@ -64,6 +68,8 @@ def _open_resources(w: Writer, resources: dict[State, tuple[Value, Value]]) -> l
         first_call.emit("ASSIGN_VARIABLE", [resource_handle(first_call, name), initial], [])
         handles.append(resource_handle(w, name))
         w.emit("READ_VARIABLE", [handles[-1]], [before])
+        if any(node.inputs.count(before) > 1 for node in users.get(before, [])):
+            w.emit("CAST", [before], [before])  # XNNPACK crashes on a variable read twice at once
     return handles
 
 
