@@ -20,6 +20,7 @@ from lstmconv.verification.subject import Subject
 
 # Source code cannot be read back or run, so the model file that it spells is checked in its place.
 _CHECKED_AS = {".c": ".nnapi.json", ".tflite.cc": ".tflite"}
+_TIMING_ROUNDS = 3
 _MOST_UNROLLED_BYTES = 1 << 29
 
 
@@ -81,8 +82,10 @@ def _other_forms(model: ir.Model) -> list[Form]:
 def _fastest(drafts: list[Draft]) -> Draft:
     from lstmconv.verification.legs import time_call
 
-    timed = progress.track(drafts, "Timing each form")
-    seconds = [time_call(draft.subject(draft.options.lstm)) for draft in timed]
+    subjects = [draft.subject(draft.options.lstm) for draft in drafts]
+    turns = progress.track(subjects * _TIMING_ROUNDS, "Timing each form")
+    times = [time_call(subject) for subject in turns]  # in turns, so a busy spell touches them all
+    seconds = [min(times[k :: len(drafts)]) for k in range(len(drafts))]
     best = drafts[seconds.index(min(seconds))]
     listed = ", ".join(f"{d.options.lstm} {1000 * s:.3g} ms" for d, s in zip(drafts, seconds))
     best.notes.append(f"--lstm {best.options.lstm} is the fastest on this machine: {listed}")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lstmconv.errors import InvalidModelError, located
+from lstmconv.errors import InvalidModelError, LimitError, located
 from lstmconv.ir.dims import Bindings
 from lstmconv.ir.graph import Graph, Node, Value
 from lstmconv.ir.types import Array
@@ -38,6 +38,8 @@ def interpret(
 def _run(node: Node[Any], arguments: Sequence[Array | None], sizes: Bindings) -> list[Array]:
     try:
         return node.op.run(node, arguments, sizes)  # type: ignore[no-any-return]
+    except MemoryError as error:
+        raise LimitError("this needs more memory than there is", hint="smaller inputs") from error
     except ValueError as error:
         if all(value.type.is_static for value in node.operands):
             raise

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lstmconv.errors import require
-from lstmconv.ir.dims import Dim, Shape, is_static, product, static
+from lstmconv.ir.dims import Dim, Shape, is_static, lower_bound, product, static
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -86,10 +86,10 @@ class TensorType:
 
     @property
     def least_bytes(self) -> int:
-        """The size in memory, taking each dynamic axis as 1."""
+        """The size in memory, with each dynamic axis at its smallest."""
         size = self.dtype.itemsize
         for dim in self.shape:
-            size *= dim if isinstance(dim, int) else 1
+            size *= dim if isinstance(dim, int) else int(max(lower_bound(dim, depth=0), 1))
         return size
 
     @property

@@ -130,3 +130,12 @@ def test_names_survive_an_unused_input_a_repeated_output_and_a_clash(tmp_path):
     target = lstmconv.convert(onnx_file(tmp_path / "m.onnx", graph), tmp_path / "m.tflite").files[0]
     model = lstmconv.load(target)
     assert [each.name for each in model.inputs + model.outputs] == ["x", "idle", "a", "b", "x_out"]
+
+
+@pytest.mark.parametrize(("batch", "time_major"), [(2, False), (8, True)])
+def test_a_large_batch_is_run_time_major(batch, time_major, tmp_path):
+    source, x = FIXTURES / "pytorch_learned_state.onnx", normal(batch, 7, 6)
+    target = converted(source, tmp_path / "m.tflite", shapes={"x": x.shape})
+    graph = decoder.decode(memoryview(target.read_bytes())).subgraphs[0]
+    assert [op.options["TimeMajor"] for op in graph.operators if "LSTM" in op.name] == [time_major]
+    assert_same(LiteRt(target)(x), OnnxRuntime(source)(x))

@@ -33,6 +33,8 @@ def legalize(model: Model, options: ExportOptions, notes: list[str]) -> Model:
     if options.profile in MICRO_PROFILES:
         model = retype(model, I64, I32, notes, "TFLite Micro computes no int64")
     model = relaxed(model, target(options), options.lstm, notes)
+    if options.profile == "litert" and options.lstm in ("auto", "fused"):
+        model = simplify(model, [*TIDY_RULES, profiles.batch_inside])
     model = fit(model, target(options), options.lstm, notes)
     model = simplify(model, [*TIDY_RULES, *profiles.rules(options.profile), blocks.stack_in_blocks])
     model = with_quantized_operators(model, options.profile, notes)

@@ -11,6 +11,7 @@ from lstmconv.ir import F16, I32, I64, Node, Replacement, Rule, Uses, rule
 from lstmconv.ops import ArgReduce, Binary, Dequantize, Lstm, Rnn, Softmax, Tile, Unary
 from lstmconv.ops.quantized import HybridLstm, HybridRnn, IntegerLstm
 from lstmconv.passes.fit import decompose
+from lstmconv.passes.fit.adapt import Layer, adapted
 from lstmconv.passes.fit.target import Feature, Integers, Target
 
 _EVERY_CELL = {Feature.BATCH_MAJOR, Feature.RELU, Feature.RELU6, Feature.RELU1}
@@ -50,6 +51,15 @@ TARGETS: dict[Profile, Target] = {
     "ethos-u": replace(_MICRO, name="Ethos-U", loops=False, branches=False),
 }
 _LACKING_INT64 = {"div", "pow", "abs", "sign", "arg_max", "arg_min"}
+
+
+@rule(Lstm)
+def batch_inside(node: Node[Lstm], uses: Uses) -> Replacement:
+    """Batch major, LiteRT runs the rows one by one. From 8 rows, two transposes cost less."""
+    op, batch = node.op, node.input.shape[0]
+    if op.time_major or type(op) is not Lstm or not isinstance(batch, int) or batch < 8:
+        return None
+    return adapted(Layer.of(node, uses), set(Feature) - {Feature.BATCH_MAJOR}).build()
 
 
 @rule(Unary, Binary, ArgReduce)
