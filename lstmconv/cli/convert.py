@@ -73,6 +73,10 @@ def convert(
     as_json: options.Json = False,
 ) -> None:
     """Convert a model, verify the result, then write it."""
+    if not no_verify:
+        from lstmconv.api.warming import warm_up_for
+
+        warm_up_for(source, target, profile.value)
     result = lstmconv.convert(
         source,
         target,

@@ -10,6 +10,7 @@ from lstmconv.errors import require
 from lstmconv.ir import Array, TensorType
 from lstmconv.ops.activation import SIGMOID, TANH, Activation
 from lstmconv.ops.recurrent.base import Operands, Recurrent, Step, present
+from lstmconv.ops.recurrent.plain import plain_lstm
 from lstmconv.ops.reduction import LayerNorm
 
 INPUT, FORGET, CELL, OUTPUT = range(4)
@@ -59,12 +60,22 @@ class Lstm(Recurrent):
         for clip in (self.cell_clip, self.projection_clip, self.gate_clip):
             require(clip is None or clip > 0, f"a clip must be positive, not {clip}")
 
+    def evaluate(self, *arrays: Array | None) -> tuple[Array, ...]:
+        o = self.name(arrays)
+        if not self._is_plain(o):
+            return self.walk(o, self.stepper(o))
+        order = -1 if self.reverse else 1
+        y, h, c = plain_lstm(self.by_time(o.x)[::order], o, self.cell_clip)
+        return self.by_time(y[::order]), h, c
+
+    def _is_plain(self, o: Operands[Array]) -> bool:
+        usual = self.activations == (SIGMOID, TANH, TANH) and self.gate_clip is None
+        full = len(present(o.weights)) == 4 and present(o.recurrent)[0].ndim == 2
+        extras = any(map(o.has, ("peephole", "norm", "aux", "projection", "lengths")))
+        return type(self) is Lstm and usual and full and not extras
+
     def stepper(self, o: Operands[Array], probe: Probe | None = None) -> Step:
         """`probe` sees each gate's z by the gate's name, then "c" and "m", on every step."""
-        plain = self.activations == (SIGMOID, TANH, TANH) and self.gate_clip is None
-        simple = len(present(o.weights)) == 4 and not (o.has("peephole") or o.has("norm"))
-        if plain and simple and probe is None and present(o.recurrent)[0].ndim == 2:
-            return self._plain_stepper(o)
         terms = self.input_terms(o)
         active = [k for k in range(4) if o.weights[k] is not None]
         recurrent = np.concatenate(present(o.recurrent))
@@ -90,36 +101,6 @@ class Lstm(Recurrent):
             watch("c", c)
             watch("m", m)
             return self._project(o, m), c
-
-        return step
-
-    def _plain_stepper(self, o: Operands[Array]) -> Step:
-        """The usual cell, fast: sigmoid(z) = (tanh(z / 2) + 1) / 2, so one tanh does all gates."""
-        terms, recurrent = self.input_terms(o), np.concatenate(present(o.recurrent))
-        z, units = np.empty_like(terms[0]), len(recurrent) // 4
-        write, keep, candidate, show = (z[:, k * units : (k + 1) * units] for k in range(4))
-        halves = np.full_like(z, 0.5)
-        halves[:, 2 * units : 3 * units] = 1
-        offsets = 1 - halves
-        if o.has("bias"):
-            terms += np.concatenate(present(o.bias))
-        terms *= halves
-        recurrent *= halves[:1].T
-        # BLAS is faster on this layout, which is worth a copy while the matrix fits the cache.
-        is_reused = len(terms) >= 16 and recurrent.nbytes <= 1 << 20
-        recurrent = np.ascontiguousarray(recurrent.T) if is_reused else recurrent.T
-        dot, add, multiply, tanh = np.dot, np.add, np.multiply, np.tanh
-        clip, projects = self.cell_clip, o.projection is not None
-
-        def step(t: int, state: Sequence[Array]) -> Sequence[Array]:
-            tanh(add(dot(state[0], recurrent, z), terms[t], z), z)
-            add(multiply(z, halves, z), offsets, z)
-            c = keep * state[1]
-            c += write * candidate
-            c = _clip(c, clip) if clip else c
-            m = tanh(c)
-            m *= show
-            return self._project(o, m) if projects else m, c
 
         return step
 

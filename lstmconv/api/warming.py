@@ -1,0 +1,16 @@
+"""Starting the real runtimes while the rest of lstmconv is still being imported."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from lstmconv.errors import Error
+from lstmconv.formats.sniff import HEAD_BYTES, SUFFIXES, source_format, target_suffix
+from lstmconv.verification.processes import warm_up
+
+
+def warm_up_for(source: Path, target: Path, profile: str) -> None:
+    with suppress(OSError, Error):  # the conversion itself reports these
+        warm_up(SUFFIXES[target_suffix(target)], profile)
+        if source.is_file():
+            with source.open("rb") as file:
+                warm_up(source_format(file.read(HEAD_BYTES)))
