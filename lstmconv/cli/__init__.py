@@ -26,7 +26,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in COMMANDS:
-    app.command()(guarded(command))
+    app.command(short_help=(command.__doc__ or "").partition("\n")[0])(guarded(command))
 
 
 def _show_version(asked: bool) -> None:

@@ -67,7 +67,7 @@ def plan(model: Model, node: Node[Recurrent], target: Target, form: Form) -> Pla
             if not missing:
                 return Plan("fused")
             why = f"{target.name}'s {op.label} operator cannot say: {_listed(missing)}"
-            hint = "--drop-cell-clip leaves the clip out" if missing == {Feature.CELL_CLIP} else ""
+            hint = "--drop-cell-clip to leave it out" if missing == {Feature.CELL_CLIP} else ""
     if type(op) not in lower.CELLS:
         return Plan("refused", why or f"a {op.label} has no other form", "--quantize float32")
     if form == "fused":
@@ -129,7 +129,8 @@ def _listed(features: Iterable[Feature]) -> str:
 def _notes(plans: dict[Node[Recurrent], Plan]) -> list[str]:
     spelled = {"loop": "a loop", "unrolled": "unrolled"}
     lines = (
-        f"{node.place} is {spelled[plan.form]}, as {plan.why}" + (plan.hint and f"; {plan.hint}")
+        f"{node.place} is {spelled[plan.form]}, as {plan.why}"
+        + (plan.hint and f"; try {plan.hint}")
         for node, plan in plans.items()
         if plan.why
     )
