@@ -54,6 +54,7 @@ def subject(opened: Opened, scratch: Path, **fields: Any) -> Subject:
         "format": opened.format or "nnapi",
         "path": path,
         "model": opened.raw,
+        "size": opened.source.size() if opened.source else None,
     }
     return Subject(**described | fields, signature=request.signature, constants=request.constants)
 

@@ -78,10 +78,10 @@ class Expr:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return _floor_divide(self, other)
+        return floor_divide(self, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
-        return _floor_divide(other, self)
+        return floor_divide(other, self)
 
     @cached_property
     def _text(self) -> str:
@@ -140,7 +140,7 @@ def divide(left: Dim, right: Dim) -> Dim | None:
     return next((q for q in (_sum(parts), _sum(parts[:1])) if q * right == left), None)
 
 
-def _floor_divide(left: Dim, right: Dim) -> Dim:
+def floor_divide(left: Dim, right: Dim) -> Dim:
     require(right != 0, "a size is divided by zero")
     if isinstance(left, int) and isinstance(right, int):
         return left // right
@@ -238,7 +238,7 @@ def substitute(dim: Dim, bindings: Bindings) -> Dim:
     def resolve(atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
             return bindings.get(atom, atom.dim)
-        combine = least if isinstance(atom, Least) else _floor_divide
+        combine = least if isinstance(atom, Least) else floor_divide
         return combine(substitute(atom.left, bindings), substitute(atom.right, bindings))
 
     if not isinstance(dim, Expr):

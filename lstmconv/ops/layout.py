@@ -190,7 +190,7 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
     target = list(shape)
     if -1 in target:
         require(target.count(-1) == 1, f"the shape {target} has more than one -1")
-        target[target.index(-1)] = x.type.size // -dims.product(target)
+        target[target.index(-1)] = dims.floor_divide(x.type.size, -dims.product(target))
     return Reshape(tuple(target))(x)
 
 

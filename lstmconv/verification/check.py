@@ -206,14 +206,12 @@ class _Case:
         return self._verification("equivalent" if exact else "within-bound")
 
     def _verification(self, verdict: Verdict, diagnosis: Diagnosis | None = None) -> Verification:
-        paths = (self.reference.path, self.other.path)
-        before, after = (path.stat().st_size if path else None for path in paths)
         return Verification(
             verdict=verdict,
             notes=tuple(dict.fromkeys(self.notes)),
             checks=tuple(each.check for ruling in self.rulings for each in ruling.findings),
             diagnosis=diagnosis,
-            reference_bytes=before,
-            other_bytes=after,
+            reference_bytes=self.reference.size,
+            other_bytes=self.other.size,
             arena_bytes=self.other_leg.arena_bytes,
         )

@@ -25,6 +25,8 @@ class Subject:
     """The file for the real runtime. Without one, the executor stands alone."""
     model: Model
     """As the file reads, with `constants` folded in and dynamic axes perhaps pinned."""
+    size: int | None = None
+    """In bytes, with any weights beside the file."""
     profile: str = "litert"
     signature: str | None = None
     constants: Mapping[str, Any] = field(default_factory=dict)

@@ -91,7 +91,11 @@ def nested(depth):
 
 LOOP = "y = Loop(n, , x) <body = b (int64 i, bool c, float v) => (bool c, float w) { w = Tanh(v) }>"
 INNER = "w = Loop(n, , v) <body = b (int64 j, bool d, float u) => (bool d, float t) {t=Neg(u)}>"
-MESSAGES = {"cycle": "before anything makes it", "endless loop": "never ends"}
+MESSAGES = {
+    "cycle": "before anything makes it",
+    "endless loop": "never ends",
+    "zero size": "by zero",
+}
 HOSTILE = {
     "tensor": ("y = Expand(x, n)", {"n": np.int64([1 << 20, 1 << 20])}),
     "fold": ("a = ConstantOfShape(n) y = Add(a, x)", {"n": np.int64([1 << 40])}),
@@ -112,6 +116,7 @@ HOSTILE = {
         f"c = IsNaN(x) y = If(c) <then_branch = {nested(12)}, else_branch = {nested(0)}>",
         {},
     ),
+    "zero size": ("y = Reshape<allowzero=1>(x, n)", {"n": np.int64([0, -1])}),
     "cycle": ("a = Neg(y) y = Neg(a)", {}),
 }
 

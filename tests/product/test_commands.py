@@ -44,6 +44,11 @@ def test_a_failed_verification_is_exit_1_and_writes_nothing(command, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["older"]
 
 
+def test_a_size_includes_the_weights_beside_the_model(tmp_path):
+    result = lstmconv.convert(GESTURES, tmp_path / "m.nnapi.json")
+    assert result.verification.other_bytes == sum(file.stat().st_size for file in result.files)
+
+
 def test_no_verify_says_so(command):
     result = command("convert", GESTURES, "m.tflite", "--no-verify", "--json")
     assert json.loads(result.stdout)["verdict"] == "unchecked"
