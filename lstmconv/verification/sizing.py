@@ -8,7 +8,7 @@ from typing import Any
 
 from lstmconv.errors import InvalidModelError, LimitError
 from lstmconv.ir import Bindings, Dim, Graph, Model, Node, Symbol, TensorType, dims
-from lstmconv.ops import Loop, Pad, Recurrent
+from lstmconv.ops import If, Loop, Pad, Recurrent
 
 # Every small size, then round ones, which suit strides, windows and reshapes.
 _SIZES = sorted({*range(1, 33), *(m << k for m in (1, 3, 5, 7, 15, 25, 125) for k in range(15))})
@@ -129,6 +129,8 @@ def _dynamic_nodes(graph: Graph) -> Iterator[Node[Any]]:
         if dynamic and not node.op.graphs and (node.op, types) not in seen:
             seen.add((node.op, types))
             yield node
+        if isinstance(node.op, If):
+            yield from chain.from_iterable(map(_dynamic_nodes, node.op.graphs))
 
 
 def _takes(node: Node[Any], sizes: Bindings) -> bool:

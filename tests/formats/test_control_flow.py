@@ -76,6 +76,33 @@ def test_a_target_without_branches_gives_the_option_to_use(branching, tmp_path):
     assert "--shape x=1,3" in str(caught.value)
 
 
+@pytest.fixture
+def two_rates(tmp_path):
+    """A network for each sample rate, as in Silero VAD."""
+
+    def network(name):
+        return f"""{name} () => (float[t, 1, b, 5] {name}y) {{
+            {name}f = Conv<strides=[32]>(x, F) {name}s = Transpose<perm=[2,0,1]>({name}f)
+            {name}y = LSTM<hidden_size=5>({name}s, W, R) }}"""
+
+    graph = f"""(float[b, 1, n] x, int64 rate) => (float[t, 1, b, 5] y) {{
+        high = Equal(rate, expected)
+        y = If(high) <then_branch = {network("p")}, else_branch = {network("q")}>
+    }}"""
+    weights = {"F": normal(4, 1, 100, scale=0.1), "W": normal(1, 20, 4), "R": normal(1, 20, 5)}
+    return onnx_file(tmp_path / "rates.onnx", graph, expected=np.int64(16000), **weights)
+
+
+def test_probes_are_long_enough_for_the_windows_inside_branches(two_rates, tmp_path):
+    verification = lstmconv.convert(two_rates, tmp_path / "m.tflite").verification
+    assert (verification.verdict, verification.notes) == ("equivalent", ())
+
+
+def test_state_inside_a_branch_is_not_ignored_in_silence(two_rates, tmp_path):
+    with pytest.raises(lstmconv.UnsupportedError, match="--set rate=16000"):
+        converted(two_rates, tmp_path / "m.tflite", state="explicit")
+
+
 def test_a_loop_that_ends_on_its_data(tmp_path):
     numbers = {"most": np.int64(9), "zero": np.int64(0), "unit": np.int64(1)}
     source = onnx_file(

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.errors import UsageError
+from lstmconv.errors import UnsupportedError, UsageError
 from lstmconv.ir import (
     Array,
     Graph,
@@ -22,7 +22,8 @@ from lstmconv.ir import (
     replay,
 )
 from lstmconv.ir.model import find_port
-from lstmconv.ops import Broadcast, Recurrent, operands_of
+from lstmconv.ops import Broadcast, If, Recurrent, operands_of
+from lstmconv.passes.fit import hints
 from lstmconv.passes.state.slots import Slot, find_pairs, slots, sources, state_inputs
 
 StateMode = Literal["auto", "reset", "carry", "explicit"]
@@ -53,10 +54,20 @@ def apply_mode(model: Model, mode: StateMode, named_pairs: Mapping[str, str]) ->
     pairs = state_pairs(model, named_pairs)
     if mode == "auto":
         return model
+    if not (named_pairs or model.states):
+        _refuse_cells_in_branches(model, mode)
     if mode == "explicit":
         return _expose(_name_states(_open_slots(model)), pairs)
     model = _hide_ports(model, pairs)
     return _freeze(model) if mode == "reset" else _open_slots(model)
+
+
+def _refuse_cells_in_branches(model: Model, mode: StateMode) -> None:
+    for node in model.graph.find(If):
+        if any(branch.find(Recurrent) for branch in node.op.graphs):
+            why = f"--state {mode} cannot reach the cells inside this branch"
+            hint = hints.deciding(node.input, hints.named_inputs(model))
+            raise UnsupportedError(why, at=node.place, hint=f"--state-pair INPUT=OUTPUT, or {hint}")
 
 
 def state_pairs(model: Model, named: Mapping[str, str]) -> dict[int, int]:
