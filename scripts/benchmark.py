@@ -1,6 +1,6 @@
 """Measure lstmconv beside its peers, and print each ratio with its target. Unix only.
 
-    python scripts/benchmark.py                 # everything: about 15 minutes, and 10 GB of disk
+    python scripts/benchmark.py                 # everything: about 7 minutes, and 10 GB of disk
     python scripts/benchmark.py startup latency
 
 The peers are installed under `.benchmark` on first use. onnx2tf needs a `python3.12` on the

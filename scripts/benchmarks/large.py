@@ -1,13 +1,14 @@
 """Large models with `--no-verify`, beside a copy of the same file."""
 
 import itertools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 import lstmconv
-from benchmarks.measuring import LSTMCONV, Row, usage
+from benchmarks.measuring import LSTMCONV, Row, Usage, usage
 from benchmarks.models import on_litert, on_onnxruntime, random, stacked_lstm
 
 SUFFIXES = {"ONNX": ".onnx", "TFLite": ".tflite", "NNAPI": ".nnapi.json"}
@@ -19,14 +20,27 @@ def measure(folder: Path) -> Iterator[Row]:
     megabytes = source.stat().st_size / 1e6
     for suffix in (".tflite", ".nnapi.json"):
         lstmconv.convert(source, folder / f"source{suffix}", verify=False)
-    copy = usage("/bin/cp", source, folder / "out.copy").seconds
+    copy = afresh(folder, "/bin/cp", source, folder / "out.copy").seconds
     for (first, a), (second, b) in itertools.permutations(SUFFIXES.items(), 2):
-        ours = usage(LSTMCONV, "convert", folder / f"source{a}", folder / f"out{b}", "--no-verify")
+        ours = afresh(
+            folder, LSTMCONV, "convert", folder / f"source{a}", folder / f"out{b}", "--no-verify"
+        )
         yield Row(f"{first} to {second}, {megabytes:.0f} MB", ours.seconds, copy, "s", "`cp`", 10)
         yield Row("The same, peak memory", ours.megabytes, megabytes, "MB", "the file", 2.5)
     for path in folder.iterdir():
         path.unlink()
     yield from over_2_gb(folder)
+
+
+def afresh(folder: Path, *command: object) -> Usage:
+    """The best of three runs, each with no older output and no writes pending."""
+    runs = []
+    for _ in range(3):
+        for path in folder.glob("out.*"):
+            path.unlink()
+        os.sync()
+        runs.append(usage(*command, repeats=1))
+    return min(runs, key=lambda run: run.seconds)
 
 
 def over_2_gb(folder: Path) -> Iterator[Row]:

@@ -25,9 +25,9 @@ def stack_in_blocks(node: Node[Loop], uses: Uses) -> Replacement:
     if op.trips is None or op.room or any(inner.op.room for inner in op.body.find(Loop)):
         return None
     trips, fixed = op.trips, isinstance(op.trips, int)
-    size = math.isqrt(trips) if isinstance(trips, int) else _DYNAMIC_BLOCK
+    size = math.isqrt(2 * trips) if isinstance(trips, int) else _DYNAMIC_BLOCK
     copied = sum(stack.type.least_bytes for stack in stacks)
-    if not stacks or size < 4 or (fixed and copied < _WORTH_BLOCKING_BYTES):
+    if not stacks or size < 6 or (fixed and copied < _WORTH_BLOCKING_BYTES):
         return None
     block, within = ops.new_counter(), ops.new_counter()
     initial, outer = node.operands[: op.carried], node.operands[op.carried :]
