@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 import tflite
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
@@ -72,7 +73,7 @@ class LiteRt:
 
 class Micro:
     def __init__(self, path):
-        from tflite_micro import runtime
+        runtime = pytest.importorskip("tflite_micro.runtime", reason="no wheel for this platform")
 
         self.interpreter = runtime.Interpreter.from_file(str(path), arena_size=1 << 22)
         self.output_count = tflite.Model.GetRootAs(path.read_bytes()).Subgraphs(0).OutputsLength()

@@ -1,5 +1,6 @@
 """What a target's operator cannot say: the cell clip in ONNX, and each TFLite runtime's limits."""
 
+import shutil
 import subprocess
 
 import numpy as np
@@ -104,6 +105,7 @@ def test_compiled_model_takes_an_output_whose_shape_is_computed(tmp_path):
     assert "CompiledModel" in result.verification.gates[0].other
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 def test_the_c_array_holds_the_model_aligned(tmp_path):
     source = FIXTURES / "gestures.onnx"
     result = lstmconv.convert(source, tmp_path / "9 lives.tflite.cc", profile="micro")

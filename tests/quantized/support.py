@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from lstmconv.formats import registry
@@ -45,7 +46,7 @@ def litert(path):
 
 
 def micro(path):
-    from tflite_micro import runtime
+    runtime = pytest.importorskip("tflite_micro.runtime", reason="no wheel for this platform")
 
     interpreter, model = runtime.Interpreter.from_file(str(path), arena_size=1 << 20), read(path)
 
