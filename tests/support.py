@@ -73,7 +73,7 @@ class LiteRt:
 
 class Micro:
     def __init__(self, path):
-        runtime = pytest.importorskip("tflite_micro.runtime", reason="no wheel for this platform")
+        runtime = pytest.importorskip("tflite_micro", reason="no wheel for this platform").runtime
 
         self.interpreter = runtime.Interpreter.from_file(str(path), arena_size=1 << 22)
         self.output_count = tflite.Model.GetRootAs(path.read_bytes()).Subgraphs(0).OutputsLength()

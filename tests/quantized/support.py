@@ -46,7 +46,7 @@ def litert(path):
 
 
 def micro(path):
-    runtime = pytest.importorskip("tflite_micro.runtime", reason="no wheel for this platform")
+    runtime = pytest.importorskip("tflite_micro", reason="no wheel for this platform").runtime
 
     interpreter, model = runtime.Interpreter.from_file(str(path), arena_size=1 << 20), read(path)
 
