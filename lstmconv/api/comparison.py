@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from lstmconv.api.model import ModelLike, open_model
-from lstmconv.api.opening import Arrays, Opened, PathLike, Shapes, make_request, named_arrays
+from lstmconv.api.opening import (
+    Arrays,
+    Opened,
+    PathLike,
+    Shapes,
+    make_request,
+    named_arrays,
+    optional_path,
+)
 from lstmconv.api.subjects import Changes, check_choice, subject
 from lstmconv.api.subjects import reference as reference_subject
 from lstmconv.errors import Error, UnsupportedError, UsageError, titled
@@ -51,8 +59,8 @@ def verify(
         rtol=rtol,
         min_snr=min_snr,
         seed=seed,
-        report=Path(report) if report else None,
-        save_inputs=Path(save_inputs) if save_inputs else None,
+        report=optional_path(report),
+        save_inputs=optional_path(save_inputs),
     )
     request = make_request(shapes, constants, signature, keep_outputs)
     ours = open_model(reference, request)

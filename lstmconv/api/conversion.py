@@ -8,7 +8,7 @@ from typing import Any
 from lstmconv.api import summary
 from lstmconv.api.exporting import final_file, write_draft
 from lstmconv.api.model import Model, ModelLike, open_model
-from lstmconv.api.opening import Arrays, PathLike, Shapes, make_request, named_arrays
+from lstmconv.api.opening import Arrays, PathLike, Shapes, make_request, named_arrays, optional_path
 from lstmconv.api.precision import Quantizing
 from lstmconv.api.subjects import Changes, check_choice, reference
 from lstmconv.api.summary import TensorInfo
@@ -70,8 +70,14 @@ def convert(
     path = Path(target)
     format_, options = SUFFIXES[target_suffix(path)], ExportOptions(lstm, profile, opset)
     _check_options(format_, options)
-    files = {"report": report and Path(report), "save_inputs": save_inputs and Path(save_inputs)}
-    settings = Settings(atol=atol, rtol=rtol, min_snr=min_snr, seed=seed, **files)  # type: ignore[arg-type]
+    settings = Settings(
+        atol=atol,
+        rtol=rtol,
+        min_snr=min_snr,
+        seed=seed,
+        report=optional_path(report),
+        save_inputs=optional_path(save_inputs),
+    )
     changes = Changes(state, dict(state_pairs or {}), drop_cell_clip)
     quantizing = Quantizing(quantize, calibration, float_io)
     if verify:

@@ -158,6 +158,10 @@ def _has_own_layers(opened: Opened) -> bool:
     return layers[0] >= layers[1]
 
 
+def optional_path(given: PathLike | None) -> Path | None:
+    return Path(given) if given else None
+
+
 def named_arrays(given: Arrays, model: ir.Model) -> Mapping[str, Any]:
     arrays = load_arrays(Path(given)) if isinstance(given, str | os.PathLike) else given
     if isinstance(arrays, Mapping):

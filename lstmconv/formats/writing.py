@@ -127,6 +127,11 @@ class GraphWriter(Generic[Ref]):
         values = ops.reshape(self.vector(op.dims), op.shape) if op.shape else self.scalar(*op.dims)
         return ops.cast(values, op.dtype)
 
+    def range_bounds(self, op: ops.Iota) -> list[Value]:
+        """The start, limit and step of a range operator."""
+        limit = ops.cast(self.scalar(op.count), op.dtype)
+        return [constant(0, op.dtype), limit, constant(1, op.dtype)]
+
     def _formula(self, dim: Dim, shape: tuple[int, ...]) -> Value:
         """One size, as a scalar or as a vector of one element."""
 

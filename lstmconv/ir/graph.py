@@ -222,6 +222,15 @@ class Graph:
             for graph in node.op.graphs:
                 yield from graph.walk()
 
+    def with_nested(self) -> list[Graph]:
+        """This graph, and every loop body and branch in it."""
+        return [self, *(graph for node in self.walk() for graph in node.op.graphs)]
+
+    @cached_property
+    def nested_uses(self) -> Counter[Value]:
+        """As `uses`, over the nested graphs too."""
+        return Counter(value for graph in self.with_nested() for value in graph.uses.elements())
+
     def find(self, kind: type[Kind]) -> list[Node[Kind]]:
         return [node for node in self.walk() if isinstance(node.op, kind)]
 

@@ -8,6 +8,7 @@ from lstmconv.errors import UnsupportedError
 from lstmconv.formats.nnapi.call import Call
 from lstmconv.formats.nnapi.document import Document, Operand
 from lstmconv.formats.reading import MissingInputError, Reading
+from lstmconv.formats.rules import Rules
 from lstmconv.ir import Value
 from lstmconv.ops import dequantize
 
@@ -57,17 +58,9 @@ class Reader:
 
 
 ReadRule: TypeAlias = Callable[[Reader], Value | Sequence[Value]]
-READERS: dict[str, ReadRule] = {}
-
-
-def reads(*operations: str) -> Callable[[ReadRule], ReadRule]:
-    """Register a rule that returns the operation's outputs. Any past its last are dropped."""
-
-    def register(rule: ReadRule) -> ReadRule:
-        READERS.update(dict.fromkeys(operations, rule))
-        return rule
-
-    return register
+READERS = Rules[str, ReadRule]()
+"""A rule returns its operation's outputs. Any past the operation's last are dropped."""
+reads = READERS.register
 
 
 def real(value: Value) -> Value:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lstmconv.errors import Problem, UnsupportedError
-from lstmconv.ir import Inputs, Model, Node, Uses, Value, transform
+from lstmconv.ir import Inputs, Model, Node, Value, transform
 from lstmconv.ops import If, Loop, Recurrent, operands_of
 from lstmconv.passes.fit import hints, lower
 from lstmconv.passes.fit.adapt import Layer, adapted
@@ -33,7 +33,7 @@ def fit(model: Model, target: Target, form: Form, notes: list[str]) -> Model:
     if problems := [*obstacles(model, target, form), *refusals]:
         raise UnsupportedError.of(problems)
     notes += _notes(plans)
-    uses = _all_uses(model)
+    uses = model.graph.nested_uses
 
     def place(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         if node not in plans:
@@ -62,7 +62,7 @@ def plan(model: Model, node: Node[Recurrent], target: Target, form: Form) -> Pla
     if form not in ("loop", "unrolled"):
         why = f"{target.name} has no {op.label} operator"
         if type(op) in target.cells:
-            layer = adapted(Layer.of(node, _all_uses(model)), _kept(node, target))
+            layer = adapted(Layer.of(node, model.graph.nested_uses), _kept(node, target))
             missing = layer.features - target.cells[type(op)]
             if not missing:
                 return Plan("fused")
@@ -103,11 +103,6 @@ def obstacles(model: Model, target: Target, form: Form) -> Iterator[Problem]:
 def _kept(node: Node[Any], target: Target) -> frozenset[Feature]:
     unabsorbed = set() if target.absorbs_projection else {Feature.PROJECTION}
     return target.cells[type(node.op)] | unabsorbed
-
-
-def _all_uses(model: Model) -> Uses:
-    bodies = (graph for node in model.graph.walk() for graph in node.op.graphs)
-    return sum((graph.uses for graph in bodies), model.graph.uses)
 
 
 def unroll_counted(model: Model) -> Model:

@@ -128,7 +128,9 @@ def find_stack(node: Node[Concat], uses: Uses) -> Replacement:
 def find_splits(model: Model, unstacks: bool) -> Model:
     """Slices that share out a tensor become one `Split`. Some formats can drop the axis too."""
     places = {
-        node: place for graph in _graphs(model.graph) for node, place in _parts(graph, unstacks)
+        node: place
+        for graph in model.graph.with_nested()
+        for node, place in _parts(graph, unstacks)
     }
     made: dict[tuple[Split, Value], Sequence[Value]] = {}
 
@@ -144,10 +146,6 @@ def find_splits(model: Model, unstacks: bool) -> Model:
         return [ops.reshape(made[op, x][index], node.output.shape)]
 
     return model.with_graph(transform(model.graph, visit)) if places else model
-
-
-def _graphs(graph: Graph) -> list[Graph]:
-    return [graph, *(body for node in graph.walk() for body in node.op.graphs)]
 
 
 def _parts(graph: Graph, unstacks: bool) -> Iterator[tuple[Node[Any], tuple[Split, int]]]:

@@ -51,14 +51,16 @@ def choose_mode(model: Model, keeps_state: bool, notes: list[str]) -> StateMode:
 
 
 def apply_mode(model: Model, mode: StateMode, named_pairs: Mapping[str, str]) -> Model:
-    pairs = state_pairs(model, named_pairs)
+    named = _named_pairs(model, named_pairs)  # checked in every mode
     if mode == "auto":
         return model
+    shown = find_pairs(model)
+    pairs = _merged(named, shown)
     if not (named_pairs or model.states):
         _refuse_cells_in_branches(model, mode)
     if mode == "explicit":
         return _expose(_name_states(_open_slots(model)), pairs)
-    model = _hide_ports(model, pairs)
+    model = _hide_ports(model, pairs, shown)
     return _freeze(model) if mode == "reset" else _open_slots(model)
 
 
@@ -72,6 +74,10 @@ def _refuse_cells_in_branches(model: Model, mode: StateMode) -> None:
 
 def state_pairs(model: Model, named: Mapping[str, str]) -> dict[int, int]:
     """Input and output positions: those that the user names, and those that the graph shows."""
+    return _merged(_named_pairs(model, named), find_pairs(model))
+
+
+def _named_pairs(model: Model, named: Mapping[str, str]) -> dict[int, int]:
     pairs = {}
     for source, sink in named.items():
         index = find_port(model.inputs, source, "input")
@@ -83,8 +89,12 @@ def state_pairs(model: Model, named: Mapping[str, str]) -> dict[int, int]:
                 f"output {sink!r} is {after}, so it cannot feed input {source!r}, which is {before}"
             )
             raise UsageError(why, hint="check --state-pair INPUT=OUTPUT")
-    found = {k: v for k, v in find_pairs(model).items() if v not in pairs.values()}
-    return dict(sorted((found | pairs).items()))
+    return pairs
+
+
+def _merged(named: dict[int, int], shown: dict[int, int]) -> dict[int, int]:
+    unclaimed = {k: v for k, v in shown.items() if v not in named.values()}
+    return dict(sorted((unclaimed | named).items()))
 
 
 def initial_values(model: Model) -> dict[str, tuple[Value, Array]]:
@@ -166,7 +176,7 @@ def _expose(model: Model, pairs: Mapping[int, int]) -> Model:
     )
 
 
-def _hide_ports(model: Model, pairs: Mapping[int, int]) -> Model:
+def _hide_ports(model: Model, pairs: Mapping[int, int], shown: Mapping[int, int]) -> Model:
     """State inputs and outputs go. Cells start from zeros; other pairs become hidden state."""
     inputs, outputs = model.input_values, model.output_values
     lone = set(state_inputs(model)) - set(pairs)
@@ -174,7 +184,6 @@ def _hide_ports(model: Model, pairs: Mapping[int, int]) -> Model:
     kept_out = [k for k in range(len(outputs)) if k not in pairs.values()]
     if all(model.outputs[k].scratch for k in kept_out):
         kept_out = list(range(len(outputs)))  # the state is all that this model returns
-    shown = find_pairs(model)
     lone |= {k for k, v in pairs.items() if shown.get(k) == v}
     pairs = {k: v for k, v in pairs.items() if k not in lone}
     hidden = [*model.state_values, *((inputs[k], outputs[v]) for k, v in pairs.items())]

@@ -6,7 +6,7 @@ from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.rules.scatter import row_update
 from lstmconv.formats.onnx.tensors import CODES
 from lstmconv.formats.onnx.writer import Writer, writes
-from lstmconv.ir import I32, I64, Dim, Node, Shape, Value, constant, dims, sizes
+from lstmconv.ir import I32, I64, Dim, Node, Shape, Value, dims, sizes
 from lstmconv.ir.graph import ancestors
 from lstmconv.ops import Gather, Iota, Movement, Scatter, TopK
 
@@ -93,9 +93,7 @@ def read_range(node: SourceNode) -> Value:
 
 @writes(Iota)
 def write_iota(node: Node[Iota], w: Writer) -> None:
-    dtype = node.op.dtype
-    bounds = [constant(0, dtype), ops.cast(w.scalar(node.op.count), dtype), constant(1, dtype)]
-    w.emit("Range", bounds, node.outputs)
+    w.emit("Range", w.range_bounds(node.op), node.outputs)
 
 
 @reads("TopK")

@@ -82,9 +82,7 @@ def read_range(node: SourceNode) -> Value:
 
 @writes(Iota)
 def write_iota(node: Node[Iota], w: Writer) -> None:
-    dtype = node.op.dtype
-    bounds = [constant(0, dtype), ops.cast(w.scalar(node.op.count), dtype), constant(1, dtype)]
-    w.emit("RANGE", bounds, node.outputs)
+    w.emit("RANGE", w.range_bounds(node.op), node.outputs)
 
 
 @reads("TOPK_V2")
