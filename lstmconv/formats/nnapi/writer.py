@@ -18,24 +18,18 @@ from lstmconv.formats.nnapi.builder import Builder
 from lstmconv.formats.nnapi.codes import Lifetime, OperandType
 from lstmconv.formats.nnapi.document import ChannelQuant, Operand, Subgraph
 from lstmconv.formats.nnapi.signatures import BOOL8, F16, F32, I8, I32, PER_CHANNEL, SYMM16, U8
+from lstmconv.formats.rules import Rules
 from lstmconv.ir import Dim, Graph, Node, Op, TensorType, Value, constant, dims
 from lstmconv.ir.graph import Kind, ancestors
 from lstmconv.ops import broadcast, reshape
 
 WriteRule: TypeAlias = Callable[[Node[Any], "Writer"], None]
-WRITERS: dict[type[Op], WriteRule] = {}
+WRITERS = Rules[type[Op], WriteRule]()
+writes = WRITERS.register
 MOST_RANK = 4
 
 _PLAIN = {each.dtype: each for each in (F32, F16, I32, BOOL8, U8)}
 _QUANTIZED = {each.dtype: each for each in (U8, I8, SYMM16, I32, OperandType.TENSOR_QUANT16_ASYMM)}
-
-
-def writes(*ops: type[Op]) -> Callable[[WriteRule], WriteRule]:
-    def register(rule: WriteRule) -> WriteRule:
-        WRITERS.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
 
 
 def numbers(sizes: Iterable[Dim]) -> tuple[int, ...]:
