@@ -7,8 +7,9 @@ from pathlib import Path
 from lstmconv.formats import nnapi, onnx
 from lstmconv.formats.tflite import profiles, reader
 from lstmconv.ops import Gru, Lstm, Rnn
-from lstmconv.passes.fit.adapt import ADAPTATIONS
-from lstmconv.passes.fit.target import Feature, Target
+from lstmconv.ops.recurrent.features import Feature
+from lstmconv.passes.recurrent.adapt import ADAPTATIONS
+from lstmconv.passes.target import Target
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 TARGETS = {

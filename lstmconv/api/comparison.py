@@ -21,11 +21,11 @@ from lstmconv.api.subjects import reference as reference_subject
 from lstmconv.errors import Error, UnsupportedError, UsageError, titled
 from lstmconv.formats.base import Profile
 from lstmconv.formats.reading import Reading
-from lstmconv.passes.state import StateMode
+from lstmconv.passes.state.modes import StateMode
+from lstmconv.runtimes.processes import warm_up
 from lstmconv.verification.check import check
-from lstmconv.verification.processes import warm_up
+from lstmconv.verification.models import Settings
 from lstmconv.verification.result import Verification
-from lstmconv.verification.subject import Settings
 
 
 def verify(

@@ -17,12 +17,12 @@ from lstmconv.formats import registry
 from lstmconv.formats.base import ExportOptions, Profile
 from lstmconv.formats.files import publish, staging
 from lstmconv.formats.sniff import SUFFIXES, TITLES, FormatName, target_suffix
-from lstmconv.passes.fit.target import Form
 from lstmconv.passes.quantize.precision import Precision
-from lstmconv.passes.state import StateMode, choose_mode
-from lstmconv.verification.processes import warm_up
+from lstmconv.passes.state.modes import StateMode, choose_mode
+from lstmconv.passes.target import Form
+from lstmconv.runtimes.processes import warm_up
+from lstmconv.verification.models import Settings
 from lstmconv.verification.result import Verification
-from lstmconv.verification.subject import Settings
 
 
 @dataclass(frozen=True, kw_only=True)

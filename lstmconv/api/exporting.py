@@ -15,8 +15,8 @@ from lstmconv.formats.sniff import SUFFIXES, FormatName, target_suffix
 from lstmconv.ops import Recurrent, operands_of
 from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.ops.recurrent import present
-from lstmconv.passes.fit.target import Form
-from lstmconv.verification.subject import Subject
+from lstmconv.passes.target import Form
+from lstmconv.verification.models import Subject
 
 # Source code cannot be read back or run, so the model file that it spells is checked in its place.
 _CHECKED_AS = {".c": ".nnapi.json", ".tflite.cc": ".tflite"}
@@ -80,7 +80,7 @@ def _other_forms(model: ir.Model) -> list[Form]:
 
 
 def _fastest(drafts: list[Draft]) -> Draft:
-    from lstmconv.verification.legs import time_call
+    from lstmconv.verification.runner import time_call
 
     subjects = [draft.subject(draft.options.lstm) for draft in drafts]
     turns = progress.track(subjects * _TIMING_ROUNDS, "Timing each form")

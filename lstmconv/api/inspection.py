@@ -15,9 +15,9 @@ from lstmconv.errors import LimitError, UnsupportedError
 from lstmconv.formats import registry
 from lstmconv.formats.base import ExportOptions, Profile
 from lstmconv.formats.sniff import FormatName
-from lstmconv.passes.fit import plan
-from lstmconv.passes.quantize.relaxing import relaxed
-from lstmconv.passes.state import choose_mode
+from lstmconv.passes.quantize.expansion import relaxed
+from lstmconv.passes.recurrent.placement import plan
+from lstmconv.passes.state.modes import choose_mode
 from lstmconv.passes.state.slots import cell_names
 
 _TARGETS: list[tuple[FormatName, Profile | None]] = [

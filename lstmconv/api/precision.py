@@ -8,10 +8,10 @@ from lstmconv import ir
 from lstmconv.api.opening import Arrays, named_arrays
 from lstmconv.api.subjects import check_choice
 from lstmconv.errors import Error, UsageError
-from lstmconv.passes.fit.target import Form, Target
 from lstmconv.passes.quantize import calibration, precision
 from lstmconv.passes.quantize.precision import INTEGERS, Precision
-from lstmconv.passes.state import state_pairs
+from lstmconv.passes.state.modes import state_pairs
+from lstmconv.passes.target import Form, Target
 
 
 @dataclass(frozen=True)

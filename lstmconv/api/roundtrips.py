@@ -29,10 +29,10 @@ from lstmconv.formats.base import Profile
 from lstmconv.formats.files import publish, staging
 from lstmconv.formats.reading import Reading
 from lstmconv.formats.sniff import FormatName
-from lstmconv.passes.state import StateMode
-from lstmconv.verification.probes import TYPICAL
-from lstmconv.verification.sizing import Sizer, number
-from lstmconv.verification.subject import Settings, check_suffix
+from lstmconv.passes.state.modes import StateMode
+from lstmconv.verification.inputs.probes import TYPICAL
+from lstmconv.verification.inputs.sizing import Sizer, number
+from lstmconv.verification.models import Settings, check_suffix
 
 Outcome = Literal["equivalent", "within-bound", "different", "invalid", "refused", "error"]
 _SUFFIXES: dict[FormatName, str] = {"onnx": ".onnx", "tflite": ".tflite", "nnapi": ".nnapi.json"}

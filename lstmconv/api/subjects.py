@@ -10,8 +10,8 @@ from lstmconv.api.opening import Opened
 from lstmconv.errors import UsageError
 from lstmconv.passes import prepare
 from lstmconv.passes.simplify import simplify
-from lstmconv.passes.state import StateMode, apply_mode
-from lstmconv.verification.subject import Subject
+from lstmconv.passes.state.modes import StateMode, apply_mode
+from lstmconv.verification.models import Subject
 
 
 def check_choice(option: str, value: object, choices: Any) -> None:

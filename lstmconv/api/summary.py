@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from lstmconv import ir
 from lstmconv.ops import Recurrent, operands_of
 from lstmconv.ops.recurrent import FORGET, INPUT, Lstm
-from lstmconv.passes.fit.pair import opposites
-from lstmconv.passes.state import initial_values, state_pairs
+from lstmconv.passes.recurrent.pair import opposites
+from lstmconv.passes.state.modes import initial_values, state_pairs
 from lstmconv.passes.state.slots import cell_names
 
 Size = int | str

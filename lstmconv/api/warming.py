@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lstmconv.errors import Error
 from lstmconv.formats.sniff import HEAD_BYTES, SUFFIXES, source_format, target_suffix
-from lstmconv.verification.processes import warm_up
+from lstmconv.runtimes.processes import warm_up
 
 
 def warm_up_for(source: Path, target: Path, profile: str) -> None:

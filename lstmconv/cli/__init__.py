@@ -1,53 +1,5 @@
 """The `lstmconv` command: the only part that prints, or picks an exit code."""
 
-import signal
-import sys
-from typing import Annotated
+from lstmconv.cli.application import app, main
 
-import typer
-
-from lstmconv.cli.convert import convert
-from lstmconv.cli.failures import guarded
-from lstmconv.cli.inspect import inspect
-from lstmconv.cli.make import make
-from lstmconv.cli.recorder import recorder
-from lstmconv.cli.roundtrip import roundtrip
-from lstmconv.cli.run import run
-from lstmconv.cli.verify import verify
-
-COMMANDS = (convert, verify, roundtrip, run, inspect, make, recorder)
-
-app = typer.Typer(
-    help="Convert LSTM models among TFLite, ONNX and Android NNAPI, and prove each conversion.",
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in COMMANDS:
-    app.command(short_help=(command.__doc__ or "").partition("\n")[0])(guarded(command))
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        typer.echo(f"lstmconv {version('lstmconv')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
-) -> None:
-    pass
-
-
-def main() -> None:
-    signal.signal(
-        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-    )  # so that drafts are removed
-    app(prog_name="lstmconv")
+__all__ = ["app", "main"]

@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 from lstmconv.formats.files import map_sidecar
 from lstmconv.formats.reading import Reading
 from lstmconv.ir import Model
-from lstmconv.passes.fit.target import Form, Target
+from lstmconv.passes.target import Form, Target
 
 Profile = Literal["litert", "compiled", "micro", "ethos-u"]
 MICRO_PROFILES = ("micro", "ethos-u")

@@ -21,7 +21,7 @@ from lstmconv.ir import Dim, Graph, Model, Port, State, Symbol, TensorType, Valu
 from lstmconv.ir.graph import check_type, stamp
 from lstmconv.ir.model import find_port
 from lstmconv.ops.control import Branch
-from lstmconv.passes.fit import hints
+from lstmconv.passes import hints
 
 
 class MissingInputError(Exception):

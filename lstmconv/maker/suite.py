@@ -12,7 +12,8 @@ from lstmconv.errors import UsageError
 from lstmconv.maker.choices import ActivationName, FeatureName, Kind
 from lstmconv.maker.recipe import Recipe
 from lstmconv.ops import Lstm
-from lstmconv.passes.fit.target import Feature, Target, features
+from lstmconv.ops.recurrent.features import Feature, features
+from lstmconv.passes.target import Target
 
 Choice = tuple[FeatureName, ...]
 

@@ -10,17 +10,17 @@ from lstmconv.executor import bind_sizes
 from lstmconv.formats.arrays import save_arrays
 from lstmconv.ir import Array, Model
 from lstmconv.ops.quantized import rounds
-from lstmconv.passes.state import initial_values, state_pairs
-from lstmconv.verification import replay
-from lstmconv.verification.legs import Leg
-from lstmconv.verification.matching import pair, pair_by_name
-from lstmconv.verification.pairing import Pairing
-from lstmconv.verification.probes import TYPICAL, Probe, Supply, real
+from lstmconv.passes.state.modes import initial_values, state_pairs
+from lstmconv.verification.compare.bounds import Ruling, is_quantized, rule_on
+from lstmconv.verification.compare.matching import pair, pair_by_name
+from lstmconv.verification.compare.pairing import Pairing
+from lstmconv.verification.compare.trials import Comparison
+from lstmconv.verification.inputs import replay
+from lstmconv.verification.inputs.probes import TYPICAL, Probe, Supply, real
+from lstmconv.verification.inputs.sizing import affordable_calls
+from lstmconv.verification.models import Settings, Subject
 from lstmconv.verification.result import Diagnosis, Purpose, Verdict, Verification
-from lstmconv.verification.ruling import Ruling, is_quantized, rule_on
-from lstmconv.verification.sizing import affordable_calls
-from lstmconv.verification.subject import Settings, Subject
-from lstmconv.verification.trials import Comparison
+from lstmconv.verification.runner import Leg
 
 _MOST_EXECUTED_CALLS = 20
 
@@ -35,7 +35,7 @@ def check(
     if settings.save_inputs and verification.failing_inputs is not None:
         save_arrays(verification.failing_inputs, settings.save_inputs)
     if settings.report:
-        from lstmconv.verification.report import write_report
+        from lstmconv.verification.report.page import write_report
 
         write_report(settings.report, verification, reference, other, case.rulings, notes)
     return verification
@@ -196,7 +196,7 @@ class _Case:
     def _conclude(self) -> Verification:
         gates = [ruling for ruling in self.rulings if ruling.required]
         if failed := next((ruling for ruling in gates if not ruling.passed), None):
-            from lstmconv.verification.diagnosis import diagnose
+            from lstmconv.verification.diagnose.diagnosis import diagnose
 
             diagnosis, inputs = diagnose(failed)
             return replace(self._verification("different", diagnosis), failing_inputs=inputs)

@@ -8,7 +8,7 @@ import tflite
 import lstmconv
 from lstmconv.formats.onnx import writer
 from lstmconv.formats.tflite import decoder, encoder
-from tests.formats.test_state import inputs_for
+from tests.passes.test_state import inputs_for
 from tests.support import (
     FIXTURES,
     LiteRt,

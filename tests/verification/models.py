@@ -8,7 +8,7 @@ from lstmconv.api.opening import Opened, open_source
 from lstmconv.formats.reading import Reading
 from lstmconv.ir import F32, Graph, Model, Port, Symbol, TensorType, Value, constant
 from lstmconv.ops import Lstm, Operands
-from lstmconv.verification.subject import Subject
+from lstmconv.verification.models import Subject
 
 BATCH, TIME = Symbol("batch").dim, Symbol("time").dim
 

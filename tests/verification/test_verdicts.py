@@ -10,9 +10,9 @@ from lstmconv.errors import LimitError, UsageError, VerificationError
 from lstmconv.ir import Graph, Value, constant, replay
 from lstmconv.ops import RELU, Lstm
 from lstmconv.passes.prepare import drop_cell_clip
-from lstmconv.passes.state import apply_mode
+from lstmconv.passes.state.modes import apply_mode
 from lstmconv.verification.check import check
-from lstmconv.verification.subject import Settings
+from lstmconv.verification.models import Settings
 from tests.verification.models import TIME, cell, in_memory, model_of, streamer, tagger, tensor
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lstmconv.errors import InvalidModelError
 from lstmconv.formats.base import ExportOptions, Source
-from lstmconv.formats.nnapi import ops
+from lstmconv.formats.nnapi import rules
 from lstmconv.formats.nnapi.c_writer import write_c
 from lstmconv.formats.nnapi.codes import ANDROID_VERSIONS
 from lstmconv.formats.nnapi.exporter import export
@@ -16,10 +16,10 @@ from lstmconv.formats.nnapi.json_writer import write_json
 from lstmconv.formats.nnapi.validate import feature_level, kernel_faults, violations
 from lstmconv.formats.reading import Reading
 from lstmconv.ir import Model
-from lstmconv.passes.fit.target import Target
 from lstmconv.passes.quantize import fused
+from lstmconv.passes.target import Target
 
-__all__ = ["legalize", "ops", "read", "target", "write"]
+__all__ = ["legalize", "read", "rules", "target", "write"]
 
 _MOST_PROBLEMS = 20
 

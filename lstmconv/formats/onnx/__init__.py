@@ -14,10 +14,12 @@ from lstmconv.formats.reading import Reading
 from lstmconv.formats.writing import output_names
 from lstmconv.ir import Array, Model, Node, Replacement, TensorType, Uses, rule
 from lstmconv.ops import Gru, LayerNorm, Lstm, Rnn
-from lstmconv.passes.fit import decompose, fit, idioms
-from lstmconv.passes.fit.target import Feature, Target
-from lstmconv.passes.quantize.relaxing import relaxed
+from lstmconv.ops.recurrent.features import Feature
+from lstmconv.passes.legalize import decompose, idioms
+from lstmconv.passes.quantize.expansion import relaxed
+from lstmconv.passes.recurrent.placement import fit
 from lstmconv.passes.simplify import TIDY_RULES, arithmetic, simplify
+from lstmconv.passes.target import Target
 
 DEFAULT_OPSET = 14
 _LAYER_NORM_OPSET = 17

@@ -9,12 +9,13 @@ from lstmconv.formats.tflite import exporter, importer, profiles
 from lstmconv.formats.tflite.encoder import encode
 from lstmconv.formats.tflite.rules.quantized import with_quantized_operators
 from lstmconv.ir import F16, F32, F64, I32, I64, Model
-from lstmconv.passes.fit import fit, idioms
-from lstmconv.passes.fit.retype import retype, uses_dtype
-from lstmconv.passes.fit.target import Target
+from lstmconv.passes.legalize import idioms
 from lstmconv.passes.quantize import fused
-from lstmconv.passes.quantize.relaxing import relaxed
+from lstmconv.passes.quantize.expansion import relaxed
+from lstmconv.passes.recurrent.placement import fit
+from lstmconv.passes.retype import retype, uses_dtype
 from lstmconv.passes.simplify import TIDY_RULES, blocks, simplify
+from lstmconv.passes.target import Target
 
 
 def read(source: Source, reading: Reading) -> Model:

@@ -14,7 +14,7 @@ from lstmconv.formats.tflite.writer import Context, Writer
 from lstmconv.formats.writing import output_names
 from lstmconv.ir import Bindings, Model, Node, State, Symbol, Value, constant, dims, replay
 from lstmconv.ir.graph import ancestors
-from lstmconv.passes.fit import hints
+from lstmconv.passes import hints
 
 _CANDIDATE_SIZES = (1, 2, 4, 12, 60, 240, 960, 3840, 20160)  # rich in divisors, for reshapes
 

@@ -10,9 +10,10 @@ from lstmconv.formats.tflite.rules.elementwise import CLIPS
 from lstmconv.ir import F16, I32, I64, Node, Replacement, Rule, Uses, rule
 from lstmconv.ops import ArgReduce, Binary, Dequantize, Lstm, Rnn, Softmax, Tile, Unary
 from lstmconv.ops.quantized import HybridLstm, HybridRnn, IntegerLstm
-from lstmconv.passes.fit import decompose
-from lstmconv.passes.fit.adapt import Layer, adapted
-from lstmconv.passes.fit.target import Feature, Integers, Target
+from lstmconv.ops.recurrent.features import Feature
+from lstmconv.passes.legalize import decompose
+from lstmconv.passes.recurrent.adapt import Layer, adapted
+from lstmconv.passes.target import Integers, Target
 
 _EVERY_CELL = {Feature.BATCH_MAJOR, Feature.RELU, Feature.RELU6, Feature.RELU1}
 _LSTM_OPTIONS = {

@@ -25,14 +25,15 @@ from lstmconv.ir import (
 from lstmconv.ops import Operands, Quantize
 from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.ops.quantized.lstm import CELL_SCALES, NORM_BIAS_SCALE
-from lstmconv.passes.fit import lower, unroll_counted
-from lstmconv.passes.fit.adapt import Layer, adapted
-from lstmconv.passes.fit.target import Form, Target
 from lstmconv.passes.quantize.calibration import Statistics
 from lstmconv.passes.quantize.fusion import integer_bias, product_scales, quantizer_of
+from lstmconv.passes.quantize.qdq import recast
 from lstmconv.passes.quantize.scales import HEADROOM, Range, least_scale, symmetric_weights
-from lstmconv.passes.quantize.spelling import recast
+from lstmconv.passes.recurrent import lower
+from lstmconv.passes.recurrent.adapt import Layer, adapted
+from lstmconv.passes.recurrent.placement import unroll_counted
 from lstmconv.passes.simplify import tidy
+from lstmconv.passes.target import Form, Target
 
 _NEARLY_FULL = 1.8
 

@@ -14,13 +14,13 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.ir import F32, I8, I16, DType, Graph, Inputs, Model, Node, Value, constant, replay
 from lstmconv.ops import Quantize, dequantize
-from lstmconv.passes.fit.target import Form, Target
 from lstmconv.passes.quantize import cells
 from lstmconv.passes.quantize.calibration import Pairs, Statistics
 from lstmconv.passes.quantize.fusion import fused, quantizer_of, stored
 from lstmconv.passes.quantize.kernels import kernel_of
 from lstmconv.passes.quantize.scales import Range, least_scale, symmetric_weights
 from lstmconv.passes.quantize.weights import int8_matrices
+from lstmconv.passes.target import Form, Target
 
 _ACTIVATIONS = (ops.relu, ops.relu6)
 """The clips that every runtime has an integer kernel for."""

@@ -7,14 +7,14 @@ from lstmconv import ops
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import F16, F32, F64, I8, I16, Model
 from lstmconv.ops.quantized import rounds
-from lstmconv.passes.fit.retype import retype
-from lstmconv.passes.fit.target import Form, Target
 from lstmconv.passes.quantize import cells, weights
 from lstmconv.passes.quantize.calibration import Feed, Pairs, Statistics
 from lstmconv.passes.quantize.integer import Quantizer, holds_indices
-from lstmconv.passes.quantize.spelling import dequantized
+from lstmconv.passes.quantize.qdq import dequantized
 from lstmconv.passes.recover import recover
+from lstmconv.passes.retype import retype
 from lstmconv.passes.simplify import simplify
+from lstmconv.passes.target import Form, Target
 
 Precision = Literal["float32", "float16", "dynamic", "int8", "int16x8"]
 INTEGERS = {"int8": I8, "int16x8": I16}

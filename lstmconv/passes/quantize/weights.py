@@ -13,8 +13,8 @@ from lstmconv.ops import Operands, dequantize
 from lstmconv.ops.quantized import HYBRIDS, Rounded
 from lstmconv.ops.recurrent import present
 from lstmconv.passes.quantize.fusion import stored
+from lstmconv.passes.quantize.qdq import recast
 from lstmconv.passes.quantize.scales import symmetric_weights
-from lstmconv.passes.quantize.spelling import recast
 
 _FEWEST_ELEMENTS = 64
 """Smaller tensors take less room than the operator that would expand them."""

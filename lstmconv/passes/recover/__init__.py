@@ -1,45 +1,5 @@
-"""Recovering LSTMs, GRUs and plain RNNs from loops and from cells spelled in elementary ops."""
+"""Recovering LSTMs, GRUs and plain RNNs from loops and from cells decomposed into ordinary ops."""
 
-from typing import Any
+from lstmconv.passes.recover.driver import recover
 
-from lstmconv import ops
-from lstmconv.ir import Graph, Model, Node, replay
-from lstmconv.passes.recover.coupling import couple_gates
-from lstmconv.passes.recover.lifting import restack
-from lstmconv.passes.recover.loops import fuse_loop
-from lstmconv.passes.recover.substitution import Fusion, substitute
-from lstmconv.passes.recover.unrolled import fuse_unrolled
-
-
-def recover(model: Model, notes: list[str]) -> Model:
-    """Replace each cell by a recurrent op, and add a note for it. Simplify before and after."""
-    found: list[str] = []
-    graph = _recover(model.graph, found, singles=True)
-    notes.extend(found)
-    return model.with_graph(graph) if found else model
-
-
-def _recover(graph: Graph, notes: list[str], singles: bool) -> Graph:
-    found = (
-        _fuse_nested(n, graph, singles) if n.op.graphs else couple_gates(n) for n in graph.nodes
-    )
-    if fusions := [fusion for fusion in found if fusion]:
-        result = substitute(graph, fusions)
-        assert isinstance(result, Graph)
-        graph = result
-        notes.extend(note for fusion in fusions for note in fusion.notes)
-    fused = fuse_unrolled(graph, notes, singles)
-    return graph if fused is graph else restack(fused)
-
-
-def _fuse_nested(node: Node[Any], graph: Graph, singles: bool) -> Fusion | None:
-    """A loop that is a recurrent layer, or else the layers inside a loop or a branch."""
-    is_loop = isinstance(node.op, ops.Loop)
-    if is_loop and (fusion := fuse_loop(node, graph)):
-        return fusion
-    notes: list[str] = []
-    bodies = {body: _recover(body, notes, singles and not is_loop) for body in node.op.graphs}
-    if not notes:
-        return None
-    results = node.op.retrace(node.inputs, lambda body, inputs: replay(bodies[body], inputs))
-    return Fusion(dict(zip(node.outputs, results)), notes)
+__all__ = ["recover"]

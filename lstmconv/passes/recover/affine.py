@@ -14,8 +14,8 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import F64, Array, Dim, Node, Shape, Value
+from lstmconv.passes.recover.strides import ONCE, Walk, Window, broadcast_strides, remap, strides_of
 from lstmconv.passes.recover.tracing import Tracer, View
-from lstmconv.passes.recover.windows import ONCE, Walk, Window, broadcast_strides, remap, strides_of
 
 Leaves: TypeAlias = Callable[[View], bool]
 """Says which views are states, and so not to be taken apart."""

@@ -12,8 +12,8 @@ from lstmconv.ir import F16, Array, DType, Value, constant
 from lstmconv.passes.recover.affine import as_matrix
 from lstmconv.passes.recover.cells import Cell, Output, op_of
 from lstmconv.passes.recover.steps import HELD
+from lstmconv.passes.recover.strides import ONCE, extract
 from lstmconv.passes.recover.tracing import View
-from lstmconv.passes.recover.windows import ONCE, extract
 
 
 class Builder:

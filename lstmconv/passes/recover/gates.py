@@ -12,8 +12,8 @@ from lstmconv.ir import F32, Array, dims
 from lstmconv.ops.recurrent import GATE_NORM
 from lstmconv.passes.recover.activations import Activated, read_limit, read_line
 from lstmconv.passes.recover.affine import Form, Leaves, read_form
+from lstmconv.passes.recover.strides import ONCE, Walk, Window, locate, remap, strides_of
 from lstmconv.passes.recover.tracing import Tracer, View
-from lstmconv.passes.recover.windows import ONCE, Walk, Window, locate, remap, strides_of
 
 _POWER = ops.Binary("pow")
 

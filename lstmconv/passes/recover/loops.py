@@ -14,12 +14,12 @@ from lstmconv import ops
 from lstmconv.ir import Bindings, Dim, Expr, Graph, Node, Value, dims, replay
 from lstmconv.ir.graph import stamp
 from lstmconv.passes.recover.building import Builder, joined, matrix_of
-from lstmconv.passes.recover.carrying import Layer, carried_layer
-from lstmconv.passes.recover.lifting import lift, lift_slices
+from lstmconv.passes.recover.loop_state import Layer, carried_layer
 from lstmconv.passes.recover.steps import Step, find_steps
+from lstmconv.passes.recover.strides import Walk, Window, backwards, extract, typical
 from lstmconv.passes.recover.substitution import Fusion
 from lstmconv.passes.recover.tracing import Tracer, View, linear_in
-from lstmconv.passes.recover.windows import Walk, Window, backwards, extract, typical
+from lstmconv.passes.recover.vectorize import lift, lift_slices
 
 
 def fuse_loop(node: Node[ops.Loop], graph: Graph) -> Fusion | None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import I32, Dim, Sizes, Symbol, Value, dims, sizes
+from lstmconv.passes.recover.strides import ONCE, extract
 from lstmconv.passes.recover.tracing import Tracer, View, linear_in
-from lstmconv.passes.recover.windows import ONCE, extract
 
 
 class Mask(NamedTuple):

@@ -9,7 +9,7 @@ from lstmconv import ops
 from lstmconv.ir import Graph, Value
 from lstmconv.ir.graph import ancestors
 from lstmconv.passes.recover.cells import Cell, Output, complete, outputs_of, states_of
-from lstmconv.passes.recover.openings import opening
+from lstmconv.passes.recover.initial_state import opening
 from lstmconv.passes.recover.steps import Step
 from lstmconv.passes.recover.tracing import Tracer, View
 

@@ -13,8 +13,8 @@ from lstmconv.ir import F16, F32, Array, Graph, Value
 from lstmconv.ir.graph import ancestors
 from lstmconv.passes.recover.activations import Activated, read_activation, read_limit
 from lstmconv.passes.recover.affine import Form, Leaves, add_product, read_form
-from lstmconv.passes.recover.blends import Blend, read_blends, read_gated
 from lstmconv.passes.recover.gates import Gate, read_gate
+from lstmconv.passes.recover.state_update import Blend, read_blends, read_gated
 from lstmconv.passes.recover.tracing import Tracer, View
 
 HELD = "held"

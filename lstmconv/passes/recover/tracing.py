@@ -11,7 +11,7 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import F16, Array, Dim, Node, Op, Symbol, Value, dims
-from lstmconv.passes.recover.windows import (
+from lstmconv.passes.recover.strides import (
     Walk,
     Window,
     broadcast_strides,

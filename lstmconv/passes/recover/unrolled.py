@@ -13,9 +13,9 @@ from lstmconv.ir.graph import stamp
 from lstmconv.passes.recover.building import Builder, joined, matrix_of
 from lstmconv.passes.recover.runs import Run, RunFinder
 from lstmconv.passes.recover.steps import find_steps
+from lstmconv.passes.recover.strides import evenly_spaced, extract, typical
 from lstmconv.passes.recover.substitution import Fusion, substitute
 from lstmconv.passes.recover.tracing import Tracer, View
-from lstmconv.passes.recover.windows import evenly_spaced, extract, typical
 
 _MOST_SINGLE_USES = 32
 """Runtimes repack the weights for each op, so a cell used more often than this stays spelled."""

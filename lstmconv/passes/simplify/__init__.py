@@ -1,25 +1,5 @@
 """Rewrites that make any graph smaller and plainer, whatever the target."""
 
-from collections.abc import Iterable
+from lstmconv.passes.simplify.driver import RULES, TIDY_RULES, simplify, tidy
 
-from lstmconv.ir import Model, Rule, rewrite
-from lstmconv.passes.simplify import arithmetic, blocks, layout, loops, recurrent, slices
-
-RULES = (
-    *arithmetic.RULES,
-    *slices.RULES,
-    *layout.RULES,
-    *loops.RULES,
-    blocks.merge_blocks,
-    *recurrent.RULES,
-)
-TIDY_RULES = (*arithmetic.TIDY_RULES, *slices.RULES, *layout.RULES)
-"""Those that bring in no new kind of op and leave recurrent ops alone, for use after fitting."""
-
-
-def simplify(model: Model, rules: Iterable[Rule] = RULES) -> Model:
-    return model.with_graph(rewrite(model.graph, rules))
-
-
-def tidy(model: Model) -> Model:
-    return simplify(model, TIDY_RULES)
+__all__ = ["RULES", "TIDY_RULES", "simplify", "tidy"]

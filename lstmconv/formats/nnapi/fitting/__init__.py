@@ -4,9 +4,10 @@ from lstmconv.formats.base import ExportOptions
 from lstmconv.formats.nnapi.fitting import composed, elements, quantized, ranks
 from lstmconv.formats.nnapi.fitting.cells import TARGET
 from lstmconv.ir import F32, F64, I32, I64, Model, rewrite
-from lstmconv.passes.fit import decompose, fit
-from lstmconv.passes.fit.retype import retype
-from lstmconv.passes.quantize.relaxing import relaxed
+from lstmconv.passes.legalize import decompose
+from lstmconv.passes.quantize.expansion import relaxed
+from lstmconv.passes.recurrent.placement import fit
+from lstmconv.passes.retype import retype
 
 _RULES = (
     *elements.RULES,

@@ -6,7 +6,8 @@ from lstmconv.formats.nnapi.fitting import quantized
 from lstmconv.ir import Node
 from lstmconv.ops import Lstm, Recurrent, Rnn, operands_of
 from lstmconv.ops.quantized import IntegerLstm
-from lstmconv.passes.fit.target import Feature, Target, features
+from lstmconv.ops.recurrent.features import Feature, features
+from lstmconv.passes.target import Target
 
 _SHARED = frozenset({Feature.BATCH_MAJOR, Feature.RELU, Feature.RELU6, Feature.SIGMOID})
 _LSTM = _SHARED | {

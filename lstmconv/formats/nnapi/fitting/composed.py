@@ -6,7 +6,7 @@ from lstmconv import ops
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import F32, I32, Node, Replacement, Uses, Value, constant, dims, rule
 from lstmconv.ops import Conv, CumSum, Dense, Lstm, MatMul, Pad, Scatter, TopK, Where
-from lstmconv.passes.fit import decompose
+from lstmconv.passes.legalize import decompose
 
 _MOST_COMPARISONS = 1 << 22
 _MOST_INDICES = 1 << 16

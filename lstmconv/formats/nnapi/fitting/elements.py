@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.formats.nnapi.ops.elementwise import FloorDivide, SaturatingCast
+from lstmconv.formats.nnapi.rules.elementwise import FloorDivide, SaturatingCast
 from lstmconv.formats.nnapi.writer import MOST_RANK
 from lstmconv.ir import BOOL, F32, I8, I32, U8, Node, Op, Replacement, Uses, Value, constant, rule
 from lstmconv.ops import Binary, Cast, Concat, Dequantize, Pad, Reduce, Reshape, Slice, Transpose

@@ -8,9 +8,10 @@ from lstmconv.ir import I8, I16, DType, Model, Node, Replacement, Uses, Value, r
 from lstmconv.ops import Dequantize, Lstm, Operands, Quantize, operands_of
 from lstmconv.ops.quantized import IntegerLstm, Quantized
 from lstmconv.ops.recurrent import present
-from lstmconv.passes.fit.target import Feature, Integers
+from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes.quantize import fused
-from lstmconv.passes.quantize.spelling import on_reals
+from lstmconv.passes.quantize.qdq import on_reals
+from lstmconv.passes.target import Integers
 
 FEATURES = frozenset(
     {Feature.BATCH_MAJOR, Feature.CIFG, Feature.PROJECTION, Feature.LAYER_NORM, Feature.CELL_CLIP}

@@ -9,7 +9,7 @@ from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.writer import Writer, writes
 from lstmconv.ir import Dim, Node, Op, Replacement, TensorType, Uses, Value, dims, rule
 from lstmconv.ops import Conv, Dense, MatMul, Pad, Pool, Transpose, Window
-from lstmconv.passes.fit.decompose import padded_apart
+from lstmconv.passes.legalize.decompose import padded_apart
 
 
 @reads("MatMul")

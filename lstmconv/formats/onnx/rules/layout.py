@@ -9,7 +9,7 @@ from lstmconv.formats.onnx.writer import Writer, int64s, writes
 from lstmconv.formats.writing import ShapeOf, added_axes, slice_bounds
 from lstmconv.ir import F32, I64, Dim, Node, Sizes, Value, constant, dims, sizes
 from lstmconv.ops import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose
-from lstmconv.passes.fit.idioms import Pick, Split
+from lstmconv.passes.legalize.idioms import Pick, Split
 
 _ENDLESS = (-(2**63) + 1, 2**63 - 1)
 """The stop of a slice that runs to the end: backwards, and forwards."""

@@ -38,7 +38,7 @@ from lstmconv.ir import (
 )
 from lstmconv.ops import Dequantize, Quantize
 from lstmconv.passes.quantize.fusion import stored, with_sign_flipped
-from lstmconv.passes.quantize.spelling import moved_in_floats
+from lstmconv.passes.quantize.qdq import moved_in_floats
 
 _LINEAR_OPSET, _ROUND_OPSET, _PER_AXIS_OPSET, _INT16_OPSET = 10, 11, 13, 21
 _ROUND = ops.Unary("round")

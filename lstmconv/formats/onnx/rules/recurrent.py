@@ -15,8 +15,8 @@ from lstmconv.ir import I32, Node, Op, Replacement, TensorType, Uses, Value, rul
 from lstmconv.ir.graph import next_serial
 from lstmconv.ops import Activation, Bidirectional, Gru, Lstm, Operands, Recurrent, Rnn, operands_of
 from lstmconv.ops.recurrent import FORGET, INPUT, PER_GATE, Gates, present
-from lstmconv.passes.fit.adapt import Layer, adapted
-from lstmconv.passes.fit.target import Feature, features
+from lstmconv.ops.recurrent.features import Feature, features
+from lstmconv.passes.recurrent.adapt import Layer, adapted
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from lstmconv.formats.tflite.reader import SourceNode, Variable, reads
 from lstmconv.formats.tflite.writer import Writer, writes
 from lstmconv.ir import F32, I32, Expr, Node, State, Value, constant, sizes
 from lstmconv.ops import Gather, If, Loop
-from lstmconv.passes.fit.idioms import Stack
+from lstmconv.passes.legalize.idioms import Stack
 
 _LIST = "CUSTOM:FlexTensorList"
 

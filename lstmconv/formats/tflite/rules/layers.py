@@ -11,7 +11,7 @@ from lstmconv.formats.tflite.rules.quantized import read_factors
 from lstmconv.formats.tflite.writer import Writer, writes
 from lstmconv.ir import Node, Value, dims
 from lstmconv.ops import Conv, Dense, Dequantize, MatMul, Pool, Transpose, Window
-from lstmconv.passes.fit.decompose import is_depthwise
+from lstmconv.passes.legalize.decompose import is_depthwise
 
 _SAME, _VALID = 0, 1
 _POOLS = {"MAX_POOL_2D": "max", "AVERAGE_POOL_2D": "average"}

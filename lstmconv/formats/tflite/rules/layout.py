@@ -11,7 +11,7 @@ from lstmconv.formats.writing import ShapeOf, added_axes
 from lstmconv.ir import Node, Shape, Sizes, Value, constant, dims, sizes
 from lstmconv.ops import Broadcast, Concat, Pad, Reshape, Tile, Transpose
 from lstmconv.ops.layout import PadMode
-from lstmconv.passes.fit.idioms import Stack
+from lstmconv.passes.legalize.idioms import Stack
 
 _MIRROR_MODES: tuple[PadMode, ...] = ("reflect", "symmetric")
 _INT32_CODE = 2

@@ -33,7 +33,7 @@ from lstmconv.ir import (
 )
 from lstmconv.ops import Conv, Dense, Dequantize, Quantize
 from lstmconv.ops.quantized import IntegerLstm, Quantized, Rounded
-from lstmconv.passes.fit.decompose import is_depthwise
+from lstmconv.passes.legalize.decompose import is_depthwise
 from lstmconv.passes.quantize import fused
 from lstmconv.passes.quantize.fusion import (
     integer_bias,
@@ -42,7 +42,7 @@ from lstmconv.passes.quantize.fusion import (
     stored,
     with_sign_flipped,
 )
-from lstmconv.passes.quantize.spelling import moved_in_floats
+from lstmconv.passes.quantize.qdq import moved_in_floats
 
 
 def real_weights(weights: Value) -> Value:

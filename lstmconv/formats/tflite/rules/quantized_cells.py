@@ -31,7 +31,7 @@ from lstmconv.ops.quantized import HYBRIDS, HybridCell, IntegerLstm, Quantized
 from lstmconv.ops.quantized.lstm import GATE_SCALE
 from lstmconv.ops.recurrent import present
 from lstmconv.passes.quantize.fusion import quantizer_of, requantized
-from lstmconv.passes.quantize.spelling import recast
+from lstmconv.passes.quantize.qdq import recast
 from lstmconv.passes.quantize.weights import with_matrices
 
 BASIC_KERNEL = 1

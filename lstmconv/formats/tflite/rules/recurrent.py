@@ -31,8 +31,8 @@ from lstmconv.ops import (
 )
 from lstmconv.ops.quantized import HybridRnn, IntegerLstm
 from lstmconv.ops.recurrent import present
-from lstmconv.passes.fit.idioms import Pick
-from lstmconv.passes.fit.target import Feature, features
+from lstmconv.ops.recurrent.features import Feature, features
+from lstmconv.passes.legalize.idioms import Pick
 
 
 def miscomputed(form: str, hint: str) -> UnsupportedError:

@@ -9,7 +9,7 @@ from lstmconv.formats.tflite.writer import Writer, int32s, writes
 from lstmconv.formats.writing import slice_bounds
 from lstmconv.ir import Dim, Node, Value, dims
 from lstmconv.ops import Slice
-from lstmconv.passes.fit.idioms import Pick, Split
+from lstmconv.passes.legalize.idioms import Pick, Split
 
 
 @reads("SLICE")

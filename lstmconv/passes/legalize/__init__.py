@@ -1,0 +1,1 @@
+"""Reducing a model to the nodes that a target supports."""

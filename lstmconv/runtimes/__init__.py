@@ -1,0 +1,1 @@
+"""The real runtimes, each run in a child process."""

@@ -1,0 +1,94 @@
+"""The child processes that hold the real runtimes. They start early, and are used again.
+
+This module imports nothing heavy, so that a command can start them before anything else.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lstmconv.errors import RuntimeCrashError
+
+if TYPE_CHECKING:
+    from lstmconv.runtimes.child import Reply, Request
+
+MICRO = "TFLite Micro"
+_TFLITE = {"litert": "LiteRT", "compiled": "LiteRT CompiledModel", "micro": MICRO, "ethos-u": MICRO}
+
+# By process id too: a fork must not talk to its parent's children.
+_idle: defaultdict[tuple[int, str], list[subprocess.Popen[bytes]]] = defaultdict(list)
+
+
+def runtime_for(format: str, profile: str = "litert") -> str | None:
+    return {"onnx": "onnxruntime", "tflite": _TFLITE[profile]}.get(format)
+
+
+def warm_up(format: str, profile: str = "litert") -> None:
+    """Have this format's runtime load in the background. It returns at once."""
+    runtime = runtime_for(format, profile)
+    if runtime and not _idle[os.getpid(), runtime]:
+        _idle[os.getpid(), runtime].append(_start(runtime))
+
+
+def ask(runtime: str, request: Request) -> Reply:
+    child = _take(runtime)
+    assert child.stdin and child.stdout
+    try:
+        pickle.dump(request, child.stdin, pickle.HIGHEST_PROTOCOL)
+        child.stdin.flush()
+        reply: Reply = pickle.load(child.stdout)
+    except (BrokenPipeError, EOFError, pickle.UnpicklingError) as error:
+        fate = _fate(child.wait(), request)
+        _stop(child)
+        raise RuntimeCrashError(f"{runtime} {fate}") from error
+    except BaseException:
+        _stop(child)
+        raise
+    _idle[os.getpid(), runtime].append(child)
+    return reply
+
+
+def _take(runtime: str) -> subprocess.Popen[bytes]:
+    with suppress(IndexError):
+        while (child := _idle[os.getpid(), runtime].pop()).poll() is not None:
+            _stop(child)
+        return child
+    return _start(runtime)
+
+
+def _start(runtime: str) -> subprocess.Popen[bytes]:
+    script = Path(__file__).with_name("child.py")
+    return subprocess.Popen(
+        [sys.executable, "-P", script, runtime],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+    )
+
+
+def _fate(status: int, request: Request) -> str:
+    if status < 0:
+        return f"crashed ({signal.strsignal(-status)})"
+    return f"stopped with status {status}, or took over {request['deadline']:.0f} s"
+
+
+def _stop(child: subprocess.Popen[bytes]) -> None:
+    with suppress(BrokenPipeError), child:
+        child.kill()
+
+
+@atexit.register
+def _stop_idle() -> None:
+    for (owner, _), children in _idle.items():
+        while owner == os.getpid() and children:
+            _stop(children.pop())

@@ -1,0 +1,1 @@
+"""Running two models on the same inputs, and judging the results."""

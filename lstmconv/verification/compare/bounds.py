@@ -1,0 +1,117 @@
+"""Choosing the rule that fits two models and the user's settings, and applying it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lstmconv.ops.quantized import rounds
+from lstmconv.passes.quantize import dequantized
+from lstmconv.verification.compare.comparator import Finding, Judge, snr_db
+from lstmconv.verification.compare.drift import distance
+from lstmconv.verification.compare.pairing import Pairing
+from lstmconv.verification.compare.tolerance import (
+    FLOAT16_SNR_DB,
+    KEPT_SNR_DB,
+    NOISE_MARGIN_DB,
+    QUANTIZED_SNR_DB,
+    RANDOM_INPUTS_SNR_DB,
+    SPARED_CALLS,
+    Tolerance,
+    coarser,
+    default_tolerance,
+)
+from lstmconv.verification.compare.trials import Comparison
+from lstmconv.verification.inputs.probes import real
+from lstmconv.verification.models import Settings
+from lstmconv.verification.result import Purpose
+from lstmconv.verification.runner import Outputs, execute
+
+_MOST_MEASURED_CALLS = 32
+
+
+@dataclass(frozen=True)
+class Ruling:
+    comparison: Comparison
+    findings: list[Finding]
+    required: bool
+    exact: bool
+    """The same arithmetic, inside the default tolerance."""
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.findings) and all(each.check.passed for each in self.findings)
+
+
+def is_quantized(pairing: Pairing) -> bool:
+    return rounds(pairing.reference.graph) or bool(coarser(pairing.other, pairing.reference))
+
+
+def rule_on(comparison: Comparison, settings: Settings, purpose: Purpose, required: bool) -> Ruling:
+    pairing, judge = comparison.pairing, Judge(comparison, purpose, required)
+    outputs = range(len(pairing.outputs) if comparison.trials else 0)
+    losses = coarser(pairing.other, pairing.reference)
+    default = default_tolerance(pairing.reference, pairing.other)
+    quantized = is_quantized(pairing)
+    strict = [judge.within(replace(default, shake=0) if quantized else default, k) for k in outputs]
+    formats = {leg.subject.format for leg in (comparison.reference, comparison.other)}
+    same_kernels = len(formats) == 1 or not rounds(pairing.reference.graph)
+    exact = same_kernels and not losses and all(finding.check.passed for finding in strict)
+    findings = strict
+    if settings.atol is not None or settings.rtol is not None:
+        stated = Tolerance(
+            default.atol if settings.atol is None else settings.atol,
+            default.rtol if settings.rtol is None else settings.rtol,
+        )
+        findings = [judge.within(stated, k) for k in outputs]
+    elif settings.min_snr is not None:
+        findings = [judge.above(settings.min_snr, k, strict=True) for k in outputs]
+    elif quantized and not exact:
+        most = _default_snr_db(losses, settings)
+        findings = [judge.above(most, k) for k in outputs]
+        if rounds(pairing.reference.graph) and not all(each.check.passed for each in findings):
+            own = _own_bounds(comparison)
+            findings = [judge.above(min(most, max(own[k], 0)), k, SPARED_CALLS) for k in outputs]
+    elif judge.blind_trials and purpose == "gate":
+        names = sorted(trial.probe.name for trial in judge.blind_trials)
+        comparison.notes.append(
+            "rounding alone changes the reference so much that parts of these probes were not "
+            f"compared: {', '.join(names)}"
+        )
+    return Ruling(comparison, findings, required, exact)
+
+
+def _default_snr_db(losses: set[str], settings: Settings) -> float:
+    if losses - {"float16"}:
+        return RANDOM_INPUTS_SNR_DB if settings.inputs is None else QUANTIZED_SNR_DB
+    return FLOAT16_SNR_DB if losses else KEPT_SNR_DB
+
+
+def _own_bounds(comparison: Comparison) -> dict[int, float]:
+    """For each output of a quantized reference, a margin below its SNR against itself in floats.
+
+    A runtime may be noisier than the executor. That is believed only down to the default bound,
+    or a file that was misread would pass for a noisy one.
+    """
+    pairing = comparison.pairing
+    model, twin = pairing.reference, dequantized(pairing.reference)
+    types = [value.type for value in model.input_values]
+    executed: Outputs = []
+    observed: Outputs = []
+    ideal: Outputs = []
+    for trial in comparison.trials:
+        script = pairing.reference_script(trial.probe)
+        stored = script["calls"][:_MOST_MEASURED_CALLS]
+        reals = [list(map(real, call, types)) for call in stored]
+        ours = execute(model, script | {"calls": stored})
+        theirs = execute(twin, script | {"calls": reals})
+        if not isinstance(ours, str) and not isinstance(theirs, str):
+            observed += trial.expected[: len(ours)]
+            executed += [pairing.real_outputs(call, 0) for call in ours]
+            ideal += [[np.atleast_1d(call[a.index]) for a, _ in pairing.outputs] for call in theirs]
+
+    def bound(calls: Outputs, output: int) -> float:
+        errors = [distance(a[output], b[output]) for a, b in zip(calls, ideal)]
+        return snr_db([call[output] for call in calls], errors) - NOISE_MARGIN_DB
+
+    outputs = range(len(pairing.outputs))
+    return {k: min(bound(executed, k), max(bound(observed, k), QUANTIZED_SNR_DB)) for k in outputs}

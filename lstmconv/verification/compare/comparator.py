@@ -1,0 +1,178 @@
+"""Turning trials into figures, and figures into a pass or a failure."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lstmconv.ir import Array, Value
+from lstmconv.ops import Cast, Dense, Dequantize, MatMul, Quantize, Reshape, Softmax, add
+from lstmconv.ops.quantized import Quantized
+from lstmconv.verification.compare.drift import Drift, distance
+from lstmconv.verification.compare.pairing import completed
+from lstmconv.verification.compare.tolerance import ROUNDING_STEPS, Tolerance
+from lstmconv.verification.compare.trials import Comparison, Trial
+from lstmconv.verification.result import Check, Purpose
+
+_CHANCE_SHARE = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One output of one call."""
+
+    trial: Trial
+    call: int
+    output: int
+
+    @property
+    def expected(self) -> Array:
+        return self.trial.expected[self.call][self.output]
+
+    @property
+    def found(self) -> Array | None:
+        """None if there is no result of the right shape."""
+        if isinstance(self.trial.found, str):
+            return None
+        found = self.trial.found[self.call][self.output]
+        return found if found.shape == self.expected.shape else None
+
+    @cached_property
+    def error(self) -> Array:
+        if self.found is None:
+            return np.full(self.expected.shape if self.expected.size else 1, math.inf)
+        return distance(self.expected, self.found)
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: Check
+    failure: Sample | None
+    """The sample that shows best why the check failed."""
+
+
+def snr_db(expected: Sequence[Array], errors: Sequence[Array]) -> float:
+    with np.errstate(all="ignore"):
+        signal = sum(np.square(array[np.isfinite(array)]).sum() for array in expected)
+        noise = sum(np.square(array).sum() for array in errors)
+        return float(10 * np.log10(signal / noise)) if noise else math.inf
+
+
+class Judge:
+    """Applies a rule to each output of a comparison."""
+
+    def __init__(self, comparison: Comparison, purpose: Purpose, required: bool) -> None:
+        self.comparison, self.purpose, self.required = comparison, purpose, required
+        self.blind_trials: set[Trial] = set()
+        self._drift = Drift(comparison)
+
+    def samples(self, output: int) -> Iterator[Sample]:
+        for trial in self.comparison.trials:
+            yield from (Sample(trial, call, output) for call in range(len(trial.expected)))
+
+    def within(self, tolerance: Tolerance, output: int) -> Finding:
+        """Every element is inside the tolerance, apart from those that drift makes meaningless."""
+        compared, failure = [], None
+        for sample in self.samples(output):
+            seen, inside = self._compare(sample, tolerance, patient=not failure)
+            failure = failure or (None if inside else sample)
+            compared += [(sample, seen)] if seen.any() else []
+        return Finding(self._check(output, compared, not failure, str(tolerance)), failure)
+
+    def _compare(self, sample: Sample, tolerance: Tolerance, patient: bool) -> tuple[Array, bool]:
+        """Which elements count, and whether those pass. Drift is measured only if `patient`."""
+        error, seen = sample.error, np.ones(sample.error.shape, bool)
+        if not np.isfinite(error).all():
+            return seen, False
+        allowed = tolerance.allowed(sample.expected, sample.trial.probe.steps)
+        if (inside := bool((error <= allowed).all())) or not patient:
+            return seen, inside
+        trial, peak = sample.trial, np.abs(sample.expected).max()
+        if trial in self.blind_trials and self.comparison.pairing.remembers(trial.probe):
+            return ~seen, True  # the state has gone its own way
+        for drift in self._drift.estimates(trial, sample.call, sample.output, tolerance.shake):
+            seen = drift <= tolerance.blind * peak
+            outside = seen & (error > allowed + drift)
+            # Amid chaos, some elements keep still in every run by mere chance.
+            if outside.sum() <= (0 if seen.all() else _CHANCE_SHARE * seen.sum()):
+                self.blind_trials |= set() if seen.all() else {trial}
+                return seen & ~outside, True
+        return seen, False
+
+    def above(
+        self, least_db: float, output: int, spared: float = 0, *, strict: bool = False
+    ) -> Finding:
+        """The noise is low over all calls together, or no more than the output's own rounding.
+
+        The worst calls are left out, up to the share `spared`, but never one with a NaN. A `strict`
+        bound, which the user gave, makes no allowance for the output's rounding.
+        """
+        samples = sorted(self.samples(output), key=lambda each: each.error.max(initial=0))
+        kept = samples[: len(samples) - int(spared * len(samples))]
+        errors = np.concatenate([sample.error.ravel() for sample in kept])
+        ends = self.comparison.pairing.outputs[output]
+        types = completed(ends[0].type, ends[1].type)
+        step = max((max(t.quantization.scales) for t in types if t.quantization), default=0)
+        if types[0].is_float or step:
+            bound = f"SNR at least {least_db:.3g} dB"
+            quiet = snr_db([sample.expected for sample in kept], [errors]) >= least_db
+            passed = quiet or (not strict and errors.max(initial=0) < (ROUNDING_STEPS + 0.5) * step)
+        else:
+            share = 10 ** (-least_db / 20)
+            bound = f"at most {share:.1%} of the values differ"
+            passed = np.count_nonzero(errors) <= share * errors.size
+        bound += f" on {1 - spared:.0%} of the calls" if spared else ""
+        failure = None
+        if not passed or not np.isfinite(samples[-1].error).all():
+            clear = samples[-1].error.max(initial=0) / 2
+            failure = next(s for s in self.samples(output) if s.error.max(initial=0) >= clear)
+        compared = [(s, np.ones(s.error.shape, bool)) for s in samples if s.error.size]
+        return Finding(self._check(output, compared, not failure, bound), failure)
+
+    def _check(
+        self, output: int, compared: Sequence[tuple[Sample, Array]], passed: bool, bound: str
+    ) -> Check:
+        comparison = self.comparison
+        errors = [sample.error[seen] for sample, seen in compared]
+        expected = [s.expected[seen] for s, seen in compared if s.expected.size]
+        ends = comparison.pairing.outputs[output]
+        scores = _holds_class_scores(comparison.reference.model.output_values[ends[0].index])
+        return Check(
+            purpose=self.purpose,
+            required=self.required,
+            reference=comparison.reference.name,
+            other=comparison.other.name,
+            output=ends[0].port.name,
+            passed=passed and (bool(compared) or 0 in ends[0].type.shape),
+            bound=bound,
+            calls=len(compared),
+            max_error=float(max((error.max() for error in errors), default=0)),
+            snr_db=snr_db(expected, errors),
+            top_class_agreement=_agreement([s for s, _ in compared]) if scores else None,
+        )
+
+
+def _holds_class_scores(value: Value) -> bool:
+    """Whether a dense layer or a softmax makes it, with more than one column."""
+    columns = value.shape[-1:]
+    while value.producer and value.producer.operands:
+        op = value.producer.op
+        op = op.inner if isinstance(op, Quantized) and op.inner else op
+        if isinstance(op, Dense | MatMul | Softmax):
+            return columns == value.shape[-1:] != (1,)
+        if not (isinstance(op, Reshape | Cast | Quantize | Dequantize | Quantized) or op == add):
+            break
+        value = max(value.producer.operands, key=lambda operand: operand.data is None)
+    return False
+
+
+def _agreement(samples: Sequence[Sample]) -> float | None:
+    """A tie at the top, which coarse outputs often have, counts for either class."""
+    hits = []
+    for sample in samples:
+        if sample.found is not None:
+            chosen = np.take_along_axis(sample.expected, sample.found.argmax(-1)[..., None], -1)
+            hits.append((chosen[..., 0] == sample.expected.max(-1)).ravel())
+    return float(np.concatenate(hits).mean()) if hits else None

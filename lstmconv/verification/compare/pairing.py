@@ -1,0 +1,169 @@
+"""How to call two models so that they should agree: their ports, their sizes and their state."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from lstmconv.executor import bind_sizes
+from lstmconv.ir import Array, Dim, Model, Symbol, TensorType, dims
+from lstmconv.runtimes.child import Script
+from lstmconv.verification.compare.ports import (
+    End,
+    Match,
+    by_shape,
+    compared_outputs,
+    inputs_of,
+    shapes_agree,
+    unmatched,
+)
+from lstmconv.verification.inputs.domains import domain_of
+from lstmconv.verification.inputs.probes import Probe, filled, real, stored
+from lstmconv.verification.inputs.sizing import number
+
+ZERO = np.zeros(())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pairing:
+    reference: Model
+    other: Model
+    inputs: Match
+    outputs: Match
+    feedback: Mapping[int, int]
+    """The reference's state: for each such input, the output that continues it."""
+    starts: Mapping[str, Array]
+    """The initial values of state inputs that are not zero, by name."""
+    restated: bool = False
+    """An option changed which ports there are, or how state is held."""
+
+    @cached_property
+    def spare_inputs(self) -> tuple[list[End], list[End]]:
+        return unmatched(inputs_of(self.reference), inputs_of(self.other), self.inputs)
+
+    @cached_property
+    def spare_outputs(self) -> tuple[list[End], list[End]]:
+        return unmatched(*compared_outputs(self.reference, self.other), self.outputs)
+
+    @cached_property
+    def exposed(self) -> dict[int, int]:
+        """State that only the other model takes and returns."""
+        match = next(by_shape(self.spare_inputs[1], self.spare_outputs[1]))
+        return {a.index: b.index for a, b in match}
+
+    @cached_property
+    def shared(self) -> dict[int, int]:
+        """The reference's state that the other model takes and returns too."""
+        inputs, outputs = positions(self.inputs), positions(self.outputs)
+        return {k: v for k, v in self.feedback.items() if k in inputs and v in outputs}
+
+    @cached_property
+    def carries(self) -> bool:
+        """Whether state that the two hold in different ways lives on from call to call."""
+        own = len(self.reference.states) + len(self.spare_inputs[0])
+        theirs = len(self.other.states) + len(self.exposed)
+        return own == theirs if self.restated else bool(own and theirs)
+
+    @cached_property
+    def pinned(self) -> dict[Symbol, Dim]:
+        """The dynamic axes that the other model fixes."""
+        axes = (pair for a, b in self.inputs for pair in zip(a.type.shape, b.type.shape))
+        return {s: size for dim, size in axes if (s := dims.as_symbol(dim)) and type(size) is int}
+
+    @property
+    def state_inputs(self) -> dict[int, Array]:
+        """The reference's, with their initial values."""
+        indices = {*self.feedback, *(end.index for end in self.spare_inputs[0])}
+        return {k: self.starts.get(self.reference.inputs[k].name, ZERO) for k in sorted(indices)}
+
+    @property
+    def spans(self) -> dict[int, tuple[float, float]]:
+        """What the other model's quantization leaves of each input's range."""
+        graph = self.other.graph
+        spans = {a.index: domain_of(graph, graph.inputs[b.index]).span for a, b in self.inputs}
+        return {index: span for index, span in spans.items() if span}
+
+    def remembers(self, probe: Probe) -> bool:
+        """Whether this probe's calls depend on the calls before them."""
+        return self.carries or (probe.streams and bool(self.shared))
+
+    def fault(self) -> str | None:
+        """Why the two cannot be compared."""
+        for a, b in self.inputs + self.outputs:
+            if not shapes_agree(a.type, b.type):
+                return f"{a} has shape {list(b.type.shape)}, not {list(a.type.shape)}"
+        strict = not self.restated
+        faults = {
+            "the other model has no input like {}": strict and self.spare_inputs[0],
+            "the other model has no output like {}": strict and self.spare_outputs[0],
+            "the other model has a further input, {}": [
+                end for end in self.spare_inputs[1] if end.index not in self.exposed
+            ],
+            "the other model takes state in {}, and the reference has none (see --state)": (
+                strict and not self.reference.states and self.spare_inputs[1]
+            ),
+        }
+        return next((text.format(ends[0]) for text, ends in faults.items() if ends), None)
+
+    def reference_script(self, probe: Probe) -> Script:
+        spare = {end.index: end for end in self.spare_inputs[0]}
+        starts = self.state_inputs
+        calls = [
+            [
+                filled(starts[k], a.shape, spare[k].type) if k in spare else a
+                for k, a in enumerate(c)
+            ]
+            for c in probe.calls
+        ]
+        feedback = {k: v for k, v in self.feedback.items() if k in spare and self.carries}
+        resets = (1 if self.carries else len(calls)) if self.reference.states else 0
+        feedback |= self.shared if probe.streams else {}
+        return Script(calls=calls, feedback=feedback, resets=resets)
+
+    def other_script(self, probe: Probe) -> Script:
+        inputs, outputs = positions(self.inputs), positions(self.outputs)
+        feedback = {inputs[k]: outputs[v] for k, v in self.shared.items() if probe.streams}
+        feedback |= self.exposed if self.carries else {}
+        # A model that the IR shows no state in is never reset, so that leftovers show.
+        each_call = self.restated and not self.carries
+        resets = (len(probe.calls) if each_call else 1) if self.other.states else 0
+        calls = [self._translated(call) for call in probe.calls]
+        return Script(calls=calls, feedback=feedback, resets=resets)
+
+    def _translated(self, call: list[Array]) -> list[Array]:
+        arrays: dict[int, Array] = {}
+        sizes: dict[Symbol, Dim] = dict(bind_sizes(self.reference, call))
+        for a, b in self.inputs:
+            array, (ours, theirs) = call[a.index], completed(a.type, b.type)
+            if (ours.dtype, ours.quantization) != (theirs.dtype, theirs.quantization):
+                array = stored(real(array, ours), theirs)
+            arrays[b.index] = array = (
+                array if ours.rank == theirs.rank else array.reshape([1] * theirs.rank)
+            )
+            sizes |= {s: n for d, n in zip(theirs.shape, array.shape) if (s := dims.as_symbol(d))}
+        for end in self.spare_inputs[1]:
+            shape = tuple(number(dim, sizes) for dim in end.type.shape)
+            arrays[end.index] = filled(self.starts.get(end.port.name, ZERO), shape, end.type)
+        return [arrays[index] for index in range(len(arrays))]
+
+    def real_outputs(self, call: list[Array], side: int) -> list[Array]:
+        """The paired outputs of the reference (side 0) or the other (1), as real numbers."""
+        arrays = []
+        for ends in self.outputs:
+            type_ = completed(ends[0].type, ends[1].type)[side]
+            array = real(call[ends[side].index], type_).astype(np.float64)
+            arrays.append(array.reshape(1) if array.ndim == 0 else array)
+        return arrays
+
+
+def completed(a: TensorType, b: TensorType) -> tuple[TensorType, TensorType]:
+    """An ONNX port does not state its quantization, so it takes that of its partner."""
+    if a.dtype != b.dtype:
+        return a, b
+    first, second = a.quantization, b.quantization
+    return replace(a, quantization=first or second), replace(b, quantization=second or first)
+
+
+def positions(match: Match) -> dict[int, int]:
+    return {a.index: b.index for a, b in match}

@@ -1,0 +1,102 @@
+"""Running the probes on both models."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lstmconv.errors import RuntimeCrashError
+from lstmconv.ir import Array
+from lstmconv.verification.compare.pairing import Pairing
+from lstmconv.verification.inputs.probes import Probe, Supply
+from lstmconv.verification.runner import Leg, Outputs
+
+_OVERFLOW_MARGIN = 64
+_BLOWN_UP = 1e15
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One probe's results as real numbers, by call and then by paired output."""
+
+    probe: Probe
+    expected: Outputs
+    found: Outputs | str
+    """Or why the other model could not run the probe."""
+
+
+@dataclass
+class Comparison:
+    """Two legs that should agree. Either falls back on the executor if its runtime cannot serve."""
+
+    pairing: Pairing
+    reference: Leg
+    other: Leg
+    notes: list[str]
+    trials: list[Trial] = field(default_factory=list)
+    obstacle: str = ""
+    """Why the reference could not run a probe."""
+
+    def run(self, probes: Sequence[Probe], supply: Supply) -> None:
+        try:
+            answered = self._answered(probes, supply)
+        except RuntimeCrashError as error:
+            answered, self.obstacle = [], error.problems[0].why
+        if not answered and self.reference.runtime:
+            self._fall_back(self.reference, self.obstacle)
+            answered = self._answered(probes, supply)
+        scripts = [self.pairing.other_script(probe) for probe, _ in answered]
+        results = self.other.run(scripts) if scripts else []
+        refusals = [result for result in results if isinstance(result, str)]
+        refused = self.other.runtime and len(refusals) == len(results) > 0
+        if refused and self.other.known_gap(refusals[0]):
+            self._fall_back(self.other, refusals[0])
+            results = self.other.run(scripts)
+        self.trials = [
+            Trial(probe, expected, self.real(result, 1))
+            for (probe, expected), result in zip(answered, results)
+        ]
+
+    def real(self, result: Outputs | str, side: int) -> Outputs | str:
+        if isinstance(result, str):
+            return result
+        return [self.pairing.real_outputs(call, side) for call in result]
+
+    def _answered(self, probes: Sequence[Probe], supply: Supply) -> list[tuple[Probe, Outputs]]:
+        """The reference's results. A probe that it cannot take is made milder, or dropped."""
+        answered = []
+        while probes and not self.reference.refusal:
+            results = self.reference.run([self.pairing.reference_script(each) for each in probes])
+            retries = []
+            for probe, result in zip(probes, results):
+                milder = probe.recipe and probe.recipe.milder()
+                if obstacle := _obstacle(result, last_chance=not milder):
+                    self.obstacle = obstacle
+                    retries += [supply.make(milder)] if milder else []
+                elif not isinstance(real := self.real(result, 0), str):
+                    answered.append((probe, real))
+            probes = retries
+        return answered
+
+    def _fall_back(self, leg: Leg, why: str) -> None:
+        self.notes.append(
+            f"{leg.runtime} could not run {leg.subject.name}, so the executor stood in for it: "
+            f"{leg.known_gap(why) or why}"
+        )
+        leg.runtime, leg.refusal = None, ""
+
+
+def _obstacle(result: Outputs | str, last_chance: bool) -> str | None:
+    if isinstance(result, str):
+        return result
+    arrays = [array for call in result for array in call if array.dtype.kind == "f"]
+    if any(np.isnan(array).any() for array in arrays):
+        return "it gives NaN"
+    # Infinities that even the mildest probe gives belong to the model, as in a masked score.
+    return "it overflows" if not last_chance and any(map(_overflows, arrays)) else None
+
+
+def _overflows(array: Array) -> bool:
+    """Only the most negative numbers count, since masks use large ones."""
+    limit = float(np.finfo(array.dtype).max) / _OVERFLOW_MARGIN
+    return bool(((array < -limit) | (array > min(limit, _BLOWN_UP))).any())

@@ -1,0 +1,191 @@
+"""Saying where a comparison first failed, and which simple mistake would explain it."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from lstmconv.executor import bind_sizes
+from lstmconv.ir import Array, Model
+from lstmconv.ops import Recurrent
+from lstmconv.runtimes.child import Script
+from lstmconv.verification.compare.bounds import Ruling, is_quantized
+from lstmconv.verification.compare.comparator import Sample
+from lstmconv.verification.compare.drift import distance
+from lstmconv.verification.compare.tolerance import FLOAT32, default_tolerance
+from lstmconv.verification.compare.trials import Comparison
+from lstmconv.verification.diagnose.hypotheses import hypotheses
+from lstmconv.verification.diagnose.layers import (
+    Divergence,
+    Trace,
+    differences,
+    first_divergence,
+    trace,
+)
+from lstmconv.verification.inputs import replay
+from lstmconv.verification.inputs.sizing import work
+from lstmconv.verification.result import Diagnosis
+from lstmconv.verification.runner import Outputs, execute
+
+_MOST_SECONDS = 20
+_MOST_DIFFERENCES = 4
+
+
+def diagnose(ruling: Ruling) -> tuple[Diagnosis, dict[str, Array] | None]:
+    """With the inputs that show the failure."""
+    comparison = ruling.comparison
+    failures = [finding.failure for finding in ruling.findings if finding.failure]
+    if not failures:
+        why = "rounding alone changes the reference beyond recognition"
+        if not comparison.trials:
+            why = f"the reference ran no probe ({comparison.obstacle or 'it has no output'})"
+        return Diagnosis(summary=f"nothing was compared: {why}", cause="give --inputs"), None
+    sample = min(failures, key=lambda each: (comparison.trials.index(each.trial), each.call))
+    pairing, probe = comparison.pairing, sample.trial.probe
+    output = pairing.outputs[sample.output][0].port.name
+    summary = _summary(comparison, sample, output)
+    check = ruling.findings[sample.output].check
+    if check.bound.startswith("SNR") and math.isfinite(check.snr_db):
+        summary += f", with an SNR of {check.snr_db:.1f} dB (the bound: {check.bound})"
+    found = Diagnosis(summary=summary, probe=probe.name, output=output)
+    calls = len(probe.calls)
+    if not isinstance(sample.trial.found, str):
+        calls = sample.call + 1
+        found = replace(found, call=sample.call)
+    if sample.found is not None:
+        found = _Inquiry(comparison, sample).completed(found)
+    return found, replay.to_arrays(pairing.reference, probe, calls, pairing.state_inputs)
+
+
+def _summary(comparison: Comparison, sample: Sample, output: str) -> str:
+    results, other = sample.trial.found, comparison.other
+    if isinstance(results, str):
+        return f"{other.name} does not run: {results}"
+    found = results[sample.call][sample.output]
+    if sample.found is None:
+        return f"output {output!r} has shape {list(found.shape)}, not {list(sample.expected.shape)}"
+    if np.isnan(found).any():
+        return f"output {output!r} holds NaN"
+    return f"output {output!r} is off by {sample.error.max():.3g}"
+
+
+class _Inquiry:
+    """Experiments on the calls up to the one that failed."""
+
+    def __init__(self, comparison: Comparison, sample: Sample) -> None:
+        assert not isinstance(sample.trial.found, str)
+        self.comparison, self.sample, self.pairing = comparison, sample, comparison.pairing
+        calls = slice(sample.call + 1)
+        self.probe = replace(sample.trial.probe, calls=sample.trial.probe.calls[calls])
+        self.expected, self.found = sample.trial.expected[calls], sample.trial.found[calls]
+        self.script = self.pairing.reference_script(self.probe)
+        self.model = comparison.reference.layered
+        models = (self.pairing.reference, self.pairing.other)
+        coarse = is_quantized(self.pairing) or default_tolerance(*models) != FLOAT32
+        self.noise = 0.05 if coarse else 2e-5
+        """The share of a value's peak that is no sign of a fault."""
+        self.near = (0.3 if coarse else 0.02) * _gap(self.expected, self.found)
+        """Results this close to the other model's count as reproducing it."""
+
+    def completed(self, found: Diagnosis) -> Diagnosis:
+        if cause := next(self._outer_causes(), None):
+            return replace(found, cause=cause)
+        divergence = self._divergence
+        cause = self._mistake() or self._parameters()
+        if not cause and is_quantized(self.pairing):
+            cause = "no simple mistake explains it; if it is only quantization noise, see --min-snr"
+        if divergence:
+            before = "" if divergence.counterpart else "the input of "
+            label = before + divergence.layer.label
+            return replace(found, layer=label, step=divergence.step, cause=cause)
+        if all(self._traces):
+            return replace(found, layer="after the recurrent layers", cause=cause)
+        return replace(found, cause=cause)
+
+    def _outer_causes(self) -> Iterator[str]:
+        """Causes that lie in no one layer."""
+        comparison, pairing = self.comparison, self.pairing
+        script = pairing.other_script(self.probe)
+        if self.sample.call and not pairing.carries:
+            (fresh,) = comparison.other.run([_fresh(script)])
+            if _gap(self.expected, comparison.real(fresh, 1)) <= self.near:
+                yield "differs from the second call on: state is not reset"
+        if self.sample.call and pairing.carries:
+            forgetful = _fresh(self.script) | {"feedback": {}}
+            if self._reproduces(self.model, forgetful) <= self.near:
+                yield "differs from the second call on: state is not kept between calls"
+        for first, second in itertools.combinations(range(len(pairing.outputs)), 2):
+            swapped = [_swapped(call, first, second) for call in self.found]
+            if _gap(self.expected, swapped) <= self.near:
+                names = pairing.outputs[first][0], pairing.outputs[second][0]
+                yield "matches with the outputs {} and {} swapped".format(*names)
+        if comparison.reference.subject is comparison.other.subject:
+            yield f"{comparison.reference.runtime} computes the file otherwise than the executor"
+        if runtime := comparison.other.runtime:
+            read = comparison.real(execute(pairing.other, script), 1)
+            if _gap(self.expected, read) <= self.near:
+                yield f"the file reads rightly, but {runtime} computes something else from it"
+        runtime = comparison.reference.runtime
+        if runtime and self._reproduces(pairing.reference, self.script) <= self.near:
+            yield f"{runtime} computes the reference otherwise than lstmconv reads it"
+
+    def _reproduces(self, model: Model, script: Script) -> float:
+        return _gap(self.found, self.comparison.real(execute(model, script), 0))
+
+    @cached_property
+    def _traces(self) -> tuple[list[Trace], list[Trace]]:
+        other = self.comparison.other.layered
+        return trace(self.model, self.script), trace(other, self.pairing.other_script(self.probe))
+
+    @cached_property
+    def _divergence(self) -> Divergence | None:
+        return first_divergence(*self._traces, self.noise) if all(self._traces) else None
+
+    def _mistake(self) -> str | None:
+        """The first hypothesis that holds: in the diverging layer or else in each, then in all."""
+        layers = self.model.graph.find(Recurrent)
+        names = {each.node: each.name for each in self._traces[0]}
+        found = self._divergence
+        suspects = [found.layer.node] if found and found.counterpart else layers
+        groups = [[layer] for layer in suspects] + [layers] * (len(layers) > 1)
+        trials = ((g, *each) for g in groups for each in hypotheses(self.model, g))
+        sizes = bind_sizes(self.model, self.probe.calls[0])
+        seconds = work(self.model.graph, sizes) * (len(self.probe.calls) + 10)
+        shapes = [value.shape for value in self.model.graph.outputs]
+        for group, text, model in itertools.islice(trials, int(_MOST_SECONDS / (seconds or 1))):
+            fits = [v.shape for v in model.graph.outputs] == shapes
+            if fits and self._reproduces(model, self.script) <= self.near:
+                where = names.get(group[0], "one layer") if len(group) == 1 else "every layer"
+                return f"matches {text}" + (f" in {where}" if len(layers) > 1 else "")
+        return None
+
+    def _parameters(self) -> str | None:
+        divergence = self._divergence
+        if not divergence or not divergence.counterpart:
+            return None
+        found = list(differences(divergence.layer, divergence.counterpart, self.noise))
+        more = [f"{len(found) - _MOST_DIFFERENCES} more"] if len(found) > _MOST_DIFFERENCES else []
+        return "it differs in " + "; ".join(found[:_MOST_DIFFERENCES] + more) if found else None
+
+
+def _fresh(script: Script) -> Script:
+    return script | {"resets": len(script["calls"])}
+
+
+def _swapped(items: list[Array], first: int, second: int) -> list[Array]:
+    order = {first: second, second: first}
+    return [items[order.get(index, index)] for index in range(len(items))]
+
+
+def _gap(ours: Outputs, theirs: Outputs | str) -> float:
+    """The Euclidean distance between two runs; NaN, which is near nothing, if there is none."""
+    if isinstance(theirs, str):
+        return math.nan
+    pairs = [pair for calls in zip(ours, theirs) for pair in zip(*calls)]
+    if any(a.shape != b.shape for a, b in pairs):
+        return math.nan
+    gap = math.hypot(*(float(np.linalg.norm(distance(a, b))) for a, b in pairs))
+    return gap if math.isfinite(gap) else math.nan

@@ -1,0 +1,127 @@
+"""Watching the recurrent layers of two models, to find the first that differs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from lstmconv.ir import Array, Model, Node
+from lstmconv.ops import Operands, Recurrent
+from lstmconv.passes.state.slots import cell_names
+from lstmconv.runtimes.child import Script
+from lstmconv.verification.compare.drift import distance
+from lstmconv.verification.inputs.probes import real
+from lstmconv.verification.runner import execute
+
+_DATA = ("x", "aux", "h", "c", "lengths")
+_ATTRIBUTES = ("cell_clip", "projection_clip", "gate_clip", "activations")
+
+
+@dataclass(eq=False)
+class Trace:
+    """What one layer took and gave on each call, in real numbers. Sequences are time major."""
+
+    name: str
+    node: Node[Recurrent]
+    operands: Operands[Array]
+    inputs: list[Array] = field(default_factory=list)
+    outputs: list[Array] = field(default_factory=list)
+    finals: list[Array] = field(default_factory=list)
+    """The states after the last step, side by side, as a sequence of one step."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {self.node.origin}" if self.node.origin else self.name
+
+    def walked(self, sequences: list[Array]) -> Array:
+        """[call, step, batch, width], with the steps in the order that the layer takes them."""
+        return np.stack(sequences)[:, :: -1 if self.node.op.reverse else 1]
+
+
+@dataclass(frozen=True)
+class Divergence:
+    layer: Trace
+    counterpart: Trace | None
+    """The other model's layer that gets the same input."""
+    step: int | None
+
+
+def trace(model: Model, script: Script) -> list[Trace]:
+    names = cell_names(model.graph)
+    traces: dict[Node[Any], Trace] = {}
+
+    def observe(node: Node[Any], arrays: Sequence[Array | None], results: Sequence[Array]) -> None:
+        if isinstance(op := node.op, Recurrent):
+            given = zip(node.inputs, arrays)
+            o = op.name([None if v is None or a is None else real(a, v.type) for v, a in given])
+            seen = traces.setdefault(node, Trace(names[node], node, o))
+            seen.inputs.append(op.by_time(o.x))
+            seen.outputs.append(op.by_time(real(results[0], node.output.type)))
+            states = [real(a, v.type) for v, a in zip(node.outputs[1:], results[1:])]
+            seen.finals.append(np.concatenate(states, -1)[None])
+
+    return [] if isinstance(execute(model, script, observe), str) else list(traces.values())
+
+
+def first_divergence(ours: list[Trace], theirs: list[Trace], share: float) -> Divergence | None:
+    """The first of our layers that none of theirs agrees with, to this share of its peak."""
+
+    def off(a: Array, b: Array) -> Array:
+        """For each call and step."""
+        if a.shape != b.shape:
+            return np.ones(a.shape[:2], bool)
+        return np.asarray(distance(a, b).max((2, 3)) > share * np.abs(a).max())
+
+    free, twins = list(theirs), {}
+    for layer in ours:
+        y = layer.walked(layer.outputs)
+        if twin := next((t for t in free if not off(y, t.walked(t.outputs)).any()), None):
+            free.remove(twin)
+            twins[layer] = twin
+            continue
+        x = layer.walked(layer.inputs)
+        fed = [t for t in free if not off(x, t.walked(t.inputs)).any()]
+        if not fed:
+            return Divergence(layer, None, None)
+        errors = off(y, fed[0].walked(fed[0].outputs))
+        step = int(np.argwhere(errors)[0, 1])
+        return Divergence(layer, fed[0], y.shape[1] - 1 - step if layer.node.op.reverse else step)
+    for layer, twin in twins.items():
+        if off(np.stack(layer.finals), np.stack(twin.finals)).any():
+            last = 0 if layer.node.op.reverse else len(layer.outputs[0]) - 1
+            return Divergence(layer, twin, last)
+    return None
+
+
+def differences(ours: Trace, theirs: Trace, share: float) -> Iterator[str]:
+    """How the parameters of the other model's layer differ from the reference's."""
+    for name in _ATTRIBUTES:
+        a, b = (getattr(each.node.op, name, None) for each in (ours, theirs))
+        if _text(a) != _text(b):
+            yield f"the {name.replace('_', ' ')}: {_text(b)} in place of {_text(a)}"
+    for name in (each.name for each in fields(Operands) if each.name not in _DATA):
+        a, b = getattr(ours.operands, name), getattr(theirs.operands, name)
+        label = name.replace("_", " ").replace("recurrent", "recurrent weights")
+        labels = [f"{gate} gate's {label}" for gate in ours.node.op.gates]
+        for what, *pair in zip(labels, a, b) if type(a) is tuple else [(label, a, b)]:
+            if how := _difference(pair[0], pair[1], share):
+                yield f"the {what}: {how}"
+
+
+def _text(attribute: Any) -> str:
+    if type(attribute) is tuple:
+        return "/".join(map(str, attribute))
+    return "none" if attribute is None else f"{attribute:.4g}"
+
+
+def _difference(a: Array | None, b: Array | None, share: float) -> str | None:
+    if a is None or b is None or a.shape != b.shape:
+        return "absent" if a is not None and b is None and a.any() else None
+    error, limit = distance(a, b), share * np.abs(a).max()
+    count = np.count_nonzero(error > limit)
+    if count > 1 and a.any():
+        ratio = np.vdot(a, b) / np.vdot(a, a)
+        if distance(a * ratio, b).max() <= limit * max(abs(ratio), 1):
+            return f"scaled by {ratio:.3g}"
+    return f"{count} of {a.size} values off by up to {error.max():.3g}" if count else None

@@ -1,0 +1,1 @@
+"""The inputs that two models are compared on."""

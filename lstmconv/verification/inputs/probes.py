@@ -1,0 +1,239 @@
+"""Seeded inputs that are valid for a model, and that bring out what recurrence can hide."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lstmconv.ir import Array, Bindings, Model, Shape, TensorType, dims
+from lstmconv.ops import Quantize
+from lstmconv.ops.quantization import real_values
+from lstmconv.verification.inputs.domains import Domain, domain_of
+from lstmconv.verification.inputs.sizing import (
+    Sizer,
+    affordable_calls,
+    check_cost,
+    number,
+    step_counts,
+    work,
+)
+
+_SECONDS_A_LARGE_CALL = 0.3
+_LEAST_STEPS = 16
+"""A probe is never shortened below this, which is past a cell clip of 10."""
+_HELD_STEPS = 24
+_STREAM_STEPS = 96
+_RETREATS = 3
+_FREE_INTEGERS = 4
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make a probe. `steps` and `batch` are wishes for the dynamic axes."""
+
+    name: str
+    magnitude: float = 1
+    steps: int = 7
+    batch: int = 2
+    calls: int = 2
+    held: bool = False
+    """One input is sustained, and then another. tanh hides a cell past its clip until it falls."""
+    padded: bool = False
+    """Rows end early, and lengths are ragged."""
+    streams: bool = False
+    """State starts from its initial value and is fed back, where otherwise it is random."""
+    retreats: int = 0
+
+    def milder(self) -> "Recipe | None":
+        """What to try when the reference fails or overflows on this."""
+        if self.retreats == _RETREATS:
+            return None
+        return replace(
+            self,
+            magnitude=self.magnitude / 4,
+            steps=max(self.steps // 2, 1),
+            calls=max(self.calls // 2, 1),
+            padded=self.padded and not self.retreats,
+            retreats=self.retreats + 1,
+        )
+
+
+TYPICAL = Recipe("typical", calls=3)
+_SMALL = Recipe("small and short", magnitude=0.1, steps=1, batch=1)
+_MILD = Recipe("mild", magnitude=0.5, steps=20, batch=1)
+_LARGE = Recipe("large", magnitude=8, steps=12, batch=3)
+_PADDED = Recipe("ragged", steps=9, batch=3, padded=True)
+_LONG = Recipe("long", steps=256, batch=1, calls=1)
+_HELD = Recipe("sustained", steps=64, calls=4, held=True, streams=True)
+_HELD_LARGE = replace(_HELD, name="sustained and large", magnitude=4)
+_STREAM = Recipe("stream", steps=3, batch=1, streams=True)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Calls to make in order. Each has an array for every input of the reference."""
+
+    name: str
+    calls: list[list[Array]]
+    streams: bool
+    steps: int
+    """Of all the calls together."""
+    recipe: Recipe | None = None
+
+
+class Supply:
+    """Makes the probes for one model."""
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        seed: int = 0,
+        pinned: Bindings | None = None,
+        state_inputs: Mapping[int, Array] | None = None,
+        spans: Mapping[int, tuple[float, float]] | None = None,
+    ) -> None:
+        """`state_inputs` gives their initial values; `spans` bounds the values of inputs."""
+        self.model, self._seed, self._state_inputs = model, seed, state_inputs or {}
+        self.sizer = Sizer(model, pinned or {})
+        self._stateful = bool(model.states or state_inputs)
+        self._walks = step_counts(model.graph)
+        self._domains = [domain_of(model.graph, value) for value in model.input_values]
+        for index, span in (spans or {}).items():
+            self._domains[index].span = self._domains[index].span or span
+
+    def recipes(self, quantized: bool) -> list[Recipe]:
+        """Quantized arithmetic is made for ordinary inputs, and is judged on many of them."""
+        stream = [_STREAM] if self._stateful else []
+        if work(self.model.graph, self.sizer.choose(TYPICAL.steps, 1)) > _SECONDS_A_LARGE_CALL:
+            return [TYPICAL, replace(_PADDED, calls=1), *([] if quantized else [_HELD_LARGE])]
+        if quantized:
+            return [replace(recipe, calls=12, streams=True) for recipe in (TYPICAL, _MILD, _PADDED)]
+        return [TYPICAL, _SMALL, _LARGE, _PADDED, _LONG, _HELD, _HELD_LARGE, *stream]
+
+    def make(self, recipe: Recipe) -> Probe:
+        sizes, count = self._extent(recipe)
+        check_cost(self.model.graph, sizes)
+        rng = np.random.default_rng([self._seed, zlib.crc32(recipe.name.encode()), recipe.retreats])
+        calls = [self._call(recipe, sizes, rng)]
+        hold = -(-_HELD_STEPS // self.sizer.steps(sizes)) if recipe.held and self._stateful else 1
+        while len(calls) < count:
+            again = len(calls) % hold
+            calls.append(calls[-1] if again else self._call(recipe, sizes, rng, calls[0]))
+        name = recipe.name + (", made milder" if recipe.retreats else "")
+        return Probe(name, calls, recipe.streams, count * self.sizer.steps(sizes), recipe)
+
+    def _extent(self, recipe: Recipe) -> tuple[Bindings, int]:
+        """The sizes and the number of calls, scaled down for a costly model."""
+        steps = recipe.steps
+        sizes = self.sizer.choose(steps, recipe.batch)
+        while not (most := affordable_calls(self.model.graph, sizes)) and steps > _LEAST_STEPS:
+            steps //= 2
+            sizes = self.sizer.choose(steps, recipe.batch)
+        wanted, least = recipe.calls, 1 if recipe.held else min(recipe.calls, 2)
+        if recipe.streams and self._stateful:
+            each = self.sizer.steps(sizes) << recipe.retreats
+            wanted = max(wanted, _STREAM_STEPS // each)
+            least = max(least, _LEAST_STEPS // each)
+        return sizes, max(least, min(wanted, most))
+
+    def _call(
+        self,
+        recipe: Recipe,
+        sizes: Bindings,
+        rng: np.random.Generator,
+        first: list[Array] | None = None,
+    ) -> list[Array]:
+        arrays = []
+        for index, (value, domain) in enumerate(zip(self.model.input_values, self._domains)):
+            shape = tuple(number(dim, sizes) for dim in value.shape)
+            if first and domain.is_weight:
+                arrays.append(first[index])
+            elif index in self._state_inputs and recipe.streams:
+                arrays.append(filled(self._state_inputs[index], shape, value.type))
+            else:
+                values = _draw(value.type, shape, domain, sizes, recipe, rng)
+                if not domain.is_weight and index not in self._state_inputs:
+                    _shape_in_time(values, self.time_axis(value.shape), domain, recipe, rng)
+                arrays.append(stored(values, value.type))
+        return arrays
+
+    def time_axis(self, shape: Shape, guess: bool = True) -> int | None:
+        """The axis for time. A wrong `guess` weakens a probe, and leaves it valid."""
+        axes = sorted(range(len(shape)), key=lambda axis: axis != 1) if len(shape) > 1 else []
+        timed = [a for a in axes if set(dims.symbols_in([shape[a]])) & set(self.sizer.timed)]
+        walked = [a for a in axes if shape[a] != 1 and shape[a] in self._walks]
+        leading = [a for a in axes if guess and len(shape) > 2 and a < 2 and shape[a] != 1]
+        return next(iter(timed + walked + leading), None)
+
+
+def filled(values: Array, shape: tuple[int, ...], type_: TensorType) -> Array:
+    return stored(np.broadcast_to(values, shape), type_)
+
+
+def real(array: Array, type_: TensorType) -> Array:
+    """The numbers that a tensor of this type stands for."""
+    q = type_.quantization
+    return real_values(array, q) if q else array
+
+
+def stored(values: Array, type_: TensorType) -> Array:
+    """Real numbers as a tensor of this type holds them."""
+    if q := type_.quantization:
+        values = Quantize(type_.dtype, q).evaluate(values)
+    with np.errstate(all="ignore"):
+        return np.asarray(values, type_.dtype, order="C")
+
+
+def _draw(
+    type_: TensorType,
+    shape: tuple[int, ...],
+    domain: Domain,
+    sizes: Bindings,
+    recipe: Recipe,
+    rng: np.random.Generator,
+) -> Array:
+    if domain.steps:
+        steps = max(1, min(number(dim, sizes) for dim in domain.steps) >> recipe.retreats)
+        lengths = np.asarray(rng.integers(steps if recipe.held else 1, steps + 1, shape))
+        lengths.flat[:1] = lengths.flat[:1] if recipe.padded else steps
+        return lengths
+    if domain.extents or not (type_.is_float or type_.quantization):
+        free = {"b": 2, "u": 256}.get(type_.dtype.kind, _FREE_INTEGERS)
+        extent = min((number(dim, sizes) for dim in domain.extents), default=free)
+        low = int(recipe.retreats == 1 and extent > 1)  # 0 may be a divisor or an empty length
+        return np.asarray(
+            rng.integers(low, max(extent >> 3 * (recipe.retreats // 2), low + 1), shape)
+        )
+    values = np.asarray(rng.standard_normal(shape))
+    if domain.is_weight:
+        return np.asarray(values / math.sqrt(max((*shape[-1:], 4))))
+    values *= recipe.magnitude
+    if domain.span:
+        low_end, high_end = domain.span
+        one_sided = min(-low_end, high_end) < (high_end - low_end) / 8
+        middle = rng.uniform(0, sum(domain.span) / 2) if one_sided else 0
+        values = np.clip(middle + values * (high_end - low_end) / 8, low_end, high_end)
+    return np.asarray(abs(values) if recipe.retreats > 1 else values)  # for logarithms and roots
+
+
+def _shape_in_time(
+    values: Array, axis: int | None, domain: Domain, recipe: Recipe, rng: np.random.Generator
+) -> None:
+    if axis is None or not values.size:
+        return
+    by_time = np.moveaxis(values, axis, 0)
+    if recipe.held:
+        share = rng.uniform(0.5, 0.8) if len(by_time) >= _LEAST_STEPS else 1
+        turn = round(len(by_time) * share)
+        signed = by_time.dtype.kind == "f" and not domain.span and not recipe.retreats
+        by_time[:turn] = by_time[0]
+        by_time[turn:] = -by_time[0] if signed else by_time[-1]
+    if recipe.padded:
+        steps, rows = by_time.shape[:2]
+        masked = np.arange(steps)[:, None] >= rng.integers(1, max(steps, 2), rows)
+        masked |= rng.random(masked.shape) < 1 / 8  # a mask may have holes, and may come first
+        valid_index = not domain.extents or domain.padding >= 0
+        by_time[masked] = domain.padding if valid_index else 0

@@ -1,0 +1,75 @@
+"""A probe as named arrays, and back: the form of `--inputs` and `--save-inputs`."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from lstmconv.errors import UsageError
+from lstmconv.executor import bind_sizes, checked_inputs
+from lstmconv.ir import Array, Bindings, Model, Shape, dims
+from lstmconv.ir.model import find_port
+from lstmconv.verification.inputs.probes import Probe, filled, stored
+from lstmconv.verification.inputs.sizing import number, step_counts
+
+
+def to_arrays(model: Model, probe: Probe, calls: int, state: Collection[int]) -> dict[str, Array]:
+    """The first calls, stacked. State that is fed back is left out."""
+    return {
+        port.name: np.stack([call[index] for call in probe.calls[:calls]])
+        for index, port in enumerate(model.inputs)
+        if not (probe.streams and index in state)
+    }
+
+
+def from_arrays(
+    model: Model, arrays: Mapping[str, Any], state: Mapping[int, Array], pinned: Bindings
+) -> Probe:
+    """Each array is for every call, or stacks the calls. State that is left out is fed back."""
+    given = {find_port(model.inputs, name, "input"): np.asarray(a) for name, a in arrays.items()}
+    for index, array in given.items():
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            raise UsageError(f"input {model.inputs[index].name!r} holds NaN", at="--inputs")
+    shapes = [tuple(dims.substitute(d, pinned) for d in v.shape) for v in model.input_values]
+    stacks = {index: _as_stack(array, shapes[index]) for index, array in given.items()}
+    counts = {len(stack) for stack in stacks.values()} - {1}
+    if len(counts) > 1 or 0 in counts:
+        why = f"the arrays hold {' and '.join(map(str, sorted(counts)))} calls"
+        raise UsageError(why, at="--inputs", hint="stack the same calls, one or more, in each")
+    omitted = {index: start for index, start in state.items() if index not in given}
+    calls = [
+        _call(model, {index: stack[call % len(stack)] for index, stack in stacks.items()}, omitted)
+        for call in range(counts.pop() if counts else 2)  # a second call shows leftover state
+    ]
+    sizes = bind_sizes(model, calls[0])
+    for symbol, size in pinned.items():
+        if sizes[symbol] != size:
+            why = f"the arrays have {symbol} = {sizes[symbol]}, and the other model needs {size}"
+            raise UsageError(why, at="--inputs")
+    steps = max((number(walk, sizes) for walk in step_counts(model.graph)), default=1)
+    return Probe("given inputs", calls, bool(omitted) or not state, steps * len(calls))
+
+
+def _as_stack(array: Array, shape: Shape) -> Array:
+    if array.ndim == len(shape) + 1:
+        return array
+    stands_for_batch = array.ndim == len(shape) > 0 and shape[0] == 1
+    return array[:, None] if stands_for_batch else array[None]
+
+
+def _call(model: Model, arrays: dict[int, Array], omitted: Mapping[int, Array]) -> list[Array]:
+    values = model.input_values
+    sizes = {
+        symbol: size
+        for index, array in arrays.items()
+        for dim, size in zip(values[index].shape, array.shape)
+        if (symbol := dims.as_symbol(dim))
+    }
+    for index, array in arrays.items():
+        if values[index].type.quantization and array.dtype.kind == "f":
+            arrays[index] = stored(array, values[index].type)
+    for index, start in omitted.items():
+        shape = tuple(number(dim, sizes) for dim in values[index].shape)
+        arrays[index] = filled(start, shape, values[index].type)
+    feeds = {model.inputs[index].name: array for index, array in arrays.items()}
+    return [np.asarray(array, order="C") for array in checked_inputs(model, feeds)]

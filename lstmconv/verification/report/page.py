@@ -1,0 +1,178 @@
+"""One self-contained HTML page. It is built as a tree, so that names from a model stay text."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+from xml.etree.ElementTree import Element, tostring
+
+import numpy as np
+
+from lstmconv.formats.files import publish, staging
+from lstmconv.ir import Array, Node
+from lstmconv.ops import Recurrent, operands_of
+from lstmconv.ops.recurrent.features import Feature, features
+from lstmconv.passes.state.slots import cell_names
+from lstmconv.verification.compare.bounds import Ruling
+from lstmconv.verification.compare.comparator import Sample
+from lstmconv.verification.compare.trials import Comparison
+from lstmconv.verification.inputs.probes import Supply
+from lstmconv.verification.models import Subject
+from lstmconv.verification.report.plot import COLORS, plot
+from lstmconv.verification.result import Check, Verification
+
+_MEANINGS = {
+    "equivalent": "The same function, up to floating-point rounding.",
+    "within-bound": "The arithmetic changed, and the error is inside the stated bound.",
+    "different": "The two models do not compute the same thing.",
+}
+_MOST_PLOTS = 12
+
+
+def write_report(
+    path: Path,
+    verification: Verification,
+    reference: Subject,
+    other: Subject,
+    rulings: Sequence[Ruling],
+    notes: Sequence[str],
+) -> None:
+    sections = {
+        "Where it went wrong": _diagnosis(verification),
+        "Notes": _notes([*notes, *verification.notes]),
+        "Recurrent layers": _layers(reference, other),
+        "Error against time": _plots(rulings[0].comparison) if rulings else [],
+        "Checks": _checks(verification.checks),
+    }
+    body = _tag("body", *_heading(verification, reference, other))
+    for title, section in sections.items():
+        if elements := list(section):
+            body.extend([_tag("h2", title), *elements])
+    head = _tag(
+        "head",
+        Element("meta", charset="utf-8"),
+        Element("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        _tag("title", f"{verification.verdict}: {reference.name} and {other.name}"),
+        _tag("style", files(__package__).joinpath("report.css").read_text()),
+    )
+    page = tostring(_tag("html", head, body, lang="en"), "utf-8", "html")
+    with staging(path) as folder:
+        (folder / path.name).write_bytes(b"<!doctype html>\n" + page)
+        publish(folder / path.name, path)
+
+
+def _tag(name: str, *contents: Element | str, kind: str = "", **attributes: str) -> Element:
+    element = Element(name, attributes | ({"class": kind} if kind else {}))
+    element.text = "".join(each for each in contents if isinstance(each, str))
+    element.extend([each for each in contents if not isinstance(each, str)])
+    return element
+
+
+def _facts(facts: Mapping[str, object]) -> Element:
+    rows = ((_tag("dt", k), _tag("dd", str(v))) for k, v in facts.items() if v is not None)
+    return _tag("dl", *itertools.chain(*rows))
+
+
+def _table(titles: Sequence[str], rows: Iterable[Sequence[Element | str]]) -> Element:
+    body = (_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows)
+    return _tag("table", _tag("tr", *(_tag("th", title) for title in titles)), *body)
+
+
+def _heading(found: Verification, reference: Subject, other: Subject) -> Iterator[Element]:
+    def sized(name: str, size: int | None) -> str:
+        return name if size is None else f"{name} ({size:,} bytes)"
+
+    yield _tag("h1", found.verdict, kind=found.verdict)
+    yield _tag("p", _MEANINGS[found.verdict])
+    yield _facts(
+        {
+            "Reference": sized(reference.name, found.reference_bytes),
+            "Other": sized(other.name, found.other_bytes),
+            "Largest error": None if found.max_error is None else f"{found.max_error:.3g}",
+            "Micro arena": found.arena_bytes and f"{found.arena_bytes:,} bytes",
+        }
+    )
+
+
+def _diagnosis(verification: Verification) -> Iterator[Element]:
+    if found := verification.diagnosis:
+        yield _facts({"What": found.summary, "Where": found.place or None, "Cause": found.cause})
+
+
+def _notes(notes: Sequence[str]) -> Iterator[Element]:
+    if notes:
+        yield _tag("ul", *(_tag("li", note) for note in dict.fromkeys(notes)))
+
+
+def _layers(reference: Subject, other: Subject) -> Iterator[Element]:
+    rows = itertools.zip_longest(_described(reference), _described(other), fillvalue="none")
+    if listed := list(rows):
+        yield _table((reference.name, other.name), listed)
+
+
+def _described(subject: Subject) -> list[str]:
+    """Each layer's optional inputs, and whether the file has an operator for it."""
+    fused = len(subject.model.graph.find(Recurrent))
+    names = cell_names(subject.layered.graph)
+    form = "" if fused >= len(names) else "; spelled out" if not fused else "; some spelled out"
+    return [f"{name}: {_options(node)}{form}" for node, name in names.items()]
+
+
+def _options(node: Node[Recurrent]) -> str:
+    o, found = operands_of(node), features(node) - {Feature.BATCH_MAJOR}
+    present = [feature.value for feature in Feature if feature in found]
+    present += ["projection bias"] * o.has("projection_bias")
+    present += ["initial state"] * (o.has("h") or o.has("c"))
+    return ", ".join([f"{node.op.extents(o).units} units", *present])
+
+
+def _plots(comparison: Comparison) -> Iterator[Element]:
+    if not comparison.trials:
+        return
+    supply = Supply(comparison.reference.layered)
+    colors = dict(zip((trial.probe.name for trial in comparison.trials), itertools.cycle(COLORS)))
+    keys = (_tag("span", f"● {name}", style=f"color: {color}") for name, color in colors.items())
+    yield _tag("div", *keys, kind="legend")
+    figures = []
+    for output, (end, _) in enumerate(comparison.pairing.outputs[:_MOST_PLOTS]):
+        axis = supply.time_axis(end.type.shape, guess=False)
+        curves = {
+            trial.probe.name: np.concatenate(
+                [_by_step(Sample(trial, call, output), axis) for call in range(len(trial.expected))]
+            )
+            for trial in comparison.trials
+        }
+        caption = _tag("figcaption", f"{end.port.name} {list(end.type.shape)}")
+        figures.append(
+            _tag("figure", caption, plot(curves, colors, "call" if axis is None else "step"))
+        )
+    yield _tag("div", *figures, kind="plots")
+
+
+def _by_step(sample: Sample, axis: int | None) -> Array:
+    error = sample.error
+    if axis is None or not error.size:
+        return np.array([error.max(initial=0)])
+    return np.asarray(np.moveaxis(error, axis, 0).reshape(error.shape[axis], -1).max(1))
+
+
+def _checks(checks: Sequence[Check]) -> Iterator[Element]:
+    titles = ("Output", "Result", "Largest error", "SNR", "Top class", "Calls", "Bound")
+    for legs, group in itertools.groupby(checks, lambda c: (c.reference, c.other, c.required)):
+        yield _tag("h3", f"{legs[1]} against {legs[0]}", "" if legs[2] else " (for information)")
+        yield _table(titles, map(_check_row, group))
+
+
+def _check_row(check: Check) -> list[Element | str]:
+    result = "passed" if check.passed else "failed" if check.required else "differs"
+    agreement = check.top_class_agreement
+    return [
+        check.output,
+        _tag("span", result, kind=result),
+        f"{check.max_error:.3g}",
+        f"{check.snr_db:.1f} dB" if math.isfinite(check.snr_db) else "",
+        "" if agreement is None else f"{agreement:.1%}",
+        str(check.calls),
+        check.bound,
+    ]

@@ -1,0 +1,131 @@
+"""The ways to run a model: on the executor, or as a file on its real runtime."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from lstmconv.errors import InvalidModelError, LimitError, UnsupportedError, UsageError
+from lstmconv.executor import Executor, bind_sizes, checked_inputs
+from lstmconv.ir import F64, I16, Array, Model
+from lstmconv.ir.interpret import Observer
+from lstmconv.ops import Recurrent
+from lstmconv.passes.quantize import as_on_micro
+from lstmconv.runtimes import processes
+from lstmconv.runtimes.child import File, Reply, Request, Script, play
+from lstmconv.verification.inputs.probes import Recipe, Supply
+from lstmconv.verification.inputs.sizing import number, work
+from lstmconv.verification.models import Subject
+
+Outputs: TypeAlias = list[list[Array]]
+"""Each output of each call."""
+
+EXECUTOR = "the executor"
+_LEAST_DEADLINE_SECONDS = 60
+_DEADLINE_MARGIN = 1000
+
+# Valid models that a runtime cannot run, known by what it says.
+_GAPS = {
+    "No module named": "it is not installed",
+    "Select TensorFlow op": "the model has Flex operators",
+    "layout == 1": "it has no batch-major LSTM (layout=1)",
+}
+
+
+@dataclass
+class Leg:
+    """Runs `model`, which is the subject's own wherever `runtime` is set."""
+
+    subject: Subject
+    model: Model
+    runtime: str | None = None
+    refusal: str = ""
+    """Why the runtime did not load the file."""
+    arena_bytes: int | None = None
+    imitates: str | None = None
+    """The runtime whose integer roundings the executor is to follow."""
+
+    @classmethod
+    def real(cls, subject: Subject) -> "Leg":
+        """On the real runtime, if there is one."""
+        runtime = processes.runtime_for(subject.format, subject.profile)
+        layers = subject.model.graph.find(Recurrent)
+        if subject.format == "tflite" and any(layer.input.dtype == I16 for layer in layers):
+            runtime = processes.MICRO  # no other runtime has a 16x8 LSTM
+        return cls(subject, subject.model, runtime if subject.path else None)
+
+    @property
+    def name(self) -> str:
+        changed = "" if self.model is self.subject.model else ", as the options changed it,"
+        return f"{self.subject.name}{changed} on {self.runtime or EXECUTOR}"
+
+    @property
+    def layered(self) -> Model:
+        return self.subject.layered if self.model is self.subject.model else self.model
+
+    def known_gap(self, refusal: str) -> str | None:
+        """Why a refusal is no fault of the file's."""
+        doubles = any(node.output.dtype == F64 for node in self.model.graph.walk())
+        if doubles and ("double" in refusal or "NOT_IMPLEMENTED" in refusal):
+            return "it has no float64 kernel for this model"
+        return next((gap for sign, gap in _GAPS.items() if sign in refusal), None)
+
+    def executed(self) -> "Leg":
+        return Leg(self.subject, self.model, imitates=self.runtime)
+
+    def run(self, scripts: Sequence[Script]) -> list[Outputs | str]:
+        """For each script, its outputs, or why it could not be run."""
+        if not self.runtime:
+            model = as_on_micro(self.model) if self.imitates == processes.MICRO else self.model
+            return [execute(model, script) for script in scripts]
+        reply = self.ask(scripts)
+        self.refusal = reply["refusal"]
+        self.arena_bytes = reply.get("arena_bytes", self.arena_bytes)
+        return reply["results"]
+
+    def ask(self, scripts: Sequence[Script], timed: bool = False) -> Reply:
+        subject, model = self.subject, self.model
+        assert self.runtime and subject.path
+        sizes = [bind_sizes(model, script["calls"][0]) for script in scripts]
+        file = File(
+            path=str(subject.path.absolute()),
+            signature=subject.signature,
+            inputs=[port.name for port in model.inputs],
+            outputs=[port.name for port in model.outputs],
+            room=[max(number(v.type.size, each) for each in sizes) for v in model.output_values],
+            constants=dict(subject.constants),
+        )
+        seconds = sum(len(s["calls"]) * work(model.graph, each) for s, each in zip(scripts, sizes))
+        deadline = _LEAST_DEADLINE_SECONDS + _DEADLINE_MARGIN * seconds
+        request = Request(file=file, scripts=scripts, timed=timed, deadline=deadline)
+        return processes.ask(self.runtime, request)
+
+
+def execute(model: Model, script: Script, observe: Observer | None = None) -> Outputs | str:
+    executor = Executor(model, observe)
+    names = [port.name for port in model.inputs]
+
+    def call(arrays: Sequence[Array]) -> list[Array]:
+        results = executor(dict(zip(names, arrays)))
+        return [results[port.name] for port in model.outputs]
+
+    try:
+        return play(script, call, executor.reset)
+    except LimitError:
+        raise
+    except (InvalidModelError, UsageError) as error:
+        return error.problems[0].why
+
+
+def time_call(subject: Subject, feeds: Mapping[str, Any] | None = None) -> float:
+    """The seconds that one call takes on the real runtime, at best."""
+    leg, model = Leg.real(subject), subject.model
+    if not leg.runtime:
+        raise UnsupportedError(f"no runtime here can time {subject.name}")
+    if feeds is None:
+        arrays = Supply(model).make(Recipe("timed", steps=50, batch=1, calls=1)).calls[0]
+    else:
+        arrays = checked_inputs(model, feeds)
+    reply = leg.ask([Script(calls=[arrays], feedback={}, resets=0)], timed=True)
+    if "seconds" not in reply:
+        raise UnsupportedError(f"{leg.runtime} cannot run {subject.name}: {reply['results'][0]}")
+    return reply["seconds"]
