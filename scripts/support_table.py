@@ -30,9 +30,9 @@ OPENING = """\
 
 | Entry | Meaning |
 | --- | --- |
-| native | The target's operator says it |
-| fused | It is said in another exact way, and the layer stays on the target's operator |
-| loop, unrolled | The layer is spelled out in ordinary operators, exactly |
+| native | The target's operator supports it |
+| fused | It is expressed in another exact way, and the layer stays on the target's operator |
+| loop, unrolled | The layer is decomposed into ordinary operators, exactly |
 
 The four middle columns are TFLite's profiles. `lstmconv inspect` answers for one model.
 """
@@ -43,20 +43,20 @@ def table(heading: str, rows: dict[str, Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def spelled(target: Target) -> str:
+def lowered(target: Target) -> str:
     return "loop" if target.loops else "unrolled"
 
 
 def fate(feature: Feature, target: Target) -> str:
     if Lstm not in target.cells:
-        return spelled(target)
+        return lowered(target)
     if feature in target.cells[Lstm]:
         return "native"
     if feature not in ADAPTATIONS or (
         feature == Feature.PROJECTION and not target.absorbs_projection
     ):
-        return spelled(target)
-    return f"fused\\* or {spelled(target)}" if feature in CONDITIONS else "fused"
+        return lowered(target)
+    return f"fused\\* or {lowered(target)}" if feature in CONDITIONS else "fused"
 
 
 def listing(title: str, names: Iterable[str]) -> str:
@@ -73,7 +73,7 @@ def page() -> str:
         "State kept between calls": lambda t: t.hidden_state,
     }
     layers = {
-        op().label: ["native" if op in t.cells else spelled(t) for t in targets]
+        op().label: ["native" if op in t.cells else lowered(t) for t in targets]
         for op in (Lstm, Gru, Rnn)
     }
     parts = [

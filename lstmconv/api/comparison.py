@@ -9,7 +9,7 @@ from typing import Any
 from lstmconv.api.model import ModelLike, open_model
 from lstmconv.api.opening import (
     Arrays,
-    Opened,
+    LoadedModel,
     PathLike,
     Shapes,
     make_request,
@@ -22,7 +22,7 @@ from lstmconv.errors import Error, UnsupportedError, UsageError, titled
 from lstmconv.formats.base import Profile
 from lstmconv.formats.reading import Reading
 from lstmconv.passes.state.modes import StateMode
-from lstmconv.runtimes.processes import warm_up
+from lstmconv.runtimes.processes import preload
 from lstmconv.verification.check import check
 from lstmconv.verification.models import Settings
 from lstmconv.verification.result import Verification
@@ -64,9 +64,9 @@ def verify(
     )
     request = make_request(shapes, constants, signature, keep_outputs)
     ours = open_model(reference, request)
-    warm_up(ours.format or "nnapi")
+    preload(ours.format or "nnapi")
     theirs = _open_other(other, request)
-    warm_up(theirs.format or "nnapi", profile)
+    preload(theirs.format or "nnapi", profile)
     if profile != "litert" and theirs.format != "tflite":
         raise UsageError(f"--profile is for TFLite, and {theirs.name} is not", hint="leave it out")
     with (
@@ -83,7 +83,7 @@ def verify(
         )
 
 
-def _open_other(source: ModelLike, request: Reading) -> Opened:
+def _open_other(source: ModelLike, request: Reading) -> LoadedModel:
     """Its inputs keep their shapes, unless it cannot be read without `--shape`."""
     request = replace(request, kept=())
     try:
@@ -94,7 +94,7 @@ def _open_other(source: ModelLike, request: Reading) -> Opened:
         return open_with_what_applies(source, request)
 
 
-def open_with_what_applies(source: ModelLike, request: Reading) -> Opened:
+def open_with_what_applies(source: ModelLike, request: Reading) -> LoadedModel:
     """Leave out the choices that name an input or a signature that this model lacks."""
 
     def applies(part: Reading) -> bool:

@@ -20,7 +20,7 @@ from lstmconv.formats.sniff import SUFFIXES, TITLES, FormatName, target_suffix
 from lstmconv.passes.quantize.precision import Precision
 from lstmconv.passes.state.modes import StateMode, choose_mode
 from lstmconv.passes.target import Form
-from lstmconv.runtimes.processes import warm_up
+from lstmconv.runtimes.processes import preload
 from lstmconv.verification.models import Settings
 from lstmconv.verification.result import Verification
 
@@ -81,14 +81,14 @@ def convert(
     changes = Changes(state, dict(state_pairs or {}), drop_cell_clip)
     quantizing = Quantizing(quantize, calibration, float_io)
     if verify:
-        warm_up(format_, profile)
+        preload(format_, profile)
     elif report or save_inputs:
         raise UsageError(
             "--report and --save-inputs need verification", hint="leave --no-verify out"
         )
     opened = open_model(source, make_request(shapes, constants, signature, keep_outputs))
     if verify and opened.format:
-        warm_up(opened.format)
+        preload(opened.format)
 
     with titled(f"cannot convert {opened.name} to {TITLES[format_]}"), staging(path) as folder:
         notes = opened.notes
@@ -118,11 +118,11 @@ def convert(
         _raise_if_failed(verification, notes)
         written = publish(final_file(draft, path, folder), path)
 
-    fitted = draft.fitted
+    legalized = draft.legalized
     return Conversion(
         files=tuple(written),
-        inputs=summary.port_infos(fitted.inputs, fitted.input_values),
-        outputs=summary.port_infos(fitted.outputs, fitted.output_values),
+        inputs=summary.port_infos(legalized.inputs, legalized.input_values),
+        outputs=summary.port_infos(legalized.outputs, legalized.output_values),
         notes=tuple(notes),
         verification=verification,
     )

@@ -16,25 +16,25 @@ from lstmconv.ops import Recurrent, operands_of
 from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.ops.recurrent import present
 from lstmconv.passes.target import Form
-from lstmconv.verification.models import Subject
+from lstmconv.verification.models import ModelUnderTest
 
-# Source code cannot be read back or run, so the model file that it spells is checked in its place.
+# Source code cannot be read back or run, so the model file that it holds is checked in its place.
 _CHECKED_AS = {".c": ".nnapi.json", ".tflite.cc": ".tflite"}
 _TIMING_ROUNDS = 3
-_MOST_UNROLLED_BYTES = 1 << 29
+_MAX_UNROLLED_BYTES = 1 << 29
 
 
 @dataclass(frozen=True)
-class Draft:
+class StagedFile:
     """A model file that is written, and not yet in its place."""
 
     path: Path
     format: FormatName
     options: ExportOptions
-    fitted: ir.Model
+    legalized: ir.Model
     notes: list[str]
 
-    def subject(self, name: str) -> Subject:
+    def subject(self, name: str) -> ModelUnderTest:
         return subject(
             open_source(self.path, Reading()),
             self.path.parent,
@@ -43,17 +43,17 @@ class Draft:
         )
 
 
-def write_draft(model: ir.Model, target: Path, options: ExportOptions, folder: Path) -> Draft:
+def write_draft(model: ir.Model, target: Path, options: ExportOptions, folder: Path) -> StagedFile:
     suffix = target_suffix(target)
     name = f"model{_CHECKED_AS[suffix]}" if suffix in _CHECKED_AS else target.name
 
-    def write(form: Form) -> Draft:
+    def write(form: Form) -> StagedFile:
         path, chosen = folder / form / name, replace(options, lstm=form)
         notes: list[str] = []
         path.parent.mkdir()
         with progress.step(f"Writing {target}"):
-            fitted = registry.write(model, SUFFIXES[suffix], path, chosen, notes)
-        return Draft(path, SUFFIXES[suffix], chosen, fitted, notes)
+            legalized = registry.write(model, SUFFIXES[suffix], path, chosen, notes)
+        return StagedFile(path, SUFFIXES[suffix], chosen, legalized, notes)
 
     if options.lstm != "fastest":
         return write(options.lstm)
@@ -71,15 +71,15 @@ def write_draft(model: ir.Model, target: Path, options: ExportOptions, folder: P
 def _other_forms(model: ir.Model) -> list[Form]:
     """Runtimes repack the weights for each unrolled step, which is not tried where that is vast."""
     repacked = sum(
-        steps * matrix.type.least_bytes
+        steps * matrix.type.min_bytes
         for node in model.graph.find(Recurrent)
         if isinstance(steps := node.input.shape[node.op.time_axis], int)
         for matrix in present(operands_of(node).recurrent)
     )
-    return ["loop", "unrolled"] if repacked <= _MOST_UNROLLED_BYTES else ["loop"]
+    return ["loop", "unrolled"] if repacked <= _MAX_UNROLLED_BYTES else ["loop"]
 
 
-def _fastest(drafts: list[Draft]) -> Draft:
+def _fastest(drafts: list[StagedFile]) -> StagedFile:
     from lstmconv.verification.runner import time_call
 
     subjects = [draft.subject(draft.options.lstm) for draft in drafts]
@@ -92,7 +92,7 @@ def _fastest(drafts: list[Draft]) -> Draft:
     return best
 
 
-def final_file(draft: Draft, target: Path, folder: Path) -> Path:
+def final_file(draft: StagedFile, target: Path, folder: Path) -> Path:
     """The file that becomes `target`, alone in its folder with those that go beside it."""
     if target_suffix(target) not in _CHECKED_AS:
         return draft.path
@@ -103,5 +103,5 @@ def final_file(draft: Draft, target: Path, folder: Path) -> Path:
 
         write_c_array(draft.path.read_bytes(), path)
     else:
-        registry.package(draft.format).write(draft.fitted, path, draft.options, [])
+        registry.package(draft.format).write(draft.legalized, path, draft.options, [])
     return path

@@ -8,14 +8,14 @@ from typing import Any, get_args
 
 from lstmconv import ir
 from lstmconv.api.model import Model, ModelLike, open_model
-from lstmconv.api.opening import Opened, Shapes, make_request
+from lstmconv.api.opening import LoadedModel, Shapes, make_request
 from lstmconv.api.subjects import Changes
 from lstmconv.api.summary import LayerInfo, StateInfo, TensorInfo
 from lstmconv.errors import LimitError, UnsupportedError
 from lstmconv.formats import registry
 from lstmconv.formats.base import ExportOptions, Profile
 from lstmconv.formats.sniff import FormatName
-from lstmconv.passes.quantize.expansion import relaxed
+from lstmconv.passes.quantize.expansion import expand_unsupported
 from lstmconv.passes.recurrent.placement import plan
 from lstmconv.passes.state.modes import choose_mode
 from lstmconv.passes.state.slots import cell_names
@@ -29,7 +29,7 @@ _TRIAL_NAMES = {"onnx": "trial.onnx", "tflite": "trial.tflite", "nnapi": "trial.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fit:
+class TargetSupport:
     """What `convert` would do for one target, with default options."""
 
     format: str
@@ -48,7 +48,7 @@ class Inspection:
     outputs: tuple[TensorInfo, ...]
     state: tuple[StateInfo, ...]
     lstms: tuple[LayerInfo, ...]
-    targets: tuple[Fit, ...]
+    targets: tuple[TargetSupport, ...]
     notes: tuple[str, ...]
 
 
@@ -68,16 +68,16 @@ def inspect(
         outputs=model.outputs,
         state=model.state,
         lstms=model.lstms,
-        targets=tuple(_fit(opened, *each) for each in _TARGETS),
+        targets=tuple(_support(opened, *each) for each in _TARGETS),
         notes=tuple(opened.notes),
     )
 
 
-def _fit(opened: Opened, format_: FormatName, profile: Profile | None) -> Fit:
+def _support(opened: LoadedModel, format_: FormatName, profile: Profile | None) -> TargetSupport:
     options = ExportOptions(profile=profile or "litert")
     target = registry.package(format_).target(options)
     model = Changes(choose_mode(opened.model, target.hidden_state, [])).apply(opened)
-    cells = relaxed(model, target, "auto", [])
+    cells = expand_unsupported(model, target, "auto", [])
     plans = {
         name: plan(cells, node, target, "auto") for node, name in cell_names(cells.graph).items()
     }
@@ -85,7 +85,7 @@ def _fit(opened: Opened, format_: FormatName, profile: Profile | None) -> Fit:
         _explained(f"{name}: {p.why}", p.hint) for name, p in plans.items() if p.form != "fused"
     ]
     refusals = _refusals(model, format_, options)
-    return Fit(
+    return TargetSupport(
         format=format_,
         profile=profile,
         result="refused" if refusals else "lowered" if lowered else "native",

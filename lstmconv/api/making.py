@@ -8,7 +8,7 @@ from pathlib import Path
 from lstmconv import progress
 from lstmconv.api.conversion import save
 from lstmconv.api.model import Model
-from lstmconv.api.opening import Opened, PathLike
+from lstmconv.api.opening import LoadedModel, PathLike
 from lstmconv.api.summary import TensorInfo
 from lstmconv.errors import UsageError, titled
 from lstmconv.executor import Executor
@@ -41,7 +41,7 @@ class Case:
 def build(layer: Layer) -> Model:
     """A model of one LSTM layer, to `run` or to `save` in any format."""
     with titled("cannot build the layer"):
-        return Model(Opened("the built layer", layer_model(layer)))
+        return Model(LoadedModel("the built layer", layer_model(layer)))
 
 
 def make(
@@ -108,7 +108,7 @@ def _write_case(recipe: Recipe, stem: Path, suffix: str, verify: bool) -> Case:
     """The paths in the result are bare names."""
     model, feeds = recipe.cook()
     file, inputs, expected = (Path(stem.name + k) for k in (suffix, ".inputs.npz", ".expected.npz"))
-    written = save(Model(Opened(stem.name, model)), stem.parent / file, verify=verify)
+    written = save(Model(LoadedModel(stem.name, model)), stem.parent / file, verify=verify)
     save_arrays(_typed(feeds, written.inputs), stem.parent / inputs)
     save_arrays(_typed(Executor(model)(feeds), written.outputs), stem.parent / expected)
     return Case(

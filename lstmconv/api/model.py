@@ -6,8 +6,8 @@ from typing import Any
 from lstmconv.api import summary
 from lstmconv.api.opening import (
     Arrays,
+    LoadedModel,
     Message,
-    Opened,
     PathLike,
     Shapes,
     make_request,
@@ -24,7 +24,7 @@ from lstmconv.ir import Array
 class Model:
     """A loaded model, to look at or to pass to the other calls. Get one from `load`."""
 
-    def __init__(self, opened: Opened) -> None:
+    def __init__(self, opened: LoadedModel) -> None:
         self._opened = opened
 
     @property
@@ -56,7 +56,7 @@ class Model:
 ModelLike = Model | PathLike | bytes | Message
 
 
-def open_model(given: ModelLike, request: Reading) -> Opened:
+def open_model(given: ModelLike, request: Reading) -> LoadedModel:
     if isinstance(given, Model):
         return given._opened.with_request(request)
     return open_source(given, request)

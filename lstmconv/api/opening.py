@@ -38,7 +38,7 @@ class Message(Protocol):
 
 
 @dataclass(frozen=True)
-class Opened:
+class LoadedModel:
     """A model that has been read. One made from arrays has no `source` and no `format`."""
 
     name: str
@@ -49,43 +49,45 @@ class Opened:
     request: Reading = field(default_factory=Reading)
     read_notes: Sequence[str] = ()
     new_shapes: Shapes = field(default_factory=dict)
-    """Sizes that the file's own graph does not take, and that `model` is fitted to instead."""
+    """Sizes that the file's own graph does not take, and that `model` is resized to instead."""
     resized: bool = False
     """`raw` has other sizes than those that the file fixes."""
 
     @cached_property
-    def _layered(self) -> tuple[ir.Model, list[str]]:
+    def _recovered(self) -> tuple[ir.Model, list[str]]:
         notes: list[str] = []
         with titled(f"cannot read {self.name}"), progress.step("Simplifying"):
             simple = simplify(self.raw)
-            recovered = recover(simple, notes)
-            return simple if recovered is simple else simplify(recovered), notes
+            fused = recover(simple, notes)
+            return simple if fused is simple else simplify(fused), notes
 
     @property
-    def layered(self) -> ir.Model:
+    def recovered(self) -> ir.Model:
         """Simplified, with a recurrent op for each cell."""
-        return self._layered[0]
+        return self._recovered[0]
 
     @cached_property
     def model(self) -> ir.Model:
-        """`layered`, with the outputs and sizes that were asked for."""
-        model = keep_outputs(self.layered, self.request.kept) if self.request.kept else self.layered
+        """`recovered`, with the outputs and sizes that were asked for."""
+        model = (
+            keep_outputs(self.recovered, self.request.kept) if self.request.kept else self.recovered
+        )
         with titled(f"cannot give {self.name} these shapes"):
             return simplify(resize(model, self.new_shapes)) if self.new_shapes else model
 
     @property
     def notes(self) -> list[str]:
-        resized = "the file's graph fixes other sizes, so its layers were fitted to the new ones"
-        return [*self.read_notes, *self._layered[1], *([resized] if self.new_shapes else [])]
+        resized = "the file's graph fixes other sizes, so its layers were resized"
+        return [*self.read_notes, *self._recovered[1], *([resized] if self.new_shapes else [])]
 
-    def as_exported(self) -> "Opened":
+    def as_exported(self) -> "LoadedModel":
         """With the sizes that the file fixes, which are the only ones that its runtime takes."""
         if self.resized and self.source:
             with suppress(Error):
                 return _read(self.name, self.source, replace(self.request, shapes={}))
         return self
 
-    def with_request(self, request: Reading) -> "Opened":
+    def with_request(self, request: Reading) -> "LoadedModel":
         """Read again, with these choices on top of the earlier ones."""
         if request == Reading():
             return self
@@ -103,7 +105,7 @@ class Opened:
         return replace(self, request=both, new_shapes=both.shapes)
 
 
-def open_source(given: PathLike | bytes | Message, request: Reading) -> Opened:
+def open_source(given: PathLike | bytes | Message, request: Reading) -> LoadedModel:
     if isinstance(given, Message):
         given = given.SerializeToString()
     if isinstance(given, bytes | bytearray | memoryview):
@@ -130,14 +132,14 @@ def make_request(
     return Reading(sizes, dict(constants or {}), signature, kept)
 
 
-def _read(name: str, source: Source, request: Reading) -> Opened:
+def _read(name: str, source: Source, request: Reading) -> LoadedModel:
     """A `--shape` that changes a fixed size goes to the file's own graph if that can take it."""
 
-    def attempt(asked: Reading) -> Opened:
+    def attempt(asked: Reading) -> LoadedModel:
         notes: list[str] = []
         raw, reading = registry.read(source, asked, notes)
         format_ = registry.format_of(source)
-        return Opened(name, raw, format_, source, request, notes, resized=reading.resized)
+        return LoadedModel(name, raw, format_, source, request, notes, resized=reading.resized)
 
     with titled(f"cannot read {name}"), progress.step(f"Reading {name}"):
         try:
@@ -152,9 +154,9 @@ def _read(name: str, source: Source, request: Reading) -> Opened:
         return replace(attempt(replace(request, shapes={})), new_shapes=request.shapes)
 
 
-def _has_own_layers(opened: Opened) -> bool:
+def _has_own_layers(opened: LoadedModel) -> bool:
     """A loop or unrolled cell has its length built in, and would read part of a longer input."""
-    layers = [len(model.graph.find(Recurrent)) for model in (opened.raw, opened.layered)]
+    layers = [len(model.graph.find(Recurrent)) for model in (opened.raw, opened.recovered)]
     return layers[0] >= layers[1]
 
 

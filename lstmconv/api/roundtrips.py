@@ -16,7 +16,7 @@ from lstmconv.api.comparison import open_with_what_applies, verify
 from lstmconv.api.conversion import convert
 from lstmconv.api.junit import write_junit
 from lstmconv.api.model import Model
-from lstmconv.api.opening import Opened, PathLike, Shapes, make_request
+from lstmconv.api.opening import LoadedModel, PathLike, Shapes, make_request
 from lstmconv.api.subjects import check_choice
 from lstmconv.errors import (
     Error,
@@ -185,7 +185,7 @@ def _failed(path: Path, error: Exception) -> Trip:
     )
 
 
-def _with_sizes(path: Path, opened: Opened, via: FormatName, plan: _Plan) -> Trip:
+def _with_sizes(path: Path, opened: LoadedModel, via: FormatName, plan: _Plan) -> Trip:
     """Where a format refuses dynamic axes, small sizes stand for them."""
     try:
         return _there_and_back(path, opened, via, plan)
@@ -200,7 +200,7 @@ def _with_sizes(path: Path, opened: Opened, via: FormatName, plan: _Plan) -> Tri
     return replace(trip, notes=(f"dynamic axes were fixed, at {listed}", *trip.notes))
 
 
-def _there_and_back(path: Path, opened: Opened, via: FormatName, plan: _Plan) -> Trip:
+def _there_and_back(path: Path, opened: LoadedModel, via: FormatName, plan: _Plan) -> Trip:
     def profile(name: FormatName) -> Profile:
         return plan.profile if name == "tflite" else "litert"
 

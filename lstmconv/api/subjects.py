@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, get_args
 
 from lstmconv import ir
-from lstmconv.api.opening import Opened
+from lstmconv.api.opening import LoadedModel
 from lstmconv.errors import UsageError
 from lstmconv.passes import prepare
 from lstmconv.passes.simplify import simplify
 from lstmconv.passes.state.modes import StateMode, apply_mode
-from lstmconv.verification.models import Subject
+from lstmconv.verification.models import ModelUnderTest
 
 
 def check_choice(option: str, value: object, choices: Any) -> None:
@@ -33,16 +33,16 @@ class Changes:
     def __post_init__(self) -> None:
         check_choice("state", self.state, StateMode)
 
-    def drops_a_clip(self, opened: Opened) -> bool:
+    def drops_a_clip(self, opened: LoadedModel) -> bool:
         return self.drop_cell_clip and prepare.has_cell_clip(opened.model)
 
-    def apply(self, opened: Opened) -> ir.Model:
+    def apply(self, opened: LoadedModel) -> ir.Model:
         model = prepare.drop_cell_clip(opened.model) if self.drops_a_clip(opened) else opened.model
         model = apply_mode(model, self.state, self.state_pairs)
         return model if model is opened.model else simplify(model)
 
 
-def subject(opened: Opened, scratch: Path, **fields: Any) -> Subject:
+def subject(opened: LoadedModel, scratch: Path, **fields: Any) -> ModelUnderTest:
     """Runtimes need a file, so a source that came as bytes is written into `scratch`."""
     path = opened.source.path if opened.source else None
     if opened.source and not path:
@@ -56,16 +56,20 @@ def subject(opened: Opened, scratch: Path, **fields: Any) -> Subject:
         "model": opened.raw,
         "size": opened.source.size() if opened.source else None,
     }
-    return Subject(**described | fields, signature=request.signature, constants=request.constants)
+    return ModelUnderTest(
+        **described | fields, signature=request.signature, constants=request.constants
+    )
 
 
-def reference(opened: Opened, changes: Changes, changed: ir.Model, scratch: Path) -> Subject:
+def reference(
+    opened: LoadedModel, changes: Changes, changed: ir.Model, scratch: Path
+) -> ModelUnderTest:
     exported = opened.as_exported()
     return subject(
         exported,
         scratch,
-        prepared=exported.layered,
-        changed=None if changed is exported.layered else changed,
+        prepared=exported.recovered,
+        changed=None if changed is exported.recovered else changed,
         state_pairs=changes.state_pairs,
         approximated_by="--drop-cell-clip" if changes.drops_a_clip(opened) else "",
     )

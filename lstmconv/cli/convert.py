@@ -74,9 +74,9 @@ def convert(
 ) -> None:
     """Convert a model, verify the result, then write it."""
     if not no_verify:
-        from lstmconv.api.warming import warm_up_for
+        from lstmconv.api.preloading import preload_for
 
-        warm_up_for(source, target, profile.value)
+        preload_for(source, target, profile.value)
     result = lstmconv.convert(
         source,
         target,
@@ -111,6 +111,6 @@ def convert(
     show_verdict(result.verification)
     for kind, tensors in (("input", result.inputs), ("output", result.outputs)):
         for tensor in (each for each in tensors if each.scale is not None):
-            terminal.say(f"{kind} {tensor.name}: {describe_tensor(tensor)}")
+            terminal.echo(f"{kind} {tensor.name}: {describe_tensor(tensor)}")
     for file in result.files:
-        terminal.say(f"wrote {file} ({file.stat().st_size:,} bytes)")
+        terminal.echo(f"wrote {file} ({file.stat().st_size:,} bytes)")

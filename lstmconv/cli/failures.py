@@ -24,7 +24,7 @@ _EXIT_CODES = {
     InvalidModelError: BAD_INPUT,
     UnsupportedError: REFUSED,
 }
-_MOST_PROBLEMS = 50
+_MAX_PROBLEMS = 50
 _DEBUG = "LSTMCONV_TRACEBACK"
 
 
@@ -62,12 +62,12 @@ def _unexpected(caught: Exception) -> Error:
 def _report(error: Error, as_json: bool) -> None:
     verification = error.verification if isinstance(error, VerificationError) else None
     terminal.show_notes(verification.notes if verification else ())
-    terminal.say(f"error: {error.title or 'cannot continue'}", err=True)
-    for number, problem in enumerate(error.problems[:_MOST_PROBLEMS]):
+    terminal.echo(f"error: {error.title or 'cannot continue'}", err=True)
+    for number, problem in enumerate(error.problems[:_MAX_PROBLEMS]):
         for line in [""] * bool(number) + problem.lines():
-            terminal.say(line, err=True)
-    if (more := len(error.problems) - _MOST_PROBLEMS) > 0:
-        terminal.say(f"and {more} more", err=True)
+            terminal.echo(line, err=True)
+    if (more := len(error.problems) - _MAX_PROBLEMS) > 0:
+        terminal.echo(f"and {more} more", err=True)
     if as_json:
         failure = {"title": error.title, "exit_code": exit_code(error), "problems": error.problems}
         terminal.show_json({**(verification.to_json() if verification else {}), "error": failure})

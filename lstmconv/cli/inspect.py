@@ -21,7 +21,7 @@ def inspect(
     signature: options.Signature = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show a model's inputs, outputs, state and layers, and its fit to each target."""
+    """Show a model's inputs, outputs, state and layers, and each target's support."""
     shapes, constants = options.parse_shapes(shape), options.parse_constants(constant)
     found = lstmconv.inspect(model, shapes=shapes, constants=constants, signature=signature)
     terminal.show_notes(found.notes)
@@ -38,14 +38,14 @@ def inspect(
             ),
         ],
         ("Layer", "Sizes", "Optional inputs", "Options"): [*map(_layer_row, found.lstms)],
-        ("Target", "Fit", "Why"): [
+        ("Target", "Support", "Why"): [
             (" ".join(filter(None, (fit.format, fit.profile))), fit.result, "; ".join(fit.reasons))
             for fit in found.targets
         ],
     }
     for number, (headings, rows) in enumerate(each for each in tables.items() if each[1]):
         if number:
-            terminal.say()
+            terminal.echo()
         terminal.show_table(headings, rows)
 
 

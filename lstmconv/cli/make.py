@@ -57,7 +57,7 @@ def make(
     if as_json:
         terminal.show_json({"cases": cases})
     elif everything:
-        terminal.say(f"wrote {len(cases)} models, their arrays and an index to {target.parent}")
+        terminal.echo(f"wrote {len(cases)} models, their arrays and an index to {target.parent}")
     else:
         for file in (cases[0].model, cases[0].inputs, cases[0].expected):
-            terminal.say(f"wrote {file}")
+            terminal.echo(f"wrote {file}")

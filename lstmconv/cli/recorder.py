@@ -23,5 +23,5 @@ def recorder(
         terminal.show_json({"files": files})
         return
     for file in files:
-        terminal.say(f"wrote {file}")
-    terminal.say(f"build it with: make -C {shlex.quote(str(folder))}")
+        terminal.echo(f"wrote {file}")
+    terminal.echo(f"build it with: make -C {shlex.quote(str(folder))}")

@@ -69,7 +69,7 @@ def roundtrip(
         terminal.show_json({"counts": counts, "trips": trips})
     else:
         _show(trips)
-        terminal.say(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
+        terminal.echo(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
     raise Exit(next((code for outcome, code in _EXIT_CODES.items() if counts[outcome]), 0))
 
 
@@ -78,7 +78,7 @@ def _show(trips: Sequence["Trip"]) -> None:
         for line in f"{trip.model}{f' via {trip.via}' if trip.via else ''}: {trip.message}".split(
             "\n"
         ):
-            terminal.say(line, err=True)
+            terminal.echo(line, err=True)
     terminal.show_table(("model", "via", "outcome", "largest error", "seconds"), map(_row, trips))
 
 

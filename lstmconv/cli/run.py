@@ -36,5 +36,5 @@ def run(
         terminal.show_json({"files": [output], "outputs": listed})
         return
     for name, array in results.items():
-        terminal.say(f"{name}: {array.dtype}{list(array.shape)}")
-    terminal.say(f"wrote {output}")
+        terminal.echo(f"{name}: {array.dtype}{list(array.shape)}")
+    terminal.echo(f"wrote {output}")

@@ -23,7 +23,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def say(text: str = "", err: bool = False) -> None:
+def echo(text: str = "", err: bool = False) -> None:
     stream = sys.stderr if err else sys.stdout
     encoding = stream.encoding or "utf-8"
     typer.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
@@ -31,7 +31,7 @@ def say(text: str = "", err: bool = False) -> None:
 
 def show_notes(notes: Iterable[str]) -> None:
     for note in notes:
-        say(f"note: {note}", err=True)
+        echo(f"note: {note}", err=True)
 
 
 def show_json(document: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def show_verdict(verification: "Verification") -> None:
     for line in _lines(verification):
-        terminal.say(line)
+        terminal.echo(line)
 
 
 def _lines(found: "Verification") -> Iterator[str]:
@@ -26,9 +26,11 @@ def _lines(found: "Verification") -> Iterator[str]:
     else:
         yield found.verdict
     required = (check for check in found.checks if check.required)
-    for legs, group in itertools.groupby(required, lambda check: (check.reference, check.other)):
+    for (ours, theirs), group in itertools.groupby(
+        required, lambda check: (check.reference, check.other)
+    ):
         checks = list(group)
-        yield f"  {legs[1]} against {legs[0]}, over {max(check.calls for check in checks)} calls"
+        yield f"  {theirs} against {ours}, over {max(check.calls for check in checks)} calls"
         if found.verdict != "equivalent":
             yield from (f"    {check.output}: {_figures(check)}" for check in checks)
     if found.verdict == "within-bound" and found.reference_bytes and found.other_bytes:

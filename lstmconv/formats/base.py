@@ -46,7 +46,7 @@ class Format(Protocol):
         """Build the IR. `reading` makes the inputs, and gathers notes and problems."""
 
     def target(self, options: ExportOptions) -> Target:
-        """What the format can say natively."""
+        """What the format supports natively."""
 
     def legalize(self, model: Model, options: ExportOptions, notes: list[str]) -> Model:
         """Reduce a simplified model to what `write` takes, or raise `UnsupportedError`."""

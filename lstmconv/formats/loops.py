@@ -9,7 +9,7 @@ from lstmconv.ir import BOOL, I64, Bindings, Dim, Symbol, Value, dims, sizes
 
 
 @dataclass(frozen=True)
-class Trip:
+class Iteration:
     """What one run of a body gives."""
 
     go_on: Value
@@ -17,7 +17,7 @@ class Trip:
     rows: Sequence[Value] = ()
 
 
-Body = Callable[[Value, Sequence[Value]], Trip]
+Body = Callable[[Value, Sequence[Value]], Iteration]
 """Reads the body, given the int64 number of the trip and the loop's values."""
 
 
@@ -34,7 +34,7 @@ def read_while(
     }
     guesses = {index: ops.new_counter() for index in starts}
 
-    def read(state: Sequence[Value], known: dict[int, Dim], trip: Dim) -> Trip:
+    def read(state: Sequence[Value], known: dict[int, Dim], trip: Dim) -> Iteration:
         given = [initial[k] if k in invariant else value for k, value in enumerate(state)]
         for index, dim in known.items():
             given[index] = ops.reshape(sizes(dim, given[index].dtype), given[index].shape)
@@ -95,7 +95,7 @@ def _trips(start: Value, go_on: Value, counter: Symbol, meanings: Bindings) -> D
     if limit is None or counter in dims.symbols_in([limit]):
         return None
     if ops.uniform_value(start):
-        return dims.greatest(limit, 1)
+        return dims.maximum(limit, 1)
     return limit if limit == _limit(start, 0, meanings) else None
 
 
@@ -112,7 +112,7 @@ def _limit(condition: Value, done: Dim, meanings: Bindings) -> Dim | None:
         open_ = [part for part in node.operands if not ops.uniform_value(part)]
         limits = [_limit(part, done, meanings) for part in open_]
         known = [limit for limit in limits if limit is not None]
-        return dims.least(known[0], known[-1]) if len(known) == len(limits) else None
+        return dims.minimum(known[0], known[-1]) if len(known) == len(limits) else None
     left, right = (value.contents for value in node.operands)
     if node.op.kind not in ("less", "less_equal") or left is None or right is None:
         return None

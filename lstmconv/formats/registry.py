@@ -46,7 +46,7 @@ def read(source: Source, request: Reading, notes: list[str]) -> tuple[Model, Rea
 def write(
     model: Model, name: FormatName, path: Path, options: ExportOptions, notes: list[str]
 ) -> Model:
-    """Write a simplified model, and return it as it was fitted to the format."""
-    fitted = package(name).legalize(model, options, notes)
-    package(name).write(fitted, path, options, notes)
-    return fitted
+    """Write a simplified model, and return it as it was legalized to the format."""
+    legalized = package(name).legalize(model, options, notes)
+    package(name).write(legalized, path, options, notes)
+    return legalized

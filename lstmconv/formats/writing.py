@@ -138,7 +138,7 @@ class GraphWriter(Generic[Ref]):
         def atom(part: dims.Atom) -> Value:
             if isinstance(part, Symbol):
                 return ops.reshape(self.given_sizes.get(part) or self.read_size(part), shape)
-            combine = ops.minimum if isinstance(part, dims.Least) else ops.div
+            combine = ops.minimum if isinstance(part, dims.Min) else ops.div
             return combine(self._formula(part.left, shape), self._formula(part.right, shape))
 
         def term(atoms: Sequence[dims.Atom], factor: int) -> Value:

@@ -12,7 +12,7 @@ from typing import TypeAlias
 from lstmconv import limits
 from lstmconv.errors import InvalidModelError, require
 
-_MOST_CHARACTERS = 2_000
+_MAX_CHARACTERS = 2_000
 _PROOF_DEPTH = 4
 
 
@@ -41,7 +41,7 @@ class Quotient:
 
 
 @dataclass(frozen=True)
-class Least:
+class Min:
     left: Dim
     right: Dim
 
@@ -49,7 +49,7 @@ class Least:
         return f"min({self.left},{self.right})"
 
 
-Atom: TypeAlias = Symbol | Quotient | Least
+Atom: TypeAlias = Symbol | Quotient | Min
 Term: TypeAlias = tuple[tuple[Atom, ...], int]
 
 
@@ -123,7 +123,7 @@ def _sum(terms: Iterable[Term]) -> Dim:
     if not any(atoms for atoms, _ in kept):
         return factors[()]
     result = Expr(tuple(sorted(kept, key=lambda term: (not term[0], [*map(str, term[0])]))))
-    limits.check(len(str(result)), _MOST_CHARACTERS, "the length of a size's formula")
+    limits.check(len(str(result)), _MAX_CHARACTERS, "the length of a size's formula")
     return result
 
 
@@ -156,7 +156,7 @@ def lower_bound(dim: Dim, depth: int = _PROOF_DEPTH) -> float:
             case [Quotient(left, int() as right)] if right > 0 and factor % right == 0:
                 # k * (a // k) lies between a - k + 1 and a.
                 cases = [factor // right * (left - (right - 1 if factor > 0 else 0))]
-            case [Least(left, right)]:
+            case [Min(left, right)]:
                 cases = [factor * left, factor * right]
             case _:
                 continue
@@ -181,7 +181,7 @@ def _atom_bound(atom: Atom) -> float:
     if isinstance(atom, Symbol):
         return atom.minimum
     left, right = lower_bound(atom.left), lower_bound(atom.right)
-    if isinstance(atom, Least):
+    if isinstance(atom, Min):
         return min(left, right)
     if isinstance(atom.right, int) and right > 0 and left > -math.inf:
         return left // right
@@ -194,14 +194,14 @@ def at_least(left: Dim, right: Dim) -> bool:
     return (lower_bound(gap) if isinstance(gap, Expr) else gap) >= 0
 
 
-def least(left: Dim, right: Dim) -> Dim:
+def minimum(left: Dim, right: Dim) -> Dim:
     if at_least(left, right):
         return right
-    return left if at_least(right, left) else _atom(Least(left, right))
+    return left if at_least(right, left) else _atom(Min(left, right))
 
 
-def greatest(left: Dim, right: Dim) -> Dim:
-    return left + right - least(left, right)
+def maximum(left: Dim, right: Dim) -> Dim:
+    return left + right - minimum(left, right)
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -221,7 +221,7 @@ def as_symbol(dim: Dim) -> Symbol | None:
 def as_capped(dim: Dim) -> tuple[int, Dim] | None:
     """The number and the other size, if `dim` is the lesser of two such."""
     match _terms(dim):
-        case [[[Least(int() as cap, other) | Least(other, int() as cap)], 1]]:
+        case [[[Min(int() as cap, other) | Min(other, int() as cap)], 1]]:
             return cap, other
     return None
 
@@ -238,7 +238,7 @@ def substitute(dim: Dim, bindings: Bindings) -> Dim:
     def resolve(atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
             return bindings.get(atom, atom.dim)
-        combine = least if isinstance(atom, Least) else floor_divide
+        combine = minimum if isinstance(atom, Min) else floor_divide
         return combine(substitute(atom.left, bindings), substitute(atom.right, bindings))
 
     if not isinstance(dim, Expr):

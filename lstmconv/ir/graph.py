@@ -25,7 +25,7 @@ from lstmconv.ir.types import F16, F32, I64, Array, DType, Quantization, TensorT
 OpT = TypeVar("OpT", bound="Op", covariant=True)
 Kind = TypeVar("Kind", bound="Op")
 next_serial = itertools.count().__next__
-_MOST_SYMBOLIC_ELEMENTS = 64
+_MAX_SYMBOLIC_ELEMENTS = 64
 
 
 @dataclass(eq=False, repr=False)
@@ -55,7 +55,7 @@ class Value:
         if node := self.made_by(Sizes):
             return np.array(node.op.dims, object).reshape(node.op.shape)
         data = self.data
-        if data is None or data.size > _MOST_SYMBOLIC_ELEMENTS or self.type.quantization:
+        if data is None or data.size > _MAX_SYMBOLIC_ELEMENTS or self.type.quantization:
             return None
         if self.type.is_float and not np.all(np.isfinite(data) & (data == np.round(data))):
             return None
@@ -167,7 +167,7 @@ class Node(Generic[OpT]):
         self.inputs = tuple(inputs)
         self.outputs = tuple(Value(type_, producer=self) for type_ in types)
         self.origin = ""
-        largest = max((value.type.least_bytes for value in self.operands), default=0)
+        largest = max((value.type.min_bytes for value in self.operands), default=0)
         for type_ in types:
             check_type(type_, max(limits.TENSOR_BYTES, 4 * largest))
 
@@ -262,12 +262,12 @@ def sizes(contents: Dim | Sequence[Dim] | Array, dtype: DType = I64) -> Value:
     return Sizes(tuple(array.flat), array.shape, dtype)()
 
 
-def check_type(type_: TensorType, most_bytes: int = limits.TENSOR_BYTES) -> None:
+def check_type(type_: TensorType, max_bytes: int = limits.TENSOR_BYTES) -> None:
     limits.check(type_.rank, limits.RANK, "a tensor's rank")
     if any(isinstance(dim, int) and dim < 0 for dim in type_.shape):
         require(False, f"{type_} has a negative size")
-    if type_.least_bytes > most_bytes:
-        limits.check(type_.least_bytes, most_bytes, f"the size in bytes of {type_}")
+    if type_.min_bytes > max_bytes:
+        limits.check(type_.min_bytes, max_bytes, f"the size in bytes of {type_}")
     if (q := type_.quantization) and q.axis is not None:
         fits = 0 <= q.axis < type_.rank and type_.shape[q.axis] == len(q.scales)
         require(fits, f"the scales do not fit {type_}")
@@ -303,8 +303,8 @@ def _fold(node: Node[Any]) -> tuple[Value, ...] | None:
     if not op.folds or op.symbols:
         return None
     if all(value.data is not None for value in operands):
-        given = sum(value.type.least_bytes for value in set(operands))
-        if sum(v.type.least_bytes for v in node.outputs) > max(limits.FOLD_BYTES, 4 * given):
+        given = sum(value.type.min_bytes for value in set(operands))
+        if sum(v.type.min_bytes for v in node.outputs) > max(limits.FOLD_BYTES, 4 * given):
             return None
         with np.errstate(all="ignore"):
             arrays = op.run(node, [value and value.data for value in node.inputs], {})
@@ -312,7 +312,7 @@ def _fold(node: Node[Any]) -> tuple[Value, ...] | None:
         return tuple(Value(value.type, array) for value, array in zip(node.outputs, arrays))
     if all(value.data is not None or value.made_by(Sizes) for value in operands):
         contents = [value.contents for value in operands]
-        small = node.output.type.least_bytes <= 8 * _MOST_SYMBOLIC_ELEMENTS
+        small = node.output.type.min_bytes <= 8 * _MAX_SYMBOLIC_ELEMENTS
         if small and all(each is not None for each in contents) and op.folds_sizes(*operands):
             result = op.evaluate_sizes(*contents)
             return None if result is None else (sizes(result, node.output.dtype),)

@@ -17,7 +17,7 @@ Replacement: TypeAlias = Value | Sequence[Value] | None
 RuleFunction: TypeAlias = Callable[[Node[Any], Uses], Replacement]
 Visit: TypeAlias = Callable[[Node[Any], Inputs], Sequence[Value] | None]
 
-_MOST_SWEEPS = 200
+_MAX_SWEEPS = 200
 _SHARED_CONSTANT_BYTES = 256
 
 
@@ -81,7 +81,7 @@ def redirect(graph: Graph, replacements: Mapping[Node[Any], Sequence[Value]]) ->
 def rewrite(graph: Graph, rules: Iterable[Rule]) -> Graph:
     """Apply `rules`, earlier ones first, until none fits. Equal nodes are merged on the way."""
     rewriter = _Rewriter(tuple(rules))
-    for _ in range(_MOST_SWEEPS):
+    for _ in range(_MAX_SWEEPS):
         rewriter.changed = False
         graph = Graph(graph.inputs, rewriter.sweep(graph, graph.inputs))
         if not rewriter.changed:

@@ -85,7 +85,7 @@ class TensorType:
         return static(self.shape)
 
     @property
-    def least_bytes(self) -> int:
+    def min_bytes(self) -> int:
         """The size in memory, with each dynamic axis at its smallest."""
         size = self.dtype.itemsize
         for dim in self.shape:

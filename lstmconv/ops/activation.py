@@ -1,4 +1,4 @@
-"""Activation functions, as a recurrent op's attributes and spelled in elementwise ops."""
+"""Activation functions, as a recurrent op's attributes and as elementwise ops."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

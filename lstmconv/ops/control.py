@@ -30,7 +30,7 @@ from lstmconv.ir.graph import Trace, Value, ancestors, next_serial
 from lstmconv.ir.interpret import interpret
 from lstmconv.ops.layout import uniform_value
 
-Step = Callable[[Sequence[Value]], Sequence[Value]]
+Body = Callable[[Sequence[Value]], Sequence[Value]]
 Branch = Callable[[], Sequence[Value]]
 
 
@@ -66,9 +66,9 @@ class Loop(Op):
         return tuple(symbol for symbol in dict.fromkeys(used) if symbol != self.counter)
 
     @cached_property
-    def least_steps(self) -> int:
+    def min_steps(self) -> int:
         """Counting those of nested loops."""
-        inner = max((node.op.least_steps for node in self.body.find(Loop)), default=1)
+        inner = max((node.op.min_steps for node in self.body.find(Loop)), default=1)
         return inner * (self.trips if isinstance(self.trips, int) else 1)
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
@@ -90,7 +90,7 @@ class Loop(Op):
                     hint="export the loop with a fixed number of steps",
                 )
             return inputs[: self.carried]
-        limits.check(self.least_steps, limits.LOOP_STEPS, "the number of a loop's steps")
+        limits.check(self.min_steps, limits.LOOP_STEPS, "the number of a loop's steps")
         trips = self.room or self.trips
         return (*inputs[: self.carried], *(t.with_shape((trips, *t.shape)) for t in stacked))
 
@@ -169,7 +169,7 @@ def loop(
     counter: Symbol,
     trips: Dim | None,
     initial: Sequence[Value],
-    step: Step,
+    step: Body,
     room: int | None = None,
 ) -> tuple[Value, ...]:
     """Build a `Loop` from what `step` makes of its parameters. Invariant work moves outside."""

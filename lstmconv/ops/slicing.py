@@ -78,16 +78,16 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
     def resolve(bound: Dim) -> Dim:
         if not isinstance(bound, int):
             if dims.at_least(-1, bound):
-                return dims.greatest(extent + bound, low)
+                return dims.maximum(extent + bound, low)
             if any(symbol.minimum == 0 for symbol in dims.symbols_in([bound])):
                 return bound  # a loop's counter is trusted to stay inside
-            is_negative = dims.least(dims.greatest(-bound, 0), 1)
-            return dims.least(dims.greatest(bound + extent * is_negative, low), high)
+            is_negative = dims.minimum(dims.maximum(-bound, 0), 1)
+            return dims.minimum(dims.maximum(bound + extent * is_negative, low), high)
         if abs(bound) >= _ENDLESS:
             return high if bound > 0 else low
         if not isinstance(extent, int) and low - 1 <= bound <= low + 1:
             return extent + bound if bound < 0 else bound  # a dynamic axis is never empty
-        return dims.greatest(extent + bound, low) if bound < 0 else dims.least(bound, high)
+        return dims.maximum(extent + bound, low) if bound < 0 else dims.minimum(bound, high)
 
     first, last = (low, high)[:: 1 if step > 0 else -1]
     first = first if start is None else resolve(start)

@@ -119,7 +119,7 @@ def same_padding(space: Shape, spans: Sequence[int], strides: Sequence[int]) -> 
     """Padding before and after that gives ceil(size / stride) outputs, the odd one going after."""
     require(min(strides, default=0) > 0, "strides must be positive")
     totals = [
-        dims.greatest(((size + step - 1) // step - 1) * step + span - size, 0)
+        dims.maximum(((size + step - 1) // step - 1) * step + span - size, 0)
         for size, span, step in zip(space, spans, strides)
     ]
     return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)

@@ -1,4 +1,4 @@
-"""What a target can say natively, as data. Fitting, `inspect` and the docs all read this."""
+"""What a target supports natively, as data. Legalization, `inspect` and the docs all read this."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

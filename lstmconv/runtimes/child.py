@@ -30,11 +30,11 @@ MODULES = {
 }
 _CHATTER = re.compile("INFO|WARNING")
 _TIMING_SECONDS = 0.1
-_LEAST_TIMED_CALLS = 5
+_MIN_TIMED_CALLS = 5
 _SPARE_ARENA_BYTES = 1 << 26
 
 
-class Script(TypedDict):
+class CallSequence(TypedDict):
     """Calls to make in order, each with an array for every input."""
 
     calls: Sequence[Sequence[Array]]
@@ -59,14 +59,14 @@ class File(TypedDict):
 
 class Request(TypedDict):
     file: File
-    scripts: Sequence[Script]
+    sequences: Sequence[CallSequence]
     timed: bool
     deadline: float
 
 
 class Reply(TypedDict):
     results: list[list[list[Array]] | str]
-    """For each script, the outputs of each call, or why the runtime refused."""
+    """For each sequence, the outputs of each call, or why the runtime refused."""
     refusal: str
     """Why the file did not load, if it did not."""
     arena_bytes: NotRequired[int]
@@ -77,13 +77,15 @@ class Session(Protocol):
     def __call__(self, arrays: Sequence[Array], /) -> Sequence[Array]: ...
 
 
-def play(script: Script, session: Session, reset: Callable[[], object]) -> list[list[Array]]:
+def play(
+    sequence: CallSequence, session: Session, reset: Callable[[], object]
+) -> list[list[Array]]:
     results: list[list[Array]] = []
-    for number, given in enumerate(script["calls"]):
-        if number < script["resets"]:
+    for number, given in enumerate(sequence["calls"]):
+        if number < sequence["resets"]:
             reset()
         arrays = list(given)
-        for place, output in script["feedback"].items() if results else ():
+        for place, output in sequence["feedback"].items() if results else ():
             arrays[place] = results[-1][output].reshape(arrays[place].shape)
         results.append(list(session(arrays)))
     return results
@@ -245,12 +247,12 @@ class _Job:
             self.session = _SESSIONS[self.runtime](module, self.file)
         return self.session(arrays)
 
-    def attempt(self, script: Script) -> list[list[Array]] | str:
+    def attempt(self, sequence: CallSequence) -> list[list[Array]] | str:
         if self.refusal:
             return self.refusal
         _take_log()
         try:
-            return play(script, self, self.reset)
+            return play(sequence, self, self.reset)
         except Exception as error:  # noqa: BLE001 (each runtime raises types of its own)
             printed = [line for line in _take_log().splitlines() if not _CHATTER.match(line)]
             why = " ".join(" ".join([str(error), *printed[:2]]).split()) or repr(error)
@@ -261,7 +263,7 @@ class _Job:
     def best_seconds(self, arrays: Sequence[Array]) -> float:
         times: list[float] = []
         stop = time.perf_counter() + _TIMING_SECONDS
-        while (start := time.perf_counter()) < stop or len(times) < _LEAST_TIMED_CALLS:
+        while (start := time.perf_counter()) < stop or len(times) < _MIN_TIMED_CALLS:
             self(arrays)
             times.append(time.perf_counter() - start)
         return min(times)
@@ -278,10 +280,10 @@ def _take_log() -> str:
 
 def _answer(runtime: str, request: Request) -> Reply:
     job = _Job(runtime, request["file"])
-    results = [job.attempt(script) for script in request["scripts"]]
+    results = [job.attempt(sequence) for sequence in request["sequences"]]
     reply = Reply(results=results, refusal=job.refusal)
     if job.session and request["timed"]:
-        reply["seconds"] = job.best_seconds(request["scripts"][0]["calls"][0])
+        reply["seconds"] = job.best_seconds(request["sequences"][0]["calls"][0])
     if isinstance(job.session, Micro):
         job.session.interpreter.print_allocations()
         if total := re.search(r"allocation total (\d+)", _take_log()):

@@ -32,7 +32,7 @@ def runtime_for(format: str, profile: str = "litert") -> str | None:
     return {"onnx": "onnxruntime", "tflite": _TFLITE[profile]}.get(format)
 
 
-def warm_up(format: str, profile: str = "litert") -> None:
+def preload(format: str, profile: str = "litert") -> None:
     """Have this format's runtime load in the background. It returns at once."""
     runtime = runtime_for(format, profile)
     if runtime and not _idle[os.getpid(), runtime]:

@@ -14,7 +14,7 @@ from lstmconv.passes.simplify import simplify
 
 
 @dataclass(frozen=True, kw_only=True)
-class Subject:
+class ModelUnderTest:
     """One of the two models to compare."""
 
     name: str
@@ -39,8 +39,8 @@ class Subject:
     """The option that made `changed` compute something else, so that drift is expected."""
 
     @cached_property
-    def layered(self) -> Model:
-        """`model` with a recurrent op for each cell, however the file spells it."""
+    def recovered(self) -> Model:
+        """`model` with a recurrent op for each cell, whatever form the file has it in."""
         return self.prepared or simplify(recover(simplify(self.model), []))
 
 

@@ -11,16 +11,16 @@ from lstmconv.ir.interpret import Observer
 from lstmconv.ops import Recurrent
 from lstmconv.passes.quantize import as_on_micro
 from lstmconv.runtimes import processes
-from lstmconv.runtimes.child import File, Reply, Request, Script, play
-from lstmconv.verification.inputs.probes import Recipe, Supply
+from lstmconv.runtimes.child import CallSequence, File, Reply, Request, play
+from lstmconv.verification.inputs.probes import InputGenerator, ProbeSpec
 from lstmconv.verification.inputs.sizing import number, work
-from lstmconv.verification.models import Subject
+from lstmconv.verification.models import ModelUnderTest
 
 Outputs: TypeAlias = list[list[Array]]
 """Each output of each call."""
 
 EXECUTOR = "the executor"
-_LEAST_DEADLINE_SECONDS = 60
+_MIN_DEADLINE_SECONDS = 60
 _DEADLINE_MARGIN = 1000
 
 # Valid models that a runtime cannot run, known by what it says.
@@ -32,10 +32,10 @@ _GAPS = {
 
 
 @dataclass
-class Leg:
-    """Runs `model`, which is the subject's own wherever `runtime` is set."""
+class Runner:
+    """Runs `model`, which is that of the model under test wherever `runtime` is set."""
 
-    subject: Subject
+    tested: ModelUnderTest
     model: Model
     runtime: str | None = None
     refusal: str = ""
@@ -45,22 +45,22 @@ class Leg:
     """The runtime whose integer roundings the executor is to follow."""
 
     @classmethod
-    def real(cls, subject: Subject) -> "Leg":
+    def real(cls, tested: ModelUnderTest) -> "Runner":
         """On the real runtime, if there is one."""
-        runtime = processes.runtime_for(subject.format, subject.profile)
-        layers = subject.model.graph.find(Recurrent)
-        if subject.format == "tflite" and any(layer.input.dtype == I16 for layer in layers):
+        runtime = processes.runtime_for(tested.format, tested.profile)
+        layers = tested.model.graph.find(Recurrent)
+        if tested.format == "tflite" and any(layer.input.dtype == I16 for layer in layers):
             runtime = processes.MICRO  # no other runtime has a 16x8 LSTM
-        return cls(subject, subject.model, runtime if subject.path else None)
+        return cls(tested, tested.model, runtime if tested.path else None)
 
     @property
     def name(self) -> str:
-        changed = "" if self.model is self.subject.model else ", as the options changed it,"
-        return f"{self.subject.name}{changed} on {self.runtime or EXECUTOR}"
+        changed = "" if self.model is self.tested.model else ", as the options changed it,"
+        return f"{self.tested.name}{changed} on {self.runtime or EXECUTOR}"
 
     @property
-    def layered(self) -> Model:
-        return self.subject.layered if self.model is self.subject.model else self.model
+    def recovered(self) -> Model:
+        return self.tested.recovered if self.model is self.tested.model else self.model
 
     def known_gap(self, refusal: str) -> str | None:
         """Why a refusal is no fault of the file's."""
@@ -69,38 +69,40 @@ class Leg:
             return "it has no float64 kernel for this model"
         return next((gap for sign, gap in _GAPS.items() if sign in refusal), None)
 
-    def executed(self) -> "Leg":
-        return Leg(self.subject, self.model, imitates=self.runtime)
+    def executed(self) -> "Runner":
+        return Runner(self.tested, self.model, imitates=self.runtime)
 
-    def run(self, scripts: Sequence[Script]) -> list[Outputs | str]:
-        """For each script, its outputs, or why it could not be run."""
+    def run(self, sequences: Sequence[CallSequence]) -> list[Outputs | str]:
+        """For each sequence, its outputs, or why it could not be run."""
         if not self.runtime:
             model = as_on_micro(self.model) if self.imitates == processes.MICRO else self.model
-            return [execute(model, script) for script in scripts]
-        reply = self.ask(scripts)
+            return [execute(model, sequence) for sequence in sequences]
+        reply = self.ask(sequences)
         self.refusal = reply["refusal"]
         self.arena_bytes = reply.get("arena_bytes", self.arena_bytes)
         return reply["results"]
 
-    def ask(self, scripts: Sequence[Script], timed: bool = False) -> Reply:
-        subject, model = self.subject, self.model
-        assert self.runtime and subject.path
-        sizes = [bind_sizes(model, script["calls"][0]) for script in scripts]
+    def ask(self, sequences: Sequence[CallSequence], timed: bool = False) -> Reply:
+        tested, model = self.tested, self.model
+        assert self.runtime and tested.path
+        sizes = [bind_sizes(model, sequence["calls"][0]) for sequence in sequences]
         file = File(
-            path=str(subject.path.absolute()),
-            signature=subject.signature,
+            path=str(tested.path.absolute()),
+            signature=tested.signature,
             inputs=[port.name for port in model.inputs],
             outputs=[port.name for port in model.outputs],
             room=[max(number(v.type.size, each) for each in sizes) for v in model.output_values],
-            constants=dict(subject.constants),
+            constants=dict(tested.constants),
         )
-        seconds = sum(len(s["calls"]) * work(model.graph, each) for s, each in zip(scripts, sizes))
-        deadline = _LEAST_DEADLINE_SECONDS + _DEADLINE_MARGIN * seconds
-        request = Request(file=file, scripts=scripts, timed=timed, deadline=deadline)
+        seconds = sum(
+            len(s["calls"]) * work(model.graph, each) for s, each in zip(sequences, sizes)
+        )
+        deadline = _MIN_DEADLINE_SECONDS + _DEADLINE_MARGIN * seconds
+        request = Request(file=file, sequences=sequences, timed=timed, deadline=deadline)
         return processes.ask(self.runtime, request)
 
 
-def execute(model: Model, script: Script, observe: Observer | None = None) -> Outputs | str:
+def execute(model: Model, sequence: CallSequence, observe: Observer | None = None) -> Outputs | str:
     executor = Executor(model, observe)
     names = [port.name for port in model.inputs]
 
@@ -109,23 +111,23 @@ def execute(model: Model, script: Script, observe: Observer | None = None) -> Ou
         return [results[port.name] for port in model.outputs]
 
     try:
-        return play(script, call, executor.reset)
+        return play(sequence, call, executor.reset)
     except LimitError:
         raise
     except (InvalidModelError, UsageError) as error:
         return error.problems[0].why
 
 
-def time_call(subject: Subject, feeds: Mapping[str, Any] | None = None) -> float:
+def time_call(tested: ModelUnderTest, feeds: Mapping[str, Any] | None = None) -> float:
     """The seconds that one call takes on the real runtime, at best."""
-    leg, model = Leg.real(subject), subject.model
-    if not leg.runtime:
-        raise UnsupportedError(f"no runtime here can time {subject.name}")
+    runner, model = Runner.real(tested), tested.model
+    if not runner.runtime:
+        raise UnsupportedError(f"no runtime here can time {tested.name}")
     if feeds is None:
-        arrays = Supply(model).make(Recipe("timed", steps=50, batch=1, calls=1)).calls[0]
+        arrays = InputGenerator(model).make(ProbeSpec("timed", steps=50, batch=1, calls=1)).calls[0]
     else:
         arrays = checked_inputs(model, feeds)
-    reply = leg.ask([Script(calls=[arrays], feedback={}, resets=0)], timed=True)
+    reply = runner.ask([CallSequence(calls=[arrays], feedback={}, resets=0)], timed=True)
     if "seconds" not in reply:
-        raise UnsupportedError(f"{leg.runtime} cannot run {subject.name}: {reply['results'][0]}")
+        raise UnsupportedError(f"{runner.runtime} cannot run {tested.name}: {reply['results'][0]}")
     return reply["seconds"]

@@ -17,14 +17,14 @@ def test_formulas_cancel():
 
 
 def test_an_axis_is_at_least_one_and_a_counter_at_least_zero():
-    assert dims.least(a, 1) == 1
+    assert dims.minimum(a, 1) == 1
     assert not dims.at_least(Symbol("step", minimum=0).dim, 1)
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(st.integers(1, 50), st.integers(1, 50), st.integers(1, 7))
 def test_substituting_agrees_with_integer_arithmetic(m, n, stride):
-    formula = dims.greatest((a + 2 * b - 3) // stride + 1, b) * dims.least(a, 5)
+    formula = dims.maximum((a + 2 * b - 3) // stride + 1, b) * dims.minimum(a, 5)
     expected = max((m + 2 * n - 3) // stride + 1, n) * min(m, 5)
     assert dims.substitute(formula, {A: m, B: n}) == expected
     assert dims.lower_bound(formula) <= expected

@@ -79,5 +79,5 @@ def test_shape_arithmetic_folds_on_symbols():
     "path", sorted(FIXTURES.glob("pytorch_*.onnx")), ids=lambda path: path.stem
 )
 def test_the_rules_settle_and_do_not_undo_one_another(path):
-    graph = open_source(path, Reading()).layered.graph
+    graph = open_source(path, Reading()).recovered.graph
     assert rewrite(graph, RULES).outputs == graph.outputs

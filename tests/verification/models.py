@@ -4,11 +4,11 @@ import numpy as np
 
 import lstmconv
 from lstmconv import ops
-from lstmconv.api.opening import Opened, open_source
+from lstmconv.api.opening import LoadedModel, open_source
 from lstmconv.formats.reading import Reading
 from lstmconv.ir import F32, Graph, Model, Port, Symbol, TensorType, Value, constant
 from lstmconv.ops import Lstm, Operands
-from lstmconv.verification.models import Subject
+from lstmconv.verification.models import ModelUnderTest
 
 BATCH, TIME = Symbol("batch").dim, Symbol("time").dim
 
@@ -51,13 +51,13 @@ def streamer(names=("x", "h", "c", "y", "hn", "cn")):
 
 
 def in_memory(model, name="model", **rest):
-    """A subject that only the executor runs."""
-    return Subject(name=name, format="onnx", path=None, model=model, **rest)
+    """A tested that only the executor runs."""
+    return ModelUnderTest(name=name, format="onnx", path=None, model=model, **rest)
 
 
 def written(model, path, **options):
     """The model as a file, unchecked."""
-    lstmconv.save(lstmconv.Model(Opened(path.name, model)), path, verify=False, **options)
+    lstmconv.save(lstmconv.Model(LoadedModel(path.name, model)), path, verify=False, **options)
     return path
 
 

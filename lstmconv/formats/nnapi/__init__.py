@@ -16,21 +16,21 @@ from lstmconv.formats.nnapi.json_writer import write_json
 from lstmconv.formats.nnapi.validate import feature_level, kernel_faults, violations
 from lstmconv.formats.reading import Reading
 from lstmconv.ir import Model
-from lstmconv.passes.quantize import fused
+from lstmconv.passes.quantize import fuse_qdq
 from lstmconv.passes.target import Target
 
 __all__ = ["legalize", "read", "rules", "target", "write"]
 
-_MOST_PROBLEMS = 20
+_MAX_PROBLEMS = 20
 
 
 def read(source: Source, reading: Reading) -> Model:
     document = parse(source)
     if problems := violations(document):
-        raise InvalidModelError.of(problems[:_MOST_PROBLEMS])
+        raise InvalidModelError.of(problems[:_MAX_PROBLEMS])
     reading.notes += (f"{fault.at}: {fault.why}" for fault in kernel_faults(document))
     model = Importer(document, reading).model()
-    return model.with_graph(fused(model.graph))
+    return model.with_graph(fuse_qdq(model.graph))
 
 
 def target(options: ExportOptions) -> Target:

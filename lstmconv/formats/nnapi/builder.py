@@ -9,7 +9,7 @@ import numpy as np
 from lstmconv.formats.nnapi.call import Call
 from lstmconv.formats.nnapi.codes import Lifetime, OperandType
 from lstmconv.formats.nnapi.document import Operand, Operation, Subgraph
-from lstmconv.formats.nnapi.signatures import SIGNATURES, Form
+from lstmconv.formats.nnapi.signatures import SIGNATURES, Overload
 
 FUSE_CODES = {"RELU": 1, "RELU1": 2, "RELU6": 3}
 
@@ -23,11 +23,11 @@ class Builder:
 
     def add(self, name: str, outputs: Sequence[Operand], inputs: Mapping[str, Any]) -> None:
         """Each input is an operand, a list of them, None if omitted, or numbers for a constant."""
-        form = _form(name, inputs, len(outputs))
-        slot = form.data_slot
+        overload = _overload(name, inputs, len(outputs))
+        slot = overload.data_slot
         data = _listed(inputs.get(slot.name, outputs[0]))[0].type if slot else None
         operands = []
-        for slot in form.inputs:
+        for slot in overload.inputs:
             given = inputs[slot.name]
             if slot.repeats or isinstance(given, Operand):
                 operands += _listed(given)
@@ -73,11 +73,13 @@ def _listed(operands: Operand | list[Operand]) -> list[Operand]:
     return operands if isinstance(operands, list) else [operands]
 
 
-def _form(name: str, inputs: Mapping[str, Any], outputs: int) -> Form:
-    for form in SIGNATURES[name].forms:
-        if form.positions.keys() == inputs.keys() and form.sized(len(form.inputs), outputs):
-            return form
-    raise AssertionError(f"{name} has no form with {list(inputs)} and {outputs} outputs")
+def _overload(name: str, inputs: Mapping[str, Any], outputs: int) -> Overload:
+    for overload in SIGNATURES[name].overloads:
+        if overload.positions.keys() == inputs.keys() and overload.sized(
+            len(overload.inputs), outputs
+        ):
+            return overload
+    raise AssertionError(f"{name} has no overload with {list(inputs)} and {outputs} outputs")
 
 
 def _needed(operations: list[Operation], outputs: list[Operand]) -> list[Operation]:

@@ -6,26 +6,31 @@ from typing import Any, Self
 from lstmconv.errors import InvalidModelError, Problem
 from lstmconv.formats.nnapi.codes import OperandType
 from lstmconv.formats.nnapi.document import Operand, Operation
-from lstmconv.formats.nnapi.signatures import SIGNATURES, Form, Slot
+from lstmconv.formats.nnapi.signatures import SIGNATURES, Overload, Slot
 
 
 class Call:
-    def __init__(self, operation: Operation, form: Form) -> None:
+    def __init__(self, operation: Operation, overload: Overload) -> None:
         self.operation = operation
         self.type = operation.type
         self.signature = SIGNATURES[operation.type]
-        self.form = form
-        self.slots = form.inputs + form.outputs
+        self.overload = overload
+        self.slots = overload.inputs + overload.outputs
         self.operands = operation.inputs + operation.outputs
 
     @classmethod
     def of(cls, operation: Operation) -> Self:
-        """Where several forms have this many operands, the one whose types fit best."""
-        forms = SIGNATURES[operation.type].forms
+        """Where several overloads have this many operands, the one whose types fit best."""
+        overloads = SIGNATURES[operation.type].overloads
         counts = len(operation.inputs), len(operation.outputs)
-        calls = [cls(operation, sized) for form in forms if (sized := form.sized(*counts))]
+        calls = [
+            cls(operation, sized) for overload in overloads if (sized := overload.sized(*counts))
+        ]
         if not calls:
-            inputs, outputs = _counts(f.inputs for f in forms), _counts(f.outputs for f in forms)
+            inputs, outputs = (
+                _counts(f.inputs for f in overloads),
+                _counts(f.outputs for f in overloads),
+            )
             why = f"{operation.type} takes {inputs} inputs and {outputs} outputs"
             raise InvalidModelError(
                 f"{why}, not {counts[0]} and {counts[1]}",
@@ -36,7 +41,7 @@ class Call:
 
     @property
     def data_type(self) -> OperandType | None:
-        slot = self.form.data_slot
+        slot = self.overload.data_slot
         return self.operands[self.slots.index(slot)].type if slot else None
 
     def mistyped(self) -> Iterator[int]:
@@ -47,8 +52,8 @@ class Call:
                 yield position
 
     def position(self, name: str) -> int:
-        if name in self.form.positions:
-            return self.form.positions[name]
+        if name in self.overload.positions:
+            return self.overload.positions[name]
         return [slot.name for slot in self.slots].index(name)
 
     def __getitem__(self, name: str) -> Operand:
@@ -56,7 +61,7 @@ class Call:
 
     def has(self, name: str) -> bool:
         """Whether there is such an input, and it is not omitted."""
-        return name in self.form.positions and not self[name].is_omitted
+        return name in self.overload.positions and not self[name].is_omitted
 
     def all(self, name: str) -> list[Operand]:
         return [operand for slot, operand in zip(self.slots, self.operands) if slot.name == name]
@@ -68,7 +73,7 @@ class Call:
 
     def place(self, operand: str | int) -> str:
         position = self.position(operand) if isinstance(operand, str) else operand
-        inputs = len(self.form.inputs)
+        inputs = len(self.overload.inputs)
         path = f"inputs[{position}]" if position < inputs else f"outputs[{position - inputs}]"
         return f"{self.operation.place}.{path} ({self.slots[position].name} of {self.type})"
 

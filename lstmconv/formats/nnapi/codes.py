@@ -6,7 +6,7 @@ import numpy as np
 
 from lstmconv.ir import DType
 
-MOST_INLINE_BYTES = 128
+MAX_INLINE_BYTES = 128
 """Android copies a constant up to this size. Larger ones belong in a pool."""
 ANDROID_VERSIONS = {1: "8.1", 2: "9", 3: "10", 4: "11", 5: "12"}
 """Later feature levels come with updates of the NNAPI module, on Android 12 and up."""

@@ -1,4 +1,4 @@
-"""An NNAPI model as the HAL describes it: what the JSON file and the C output both spell."""
+"""An NNAPI model as the HAL describes it: what the JSON file and the C output both hold."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from lstmconv.formats.nnapi.codes import MOST_INLINE_BYTES, Lifetime, OperandType
+from lstmconv.formats.nnapi.codes import MAX_INLINE_BYTES, Lifetime, OperandType
 from lstmconv.ir import Array, Quantization
 
 
@@ -39,7 +39,7 @@ class Operand:
 
     @property
     def is_pooled(self) -> bool:
-        return self.data is not None and self.data.nbytes > MOST_INLINE_BYTES
+        return self.data is not None and self.data.nbytes > MAX_INLINE_BYTES
 
     @property
     def has_shape(self) -> bool:

@@ -39,5 +39,5 @@ def _as_refusal(problem: Problem) -> Problem:
     match = _POSITION.search(problem.at)
     if not match:
         return problem
-    why = f"NNAPI cannot say this: for the {match[2]}, {problem.why}"
+    why = f"NNAPI does not support this: for the {match[2]}, {problem.why}"
     return replace(problem, at=problem.at[: match.start()], why=why)

@@ -39,7 +39,7 @@ class _Pools:
             with located(name.place):
                 self._files.append(source.sidecar(name.text()))
         # Constants may overlap, so a small pool could otherwise stand for any amount of data.
-        self._most_bytes = limits.TENSOR_BYTES + sum(map(len, self._files))
+        self._max_bytes = limits.TENSOR_BYTES + sum(map(len, self._files))
         self._bytes = 0
 
     def elements(self, operand: Operand, location: Field) -> Array:
@@ -53,7 +53,7 @@ class _Pools:
             location["length"].fail(f"{operand} takes {operand.nbytes} bytes, not {length}")
         self._bytes += length
         with located(location.place):
-            limits.check(self._bytes, self._most_bytes, "the size in bytes of all constants")
+            limits.check(self._bytes, self._max_bytes, "the size in bytes of all constants")
         stored = np.frombuffer(pool, U8, length, offset)
         return stored != 0 if operand.type.dtype == BOOL else stored.view(operand.type.dtype)
 

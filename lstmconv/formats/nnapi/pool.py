@@ -8,7 +8,7 @@ from lstmconv.errors import UnsupportedError
 from lstmconv.formats.nnapi.document import Document, Operand
 
 _ALIGNMENT = 64
-_MOST_BYTES = 2**32 - 1
+_MAX_BYTES = 2**32 - 1
 
 
 def write_pool(document: Document, path: Path) -> dict[Operand, int]:
@@ -18,7 +18,7 @@ def write_pool(document: Document, path: Path) -> dict[Operand, int]:
         if operand.is_pooled:
             offsets[operand] = end + -end % _ALIGNMENT
             end = offsets[operand] + operand.nbytes
-    if end > _MOST_BYTES:
+    if end > _MAX_BYTES:
         why = f"the weights take {end:,} bytes, and NNAPI's offsets end at 4 GiB"
         raise UnsupportedError(why, hint="--quantize float16, or --keep-output")
     if offsets:

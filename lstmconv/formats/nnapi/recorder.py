@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from lstmconv.formats.nnapi.c_writer import c_source
-from lstmconv.formats.nnapi.codes import MOST_INLINE_BYTES, OPERATION_CODES, OperandType
+from lstmconv.formats.nnapi.codes import MAX_INLINE_BYTES, OPERATION_CODES, OperandType
 
 
 def _numbered(prefix: str, names: str, first: int = 0) -> dict[str, int]:
@@ -25,7 +25,7 @@ _ENUMS = {
     "FeatureLevelCode": _numbered("FEATURE_LEVEL_", "1 2 3 4 5", 27)
     | _numbered("FEATURE_LEVEL_", "6 7 8", 1_000_006),
     "ResultCode": _numbered("", _RESULTS),
-    "SizeLimit": {"MAX_SIZE_OF_IMMEDIATELY_COPIED_VALUES": MOST_INLINE_BYTES},
+    "SizeLimit": {"MAX_SIZE_OF_IMMEDIATELY_COPIED_VALUES": MAX_INLINE_BYTES},
 }
 _FILES = (
     "Makefile",

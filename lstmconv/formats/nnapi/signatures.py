@@ -1,7 +1,7 @@
 """The operands of each operation. The validator, the importer and the exporter all use these.
 
-A form is written `inputs -> outputs`, and each operand `name:kind[axes]`, with `?` if it may be
-omitted or `*` if it repeats. The kind is one of `_KINDS`; without one, the operand is a tensor
+An overload is written `inputs -> outputs`, and each operand `name:kind[axes]`, with `?` if it is
+optional or `*` if it repeats. The kind is one of `_KINDS`; without one, the operand is a tensor
 of the operation's data type. Axes with one letter have one size. `|3` says that the list may end
 there, and that the rest needs feature level 3.
 """
@@ -61,7 +61,7 @@ class Slot:
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
+class Overload:
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
     level: int
@@ -75,28 +75,30 @@ class Form:
         """The operand whose type is the operation's data type."""
         return next((slot for slot in self.inputs + self.outputs if slot.kind == "data"), None)
 
-    @cache  # noqa: B019 (forms live as long as the module)
-    def sized(self, inputs: int, outputs: int) -> "Form | None":
-        """This form with so many operands, if it can have them."""
-        form = replace(
+    @cache  # noqa: B019 (overloads live as long as the module)
+    def sized(self, inputs: int, outputs: int) -> "Overload | None":
+        """This overload with so many operands, if it can have them."""
+        overload = replace(
             self, inputs=_repeated(self.inputs, inputs), outputs=_repeated(self.outputs, outputs)
         )
-        return form if (len(form.inputs), len(form.outputs)) == (inputs, outputs) else None
+        return (
+            overload if (len(overload.inputs), len(overload.outputs)) == (inputs, outputs) else None
+        )
 
 
 @dataclass(frozen=True)
 class Signature:
-    spellings: tuple[str, ...]
+    declarations: tuple[str, ...]
     types: Mapping[Type, int]
     """The data types, each with the feature level from which this operation takes it."""
     rank: int | None = None
     """The highest rank of its tensors."""
 
     @cached_property
-    def forms(self) -> list[Form]:
-        sides = (map(_prefixes, spelling.split("->")) for spelling in self.spellings)
+    def overloads(self) -> list[Overload]:
+        sides = (map(_prefixes, declaration.split("->")) for declaration in self.declarations)
         pairs = itertools.chain.from_iterable(itertools.product(*each) for each in sides)
-        return [Form(inputs, outputs, max(a, b)) for (inputs, a), (outputs, b) in pairs]
+        return [Overload(inputs, outputs, max(a, b)) for (inputs, a), (outputs, b) in pairs]
 
 
 def _prefixes(side: str) -> Iterator[tuple[tuple[Slot, ...], int]]:
@@ -134,7 +136,7 @@ def _cell(side: str = "", axes: str = "UIO", quantized: bool = False) -> str:
 
 
 def _windows(first: str, rest: str, last: str = "") -> tuple[str, str]:
-    """With the padding spelled out, or given by a scheme."""
+    """With the padding explicit, or given by a scheme."""
     tail = f"stride_w:int stride_h:int {rest} fuse:int {last} -> output[abcd]"
     explicit = "left:int right:int top:int bottom:int"
     return f"input[efgh] {first} {explicit} {tail}", f"input[efgh] {first} scheme:int {tail}"

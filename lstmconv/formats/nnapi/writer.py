@@ -26,7 +26,7 @@ from lstmconv.ops import broadcast, reshape
 WriteRule: TypeAlias = Callable[[Node[Any], "Writer"], None]
 WRITERS = Rules[type[Op], WriteRule]()
 writes = WRITERS.register
-MOST_RANK = 4
+MAX_RANK = 4
 
 _PLAIN = {each.dtype: each for each in (F32, F16, I32, BOOL8, U8)}
 _QUANTIZED = {each.dtype: each for each in (U8, I8, SYMM16, I32, OperandType.TENSOR_QUANT16_ASYMM)}
@@ -156,7 +156,7 @@ class Writer:
         output = next((c for c in choices if c.lifetime is Lifetime.TEMPORARY_VARIABLE), None)
         if output is None:
             output = _like(operand, operand.dimensions)
-            if operand.type in (F32, F16, U8, I8) and len(operand.dimensions) <= MOST_RANK:
+            if operand.type in (F32, F16, U8, I8) and len(operand.dimensions) <= MAX_RANK:
                 self.emit("RESHAPE", output, input=operand, shape=operand.dimensions)
             else:
                 self.emit("CAST", output, input=operand)
@@ -170,9 +170,9 @@ class Writer:
         added = [k for k in range(len(shape)) if shape[:k] + shape[k + 1 :] == operand.dimensions]
         if operand.type is BOOL8:
             self._reshape_flags(operand, result)
-        elif added and (operand.type is I32 or len(shape) > MOST_RANK):
+        elif added and (operand.type is I32 or len(shape) > MAX_RANK):
             self.emit("EXPAND_DIMS", result, input=operand, axis=added[0])
-        elif len(shape) > MOST_RANK:
+        elif len(shape) > MAX_RANK:
             self._raise_rank(operand, result)
         else:
             self.emit("RESHAPE", result, input=operand, shape=shape)

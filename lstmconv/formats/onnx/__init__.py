@@ -16,8 +16,8 @@ from lstmconv.ir import Array, Model, Node, Replacement, TensorType, Uses, rule
 from lstmconv.ops import Gru, LayerNorm, Lstm, Rnn
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes.legalize import decompose, idioms
-from lstmconv.passes.quantize.expansion import relaxed
-from lstmconv.passes.recurrent.placement import fit
+from lstmconv.passes.quantize.expansion import expand_unsupported
+from lstmconv.passes.recurrent.placement import place_layers
 from lstmconv.passes.simplify import TIDY_RULES, arithmetic, simplify
 from lstmconv.passes.target import Target
 
@@ -66,7 +66,9 @@ def target(options: ExportOptions) -> Target:
 
 def legalize(model: Model, options: ExportOptions, notes: list[str]) -> Model:
     opset = _opset(model, options)
-    model = fit(relaxed(model, TARGET, options.lstm, notes), TARGET, options.lstm, notes)
+    model = place_layers(
+        expand_unsupported(model, TARGET, options.lstm, notes), TARGET, options.lstm, notes
+    )
     rules = [
         recurrent.pack_operands,
         quantized.expand_wide_weights,
@@ -103,7 +105,7 @@ def _opset(model: Model, options: ExportOptions) -> int:
     oldest, newest = reader.OLDEST_OPSET, onnx.defs.onnx_opset_version()
     if options.opset is None:
         usual = _LAYER_NORM_OPSET if model.graph.find(LayerNorm) else DEFAULT_OPSET
-        return max(usual, quantized.least_opset(model))
+        return max(usual, quantized.min_opset(model))
     if not oldest <= options.opset <= newest:
         raise UsageError(f"there is no opset {options.opset}", hint=f"--opset {oldest} to {newest}")
     return options.opset

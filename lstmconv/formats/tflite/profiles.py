@@ -12,7 +12,7 @@ from lstmconv.ops import ArgReduce, Binary, Dequantize, Lstm, Rnn, Softmax, Tile
 from lstmconv.ops.quantized import HybridLstm, HybridRnn, IntegerLstm
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes.legalize import decompose
-from lstmconv.passes.recurrent.adapt import Layer, adapted
+from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
 from lstmconv.passes.target import Integers, Target
 
 _EVERY_CELL = {Feature.BATCH_MAJOR, Feature.RELU, Feature.RELU6, Feature.RELU1}
@@ -60,7 +60,7 @@ def batch_inside(node: Node[Lstm], uses: Uses) -> Replacement:
     op, batch = node.op, node.input.shape[0]
     if op.time_major or type(op) is not Lstm or not isinstance(batch, int) or batch < 8:
         return None
-    return adapted(Layer.of(node, uses), set(Feature) - {Feature.BATCH_MAJOR}).build()
+    return adapted(PendingLayer.of(node, uses), set(Feature) - {Feature.BATCH_MAJOR}).build()
 
 
 @rule(Unary, Binary, ArgReduce)

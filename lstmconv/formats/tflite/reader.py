@@ -76,7 +76,7 @@ def _constant(tensor: Tensor) -> Value:
         type_ = tensor_type(replace(tensor, signature=()))
         data = np.empty(0, np.uint8) if tensor.data is None else tensor.data
         limits.check(type_.rank, limits.RANK, "a tensor's rank")
-        fits = data.nbytes == type_.least_bytes and min(tensor.shape, default=0) >= 0
+        fits = data.nbytes == type_.min_bytes and min(tensor.shape, default=0) >= 0
         require(fits, f"{data.nbytes:,} bytes do not make {type_}")
         require(
             data.nbytes or math.prod(filter(None, tensor.shape)) < 1 << 30, f"{type_} is too large"

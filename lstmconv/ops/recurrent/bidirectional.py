@@ -1,4 +1,4 @@
-"""Two directions as one operator. Pairs are formed only when a model is fitted to a target."""
+"""Two directions as one operator. Pairs are formed only when a model is legalized."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

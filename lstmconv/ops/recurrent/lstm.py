@@ -1,4 +1,4 @@
-"""The LSTM: the union of what ONNX, TFLite and NNAPI can say."""
+"""The LSTM: the union of what ONNX, TFLite and NNAPI support."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

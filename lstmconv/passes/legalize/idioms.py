@@ -1,4 +1,4 @@
-"""Groups of slices and reshapes that formats say with one operator.
+"""Groups of slices and reshapes that formats express with one operator.
 
 These ops exist only on the way to a writer: the simplifier does not see through them.
 """

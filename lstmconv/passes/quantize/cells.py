@@ -28,9 +28,9 @@ from lstmconv.ops.quantized.lstm import CELL_SCALES, NORM_BIAS_SCALE
 from lstmconv.passes.quantize.calibration import Statistics
 from lstmconv.passes.quantize.fusion import integer_bias, product_scales, quantizer_of
 from lstmconv.passes.quantize.qdq import recast
-from lstmconv.passes.quantize.scales import HEADROOM, Range, least_scale, symmetric_weights
+from lstmconv.passes.quantize.scales import HEADROOM, Range, min_scale, symmetric_weights
 from lstmconv.passes.recurrent import lower
-from lstmconv.passes.recurrent.adapt import Layer, adapted
+from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
 from lstmconv.passes.recurrent.placement import unroll_counted
 from lstmconv.passes.simplify import tidy
 from lstmconv.passes.target import Form, Target
@@ -38,13 +38,13 @@ from lstmconv.passes.target import Form, Target
 _NEARLY_FULL = 1.8
 
 
-def why_not_integer(layer: Layer, target: Target, dtype: DType) -> str:
+def why_not_integer(layer: PendingLayer, target: Target, dtype: DType) -> str:
     """Nothing, if the target's integer LSTM operator can run this layer."""
     if type(layer.op) not in (ops.Lstm, IntegerLstm) or IntegerLstm not in target.cells:
         return f"{target.name} has no integer {layer.op.label.removeprefix('integer ')} operator"
     if missing := layer.features - target.cells[IntegerLstm]:
         listed = ", ".join(sorted(feature.value for feature in missing))
-        return f"{target.name}'s integer LSTM operator cannot say: {listed}"
+        return f"{target.name}'s integer LSTM operator does not support: {listed}"
     return target.integers.objection(layer.op, layer.o, dtype)
 
 
@@ -55,7 +55,7 @@ def prepared(model: Model, target: Target, dtype: DType, form: Form, notes: list
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         if not isinstance(node.op, ops.Recurrent) or node not in top:
             return None
-        layer = replace(Layer.of(node, model.graph.uses), o=node.op.name(inputs))
+        layer = replace(PendingLayer.of(node, model.graph.uses), o=node.op.name(inputs))
         plainer = adapted(layer, target.cells.get(IntegerLstm, layer.features))
         why = why_not_integer(plainer, target, dtype) or _why_not_constant(plainer.o)
         if not why and form not in ("loop", "unrolled"):
@@ -76,7 +76,9 @@ def prepared(model: Model, target: Target, dtype: DType, form: Form, notes: list
 
 
 def integer_cells(graph: Graph, target: Target, dtype: DType) -> set[Node[Any]]:
-    layers = {n: Layer.of(n, graph.uses) for n in graph.nodes if isinstance(n.op, ops.Recurrent)}
+    layers = {
+        n: PendingLayer.of(n, graph.uses) for n in graph.nodes if isinstance(n.op, ops.Recurrent)
+    }
     return {
         node
         for node, layer in layers.items()
@@ -110,7 +112,7 @@ def integer_lstm(
 
     def matrix(value: Value, source: str, least: Any = 0) -> Value:
         moments = seen.moments.get((node, source))
-        return symmetric_weights(_data(value), least_scale=least, moments=moments)
+        return symmetric_weights(_data(value), min_scale=least, moments=moments)
 
     def gate(k: int) -> tuple[Value | None, ...]:
         weights, recurrent, bias, peephole, norm = (
@@ -119,14 +121,14 @@ def integer_lstm(
         if not (weights and recurrent and bias):
             return (None,) * 5
         if norm:
-            least = least_scale(_data(bias), NORM_BIAS_SCALE, dtype)
+            least = min_scale(_data(bias), NORM_BIAS_SCALE, dtype)
             weights, norm = (
                 matrix(weights, "x"),
-                symmetric_weights(_data(norm), I16, least_scale=least),
+                symmetric_weights(_data(norm), I16, min_scale=least),
             )
             q = Quantization.of(quantizer_of(norm).quantization.scale * NORM_BIAS_SCALE)
         else:
-            weights = matrix(weights, "x", least_scale(_data(bias), x_scale, dtype))
+            weights = matrix(weights, "x", min_scale(_data(bias), x_scale, dtype))
             q = product_scales(o.x, weights)
         peephole = peephole and symmetric_weights(_data(peephole), I16)
         return weights, matrix(recurrent, "h"), integer_bias(bias, q, dtype), peephole, norm
@@ -143,7 +145,7 @@ def integer_lstm(
         # With no zero point, since the kernels disagree on its sign.
         product = seen.ranges[node, "m"].symmetric.quantizer(I8).quantization
         offset = o.projection_bias or ops.zeros(o.projection.shape[:1], o.projection.dtype)
-        projection = matrix(o.projection, "m", least_scale(_data(offset), product.scale, dtype))
+        projection = matrix(o.projection, "m", min_scale(_data(offset), product.scale, dtype))
         q = Quantization.of(product.scale * quantizer_of(projection).quantization.scale)
         projection_bias = o.projection_bias and integer_bias(offset, q, dtype)
         op = replace(op, product=product)

@@ -6,16 +6,16 @@ from lstmconv import ops
 from lstmconv.ir import Model, Node
 from lstmconv.ops.quantized import HybridCell, IntegerLstm, Rounded
 from lstmconv.passes.quantize.cells import why_not_integer
-from lstmconv.passes.quantize.qdq import spelled_out
-from lstmconv.passes.recurrent.adapt import Layer, adapted
+from lstmconv.passes.quantize.qdq import to_qdq
+from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
 from lstmconv.passes.simplify import tidy
 from lstmconv.passes.target import Form, Target
 
 
-def relaxed(model: Model, target: Target, form: Form, notes: list[str]) -> Model:
+def expand_unsupported(model: Model, target: Target, form: Form, notes: list[str]) -> Model:
     """Only cells that the target can fuse stay quantized ops, so float rules can fit the rest.
 
-    The other integer ops are spelled out, and `fused` brings them back afterwards.
+    The other integer ops are expanded, and `fuse_qdq` brings them back afterwards.
     """
 
     def keeps(node: Node[Any]) -> bool:
@@ -26,14 +26,14 @@ def relaxed(model: Model, target: Target, form: Form, notes: list[str]) -> Model
             notes.append(f"{node.place} keeps 8-bit weights but computes in floats, because {why}")
         return not why
 
-    graph = spelled_out(model.graph, keeps)
+    graph = to_qdq(model.graph, keeps)
     notes[:] = dict.fromkeys(notes)
     return model if graph is model.graph else tidy(model.with_graph(graph))
 
 
 def _objection(node: Node[Any], target: Target) -> str:
     taken = target.cells.get(type(node.op), frozenset())
-    layer = adapted(Layer(node.op, ops.operands_of(node), True), taken)
+    layer = adapted(PendingLayer(node.op, ops.operands_of(node), True), taken)
     if isinstance(node.op, IntegerLstm):
         return why_not_integer(layer, target, node.input.dtype)
     assert isinstance(node.op, HybridCell)

@@ -38,7 +38,7 @@ Takes = Callable[[Node[Quantized]], bool]
 """Whether the target has this integer operator."""
 
 
-def fused(graph: Graph, takes: Takes = lambda node: True) -> Graph:
+def fuse_qdq(graph: Graph, takes: Takes = lambda node: True) -> Graph:
     """Integer ops wherever there is a kernel. The rest stays between Dequantize and Quantize."""
     if not graph.find(ops.Dequantize) and not graph.find(Quantize):
         return graph

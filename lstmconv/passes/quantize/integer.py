@@ -16,9 +16,9 @@ from lstmconv.ir import F32, I8, I16, DType, Graph, Inputs, Model, Node, Value, 
 from lstmconv.ops import Quantize, dequantize
 from lstmconv.passes.quantize import cells
 from lstmconv.passes.quantize.calibration import Pairs, Statistics
-from lstmconv.passes.quantize.fusion import fused, quantizer_of, stored
+from lstmconv.passes.quantize.fusion import fuse_qdq, quantizer_of, stored
 from lstmconv.passes.quantize.kernels import kernel_of
-from lstmconv.passes.quantize.scales import Range, least_scale, symmetric_weights
+from lstmconv.passes.quantize.scales import Range, min_scale, symmetric_weights
 from lstmconv.passes.quantize.weights import int8_matrices
 from lstmconv.passes.target import Form, Target
 
@@ -83,7 +83,7 @@ class Quantizer:
             else state
             for k, state in enumerate(model.states, ports_in)
         )
-        return replace(model, graph=fused(Graph(tuple(inputs), tuple(outputs))), states=states)
+        return replace(model, graph=fuse_qdq(Graph(tuple(inputs), tuple(outputs))), states=states)
 
     def _state_quantizers(self) -> dict[tuple[Hashable, str], Quantize]:
         """By owner and name. Cells share one if they start from one input or are joined."""
@@ -161,7 +161,7 @@ class Quantizer:
         return symmetric_weights(
             weights,
             per_channel=self.target.integers.per_channel or isinstance(node.op, ops.Conv),
-            least_scale=least_scale(bias[0], scale, self.dtype) if bias else 0,
+            min_scale=min_scale(bias[0], scale, self.dtype) if bias else 0,
             moments=self.seen.moments.get((node, "x")),
         )
 

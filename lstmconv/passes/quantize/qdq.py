@@ -25,11 +25,11 @@ from lstmconv.ops.quantized import HYBRIDS, HybridCell, IntegerLstm, Quantized, 
 from lstmconv.ops.quantized.lstm import NORM_BIAS_SCALE
 from lstmconv.passes.quantize.fusion import product_scales, quantizer_of
 
-Cell = TypeVar("Cell", bound=ops.Recurrent)
+RecurrentT = TypeVar("RecurrentT", bound=ops.Recurrent)
 _PLAIN = {hybrid: plain for plain, hybrid in HYBRIDS.items()}
 
 
-def spelled_out(graph: Graph, keeps: Callable[[Node[Any]], bool] = lambda node: False) -> Graph:
+def to_qdq(graph: Graph, keeps: Callable[[Node[Any]], bool] = lambda node: False) -> Graph:
     """Every tensor keeps its quantization, but the ops between them compute in float32."""
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
@@ -65,7 +65,7 @@ def dequantized(model: Model) -> Model:
             return constant(real_values(value.data, q)) if q else value
         return Value(TensorType(F32, value.shape)) if q else value
 
-    graph = spelled_out(model.graph)
+    graph = to_qdq(model.graph)
     inputs = tuple(map(real, graph.inputs))
     states = tuple(
         replace(state, initial=real_values(state.initial, q))
@@ -110,7 +110,7 @@ def moved_in_floats(node: Node[Any]) -> Value:
     return quantizer_of(node.output)(on_reals(node)(*reals))
 
 
-def recast(op: ops.Recurrent, kind: type[Cell], **changes: Any) -> Cell:
+def recast(op: ops.Recurrent, kind: type[RecurrentT], **changes: Any) -> RecurrentT:
     """A cell of another class, with the attributes that the two classes share."""
     shared = {f.name: getattr(op, f.name) for f in fields(kind) if hasattr(op, f.name)}
     return kind(**shared | changes)

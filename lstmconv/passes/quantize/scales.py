@@ -11,8 +11,8 @@ from lstmconv.ops import Quantize
 
 HEADROOM = 2
 """16 bits can spare one for values beyond those that calibration saw."""
-_LEAST_SCALE = 2.0**-30
-_LEAST_DAMPING = 0.01
+_MIN_SCALE = 2.0**-30
+_MIN_DAMPING = 0.01
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,9 @@ class Range:
         if not self.peak:
             return Range(-1, 1).quantizer(dtype)
         if dtype == I16 or self.low == -self.high:
-            scale = max(self.peak / np.iinfo(dtype).max, _LEAST_SCALE)
+            scale = max(self.peak / np.iinfo(dtype).max, _MIN_SCALE)
             return Quantize(dtype, Quantization.of(scale))
-        scale = max((self.high - self.low) / 255, _LEAST_SCALE)
+        scale = max((self.high - self.low) / 255, _MIN_SCALE)
         return Quantize(dtype, Quantization.of(scale, round(-self.low / scale) - 128))
 
 
@@ -75,7 +75,7 @@ class Moments:
         return Moments(self.products + other.products, self.rows + other.rows)
 
 
-def least_scale(bias: Array, input_scale: float, activations: DType) -> Array:
+def min_scale(bias: Array, input_scale: float, activations: DType) -> Array:
     """For each row of the weights, the finest scale at which its bias fits the accumulator."""
     return np.asarray(np.abs(bias) / input_scale / 2.0 ** (38 if activations == I16 else 30))
 
@@ -85,7 +85,7 @@ def symmetric_weights(
     dtype: DType = I8,
     *,
     per_channel: bool = False,
-    least_scale: float | Array = 0,
+    min_scale: float | Array = 0,
     moments: Moments | None = None,
 ) -> Value:
     """Weights with no zero point, and one scale or one for each index of the first axis."""
@@ -96,7 +96,7 @@ def symmetric_weights(
     overall = np.abs(rows).max() or 1
     # A dead channel keeps a scale near the others', or its bias would not fit.
     peaks = np.maximum(np.abs(rows).max(1), overall * 2**-10)
-    scales = np.maximum(peaks / largest, np.maximum(least_scale, _LEAST_SCALE))
+    scales = np.maximum(peaks / largest, np.maximum(min_scale, _MIN_SCALE))
     q = Quantization.of(scales if per_channel else scales.max(), 0, 0)
     steps = rows / np.array(q.scales, F32)[:, None]
     rounded = _compensated(steps, moments, largest) if moments else np.round(steps)
@@ -110,7 +110,7 @@ def _compensated(steps: Array, moments: Moments, largest: int) -> Array:
     rows were seen, the less their correlations are trusted.
     """
     width = steps.shape[1]
-    damping = np.trace(moments.products) / width * max(_LEAST_DAMPING, width / moments.rows)
+    damping = np.trace(moments.products) / width * max(_MIN_DAMPING, width / moments.rows)
     if not 0 < damping < np.inf:
         return np.round(steps)
     spread = np.linalg.cholesky(np.linalg.inv(moments.products + damping * np.eye(width)))

@@ -58,12 +58,10 @@ def hybrid(graph: Graph, per_channel: bool) -> Graph:
     return transform(graph, visit)
 
 
-def int8_weights(value: Value, per_channel: bool = False, least_scale: float = 0) -> Value:
+def int8_weights(value: Value, per_channel: bool = False, min_scale: float = 0) -> Value:
     if value.data is None:
         return value
-    return dequantize(
-        symmetric_weights(value.data, per_channel=per_channel, least_scale=least_scale)
-    )
+    return dequantize(symmetric_weights(value.data, per_channel=per_channel, min_scale=min_scale))
 
 
 def int8_matrices(o: Operands[Value], per_channel: bool) -> Operands[Value]:
@@ -72,7 +70,7 @@ def int8_matrices(o: Operands[Value], per_channel: bool) -> Operands[Value]:
     for gates in () if per_channel else (o.weights, o.recurrent, o.aux_weights):
         peaks = {v: float(np.abs(v.data).max()) for v in present(gates) if v.data is not None}
         least |= dict.fromkeys(peaks, max(peaks.values(), default=0) / 127)
-    return with_matrices(o, lambda value: int8_weights(value, least_scale=least.get(value, 0)))
+    return with_matrices(o, lambda value: int8_weights(value, min_scale=least.get(value, 0)))
 
 
 def with_matrices(o: Operands[Value], change: Callable[[Value], Value]) -> Operands[Value]:

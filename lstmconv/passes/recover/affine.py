@@ -1,7 +1,7 @@
 """Reading a view as a sum of constant matrices times other views, plus a bias.
 
 Gate order, split or joined products, a hoisted input product and a forget-bias constant are all
-spellings of one such form.
+ways to write one such form.
 """
 
 from __future__ import annotations
@@ -14,20 +14,27 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import F64, Array, Dim, Node, Shape, Value
-from lstmconv.passes.recover.strides import ONCE, Walk, Window, broadcast_strides, remap, strides_of
+from lstmconv.passes.recover.access_patterns import (
+    ONCE,
+    AccessPattern,
+    Walk,
+    broadcast_strides,
+    remap,
+    strides_of,
+)
 from lstmconv.passes.recover.tracing import Tracer, View
 
 Leaves: TypeAlias = Callable[[View], bool]
 """Says which views are states, and so not to be taken apart."""
 
-_MOST_NODES = 64
+_MAX_NODES = 64
 """Far more than a gate needs. It keeps a deep residual network from being read again and again."""
 _PRODUCTS = ops.Dense | ops.MatMul | ops.Conv
 _SIGNS = {ops.add: (1, 1), ops.sub: (1, -1), ops.neg: (-1,)}
 
 
 @dataclass
-class Form:
+class Affine:
     bias: Array
     """[rows or 1, units]"""
     terms: dict[View, Array] = field(default_factory=dict)
@@ -46,9 +53,9 @@ class Form:
             weights = held.astype(F64) + weights
         self.terms[source] = weights
 
-    def scaled(self, factor: float | Array) -> Form:
+    def scaled(self, factor: float | Array) -> Affine:
         terms = {source: scale(weights, factor) for source, weights in self.terms.items()}
-        return Form(self.bias * factor, terms, self.biased)
+        return Affine(self.bias * factor, terms, self.biased)
 
     @property
     def has_matrix(self) -> bool:
@@ -70,11 +77,11 @@ def scale(weights: Array, factor: float | Array) -> Array:
     return weights if np.all(factor == 1) else (weights.T * np.asarray(factor, F64)).T
 
 
-def read_form(tracer: Tracer, view: View, is_leaf: Leaves) -> Form | None:
+def read_form(tracer: Tracer, view: View, is_leaf: Leaves) -> Affine | None:
     """Each path takes one product at most, so layers before the cell stay as they are."""
-    form = Form(np.zeros((1, view.width)))
+    form = Affine(np.zeros((1, view.width)))
     pending = [(view, np.ones(view.width))]
-    for _ in range(_MOST_NODES):
+    for _ in range(_MAX_NODES):
         if not pending:
             return form
         view, factor = pending.pop()
@@ -107,7 +114,7 @@ def _summands(tracer: Tracer, view: View) -> list[tuple[View, Any]]:
     return []
 
 
-def add_product(tracer: Tracer, form: Form, source: View, matrix: Array) -> None:
+def add_product(tracer: Tracer, form: Affine, source: View, matrix: Array) -> None:
     start = 0
     for piece in tracer.pieces(source):
         block = matrix[:, start : start + piece.width]
@@ -124,19 +131,23 @@ def _product(tracer: Tracer, view: View) -> tuple[View, Array, View | None] | No
     sides = list(_sides(node)) if node else []
     if not node or not sides:
         return None
-    windows = [remap(view.window, view.value.shape, strides) for _, strides, _ in sides]
+    patterns = [remap(view.pattern, view.value.shape, strides) for _, strides, _ in sides]
     for data, weights in ((0, 1), (1, 0)):
-        read, held = windows[data], windows[weights]
+        read, held = patterns[data], patterns[weights]
         if not read or not held or read.columns.stride or held.rows.stride or held.steps.stride:
             continue
         (x, _, along_x), (w, _, along_w) = sides[data], sides[weights]
-        stored = View(w, Window.of(held.offset, ONCE, held.columns, along_w))
+        stored = View(w, AccessPattern.of(held.offset, ONCE, held.columns, along_w))
         matrix = tracer.array(tracer.origin(stored))
         if matrix is None or len(matrix) != view.width:
             continue
         bias = tracer.broadcast_from(view, node.operands[2]) if node.operands[2:] else None
         if bias or not node.operands[2:]:
-            return View(x, Window.of(read.offset, read.steps, read.rows, along_x)), matrix, bias
+            return (
+                View(x, AccessPattern.of(read.offset, read.steps, read.rows, along_x)),
+                matrix,
+                bias,
+            )
     return None
 
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import F16, Array, DType, Value, constant
+from lstmconv.passes.recover.access_patterns import ONCE, extract
 from lstmconv.passes.recover.affine import as_matrix
-from lstmconv.passes.recover.cells import Cell, Output, op_of
+from lstmconv.passes.recover.cells import CellMatch, Output, op_of
 from lstmconv.passes.recover.steps import HELD
-from lstmconv.passes.recover.strides import ONCE, extract
 from lstmconv.passes.recover.tracing import View
 
 
-class Builder:
+class LayerBuilder:
     """Ops that it makes from equal weights share them."""
 
     def __init__(self) -> None:
@@ -24,7 +24,7 @@ class Builder:
 
     def layer(
         self,
-        cell: Cell,
+        cell: CellMatch,
         output: Output,
         x: Value,
         states: Sequence[Value | None],
@@ -52,7 +52,7 @@ class Builder:
         return self._constants[key]
 
 
-def _arrays(cell: Cell, output: Output) -> ops.Operands[Array]:
+def _arrays(cell: CellMatch, output: Output) -> ops.Operands[Array]:
     op, table, units = cell.op, cell.table, cell.step.output.width
     names = [name if name in cell.biases else None for name in op.gates]
     recurrent = [array for key, array in table.items() if key[0] == "recurrent"]
@@ -99,5 +99,5 @@ def joined(parts: Iterable[Value | None]) -> Value | None:
 
 def matrix_of(pieces: Iterable[View]) -> Value | None:
     """The [rows, columns] of views that do not change from step to step."""
-    whole = joined(extract(view.value, view.window._replace(steps=ONCE)) for view in pieces)
+    whole = joined(extract(view.value, view.pattern._replace(steps=ONCE)) for view in pieces)
     return whole and ops.squeeze(whole, 0)

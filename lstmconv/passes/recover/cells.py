@@ -13,13 +13,13 @@ from lstmconv import ops
 from lstmconv.ir import Array, Graph
 from lstmconv.passes.recover.activations import read_limit
 from lstmconv.passes.recover.affine import as_matrix, read_form
-from lstmconv.passes.recover.steps import HELD, Step
+from lstmconv.passes.recover.steps import HELD, StepMatch
 from lstmconv.passes.recover.tracing import Tracer, View
 
 Table: TypeAlias = Mapping[tuple[str, str, int], Array]
 """Arrays by operand, gate and input. What is missing is zero."""
 
-_MOST_PROJECTION_NODES = 6
+_MAX_PROJECTION_NODES = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,10 +35,10 @@ class Output:
 
 
 @dataclass(frozen=True, eq=False)
-class Cell:
+class CellMatch:
     op: ops.Recurrent
     """The step's own, unless that is a first step, which shows too little of the equations."""
-    step: Step
+    step: StepMatch
     inputs: Sequence[View]
     """x, in pieces from left to right."""
     h: Sequence[View] | Array
@@ -47,7 +47,7 @@ class Cell:
     biases: Mapping[str, Array]
     """Each gate's [rows or 1, units], before any normalization."""
 
-    def matches(self, other: Cell) -> bool:
+    def matches(self, other: CellMatch) -> bool:
         return (
             self.op == other.op
             and _widths(self.inputs) == _widths(other.inputs)
@@ -58,7 +58,7 @@ class Cell:
 
     @property
     def is_complete(self) -> bool:
-        """Whether it has all that a recurrent op needs, and nothing that one cannot say."""
+        """Whether it has all that a recurrent op needs, and nothing that one lacks."""
         step = self.step
         normalized = [self.biases[name] for name, g in step.gates.items() if g.scale is not None]
         feedback = [array for key, array in self.table.items() if key[0] == "recurrent"]
@@ -72,7 +72,7 @@ class Cell:
         )
 
 
-def bind(step: Step, h: Sequence[View]) -> Cell | None:
+def bind(step: StepMatch, h: Sequence[View]) -> CellMatch | None:
     """The cell that a step is if these sources are its h."""
     inputs = [source for source in step.sources if source not in h]
     table: dict[tuple[str, str, int], Array] = {}
@@ -95,17 +95,17 @@ def bind(step: Step, h: Sequence[View]) -> Cell | None:
     misplaced = {("weights", HELD), ("recurrent", "candidate")}
     if not inputs or any(key[:2] in misplaced for key in table):
         return None
-    return Cell(
+    return CellMatch(
         step.op, step, inputs, h, table, {name: g.form.bias for name, g in step.gates.items()}
     )
 
 
-def complete(step: Step, h: Sequence[View]) -> Cell | None:
+def complete(step: StepMatch, h: Sequence[View]) -> CellMatch | None:
     cell = bind(step, h)
     return cell if cell and cell.is_complete else None
 
 
-def states_of(step: Step, tracer: Tracer, width: int) -> Iterator[Sequence[View]]:
+def states_of(step: StepMatch, tracer: Tracer, width: int) -> Iterator[Sequence[View]]:
     """The runs of a step's sources that may be an h of this width."""
     if isinstance(step.op, ops.Gru):
         if step.before and tracer.array(step.before) is None:
@@ -117,11 +117,11 @@ def states_of(step: Step, tracer: Tracer, width: int) -> Iterator[Sequence[View]
             yield step.sources[start : edges[edge + width]]
 
 
-def outputs_of(step: Step, graph: Graph, tracer: Tracer) -> Iterator[Output]:
+def outputs_of(step: StepMatch, graph: Graph, tracer: Tracer) -> Iterator[Output]:
     """The plain output first, then each stage of a projection that is its only use."""
     yield Output(step.output, {})
     value = step.output.value
-    for _ in range(_MOST_PROJECTION_NODES if isinstance(step.op, ops.Lstm) else 0):
+    for _ in range(_MAX_PROJECTION_NODES if isinstance(step.op, ops.Lstm) else 0):
         if graph.uses[value] != 1 or value not in graph.users:
             return
         node = graph.users[value][0]
@@ -142,7 +142,7 @@ def _projection(tracer: Tracer, view: View, source: View) -> Output | None:
     return Output(view, table, clip)
 
 
-def op_of(cell: Cell, output: Output) -> ops.Recurrent:
+def op_of(cell: CellMatch, output: Output) -> ops.Recurrent:
     op = cell.op
     return replace(op, projection_clip=output.clip) if isinstance(op, ops.Lstm) else op
 

@@ -10,9 +10,16 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.ir import F32, Array, dims
 from lstmconv.ops.recurrent import GATE_NORM
+from lstmconv.passes.recover.access_patterns import (
+    ONCE,
+    AccessPattern,
+    Walk,
+    locate,
+    remap,
+    strides_of,
+)
 from lstmconv.passes.recover.activations import Activated, read_limit, read_line
-from lstmconv.passes.recover.affine import Form, Leaves, read_form
-from lstmconv.passes.recover.strides import ONCE, Walk, Window, locate, remap, strides_of
+from lstmconv.passes.recover.affine import Affine, Leaves, read_form
 from lstmconv.passes.recover.tracing import Tracer, View
 
 _POWER = ops.Binary("pow")
@@ -22,7 +29,7 @@ _POWER = ops.Binary("pow")
 class Gate:
     """The activation sees `clip(form, limit)`, or `clip(norm(form) * scale + shift, limit)`."""
 
-    form: Form
+    form: Affine
     limit: float | None = None
     scale: Array | None = None
     shift: Array | None = None
@@ -73,15 +80,15 @@ def _read_norm(tracer: Tracer, view: View) -> _Norm | None:
     if not node or not isinstance(node.op, ops.LayerNorm):
         return _read_spelled_norm(tracer, view)
     shape = view.value.shape
-    place = locate(view.window, (dims.product(shape[:-1]), shape[-1]))
+    place = locate(view.pattern, (dims.product(shape[:-1]), shape[-1]))
     if not place or view.width != shape[-1] or place.moves[2] != (0, 1):
         return None
-    row = Window.of(0, ONCE, ONCE, Walk(view.width, 1))
+    row = AccessPattern.of(0, ONCE, ONCE, Walk(view.width, 1))
     vectors = [tracer.vector(tracer.origin(View(value, row))) for value in node.operands[1:]]
     known = [vector for vector in vectors if vector is not None]
     if len(known) < len(vectors):
         return None
-    return _Norm(tracer.origin(View(node.input, view.window)), node.op.epsilon, *known)
+    return _Norm(tracer.origin(View(node.input, view.pattern)), node.op.epsilon, *known)
 
 
 def _read_spelled_norm(tracer: Tracer, view: View) -> _Norm | None:
@@ -134,15 +141,17 @@ def _centered(tracer: Tracer, view: View | None) -> View | None:
 def _averaged(tracer: Tracer, view: View, factor: float) -> View | None:
     """The matrix whose row means are `factor` times this view."""
     node = tracer.producer(view)
-    if not node or not isinstance(node.op, ops.Reduce) or view.window.columns.stride:
+    if not node or not isinstance(node.op, ops.Reduce) or view.pattern.columns.stride:
         return None
     shape, (axis, *more) = node.input.shape, node.op.axes
     weight = {"mean": 1, "sum": view.width}.get(node.op.kind, 0)
     if more or shape[axis] != view.width or abs(weight * factor - 1) > np.finfo(F32).eps:
         return None
     strides = strides_of(shape)
-    found = remap(view.window, (*shape[:axis], 1, *shape[axis + 1 :]), strides)
+    found = remap(view.pattern, (*shape[:axis], 1, *shape[axis + 1 :]), strides)
     if found is None:
         return None
-    window = Window.of(found.offset, found.steps, found.rows, Walk(view.width, strides[axis]))
-    return tracer.origin(View(node.input, window))
+    pattern = AccessPattern.of(
+        found.offset, found.steps, found.rows, Walk(view.width, strides[axis])
+    )
+    return tracer.origin(View(node.input, pattern))

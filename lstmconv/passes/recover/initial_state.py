@@ -9,15 +9,15 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.ir import F64, Array
 from lstmconv.passes.recover.affine import as_matrix
-from lstmconv.passes.recover.cells import Cell, bind, states_of
-from lstmconv.passes.recover.steps import Step
+from lstmconv.passes.recover.cells import CellMatch, bind, states_of
+from lstmconv.passes.recover.steps import StepMatch
 from lstmconv.passes.recover.tracing import Tracer
 
 _ROUNDINGS = 4
 """How many roundings of its largest parts may separate a folded constant from its formula."""
 
 
-def opening(step: Step, model: Cell, width: int, tracer: Tracer) -> Cell | None:
+def first_step(step: StepMatch, model: CellMatch, width: int, tracer: Tracer) -> CellMatch | None:
     """`step` as a use of the cell `model`, whose h has this width."""
     if not _same_equations(step, model.step):
         return None
@@ -35,7 +35,7 @@ def opening(step: Step, model: Cell, width: int, tracer: Tracer) -> Cell | None:
     return None
 
 
-def _same_equations(step: Step, model: Step) -> bool:
+def _same_equations(step: StepMatch, model: StepMatch) -> bool:
     op = step.op
     if isinstance(op, ops.Gru) and isinstance(model.op, ops.Gru) and "reset" not in step.gates:
         op = replace(op, reset_after=model.op.reset_after)
@@ -44,11 +44,11 @@ def _same_equations(step: Step, model: Step) -> bool:
     return op == model.op and step.gates.keys() <= model.gates.keys() and lost <= may_lose
 
 
-def _constant_state(step: Step, tracer: Tracer) -> Array | None:
+def _constant_state(step: StepMatch, tracer: Tracer) -> Array | None:
     return tracer.array(step.before) if step.before else np.zeros((1, step.state.width))
 
 
-def _has_weights_of(cell: Cell, model: Cell, folded_c: bool) -> bool:
+def _has_weights_of(cell: CellMatch, model: CellMatch, folded_c: bool) -> bool:
     def is_folded(operand: str, gate: str) -> bool:
         return (
             gate not in cell.step.gates
@@ -64,13 +64,13 @@ def _has_weights_of(cell: Cell, model: Cell, folded_c: bool) -> bool:
     )
 
 
-def _close(a: Array, b: Array, step: Step) -> bool:
+def _close(a: Array, b: Array, step: StepMatch) -> bool:
     """Without a sum in the way, a factor may have been folded into this step's weights alone."""
     epsilon = float(np.finfo(step.output.value.dtype).eps)
     return a.shape == b.shape and np.allclose(a, b, rtol=epsilon, atol=0)
 
 
-def _excess(cell: Cell, model: Cell, c: Array | None) -> dict[str, Array] | None:
+def _excess(cell: CellMatch, model: CellMatch, c: Array | None) -> dict[str, Array] | None:
     """What each bias holds that only a folded h can explain."""
     excess = {gate: bias - model.biases[gate] for gate, bias in cell.biases.items()}
     for gate in excess.keys() & {"input", "forget"}:
@@ -80,7 +80,7 @@ def _excess(cell: Cell, model: Cell, c: Array | None) -> dict[str, Array] | None
 
 
 def _folded_h(
-    step: Step, model: Cell, excess: dict[str, Array], width: int, state: Array | None
+    step: StepMatch, model: CellMatch, excess: dict[str, Array], width: int, state: Array | None
 ) -> Array | None:
     """A GRU still shows its h. For the others, solve for it, unless zero will do."""
     zero = np.zeros((1, width))
@@ -98,7 +98,7 @@ def _folded_h(
     return solution.astype(step.output.value.dtype) if modest else None
 
 
-def _explains(h: Array, model: Cell, excess: dict[str, Array], step: Step) -> bool:
+def _explains(h: Array, model: CellMatch, excess: dict[str, Array], step: StepMatch) -> bool:
     epsilon = np.finfo(step.output.value.dtype).eps
     ramps = (each for each in step.op.activations if each.kind == "hard_sigmoid")
     offset = max((abs(each.beta / each.alpha) for each in ramps), default=0)  # may be folded in too
@@ -114,6 +114,6 @@ def _explains(h: Array, model: Cell, excess: dict[str, Array], step: Step) -> bo
     return True
 
 
-def _recurrent(model: Cell, gate: str, width: int) -> Array:
+def _recurrent(model: CellMatch, gate: str, width: int) -> Array:
     zero = np.zeros((model.step.output.width, width))
     return as_matrix(model.table.get(("recurrent", gate, 0), zero)).astype(F64)

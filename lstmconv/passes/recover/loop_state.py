@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from lstmconv import ops
 from lstmconv.ir import Node
-from lstmconv.passes.recover.cells import Cell, Output, complete, outputs_of
+from lstmconv.passes.recover.cells import CellMatch, Output, complete, outputs_of
 from lstmconv.passes.recover.masks import Mask, begins_at_zero, read_choice
-from lstmconv.passes.recover.steps import Step
+from lstmconv.passes.recover.steps import StepMatch
 from lstmconv.passes.recover.tracing import Tracer, View
 
 
@@ -28,8 +28,8 @@ class Carried:
 
 
 @dataclass(frozen=True)
-class Layer:
-    cell: Cell
+class LoopCell:
+    cell: CellMatch
     output: Output
     states: Sequence[Carried]
     shown: Sequence[View]
@@ -40,7 +40,7 @@ class Layer:
         return self.states[0].mask
 
 
-def carried_layer(step: Step, node: Node[ops.Loop], tracer: Tracer) -> Layer | None:
+def carried_layer(step: StepMatch, node: Node[ops.Loop], tracer: Tracer) -> LoopCell | None:
     other = step.before and _carried(step.before, node, tracer)
     if step.before and (not other or other.new != step.state):
         return None
@@ -51,17 +51,17 @@ def carried_layer(step: Step, node: Node[ops.Loop], tracer: Tracer) -> Layer | N
             if h and h.new == output.view and (cell := complete(step, [source])):
                 states = [h, other] if other and not is_gru else [h]
                 if all(state.mask == h.mask and state.after.is_whole for state in states):
-                    return Layer(cell, output, states, _shown(h, node, tracer))
+                    return LoopCell(cell, output, states, _shown(h, node, tracer))
     return None
 
 
 def _carried(view: View, node: Node[ops.Loop], tracer: Tracer) -> Carried | None:
     body = node.op.body
-    if view.value not in body.inputs[: node.op.carried] or view.window.steps.stride:
+    if view.value not in body.inputs[: node.op.carried] or view.pattern.steps.stride:
         return None
     index = body.inputs.index(view.value)
-    initial = tracer.origin(View(node.operands[index], view.window))
-    after = tracer.origin(View(body.outputs[index], view.window))
+    initial = tracer.origin(View(node.operands[index], view.pattern))
+    after = tracer.origin(View(body.outputs[index], view.pattern))
     choice = read_choice(tracer, after, node.op.counter)
     if not choice or choice.ended != view or not _is_outside(choice.mask.lengths, node):
         return Carried(initial, after, after)

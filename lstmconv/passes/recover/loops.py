@@ -1,7 +1,7 @@
 """Cells in a loop's body.
 
 The loop is split in three: what leads to a cell is done for all steps first, the cell becomes a
-recurrent op, and what follows is done afterwards. Only what cannot be lifted stays a loop.
+recurrent op, and what follows is done afterwards. Only what cannot be vectorized stays a loop.
 """
 
 from __future__ import annotations
@@ -13,13 +13,13 @@ from typing import Any
 from lstmconv import ops
 from lstmconv.ir import Bindings, Dim, Expr, Graph, Node, Value, dims, replay
 from lstmconv.ir.graph import stamp
-from lstmconv.passes.recover.building import Builder, joined, matrix_of
-from lstmconv.passes.recover.loop_state import Layer, carried_layer
-from lstmconv.passes.recover.steps import Step, find_steps
-from lstmconv.passes.recover.strides import Walk, Window, backwards, extract, typical
+from lstmconv.passes.recover.access_patterns import AccessPattern, Walk, backwards, extract, typical
+from lstmconv.passes.recover.building import LayerBuilder, joined, matrix_of
+from lstmconv.passes.recover.loop_state import LoopCell, carried_layer
+from lstmconv.passes.recover.steps import StepMatch, find_steps
 from lstmconv.passes.recover.substitution import Fusion
 from lstmconv.passes.recover.tracing import Tracer, View, linear_in
-from lstmconv.passes.recover.vectorize import lift, lift_slices
+from lstmconv.passes.recover.vectorize import vectorize, vectorize_slices
 
 
 def fuse_loop(node: Node[ops.Loop], graph: Graph) -> Fusion | None:
@@ -55,7 +55,7 @@ class _Splitter:
         notes = [f"{place}: {label} recovered from a loop" for label in labels]
         return Fusion(dict(zip(self.node.outputs, results)), notes)
 
-    def _fuse_step(self, step: Step) -> bool:
+    def _fuse_step(self, step: StepMatch) -> bool:
         layer = carried_layer(step, self.node, self.tracer)
         inputs = layer and self._inputs(layer)
         if not layer or not inputs:
@@ -65,7 +65,7 @@ class _Splitter:
         initial = [matrix_of([state.initial]) for state in layer.states]
         if None in initial or (layer.mask and not lengths):
             return False
-        y, *finals = Builder().layer(layer.cell, layer.output, x, initial, reverse, lengths)
+        y, *finals = LayerBuilder().layer(layer.cell, layer.output, x, initial, reverse, lengths)
         y = ops.reverse(y, 0) if reverse else y
         self.sequences.update((view.value, view.filled(y)) for view in layer.shown)
         for state, first, final in zip(layer.states, initial, finals):
@@ -74,43 +74,45 @@ class _Splitter:
             self.finals[state.after.value] = state.after.filled(final)
         return True
 
-    def _inputs(self, layer: Layer) -> tuple[Value, bool] | None:
+    def _inputs(self, layer: LoopCell) -> tuple[Value, bool] | None:
         """x in the order in which it is stored, and whether the loop reads that backwards."""
-        views = [view for each in layer.cell.inputs if (view := self._lifted_view(each))]
+        views = [view for each in layer.cell.inputs if (view := self._vectorized_view(each))]
         if len(views) < len(layer.cell.inputs):
             return None
-        strides = (typical(view.window.steps.stride) for view in views)
+        strides = (typical(view.pattern.steps.stride) for view in views)
         reverse = layer.mask.reverse if layer.mask else next(filter(None, strides), 0) < 0
         x = joined(extract(value, backwards(w) if reverse else w) for value, w in views)
         return (x, reverse) if x else None
 
-    def _lifted_view(self, view: View) -> View | None:
+    def _vectorized_view(self, view: View) -> View | None:
         """The same elements, in a value that exists outside the loop."""
         if view.value not in self.varying:
             return view
-        whole = self._lifted(view.value)
-        offset, steps, rows, columns = view.window
+        whole = self._vectorized(view.value)
+        offset, steps, rows, columns = view.pattern
         steps = Walk(self.trips, steps.stride + view.value.type.size)
-        window = Window.of(offset, steps, rows, columns)
-        return self.tracer.origin(View(whole, window)) if whole else None
+        pattern = AccessPattern.of(offset, steps, rows, columns)
+        return self.tracer.origin(View(whole, pattern)) if whole else None
 
-    def _lifted(self, value: Value) -> Value | None:
+    def _vectorized(self, value: Value) -> Value | None:
         """A value of the body for all trips, unless it needs carried values."""
         part = self._part([value], self.sequences)
         if _reads(part, self.parameters) or self.counter in dims.symbols_in(value.shape):
             return None
         known = dict(self.sequences)
         for node in part.nodes:
-            result = self._lift_node(node, known)
+            result = self._vectorize_node(node, known)
             if result is None:
                 return self._loop([], [value])[0]
             known[node.output] = result
         return known.get(value) or ops.broadcast(value, (self.trips, *value.shape))
 
-    def _lift_node(self, node: Node[Any], known: Mapping[Value, Value]) -> Value | None:
+    def _vectorize_node(self, node: Node[Any], known: Mapping[Value, Value]) -> Value | None:
         op = node.op
         if self.counter not in op.symbols:
-            return lift(node, [value and known.get(value) for value in node.inputs], self.trips)
+            return vectorize(
+                node, [value and known.get(value) for value in node.inputs], self.trips
+            )
         if not isinstance(op, ops.Slice) or node.input in known:
             return None
         lines = [
@@ -119,13 +121,13 @@ class _Splitter:
         if len(lines) < len(op.starts) or self.counter in dims.symbols_in(op.counts):
             return None
         starts, advance = zip(*lines)
-        return lift_slices(node.input, replace(op, starts=starts), advance, self.trips)
+        return vectorize_slices(node.input, replace(op, starts=starts), advance, self.trips)
 
     def _results(self) -> list[Value] | None:
         """What replaces each output of the loop. What has to stay must not need a cell's state."""
         carried = len(self.parameters)
         results = [
-            self._final(value) if index < carried else self._lifted(value)
+            self._final(value) if index < carried else self._vectorized(value)
             for index, value in enumerate(self.body.outputs)
         ]
         left = [index for index, result in enumerate(results) if result is None]

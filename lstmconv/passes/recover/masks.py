@@ -8,7 +8,7 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import I32, Dim, Sizes, Symbol, Value, dims, sizes
-from lstmconv.passes.recover.strides import ONCE, extract
+from lstmconv.passes.recover.access_patterns import ONCE, extract
 from lstmconv.passes.recover.tracing import Tracer, View, linear_in
 
 
@@ -20,12 +20,12 @@ class Mask(NamedTuple):
 
     def vector(self) -> Value | None:
         """The lengths, within the range that a recurrent op takes."""
-        value, window = self.lengths
-        found = extract(value, window._replace(steps=ONCE))
+        value, pattern = self.lengths
+        found = extract(value, pattern._replace(steps=ONCE))
         if found is None:
             return None
-        lengths = ops.reshape(found, [window.rows.length])
-        lengths = ops.minimum(ops.maximum(lengths, 0), sizes(window.steps.length, lengths.dtype))
+        lengths = ops.reshape(found, [pattern.rows.length])
+        lengths = ops.minimum(ops.maximum(lengths, 0), sizes(pattern.steps.length, lengths.dtype))
         return ops.cast(lengths, I32)
 
 
@@ -52,14 +52,14 @@ def read_choice(tracer: Tracer, view: View, counter: Symbol) -> Choice | None:
         line, lengths = _read_clock(tracer, clock, counter), _per_row(bound)
         if line and lengths:
             start, slope = line[0] + shift, line[1]
-            if (start, slope) in ((0, 1), (view.window.steps.length - 1, -1)):
+            if (start, slope) in ((0, 1), (view.pattern.steps.length - 1, -1)):
                 return Choice(Mask(lengths, slope != 1), *branches[::order])
     return None
 
 
 def _read_clock(tracer: Tracer, view: View, counter: Symbol) -> tuple[Dim, Dim] | None:
     """The start and the slope of an integer that only depends on the trip."""
-    offset, steps, rows, columns = view.window
+    offset, steps, rows, columns = view.pattern
     op, data = tracer.op(view), view.value.data
     if rows.stride or columns.stride:
         return None
@@ -80,6 +80,6 @@ def begins_at_zero(tracer: Tracer, view: View, mask: Mask) -> View | None:
 
 def _per_row(view: View) -> View | None:
     """One column of a view whose columns and steps are all the same."""
-    value, window = view
-    varies = window.steps.stride or window.columns.stride
-    return None if varies else View(value, window._replace(columns=ONCE))
+    value, pattern = view
+    varies = pattern.steps.stride or pattern.columns.stride
+    return None if varies else View(value, pattern._replace(columns=ONCE))

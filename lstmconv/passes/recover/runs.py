@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from lstmconv import ops
 from lstmconv.ir import Graph, Value
 from lstmconv.ir.graph import ancestors
-from lstmconv.passes.recover.cells import Cell, Output, complete, outputs_of, states_of
-from lstmconv.passes.recover.initial_state import opening
-from lstmconv.passes.recover.steps import Step
+from lstmconv.passes.recover.cells import CellMatch, Output, complete, outputs_of, states_of
+from lstmconv.passes.recover.initial_state import first_step
+from lstmconv.passes.recover.steps import StepMatch
 from lstmconv.passes.recover.tracing import Tracer, View
 
 
@@ -18,7 +18,7 @@ from lstmconv.passes.recover.tracing import Tracer, View
 class Run:
     """Uses of one cell, each continuing from the state that the last one left."""
 
-    cells: list[Cell]
+    cells: list[CellMatch]
     outputs: list[Output]
 
     def singles(self) -> list[Run]:
@@ -32,13 +32,13 @@ class RunFinder:
         self._ports = {value: index for index, value in enumerate(graph.inputs)}
         moves = ancestors(graph.outputs, lambda value: not value.made_by(ops.Movement))
         self._returned = {*graph.outputs, *(value for node in moves for value in node.operands)}
-        self._by_state: dict[View, Step] = {}
+        self._by_state: dict[View, StepMatch] = {}
 
-    def runs(self, steps: Sequence[Step]) -> list[Run]:
+    def runs(self, steps: Sequence[StepMatch]) -> list[Run]:
         """In the order of their first steps."""
         self._by_state = {step.state: step for step in steps}
-        started: list[tuple[Step, Run]] = []
-        tails: dict[View, tuple[Step, Run]] = {}
+        started: list[tuple[StepMatch, Run]] = []
+        tails: dict[View, tuple[StepMatch, Run]] = {}
         for step in steps:
             for link in [step.before] if step.before else step.sources:
                 if link in tails and self._extend(*tails[link], step):
@@ -51,10 +51,10 @@ class RunFinder:
         found = (self._close(run) if run.cells else self._alone(step) for step, run in started)
         return [run for run in found if run]
 
-    def _outputs(self, step: Step) -> Iterator[Output]:
+    def _outputs(self, step: StepMatch) -> Iterator[Output]:
         return outputs_of(step, self._graph, self._tracer)
 
-    def _extend(self, last: Step, run: Run, step: Step) -> bool:
+    def _extend(self, last: StepMatch, run: Run, step: StepMatch) -> bool:
         output = next((each for each in self._outputs(last) if each.view in step.sources), None)
         cell = output and complete(step, [output.view])
         if not output or not cell:
@@ -62,7 +62,7 @@ class RunFinder:
         if run.cells:
             if not cell.matches(run.cells[-1]) or not output.matches(run.outputs[-1]):
                 return False
-        elif first := opening(last, cell, output.view.width, self._tracer):
+        elif first := first_step(last, cell, output.view.width, self._tracer):
             run.cells.append(first)
         else:
             return False
@@ -75,7 +75,7 @@ class RunFinder:
         last = next(filter(run.outputs[0].matches, self._outputs(run.cells[-1].step)), None)
         return Run(run.cells, [*run.outputs, last]) if last else Run(run.cells[:-1], run.outputs)
 
-    def _alone(self, step: Step) -> Run | None:
+    def _alone(self, step: StepMatch) -> Run | None:
         """Any source of the right width gives the right numbers as h. Take the likeliest."""
         plain, *projected = self._outputs(step)
         streams = step.state.value in self._returned
@@ -89,7 +89,7 @@ class RunFinder:
                     return Run([cell], [output])
         return None
 
-    def _likeness(self, step: Step, pieces: Sequence[View]) -> tuple[object, ...]:
+    def _likeness(self, step: StepMatch, pieces: Sequence[View]) -> tuple[object, ...]:
         """How much these look like the h that goes with the step's other state."""
         h: Value = pieces[0].value
         c = (step.before or step.state).value

@@ -11,7 +11,7 @@ from lstmconv.passes.recover.tracing import Tracer, View
 
 
 @dataclass(frozen=True)
-class Blend:
+class StateUpdate:
     """`keep` and `old` are absent on a first step that has lost them to zero state."""
 
     write: Activated
@@ -24,20 +24,24 @@ class Blend:
         return self.keep == ~self.write
 
 
-def read_blends(tracer: Tracer, view: View) -> Iterator[Blend]:
+def read_state_updates(tracer: Tracer, view: View) -> Iterator[StateUpdate]:
     """Every way to read the view. Which share is the old one is for the caller to judge."""
-    if choice := tracer.operands(view, ops.where):  # PyTorch's lerp chooses between two spellings
+    if choice := tracer.operands(view, ops.where):  # PyTorch's lerp chooses between two formulas
         others = list(_plain_blends(tracer, choice[2]))
-        return (blend for blend in _plain_blends(tracer, choice[1]) if blend in others)
+        return (
+            state_update
+            for state_update in _plain_blends(tracer, choice[1])
+            if state_update in others
+        )
     return _plain_blends(tracer, view)
 
 
-def _plain_blends(tracer: Tracer, view: View) -> Iterator[Blend]:
+def _plain_blends(tracer: Tracer, view: View) -> Iterator[StateUpdate]:
     for (gate, x), (other_gate, other) in _shares(tracer, view):
-        yield Blend(gate, x, other_gate, other)
-        yield Blend(other_gate, other, gate, x)
+        yield StateUpdate(gate, x, other_gate, other)
+        yield StateUpdate(other_gate, other, gate, x)
     for gate, x in read_gated(tracer, _without_zero_share(tracer, view)):
-        yield Blend(gate, x)
+        yield StateUpdate(gate, x)
 
 
 def _without_zero_share(tracer: Tracer, view: View) -> View:

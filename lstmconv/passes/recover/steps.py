@@ -12,9 +12,9 @@ from lstmconv import ops
 from lstmconv.ir import F16, F32, Array, Graph, Value
 from lstmconv.ir.graph import ancestors
 from lstmconv.passes.recover.activations import Activated, read_activation, read_limit
-from lstmconv.passes.recover.affine import Form, Leaves, add_product, read_form
+from lstmconv.passes.recover.affine import Affine, Leaves, add_product, read_form
 from lstmconv.passes.recover.gates import Gate, read_gate
-from lstmconv.passes.recover.state_update import Blend, read_blends, read_gated
+from lstmconv.passes.recover.state_update import StateUpdate, read_gated, read_state_updates
 from lstmconv.passes.recover.tracing import Tracer, View
 
 HELD = "held"
@@ -22,7 +22,7 @@ HELD = "held"
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class StepMatch:
     """One application of a cell. Which of its sources is h is not settled yet."""
 
     op: ops.Recurrent
@@ -53,9 +53,9 @@ class Step:
         return source == cell and self.gates[gate].form.terms[source].ndim == 1
 
 
-def find_steps(graph: Graph, tracer: Tracer) -> list[Step]:
+def find_steps(graph: Graph, tracer: Tracer) -> list[StepMatch]:
     """In execution order. The search goes backwards, so it meets a cell before its gates."""
-    steps: list[Step] = []
+    steps: list[StepMatch] = []
     taken: set[Value] = set()
     for node in reversed(graph.nodes):
         value = node.output
@@ -73,7 +73,7 @@ def find_steps(graph: Graph, tracer: Tracer) -> list[Step]:
     return steps[::-1]
 
 
-def _interior(step: Step) -> Iterator[Value]:
+def _interior(step: StepMatch) -> Iterator[Value]:
     """The values between a step's products and its output."""
     read = {view.value for view in (*step.sources, step.before) if view}
 
@@ -85,45 +85,49 @@ def _interior(step: Step) -> Iterator[Value]:
     return (node.output for node in ancestors([step.output.value], is_outside))
 
 
-def _read_lstm(tracer: Tracer, view: View) -> Iterator[Step]:
+def _read_lstm(tracer: Tracer, view: View) -> Iterator[StepMatch]:
     for show, shown in read_gated(tracer, view):
         for squash in _activations(tracer, shown):
             if squash.complement or (squash.scale, squash.shift) != (1, 0):
                 continue
             update, cell_clip = read_limit(tracer, squash.argument)
-            for blend in read_blends(tracer, update):
+            for state_update in read_state_updates(tracer, update):
                 op = ops.Lstm(gate=show.function, output=squash.function, cell_clip=cell_clip)
-                yield from _lstm_steps(tracer, op, view, squash.argument, show, blend)
+                yield from _lstm_steps(tracer, op, view, squash.argument, show, state_update)
 
 
 def _lstm_steps(
-    tracer: Tracer, op: ops.Lstm, view: View, cell: View, show: Activated, blend: Blend
-) -> Iterator[Step]:
-    opened = {"input": blend.write, "forget": blend.keep}
-    if blend.is_coupled or not blend.keep:
-        opened = {"forget": ~blend.write} if blend.write.complement else {"input": blend.write}
+    tracer: Tracer, op: ops.Lstm, view: View, cell: View, show: Activated, state_update: StateUpdate
+) -> Iterator[StepMatch]:
+    opened = {"input": state_update.write, "forget": state_update.keep}
+    if state_update.is_coupled or not state_update.keep:
+        opened = (
+            {"forget": ~state_update.write}
+            if state_update.write.complement
+            else {"input": state_update.write}
+        )
     named = {name: gate for name, gate in {**opened, "output": show}.items() if gate}
     if any(gate.function != op.gate for gate in named.values()):
         return
-    for candidate in _activations(tracer, blend.new):
+    for candidate in _activations(tracer, state_update.new):
         activated = {**named, "cell": candidate}
-        gates = _read_gates(tracer, activated, (blend.old, cell).__contains__)
+        gates = _read_gates(tracer, activated, (state_update.old, cell).__contains__)
         if gates and _share_a_source(gates["cell"], gates["output"]):
             full = replace(op, candidate=candidate.function, gate_clip=gates["cell"].limit)
             inner = tuple(each.core.value for each in activated.values())
-            yield Step(full, gates, view, cell, blend.old, inner)
+            yield StepMatch(full, gates, view, cell, state_update.old, inner)
 
 
-def _read_gru(tracer: Tracer, view: View) -> Iterator[Step]:
-    for blend in read_blends(tracer, view):
-        candidate = read_activation(tracer, blend.new)
-        if candidate and (blend.is_coupled or not blend.keep):
-            yield from _gru_steps(tracer, view, ~blend.write, candidate, blend.old)
+def _read_gru(tracer: Tracer, view: View) -> Iterator[StepMatch]:
+    for state_update in read_state_updates(tracer, view):
+        candidate = read_activation(tracer, state_update.new)
+        if candidate and (state_update.is_coupled or not state_update.keep):
+            yield from _gru_steps(tracer, view, ~state_update.write, candidate, state_update.old)
 
 
 def _gru_steps(
     tracer: Tracer, view: View, update: Activated, candidate: Activated, old: View | None
-) -> Iterator[Step]:
+) -> Iterator[StepMatch]:
     def resets(source: View) -> list[tuple[Activated, View]]:
         return [pair for pair in read_gated(tracer, source) if pair[0].function == update.function]
 
@@ -138,7 +142,7 @@ def _gru_steps(
         gate=update.function, candidate=candidate.function, gate_clip=gates["update"].limit
     )
     terms = gates["candidate"].form.terms
-    held: Form | None = Form(np.zeros((1, view.width)))
+    held: Affine | None = Affine(np.zeros((1, view.width)))
     gated = [source for source in terms if source not in gates["update"].form.terms]
     if source := next(filter(resets, gated), None):
         (activated["reset"], x), weights = resets(source)[0], terms.pop(source)
@@ -149,28 +153,28 @@ def _gru_steps(
         held = _held_form(tracer, x, weights, is_leaf)
     if held:
         inner = tuple(each.core.value for each in activated.values())
-        yield Step(op, {**gates, HELD: Gate(held)}, view, view, old, inner)
+        yield StepMatch(op, {**gates, HELD: Gate(held)}, view, view, old, inner)
 
 
-def _held_form(tracer: Tracer, x: View, weights: Array, is_leaf: Leaves) -> Form | None:
+def _held_form(tracer: Tracer, x: View, weights: Array, is_leaf: Leaves) -> Affine | None:
     """`weights` times the x that a reset gate multiplies: a product before the gate, or after."""
     if weights.ndim == 1:
         form = read_form(tracer, x, is_leaf)
         return form and form.scaled(weights)
     if len(weights) != x.width:
         return None
-    form = Form(np.zeros((1, x.width)))
+    form = Affine(np.zeros((1, x.width)))
     add_product(tracer, form, x, weights)
     return form
 
 
-def _read_rnn(tracer: Tracer, view: View) -> Iterator[Step]:
+def _read_rnn(tracer: Tracer, view: View) -> Iterator[StepMatch]:
     candidate = read_activation(tracer, view)
     gates = candidate and _read_gates(tracer, {"only": candidate}, lambda source: False)
     if candidate and gates and gates["only"].scale is None:
         op = ops.Rnn(candidate=candidate.function, gate_clip=gates["only"].limit)
         inner = {candidate.core.value} - {view.value}
-        yield Step(op, gates, view, view, None, tuple(inner))
+        yield StepMatch(op, gates, view, view, None, tuple(inner))
 
 
 _READERS = (_read_lstm, _read_gru, _read_rnn)

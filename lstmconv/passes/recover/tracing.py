@@ -11,9 +11,9 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import F16, Array, Dim, Node, Op, Symbol, Value, dims
-from lstmconv.passes.recover.strides import (
+from lstmconv.passes.recover.access_patterns import (
+    AccessPattern,
     Walk,
-    Window,
     broadcast_strides,
     locate,
     remap,
@@ -27,20 +27,20 @@ class View(NamedTuple):
     """A matrix inside a value."""
 
     value: Value
-    window: Window
+    pattern: AccessPattern
 
     @property
     def width(self) -> int:
-        return dims.static([self.window.columns.length])[0]
+        return dims.static([self.pattern.columns.length])[0]
 
     @property
     def is_whole(self) -> bool:
-        return self.window in whole_windows(self.value.shape, self.window.steps.length)
+        return self.pattern in whole_windows(self.value.shape, self.pattern.steps.length)
 
     def filled(self, matrix: Value) -> Value:
         """What replaces the value of a whole view, given its [..., rows, columns]."""
         leading = matrix.shape[:-2]
-        if self.window.columns.stride not in (0, 1):
+        if self.pattern.columns.stride not in (0, 1):
             matrix = ops.move_axis(matrix, -1, -2)
         return ops.reshape(matrix, (*leading, *self.value.shape))
 
@@ -62,7 +62,7 @@ class Tracer:
         self._edges: dict[Node[Any], list[int]] = {}
 
     def wholes(self, value: Value) -> list[View]:
-        return [View(value, window) for window in whole_windows(value.shape, self._trips)]
+        return [View(value, pattern) for pattern in whole_windows(value.shape, self._trips)]
 
     def producer(self, view: View) -> Node[Any] | None:
         return None if view.value in self._boundary else view.value.producer
@@ -88,10 +88,10 @@ class Tracer:
             yield operands[1], operands[0]
 
     def broadcast_from(self, view: View, operand: Value) -> View | None:
-        shape, window = view.value.shape, view.window
+        shape, pattern = view.value.shape, view.pattern
         if operand.shape == shape:
-            return self.origin(View(operand, window))
-        found = remap(window, shape, broadcast_strides(operand.shape, len(shape)))
+            return self.origin(View(operand, pattern))
+        found = remap(pattern, shape, broadcast_strides(operand.shape, len(shape)))
         return found and self.origin(View(operand, found))
 
     def origin(self, view: View) -> View:
@@ -117,11 +117,11 @@ class Tracer:
         if node := value.made_by(ops.Dequantize):
             if node.input.dtype != F16:
                 return None
-            return self.array(self.origin(View(node.input, view.window)))
-        if value.data is None or not value.type.is_float or view.window.steps.stride != 0:
+            return self.array(self.origin(View(node.input, view.pattern)))
+        if value.data is None or not value.type.is_float or view.pattern.steps.stride != 0:
             return None
         if view not in self._arrays:
-            self._arrays[view] = window_on(value.data, view.window)
+            self._arrays[view] = window_on(value.data, view.pattern)
         return self._arrays[view]
 
     def vector(self, view: View) -> Array | None:
@@ -146,38 +146,38 @@ class Tracer:
             return []
         op, x, shape = node.op, node.input, view.value.shape
         strides = strides_of(x.shape)
-        window: Window | None = None
+        pattern: AccessPattern | None = None
         match op:
             case ops.Reshape():
-                window = view.window
+                pattern = view.pattern
             case ops.Transpose():
-                window = remap(view.window, shape, tuple(strides[axis] for axis in op.perm))
+                pattern = remap(view.pattern, shape, tuple(strides[axis] for axis in op.perm))
             case ops.Broadcast():
-                window = remap(view.window, shape, broadcast_strides(x.shape, len(shape)))
+                pattern = remap(view.pattern, shape, broadcast_strides(x.shape, len(shape)))
             case ops.Tile() if all(1 in pair for pair in zip(x.shape, op.repeats)):
-                window = remap(view.window, shape, broadcast_strides(x.shape, len(shape)))
+                pattern = remap(view.pattern, shape, broadcast_strides(x.shape, len(shape)))
             case ops.Slice():
                 start = sum(index * stride for index, stride in zip(op.starts, strides))
                 apart = tuple(step * stride for step, stride in zip(op.steps, strides))
-                window = self._counted(remap(view.window, shape, apart, start))
+                pattern = self._counted(remap(view.pattern, shape, apart, start))
             case ops.Concat():
-                return self._parts(node, view.window)
-        return [View(x, window)] if window else []
+                return self._parts(node, view.pattern)
+        return [View(x, pattern)] if pattern else []
 
-    def _counted(self, window: Window | None) -> Window | None:
+    def _counted(self, pattern: AccessPattern | None) -> AccessPattern | None:
         """With the loop's counter moved from the offset to the steps."""
-        if window is None or self._counter is None:
-            return window
-        line = linear_in(window.offset, self._counter, self._trips)
+        if pattern is None or self._counter is None:
+            return pattern
+        line = linear_in(pattern.offset, self._counter, self._trips)
         if line is None:
             return None
-        steps = Walk(self._trips, window.steps.stride + line[1])
-        return Window.of(line[0], steps, window.rows, window.columns)
+        steps = Walk(self._trips, pattern.steps.stride + line[1])
+        return AccessPattern.of(line[0], steps, pattern.rows, pattern.columns)
 
-    def _parts(self, node: Node[ops.Concat], window: Window) -> list[View]:
+    def _parts(self, node: Node[ops.Concat], pattern: AccessPattern) -> list[View]:
         axis, shape = node.op.axis, node.output.shape
         outer, inner = dims.product(shape[:axis]), dims.product(shape[axis + 1 :])
-        place = locate(window, (outer, shape[axis], inner))
+        place = locate(pattern, (outer, shape[axis], inner))
         if place is None or not dims.is_static((*place.span(1), shape[axis])):
             return []
         if node not in self._edges:
@@ -197,7 +197,7 @@ class Tracer:
                 corner = (place.first[0], max(begin, low), place.first[2])
                 here = place._replace(first=corner, lengths=(*place.lengths[:2], width))
             strides = ((end - begin) * inner, inner, 1)
-            views.append(View(part, here.window(strides, -begin * inner)))
+            views.append(View(part, here.pattern(strides, -begin * inner)))
         return views
 
 

@@ -1,4 +1,4 @@
-"""Cells that are spelled out for each step, or for the one step of a streaming model."""
+"""Cells that are decomposed for each step, or for the one step of a streaming model."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.ir import Graph, Value, constant
 from lstmconv.ir.graph import stamp
-from lstmconv.passes.recover.building import Builder, joined, matrix_of
+from lstmconv.passes.recover.access_patterns import evenly_spaced, extract, typical
+from lstmconv.passes.recover.building import LayerBuilder, joined, matrix_of
 from lstmconv.passes.recover.runs import Run, RunFinder
 from lstmconv.passes.recover.steps import find_steps
-from lstmconv.passes.recover.strides import evenly_spaced, extract, typical
 from lstmconv.passes.recover.substitution import Fusion, substitute
 from lstmconv.passes.recover.tracing import Tracer, View
 
-_MOST_SINGLE_USES = 32
-"""Runtimes repack the weights for each op, so a cell used more often than this stays spelled."""
+_MAX_SINGLE_USES = 32
+"""Runtimes repack the weights for each op, so a cell used more often than this stays decomposed."""
 
 
 def fuse_unrolled(graph: Graph, notes: list[str], singles: bool) -> Graph:
     """A run that cannot be one op falls apart into steps, which are fused if `singles`."""
-    tracer, builder = Tracer(graph.inputs), Builder()
+    tracer, builder = Tracer(graph.inputs), LayerBuilder()
     runs = RunFinder(graph, tracer).runs(find_steps(graph, tracer))
     while runs := _worth_fusing(runs, singles):
         replaced: dict[Value, Value] = {}
@@ -46,17 +46,17 @@ def _worth_fusing(runs: Sequence[Run], singles: bool) -> list[Run]:
         return b"".join(array[0].tobytes() for array in run.cells[0].table.values())
 
     uses = Counter(fingerprint(run) for run in runs if len(run.cells) == 1)
-    most = _MOST_SINGLE_USES if singles else 0
+    most = _MAX_SINGLE_USES if singles else 0
     return [run for run in runs if len(run.cells) > 1 or uses[fingerprint(run)] <= most]
 
 
 def _fuse(
-    run: Run, tracer: Tracer, builder: Builder, replaced: dict[Value, Value]
+    run: Run, tracer: Tracer, builder: LayerBuilder, replaced: dict[Value, Value]
 ) -> Fusion | None:
     """`replaced` holds the results of earlier runs, so that a stacked layer reads a sequence."""
 
     def current(view: View) -> View:
-        return tracer.origin(View(replaced.get(view.value, view.value), view.window))
+        return tracer.origin(View(replaced.get(view.value, view.value), view.pattern))
 
     first, last, count = run.cells[0], run.cells[-1].step, len(run.cells)
     pieces = [[*map(current, views)] for views in zip(*(cell.inputs for cell in run.cells))]
@@ -81,7 +81,7 @@ def _fuse(
 def _goes_backwards(pieces: Sequence[Sequence[View]]) -> bool:
     for first, second, *_ in (views for views in pieces if len(views) > 1):
         if first.value is second.value and first != second:
-            return typical(second.window.offset - first.window.offset) < 0
+            return typical(second.pattern.offset - first.pattern.offset) < 0
     return False
 
 
@@ -89,10 +89,10 @@ def _sequence(views: Sequence[View]) -> Value | None:
     """[steps, rows, columns]: a slice of one tensor where that will do, or else a stack."""
     value = views[0].value
     if all(view.value is value for view in views):
-        window = evenly_spaced([view.window for view in views])
-        if window and (whole := extract(value, window)):
+        pattern = evenly_spaced([view.pattern for view in views])
+        if pattern and (whole := extract(value, pattern)):
             return whole
-    rows = [extract(view.value, view.window) for view in views]
+    rows = [extract(view.value, view.pattern) for view in views]
     return None if None in rows else ops.concat([row for row in rows if row], 0)
 
 

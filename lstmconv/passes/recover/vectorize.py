@@ -1,6 +1,6 @@
 """Doing for all steps at once what was done for each.
 
-A lifted value has a new first axis, with an entry for each step.
+A vectorized value has a new first axis, with an entry for each step.
 """
 
 from __future__ import annotations
@@ -12,27 +12,27 @@ from typing import Any
 from lstmconv import ops
 from lstmconv.ir import Dim, Graph, Inputs, Node, Shape, Value, transform
 
-_MOST_RANK = 4
+_MAX_RANK = 4
 """Above this, mobile runtimes lack most kernels."""
-_MOST_DEPTH = 24
+_MAX_DEPTH = 24
 
 
-def lift(node: Node[Any], lifted: Inputs, count: Dim) -> Value | None:
-    """A node's lifted output. `lifted` has None for each input that all steps share."""
+def vectorize(node: Node[Any], vectorized: Inputs, count: Dim) -> Value | None:
+    """A node's vectorized output. `vectorized` has None for each input that all steps share."""
     op, shape = node.op, node.output.shape
     values = [*node.operands, *node.outputs]
-    if any(value.type.quantization or value.rank >= _MOST_RANK for value in values):
+    if any(value.type.quantization or value.rank >= _MAX_RANK for value in values):
         return None
-    mixed = [new or old for new, old in zip(lifted, node.inputs)]
-    x = lifted[0] if lifted and not any(lifted[1:]) else None
+    mixed = [new or old for new, old in zip(vectorized, node.inputs)]
+    x = vectorized[0] if vectorized and not any(vectorized[1:]) else None
     match op:
-        case ops.Elementwise() | ops.MatMul() if any(lifted):
-            aligned = (new and _aligned(new, len(shape)) for new in lifted)
+        case ops.Elementwise() | ops.MatMul() if any(vectorized):
+            aligned = (new and _aligned(new, len(shape)) for new in vectorized)
             return op(*(new or old for new, old in zip(aligned, node.inputs)))
         case ops.Concat():
             parts = (ops.broadcast(v, (count, *v.shape[-len(shape) :])) for v in mixed if v)
             return ops.concat(list(parts), op.axis + 1)
-        case ops.Gather(axis=0) if not lifted[0]:
+        case ops.Gather(axis=0) if not vectorized[0]:
             return op(*mixed)
         case ops.Dense() | ops.LayerNorm() if x:
             return op(*mixed)
@@ -55,7 +55,7 @@ def _aligned(x: Value, rank: int) -> Value:
     return ops.reshape(x, (x.shape[0], *[1] * (rank + 1 - x.rank), *x.shape[1:]))
 
 
-def lift_slices(x: Value, first: ops.Slice, advance: Shape, count: Dim) -> Value | None:
+def vectorize_slices(x: Value, first: ops.Slice, advance: Shape, count: Dim) -> Value | None:
     """`count` slices of x, each starting `advance` after the last, if they step along one axis."""
     moving = [(axis, step) for axis, step in enumerate(advance) if step != 0]
     if len(moving) != 1:
@@ -89,7 +89,7 @@ class _Stacker:
 
     def stack(self, values: tuple[Value, ...], depth: int = 0) -> Value | None:
         if values not in self._known:
-            self._known[values] = self._stack(values, depth) if depth < _MOST_DEPTH else None
+            self._known[values] = self._stack(values, depth) if depth < _MAX_DEPTH else None
         return self._known[values]
 
     def _stack(self, values: tuple[Value, ...], depth: int) -> Value | None:
@@ -99,14 +99,14 @@ class _Stacker:
             return None
         if any(node.op != first.op for node in nodes):
             return _stack_slices(nodes)
-        lifted: list[Value | None] = []
+        vectorized: list[Value | None] = []
         for column in zip(*(node.inputs for node in nodes), strict=False):
             shared = len(set(column)) == 1
-            lifted.append(None if shared or None in column else self.stack(column, depth + 1))
-            if not shared and not lifted[-1]:
+            vectorized.append(None if shared or None in column else self.stack(column, depth + 1))
+            if not shared and not vectorized[-1]:
                 return None
         alike = all(len(node.inputs) == len(first.inputs) for node in nodes)
-        return lift(first, lifted, len(nodes)) if alike and any(lifted) else None
+        return vectorize(first, vectorized, len(nodes)) if alike and any(vectorized) else None
 
 
 def _stack_slices(nodes: Sequence[Node[Any]]) -> Value | None:
@@ -118,4 +118,4 @@ def _stack_slices(nodes: Sequence[Node[Any]]) -> Value | None:
         starts = tuple(start + index * step for start, step in zip(first.starts, advance))
         if node.op != replace(first, starts=starts):
             return None
-    return lift_slices(nodes[0].input, first, advance, len(nodes))
+    return vectorize_slices(nodes[0].input, first, advance, len(nodes))

@@ -17,7 +17,7 @@ _TANH_SATURATES = 9.1  # from here on, tanh rounds to 1 in float32
 
 
 @dataclass(frozen=True)
-class Layer:
+class PendingLayer:
     """A recurrent op that is yet to be applied, and what turns its outputs into the original's."""
 
     op: Any
@@ -26,7 +26,7 @@ class Layer:
     finish: Finish = list
 
     @classmethod
-    def of(cls, node: Node[Recurrent], uses: Uses) -> "Layer":
+    def of(cls, node: Node[Recurrent], uses: Uses) -> "PendingLayer":
         return cls(node.op, operands_of(node), any(uses[value] for value in node.outputs[2:]))
 
     @property
@@ -39,17 +39,17 @@ class Layer:
 
     def changed(
         self, op: Recurrent | None = None, finish: Finish = list, **operands: Any
-    ) -> "Layer":
+    ) -> "PendingLayer":
         def both(outputs: Sequence[Value]) -> Sequence[Value]:
             return self.finish(finish(outputs))
 
-        return Layer(op or self.op, replace(self.o, **operands), self.cell_is_read, both)
+        return PendingLayer(op or self.op, replace(self.o, **operands), self.cell_is_read, both)
 
     def build(self) -> Sequence[Value]:
         return self.finish(self.op.on(self.o))
 
 
-def _complement(layer: Layer, source: int, copy: int, keep: bool) -> Layer | None:
+def _complement(layer: PendingLayer, source: int, copy: int, keep: bool) -> PendingLayer | None:
     """1 - sigmoid(z) is sigmoid(-z), so negated parameters give one gate from the other."""
     if not layer.op.gate.is_symmetric or not layer.is_float:
         return None
@@ -64,7 +64,7 @@ def _complement(layer: Layer, source: int, copy: int, keep: bool) -> Layer | Non
     return layer.changed(None, list, **changes)
 
 
-def _join_aux(layer: Layer) -> Layer | None:
+def _join_aux(layer: PendingLayer) -> PendingLayer | None:
     o = layer.o
     if not o.aux or not layer.is_float:
         return None
@@ -72,20 +72,20 @@ def _join_aux(layer: Layer) -> Layer | None:
     return layer.changed(x=ops.concat([o.x, o.aux], 2), weights=weights, aux=None, aux_weights=())
 
 
-def _fill_diagonal(layer: Layer) -> Layer | None:
+def _fill_diagonal(layer: PendingLayer) -> PendingLayer | None:
     first = present(layer.o.recurrent)[0]
     identity = constant(np.eye(first.type.static_shape[0]), first.dtype)
     matrices = tuple(r and ops.mul(identity, ops.expanded(r)) for r in layer.o.recurrent)
     return layer.changed(recurrent=matrices) if layer.is_float else None
 
 
-def _add_zero_bias(layer: Layer) -> Layer | None:
+def _add_zero_bias(layer: PendingLayer) -> PendingLayer | None:
     o = layer.o
     zeros = ops.zeros([layer.op.extents(o).units], o.x.dtype)
     return layer.changed(bias=tuple(w and zeros for w in o.weights)) if o.x.type.is_float else None
 
 
-def _around(layer: Layer, op: Recurrent, arrange: Callable[[Value], Value]) -> Layer:
+def _around(layer: PendingLayer, op: Recurrent, arrange: Callable[[Value], Value]) -> PendingLayer:
     """Rearrange the sequences going in, and undo that in the same way coming out."""
     o = layer.o
     return layer.changed(
@@ -93,18 +93,18 @@ def _around(layer: Layer, op: Recurrent, arrange: Callable[[Value], Value]) -> L
     )
 
 
-def _reverse_outside(layer: Layer) -> Layer | None:
+def _reverse_outside(layer: PendingLayer) -> PendingLayer | None:
     if layer.o.lengths:
         return None
     axis = layer.op.time_axis
     return _around(layer, replace(layer.op, reverse=False), lambda x: ops.reverse(x, axis))
 
 
-def _transpose_outside(layer: Layer) -> Layer:
+def _transpose_outside(layer: PendingLayer) -> PendingLayer:
     return _around(layer, replace(layer.op, time_major=True), ops.Transpose((1, 0, 2)))
 
 
-def _mask_outside(layer: Layer) -> Layer | None:
+def _mask_outside(layer: PendingLayer) -> PendingLayer | None:
     """Run over the padding too, then blank it. Only the final cell state is out of reach."""
     op, o = layer.op, layer.o
     if layer.cell_is_read or not o.lengths:
@@ -131,7 +131,7 @@ def _mask_outside(layer: Layer) -> Layer | None:
     return layer.changed(replace(op, reverse=False), finish, x=arrange(o.x), aux=aux, lengths=None)
 
 
-def _clip_outside(layer: Layer) -> Layer | None:
+def _clip_outside(layer: PendingLayer) -> PendingLayer | None:
     op, o = layer.op, layer.o
     if type(op) is not Lstm or not op.cell_clip:
         return None
@@ -146,7 +146,7 @@ def _clip_outside(layer: Layer) -> Layer | None:
     return None
 
 
-def _project_outside(layer: Layer) -> Layer | None:
+def _project_outside(layer: PendingLayer) -> PendingLayer | None:
     """h R' is m (R P)', if the first h is zero and nothing is added to the later ones."""
     op, o = layer.op, layer.o
     blocked = o.h or o.projection_bias or op.projection_clip or Feature.DIAGONAL in layer.features
@@ -162,7 +162,7 @@ def _project_outside(layer: Layer) -> Layer | None:
 
 
 # In the order in which they are tried: one may bring in a feature that a later one takes out.
-ADAPTATIONS: dict[Feature, Callable[[Layer], Layer | None]] = {
+ADAPTATIONS: dict[Feature, Callable[[PendingLayer], PendingLayer | None]] = {
     Feature.LENGTHS: _mask_outside,
     Feature.COUPLED_FORGET: lambda layer: _complement(layer, INPUT, FORGET, keep=False),
     Feature.CIFG: lambda layer: _complement(layer, FORGET, INPUT, keep=True),
@@ -176,7 +176,7 @@ ADAPTATIONS: dict[Feature, Callable[[Layer], Layer | None]] = {
 }
 
 
-def adapted(layer: Layer, kept: Collection[Feature]) -> Layer:
+def adapted(layer: PendingLayer, kept: Collection[Feature]) -> PendingLayer:
     """The layer with as many as possible of the other features taken out."""
     for feature, adapt in ADAPTATIONS.items():
         if feature not in kept and feature in layer.features:

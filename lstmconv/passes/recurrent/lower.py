@@ -9,7 +9,7 @@ from lstmconv.ir import F16, F32, Value, replay, sizes
 from lstmconv.ops import Gru, Loop, Lstm, Operands, Recurrent, Rnn
 from lstmconv.ops.recurrent import CELL, FORGET, GATE_NORM, INPUT, OUTPUT, present
 
-Cell = Callable[[Any, Operands[Value], Value, Sequence[Value]], Sequence[Value]]
+StepRule = Callable[[Any, Operands[Value], Value, Sequence[Value]], Sequence[Value]]
 """From the op, its operands, one step's input terms and the states, to the next states."""
 
 
@@ -119,4 +119,4 @@ def _rnn(op: Rnn, o: Operands[Value], terms: Value, state: Sequence[Value]) -> S
     return (op.candidate(_clip(ops.add(terms, fed), op.gate_clip)),)
 
 
-CELLS: dict[type[Recurrent], Cell] = {Lstm: _lstm, Gru: _gru, Rnn: _rnn}
+CELLS: dict[type[Recurrent], StepRule] = {Lstm: _lstm, Gru: _gru, Rnn: _rnn}

@@ -1,4 +1,4 @@
-"""Fitting a model to a target: each recurrent op is kept, adapted, or lowered."""
+"""Each recurrent op is kept, adapted, or lowered."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from lstmconv.ops import If, Loop, Recurrent, operands_of
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes import hints
 from lstmconv.passes.recurrent import lower
-from lstmconv.passes.recurrent.adapt import Layer, adapted
+from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
 from lstmconv.passes.recurrent.pair import paired
 from lstmconv.passes.simplify import TIDY_RULES, arithmetic, loops, simplify
 from lstmconv.passes.target import Form, Target
@@ -28,7 +28,7 @@ class Plan:
     hint: str = ""
 
 
-def fit(model: Model, target: Target, form: Form, notes: list[str]) -> Model:
+def place_layers(model: Model, target: Target, form: Form, notes: list[str]) -> Model:
     """Afterwards every recurrent op, loop, branch and size is one that the target has."""
     plans = {node: plan(model, node, target, form) for node in model.graph.find(Recurrent)}
     refusals = [Problem(p.why, n.place, p.hint) for n, p in plans.items() if p.form == "refused"]
@@ -40,14 +40,18 @@ def fit(model: Model, target: Target, form: Form, notes: list[str]) -> Model:
     def place(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         if node not in plans:
             return None
-        layer = Layer(node.op, node.op.name(inputs), Layer.of(node, uses).cell_is_read)
+        layer = PendingLayer(
+            node.op, node.op.name(inputs), PendingLayer.of(node, uses).cell_is_read
+        )
         if plans[node].form == "fused":
             return adapted(layer, _kept(node, target) | _PAIR_FEATURES).build()
         return lower.as_loop(layer.op, layer.o)
 
     def finish(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         if isinstance(node.op, Recurrent):
-            return adapted(Layer(node.op, node.op.name(inputs), True), _kept(node, target)).build()
+            return adapted(
+                PendingLayer(node.op, node.op.name(inputs), True), _kept(node, target)
+            ).build()
         return None
 
     inlining = () if form == "loop" else (loops.inline_single_trip,)
@@ -64,11 +68,11 @@ def plan(model: Model, node: Node[Recurrent], target: Target, form: Form) -> Pla
     if form not in ("loop", "unrolled"):
         why = f"{target.name} has no {op.label} operator"
         if type(op) in target.cells:
-            layer = adapted(Layer.of(node, model.graph.nested_uses), _kept(node, target))
+            layer = adapted(PendingLayer.of(node, model.graph.nested_uses), _kept(node, target))
             missing = layer.features - target.cells[type(op)]
             if not missing:
                 return Plan("fused")
-            why = f"{target.name}'s {op.label} operator cannot say: {_listed(missing)}"
+            why = f"{target.name}'s {op.label} operator does not support: {_listed(missing)}"
             hint = "--drop-cell-clip to leave it out" if missing == {Feature.CELL_CLIP} else ""
     if type(op) not in lower.CELLS:
         return Plan("refused", why or f"a {op.label} has no other form", "--quantize float32")
@@ -124,9 +128,9 @@ def _listed(features: Iterable[Feature]) -> str:
 
 
 def _notes(plans: dict[Node[Recurrent], Plan]) -> list[str]:
-    spelled = {"loop": "a loop", "unrolled": "unrolled"}
+    phrases = {"loop": "a loop", "unrolled": "unrolled"}
     lines = (
-        f"{node.place} is {spelled[plan.form]}, as {plan.why}"
+        f"{node.place} is {phrases[plan.form]}, as {plan.why}"
         + (plan.hint and f"; try {plan.hint}")
         for node, plan in plans.items()
         if plan.why

@@ -70,7 +70,7 @@ def use_simpler_op(node: Node[Binary], uses: Uses) -> Replacement:
 
 @rule(Binary)
 def find_gelu(node: Node[Binary], uses: Uses) -> Replacement:
-    """x * (erf(x / sqrt(2)) + 1), as exporters spell twice the GELU for want of an operator."""
+    """x * (erf(x / sqrt(2)) + 1), as exporters write twice the GELU for want of an operator."""
     for x, other in _orders(node) if node.op.kind == "mul" else ():
         shifted = _with_number(other, "add")
         erf = shifted[0].made_by(Unary) if shifted and shifted[1] == 1 else None

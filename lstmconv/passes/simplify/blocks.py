@@ -26,7 +26,7 @@ def stack_in_blocks(node: Node[Loop], uses: Uses) -> Replacement:
         return None
     trips, fixed = op.trips, isinstance(op.trips, int)
     size = math.isqrt(2 * trips) if isinstance(trips, int) else _DYNAMIC_BLOCK
-    copied = sum(stack.type.least_bytes for stack in stacks)
+    copied = sum(stack.type.min_bytes for stack in stacks)
     if not stacks or size < 6 or (fixed and copied < _WORTH_BLOCKING_BYTES):
         return None
     block, within = ops.new_counter(), ops.new_counter()
@@ -36,7 +36,9 @@ def stack_in_blocks(node: Node[Loop], uses: Uses) -> Replacement:
         return replay(op.body, [*state, *outer], {op.counter: size * block.dim + within.dim})
 
     def steps(state: Sequence[Value]) -> Sequence[Value]:
-        return ops.loop(within, dims.least(size, trips - size * block.dim), state, step, room=size)
+        return ops.loop(
+            within, dims.minimum(size, trips - size * block.dim), state, step, room=size
+        )
 
     results = ops.loop(block, _block_count(trips, size), initial, steps)
     rows = (ops.reshape(s, (s.shape[0] * size, *s.shape[2:])) for s in results[op.carried :])

@@ -14,7 +14,7 @@ RULES = (
     *recurrent.RULES,
 )
 TIDY_RULES = (*arithmetic.TIDY_RULES, *slices.RULES, *layout.RULES)
-"""Those that bring in no new kind of op and leave recurrent ops alone, for use after fitting."""
+"""Those that bring in no new kind of op and leave recurrent ops alone, for use while legalizing."""
 
 
 def simplify(model: Model, rules: Iterable[Rule] = RULES) -> Model:

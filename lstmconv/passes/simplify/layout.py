@@ -115,7 +115,7 @@ def _on_last_axis(op: Op, perm: tuple[int, ...]) -> Op | None:
     return op if perm[-1] == len(perm) - 1 else None
 
 
-# How an op is said of the tensor before a transpose.
+# The same op, on the tensor before a transpose.
 _BEFORE_TRANSPOSE: dict[type[Op], Callable[[Any, tuple[int, ...]], Op | None]] = {
     Slice: lambda op, perm: _permuted(op, perm, "starts", "counts", "steps"),
     Pad: lambda op, perm: _permuted(op, perm, "before", "after"),

@@ -6,7 +6,7 @@ import numpy as np
 
 from lstmconv.ops.quantized import rounds
 from lstmconv.passes.quantize import dequantized
-from lstmconv.verification.compare.comparator import Finding, Judge, snr_db
+from lstmconv.verification.compare.comparator import Comparator, OutputResult, snr_db
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.compare.tolerance import (
@@ -26,58 +26,69 @@ from lstmconv.verification.models import Settings
 from lstmconv.verification.result import Purpose
 from lstmconv.verification.runner import Outputs, execute
 
-_MOST_MEASURED_CALLS = 32
+_MAX_MEASURED_CALLS = 32
 
 
 @dataclass(frozen=True)
-class Ruling:
+class ComparisonResult:
     comparison: Comparison
-    findings: list[Finding]
+    output_results: list[OutputResult]
     required: bool
     exact: bool
     """The same arithmetic, inside the default tolerance."""
 
     @property
     def passed(self) -> bool:
-        return bool(self.findings) and all(each.check.passed for each in self.findings)
+        return bool(self.output_results) and all(each.check.passed for each in self.output_results)
 
 
 def is_quantized(pairing: Pairing) -> bool:
     return rounds(pairing.reference.graph) or bool(coarser(pairing.other, pairing.reference))
 
 
-def rule_on(comparison: Comparison, settings: Settings, purpose: Purpose, required: bool) -> Ruling:
-    pairing, judge = comparison.pairing, Judge(comparison, purpose, required)
+def judge(
+    comparison: Comparison, settings: Settings, purpose: Purpose, required: bool
+) -> ComparisonResult:
+    pairing, comparator = comparison.pairing, Comparator(comparison, purpose, required)
     outputs = range(len(pairing.outputs) if comparison.trials else 0)
     losses = coarser(pairing.other, pairing.reference)
     default = default_tolerance(pairing.reference, pairing.other)
     quantized = is_quantized(pairing)
-    strict = [judge.within(replace(default, shake=0) if quantized else default, k) for k in outputs]
-    formats = {leg.subject.format for leg in (comparison.reference, comparison.other)}
+    strict = [
+        comparator.within(replace(default, perturbation=0) if quantized else default, k)
+        for k in outputs
+    ]
+    formats = {runner.tested.format for runner in (comparison.reference, comparison.other)}
     same_kernels = len(formats) == 1 or not rounds(pairing.reference.graph)
-    exact = same_kernels and not losses and all(finding.check.passed for finding in strict)
-    findings = strict
+    exact = (
+        same_kernels and not losses and all(output_result.check.passed for output_result in strict)
+    )
+    output_results = strict
     if settings.atol is not None or settings.rtol is not None:
         stated = Tolerance(
             default.atol if settings.atol is None else settings.atol,
             default.rtol if settings.rtol is None else settings.rtol,
         )
-        findings = [judge.within(stated, k) for k in outputs]
+        output_results = [comparator.within(stated, k) for k in outputs]
     elif settings.min_snr is not None:
-        findings = [judge.above(settings.min_snr, k, strict=True) for k in outputs]
+        output_results = [comparator.above(settings.min_snr, k, strict=True) for k in outputs]
     elif quantized and not exact:
         most = _default_snr_db(losses, settings)
-        findings = [judge.above(most, k) for k in outputs]
-        if rounds(pairing.reference.graph) and not all(each.check.passed for each in findings):
+        output_results = [comparator.above(most, k) for k in outputs]
+        if rounds(pairing.reference.graph) and not all(
+            each.check.passed for each in output_results
+        ):
             own = _own_bounds(comparison)
-            findings = [judge.above(min(most, max(own[k], 0)), k, SPARED_CALLS) for k in outputs]
-    elif judge.blind_trials and purpose == "gate":
-        names = sorted(trial.probe.name for trial in judge.blind_trials)
+            output_results = [
+                comparator.above(min(most, max(own[k], 0)), k, SPARED_CALLS) for k in outputs
+            ]
+    elif comparator.chaotic_trials and purpose == "gate":
+        names = sorted(trial.probe.name for trial in comparator.chaotic_trials)
         comparison.notes.append(
             "rounding alone changes the reference so much that parts of these probes were not "
             f"compared: {', '.join(names)}"
         )
-    return Ruling(comparison, findings, required, exact)
+    return ComparisonResult(comparison, output_results, required, exact)
 
 
 def _default_snr_db(losses: set[str], settings: Settings) -> float:
@@ -99,11 +110,11 @@ def _own_bounds(comparison: Comparison) -> dict[int, float]:
     observed: Outputs = []
     ideal: Outputs = []
     for trial in comparison.trials:
-        script = pairing.reference_script(trial.probe)
-        stored = script["calls"][:_MOST_MEASURED_CALLS]
+        sequence = pairing.reference_calls(trial.probe)
+        stored = sequence["calls"][:_MAX_MEASURED_CALLS]
         reals = [list(map(real, call, types)) for call in stored]
-        ours = execute(model, script | {"calls": stored})
-        theirs = execute(twin, script | {"calls": reals})
+        ours = execute(model, sequence | {"calls": stored})
+        theirs = execute(twin, sequence | {"calls": reals})
         if not isinstance(ours, str) and not isinstance(theirs, str):
             observed += trial.expected[: len(ours)]
             executed += [pairing.real_outputs(call, 0) for call in ours]

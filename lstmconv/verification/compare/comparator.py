@@ -47,7 +47,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Finding:
+class OutputResult:
     check: Check
     failure: Sample | None
     """The sample that shows best why the check failed."""
@@ -60,26 +60,26 @@ def snr_db(expected: Sequence[Array], errors: Sequence[Array]) -> float:
         return float(10 * np.log10(signal / noise)) if noise else math.inf
 
 
-class Judge:
+class Comparator:
     """Applies a rule to each output of a comparison."""
 
     def __init__(self, comparison: Comparison, purpose: Purpose, required: bool) -> None:
         self.comparison, self.purpose, self.required = comparison, purpose, required
-        self.blind_trials: set[Trial] = set()
+        self.chaotic_trials: set[Trial] = set()
         self._drift = Drift(comparison)
 
     def samples(self, output: int) -> Iterator[Sample]:
         for trial in self.comparison.trials:
             yield from (Sample(trial, call, output) for call in range(len(trial.expected)))
 
-    def within(self, tolerance: Tolerance, output: int) -> Finding:
+    def within(self, tolerance: Tolerance, output: int) -> OutputResult:
         """Every element is inside the tolerance, apart from those that drift makes meaningless."""
         compared, failure = [], None
         for sample in self.samples(output):
             seen, inside = self._compare(sample, tolerance, patient=not failure)
             failure = failure or (None if inside else sample)
             compared += [(sample, seen)] if seen.any() else []
-        return Finding(self._check(output, compared, not failure, str(tolerance)), failure)
+        return OutputResult(self._check(output, compared, not failure, str(tolerance)), failure)
 
     def _compare(self, sample: Sample, tolerance: Tolerance, patient: bool) -> tuple[Array, bool]:
         """Which elements count, and whether those pass. Drift is measured only if `patient`."""
@@ -90,20 +90,22 @@ class Judge:
         if (inside := bool((error <= allowed).all())) or not patient:
             return seen, inside
         trial, peak = sample.trial, np.abs(sample.expected).max()
-        if trial in self.blind_trials and self.comparison.pairing.remembers(trial.probe):
+        if trial in self.chaotic_trials and self.comparison.pairing.remembers(trial.probe):
             return ~seen, True  # the state has gone its own way
-        for drift in self._drift.estimates(trial, sample.call, sample.output, tolerance.shake):
-            seen = drift <= tolerance.blind * peak
+        for drift in self._drift.estimates(
+            trial, sample.call, sample.output, tolerance.perturbation
+        ):
+            seen = drift <= tolerance.max_drift_share * peak
             outside = seen & (error > allowed + drift)
             # Amid chaos, some elements keep still in every run by mere chance.
             if outside.sum() <= (0 if seen.all() else _CHANCE_SHARE * seen.sum()):
-                self.blind_trials |= set() if seen.all() else {trial}
+                self.chaotic_trials |= set() if seen.all() else {trial}
                 return seen & ~outside, True
         return seen, False
 
     def above(
         self, least_db: float, output: int, spared: float = 0, *, strict: bool = False
-    ) -> Finding:
+    ) -> OutputResult:
         """The noise is low over all calls together, or no more than the output's own rounding.
 
         The worst calls are left out, up to the share `spared`, but never one with a NaN. A `strict`
@@ -112,8 +114,8 @@ class Judge:
         samples = sorted(self.samples(output), key=lambda each: each.error.max(initial=0))
         kept = samples[: len(samples) - int(spared * len(samples))]
         errors = np.concatenate([sample.error.ravel() for sample in kept])
-        ends = self.comparison.pairing.outputs[output]
-        types = completed(ends[0].type, ends[1].type)
+        refs = self.comparison.pairing.outputs[output]
+        types = completed(refs[0].type, refs[1].type)
         step = max((max(t.quantization.scales) for t in types if t.quantization), default=0)
         if types[0].is_float or step:
             bound = f"SNR at least {least_db:.3g} dB"
@@ -129,7 +131,7 @@ class Judge:
             clear = samples[-1].error.max(initial=0) / 2
             failure = next(s for s in self.samples(output) if s.error.max(initial=0) >= clear)
         compared = [(s, np.ones(s.error.shape, bool)) for s in samples if s.error.size]
-        return Finding(self._check(output, compared, not failure, bound), failure)
+        return OutputResult(self._check(output, compared, not failure, bound), failure)
 
     def _check(
         self, output: int, compared: Sequence[tuple[Sample, Array]], passed: bool, bound: str
@@ -137,15 +139,15 @@ class Judge:
         comparison = self.comparison
         errors = [sample.error[seen] for sample, seen in compared]
         expected = [s.expected[seen] for s, seen in compared if s.expected.size]
-        ends = comparison.pairing.outputs[output]
-        scores = _holds_class_scores(comparison.reference.model.output_values[ends[0].index])
+        refs = comparison.pairing.outputs[output]
+        scores = _holds_class_scores(comparison.reference.model.output_values[refs[0].index])
         return Check(
             purpose=self.purpose,
             required=self.required,
             reference=comparison.reference.name,
             other=comparison.other.name,
-            output=ends[0].port.name,
-            passed=passed and (bool(compared) or 0 in ends[0].type.shape),
+            output=refs[0].port.name,
+            passed=passed and (bool(compared) or 0 in refs[0].type.shape),
             bound=bound,
             calls=len(compared),
             max_error=float(max((error.max() for error in errors), default=0)),

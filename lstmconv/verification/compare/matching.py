@@ -16,7 +16,7 @@ from lstmconv.verification.compare.ports import (
     inputs_of,
     unmatched,
 )
-from lstmconv.verification.inputs.probes import TYPICAL, Supply
+from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator
 from lstmconv.verification.runner import execute
 
 
@@ -62,9 +62,9 @@ def _scores(partial: Pairing, guesses: list[Match]) -> list[tuple[float, Pairing
     options = [replace(partial, outputs=partial.outputs + guess) for guess in guesses]
     first = options[0]
     if not first.fault():
-        probe = Supply(first.reference, pinned=first.pinned).make(replace(TYPICAL, calls=1))
-        ours = execute(first.reference, first.reference_script(probe))
-        theirs = execute(first.other, first.other_script(probe))
+        probe = InputGenerator(first.reference, pinned=first.pinned).make(replace(TYPICAL, calls=1))
+        ours = execute(first.reference, first.reference_calls(probe))
+        theirs = execute(first.other, first.other_calls(probe))
         if not isinstance(ours, str) and not isinstance(theirs, str):
             return [(_distance(option, ours[0], theirs[0]), option) for option in options]
     return [(math.inf, option) for option in options]

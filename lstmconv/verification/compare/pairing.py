@@ -8,10 +8,10 @@ import numpy as np
 
 from lstmconv.executor import bind_sizes
 from lstmconv.ir import Array, Dim, Model, Symbol, TensorType, dims
-from lstmconv.runtimes.child import Script
+from lstmconv.runtimes.child import CallSequence
 from lstmconv.verification.compare.ports import (
-    End,
     Match,
+    PortRef,
     by_shape,
     compared_outputs,
     inputs_of,
@@ -39,11 +39,11 @@ class Pairing:
     """An option changed which ports there are, or how state is held."""
 
     @cached_property
-    def spare_inputs(self) -> tuple[list[End], list[End]]:
+    def spare_inputs(self) -> tuple[list[PortRef], list[PortRef]]:
         return unmatched(inputs_of(self.reference), inputs_of(self.other), self.inputs)
 
     @cached_property
-    def spare_outputs(self) -> tuple[list[End], list[End]]:
+    def spare_outputs(self) -> tuple[list[PortRef], list[PortRef]]:
         return unmatched(*compared_outputs(self.reference, self.other), self.outputs)
 
     @cached_property
@@ -74,7 +74,7 @@ class Pairing:
     @property
     def state_inputs(self) -> dict[int, Array]:
         """The reference's, with their initial values."""
-        indices = {*self.feedback, *(end.index for end in self.spare_inputs[0])}
+        indices = {*self.feedback, *(ref.index for ref in self.spare_inputs[0])}
         return {k: self.starts.get(self.reference.inputs[k].name, ZERO) for k in sorted(indices)}
 
     @property
@@ -98,16 +98,16 @@ class Pairing:
             "the other model has no input like {}": strict and self.spare_inputs[0],
             "the other model has no output like {}": strict and self.spare_outputs[0],
             "the other model has a further input, {}": [
-                end for end in self.spare_inputs[1] if end.index not in self.exposed
+                ref for ref in self.spare_inputs[1] if ref.index not in self.exposed
             ],
             "the other model takes state in {}, and the reference has none (see --state)": (
                 strict and not self.reference.states and self.spare_inputs[1]
             ),
         }
-        return next((text.format(ends[0]) for text, ends in faults.items() if ends), None)
+        return next((text.format(refs[0]) for text, refs in faults.items() if refs), None)
 
-    def reference_script(self, probe: Probe) -> Script:
-        spare = {end.index: end for end in self.spare_inputs[0]}
+    def reference_calls(self, probe: Probe) -> CallSequence:
+        spare = {ref.index: ref for ref in self.spare_inputs[0]}
         starts = self.state_inputs
         calls = [
             [
@@ -119,9 +119,9 @@ class Pairing:
         feedback = {k: v for k, v in self.feedback.items() if k in spare and self.carries}
         resets = (1 if self.carries else len(calls)) if self.reference.states else 0
         feedback |= self.shared if probe.streams else {}
-        return Script(calls=calls, feedback=feedback, resets=resets)
+        return CallSequence(calls=calls, feedback=feedback, resets=resets)
 
-    def other_script(self, probe: Probe) -> Script:
+    def other_calls(self, probe: Probe) -> CallSequence:
         inputs, outputs = positions(self.inputs), positions(self.outputs)
         feedback = {inputs[k]: outputs[v] for k, v in self.shared.items() if probe.streams}
         feedback |= self.exposed if self.carries else {}
@@ -129,7 +129,7 @@ class Pairing:
         each_call = self.restated and not self.carries
         resets = (len(probe.calls) if each_call else 1) if self.other.states else 0
         calls = [self._translated(call) for call in probe.calls]
-        return Script(calls=calls, feedback=feedback, resets=resets)
+        return CallSequence(calls=calls, feedback=feedback, resets=resets)
 
     def _translated(self, call: list[Array]) -> list[Array]:
         arrays: dict[int, Array] = {}
@@ -142,17 +142,17 @@ class Pairing:
                 array if ours.rank == theirs.rank else array.reshape([1] * theirs.rank)
             )
             sizes |= {s: n for d, n in zip(theirs.shape, array.shape) if (s := dims.as_symbol(d))}
-        for end in self.spare_inputs[1]:
-            shape = tuple(number(dim, sizes) for dim in end.type.shape)
-            arrays[end.index] = filled(self.starts.get(end.port.name, ZERO), shape, end.type)
+        for ref in self.spare_inputs[1]:
+            shape = tuple(number(dim, sizes) for dim in ref.type.shape)
+            arrays[ref.index] = filled(self.starts.get(ref.port.name, ZERO), shape, ref.type)
         return [arrays[index] for index in range(len(arrays))]
 
     def real_outputs(self, call: list[Array], side: int) -> list[Array]:
         """The paired outputs of the reference (side 0) or the other (1), as real numbers."""
         arrays = []
-        for ends in self.outputs:
-            type_ = completed(ends[0].type, ends[1].type)[side]
-            array = real(call[ends[side].index], type_).astype(np.float64)
+        for refs in self.outputs:
+            type_ = completed(refs[0].type, refs[1].type)[side]
+            array = real(call[refs[side].index], type_).astype(np.float64)
             arrays.append(array.reshape(1) if array.ndim == 0 else array)
         return arrays
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from lstmconv.ir import Model, Port, TensorType, dims
 
-_MOST_GUESSES = 24
+_MAX_GUESSES = 24
 
 
 @dataclass(frozen=True)
-class End:
+class PortRef:
     """An input or an output, with its position among them."""
 
     index: int
@@ -21,7 +21,7 @@ class End:
         return repr(self.port.name)
 
 
-Match = list[tuple[End, End]]
+Match = list[tuple[PortRef, PortRef]]
 
 # From the surest sign that two names are one, to the least sure.
 _SAME_NAME: tuple[Callable[[Port, Port], bool], ...] = (
@@ -31,15 +31,17 @@ _SAME_NAME: tuple[Callable[[Port, Port], bool], ...] = (
 )
 
 
-def inputs_of(model: Model) -> list[End]:
-    return [End(k, p, v.type) for k, (p, v) in enumerate(zip(model.inputs, model.input_values))]
+def inputs_of(model: Model) -> list[PortRef]:
+    return [PortRef(k, p, v.type) for k, (p, v) in enumerate(zip(model.inputs, model.input_values))]
 
 
-def outputs_of(model: Model) -> list[End]:
-    return [End(k, p, v.type) for k, (p, v) in enumerate(zip(model.outputs, model.output_values))]
+def outputs_of(model: Model) -> list[PortRef]:
+    return [
+        PortRef(k, p, v.type) for k, (p, v) in enumerate(zip(model.outputs, model.output_values))
+    ]
 
 
-def compared_outputs(ours: Model, theirs: Model) -> tuple[list[End], list[End]]:
+def compared_outputs(ours: Model, theirs: Model) -> tuple[list[PortRef], list[PortRef]]:
     """Without NNAPI's scratch output, or what stands for it in the other model."""
     scratch = {port.name for port in ours.outputs + theirs.outputs if port.scratch}
     first, second = (
@@ -56,21 +58,21 @@ def shapes_agree(a: TensorType, b: TensorType) -> bool:
     return a.rank == b.rank and all(m == n or not dims.is_static((m, n)) for m, n in pairs)
 
 
-def by_name(ours: Sequence[End], theirs: Sequence[End]) -> Match:
+def by_name(ours: Sequence[PortRef], theirs: Sequence[PortRef]) -> Match:
     match: Match = []
     for same in _SAME_NAME:
         free, offered = unmatched(ours, theirs, match)
-        for end in free:
-            if partner := next((each for each in offered if same(end.port, each.port)), None):
+        for ref in free:
+            if partner := next((each for each in offered if same(ref.port, each.port)), None):
                 offered.remove(partner)
-                match.append((end, partner))
+                match.append((ref, partner))
     return match
 
 
-def by_shape(ours: Sequence[End], theirs: Sequence[End]) -> Iterator[Match]:
+def by_shape(ours: Sequence[PortRef], theirs: Sequence[PortRef]) -> Iterator[Match]:
     """Ways to give a partner of the same shape to each of ours that can have one."""
 
-    def extend(rest: Sequence[End], offered: list[End]) -> Iterator[Match]:
+    def extend(rest: Sequence[PortRef], offered: list[PortRef]) -> Iterator[Match]:
         if not rest:
             yield []
             return
@@ -81,11 +83,11 @@ def by_shape(ours: Sequence[End], theirs: Sequence[End]) -> Iterator[Match]:
             for tail in extend(rest[1:], [each for each in offered if each is not partner]):
                 yield [(rest[0], partner), *tail]
 
-    return itertools.islice(extend(ours, list(theirs)), _MOST_GUESSES)
+    return itertools.islice(extend(ours, list(theirs)), _MAX_GUESSES)
 
 
 def unmatched(
-    ours: Sequence[End], theirs: Sequence[End], match: Match
-) -> tuple[list[End], list[End]]:
+    ours: Sequence[PortRef], theirs: Sequence[PortRef], match: Match
+) -> tuple[list[PortRef], list[PortRef]]:
     left, right = {a.index for a, _ in match}, {b.index for _, b in match}
     return [e for e in ours if e.index not in left], [e for e in theirs if e.index not in right]

@@ -27,9 +27,9 @@ class Tolerance:
     rtol: float
     rounding: float = 0
     """What one time step can add."""
-    shake: float = 0
+    perturbation: float = 0
     """The relative noise that measures drift. With none, no drift is allowed."""
-    blind: float = 0
+    max_drift_share: float = 0
     """Where drift is more than this share of an output's peak, a comparison says nothing."""
 
     def allowed(self, expected: Array, steps: int) -> Array:
@@ -37,12 +37,14 @@ class Tolerance:
         return np.asarray(self.atol + (self.rtol + steps * self.rounding) * magnitude)
 
     def __str__(self) -> str:
-        drift = ", plus rounding drift" if self.shake else ""
+        drift = ", plus rounding drift" if self.perturbation else ""
         return f"atol {self.atol:g}, rtol {self.rtol:g}{drift}"
 
 
-FLOAT32 = Tolerance(atol=1e-5, rtol=1e-4, rounding=2**-23, shake=2**-17, blind=0.02)
-FLOAT16 = Tolerance(atol=4e-3, rtol=4e-3, rounding=2**-11, shake=2**-8, blind=0.25)
+FLOAT32 = Tolerance(
+    atol=1e-5, rtol=1e-4, rounding=2**-23, perturbation=2**-17, max_drift_share=0.02
+)
+FLOAT16 = Tolerance(atol=4e-3, rtol=4e-3, rounding=2**-11, perturbation=2**-8, max_drift_share=0.25)
 
 
 def default_tolerance(*models: Model) -> Tolerance:

@@ -8,8 +8,8 @@ import numpy as np
 from lstmconv.errors import RuntimeCrashError
 from lstmconv.ir import Array
 from lstmconv.verification.compare.pairing import Pairing
-from lstmconv.verification.inputs.probes import Probe, Supply
-from lstmconv.verification.runner import Leg, Outputs
+from lstmconv.verification.inputs.probes import InputGenerator, Probe
+from lstmconv.verification.runner import Outputs, Runner
 
 _OVERFLOW_MARGIN = 64
 _BLOWN_UP = 1e15
@@ -27,31 +27,31 @@ class Trial:
 
 @dataclass
 class Comparison:
-    """Two legs that should agree. Either falls back on the executor if its runtime cannot serve."""
+    """Two runners that should agree. The executor stands in for a runtime that cannot serve."""
 
     pairing: Pairing
-    reference: Leg
-    other: Leg
+    reference: Runner
+    other: Runner
     notes: list[str]
     trials: list[Trial] = field(default_factory=list)
     obstacle: str = ""
     """Why the reference could not run a probe."""
 
-    def run(self, probes: Sequence[Probe], supply: Supply) -> None:
+    def run(self, probes: Sequence[Probe], generator: InputGenerator) -> None:
         try:
-            answered = self._answered(probes, supply)
+            answered = self._answered(probes, generator)
         except RuntimeCrashError as error:
             answered, self.obstacle = [], error.problems[0].why
         if not answered and self.reference.runtime:
             self._fall_back(self.reference, self.obstacle)
-            answered = self._answered(probes, supply)
-        scripts = [self.pairing.other_script(probe) for probe, _ in answered]
-        results = self.other.run(scripts) if scripts else []
+            answered = self._answered(probes, generator)
+        sequences = [self.pairing.other_calls(probe) for probe, _ in answered]
+        results = self.other.run(sequences) if sequences else []
         refusals = [result for result in results if isinstance(result, str)]
         refused = self.other.runtime and len(refusals) == len(results) > 0
         if refused and self.other.known_gap(refusals[0]):
             self._fall_back(self.other, refusals[0])
-            results = self.other.run(scripts)
+            results = self.other.run(sequences)
         self.trials = [
             Trial(probe, expected, self.real(result, 1))
             for (probe, expected), result in zip(answered, results)
@@ -62,28 +62,30 @@ class Comparison:
             return result
         return [self.pairing.real_outputs(call, side) for call in result]
 
-    def _answered(self, probes: Sequence[Probe], supply: Supply) -> list[tuple[Probe, Outputs]]:
+    def _answered(
+        self, probes: Sequence[Probe], generator: InputGenerator
+    ) -> list[tuple[Probe, Outputs]]:
         """The reference's results. A probe that it cannot take is made milder, or dropped."""
         answered = []
         while probes and not self.reference.refusal:
-            results = self.reference.run([self.pairing.reference_script(each) for each in probes])
+            results = self.reference.run([self.pairing.reference_calls(each) for each in probes])
             retries = []
             for probe, result in zip(probes, results):
-                milder = probe.recipe and probe.recipe.milder()
+                milder = probe.spec and probe.spec.milder()
                 if obstacle := _obstacle(result, last_chance=not milder):
                     self.obstacle = obstacle
-                    retries += [supply.make(milder)] if milder else []
+                    retries += [generator.make(milder)] if milder else []
                 elif not isinstance(real := self.real(result, 0), str):
                     answered.append((probe, real))
             probes = retries
         return answered
 
-    def _fall_back(self, leg: Leg, why: str) -> None:
+    def _fall_back(self, runner: Runner, why: str) -> None:
         self.notes.append(
-            f"{leg.runtime} could not run {leg.subject.name}, so the executor stood in for it: "
-            f"{leg.known_gap(why) or why}"
+            f"{runner.runtime} could not run {runner.tested.name}, so the executor stood in "
+            f"for it: {runner.known_gap(why) or why}"
         )
-        leg.runtime, leg.refusal = None, ""
+        runner.runtime, runner.refusal = None, ""
 
 
 def _obstacle(result: Outputs | str, last_chance: bool) -> str | None:

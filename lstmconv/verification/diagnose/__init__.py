@@ -1,1 +1,1 @@
-"""Finding where two models diverge, and why."""
+"""OutputResult where two models diverge, and why."""

@@ -11,8 +11,8 @@ import numpy as np
 from lstmconv.executor import bind_sizes
 from lstmconv.ir import Array, Model
 from lstmconv.ops import Recurrent
-from lstmconv.runtimes.child import Script
-from lstmconv.verification.compare.bounds import Ruling, is_quantized
+from lstmconv.runtimes.child import CallSequence
+from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized
 from lstmconv.verification.compare.comparator import Sample
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.compare.tolerance import FLOAT32, default_tolerance
@@ -30,14 +30,16 @@ from lstmconv.verification.inputs.sizing import work
 from lstmconv.verification.result import Diagnosis
 from lstmconv.verification.runner import Outputs, execute
 
-_MOST_SECONDS = 20
-_MOST_DIFFERENCES = 4
+_MAX_SECONDS = 20
+_MAX_DIFFERENCES = 4
 
 
-def diagnose(ruling: Ruling) -> tuple[Diagnosis, dict[str, Array] | None]:
+def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | None]:
     """With the inputs that show the failure."""
-    comparison = ruling.comparison
-    failures = [finding.failure for finding in ruling.findings if finding.failure]
+    comparison = result.comparison
+    failures = [
+        output_result.failure for output_result in result.output_results if output_result.failure
+    ]
     if not failures:
         why = "rounding alone changes the reference beyond recognition"
         if not comparison.trials:
@@ -47,7 +49,7 @@ def diagnose(ruling: Ruling) -> tuple[Diagnosis, dict[str, Array] | None]:
     pairing, probe = comparison.pairing, sample.trial.probe
     output = pairing.outputs[sample.output][0].port.name
     summary = _summary(comparison, sample, output)
-    check = ruling.findings[sample.output].check
+    check = result.output_results[sample.output].check
     if check.bound.startswith("SNR") and math.isfinite(check.snr_db):
         summary += f", with an SNR of {check.snr_db:.1f} dB (the bound: {check.bound})"
     found = Diagnosis(summary=summary, probe=probe.name, output=output)
@@ -56,7 +58,7 @@ def diagnose(ruling: Ruling) -> tuple[Diagnosis, dict[str, Array] | None]:
         calls = sample.call + 1
         found = replace(found, call=sample.call)
     if sample.found is not None:
-        found = _Inquiry(comparison, sample).completed(found)
+        found = _Diagnoser(comparison, sample).completed(found)
     return found, replay.to_arrays(pairing.reference, probe, calls, pairing.state_inputs)
 
 
@@ -72,7 +74,7 @@ def _summary(comparison: Comparison, sample: Sample, output: str) -> str:
     return f"output {output!r} is off by {sample.error.max():.3g}"
 
 
-class _Inquiry:
+class _Diagnoser:
     """Experiments on the calls up to the one that failed."""
 
     def __init__(self, comparison: Comparison, sample: Sample) -> None:
@@ -81,8 +83,8 @@ class _Inquiry:
         calls = slice(sample.call + 1)
         self.probe = replace(sample.trial.probe, calls=sample.trial.probe.calls[calls])
         self.expected, self.found = sample.trial.expected[calls], sample.trial.found[calls]
-        self.script = self.pairing.reference_script(self.probe)
-        self.model = comparison.reference.layered
+        self.sequence = self.pairing.reference_calls(self.probe)
+        self.model = comparison.reference.recovered
         models = (self.pairing.reference, self.pairing.other)
         coarse = is_quantized(self.pairing) or default_tolerance(*models) != FLOAT32
         self.noise = 0.05 if coarse else 2e-5
@@ -108,13 +110,13 @@ class _Inquiry:
     def _outer_causes(self) -> Iterator[str]:
         """Causes that lie in no one layer."""
         comparison, pairing = self.comparison, self.pairing
-        script = pairing.other_script(self.probe)
+        sequence = pairing.other_calls(self.probe)
         if self.sample.call and not pairing.carries:
-            (fresh,) = comparison.other.run([_fresh(script)])
+            (fresh,) = comparison.other.run([_fresh(sequence)])
             if _gap(self.expected, comparison.real(fresh, 1)) <= self.near:
                 yield "differs from the second call on: state is not reset"
         if self.sample.call and pairing.carries:
-            forgetful = _fresh(self.script) | {"feedback": {}}
+            forgetful = _fresh(self.sequence) | {"feedback": {}}
             if self._reproduces(self.model, forgetful) <= self.near:
                 yield "differs from the second call on: state is not kept between calls"
         for first, second in itertools.combinations(range(len(pairing.outputs)), 2):
@@ -122,23 +124,23 @@ class _Inquiry:
             if _gap(self.expected, swapped) <= self.near:
                 names = pairing.outputs[first][0], pairing.outputs[second][0]
                 yield "matches with the outputs {} and {} swapped".format(*names)
-        if comparison.reference.subject is comparison.other.subject:
+        if comparison.reference.tested is comparison.other.tested:
             yield f"{comparison.reference.runtime} computes the file otherwise than the executor"
         if runtime := comparison.other.runtime:
-            read = comparison.real(execute(pairing.other, script), 1)
+            read = comparison.real(execute(pairing.other, sequence), 1)
             if _gap(self.expected, read) <= self.near:
                 yield f"the file reads rightly, but {runtime} computes something else from it"
         runtime = comparison.reference.runtime
-        if runtime and self._reproduces(pairing.reference, self.script) <= self.near:
+        if runtime and self._reproduces(pairing.reference, self.sequence) <= self.near:
             yield f"{runtime} computes the reference otherwise than lstmconv reads it"
 
-    def _reproduces(self, model: Model, script: Script) -> float:
-        return _gap(self.found, self.comparison.real(execute(model, script), 0))
+    def _reproduces(self, model: Model, sequence: CallSequence) -> float:
+        return _gap(self.found, self.comparison.real(execute(model, sequence), 0))
 
     @cached_property
     def _traces(self) -> tuple[list[Trace], list[Trace]]:
-        other = self.comparison.other.layered
-        return trace(self.model, self.script), trace(other, self.pairing.other_script(self.probe))
+        other = self.comparison.other.recovered
+        return trace(self.model, self.sequence), trace(other, self.pairing.other_calls(self.probe))
 
     @cached_property
     def _divergence(self) -> Divergence | None:
@@ -155,9 +157,9 @@ class _Inquiry:
         sizes = bind_sizes(self.model, self.probe.calls[0])
         seconds = work(self.model.graph, sizes) * (len(self.probe.calls) + 10)
         shapes = [value.shape for value in self.model.graph.outputs]
-        for group, text, model in itertools.islice(trials, int(_MOST_SECONDS / (seconds or 1))):
+        for group, text, model in itertools.islice(trials, int(_MAX_SECONDS / (seconds or 1))):
             fits = [v.shape for v in model.graph.outputs] == shapes
-            if fits and self._reproduces(model, self.script) <= self.near:
+            if fits and self._reproduces(model, self.sequence) <= self.near:
                 where = names.get(group[0], "one layer") if len(group) == 1 else "every layer"
                 return f"matches {text}" + (f" in {where}" if len(layers) > 1 else "")
         return None
@@ -167,12 +169,12 @@ class _Inquiry:
         if not divergence or not divergence.counterpart:
             return None
         found = list(differences(divergence.layer, divergence.counterpart, self.noise))
-        more = [f"{len(found) - _MOST_DIFFERENCES} more"] if len(found) > _MOST_DIFFERENCES else []
-        return "it differs in " + "; ".join(found[:_MOST_DIFFERENCES] + more) if found else None
+        more = [f"{len(found) - _MAX_DIFFERENCES} more"] if len(found) > _MAX_DIFFERENCES else []
+        return "it differs in " + "; ".join(found[:_MAX_DIFFERENCES] + more) if found else None
 
 
-def _fresh(script: Script) -> Script:
-    return script | {"resets": len(script["calls"])}
+def _fresh(sequence: CallSequence) -> CallSequence:
+    return sequence | {"resets": len(sequence["calls"])}
 
 
 def _swapped(items: list[Array], first: int, second: int) -> list[Array]:

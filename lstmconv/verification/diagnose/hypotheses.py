@@ -12,7 +12,6 @@ from lstmconv.errors import Error
 from lstmconv.ir import Inputs, Model, Node, Value, transform
 from lstmconv.ops import Lstm, Operands, Recurrent, operands_of
 
-Layer: TypeAlias = Node[Recurrent]
 Edit: TypeAlias = Callable[[Any, Operands[Value]], Sequence[Value]]
 """The outputs of a layer that has the mistake, given the right op and operands."""
 
@@ -28,7 +27,7 @@ _DROPPED = {
 _CLIPS = {"cell_clip": "cell clip", "projection_clip": "projection clip", "gate_clip": "gate clip"}
 
 
-def hypotheses(model: Model, layers: Collection[Layer]) -> Iterator[tuple[str, Model]]:
+def hypotheses(model: Model, layers: Collection[Node[Recurrent]]) -> Iterator[tuple[str, Model]]:
     """The model with each mistake that these layers could have, made in all of them."""
     edits = {layer: dict(_edits(layer)) for layer in layers}
     for layer, mate in itertools.permutations(model.graph.find(Recurrent), 2):
@@ -41,11 +40,13 @@ def hypotheses(model: Model, layers: Collection[Layer]) -> Iterator[tuple[str, M
             yield text, model.with_graph(transform(model.graph, partial(_visit, chosen)))
 
 
-def _visit(edits: dict[Layer, Edit], node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+def _visit(
+    edits: dict[Node[Recurrent], Edit], node: Node[Any], inputs: Inputs
+) -> Sequence[Value] | None:
     return edits[node](node.op, node.op.name(inputs)) if node in edits else None
 
 
-def _edits(layer: Layer) -> Iterator[tuple[str, Edit]]:
+def _edits(layer: Node[Recurrent]) -> Iterator[tuple[str, Edit]]:
     op, o = layer.op, operands_of(layer)
     for label, names in _DROPPED.items():
         if any(map(o.has, names)):
@@ -71,7 +72,7 @@ def _edits(layer: Layer) -> Iterator[tuple[str, Edit]]:
         yield text, partial(_reordered, order)
 
 
-def _exchanges(mate: Layer) -> dict[str, Edit]:
+def _exchanges(mate: Node[Recurrent]) -> dict[str, Edit]:
     theirs = operands_of(mate)
     return {
         "with the two directions' weights swapped": lambda op, o: op.on(

@@ -9,7 +9,7 @@ import numpy as np
 from lstmconv.ir import Array, Model, Node
 from lstmconv.ops import Operands, Recurrent
 from lstmconv.passes.state.slots import cell_names
-from lstmconv.runtimes.child import Script
+from lstmconv.runtimes.child import CallSequence
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.inputs.probes import real
 from lstmconv.verification.runner import execute
@@ -47,7 +47,7 @@ class Divergence:
     step: int | None
 
 
-def trace(model: Model, script: Script) -> list[Trace]:
+def trace(model: Model, sequence: CallSequence) -> list[Trace]:
     names = cell_names(model.graph)
     traces: dict[Node[Any], Trace] = {}
 
@@ -61,7 +61,7 @@ def trace(model: Model, script: Script) -> list[Trace]:
             states = [real(a, v.type) for v, a in zip(node.outputs[1:], results[1:])]
             seen.finals.append(np.concatenate(states, -1)[None])
 
-    return [] if isinstance(execute(model, script, observe), str) else list(traces.values())
+    return [] if isinstance(execute(model, sequence, observe), str) else list(traces.values())
 
 
 def first_divergence(ours: list[Trace], theirs: list[Trace], share: float) -> Divergence | None:

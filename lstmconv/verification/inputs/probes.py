@@ -21,16 +21,16 @@ from lstmconv.verification.inputs.sizing import (
 )
 
 _SECONDS_A_LARGE_CALL = 0.3
-_LEAST_STEPS = 16
+_MIN_STEPS = 16
 """A probe is never shortened below this, which is past a cell clip of 10."""
 _HELD_STEPS = 24
 _STREAM_STEPS = 96
-_RETREATS = 3
+_MAX_RETRIES = 3
 _FREE_INTEGERS = 4
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ProbeSpec:
     """How to make a probe. `steps` and `batch` are wishes for the dynamic axes."""
 
     name: str
@@ -44,31 +44,31 @@ class Recipe:
     """Rows end early, and lengths are ragged."""
     streams: bool = False
     """State starts from its initial value and is fed back, where otherwise it is random."""
-    retreats: int = 0
+    retries: int = 0
 
-    def milder(self) -> "Recipe | None":
+    def milder(self) -> "ProbeSpec | None":
         """What to try when the reference fails or overflows on this."""
-        if self.retreats == _RETREATS:
+        if self.retries == _MAX_RETRIES:
             return None
         return replace(
             self,
             magnitude=self.magnitude / 4,
             steps=max(self.steps // 2, 1),
             calls=max(self.calls // 2, 1),
-            padded=self.padded and not self.retreats,
-            retreats=self.retreats + 1,
+            padded=self.padded and not self.retries,
+            retries=self.retries + 1,
         )
 
 
-TYPICAL = Recipe("typical", calls=3)
-_SMALL = Recipe("small and short", magnitude=0.1, steps=1, batch=1)
-_MILD = Recipe("mild", magnitude=0.5, steps=20, batch=1)
-_LARGE = Recipe("large", magnitude=8, steps=12, batch=3)
-_PADDED = Recipe("ragged", steps=9, batch=3, padded=True)
-_LONG = Recipe("long", steps=256, batch=1, calls=1)
-_HELD = Recipe("sustained", steps=64, calls=4, held=True, streams=True)
+TYPICAL = ProbeSpec("typical", calls=3)
+_SMALL = ProbeSpec("small and short", magnitude=0.1, steps=1, batch=1)
+_MILD = ProbeSpec("mild", magnitude=0.5, steps=20, batch=1)
+_LARGE = ProbeSpec("large", magnitude=8, steps=12, batch=3)
+_PADDED = ProbeSpec("ragged", steps=9, batch=3, padded=True)
+_LONG = ProbeSpec("long", steps=256, batch=1, calls=1)
+_HELD = ProbeSpec("sustained", steps=64, calls=4, held=True, streams=True)
 _HELD_LARGE = replace(_HELD, name="sustained and large", magnitude=4)
-_STREAM = Recipe("stream", steps=3, batch=1, streams=True)
+_STREAM = ProbeSpec("stream", steps=3, batch=1, streams=True)
 
 
 @dataclass(frozen=True)
@@ -80,10 +80,10 @@ class Probe:
     streams: bool
     steps: int
     """Of all the calls together."""
-    recipe: Recipe | None = None
+    spec: ProbeSpec | None = None
 
 
-class Supply:
+class InputGenerator:
     """Makes the probes for one model."""
 
     def __init__(
@@ -104,44 +104,44 @@ class Supply:
         for index, span in (spans or {}).items():
             self._domains[index].span = self._domains[index].span or span
 
-    def recipes(self, quantized: bool) -> list[Recipe]:
+    def specs(self, quantized: bool) -> list[ProbeSpec]:
         """Quantized arithmetic is made for ordinary inputs, and is judged on many of them."""
         stream = [_STREAM] if self._stateful else []
         if work(self.model.graph, self.sizer.choose(TYPICAL.steps, 1)) > _SECONDS_A_LARGE_CALL:
             return [TYPICAL, replace(_PADDED, calls=1), *([] if quantized else [_HELD_LARGE])]
         if quantized:
-            return [replace(recipe, calls=12, streams=True) for recipe in (TYPICAL, _MILD, _PADDED)]
+            return [replace(spec, calls=12, streams=True) for spec in (TYPICAL, _MILD, _PADDED)]
         return [TYPICAL, _SMALL, _LARGE, _PADDED, _LONG, _HELD, _HELD_LARGE, *stream]
 
-    def make(self, recipe: Recipe) -> Probe:
-        sizes, count = self._extent(recipe)
+    def make(self, spec: ProbeSpec) -> Probe:
+        sizes, count = self._extent(spec)
         check_cost(self.model.graph, sizes)
-        rng = np.random.default_rng([self._seed, zlib.crc32(recipe.name.encode()), recipe.retreats])
-        calls = [self._call(recipe, sizes, rng)]
-        hold = -(-_HELD_STEPS // self.sizer.steps(sizes)) if recipe.held and self._stateful else 1
+        rng = np.random.default_rng([self._seed, zlib.crc32(spec.name.encode()), spec.retries])
+        calls = [self._call(spec, sizes, rng)]
+        hold = -(-_HELD_STEPS // self.sizer.steps(sizes)) if spec.held and self._stateful else 1
         while len(calls) < count:
             again = len(calls) % hold
-            calls.append(calls[-1] if again else self._call(recipe, sizes, rng, calls[0]))
-        name = recipe.name + (", made milder" if recipe.retreats else "")
-        return Probe(name, calls, recipe.streams, count * self.sizer.steps(sizes), recipe)
+            calls.append(calls[-1] if again else self._call(spec, sizes, rng, calls[0]))
+        name = spec.name + (", made milder" if spec.retries else "")
+        return Probe(name, calls, spec.streams, count * self.sizer.steps(sizes), spec)
 
-    def _extent(self, recipe: Recipe) -> tuple[Bindings, int]:
+    def _extent(self, spec: ProbeSpec) -> tuple[Bindings, int]:
         """The sizes and the number of calls, scaled down for a costly model."""
-        steps = recipe.steps
-        sizes = self.sizer.choose(steps, recipe.batch)
-        while not (most := affordable_calls(self.model.graph, sizes)) and steps > _LEAST_STEPS:
+        steps = spec.steps
+        sizes = self.sizer.choose(steps, spec.batch)
+        while not (most := affordable_calls(self.model.graph, sizes)) and steps > _MIN_STEPS:
             steps //= 2
-            sizes = self.sizer.choose(steps, recipe.batch)
-        wanted, least = recipe.calls, 1 if recipe.held else min(recipe.calls, 2)
-        if recipe.streams and self._stateful:
-            each = self.sizer.steps(sizes) << recipe.retreats
+            sizes = self.sizer.choose(steps, spec.batch)
+        wanted, least = spec.calls, 1 if spec.held else min(spec.calls, 2)
+        if spec.streams and self._stateful:
+            each = self.sizer.steps(sizes) << spec.retries
             wanted = max(wanted, _STREAM_STEPS // each)
-            least = max(least, _LEAST_STEPS // each)
+            least = max(least, _MIN_STEPS // each)
         return sizes, max(least, min(wanted, most))
 
     def _call(
         self,
-        recipe: Recipe,
+        spec: ProbeSpec,
         sizes: Bindings,
         rng: np.random.Generator,
         first: list[Array] | None = None,
@@ -151,12 +151,12 @@ class Supply:
             shape = tuple(number(dim, sizes) for dim in value.shape)
             if first and domain.is_weight:
                 arrays.append(first[index])
-            elif index in self._state_inputs and recipe.streams:
+            elif index in self._state_inputs and spec.streams:
                 arrays.append(filled(self._state_inputs[index], shape, value.type))
             else:
-                values = _draw(value.type, shape, domain, sizes, recipe, rng)
+                values = _draw(value.type, shape, domain, sizes, spec, rng)
                 if not domain.is_weight and index not in self._state_inputs:
-                    _shape_in_time(values, self.time_axis(value.shape), domain, recipe, rng)
+                    _shape_in_time(values, self.time_axis(value.shape), domain, spec, rng)
                 arrays.append(stored(values, value.type))
         return arrays
 
@@ -192,46 +192,44 @@ def _draw(
     shape: tuple[int, ...],
     domain: Domain,
     sizes: Bindings,
-    recipe: Recipe,
+    spec: ProbeSpec,
     rng: np.random.Generator,
 ) -> Array:
     if domain.steps:
-        steps = max(1, min(number(dim, sizes) for dim in domain.steps) >> recipe.retreats)
-        lengths = np.asarray(rng.integers(steps if recipe.held else 1, steps + 1, shape))
-        lengths.flat[:1] = lengths.flat[:1] if recipe.padded else steps
+        steps = max(1, min(number(dim, sizes) for dim in domain.steps) >> spec.retries)
+        lengths = np.asarray(rng.integers(steps if spec.held else 1, steps + 1, shape))
+        lengths.flat[:1] = lengths.flat[:1] if spec.padded else steps
         return lengths
     if domain.extents or not (type_.is_float or type_.quantization):
         free = {"b": 2, "u": 256}.get(type_.dtype.kind, _FREE_INTEGERS)
         extent = min((number(dim, sizes) for dim in domain.extents), default=free)
-        low = int(recipe.retreats == 1 and extent > 1)  # 0 may be a divisor or an empty length
-        return np.asarray(
-            rng.integers(low, max(extent >> 3 * (recipe.retreats // 2), low + 1), shape)
-        )
+        low = int(spec.retries == 1 and extent > 1)  # 0 may be a divisor or an empty length
+        return np.asarray(rng.integers(low, max(extent >> 3 * (spec.retries // 2), low + 1), shape))
     values = np.asarray(rng.standard_normal(shape))
     if domain.is_weight:
         return np.asarray(values / math.sqrt(max((*shape[-1:], 4))))
-    values *= recipe.magnitude
+    values *= spec.magnitude
     if domain.span:
         low_end, high_end = domain.span
         one_sided = min(-low_end, high_end) < (high_end - low_end) / 8
         middle = rng.uniform(0, sum(domain.span) / 2) if one_sided else 0
         values = np.clip(middle + values * (high_end - low_end) / 8, low_end, high_end)
-    return np.asarray(abs(values) if recipe.retreats > 1 else values)  # for logarithms and roots
+    return np.asarray(abs(values) if spec.retries > 1 else values)  # for logarithms and roots
 
 
 def _shape_in_time(
-    values: Array, axis: int | None, domain: Domain, recipe: Recipe, rng: np.random.Generator
+    values: Array, axis: int | None, domain: Domain, spec: ProbeSpec, rng: np.random.Generator
 ) -> None:
     if axis is None or not values.size:
         return
     by_time = np.moveaxis(values, axis, 0)
-    if recipe.held:
-        share = rng.uniform(0.5, 0.8) if len(by_time) >= _LEAST_STEPS else 1
+    if spec.held:
+        share = rng.uniform(0.5, 0.8) if len(by_time) >= _MIN_STEPS else 1
         turn = round(len(by_time) * share)
-        signed = by_time.dtype.kind == "f" and not domain.span and not recipe.retreats
+        signed = by_time.dtype.kind == "f" and not domain.span and not spec.retries
         by_time[:turn] = by_time[0]
         by_time[turn:] = -by_time[0] if signed else by_time[-1]
-    if recipe.padded:
+    if spec.padded:
         steps, rows = by_time.shape[:2]
         masked = np.arange(steps)[:, None] >= rng.integers(1, max(steps, 2), rows)
         masked |= rng.random(masked.shape) < 1 / 8  # a mask may have holes, and may come first

@@ -20,7 +20,7 @@ _SECONDS_AN_ELEMENT = 3e-9
 _SECONDS_A_WEIGHT = 5e-10
 _SECONDS_A_PRODUCT = 1e-10
 _SECONDS_A_PROBE = 0.15
-_MOST_SECONDS_A_CALL = 5
+_MAX_SECONDS_A_CALL = 5
 _SECONDS_A_WEIGHT_BYTE = 5e-6
 _ASSUMED_TRIPS = 32
 
@@ -70,8 +70,8 @@ def affordable_calls(graph: Graph, sizes: Bindings) -> int:
 def check_cost(graph: Graph, sizes: Bindings) -> None:
     """A small file must not ask for hours of work."""
     constants = {v for node in graph.walk() for v in node.operands if v.data is not None}
-    weight_bytes = sum(value.type.least_bytes for value in constants)
-    most = _MOST_SECONDS_A_CALL + _SECONDS_A_WEIGHT_BYTE * weight_bytes
+    weight_bytes = sum(value.type.min_bytes for value in constants)
+    most = _MAX_SECONDS_A_CALL + _SECONDS_A_WEIGHT_BYTE * weight_bytes
     if (seconds := work(graph, sizes)) > most:
         why = f"one call would take about {seconds:,.0f} s, too long to verify a model of this size"
         raise LimitError(why, hint="a smaller --shape, or --no-verify")

@@ -14,11 +14,11 @@ from lstmconv.ir import Array, Node
 from lstmconv.ops import Recurrent, operands_of
 from lstmconv.ops.recurrent.features import Feature, features
 from lstmconv.passes.state.slots import cell_names
-from lstmconv.verification.compare.bounds import Ruling
+from lstmconv.verification.compare.bounds import ComparisonResult
 from lstmconv.verification.compare.comparator import Sample
 from lstmconv.verification.compare.trials import Comparison
-from lstmconv.verification.inputs.probes import Supply
-from lstmconv.verification.models import Subject
+from lstmconv.verification.inputs.probes import InputGenerator
+from lstmconv.verification.models import ModelUnderTest
 from lstmconv.verification.report.plot import COLORS, plot
 from lstmconv.verification.result import Check, Verification
 
@@ -27,22 +27,22 @@ _MEANINGS = {
     "within-bound": "The arithmetic changed, and the error is inside the stated bound.",
     "different": "The two models do not compute the same thing.",
 }
-_MOST_PLOTS = 12
+_MAX_PLOTS = 12
 
 
 def write_report(
     path: Path,
     verification: Verification,
-    reference: Subject,
-    other: Subject,
-    rulings: Sequence[Ruling],
+    reference: ModelUnderTest,
+    other: ModelUnderTest,
+    results: Sequence[ComparisonResult],
     notes: Sequence[str],
 ) -> None:
     sections = {
         "Where it went wrong": _diagnosis(verification),
         "Notes": _notes([*notes, *verification.notes]),
         "Recurrent layers": _layers(reference, other),
-        "Error against time": _plots(rulings[0].comparison) if rulings else [],
+        "Error against time": _plots(results[0].comparison) if results else [],
         "Checks": _checks(verification.checks),
     }
     body = _tag("body", *_heading(verification, reference, other))
@@ -79,7 +79,9 @@ def _table(titles: Sequence[str], rows: Iterable[Sequence[Element | str]]) -> El
     return _tag("table", _tag("tr", *(_tag("th", title) for title in titles)), *body)
 
 
-def _heading(found: Verification, reference: Subject, other: Subject) -> Iterator[Element]:
+def _heading(
+    found: Verification, reference: ModelUnderTest, other: ModelUnderTest
+) -> Iterator[Element]:
     def sized(name: str, size: int | None) -> str:
         return name if size is None else f"{name} ({size:,} bytes)"
 
@@ -105,17 +107,17 @@ def _notes(notes: Sequence[str]) -> Iterator[Element]:
         yield _tag("ul", *(_tag("li", note) for note in dict.fromkeys(notes)))
 
 
-def _layers(reference: Subject, other: Subject) -> Iterator[Element]:
+def _layers(reference: ModelUnderTest, other: ModelUnderTest) -> Iterator[Element]:
     rows = itertools.zip_longest(_described(reference), _described(other), fillvalue="none")
     if listed := list(rows):
         yield _table((reference.name, other.name), listed)
 
 
-def _described(subject: Subject) -> list[str]:
+def _described(tested: ModelUnderTest) -> list[str]:
     """Each layer's optional inputs, and whether the file has an operator for it."""
-    fused = len(subject.model.graph.find(Recurrent))
-    names = cell_names(subject.layered.graph)
-    form = "" if fused >= len(names) else "; spelled out" if not fused else "; some spelled out"
+    fused = len(tested.model.graph.find(Recurrent))
+    names = cell_names(tested.recovered.graph)
+    form = "" if fused >= len(names) else "; decomposed" if not fused else "; some decomposed"
     return [f"{name}: {_options(node)}{form}" for node, name in names.items()]
 
 
@@ -130,20 +132,20 @@ def _options(node: Node[Recurrent]) -> str:
 def _plots(comparison: Comparison) -> Iterator[Element]:
     if not comparison.trials:
         return
-    supply = Supply(comparison.reference.layered)
+    generator = InputGenerator(comparison.reference.recovered)
     colors = dict(zip((trial.probe.name for trial in comparison.trials), itertools.cycle(COLORS)))
     keys = (_tag("span", f"● {name}", style=f"color: {color}") for name, color in colors.items())
     yield _tag("div", *keys, kind="legend")
     figures = []
-    for output, (end, _) in enumerate(comparison.pairing.outputs[:_MOST_PLOTS]):
-        axis = supply.time_axis(end.type.shape, guess=False)
+    for output, (ref, _) in enumerate(comparison.pairing.outputs[:_MAX_PLOTS]):
+        axis = generator.time_axis(ref.type.shape, guess=False)
         curves = {
             trial.probe.name: np.concatenate(
                 [_by_step(Sample(trial, call, output), axis) for call in range(len(trial.expected))]
             )
             for trial in comparison.trials
         }
-        caption = _tag("figcaption", f"{end.port.name} {list(end.type.shape)}")
+        caption = _tag("figcaption", f"{ref.port.name} {list(ref.type.shape)}")
         figures.append(
             _tag("figure", caption, plot(curves, colors, "call" if axis is None else "step"))
         )
@@ -159,8 +161,10 @@ def _by_step(sample: Sample, axis: int | None) -> Array:
 
 def _checks(checks: Sequence[Check]) -> Iterator[Element]:
     titles = ("Output", "Result", "Largest error", "SNR", "Top class", "Calls", "Bound")
-    for legs, group in itertools.groupby(checks, lambda c: (c.reference, c.other, c.required)):
-        yield _tag("h3", f"{legs[1]} against {legs[0]}", "" if legs[2] else " (for information)")
+    for (ours, theirs, required), group in itertools.groupby(
+        checks, lambda c: (c.reference, c.other, c.required)
+    ):
+        yield _tag("h3", f"{theirs} against {ours}", "" if required else " (for information)")
         yield _table(titles, map(_check_row, group))
 
 

@@ -11,9 +11,9 @@ from lstmconv.ir import Array
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#7f7f7f")
 _WIDTH, _HEIGHT = 460, 230
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 444, 12, 192
-_MOST_POINTS = 400
-_MOST_DECADES = 12
-_MOST_MARKERS = 16
+_MAX_POINTS = 400
+_MAX_DECADES = 12
+_MAX_MARKERS = 16
 
 
 def plot(curves: Mapping[str, Array], colors: Mapping[str, str], unit: str) -> Element:
@@ -21,7 +21,7 @@ def plot(curves: Mapping[str, Array], colors: Mapping[str, str], unit: str) -> E
     errors = np.concatenate(list(curves.values()))
     decades = np.log10(errors[(errors > 0) & np.isfinite(errors)])
     high: int = math.ceil(decades.max(initial=-6))
-    low: int = max(math.floor(decades.min(initial=high - 1)) - 1, high - _MOST_DECADES)
+    low: int = max(math.floor(decades.min(initial=high - 1)) - 1, high - _MAX_DECADES)
     longest = max(2, *map(len, curves.values()))
 
     def x_of(count: float) -> float:
@@ -46,7 +46,7 @@ def plot(curves: Mapping[str, Array], colors: Mapping[str, str], unit: str) -> E
         points = [(x_of(count), y_of(error)) for count, error in _thinned(curve)]
         line = " ".join(f"{x},{y}" for x, y in points)
         SubElement(_shape(svg, "polyline", points=line, stroke=colors[name]), "title").text = name
-        for x, y in points if len(points) <= _MOST_MARKERS else ():
+        for x, y in points if len(points) <= _MAX_MARKERS else ():
             _shape(svg, "circle", cx=x, cy=y, r=2.2, fill=colors[name])
     return svg
 
@@ -57,5 +57,5 @@ def _shape(svg: Element, tag: str, **attributes: object) -> Element:
 
 def _thinned(curve: Array) -> Iterator[tuple[int, float]]:
     """A long curve keeps the peak of each stretch."""
-    starts = np.unique(np.geomspace(1, len(curve), _MOST_POINTS).round().astype(int))
+    starts = np.unique(np.geomspace(1, len(curve), _MAX_POINTS).round().astype(int))
     return zip(starts.tolist(), np.maximum.reduceat(curve, starts - 1).tolist())

@@ -1,4 +1,4 @@
-"""Cells spelled in elementary ops, in the many ways that exporters and people write them."""
+"""Cells decomposed into elementary ops, in the many ways that exporters and people write them."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What the lowering spells out comes back with the same operands and attributes."""
+"""What the lowering decomposes comes back with the same operands and attributes."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""However a cell is spelled, it ends as one recurrent op and nothing else."""
+"""However a cell is written, it ends as one recurrent op and nothing else."""
 
 import pytest
 
@@ -143,7 +143,7 @@ def test_length_that_a_convolution_gives(bench):
 @pytest.mark.parametrize("backwards", [False, True])
 def test_clamped_step_index(bench, backwards):
     cell, x, counter = Cell(), tensor(4, 2, INPUTS), ops.new_counter()
-    t = dims.least(dims.greatest(3 - counter.dim if backwards else counter.dim, 0), 3)
+    t = dims.minimum(dims.maximum(3 - counter.dim if backwards else counter.dim, 0), 3)
     states = ops.loop(counter, 4, start(cell, 2, "zero"), lambda s: cell(ops.pick(x, 0, t), s))
     (node,) = bench.recovered(model_of([x], states)).graph.nodes
     assert node.op.reverse == backwards

@@ -1,4 +1,4 @@
-"""What a target's operator cannot say: the cell clip in ONNX, and each TFLite runtime's limits."""
+"""What a target's operator lacks: the cell clip in ONNX, and each TFLite runtime's limits."""
 
 import shutil
 import subprocess

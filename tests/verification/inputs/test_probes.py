@@ -7,13 +7,13 @@ from lstmconv.executor import Executor
 from lstmconv.ir import I8, I32, I64, Quantization, TensorType, Value
 from lstmconv.ops import Conv, Gather, Lstm, Pad
 from lstmconv.verification.inputs import replay
-from lstmconv.verification.inputs.probes import TYPICAL, Supply
+from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator
 from tests.verification.models import BATCH, TIME, cell, model_of, streamer, tagger, tensor, weights
 
 
 def probes_of(model, **options):
-    supply = Supply(model, **options)
-    return {recipe.name: supply.make(recipe) for recipe in supply.recipes(quantized=False)}
+    generator = InputGenerator(model, **options)
+    return {spec.name: generator.make(spec) for spec in generator.specs(quantized=False)}
 
 
 def inputs_of(probes, index=0):
@@ -81,7 +81,7 @@ def test_state_is_random_except_in_streams():
 
 def test_quantized_inputs_spread_over_their_range():
     x = Value(TensorType(I8, (1, 500), Quantization.of(0.001, -128)))
-    (stored,) = Supply(model_of({"x": x}, {"y": ops.dequantize(x)})).make(TYPICAL).calls[0]
+    (stored,) = InputGenerator(model_of({"x": x}, {"y": ops.dequantize(x)})).make(TYPICAL).calls[0]
     assert stored.dtype == I8
     assert len(set(stored.ravel())) > 50
 

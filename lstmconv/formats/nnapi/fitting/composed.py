@@ -8,8 +8,8 @@ from lstmconv.ir import F32, I32, Node, Replacement, Uses, Value, constant, dims
 from lstmconv.ops import Conv, CumSum, Dense, Lstm, MatMul, Pad, Scatter, TopK, Where
 from lstmconv.passes.legalize import decompose
 
-_MOST_COMPARISONS = 1 << 22
-_MOST_INDICES = 1 << 16
+_MAX_COMPARISONS = 1 << 22
+_MAX_INDICES = 1 << 16
 
 
 @rule(Lstm)
@@ -54,7 +54,7 @@ def split_dilated_groups(node: Node[Conv], uses: Uses) -> Replacement:
 @rule(Pad)
 def pad_by_gathering(node: Node[Pad], uses: Uses) -> Replacement:
     op, x = node.op, node.input
-    if op.mode == "constant" or max(node.output.type.static_shape) > _MOST_INDICES:
+    if op.mode == "constant" or max(node.output.type.static_shape) > _MAX_INDICES:
         return None
     for axis, widths in enumerate(zip(dims.static(op.before), dims.static(op.after))):
         if any(widths):
@@ -75,7 +75,7 @@ def cumsum_by_doubling(node: Node[CumSum], uses: Uses) -> Replacement:
 
 
 def _check_comparisons(count: int, what: str) -> None:
-    if count > _MOST_COMPARISONS:
+    if count > _MAX_COMPARISONS:
         why = f"NNAPI has no operation for {what}, and composing it takes {count:,} comparisons"
         raise UnsupportedError(why, hint="do this step outside the model")
 

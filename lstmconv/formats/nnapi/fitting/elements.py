@@ -8,7 +8,7 @@ from typing import Any
 
 from lstmconv import ops
 from lstmconv.formats.nnapi.rules.elementwise import FloorDivide, SaturatingCast
-from lstmconv.formats.nnapi.writer import MOST_RANK
+from lstmconv.formats.nnapi.writer import MAX_RANK
 from lstmconv.ir import BOOL, F32, I8, I32, U8, Node, Op, Replacement, Uses, Value, constant, rule
 from lstmconv.ops import Binary, Cast, Concat, Dequantize, Pad, Reduce, Reshape, Slice, Transpose
 
@@ -124,7 +124,7 @@ def expand_odd_weights(node: Node[Dequantize], uses: Uses) -> Replacement:
         return None
     symmetric = x.dtype == I8 and not any(q.zero_points)
     taken = (x.dtype in (I8, U8) if q.axis is None else symmetric) and min(q.scales) > 0
-    return None if taken and x.rank <= MOST_RANK else ops.expanded(node.output)
+    return None if taken and x.rank <= MAX_RANK else ops.expanded(node.output)
 
 
 RULES = (

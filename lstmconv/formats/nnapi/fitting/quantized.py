@@ -9,7 +9,7 @@ from lstmconv.ops import Dequantize, Lstm, Operands, Quantize, operands_of
 from lstmconv.ops.quantized import IntegerLstm, Quantized
 from lstmconv.ops.recurrent import present
 from lstmconv.ops.recurrent.features import Feature
-from lstmconv.passes.quantize import fused
+from lstmconv.passes.quantize import fuse_qdq
 from lstmconv.passes.quantize.qdq import on_reals
 from lstmconv.passes.target import Integers
 
@@ -72,7 +72,7 @@ def _skip_rounding(node: Node[Dequantize], uses: Uses) -> Replacement:
 
 
 def with_integer_operations(model: Model) -> Model:
-    graph = fused(model.graph, _takes)
+    graph = fuse_qdq(model.graph, _takes)
     return model.with_graph(rewrite(graph, [_one_step_each]) if graph.find(IntegerLstm) else graph)
 
 

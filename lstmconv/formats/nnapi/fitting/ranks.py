@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.formats.nnapi.writer import MOST_RANK
+from lstmconv.formats.nnapi.writer import MAX_RANK
 from lstmconv.ir import Dim, Node, Op, Replacement, Shape, Uses, Value, dims, rule
 from lstmconv.ir.graph import ancestors
 
@@ -70,7 +70,7 @@ def _elementwise(op: Op, inputs: Sequence[Value]) -> Value:
     full = dims.broadcast(*(x.shape for x in inputs))
     axes = [sizes for sizes in zip(*(_aligned(x, len(full)) for x in inputs)) if set(sizes) != {1}]
     runs = [list(run) for _, run in itertools.groupby(axes, lambda sizes: [d == 1 for d in sizes])]
-    if len(runs) > MOST_RANK:
+    if len(runs) > MAX_RANK:
         return op(*(ops.reshape(ops.broadcast(x, full), [-1]) for x in inputs))
     shapes = ([dims.product(sizes[k] for sizes in run) for run in runs] for k in range(len(inputs)))
     return op(*map(ops.reshape, inputs, shapes))
@@ -116,7 +116,7 @@ _MERGES: dict[type[Op], Merge] = {
 
 
 def _is_high(value: Value) -> bool:
-    return value.rank > MOST_RANK
+    return value.rank > MAX_RANK
 
 
 def _stems_from_high_input(node: Node[Any]) -> bool:

@@ -72,7 +72,7 @@ def write_concat(node: Node[Concat], w: Writer) -> None:
 
 @reads("SPLIT")
 def read_split(r: Reader) -> list[Value]:
-    count, outputs = r.number("count"), len(r.call.form.outputs)
+    count, outputs = r.number("count"), len(r.call.overload.outputs)
     require(count == outputs, f"{count} parts do not fit {outputs} outputs")
     return ops.split(r.stored("input"), r.number("axis"), count)
 

@@ -103,7 +103,7 @@ def read_sequence(r: Reader) -> Sequence[Value]:
 
 @reads("BIDIRECTIONAL_SEQUENCE_LSTM", "BIDIRECTIONAL_SEQUENCE_RNN")
 def read_bidirectional(r: Reader) -> Sequence[Value]:
-    partner, merged = next_serial(), r.call.form.outputs[0].name == "output"
+    partner, merged = next_serial(), r.call.overload.outputs[0].name == "output"
     require(r.number("merge_outputs") == merged, "merge_outputs does not fit the outputs")
     second = r["aux_input" if is_parallel_linked(r.call) else "input"]
     ahead, *first_states = _run(r, r["input"], "fw_", partner=partner)

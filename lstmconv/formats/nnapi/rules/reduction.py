@@ -16,7 +16,7 @@ _REDUCTIONS = {
     "REDUCE_SUM": "sum",
 }
 _NAMES = {kind: name for name, kind in _REDUCTIONS.items()}
-_LEAST_L2_NORM = 1e-6
+_MIN_L2_NORM = 1e-6
 
 
 @reads(*_REDUCTIONS)
@@ -77,7 +77,7 @@ def _scaled(x: Value, w: Writer) -> tuple[Value, float]:
 def read_l2_normalization(r: Reader) -> Value:
     x = r["input"]
     norm = ops.sqrt(ops.reduce("sum", ops.mul(x, x), [r.number("axis", -1)], keep=True))
-    return ops.div(x, ops.maximum(norm, _LEAST_L2_NORM))
+    return ops.div(x, ops.maximum(norm, _MIN_L2_NORM))
 
 
 @reads("TOPK_V2")

@@ -20,7 +20,7 @@ def feature_level(document: Document) -> int:
 
 
 def _levels(call: Call) -> Iterator[int]:
-    yield from (OPERATION_LEVELS[call.type], call.form.level)
+    yield from (OPERATION_LEVELS[call.type], call.overload.level)
     if call.data_type:
         yield call.signature.types[call.data_type]
     if is_parallel_linked(call):

@@ -39,7 +39,7 @@ def operation_violations(call: Call, document: Document) -> list[Problem]:
 
 
 def _types(call: Call) -> Iterator[Problem]:
-    slot, data = call.form.data_slot, call.data_type
+    slot, data = call.overload.data_slot, call.data_type
     if slot and data not in call.signature.types:
         allowed = " or ".join(map(str, call.signature.types))
         yield call.problem(slot.name, f"expected {allowed}, not {data}")
@@ -58,7 +58,7 @@ def _omissions(call: Call) -> Iterator[Problem]:
 
 
 def _options(call: Call) -> Iterator[Problem]:
-    for slot in call.form.inputs:
+    for slot in call.overload.inputs:
         if slot.kind == "data" or (value := call.known(slot.name)) is None:
             continue
         choices = recurrent.activations(call) if slot.name == "activation" else None
@@ -110,7 +110,7 @@ def _agree(first: Sequence[int], second: Sequence[int]) -> bool:
 
 
 def _subgraphs(call: Call, document: Document) -> Iterator[Problem]:
-    for name in (slot.name for slot in call.form.inputs if slot.kind == "graph"):
+    for name in (slot.name for slot in call.overload.inputs if slot.kind == "graph"):
         graph = document.subgraph(call[name])
         arguments, results = call.all("arguments"), call.all("results")
         if name == "test":

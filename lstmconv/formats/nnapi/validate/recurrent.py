@@ -20,7 +20,7 @@ def sides(call: Call) -> tuple[str, ...]:
 
 
 def is_cross_linked(call: Call) -> bool:
-    return any("w_aux_" in slot.name and call.has(slot.name) for slot in call.form.inputs)
+    return any("w_aux_" in slot.name and call.has(slot.name) for slot in call.overload.inputs)
 
 
 def is_parallel_linked(call: Call) -> bool:
@@ -63,7 +63,7 @@ def _require(call: Call, wanted: dict[str, bool], reason: str) -> Iterator[Probl
 
 def _gate_group(call: Call, pattern: str, cifg: bool, reason: str) -> Iterator[Problem]:
     """All of a per-gate operand, or none."""
-    names = [name for name in map(pattern.format, GATES) if name in call.form.positions]
+    names = [name for name in map(pattern.format, GATES) if name in call.overload.positions]
     if any(map(call.has, names)):
         yield from _require(call, dict.fromkeys(names[cifg:], True), reason)
 
@@ -89,14 +89,14 @@ def _link_violations(call: Call) -> Iterator[Problem]:
     if is_cross_linked(call):
         wanted = {
             slot.name: True
-            for slot in call.form.inputs
+            for slot in call.overload.inputs
             if "aux_" in slot.name
             and ("to_input" not in slot.name or call.has(slot.name.replace("aux_", "")))
         }
         reason = "cross linking needs the auxiliary input, and weights for it in both directions"
         yield from _require(call, wanted, reason)
     merged = call.known("merge_outputs")
-    if merged is not None and merged != (call.form.outputs[0].name == "output"):
+    if merged is not None and merged != (call.overload.outputs[0].name == "output"):
         sequences = "one merged sequence" if merged else "a sequence for each direction"
-        why = f"this asks for {sequences}, which {len(call.form.outputs)} outputs do not fit"
+        why = f"this asks for {sequences}, which {len(call.overload.outputs)} outputs do not fit"
         yield call.problem("merge_outputs", why)

@@ -52,7 +52,7 @@ def _expected(call: Call) -> Expected:
     def scale_of(name: str) -> tuple[float, int]:
         return call[name].scale, call[name].zero_point
 
-    result = call.form.outputs[0].name
+    result = call.overload.outputs[0].name
     if call.type in _KEEP_THE_SCALE:
         return {result: scale_of("input")}
     if call.type in _FIXED_OUTPUTS:

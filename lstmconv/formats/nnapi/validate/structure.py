@@ -14,7 +14,7 @@ from lstmconv.formats.nnapi.document import Document, Operand, Operation, Subgra
 from lstmconv.formats.nnapi.signatures import I32, PER_CHANNEL, SIGNATURES
 from lstmconv.formats.nnapi.validate.operations import operation_violations
 
-_MOST_BYTES = 2**32 - 1
+_MAX_BYTES = 2**32 - 1
 
 
 def violations(document: Document) -> list[Problem]:
@@ -71,7 +71,7 @@ def _operand_violations(operand: Operand, document: Document) -> Iterator[str]:
         yield "the type SUBGRAPH and the lifetime SUBGRAPH go together"
     elif operand.lifetime is Lifetime.SUBGRAPH and operand.index >= len(document.referenced):
         yield f"there is no subgraph referenced[{operand.index}]"
-    if operand.nbytes > _MOST_BYTES:
+    if operand.nbytes > _MAX_BYTES:
         yield f"{operand} is larger than NNAPI's 4 GiB"
 
 

@@ -9,7 +9,7 @@ import onnx
 
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
-from lstmconv.formats.loops import Trip, as_condition, read_while
+from lstmconv.formats.loops import Iteration, as_condition, read_while
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.writer import Writer, writes
 from lstmconv.ir import BOOL, I64, Node, TensorType, Value, constant, sizes
@@ -55,11 +55,11 @@ def read_loop(node: SourceNode) -> Sequence[Value]:
         open_ = [test for test in tests if not ops.uniform_value(test)] or [_TRUE]
         return ops.logical_and(*open_) if len(open_) == 2 else open_[0]
 
-    def body(trip: Value, state: Sequence[Value]) -> Trip:
+    def body(trip: Value, state: Sequence[Value]) -> Iteration:
         go_on, *results = node.call("body", [trip, _TRUE, *state])
         kept = [state[k] if k in lists else results[k] for k in range(count)]
         rows = [*results[count:], *(ops.squeeze(results[k], 0) for k in lists)]
-        return Trip(within_limit(go_on if start else None, ops.add(trip, 1)), kept, rows)
+        return Iteration(within_limit(go_on if start else None, ops.add(trip, 1)), kept, rows)
 
     results = list(read_while(within_limit(start, constant(0, I64)), initial, invariant, body))
     for index in reversed(lists):

@@ -115,8 +115,8 @@ def _overhang(op: Pool, x: Value) -> list[Dim]:
         x.shape[1:], op.before, op.after, op.spans, op.strides
     ):
         padded = before + size + after
-        last = dims.least((padded - span + step - 1) // step, (before + size - 1) // step)
-        extras.append(dims.greatest(last * step + span - padded, 0))
+        last = dims.minimum((padded - span + step - 1) // step, (before + size - 1) // step)
+        extras.append(dims.maximum(last * step + span - padded, 0))
     return extras
 
 

@@ -219,7 +219,7 @@ def _as_quantize(steps: Value) -> Value | None:
     return Quantize(I16, known)(x) if known else None
 
 
-def least_opset(model: Model) -> int:
+def min_opset(model: Model) -> int:
     """16-bit tensors get their own operators, unless 8-bit ones are computed too.
 
     onnxruntime's optimizer breaks int8 graphs of that opset, and then refuses to load them.

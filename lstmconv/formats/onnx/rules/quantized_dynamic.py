@@ -100,10 +100,12 @@ def read_dynamic_lstm(node: SourceNode) -> Sequence[Value]:
 
 
 def with_hybrid_ops(model: Model) -> Model:
-    """Products that are scaled back at once become hybrid ops. Other uses are spelled in floats."""
+    """Products that are scaled back at once become hybrid ops. Other uses compute in floats."""
     graph = model.graph
     if any(isinstance(node.op, _DynamicQuantize | _IntegerProduct) for node in graph.walk()):
-        graph = rewrite(rewrite(graph, [_scaled_product]), [_spell_quantize, _spell_product])
+        graph = rewrite(
+            rewrite(graph, [_scaled_product]), [_decompose_quantize, _decompose_product]
+        )
     return model.with_graph(graph)
 
 
@@ -127,7 +129,7 @@ def _scaled_product(node: Node[ops.Binary], uses: Uses) -> Replacement:
 
 
 @rule(_DynamicQuantize)
-def _spell_quantize(node: Node[_DynamicQuantize], uses: Uses) -> Replacement:
+def _decompose_quantize(node: Node[_DynamicQuantize], uses: Uses) -> Replacement:
     x, nearest = node.input, ops.Unary("round")
     low = ops.minimum(ops.reduce("min", x, range(x.rank)), 0)
     span = ops.sub(ops.maximum(ops.reduce("max", x, range(x.rank)), 0), low)
@@ -138,7 +140,7 @@ def _spell_quantize(node: Node[_DynamicQuantize], uses: Uses) -> Replacement:
 
 
 @rule(_IntegerProduct)
-def _spell_product(node: Node[_IntegerProduct], uses: Uses) -> Replacement:
+def _decompose_product(node: Node[_IntegerProduct], uses: Uses) -> Replacement:
     op, x, (zero_point, zero_points) = node.op, ops.cast(node.input, F32), node.inputs[2:]
     if zero_point:
         by_row = zero_point.rank == 1 and x.rank > 1

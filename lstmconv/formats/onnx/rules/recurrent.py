@@ -16,7 +16,7 @@ from lstmconv.ir.graph import next_serial
 from lstmconv.ops import Activation, Bidirectional, Gru, Lstm, Operands, Recurrent, Rnn, operands_of
 from lstmconv.ops.recurrent import FORGET, INPUT, PER_GATE, Gates, present
 from lstmconv.ops.recurrent.features import Feature, features
-from lstmconv.passes.recurrent.adapt import Layer, adapted
+from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
 
 
 @dataclass(frozen=True)
@@ -185,20 +185,20 @@ def can_pair(forward: Node[Recurrent], backward: Node[Recurrent]) -> bool:
 def pack_operands(node: Node[Recurrent | Bidirectional], uses: Uses) -> Replacement:
     op = node.op
     if isinstance(op, Recurrent):
-        y, *states = _packed([Layer(op, op.name(node.inputs), True)])
+        y, *states = _packed([PendingLayer(op, op.name(node.inputs), True)])
         return ops.squeeze(y, 1), *(ops.squeeze(state, 0) for state in states)
     halves = zip((op.forward, op.backward), op.halves(node.inputs))
-    y, *states = _packed([Layer(half, o, True) for half, o in halves])
+    y, *states = _packed([PendingLayer(half, o, True) for half, o in halves])
     finals = [ops.pick(state, 0, index) for index in (0, 1) for state in states]
     if op.merged:
         return ops.reshape(ops.transpose(y, (0, 2, 1, 3)), node.output.shape), *finals
     return ops.pick(y, 1, 0), ops.pick(y, 1, 1), *finals
 
 
-def _packed(layers: list[Layer]) -> Sequence[Value]:
+def _packed(layers: list[PendingLayer]) -> Sequence[Value]:
     # Other runtimes may ignore `input_forget`, so four gates are written where possible.
-    spelled = {Feature.COUPLED_FORGET, Feature.CIFG, Feature.AUX}
-    layers = [adapted(layer, set(Feature) - spelled) for layer in layers]
+    expanded = {Feature.COUPLED_FORGET, Feature.CIFG, Feature.AUX}
+    layers = [adapted(layer, set(Feature) - expanded) for layer in layers]
     op, first = layers[0].op, layers[0].o
     n, order, halves = op.extents(first), _KINDS[op.label].order, [layer.o for layer in layers]
     zeros = ops.zeros([n.units], first.x.dtype)

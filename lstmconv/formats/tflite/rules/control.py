@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from lstmconv import ops
 from lstmconv.errors import InvalidModelError, UnsupportedError, require
-from lstmconv.formats.loops import Trip, as_condition, read_while, write_row
+from lstmconv.formats.loops import Iteration, as_condition, read_while, write_row
 from lstmconv.formats.tflite.document import Tensor
 from lstmconv.formats.tflite.reader import SourceNode, Variable, reads
 from lstmconv.formats.tflite.writer import Writer, writes
@@ -50,9 +50,9 @@ def read_loop(node: SourceNode) -> Sequence[Value]:
         require(len(results) == 1, "a loop's condition must have one output")
         return as_condition(results[0])
 
-    def body(trip: Value, state: Sequence[Value]) -> Trip:
+    def body(trip: Value, state: Sequence[Value]) -> Iteration:
         after = node.call("BodySubgraphIndex", state)
-        return Trip(condition(after), after)
+        return Iteration(condition(after), after)
 
     return read_while(condition(node.inputs), node.inputs, invariant, body)
 

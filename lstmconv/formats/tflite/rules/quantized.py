@@ -34,7 +34,7 @@ from lstmconv.ir import (
 from lstmconv.ops import Conv, Dense, Dequantize, Quantize
 from lstmconv.ops.quantized import IntegerLstm, Quantized, Rounded
 from lstmconv.passes.legalize.decompose import is_depthwise
-from lstmconv.passes.quantize import fused
+from lstmconv.passes.quantize import fuse_qdq
 from lstmconv.passes.quantize.fusion import (
     integer_bias,
     product_scales,
@@ -115,7 +115,9 @@ def with_quantized_operators(model: Model, profile: Profile, notes: list[str]) -
         lacking = q and (x.dtype not in (I8, U8, I16) or (micro and q.axis is not None))
         return ops.expanded(node.output) if lacking and x.data is not None else None
 
-    graph = rewrite(fused(_signed(graph), lambda node: _takes(node, micro)), [_use_hybrid_kernel])
+    graph = rewrite(
+        fuse_qdq(_signed(graph), lambda node: _takes(node, micro)), [_use_hybrid_kernel]
+    )
     rules = [_skip_rounding, expand_weights, *([_move_int16_in_floats] if micro else [])]
     rules += [_reverse_by_parts] if profile == "ethos-u" else []
     return model.with_graph(rewrite(graph, rules))

@@ -113,7 +113,7 @@ def read_update(node: SourceNode) -> Value:
         return rows
     start, room = starts[axes[0]], x.shape[axes[0]] - rows.shape[axes[0]]
     return write_row(
-        x, axes[0], dims.least(max(start, 0), room) if isinstance(start, int) else start, rows
+        x, axes[0], dims.minimum(max(start, 0), room) if isinstance(start, int) else start, rows
     )
 
 

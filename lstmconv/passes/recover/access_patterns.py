@@ -1,7 +1,7 @@
-"""Strided windows on a tensor's elements.
+"""Strided patterns on a tensor's elements.
 
 A cell works on matrices of batch rows by units, but exporters keep these inside tensors of any
-rank and layout. A window names such a matrix by flat position, so reshaping does not change it.
+rank and layout. A pattern names such a matrix by flat position, so reshaping does not change it.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class Walk(NamedTuple):
 ONCE = Walk(1)
 
 
-class Window(NamedTuple):
+class AccessPattern(NamedTuple):
     """Element [t, b, j] is t `steps`, b `rows` and j `columns` away from `offset`."""
 
     offset: Dim
@@ -39,9 +39,9 @@ class Window(NamedTuple):
     columns: Walk
 
     @staticmethod
-    def of(offset: Dim, *walks: Walk) -> Window:
-        """In the one spelling that equal windows share."""
-        return Window(offset, *(ONCE if walk.length == 1 else walk for walk in walks))
+    def of(offset: Dim, *walks: Walk) -> AccessPattern:
+        """In the canonical form that equal patterns share."""
+        return AccessPattern(offset, *(ONCE if walk.length == 1 else walk for walk in walks))
 
     @property
     def walks(self) -> tuple[Walk, Walk, Walk]:
@@ -49,20 +49,20 @@ class Window(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A window by axes: its first element, and how far each of its walks moves on each axis."""
+    """A pattern by axes: its first element, and how far each of its walks moves on each axis."""
 
     first: Shape
     moves: tuple[Shape, ...]
     lengths: Shape
 
-    def window(self, strides: Shape, start: Dim = 0) -> Window:
+    def pattern(self, strides: Shape, start: Dim = 0) -> AccessPattern:
         """Where these elements are, if each axis has this stride."""
 
         def flat(index: Shape) -> Dim:
             return sum(i * stride for i, stride in zip(index, strides))
 
         walks = map(Walk, self.lengths, map(flat, self.moves))
-        return Window.of(start + flat(self.first), *walks)
+        return AccessPattern.of(start + flat(self.first), *walks)
 
     def span(self, axis: int) -> tuple[Dim, Dim]:
         """The lowest index on an axis, and the highest."""
@@ -93,40 +93,40 @@ def broadcast_strides(shape: Shape, rank: int) -> Shape:
 
 
 @_cached
-def whole_windows(shape: Shape, steps: Dim) -> tuple[Window, ...]:
+def whole_windows(shape: Shape, steps: Dim) -> tuple[AccessPattern, ...]:
     """The ways to see all of a tensor as a matrix: with the units last, or with them first."""
     if 0 in shape:
         return ()
     wide = [dim for dim in shape if dim != 1] or [1]
     last, before, after = shape[-1:] or (1,), dims.product(shape[:-1]), dims.product(wide[1:])
-    windows = [
-        Window.of(0, Walk(steps), Walk(before, last[0]), Walk(last[0], 1)),
-        Window.of(0, Walk(steps), Walk(after, 1), Walk(wide[0], after)),
+    patterns = [
+        AccessPattern.of(0, Walk(steps), Walk(before, last[0]), Walk(last[0], 1)),
+        AccessPattern.of(0, Walk(steps), Walk(after, 1), Walk(wide[0], after)),
     ]
-    return tuple(w for w in dict.fromkeys(windows) if isinstance(w.columns.length, int))
+    return tuple(w for w in dict.fromkeys(patterns) if isinstance(w.columns.length, int))
 
 
 @_cached
-def locate(window: Window, shape: Shape) -> Place | None:
-    """The window by the axes of `shape`, if each walk provably keeps to one axis."""
+def locate(pattern: AccessPattern, shape: Shape) -> Place | None:
+    """The pattern by the axes of `shape`, if each walk provably keeps to one axis."""
     if 0 in shape:
         return None
     strides = strides_of(shape)
     axes = [axis for axis, dim in enumerate(shape) if dim != 1]
     first: list[Dim] = [0] * len(shape)
-    rest = window.offset
+    rest = pattern.offset
     for axis in axes:
         first[axis] = _quotient(rest, strides[axis])
         rest -= first[axis] * strides[axis]
     moves = []
-    for walk in window.walks:
+    for walk in pattern.walks:
         move: list[Dim] = [0] * len(shape)
         for axis in axes:
             if (step := dims.divide(walk.stride, strides[axis])) is not None:
                 move[axis] = step
                 break
         moves.append(tuple(move))
-    place = Place(tuple(first), tuple(moves), tuple(walk.length for walk in window.walks))
+    place = Place(tuple(first), tuple(moves), tuple(walk.length for walk in pattern.walks))
     for axis in axes[1:]:  # the outermost axis cannot overflow if the others do not
         low, high = place.span(axis)
         if not dims.at_least(low, 0) or not (high == 0 or dims.at_least(shape[axis] - 1, high)):
@@ -148,43 +148,45 @@ def _quotient(offset: Dim, stride: Dim) -> Dim:
 
 
 @_cached
-def remap(window: Window, shape: Shape, strides: Shape, start: Dim = 0) -> Window | None:
-    """Follow a window into the tensor that this one is a strided copy of."""
+def remap(
+    pattern: AccessPattern, shape: Shape, strides: Shape, start: Dim = 0
+) -> AccessPattern | None:
+    """Follow a pattern into the tensor that this one is a strided copy of."""
     merged: list[Walk] = []
     for walk in (walk for walk in map(Walk, shape, strides) if walk.length != 1):
         if merged and merged[-1].stride == walk.length * walk.stride:
             walk = Walk(merged.pop().length * walk.length, walk.stride)
         merged.append(walk)
-    place = locate(window, tuple(walk.length for walk in merged))
-    return place and place.window(tuple(walk.stride for walk in merged), start)
+    place = locate(pattern, tuple(walk.length for walk in merged))
+    return place and place.pattern(tuple(walk.stride for walk in merged), start)
 
 
-def window_on(data: Array, window: Window) -> Array | None:
-    """One step of a window as [rows, columns], with one row if they repeat. Nothing is copied."""
-    window = window._replace(steps=ONCE, rows=window.rows if window.rows.stride else ONCE)
-    if not dims.is_static((window.offset, *window.rows, *window.columns)):
+def window_on(data: Array, pattern: AccessPattern) -> Array | None:
+    """One step of a pattern as [rows, columns], with one row if they repeat. Nothing is copied."""
+    pattern = pattern._replace(steps=ONCE, rows=pattern.rows if pattern.rows.stride else ONCE)
+    if not dims.is_static((pattern.offset, *pattern.rows, *pattern.columns)):
         return None
-    place = locate(window, data.shape)
+    place = locate(pattern, data.shape)
     if place is None:
-        return window_on(data.ravel(), window) if data.ndim > 1 else None
+        return window_on(data.ravel(), pattern) if data.ndim > 1 else None
     corner = data[(*map(slice, place.first, data.shape), None)]
-    _, _, rows, columns = place.window(data.strides)
+    _, _, rows, columns = place.pattern(data.strides)
     shape, strides = map(dims.static, zip(rows, columns))
     return as_strided(corner, shape, strides, writeable=False)
 
 
-def extract(x: Value, window: Window) -> Value | None:
-    """The window as a tensor of [steps, rows, columns], if slicing can give it."""
-    for shape in (x.shape, _nested_shape(x.type.size, window)):
-        place = None if shape is None else locate(window, shape)
+def extract(x: Value, pattern: AccessPattern) -> Value | None:
+    """The pattern as a tensor of [steps, rows, columns], if slicing can give it."""
+    for shape in (x.shape, _nested_shape(x.type.size, pattern)):
+        place = None if shape is None else locate(pattern, shape)
         if shape is not None and place and (result := _sliced(x, shape, place)):
             return result
     return None
 
 
-def _nested_shape(size: Dim, window: Window) -> Shape | None:
+def _nested_shape(size: Dim, pattern: AccessPattern) -> Shape | None:
     """A shape that gives each walk an axis of its own."""
-    strides = [w.stride * (1 if typical(w.stride) > 0 else -1) for w in window.walks if w.stride]
+    strides = [w.stride * (1 if typical(w.stride) > 0 else -1) for w in pattern.walks if w.stride]
     cuts = [size, *sorted(strides, key=typical, reverse=True)[:-1], 1]
     shape = [dims.divide(outer, inner) for outer, inner in pairwise(cuts)]
     return None if None in shape else tuple(dim for dim in shape if dim is not None)
@@ -208,17 +210,17 @@ def _sliced(x: Value, shape: Shape, place: Place) -> Value | None:
     return ops.broadcast(ops.reshape(part, kept), place.lengths)
 
 
-def evenly_spaced(windows: Sequence[Window]) -> Window | None:
-    """One window with a step for each of these."""
-    first = windows[0]
-    stride = windows[1].offset - first.offset if len(windows) > 1 else 0
-    for index, window in enumerate(windows):
-        if window != first._replace(offset=first.offset + index * stride):
+def evenly_spaced(patterns: Sequence[AccessPattern]) -> AccessPattern | None:
+    """One pattern with a step for each of these."""
+    first = patterns[0]
+    stride = patterns[1].offset - first.offset if len(patterns) > 1 else 0
+    for index, pattern in enumerate(patterns):
+        if pattern != first._replace(offset=first.offset + index * stride):
             return None
-    return first._replace(steps=Walk(len(windows), stride))
+    return first._replace(steps=Walk(len(patterns), stride))
 
 
-def backwards(window: Window) -> Window:
-    length, stride = window.steps
-    last = window.offset + (length - 1) * stride
-    return window._replace(offset=last, steps=Walk(length, -stride))
+def backwards(pattern: AccessPattern) -> AccessPattern:
+    length, stride = pattern.steps
+    last = pattern.offset + (length - 1) * stride
+    return pattern._replace(offset=last, steps=Walk(length, -stride))

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from lstmconv.errors import Error
 from lstmconv.formats.sniff import HEAD_BYTES, SUFFIXES, source_format, target_suffix
-from lstmconv.runtimes.processes import warm_up
+from lstmconv.runtimes.processes import preload
 
 
-def warm_up_for(source: Path, target: Path, profile: str) -> None:
+def preload_for(source: Path, target: Path, profile: str) -> None:
     with suppress(OSError, Error):  # the conversion itself reports these
-        warm_up(SUFFIXES[target_suffix(target)], profile)
+        preload(SUFFIXES[target_suffix(target)], profile)
         if source.is_file():
             with source.open("rb") as file:
-                warm_up(source_format(file.read(HEAD_BYTES)))
+                preload(source_format(file.read(HEAD_BYTES)))
