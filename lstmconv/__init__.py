@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from lstmconv.api.making import Case, build, make
     from lstmconv.api.model import Model, load, run
     from lstmconv.api.recording import write_recorder
-    from lstmconv.api.roundtrips import Trip, roundtrip
+    from lstmconv.api.roundtrips import roundtrip
+    from lstmconv.api.trip import Trip
     from lstmconv.errors import (
         Error,
         InvalidModelError,
@@ -66,7 +67,8 @@ _HOMES = {
     "api.making": ("Case", "build", "make"),
     "api.model": ("Model", "load", "run"),
     "api.recording": ("write_recorder",),
-    "api.roundtrips": ("Trip", "roundtrip"),
+    "api.roundtrips": ("roundtrip",),
+    "api.trip": ("Trip",),
     "maker.layer": ("Cell", "Layer"),
     "verification.result": ("Check", "Diagnosis", "Verification"),
 }

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from lstmconv.hints import Advice
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -12,7 +14,12 @@ class Problem:
 
     why: str
     at: str = ""
-    hint: str = ""
+    advice: Advice = ""
+
+    @property
+    def hint(self) -> str:
+        """What to try."""
+        return str(self.advice)
 
     def lines(self) -> list[str]:
         rows = {"at": self.at, "why": self.why, "try": self.hint}
@@ -25,14 +32,14 @@ class Problem:
 class Error(Exception):
     """Base of all lstmconv errors. `problems` lists every cause that was found."""
 
-    def __init__(self, why: str, *, at: str = "", hint: str = "") -> None:
+    def __init__(self, why: str, *, at: str = "", hint: Advice = "") -> None:
         super().__init__(why)
         self.title = ""
         self.problems = [Problem(why, at, hint)]
 
     @classmethod
     def of(cls, problems: Iterable[Problem]) -> Self:
-        distinct = list(dict.fromkeys(problems))
+        distinct = list({str(problem): problem for problem in problems}.values())
         error = cls(distinct[0].why)
         error.problems = distinct
         return error

@@ -4,8 +4,11 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
-from lstmconv.formats import nnapi, onnx
-from lstmconv.formats.tflite import profiles, reader
+from lstmconv.formats.nnapi import importer as nnapi
+from lstmconv.formats.nnapi import target as nnapi_target
+from lstmconv.formats.onnx import target as onnx_target
+from lstmconv.formats.onnx.reader import READERS
+from lstmconv.formats.tflite import reader, target
 from lstmconv.ops import Gru, Lstm, Rnn
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes.recurrent.adapt import ADAPTATIONS
@@ -13,9 +16,9 @@ from lstmconv.passes.target import Target
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 TARGETS = {
-    "ONNX": onnx.TARGET,
-    **{f"`{k}`": v for k, v in profiles.TARGETS.items()},
-    "NNAPI": nnapi.TARGET,
+    "ONNX": onnx_target.TARGET,
+    **{f"`{k}`": v for k, v in target.TARGETS.items()},
+    "NNAPI": nnapi_target.TARGET,
 }
 CONDITIONS = {
     Feature.LENGTHS: "the final cell state is not read",
@@ -92,9 +95,9 @@ def page() -> str:
         "\\* The layer stays fused where:",
         "\n".join(f"- {feature.value}: {condition}." for feature, condition in CONDITIONS.items()),
         "## Operators that are read",
-        listing("ONNX", onnx.reader.READERS),
+        listing("ONNX", READERS),
         listing("TFLite", reader.READERS),
-        listing("NNAPI", nnapi.reader.READERS),
+        listing("NNAPI", nnapi.READERS),
     ]
     return "\n\n".join(parts) + "\n"
 

@@ -10,6 +10,13 @@ import tflite
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import lstmconv
+from lstmconv.formats.catalog import target_format
+from lstmconv.formats.files import staging
+from lstmconv.formats.options import ExportOptions, ReadOptions
+from lstmconv.pipeline import exporting, loading
+from lstmconv.pipeline.job import Destination, Job
+from lstmconv.pipeline.options import Options
+from lstmconv.pipeline.stages import LOADING
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "fixtures"
@@ -109,3 +116,32 @@ def assert_same(got, expected, tolerance=2e-5):
     assert [np.shape(each) for each in got] == [np.shape(each) for each in expected]
     for ours, theirs in zip(got, expected):
         np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def exported(model, path, **options):
+    """Legalize and write a model of the IR as it is, and give the notes."""
+    format_, _ = target_format(path)
+    with staging(path) as folder:
+        destination = Destination(format_, path, folder)
+        job = Job(
+            path.name,
+            Options(export=ExportOptions(**options)),
+            built=model,
+            destination=destination,
+        )
+        job.run([loading.read, exporting.legalize, exporting.write, exporting.publish])
+    return job.diagnostics.texts
+
+
+def opened(path, **options):
+    return loading.open_file(path, Options(read=ReadOptions(**options)))
+
+
+def imported(path, **options):
+    """A file in the IR, as its importer gives it."""
+    return opened(path, **options).run([loading.read])
+
+
+def loaded(path, **options):
+    """Likewise, but simplified and with its layers recovered."""
+    return opened(path, **options).run(LOADING)

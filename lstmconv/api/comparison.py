@@ -6,25 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lstmconv.api.model import ModelLike, open_model
-from lstmconv.api.opening import (
-    Arrays,
-    LoadedModel,
-    PathLike,
-    Shapes,
-    make_request,
-    named_arrays,
-    optional_path,
-)
-from lstmconv.api.subjects import Changes, check_choice, subject
-from lstmconv.api.subjects import reference as reference_subject
+from lstmconv.api.model import ModelLike, open_model, start_job
 from lstmconv.errors import Error, UnsupportedError, UsageError, titled
-from lstmconv.formats.base import Profile
-from lstmconv.formats.reading import Reading
+from lstmconv.formats.arrays import Arrays, PathLike
+from lstmconv.formats.options import ExportOptions, Profile, ReadOptions, Shapes
+from lstmconv.hints import Option
 from lstmconv.passes.state.modes import StateMode
+from lstmconv.pipeline import transforming, verifying
+from lstmconv.pipeline.job import Job
+from lstmconv.pipeline.options import Options, read_options, verify_options
+from lstmconv.pipeline.stages import through
 from lstmconv.runtimes.processes import preload
-from lstmconv.verification.check import check
-from lstmconv.verification.models import Settings
 from lstmconv.verification.result import Verification
 
 
@@ -52,52 +44,46 @@ def verify(
 
     `profile` names the runtime for `other`. A difference is a result, and raises nothing.
     """
-    check_choice("profile", profile, Profile)
-    changes = Changes(state, dict(state_pairs or {}), drop_cell_clip)
-    settings = Settings(
-        atol=atol,
-        rtol=rtol,
-        min_snr=min_snr,
-        seed=seed,
-        report=optional_path(report),
-        save_inputs=optional_path(save_inputs),
+    options = Options(
+        read=read_options(shapes, constants, signature, keep_outputs),
+        state=state,
+        state_pairs=dict(state_pairs or {}),
+        drop_cell_clip=drop_cell_clip,
+        export=ExportOptions(profile=profile),
+        verify=verify_options(atol, rtol, min_snr, seed, report, save_inputs),
+        inputs=inputs,
     )
-    request = make_request(shapes, constants, signature, keep_outputs)
-    ours = open_model(reference, request)
-    preload(ours.format or "nnapi")
-    theirs = _open_other(other, request)
-    preload(theirs.format or "nnapi", profile)
-    if profile != "litert" and theirs.format != "tflite":
-        raise UsageError(f"--profile is for TFLite, and {theirs.name} is not", hint="leave it out")
+    ours = start_job(reference, options)
+    preload(ours.format.runtime_for("litert") if ours.format else None)
+    theirs = _open_other(other, options.read)
+    preload(theirs.format.runtime_for(profile) if theirs.format else None)
+    if profile != "litert" and not (theirs.format and theirs.format.profiles):
+        why = f"{Option('profile')} is for TFLite, and {theirs.name} is not"
+        raise UsageError(why, hint="leave it out")
     with (
         titled(f"cannot compare {theirs.name} with {ours.name}"),
         tempfile.TemporaryDirectory() as folder,
     ):
-        changed = changes.apply(ours)
-        if inputs is not None:
-            settings = replace(settings, inputs=named_arrays(inputs, changed))
-        return check(
-            reference_subject(ours, changes, changed, Path(folder)),
-            subject(theirs, Path(folder), profile=profile),
-            settings,
-        )
+        ours.run(through(transforming.set_state))
+        tested = replace(verifying.under_test(theirs, Path(folder)), profile=profile)
+        return verifying.compare(ours, tested, Path(folder))
 
 
-def _open_other(source: ModelLike, request: Reading) -> LoadedModel:
-    """Its inputs keep their shapes, unless it cannot be read without `--shape`."""
-    request = replace(request, kept=())
+def _open_other(source: ModelLike, options: ReadOptions) -> Job:
+    """Its inputs keep their shapes, unless it cannot be read without the given ones."""
+    options = replace(options, keep_outputs=())
     try:
-        return open_with_what_applies(source, replace(request, shapes={}))
+        return open_with_what_applies(source, replace(options, shapes={}))
     except UnsupportedError:
-        if not request.shapes:
+        if not options.shapes:
             raise
-        return open_with_what_applies(source, request)
+        return open_with_what_applies(source, options)
 
 
-def open_with_what_applies(source: ModelLike, request: Reading) -> LoadedModel:
+def open_with_what_applies(source: ModelLike, options: ReadOptions) -> Job:
     """Leave out the choices that name an input or a signature that this model lacks."""
 
-    def applies(part: Reading) -> bool:
+    def applies(part: ReadOptions) -> bool:
         try:
             open_model(source, part)
         except Error as error:
@@ -105,12 +91,12 @@ def open_with_what_applies(source: ModelLike, request: Reading) -> LoadedModel:
         return True
 
     try:
-        return open_model(source, request)
+        return open_model(source, options)
     except UsageError:
-        signature = request.signature if applies(Reading(signature=request.signature)) else None
-        base = Reading(signature=signature)
-        shapes = {k: v for k, v in request.shapes.items() if applies(replace(base, shapes={k: v}))}
+        signature = options.signature if applies(ReadOptions(signature=options.signature)) else None
+        base = ReadOptions(signature=signature)
+        shapes = {k: v for k, v in options.shapes.items() if applies(replace(base, shapes={k: v}))}
         base = replace(base, shapes=shapes)
-        given = request.constants.items()
+        given = options.constants.items()
         constants = {k: v for k, v in given if applies(replace(base, constants={k: v}))}
         return open_model(source, replace(base, constants=constants))

@@ -2,30 +2,24 @@
 
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from lstmconv import ir
 from lstmconv.api.model import Model, ModelLike, open_model
-from lstmconv.api.opening import LoadedModel, Shapes, make_request
-from lstmconv.api.subjects import Changes
 from lstmconv.api.summary import LayerInfo, StateInfo, TensorInfo
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import LimitError, UnsupportedError
-from lstmconv.formats import registry
-from lstmconv.formats.base import ExportOptions, Profile
-from lstmconv.formats.sniff import FormatName
+from lstmconv.formats.catalog import FORMATS, Format
+from lstmconv.formats.options import ExportOptions, Profile, Shapes
+from lstmconv.hints import Advice
 from lstmconv.passes.quantize.expansion import expand_unsupported
 from lstmconv.passes.recurrent.placement import plan
-from lstmconv.passes.state.modes import choose_mode
 from lstmconv.passes.state.slots import cell_names
-
-_TARGETS: list[tuple[FormatName, Profile | None]] = [
-    ("onnx", None),
-    *(("tflite", profile) for profile in get_args(Profile)),
-    ("nnapi", None),
-]
-_TRIAL_NAMES = {"onnx": "trial.onnx", "tflite": "trial.tflite", "nnapi": "trial.nnapi.json"}
+from lstmconv.pipeline import exporting, transforming
+from lstmconv.pipeline.job import Destination, Job
+from lstmconv.pipeline.options import read_options
+from lstmconv.pipeline.stages import through
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,33 +54,39 @@ def inspect(
     signature: str | None = None,
 ) -> Inspection:
     """Describe a model, and try it against every target and profile."""
-    opened = open_model(source, make_request(shapes, constants, signature))
-    model = Model(opened)
+    job = open_model(source, read_options(shapes, constants, signature))
+    model = Model(job)
     return Inspection(
         format=model.format,
         inputs=model.inputs,
         outputs=model.outputs,
         state=model.state,
         lstms=model.lstms,
-        targets=tuple(_support(opened, *each) for each in _TARGETS),
-        notes=tuple(opened.notes),
+        targets=tuple(
+            _support(job, format_, profile)
+            for format_ in FORMATS.values()
+            for profile in tuple(format_.profiles) or (None,)
+        ),
+        notes=job.diagnostics.texts,
     )
 
 
-def _support(opened: LoadedModel, format_: FormatName, profile: Profile | None) -> TargetSupport:
-    options = ExportOptions(profile=profile or "litert")
-    target = registry.package(format_).target(options)
-    model = Changes(choose_mode(opened.model, target.hidden_state, [])).apply(opened)
-    cells = expand_unsupported(model, target, "auto", [])
-    plans = {
-        name: plan(cells, node, target, "auto") for node, name in cell_names(cells.graph).items()
-    }
+def _support(loaded: Job, format_: Format, profile: Profile | None) -> TargetSupport:
+    """The model goes through the pipeline as `convert` would take it, into a temporary folder."""
+    options = replace(loaded.options, export=ExportOptions(profile=profile or "litert"))
+    with tempfile.TemporaryDirectory() as folder:
+        destination = Destination(format_, Path(f"trial{format_.suffix}"), Path(folder))
+        job = loaded.fork(options=options, destination=destination)
+        model = job.run(through(transforming.set_state))
+        refusals = _refusals(job)
+    model = expand_unsupported(model, job.target, "auto", Diagnostics())
+    names = cell_names(model.graph)
+    plans = {name: plan(model, node, job.target, "auto") for node, name in names.items()}
     lowered = [
         _explained(f"{name}: {p.why}", p.hint) for name, p in plans.items() if p.form != "fused"
     ]
-    refusals = _refusals(model, format_, options)
     return TargetSupport(
-        format=format_,
+        format=format_.name,
         profile=profile,
         result="refused" if refusals else "lowered" if lowered else "native",
         layers={name: each.form for name, each in plans.items()},
@@ -94,15 +94,13 @@ def _support(opened: LoadedModel, format_: FormatName, profile: Profile | None) 
     )
 
 
-def _refusals(model: ir.Model, format_: FormatName, options: ExportOptions) -> list[str]:
-    """The writers have the last word, so the model is really written."""
+def _refusals(job: Job) -> list[str]:
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            registry.write(model, format_, Path(folder, _TRIAL_NAMES[format_]), options, [])
+        job.run(through(exporting.write))
     except (UnsupportedError, LimitError) as error:
         return list(dict.fromkeys(_explained(each.why, each.hint) for each in error.problems))
     return []
 
 
-def _explained(why: str, hint: str) -> str:
+def _explained(why: str, hint: Advice) -> str:
     return f"{why} (try {hint})" if hint else why

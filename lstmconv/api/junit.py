@@ -4,17 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
-if TYPE_CHECKING:
-    from lstmconv.api.roundtrips import Trip
+from lstmconv.api.trip import Trip
 
 _TAGS = {"different": "failure", "refused": "failure", "invalid": "error", "error": "error"}
 _NOT_XML = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
-def write_junit(trips: Sequence["Trip"], path: Path) -> None:
+def write_junit(trips: Sequence[Trip], path: Path) -> None:
     counts = Counter(_TAGS.get(trip.outcome) for trip in trips)
     root = Element("testsuites")
     suite = SubElement(

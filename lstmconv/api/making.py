@@ -8,20 +8,20 @@ from pathlib import Path
 from lstmconv import progress
 from lstmconv.api.conversion import save
 from lstmconv.api.model import Model
-from lstmconv.api.opening import LoadedModel, PathLike
 from lstmconv.api.summary import TensorInfo
 from lstmconv.errors import UsageError, titled
 from lstmconv.executor import Executor
-from lstmconv.formats import registry
-from lstmconv.formats.arrays import save_arrays
-from lstmconv.formats.base import ExportOptions
+from lstmconv.formats.arrays import PathLike, save_arrays
+from lstmconv.formats.catalog import target_format
 from lstmconv.formats.files import make_folder, publish, staging
-from lstmconv.formats.sniff import SUFFIXES, target_suffix
+from lstmconv.formats.options import ExportOptions
+from lstmconv.hints import Option
 from lstmconv.ir import Array
 from lstmconv.maker.choices import ActivationName, FeatureName, Kind
 from lstmconv.maker.layer import Layer, layer_model
 from lstmconv.maker.recipe import Recipe
 from lstmconv.maker.suite import suite
+from lstmconv.pipeline.job import Job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,7 @@ class Case:
 def build(layer: Layer) -> Model:
     """A model of one LSTM layer, to `run` or to `save` in any format."""
     with titled("cannot build the layer"):
-        return Model(LoadedModel("the built layer", layer_model(layer)))
+        return Model(Job("the built layer", built=layer_model(layer)))
 
 
 def make(
@@ -65,8 +65,8 @@ def make(
     take, and an index. Their names start with the target's.
     """
     path = Path(target)
-    suffix = target_suffix(path)
-    stem, format_ = path.name[: -len(suffix)], SUFFIXES[suffix]
+    format_, suffix = target_format(path)
+    stem = path.name[: -len(suffix)]
     with titled(f"cannot make {path}"):
         recipe = Recipe(
             kind=kind,
@@ -82,9 +82,9 @@ def make(
         if not all:
             return _write({stem: recipe}, path, path.name[len(stem) :], verify)
         if recipe.features or (kind, activation) != ("sequence", "tanh"):
-            why = "--all chooses the kind, the features and the activation itself"
+            why = f"{Option('all', True)} chooses the kind, the features and the activation itself"
             raise UsageError(why, hint="give only sizes and a seed")
-        recipes = suite(recipe, format_, registry.package(format_).target(ExportOptions()))
+        recipes = suite(recipe, format_.name, format_.target(ExportOptions()))
         named = {"-".join([stem, each.kind, *names]): each for names, each in recipes}
         make_folder(path.parent)
         return _write(named, path.with_name(f"{stem}.index.json"), suffix, verify)
@@ -108,7 +108,7 @@ def _write_case(recipe: Recipe, stem: Path, suffix: str, verify: bool) -> Case:
     """The paths in the result are bare names."""
     model, feeds = recipe.cook()
     file, inputs, expected = (Path(stem.name + k) for k in (suffix, ".inputs.npz", ".expected.npz"))
-    written = save(Model(LoadedModel(stem.name, model)), stem.parent / file, verify=verify)
+    written = save(Model(Job(stem.name, built=model)), stem.parent / file, verify=verify)
     save_arrays(_typed(feeds, written.inputs), stem.parent / inputs)
     save_arrays(_typed(Executor(model)(feeds), written.outputs), stem.parent / expected)
     return Case(

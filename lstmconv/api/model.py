@@ -1,65 +1,94 @@
 """Loading a model, and running it on the NumPy executor."""
 
+import os
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
+from lstmconv import ir
 from lstmconv.api import summary
-from lstmconv.api.opening import (
-    Arrays,
-    LoadedModel,
-    Message,
-    PathLike,
-    Shapes,
-    make_request,
-    named_arrays,
-    open_source,
-)
 from lstmconv.api.summary import LayerInfo, StateInfo, TensorInfo
-from lstmconv.errors import titled
+from lstmconv.errors import UsageError, titled
 from lstmconv.executor import Executor
-from lstmconv.formats.reading import Reading
+from lstmconv.formats.arrays import Arrays, PathLike, named_arrays
+from lstmconv.formats.files import Source
+from lstmconv.formats.options import ReadOptions, Shapes
 from lstmconv.ir import Array
+from lstmconv.pipeline import loading
+from lstmconv.pipeline.job import Job
+from lstmconv.pipeline.options import Options, read_options
+from lstmconv.pipeline.stages import LOADING
+
+
+@runtime_checkable
+class Message(Protocol):
+    """An `onnx.ModelProto`, described so that `onnx` need not be imported."""
+
+    def SerializeToString(self) -> bytes: ...  # noqa: N802
 
 
 class Model:
     """A loaded model, to look at or to pass to the other calls. Get one from `load`."""
 
-    def __init__(self, opened: LoadedModel) -> None:
-        self._opened = opened
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    @property
+    def _model(self) -> ir.Model:
+        return self._job.run(LOADING)
 
     @property
     def format(self) -> str | None:
         """`onnx`, `tflite` or `nnapi`; None for a model made from arrays."""
-        return self._opened.format
+        return self._job.format.name if self._job.format else None
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return summary.port_infos(self._opened.model.inputs, self._opened.model.input_values)
+        return summary.port_infos(self._model.inputs, self._model.input_values)
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return summary.port_infos(self._opened.model.outputs, self._opened.model.output_values)
+        return summary.port_infos(self._model.outputs, self._model.output_values)
 
     @property
     def state(self) -> tuple[StateInfo, ...]:
-        return summary.state_infos(self._opened.model)
+        return summary.state_infos(self._model)
 
     @property
     def lstms(self) -> tuple[LayerInfo, ...]:
         """Each direction of each LSTM, GRU and RNN, in execution order."""
-        return summary.layer_infos(self._opened.model)
+        return summary.layer_infos(self._model)
 
     def __repr__(self) -> str:
-        return f"<lstmconv.Model of {self._opened.name}>"
+        return f"<lstmconv.Model of {self._job.name}>"
 
 
 ModelLike = Model | PathLike | bytes | Message
 
 
-def open_model(given: ModelLike, request: Reading) -> LoadedModel:
+def open_model(given: ModelLike, options: ReadOptions) -> Job:
+    """A job whose model has been read. A `Model`'s own is for looking at: fork it to go on."""
+    if isinstance(given, Message):
+        given = given.SerializeToString()
     if isinstance(given, Model):
-        return given._opened.with_request(request)
-    return open_source(given, request)
+        job = given._job
+        job = job if options == ReadOptions() else job.restarted(job.options.read | options)
+    elif isinstance(given, bytes | bytearray | memoryview):
+        job = Job("the model", Options(read=options), Source(memoryview(bytes(given))))
+    elif isinstance(given, str | os.PathLike):
+        job = loading.open_file(Path(given), Options(read=options))
+    else:
+        hint = "a path, bytes, an onnx.ModelProto or a lstmconv.Model"
+        raise UsageError(f"a {type(given).__name__} is not a model", hint=hint)
+    job.run([loading.read])
+    return job
+
+
+def start_job(given: ModelLike, options: Options) -> Job:
+    """A job of its own, whose model has been read."""
+    job = open_model(given, options.read)
+    return job.fork(options=replace(options, read=job.options.read))
 
 
 def load(
@@ -70,7 +99,7 @@ def load(
     signature: str | None = None,
 ) -> Model:
     """Read a model from a path, from bytes, or from an `onnx.ModelProto`."""
-    return Model(open_model(source, make_request(shapes, constants, signature)))
+    return Model(open_model(source, read_options(shapes, constants, signature)))
 
 
 def run(
@@ -82,12 +111,8 @@ def run(
     signature: str | None = None,
 ) -> dict[str, Array]:
     """One call of the NumPy executor, from initial state. Outputs are in the model's order."""
-    opened = open_model(model, make_request(shapes, constants, signature))
-    graph = opened.model
-    with titled(f"cannot run {opened.name}"):
-        feeds = {
-            k: v
-            for k, v in named_arrays(inputs, graph).items()
-            if k not in opened.request.constants
-        }
-        return {name: array.copy() for name, array in Executor(graph)(feeds).items()}
+    job = open_model(model, read_options(shapes, constants, signature))
+    loaded, fixed = job.run(LOADING), job.options.read.constants
+    with titled(f"cannot run {job.name}"):
+        feeds = {k: v for k, v in named_arrays(inputs, loaded).items() if k not in fixed}
+        return {name: array.copy() for name, array in Executor(loaded)(feeds).items()}

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from lstmconv.api.opening import PathLike
 from lstmconv.errors import UsageError
+from lstmconv.formats.arrays import PathLike
 from lstmconv.formats.files import make_folder, publish, staging
 from lstmconv.formats.nnapi.recorder import recorder_sources
 

@@ -7,17 +7,16 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any
 
-from lstmconv import progress
+from lstmconv import hints, progress
 from lstmconv.api.comparison import open_with_what_applies, verify
 from lstmconv.api.conversion import convert
 from lstmconv.api.junit import write_junit
-from lstmconv.api.model import Model
-from lstmconv.api.opening import LoadedModel, PathLike, Shapes, make_request
-from lstmconv.api.subjects import check_choice
+from lstmconv.api.model import Model, load
+from lstmconv.api.trip import Outcome, Trip
 from lstmconv.errors import (
     Error,
     InvalidModelError,
@@ -25,17 +24,18 @@ from lstmconv.errors import (
     UsageError,
     VerificationError,
 )
-from lstmconv.formats.base import Profile
+from lstmconv.formats.arrays import PathLike
+from lstmconv.formats.catalog import FORMATS, FormatName
 from lstmconv.formats.files import publish, staging
-from lstmconv.formats.reading import Reading
-from lstmconv.formats.sniff import FormatName
+from lstmconv.formats.options import Profile, ReadOptions, Shapes
+from lstmconv.hints import Option
 from lstmconv.passes.state.modes import StateMode
+from lstmconv.pipeline.options import check_choice, read_options
 from lstmconv.verification.inputs.probes import TYPICAL
 from lstmconv.verification.inputs.sizing import Sizer, number
-from lstmconv.verification.models import Settings, check_suffix
+from lstmconv.verification.models import VerifyOptions, check_suffix
 
-Outcome = Literal["equivalent", "within-bound", "different", "invalid", "refused", "error"]
-_SUFFIXES: dict[FormatName, str] = {"onnx": ".onnx", "tflite": ".tflite", "nnapi": ".nnapi.json"}
+_SUFFIXES = tuple(each.suffix for each in FORMATS.values())
 _OUTCOMES: dict[type[Error], Outcome] = {
     VerificationError: "different",
     UnsupportedError: "refused",
@@ -44,33 +44,15 @@ _OUTCOMES: dict[type[Error], Outcome] = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Trip:
-    """One model, to one format and back."""
-
-    model: Path
-    via: FormatName | None = None
-    """None if the model could not be read."""
-    outcome: Outcome
-    max_error: float | None = None
-    message: str = ""
-    """What went wrong, if anything did."""
-    notes: tuple[str, ...] = ()
-    seconds: float = 0
-
-    @property
-    def passed(self) -> bool:
-        return self.outcome in ("equivalent", "within-bound")
-
-
 @dataclass(frozen=True)
 class _Plan:
     via: Sequence[FormatName]
-    request: Reading
+    read: ReadOptions
     state_pairs: Mapping[str, str]
     profile: Profile
     options: Mapping[str, Any]
     """Keywords that `convert` and `verify` share."""
+    syntax: hints.Syntax = field(default_factory=hints.syntax)
 
 
 def roundtrip(
@@ -100,18 +82,18 @@ def roundtrip(
     check_choice("state", state, StateMode)
     check_choice("profile", profile, Profile)
     if jobs is not None and jobs < 1:
-        raise UsageError(f"{jobs} is not a number of processes", at="--jobs")
+        raise UsageError(f"{jobs} is not a number of processes", at=str(Option("jobs")))
     bounds: dict[str, Any] = {"atol": atol, "rtol": rtol, "min_snr": min_snr, "seed": seed}
-    Settings(**bounds)  # a wrong value is refused once, and not for each model
+    VerifyOptions(**bounds)  # a wrong value is refused once, and not for each model
     options = bounds | {"state": state, "drop_cell_clip": drop_cell_clip}
     plan = _Plan(
-        formats, make_request(shapes, constants), dict(state_pairs or {}), profile, options
+        formats, read_options(shapes, constants), dict(state_pairs or {}), profile, options
     )
     models = _models([paths] if isinstance(paths, str | os.PathLike) else paths)
     if not junit:
         return _all_trips(models, plan, jobs)
     path = Path(junit)
-    check_suffix("--junit", path, ".xml")
+    check_suffix("junit", path, ".xml")
     with staging(path) as folder:  # a wrong path is refused before the work is done
         trips = _all_trips(models, plan, jobs)
         write_junit(trips, folder / path.name)
@@ -131,10 +113,10 @@ def _all_trips(models: Sequence[Path], plan: _Plan, jobs: int | None) -> list[Tr
 def _models(paths: Iterable[PathLike]) -> list[Path]:
     found: list[Path] = []
     for path in map(Path, paths):
-        named = (p for p in path.rglob("*") if p.name.lower().endswith(tuple(_SUFFIXES.values())))
+        named = (p for p in path.rglob("*") if p.name.lower().endswith(_SUFFIXES))
         found += sorted(p for p in named if not p.is_dir()) if path.is_dir() else [path]
     if not found:
-        hint = f"name files, or folders that hold {', '.join(_SUFFIXES.values())} files"
+        hint = f"name files, or folders that hold {', '.join(_SUFFIXES)} files"
         raise UsageError("no model was found", hint=hint)
     return list(dict.fromkeys(found))
 
@@ -155,19 +137,19 @@ def _in_pool(models: Sequence[Path], plan: _Plan, jobs: int) -> Iterator[tuple[P
 
 def _quietly(path: Path, plan: _Plan) -> list[Trip]:
     """A fork inherits the listener to progress, which only the parent may use."""
-    return contextvars.Context().run(_trips, path, plan)
+    return contextvars.Context().run(hints.using(plan.syntax)(_trips), path, plan)
 
 
 def _trips(path: Path, plan: _Plan) -> list[Trip]:
     try:
-        opened = open_with_what_applies(path, plan.request)
+        source = Model(open_with_what_applies(path, plan.read))
     except Exception as error:  # noqa: BLE001 (one bad model does not stop the rest)
         return [_failed(path, error)]
     trips = []
-    for via in plan.via or [name for name in get_args(FormatName) if name != opened.format]:
+    for via in plan.via or [name for name in FORMATS if name != source.format]:
         start = time.perf_counter()
         try:
-            trip = _with_sizes(path, opened, via, plan)
+            trip = _with_sizes(path, source, via, plan)
         except Exception as error:  # noqa: BLE001
             trip = _failed(path, error)
         trips.append(replace(trip, via=via, seconds=time.perf_counter() - start))
@@ -185,31 +167,31 @@ def _failed(path: Path, error: Exception) -> Trip:
     )
 
 
-def _with_sizes(path: Path, opened: LoadedModel, via: FormatName, plan: _Plan) -> Trip:
+def _with_sizes(path: Path, source: Model, via: FormatName, plan: _Plan) -> Trip:
     """Where a format refuses dynamic axes, small sizes stand for them."""
     try:
-        return _there_and_back(path, opened, via, plan)
+        return _there_and_back(path, source, via, plan)
     except UnsupportedError:
-        if not (model := opened.model).symbols:
+        if not (model := source._model).symbols:
             raise
     sizes = Sizer(model, {}).choose(TYPICAL.steps, TYPICAL.batch)
     ports = zip(model.inputs, model.input_values)
     shapes = {p.name: [number(d, sizes) for d in v.shape] for p, v in ports if not v.type.is_static}
-    trip = _there_and_back(path, opened.with_request(Reading(shapes)), via, plan)
+    trip = _there_and_back(path, load(source, shapes=shapes), via, plan)
     listed = ", ".join(f"{symbol} = {size}" for symbol, size in sizes.items())
     return replace(trip, notes=(f"dynamic axes were fixed, at {listed}", *trip.notes))
 
 
-def _there_and_back(path: Path, opened: LoadedModel, via: FormatName, plan: _Plan) -> Trip:
+def _there_and_back(path: Path, source: Model, via: FormatName, plan: _Plan) -> Trip:
     def profile(name: FormatName) -> Profile:
-        return plan.profile if name == "tflite" else "litert"
+        return plan.profile if FORMATS[name].profiles else "litert"
 
-    home, source, ports = opened.format or via, Model(opened), opened.model.inputs
+    home, ports = (source._job.format or FORMATS[via]).name, source._model.inputs
     pairs = {k: v for k, v in plan.state_pairs.items() if any(p.answers_to(k) for p in ports)}
     options = {**plan.options, "state_pairs": pairs}
     with tempfile.TemporaryDirectory() as folder:
-        there = Path(folder, f"there{_SUFFIXES[via]}")
-        back = Path(folder, f"back{_SUFFIXES[home]}")
+        there = Path(folder, f"there{FORMATS[via].suffix}")
+        back = Path(folder, f"back{FORMATS[home].suffix}")
         first = convert(source, there, profile=profile(via), **options)
         convert(there, back, profile=profile(home), verify=False)
         last = verify(source, back, profile=profile(home), **options)

@@ -49,5 +49,5 @@ def _options(
 def main() -> None:
     signal.signal(
         signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-    )  # so that drafts are removed
+    )  # so that staged files are removed
     app(prog_name="lstmconv")

@@ -7,8 +7,9 @@ from typing import Any
 
 import typer
 
-from lstmconv import progress
+from lstmconv import hints, progress
 from lstmconv.cli import terminal
+from lstmconv.cli.options import as_flags
 from lstmconv.errors import (
     Error,
     InvalidModelError,
@@ -34,6 +35,7 @@ def exit_code(error: Error) -> int:
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
+    @hints.using(as_flags)
     def run(**options: Any) -> None:
         try:
             with progress.listening(terminal.show_step):
@@ -69,5 +71,6 @@ def _report(error: Error, as_json: bool) -> None:
     if (more := len(error.problems) - _MAX_PROBLEMS) > 0:
         terminal.echo(f"and {more} more", err=True)
     if as_json:
-        failure = {"title": error.title, "exit_code": exit_code(error), "problems": error.problems}
+        problems = [{"why": p.why, "at": p.at, "hint": p.hint} for p in error.problems]
+        failure = {"title": error.title, "exit_code": exit_code(error), "problems": problems}
         terminal.show_json({**(verification.to_json() if verification else {}), "error": failure})

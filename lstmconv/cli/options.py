@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from typer import Option
 
+from lstmconv import hints
 from lstmconv.errors import UsageError
 
 T = TypeVar("T")
@@ -133,3 +135,26 @@ def parse_constants(texts: Texts) -> dict[str, Any]:
 
 def parse_state_pairs(texts: Texts) -> dict[str, str]:
     return _assignments("--state-pair", texts, "h0=hn", str)
+
+
+_FLAGS = {
+    "shapes": "--shape",
+    "constants": "--set",
+    "state_pairs": "--state-pair",
+    "keep_outputs": "--keep-output",
+}
+
+
+def as_flags(option: hints.Option) -> str:
+    """One of the library's keywords as a shell user types it."""
+    flag, value = _FLAGS.get(option.keyword, f"--{option.keyword.replace('_', '-')}"), option.value
+    if value is None or isinstance(value, bool):
+        return flag.replace("--", "--no-") if value is False else flag
+    if isinstance(value, Mapping):
+        value = [f"{name}={_listed(each)}" for name, each in value.items()]
+    arguments = value if isinstance(value, list) else [value]
+    return " ".join(f"{flag} {shlex.quote(str(each))}" for each in arguments)
+
+
+def _listed(value: object) -> str:
+    return ",".join(map(str, value if isinstance(value, tuple) else [value]))

@@ -1,1 +1,1 @@
-"""The file formats. `registry` finds the one for a file; each package provides `base.Format`."""
+"""The file formats. `catalog` has a record for each, which leads to its package."""

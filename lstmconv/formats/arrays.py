@@ -1,17 +1,22 @@
 """NumPy's `.npz` and `.npy` files. Nothing in them is ever unpickled."""
 
+import os
 import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lstmconv import limits
 from lstmconv.errors import UsageError, located
 from lstmconv.formats.files import publish, staging
-from lstmconv.ir import Array
+from lstmconv.ir import Array, Model
 
+PathLike = str | os.PathLike[str]
+Arrays = Mapping[str, Any] | np.ndarray[Any, Any] | PathLike
+"""Arrays by name, one array for a model with one input, or a `.npz` or `.npy` file."""
 _UNREADABLE = (
     OSError,
     ValueError,
@@ -22,6 +27,17 @@ _UNREADABLE = (
     NotImplementedError,
     RuntimeError,
 )
+
+
+def named_arrays(given: Arrays, model: Model) -> Mapping[str, Any]:
+    arrays = load_arrays(Path(given)) if isinstance(given, str | os.PathLike) else given
+    if isinstance(arrays, Mapping):
+        return arrays
+    names = [port.name for port in model.inputs]
+    if len(names) != 1:
+        why = f"one array was given, and the model's inputs are {', '.join(map(repr, names))}"
+        raise UsageError(why, hint="an .npz file with an array for each name")
+    return {names[0]: arrays}
 
 
 def load_arrays(path: Path) -> dict[str, Array] | Array:

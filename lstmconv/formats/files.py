@@ -7,9 +7,29 @@ import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lstmconv.errors import InvalidModelError, UsageError, WriteError
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model's bytes. Weights stay views of them."""
+
+    data: memoryview
+    path: Path | None = None
+    _sidecars: dict[str, memoryview] = field(default_factory=dict)
+
+    def sidecar(self, name: str) -> memoryview:
+        """The bytes of a file that the model names. It must lie in the model's folder."""
+        if name not in self._sidecars:
+            self._sidecars[name] = map_sidecar(self.path, name)
+        return self._sidecars[name]
+
+    def size(self) -> int:
+        """Of the model, and of the files beside it that have been read so far."""
+        return len(self.data) + sum(map(len, self._sidecars.values()))
 
 
 def map_file(path: Path) -> memoryview:

@@ -1,6 +1,6 @@
 """What the importers share: the user's choices about inputs, and the gathering of problems."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lstmconv import limits, ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import (
     InvalidModelError,
     Problem,
@@ -17,11 +18,13 @@ from lstmconv.errors import (
     require,
 )
 from lstmconv.formats.loops import as_condition
+from lstmconv.formats.options import ReadOptions
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import Dim, Graph, Model, Port, State, Symbol, TensorType, Value, constant, dims
 from lstmconv.ir.graph import check_type, stamp
 from lstmconv.ir.model import find_port
 from lstmconv.ops.control import Branch
-from lstmconv.passes import hints
+from lstmconv.passes import advice
 
 
 class MissingInputError(Exception):
@@ -30,29 +33,25 @@ class MissingInputError(Exception):
 
 @dataclass
 class Reading:
-    """One attempt to read a model."""
+    """An importer's state during one attempt to read a model."""
 
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    constants: Mapping[str, Any] = field(default_factory=dict)
-    signature: str | None = None
-    kept: Sequence[str] = ()
-    """The outputs that are wanted, if not all. A refused node matters only if they need it."""
+    options: ReadOptions
     implied: dict[Symbol, Dim] = field(default_factory=dict)
     """Sizes that earlier attempts found the graph to require."""
 
-    notes: list[str] = field(default_factory=list, init=False)
+    diagnostics: Diagnostics = field(default_factory=Diagnostics, init=False)
     problems: list[Problem] = field(default_factory=list, init=False)
     resized: bool = field(default=False, init=False)
-    """Whether `shapes` changed a size that the file fixes."""
+    """Whether the options changed a size that the file fixes."""
     _inputs: dict[Port, Value] = field(default_factory=dict, init=False)
     _nested_nodes: int = field(default=0, init=False)
     _depth: int = field(default=0, init=False)
 
     def inputs(self, declared: Sequence[tuple[Port, TensorType]]) -> list[Value]:
-        """A value for each input of the model, with `--shape` and `--set` applied."""
+        """A value for each input of the model, with the options applied."""
         ports = [port for port, _ in declared]
-        shapes = {find_port(ports, name, "input"): s for name, s in self.shapes.items()}
-        fixed = {find_port(ports, name, "input"): v for name, v in self.constants.items()}
+        shapes = {find_port(ports, name, "input"): s for name, s in self.options.shapes.items()}
+        fixed = {find_port(ports, name, "input"): v for name, v in self.options.constants.items()}
         pinned: dict[Symbol, Dim] = {}
         types = []
         for index, (port, type_) in enumerate(declared):
@@ -72,11 +71,17 @@ class Reading:
 
     def unranked(self, port: Port) -> tuple[int, ...]:
         """The shape of an input whose rank the file does not give."""
-        for name, shape in self.shapes.items():
+        for name, shape in self.options.shapes.items():
             if port.answers_to(name):
                 return tuple(shape)
         why = "the file does not give this input's rank"
-        raise UnsupportedError(why, at=f"input {port.name!r}", hint=f"--shape {port.name}=SIZES")
+        raise UnsupportedError(
+            why,
+            at=f"input {port.name!r}",
+            hint=Hint(
+                "{}, with the sizes that it takes", Option("shapes", {port.name: (1, 100, 8)})
+            ),
+        )
 
     def _shaped(
         self, type_: TensorType, shape: Sequence[int], pinned: dict[Symbol, Dim]
@@ -115,16 +120,16 @@ class Reading:
         finally:
             self._depth -= 1
 
-    def hint_to_fix(self, value: Value) -> str:
+    def hint_to_fix(self, value: Value) -> Hint:
         """The option that would make `value` a constant."""
-        return hints.deciding(value, {port.name: each for port, each in self._inputs.items()})
+        return advice.deciding(value, {port.name: each for port, each in self._inputs.items()})
 
     def branch(self, condition: Value, then: Branch, otherwise: Branch) -> Sequence[Value]:
         try:
             return ops.branch(as_condition(condition), then, otherwise)
         except UnsupportedError as error:
             hint = self.hint_to_fix(condition)
-            raise UnsupportedError.of(replace(p, hint=hint) for p in error.problems) from error
+            raise UnsupportedError.of(replace(p, advice=hint) for p in error.problems) from error
 
     def raise_problems(self) -> None:
         if self.problems:
@@ -136,10 +141,17 @@ class Reading:
         states: Sequence[tuple[State, Value, Value]] = (),
     ) -> Model:
         """The finished model. Each state comes with its value before a call and after it."""
-        wanted = {find_port([port for port, _ in outputs], name, "output") for name in self.kept}
+        wanted = {
+            find_port([port for port, _ in outputs], name, "output")
+            for name in self.options.keep_outputs
+        }
         made = [(port, value) for port, value in outputs if value]
         if not all(outputs[index][1] for index in wanted or range(len(outputs))):
             self.raise_problems()
+        for symbol, size in self.implied.items():
+            if isinstance(size, int):
+                text = f"the graph works only where {symbol} is {size}"
+                self.diagnostics.note("size-implied", text)
         graph = Graph(
             (*self._inputs.values(), *(before for _, before, _ in states)),
             (*(value for _, value in made), *(after for _, _, after in states)),
@@ -199,7 +211,10 @@ class NodeInputs:
         return known[0]
 
     def unsupported(self, name: str) -> UnsupportedError:
-        hint = "export the model without it, or convert the part before it with --keep-output"
+        hint = Hint(
+            "export the model without it, or convert the part before it with {}",
+            Option("keep_outputs"),
+        )
         return UnsupportedError(f"the operator {name} is not supported", hint=hint)
 
     def _depends_on_data(self, position: int) -> UnsupportedError:
@@ -214,7 +229,9 @@ def _fixed(type_: TensorType, given: Any) -> Value:
         padded = (1,) * (type_.rank - array.ndim) + array.shape
         shape = tuple(d if isinstance(d, int) else n for d, n in zip(type_.shape, padded))
     elif not type_.is_static:
-        raise UsageError(f"{type_} has no fixed shape to fill", hint="give --shape as well")
+        raise UsageError(
+            f"{type_} has no fixed shape to fill", hint=Hint("give {} as well", Option("shapes"))
+        )
     try:
         data = array.reshape(shape) if array.size > 1 else np.broadcast_to(array.ravel()[0], shape)
         converted = data.astype(type_.dtype)

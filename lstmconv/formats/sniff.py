@@ -1,29 +1,15 @@
-"""Telling a source's format from its content, and a target's from its name."""
+"""Telling a source's format from its content."""
 
 import re
-from pathlib import Path
-from typing import Literal
 
-from lstmconv.errors import InvalidModelError, UsageError
+from lstmconv.errors import InvalidModelError
+from lstmconv.formats.catalog import FORMATS, ONNX, Format
 
-FormatName = Literal["onnx", "tflite", "nnapi"]
-TITLES: dict[FormatName, str] = {"onnx": "ONNX", "tflite": "TFLite", "nnapi": "NNAPI"}
-SUFFIXES: dict[str, FormatName] = {
-    ".onnx": "onnx",
-    ".tflite": "tflite",
-    ".tflite.cc": "tflite",
-    ".nnapi.json": "nnapi",
-    ".c": "nnapi",
-}
 HEAD_BYTES = 4096
 
 _FROM_KERAS = 'export it first, with model.export("model.onnx", format="onnx") or TFLiteConverter'
 _FROM_TORCH = "export it first, with torch.onnx.export"
 _NOT_A_SOURCE = "name an .onnx, .tflite or .nnapi.json file"
-_FORMATS: dict[bytes, FormatName] = {
-    rb".{4}TFL3": "tflite",
-    rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{": "nnapi",
-}
 # What else people point us at: how it starts, what it is, and what to do.
 _STRANGERS = {
     rb"\Z": ("empty", "copy or export it again"),
@@ -43,25 +29,20 @@ _STRANGERS = {
     rb".{4}ORTM": ("in onnxruntime's own .ort format", "use the .onnx file that it was made from"),
     rb"\s*<(!|html|\?xml)": ("a web page", "download the raw file"),
 }
-_ONNX_START = rb"[\x08\x12\x1a\x22\x28\x32\x3a\x42\x72]"  # the tag of any field of ModelProto
 
 
-def source_format(head: bytes) -> FormatName:
-    for pattern, name in _FORMATS.items():
-        if re.match(pattern, head, re.DOTALL):
-            return name
+def source_format(head: bytes) -> Format:
+    """ONNX has no magic number of its own, so it is what is left when nothing else matches."""
+
+    def starts_with(pattern: bytes) -> bool:
+        return bool(re.match(pattern, head, re.DOTALL))
+
+    for format_ in FORMATS.values():
+        if format_ is not ONNX and starts_with(format_.magic):
+            return format_
     for pattern, (what, hint) in _STRANGERS.items():
-        if re.match(pattern, head, re.DOTALL):
+        if starts_with(pattern):
             raise InvalidModelError(f"this file is {what}", hint=hint)
-    if not re.match(_ONNX_START, head):
+    if not starts_with(ONNX.magic):
         raise InvalidModelError("this is not an ONNX, TFLite or NNAPI model", hint=_NOT_A_SOURCE)
-    return "onnx"
-
-
-def target_suffix(path: Path) -> str:
-    """One of `SUFFIXES`, whatever the case of the name."""
-    for suffix in SUFFIXES:
-        if path.name.lower().endswith(suffix):
-            return suffix
-    hint = f"end its name with one of {', '.join(SUFFIXES)}"
-    raise UsageError("the target's name gives no format", at=str(path), hint=hint)
+    return ONNX

@@ -9,7 +9,9 @@ from typing import Any, BinaryIO, Generic, TypeVar
 import numpy as np
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError, located
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import (
     Array,
     Dim,
@@ -101,7 +103,7 @@ class GraphWriter(Generic[Ref]):
         raise self.lacks(op.label)
 
     def lacks(self, what: str) -> UnsupportedError:
-        hint = "--keep-output, to convert the part of the model before it"
+        hint = Hint("{}, to convert the part of the model before it", Option("keep_outputs"))
         return UnsupportedError(f"{self.format_name} has no operator for {what}", hint=hint)
 
     def vector(self, sizes: Iterable[Dim]) -> Value:
@@ -162,10 +164,10 @@ class GraphWriter(Generic[Ref]):
             if symbol.dim in source.shape:
                 shape = self._shapes.setdefault(source, ShapeOf(self.size_type)(source))
                 return ops.narrow(shape, 0, source.shape.index(symbol.dim), 1)
-        raise UnsupportedError(f"no input gives the size {symbol}", hint="--shape")
+        raise UnsupportedError(f"no input gives the size {symbol}", hint=Option("shapes"))
 
 
-def output_names(model: Model, notes: list[str]) -> list[str]:
+def output_names(model: Model, diagnostics: Diagnostics) -> list[str]:
     """The outputs' names, with `_out` added to any that is taken."""
     taken, names = {port.name for port in model.inputs}, []
     for port in model.outputs:
@@ -173,7 +175,9 @@ def output_names(model: Model, notes: list[str]) -> list[str]:
         while name in taken:
             name += "_out"
         if name != port.name:
-            notes.append(f"output {port.name!r} is named {name!r}, as names cannot repeat")
+            diagnostics.note(
+                "output-renamed", f"output {port.name!r} is named {name!r}, as names cannot repeat"
+            )
         taken.add(name)
         names.append(name)
     return names

@@ -1,7 +1,8 @@
 """A whole model: a graph, the names of its inputs and outputs, and its hidden state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from lstmconv.errors import UsageError
 from lstmconv.ir.dims import Symbol, symbols_in
@@ -15,9 +16,9 @@ class Port:
 
     name: str
     alias: str = ""
-    """The TFLite tensor's own name, where it differs from the signature's."""
+    """Another name that it answers to, such as that of a TFLite signature's tensor."""
     scratch: bool = False
-    """NNAPI's scratch output: zeros here, and never compared."""
+    """An output whose contents mean nothing: zeros here, and never compared."""
     initial: Array | None = field(default=None, compare=False)
     """For a state that was made an input: what it starts as. It broadcasts to the shape."""
 
@@ -43,8 +44,8 @@ class Model:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     states: tuple[State, ...] = ()
-    relaxed: bool = False
-    """NNAPI's permission to compute float32 in float16."""
+    annotations: Mapping[str, Any] = field(default_factory=dict)
+    """What only one format understands, under that format's own keys. Passes hand it on."""
 
     @property
     def input_values(self) -> tuple[Value, ...]:

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from lstmconv import ops
 from lstmconv.errors import InvalidModelError, UsageError, located, require
+from lstmconv.formats.nnapi.codes import RELAXED
 from lstmconv.ir import F16, F32, I32, Graph, Model, Port, Shape, TensorType, Value, constant
 from lstmconv.ir.graph import check_type, next_serial, stamp
 from lstmconv.maker.choices import ActivationName, Gate
@@ -133,7 +134,13 @@ class _Assembly:
         outputs = sequences | states
         stamp(outputs.values(), "the LSTM")
         graph = Graph(tuple(inputs.values()), tuple(outputs.values()))
-        return Model(graph, tuple(map(Port, inputs)), tuple(map(Port, outputs)), (), layer.relaxed)
+        return Model(
+            graph,
+            tuple(map(Port, inputs)),
+            tuple(map(Port, outputs)),
+            (),
+            annotations={RELAXED: layer.relaxed},
+        )
 
     def _op(self) -> Lstm:
         layer, activation = self.layer, ops.Activation(self.layer.activation)

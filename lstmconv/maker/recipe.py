@@ -8,6 +8,7 @@ import numpy as np
 
 from lstmconv import limits
 from lstmconv.errors import UsageError
+from lstmconv.hints import Option
 from lstmconv.ir import F32, Array, Model
 from lstmconv.maker.choices import ActivationName, FeatureName, Gate, Kind
 from lstmconv.maker.layer import Cell, Layer, layer_model, parameters
@@ -39,7 +40,9 @@ class Recipe:
         if min(self.batch, self.steps, self.inputs, self.units, self.outputs) < 1 or self.seed < 0:
             raise UsageError("sizes must be positive, and the seed cannot be negative")
         if "cross-linking" in self.features and self.kind != "bidirectional":
-            raise UsageError("cross-linking needs two directions", hint="--kind bidirectional")
+            raise UsageError(
+                "cross-linking needs two directions", hint=Option("kind", "bidirectional")
+            )
         widest = max(self.inputs, self.units, self.outputs)
         limits.check(self.units * widest * F32.itemsize, limits.TENSOR_BYTES, "a matrix's size")
 

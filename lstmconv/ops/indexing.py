@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lstmconv.errors import UnsupportedError, require
+from lstmconv.hints import Option
 from lstmconv.ir import I32, Array, Dim, DType, Op, TensorType, Value, dims, sizes
 from lstmconv.ops.elementwise import add, cast, less, mul, sub, where
 from lstmconv.ops.layout import Movement, Transpose, axis_of, is_filled_with, reshape
@@ -116,13 +117,17 @@ def arange(start: Value, stop: Value, step: Value) -> Value:
     known = [value.contents if value.data is None else value.data for value in (start, stop, step)]
     first, last, stride = (None if each is None else each.item() for each in known)
     if first is None or last is None or stride is None or step.data is None:
-        raise UnsupportedError("the length of this range depends on the data", hint="--set")
+        raise UnsupportedError(
+            "the length of this range depends on the data", hint=Option("constants")
+        )
     require(stride and math.isfinite(stride), f"a range has a step of {stride}")
     if isinstance(last, float) and isinstance(first, float):
         require(math.isfinite(last - first), "a range has no end")
         count: Dim = max(math.ceil((last - first) / stride), 0)
     elif any(isinstance(each, float) and not each.is_integer() for each in (first, last, stride)):
-        raise UnsupportedError("this range has a dynamic length and fractions", hint="--shape")
+        raise UnsupportedError(
+            "this range has a dynamic length and fractions", hint=Option("shapes")
+        )
     else:
         first, last, stride = (int(n) if isinstance(n, float) else n for n in (first, last, stride))
         count = ((last - first) * (1 if stride > 0 else -1) + abs(stride) - 1) // abs(stride)

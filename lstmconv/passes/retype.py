@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import F16, F32, DType, Graph, Inputs, Model, Node, Value, constant, replay
 from lstmconv.ops import Dequantize
 
 
-def retype(model: Model, old: DType, new: DType, notes: list[str], why: str) -> Model:
+def retype(model: Model, old: DType, new: DType, diagnostics: Diagnostics, why: str) -> Model:
     """Inputs and outputs that change are noted, with `why`. float16 weights stay stored so."""
     if not uses_dtype(model, old):
         return model
@@ -41,7 +42,7 @@ def retype(model: Model, old: DType, new: DType, notes: list[str], why: str) -> 
     )
     ports = zip(model.inputs + model.outputs, model.input_values + model.output_values)
     if changed := [repr(port.name) for port, value in ports if value.dtype == old]:
-        notes.append(f"{', '.join(changed)}: {new} in place of {old}, as {why}")
+        diagnostics.note("type-changed", f"{', '.join(changed)}: {new} in place of {old}, as {why}")
     states = tuple(
         replace(state, initial=state.initial.astype(new)) if state.initial.dtype == old else state
         for state in model.states

@@ -13,33 +13,25 @@ import subprocess
 import sys
 from collections import defaultdict
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lstmconv.errors import RuntimeCrashError
+from lstmconv.runtimes.catalog import Runtime
 
 if TYPE_CHECKING:
-    from lstmconv.runtimes.child import Reply, Request
-
-MICRO = "TFLite Micro"
-_TFLITE = {"litert": "LiteRT", "compiled": "LiteRT CompiledModel", "micro": MICRO, "ethos-u": MICRO}
+    from lstmconv.runtimes.protocol import Reply, Request
 
 # By process id too: a fork must not talk to its parent's children.
-_idle: defaultdict[tuple[int, str], list[subprocess.Popen[bytes]]] = defaultdict(list)
+_idle: defaultdict[tuple[int, Runtime], list[subprocess.Popen[bytes]]] = defaultdict(list)
 
 
-def runtime_for(format: str, profile: str = "litert") -> str | None:
-    return {"onnx": "onnxruntime", "tflite": _TFLITE[profile]}.get(format)
-
-
-def preload(format: str, profile: str = "litert") -> None:
-    """Have this format's runtime load in the background. It returns at once."""
-    runtime = runtime_for(format, profile)
+def preload(runtime: Runtime | None) -> None:
+    """Have a runtime load in the background. It returns at once."""
     if runtime and not _idle[os.getpid(), runtime]:
         _idle[os.getpid(), runtime].append(_start(runtime))
 
 
-def ask(runtime: str, request: Request) -> Reply:
+def ask(runtime: Runtime, request: Request) -> Reply:
     child = _take(runtime)
     assert child.stdin and child.stdout
     try:
@@ -57,7 +49,7 @@ def ask(runtime: str, request: Request) -> Reply:
     return reply
 
 
-def _take(runtime: str) -> subprocess.Popen[bytes]:
+def _take(runtime: Runtime) -> subprocess.Popen[bytes]:
     with suppress(IndexError):
         while (child := _idle[os.getpid(), runtime].pop()).poll() is not None:
             _stop(child)
@@ -65,14 +57,14 @@ def _take(runtime: str) -> subprocess.Popen[bytes]:
     return _start(runtime)
 
 
-def _start(runtime: str) -> subprocess.Popen[bytes]:
-    script = Path(__file__).with_name("child.py")
+def _start(runtime: Runtime) -> subprocess.Popen[bytes]:
+    path = os.pathsep.join(filter(None, sys.path))  # so that it imports what this process does
     return subprocess.Popen(
-        [sys.executable, "-P", script, runtime],
+        [sys.executable, "-P", "-m", "lstmconv.runtimes.child", runtime.module],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": path},
     )
 
 

@@ -5,9 +5,11 @@ from dataclasses import replace
 from functools import cached_property
 
 from lstmconv import progress
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UsageError
 from lstmconv.executor import bind_sizes
 from lstmconv.formats.arrays import save_arrays
+from lstmconv.hints import Option
 from lstmconv.ir import Array, Model
 from lstmconv.ops.quantized import rounds
 from lstmconv.passes.state.modes import initial_values, state_pairs
@@ -18,7 +20,7 @@ from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.inputs import replay
 from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator, Probe, real
 from lstmconv.verification.inputs.sizing import affordable_calls
-from lstmconv.verification.models import ModelUnderTest, Settings
+from lstmconv.verification.models import ModelUnderTest, VerifyOptions
 from lstmconv.verification.result import Diagnosis, Purpose, Verdict, Verification
 from lstmconv.verification.runner import Runner
 
@@ -26,35 +28,38 @@ _MAX_EXECUTED_CALLS = 20
 
 
 def check(
-    reference: ModelUnderTest, other: ModelUnderTest, settings: Settings, notes: Sequence[str] = ()
+    reference: ModelUnderTest,
+    other: ModelUnderTest,
+    options: VerifyOptions,
+    notes: Sequence[str] = (),
 ) -> Verification:
-    """Compare two models, and write the files that `settings` names. `notes` go in the report."""
+    """Compare two models, and write the files that `options` names. `notes` go in the report."""
     with progress.step("Verifying"):
-        case = _Verifier(reference, other, settings)
+        case = _Verifier(reference, other, options)
         verification = case.decide()
-    if settings.save_inputs and verification.failing_inputs is not None:
-        save_arrays(verification.failing_inputs, settings.save_inputs)
-    if settings.report:
+    if options.save_inputs and verification.failing_inputs is not None:
+        save_arrays(verification.failing_inputs, options.save_inputs)
+    if options.report:
         from lstmconv.verification.report.page import write_report
 
-        write_report(settings.report, verification, reference, other, case.results, notes)
+        write_report(options.report, verification, reference, other, case.results, notes)
     return verification
 
 
 class _Verifier:
     def __init__(
-        self, reference: ModelUnderTest, other: ModelUnderTest, settings: Settings
+        self, reference: ModelUnderTest, other: ModelUnderTest, options: VerifyOptions
     ) -> None:
-        self.reference, self.other, self.settings = reference, other, settings
+        self.reference, self.other, self.options = reference, other, options
         self.source_runner, self.other_runner = Runner.real(reference), Runner.real(other)
-        self.notes: list[str] = []
+        self.diagnostics = Diagnostics()
         self.results: list[ComparisonResult] = []
 
     def decide(self) -> Verification:
         reference = self.reference
         runner = Runner(reference, reference.changed) if reference.changed else self.source_runner
         feedback = self._feedback(runner.recovered)
-        pairing = pair(runner.model, self.other.model, feedback, self._starts, self.notes)
+        pairing = pair(runner.model, self.other.model, feedback, self._starts, self.diagnostics)
         if fault := pairing.fault():
             return self._verification("different", Diagnosis(summary=fault))
         self._describe(pairing)
@@ -94,25 +99,35 @@ class _Verifier:
         ignored = [str(ref) for ref in pairing.spare_outputs[1] if ref.index not in exposed]
         pinned = [f"{symbol} = {size}" for symbol, size in pairing.pinned.items()]
         if ignored:
-            self.notes.append(
-                f"only {name} has these outputs, so they were not compared: {', '.join(ignored)}"
+            self.diagnostics.note(
+                "outputs-not-compared",
+                f"only {name} has these outputs, so they were not compared: {', '.join(ignored)}",
             )
         if pinned:
-            self.notes.append(f"{name} fixes dynamic axes, so only {', '.join(pinned)} was tried")
+            self.diagnostics.note(
+                "sizes-pinned", f"{name} fixes dynamic axes, so only {', '.join(pinned)} was tried"
+            )
         if pairing.reference.states and not pairing.carries:
-            self.notes.append(f"{name} keeps no state, so the reference was reset before each call")
+            self.diagnostics.note(
+                "state-reset", f"{name} keeps no state, so the reference was reset before each call"
+            )
         for tested in (self.reference, self.other):
-            if tested.format == "nnapi":
-                why = "NNAPI has no runtime off Android"
-                self.notes.append(f"{why}, so only the executor ran {tested.name}")
-        if is_quantized(pairing) and self.settings.inputs is None:
-            self.notes.append("quantization was judged on random inputs; --inputs gives real ones")
+            if not tested.format or not tested.format.runtime_for(tested.profile):
+                why = "NNAPI has no runtime off Android" if tested.format else "there is no file"
+                self.diagnostics.note(
+                    "executor-used", f"{why}, so only the executor ran {tested.name}"
+                )
+        if is_quantized(pairing) and self.options.inputs is None:
+            self.diagnostics.note(
+                "random-inputs",
+                f"quantization was judged on random inputs; {Option('inputs')} gives real ones",
+            )
 
     def _compare(self, pairing: Pairing, runner: Runner, purpose: Purpose) -> ComparisonResult:
-        state, given = pairing.state_inputs, self.settings.inputs
+        state, given = pairing.state_inputs, self.options.inputs
         generator = InputGenerator(
             runner.recovered,
-            seed=self.settings.seed,
+            seed=self.options.seed,
             pinned=pairing.pinned,
             state_inputs=state,
             spans=pairing.spans,
@@ -122,18 +137,19 @@ class _Verifier:
         else:
             usable = self._usable(given, pairing.reference)
             probes = [replay.from_arrays(pairing.reference, usable, state, pairing.pinned)]
-        comparison = Comparison(pairing, runner, self.other_runner, self.notes)
+        comparison = Comparison(pairing, runner, self.other_runner, self.diagnostics)
         comparison.run(probes, generator)
         if given is not None and not comparison.trials:
             why = f"{self.reference.name} cannot run these inputs: {comparison.obstacle}"
-            raise UsageError(why, at="--inputs")
+            raise UsageError(why, at=str(Option("inputs")))
         if 0 < len(comparison.trials) < len(probes):
             dropped = len(probes) - len(comparison.trials)
-            self.notes.append(
+            self.diagnostics.note(
+                "probes-dropped",
                 f"{dropped} of {len(probes)} probes were dropped, because the reference could not "
-                f"run them: {comparison.obstacle}"
+                f"run them: {comparison.obstacle}",
             )
-        self.results.append(judge(comparison, self.settings, purpose, purpose == "gate"))
+        self.results.append(judge(comparison, self.options, purpose, purpose == "gate"))
         return self.results[-1]
 
     def _usable(self, arrays: Mapping[str, Array], model: Model) -> dict[str, Array]:
@@ -170,7 +186,9 @@ class _Verifier:
                     output_result.check.max_error for output_result in result.output_results
                 )
                 moved = f"by up to {drift:.3g}" if not result.passed else "on none of the probes"
-                self.notes.append(f"{reference.approximated_by} changed the outputs {moved}")
+                self.diagnostics.note(
+                    "drift", f"{reference.approximated_by} changed the outputs {moved}"
+                )
             if purpose == "gate":
                 return
         self._against_executor(self.source_runner, None, required=True)
@@ -182,16 +200,17 @@ class _Verifier:
         if not runner.runtime:
             return
         pairing = pair_by_name(runner.model, runner.model, {}, {})
-        generator = InputGenerator(runner.model, seed=self.settings.seed)
+        generator = InputGenerator(runner.model, seed=self.options.seed)
         probe = self._first_probe(runner, gate) if gate else generator.make(TYPICAL)
-        comparison = Comparison(pairing, runner, runner.executed(), self.notes)
+        comparison = Comparison(pairing, runner, runner.executed(), self.diagnostics)
         comparison.run([probe], generator)
         if runner.runtime and comparison.trials:
-            result = judge(comparison, Settings(), "executor", required)
+            result = judge(comparison, VerifyOptions(), "executor", required)
             self.results.append(result)
             if not required and not result.passed:
-                self.notes.append(
-                    f"the executor and {runner.runtime} disagree on {runner.tested.name}"
+                self.diagnostics.note(
+                    "executor-disagrees",
+                    f"the executor and {runner.runtime} disagree on {runner.tested.name}",
                 )
 
     def _first_probe(self, runner: Runner, gate: ComparisonResult) -> Probe:
@@ -218,7 +237,7 @@ class _Verifier:
     def _verification(self, verdict: Verdict, diagnosis: Diagnosis | None = None) -> Verification:
         return Verification(
             verdict=verdict,
-            notes=tuple(dict.fromkeys(self.notes)),
+            notes=self.diagnostics.texts,
             checks=tuple(each.check for result in self.results for each in result.output_results),
             diagnosis=diagnosis,
             reference_bytes=self.reference.size,

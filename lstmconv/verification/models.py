@@ -7,7 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UsageError
+from lstmconv.formats.catalog import Format
+from lstmconv.formats.options import Profile
+from lstmconv.hints import Option
 from lstmconv.ir import Model
 from lstmconv.passes.recover import recover
 from lstmconv.passes.simplify import simplify
@@ -19,15 +23,14 @@ class ModelUnderTest:
 
     name: str
     """What messages call it."""
-    format: str
-    """`onnx`, `tflite` or `nnapi`."""
-    path: Path | None
+    format: Format | None = None
+    path: Path | None = None
     """The file for the real runtime. Without one, the executor stands alone."""
     model: Model
     """As the file reads, with `constants` folded in and dynamic axes perhaps pinned."""
     size: int | None = None
     """In bytes, with any weights beside the file."""
-    profile: str = "litert"
+    profile: Profile = "litert"
     signature: str | None = None
     constants: Mapping[str, Any] = field(default_factory=dict)
     state_pairs: Mapping[str, str] = field(default_factory=dict)
@@ -41,11 +44,11 @@ class ModelUnderTest:
     @cached_property
     def recovered(self) -> Model:
         """`model` with a recurrent op for each cell, whatever form the file has it in."""
-        return self.prepared or simplify(recover(simplify(self.model), []))
+        return self.prepared or recover(simplify(self.model), Diagnostics())
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class VerifyOptions:
     """The user's choices. A tolerance of None follows the models' precision."""
 
     inputs: Mapping[str, Any] | None = None
@@ -63,14 +66,15 @@ class Settings:
         for name in ("atol", "rtol", "min_snr", "seed"):
             value = getattr(self, name)
             if value is not None and not 0 <= value < math.inf:
-                option = "--" + name.replace("_", "-")
-                raise UsageError(f"{value} is negative or not finite", at=option)
-        check_suffix("--report", self.report, ".html", ".htm")
-        check_suffix("--save-inputs", self.save_inputs, ".npz")
+                raise UsageError(f"{value} is negative or not finite", at=str(Option(name)))
+        check_suffix("report", self.report, ".html", ".htm")
+        check_suffix("save_inputs", self.save_inputs, ".npz")
 
 
-def check_suffix(option: str, path: Path | None, *suffixes: str) -> None:
+def check_suffix(keyword: str, path: Path | None, *suffixes: str) -> None:
     """A slip on the command line must not write over a model."""
     if path and path.suffix.lower() not in suffixes:
         hint = f"a name that ends in {suffixes[0]}"
-        raise UsageError(f"{path} is not named as this kind of file", at=option, hint=hint)
+        raise UsageError(
+            f"{path} is not named as this kind of file", at=str(Option(keyword)), hint=hint
+        )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from lstmconv.errors import VerificationError
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import Array
 
 Verdict = Literal["equivalent", "within-bound", "different", "unchecked"]
@@ -85,7 +86,11 @@ class Verification:
     def raise_if_failed(self) -> None:
         if found := self.diagnosis:
             why = f"{found.summary}; {found.cause}" if found.cause else found.summary
-            hint = "--report FILE.html to see the error, --save-inputs FILE.npz to replay it"
+            hint = Hint(
+                "{} to see the error, {} to replay it",
+                Option("report", "report.html"),
+                Option("save_inputs", "inputs.npz"),
+            )
             error = VerificationError(why, at=found.place, hint=hint)
             error.title = "the models are different"
             raise error

@@ -6,12 +6,14 @@ from typing import Any, TypeAlias
 
 from lstmconv.errors import InvalidModelError, LimitError, UnsupportedError, UsageError
 from lstmconv.executor import Executor, bind_sizes, checked_inputs
+from lstmconv.formats.catalog import TFLITE
 from lstmconv.ir import F64, I16, Array, Model
 from lstmconv.ir.interpret import Observer
 from lstmconv.ops import Recurrent
 from lstmconv.passes.quantize import as_on_micro
 from lstmconv.runtimes import processes
-from lstmconv.runtimes.child import CallSequence, File, Reply, Request, play
+from lstmconv.runtimes.catalog import MICRO, Runtime
+from lstmconv.runtimes.protocol import CallSequence, File, Reply, Request, play
 from lstmconv.verification.inputs.probes import InputGenerator, ProbeSpec
 from lstmconv.verification.inputs.sizing import number, work
 from lstmconv.verification.models import ModelUnderTest
@@ -23,13 +25,6 @@ EXECUTOR = "the executor"
 _MIN_DEADLINE_SECONDS = 60
 _DEADLINE_MARGIN = 1000
 
-# Valid models that a runtime cannot run, known by what it says.
-_GAPS = {
-    "No module named": "it is not installed",
-    "Select TensorFlow op": "the model has Flex operators",
-    "layout == 1": "it has no batch-major LSTM (layout=1)",
-}
-
 
 @dataclass
 class Runner:
@@ -37,20 +32,20 @@ class Runner:
 
     tested: ModelUnderTest
     model: Model
-    runtime: str | None = None
+    runtime: Runtime | None = None
     refusal: str = ""
     """Why the runtime did not load the file."""
     arena_bytes: int | None = None
-    imitates: str | None = None
+    imitates: Runtime | None = None
     """The runtime whose integer roundings the executor is to follow."""
 
     @classmethod
     def real(cls, tested: ModelUnderTest) -> "Runner":
         """On the real runtime, if there is one."""
-        runtime = processes.runtime_for(tested.format, tested.profile)
+        runtime = tested.format.runtime_for(tested.profile) if tested.format else None
         layers = tested.model.graph.find(Recurrent)
-        if tested.format == "tflite" and any(layer.input.dtype == I16 for layer in layers):
-            runtime = processes.MICRO  # no other runtime has a 16x8 LSTM
+        if tested.format is TFLITE and any(layer.input.dtype == I16 for layer in layers):
+            runtime = MICRO  # no other runtime has a 16x8 LSTM
         return cls(tested, tested.model, runtime if tested.path else None)
 
     @property
@@ -67,7 +62,7 @@ class Runner:
         doubles = any(node.output.dtype == F64 for node in self.model.graph.walk())
         if doubles and ("double" in refusal or "NOT_IMPLEMENTED" in refusal):
             return "it has no float64 kernel for this model"
-        return next((gap for sign, gap in _GAPS.items() if sign in refusal), None)
+        return self.runtime.known_gap(refusal) if self.runtime else None
 
     def executed(self) -> "Runner":
         return Runner(self.tested, self.model, imitates=self.runtime)
@@ -75,7 +70,7 @@ class Runner:
     def run(self, sequences: Sequence[CallSequence]) -> list[Outputs | str]:
         """For each sequence, its outputs, or why it could not be run."""
         if not self.runtime:
-            model = as_on_micro(self.model) if self.imitates == processes.MICRO else self.model
+            model = as_on_micro(self.model) if self.imitates == MICRO else self.model
             return [execute(model, sequence) for sequence in sequences]
         reply = self.ask(sequences)
         self.refusal = reply["refusal"]

@@ -59,7 +59,7 @@ def test_what_is_not_a_model_is_exit_2(content, message, command):
         (["m.onnx", "--shape", "x=1,0,3"], "positive"),
         (["m.onnx", "--shape", "y=1"], "one of 'x'"),
         (["m.onnx", "--shape", "x=1,2"], "rank"),
-        (["m.onnx", "--opset", "3"], "--opset 7 to"),
+        (["m.onnx", "--opset", "3"], "--opset 14, or another from 7 to"),
         (["m.onnx", "--profile", "micro"], "does not apply"),
         (["m.onnx", "--state-pair", "x=logits"], "cannot feed"),
     ],

@@ -6,7 +6,7 @@ import pytest
 import tflite
 
 import lstmconv
-from lstmconv.formats.onnx import writer
+from lstmconv.formats.onnx import exporter
 from lstmconv.formats.tflite import decoder, encoder
 from tests.passes.test_state import inputs_for
 from tests.support import (
@@ -100,13 +100,13 @@ def test_the_opset_is_the_one_asked_for(opset, tmp_path):
 
 
 def test_an_opset_that_is_too_old_is_refused(tmp_path):
-    with pytest.raises(lstmconv.UnsupportedError, match="--opset"):
+    with pytest.raises(lstmconv.UnsupportedError, match="opset="):
         converted(FIXTURES / "pytorch_packed.onnx", tmp_path / "m.onnx", opset=8)
 
 
 @pytest.mark.parametrize(("name", "files"), [("m.onnx", 2), ("m.tflite", 1)])
 def test_the_layouts_for_models_over_2_gb(name, files, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "LARGEST_FILE", 1000)
+    monkeypatch.setattr(exporter, "LARGEST_FILE", 1000)
     monkeypatch.setattr(encoder, "LARGEST_FLATBUFFER", 1000)
     result = lstmconv.convert(GESTURES, tmp_path / name)
     assert (result.verification.verdict, len(result.files)) == ("equivalent", files)

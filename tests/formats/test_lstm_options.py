@@ -6,8 +6,6 @@ import pytest
 from onnx.backend.test.case import node as node_tests
 
 import lstmconv
-from lstmconv.formats import registry
-from lstmconv.formats.base import ExportOptions
 from lstmconv.ir import F32, Graph, Model, Port, TensorType, Value, constant
 from lstmconv.ops import RELU, RELU1, RELU6, TANH, Lstm, Operands
 from tests.support import (
@@ -15,6 +13,7 @@ from tests.support import (
     OnnxRuntime,
     assert_same,
     converted,
+    exported,
     fused_count,
     normal,
     operators,
@@ -149,9 +148,7 @@ def draw_tflite(seed, path):
 
     results = direction(False) + (direction(True) if both else ())
     ports = tuple(Port(f"y{k}") for k in range(len(results)))
-    registry.write(
-        Model(Graph((x,), results), (Port("x"),), ports), "tflite", path, ExportOptions(), []
-    )
+    exported(Model(Graph((x,), results), (Port("x"),), ports), path)
     return normal(*x.shape, seed=seed, scale=2)
 
 

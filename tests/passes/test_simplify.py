@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 from lstmconv import ops
-from lstmconv.api.opening import open_source
-from lstmconv.formats.reading import Reading
 from lstmconv.ir import (
     F32,
     Graph,
@@ -19,7 +17,7 @@ from lstmconv.ir import (
 )
 from lstmconv.ir.interpret import interpret
 from lstmconv.passes.simplify import RULES
-from tests.support import FIXTURES, normal
+from tests.support import FIXTURES, loaded, normal
 
 
 def random_shape(rng, size):
@@ -79,5 +77,5 @@ def test_shape_arithmetic_folds_on_symbols():
     "path", sorted(FIXTURES.glob("pytorch_*.onnx")), ids=lambda path: path.stem
 )
 def test_the_rules_settle_and_do_not_undo_one_another(path):
-    graph = open_source(path, Reading()).recovered.graph
+    graph = loaded(path).graph
     assert rewrite(graph, RULES).outputs == graph.outputs

@@ -136,7 +136,7 @@ def test_hidden_state_made_explicit_continues_as_the_source_does(source, name, t
 )
 def test_auto_says_which_mode_it_chose(source, name, mode, tmp_path):
     result = lstmconv.convert(source, tmp_path / name)
-    assert any(f"(--state {mode})" in note for note in result.notes)
+    assert any(f"(state='{mode}')" in note for note in result.notes)
     assert result.verification.verdict == "equivalent"
 
 
@@ -170,5 +170,5 @@ def test_a_carried_state_can_be_both_inputs_of_an_operator(tmp_path):
 
 
 def test_carry_is_refused_where_a_format_keeps_no_state(tmp_path):
-    with pytest.raises(lstmconv.UnsupportedError, match="--state explicit"):
+    with pytest.raises(lstmconv.UnsupportedError, match="state='explicit'"):
         converted(STREAMING, tmp_path / "m.onnx", state="carry")

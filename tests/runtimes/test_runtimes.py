@@ -10,17 +10,18 @@ import pytest
 
 import lstmconv
 from lstmconv import ops
+from lstmconv.formats.catalog import FORMATS
 from lstmconv.runtimes import processes
 from lstmconv.verification.check import check
-from lstmconv.verification.models import ModelUnderTest, Settings
+from lstmconv.verification.models import ModelUnderTest, VerifyOptions
 from lstmconv.verification.runner import time_call
 from tests.support import FIXTURES
 from tests.verification.models import model_of, read, streamer, tagger, tensor, written
 
 
-def tested(path, **fields):
+def under_test(path, **fields):
     return ModelUnderTest(
-        name=path.name, format=path.suffix[1:], path=path, **{"model": read(path)} | fields
+        name=path.name, format=FORMATS[path.suffix[1:]], path=path, **{"model": read(path)} | fields
     )
 
 
@@ -140,8 +141,8 @@ def test_runtimes_may_drift_apart_on_a_long_unstable_model(tmp_path, activation)
 
 def test_a_misreading_shared_by_both_models_is_caught(tmp_path):
     misread = tagger(gain=0.6)
-    source = tested(written(tagger(), tmp_path / "source.onnx"), model=misread)
-    found = check(source, tested(written(misread, tmp_path / "target.tflite")), Settings())
+    source = under_test(written(tagger(), tmp_path / "source.onnx"), model=misread)
+    found = check(source, under_test(written(misread, tmp_path / "target.tflite")), VerifyOptions())
     assert (
         found.diagnosis.cause
         == "onnxruntime computes the reference otherwise than lstmconv reads it"
@@ -171,6 +172,6 @@ def test_a_fork_has_children_of_its_own(source):
 
 
 def test_a_call_can_be_timed(tmp_path):
-    timed = tested(written(tagger(), tmp_path / "m.tflite"))
+    timed = under_test(written(tagger(), tmp_path / "m.tflite"))
     assert time_call(timed) > 0
     assert time_call(timed, {"x": np.zeros((2, 1, 3))}) > 0

@@ -4,11 +4,12 @@ import numpy as np
 
 import lstmconv
 from lstmconv import ops
-from lstmconv.api.opening import LoadedModel, open_source
-from lstmconv.formats.reading import Reading
+from lstmconv.formats.catalog import ONNX
 from lstmconv.ir import F32, Graph, Model, Port, Symbol, TensorType, Value, constant
 from lstmconv.ops import Lstm, Operands
+from lstmconv.pipeline.job import Job
 from lstmconv.verification.models import ModelUnderTest
+from tests.support import loaded
 
 BATCH, TIME = Symbol("batch").dim, Symbol("time").dim
 
@@ -51,15 +52,15 @@ def streamer(names=("x", "h", "c", "y", "hn", "cn")):
 
 
 def in_memory(model, name="model", **rest):
-    """A tested that only the executor runs."""
-    return ModelUnderTest(name=name, format="onnx", path=None, model=model, **rest)
+    """A model that only the executor runs."""
+    return ModelUnderTest(name=name, format=ONNX, model=model, **rest)
 
 
 def written(model, path, **options):
     """The model as a file, unchecked."""
-    lstmconv.save(lstmconv.Model(LoadedModel(path.name, model)), path, verify=False, **options)
+    lstmconv.save(lstmconv.Model(Job(path.name, built=model)), path, verify=False, **options)
     return path
 
 
 def read(path):
-    return open_source(path, Reading()).model
+    return loaded(path)

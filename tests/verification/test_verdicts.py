@@ -12,12 +12,12 @@ from lstmconv.ops import RELU, Lstm
 from lstmconv.passes.prepare import drop_cell_clip
 from lstmconv.passes.state.modes import apply_mode
 from lstmconv.verification.check import check
-from lstmconv.verification.models import Settings
+from lstmconv.verification.models import VerifyOptions
 from tests.verification.models import TIME, cell, in_memory, model_of, streamer, tagger, tensor
 
 
 def compare(reference, other, **settings):
-    return check(in_memory(reference, "a"), in_memory(other, "b"), Settings(**settings))
+    return check(in_memory(reference, "a"), in_memory(other, "b"), VerifyOptions(**settings))
 
 
 def with_output(model, function):
@@ -98,7 +98,7 @@ def test_passing_only_by_a_looser_tolerance_is_not_equivalence():
 )
 def test_a_senseless_setting_is_refused(setting):
     with pytest.raises(UsageError):
-        Settings(**setting)
+        VerifyOptions(**setting)
 
 
 def test_a_tiny_model_that_asks_for_minutes_is_refused():
@@ -138,13 +138,14 @@ def test_a_stateless_reference_takes_a_stateful_twin_only_on_request(mode):
     twin = apply_mode(model, mode, {})
     assert compare(model, twin).verdict == "different"
     assert (
-        check(in_memory(model, changed=twin), in_memory(twin), Settings()).verdict == "equivalent"
+        check(in_memory(model, changed=twin), in_memory(twin), VerifyOptions()).verdict
+        == "equivalent"
     )
 
 
 def test_a_wrong_change_by_an_option_is_caught_against_the_source():
     wrong = apply_mode(tagger(3, 1, gain=0.6), "carry", {})
-    found = check(in_memory(tagger(3, 1), changed=wrong), in_memory(wrong), Settings())
+    found = check(in_memory(tagger(3, 1), changed=wrong), in_memory(wrong), VerifyOptions())
     assert found.verdict == "different"
 
 
@@ -152,7 +153,7 @@ def test_drift_from_a_dropped_clip_is_reported_beside_the_gate():
     model = tagger(cell_clip=0.5)
     dropped = drop_cell_clip(model)
     reference = in_memory(model, changed=dropped, approximated_by="--drop-cell-clip")
-    found = check(reference, in_memory(dropped), Settings())
+    found = check(reference, in_memory(dropped), VerifyOptions())
     assert (found.verdict, found.max_error) == ("within-bound", 0)
     assert [check.max_error > 0.1 for check in found.checks if check.purpose == "drift"] == [True]
     assert found.notes[0].startswith("--drop-cell-clip changed the outputs by up to")

@@ -6,6 +6,9 @@ import numpy as np
 
 from lstmconv.ir import DType
 
+RELAXED = "relaxComputationFloat32toFloat16"
+"""The permission to compute float32 in float16: a key in files, and a model's annotation."""
+
 MAX_INLINE_BYTES = 128
 """Android copies a constant up to this size. Larger ones belong in a pool."""
 ANDROID_VERSIONS = {1: "8.1", 2: "9", 3: "10", 4: "11", 5: "12"}

@@ -2,36 +2,55 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError
+from lstmconv.formats.catalog import NNAPI
+from lstmconv.formats.nnapi import rules  # noqa: F401 (importing the rules registers them)
+from lstmconv.formats.nnapi.c_writer import write_c
+from lstmconv.formats.nnapi.codes import ANDROID_VERSIONS, RELAXED
 from lstmconv.formats.nnapi.document import Document, Subgraph
-from lstmconv.formats.nnapi.validate import kernel_faults, violations
+from lstmconv.formats.nnapi.json_writer import write_json
+from lstmconv.formats.nnapi.validate import feature_level, kernel_faults, violations
 from lstmconv.formats.nnapi.writer import Writer
+from lstmconv.formats.options import ExportOptions
 from lstmconv.formats.writing import output_names
 from lstmconv.ir import Model
 
 _POSITION = re.compile(r"\.(in|out)puts\[\d+\] \((\w+ of \w+)\)$")
 
 
-def export(model: Model, notes: list[str]) -> Document:
+def write(model: Model, path: Path, options: ExportOptions, diagnostics: Diagnostics) -> None:
+    document = _build(model, diagnostics)
+    level = feature_level(document)
+    android = ANDROID_VERSIONS.get(level, "12 with an updated NNAPI module")
+    text = f"the graph needs NNAPI feature level {level} (Android {android})"
+    diagnostics.note("runtime-needed", text)
+    (write_c if NNAPI.is_code(path) else write_json)(document, path)
+
+
+def _build(model: Model, diagnostics: Diagnostics) -> Document:
     if not model.inputs:
         raise UnsupportedError("an NNAPI model needs an input", hint="leave one input unset")
     referenced: list[Subgraph] = []
     main = Writer(model.graph, referenced).subgraph([port.scratch for port in model.outputs])
-    _name_ports(model, main, notes)
-    document = Document(main, referenced, model.relaxed)
+    _name_ports(model, main, diagnostics)
+    document = Document(main, referenced, model.annotations.get(RELAXED, False))
     if problems := violations(document) or list(kernel_faults(document)):
         raise UnsupportedError.of(map(_as_refusal, problems))
     return document
 
 
-def _name_ports(model: Model, main: Subgraph, notes: list[str]) -> None:
-    names = [*(port.name for port in model.inputs), *output_names(model, notes)]
+def _name_ports(model: Model, main: Subgraph, diagnostics: Diagnostics) -> None:
+    names = [*(port.name for port in model.inputs), *output_names(model, diagnostics)]
     values = model.graph.inputs + model.graph.outputs
     for name, value, operand in zip(names, values, main.inputs + main.outputs):
         operand.name = name
         if not value.rank:
-            notes.append(f"{name!r} has shape [1], as NNAPI has no tensors of rank 0")
+            diagnostics.note(
+                "rank-raised", f"{name!r} has shape [1], as NNAPI has no tensors of rank 0"
+            )
 
 
 def _as_refusal(problem: Problem) -> Problem:

@@ -4,19 +4,35 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from lstmconv.errors import UnsupportedError, located, require
+from lstmconv.errors import InvalidModelError, UnsupportedError, located, require
+from lstmconv.formats.files import Source
+from lstmconv.formats.nnapi import rules  # noqa: F401 (importing the rules registers them)
 from lstmconv.formats.nnapi.call import Call
-from lstmconv.formats.nnapi.codes import OperandType
+from lstmconv.formats.nnapi.codes import RELAXED, OperandType
 from lstmconv.formats.nnapi.document import Document, Operand, Operation, Subgraph
+from lstmconv.formats.nnapi.json_reader import parse
 from lstmconv.formats.nnapi.reader import READERS, Reader
 from lstmconv.formats.nnapi.signatures import SIGNATURES
-from lstmconv.formats.nnapi.validate import execution_order
+from lstmconv.formats.nnapi.validate import execution_order, kernel_faults, violations
 from lstmconv.formats.reading import MissingInputError, Reading
 from lstmconv.ir import Model, Port, Quantization, Symbol, TensorType, Value, constant, dims
 from lstmconv.ops import Quantize, reshape
+from lstmconv.passes.quantize.fusion import fuse_qdq
+
+_MAX_PROBLEMS = 20
 
 
-class Importer:
+def read(source: Source, reading: Reading) -> Model:
+    document = parse(source)
+    if problems := violations(document):
+        raise InvalidModelError.of(problems[:_MAX_PROBLEMS])
+    for fault in kernel_faults(document):
+        reading.diagnostics.note("kernel-quirk", f"{fault.at}: {fault.why}")
+    model = _Importer(document, reading).model()
+    return model.with_graph(fuse_qdq(model.graph))
+
+
+class _Importer:
     def __init__(self, document: Document, reading: Reading) -> None:
         self.document = document
         self.reading = reading
@@ -40,7 +56,7 @@ class Importer:
             (replace(port, scratch=operand in scratch), values[operand])
             for port, operand in zip(_ports(main.outputs, "output"), main.outputs)
         ]
-        return replace(self.reading.model(outputs), relaxed=self.document.relaxed)
+        return replace(self.reading.model(outputs), annotations={RELAXED: self.document.relaxed})
 
     def _quantization(self, operand: Operand) -> Quantization | None:
         """Android ignores the scale of an integer tensor, unless it is a bias."""

@@ -6,15 +6,20 @@ import numpy as np
 
 from lstmconv import limits
 from lstmconv.errors import located
-from lstmconv.formats.base import Source
-from lstmconv.formats.nnapi.codes import OEM_OPERATION, OPERATION_CODES, Lifetime, OperandType
+from lstmconv.formats.files import Source
+from lstmconv.formats.nnapi.codes import (
+    OEM_OPERATION,
+    OPERATION_CODES,
+    RELAXED,
+    Lifetime,
+    OperandType,
+)
 from lstmconv.formats.nnapi.document import ChannelQuant, Document, Operand, Operation, Subgraph
 from lstmconv.formats.nnapi.fields import Field
 from lstmconv.ir import BOOL, F32, U8, Array
 
 FORMAT = "nnapi-graph"
 VERSION = 1
-RELAXED = "relaxComputationFloat32toFloat16"
 
 _TYPES = {each.code: each for each in OperandType}
 _TYPE_CODES = {each.name: each.code for each in OperandType} | {"MODEL": OperandType.SUBGRAPH.code}

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from lstmconv.formats.nnapi.codes import Lifetime
+from lstmconv.formats.nnapi.codes import RELAXED, Lifetime
 from lstmconv.formats.nnapi.document import Document, Operand, Subgraph
-from lstmconv.formats.nnapi.json_reader import FORMAT, RELAXED, VERSION
+from lstmconv.formats.nnapi.json_reader import FORMAT, VERSION
 from lstmconv.formats.nnapi.pool import write_pool
 from lstmconv.ir import F32, Array
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from lstmconv.errors import UnsupportedError
 from lstmconv.formats.nnapi.document import Document, Operand
+from lstmconv.hints import Hint, Option
 
 _ALIGNMENT = 64
 _MAX_BYTES = 2**32 - 1
@@ -20,7 +21,9 @@ def write_pool(document: Document, path: Path) -> dict[Operand, int]:
             end = offsets[operand] + operand.nbytes
     if end > _MAX_BYTES:
         why = f"the weights take {end:,} bytes, and NNAPI's offsets end at 4 GiB"
-        raise UnsupportedError(why, hint="--quantize float16, or --keep-output")
+        raise UnsupportedError(
+            why, hint=Hint("{}, or {}", Option("quantize", "float16"), Option("keep_outputs"))
+        )
     if offsets:
         with path.open("wb") as file:
             for operand, offset in offsets.items():

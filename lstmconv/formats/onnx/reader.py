@@ -12,13 +12,12 @@ import onnx
 from onnx import AttributeProto
 
 from lstmconv import ops
-from lstmconv.errors import InvalidModelError, UnsupportedError, located, require
-from lstmconv.formats.base import Source
-from lstmconv.formats.onnx import wire
-from lstmconv.formats.onnx.tensors import dtype_of, read_tensor, read_type, text
+from lstmconv.errors import UnsupportedError, require
+from lstmconv.formats.files import Source
+from lstmconv.formats.onnx.tensors import read_tensor, text
 from lstmconv.formats.reading import MissingInputError, NodeInputs, Reading
 from lstmconv.formats.rules import Rules
-from lstmconv.ir import Array, Dim, Model, Port, TensorType, Value, constant
+from lstmconv.ir import Array, Dim, Value, constant
 
 OLDEST_OPSET = 7
 ReadRule = Callable[["SourceNode"], Value | Sequence[Value]]
@@ -153,32 +152,3 @@ class SourceNode(NodeInputs):
             scope.names.update((info.name, value) for info, value in zip(graph.input, arguments))
             scope.add_nodes(graph)
         return [scope.value(info.name) for info in graph.output]
-
-
-def read_model(source: Source, reading: Reading) -> Model:
-    proto, payloads = wire.parse(source.data)
-    opsets = [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
-    if not proto.graph.output or not opsets:
-        why = "the file is cut short, or is not an ONNX model"
-        raise InvalidModelError(why, hint="copy or export it again")
-    if opsets[0] < OLDEST_OPSET:
-        why = f"opset {opsets[0]} is older than {OLDEST_OPSET}"
-        raise UnsupportedError(why, hint="upgrade it with onnx.version_converter")
-    graph, scope = proto.graph, Scope(source, reading, opsets[0])
-    scope.add_initializers(graph, payloads)
-    inputs = [info for info in graph.input if info.name not in scope.names]
-    values = reading.inputs([_declared(info, reading) for info in inputs])
-    scope.names.update((info.name, value) for info, value in zip(inputs, values))
-    scope.add_nodes(graph)
-    for info in graph.output:
-        require(info.name in scope.names, f"nothing makes the output {text(info.name)!r}")
-    return reading.model([(Port(text(info.name)), scope.names[info.name]) for info in graph.output])
-
-
-def _declared(info: onnx.ValueInfoProto, reading: Reading) -> tuple[Port, TensorType]:
-    port, declared = Port(text(info.name)), info.type.tensor_type
-    with located(f"input {port.name!r}"):
-        type_ = read_type(info)
-    if declared.HasField("shape"):
-        return port, type_
-    return port, TensorType(dtype_of(declared.elem_type), reading.unranked(port))

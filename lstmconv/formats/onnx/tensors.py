@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from lstmconv import limits
 from lstmconv.errors import InvalidModelError, UnsupportedError, require
-from lstmconv.formats.base import Source
+from lstmconv.formats.files import Source
 from lstmconv.ir import Array, Dim, DType, Symbol, TensorType
 
 # For each element type: its dtype, and the field that lists elements where there is no raw data.

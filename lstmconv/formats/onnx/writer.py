@@ -5,28 +5,21 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import TensorProto, helper
+from onnx import helper
 
-from lstmconv.errors import Problem, UnsupportedError
-from lstmconv.formats.onnx import wire
-from lstmconv.formats.onnx.tensors import CODES, value_info
+from lstmconv.errors import Problem
+from lstmconv.formats.onnx.tensors import value_info
 from lstmconv.formats.rules import Rules
-from lstmconv.formats.writing import GraphWriter, write_array
-from lstmconv.ir import I64, Array, Graph, Model, Node, Op, Symbol, Value, constant
+from lstmconv.formats.writing import GraphWriter
+from lstmconv.ir import I64, Array, Graph, Node, Op, Symbol, Value, constant
 
 WriteRule = Callable[[Node[Any], "Writer"], None]
 WRITERS = Rules[type[Op], WriteRule]()
 writes = WRITERS.register
 Operand = Value | str | None
-
-LARGEST_FILE = (1 << 31) - (1 << 26)
-"""Protobuf stops at 2 GiB. Past this, which leaves room for the graph, weights go beside it."""
-_INLINE_BYTES = 1024
-_PAGE = 4096
 
 
 @dataclass
@@ -152,47 +145,3 @@ class Writer(GraphWriter[str]):
 
 def int64s(*numbers: int) -> Value:
     return constant(numbers, I64)
-
-
-def build(model: Model, names: Sequence[str], opset: int) -> tuple[onnx.ModelProto, Document]:
-    """The model without its weights, which are in the document."""
-    inputs = [(port.name, value) for port, value in zip(model.inputs, model.input_values)]
-    document = Document(opset, {*names, *(name for name, _ in inputs)})
-    writer = Writer(document)
-    writer.sources = list(model.input_values)
-    graph = writer.graph("main", inputs, list(zip(names, model.output_values)))
-    if document.problems:
-        raise UnsupportedError.of(document.problems)
-    imports = [helper.make_opsetid("", opset)]
-    version = max(helper.find_min_ir_version_for(imports), 4)  # 3 wants weights listed as inputs
-    proto = helper.make_model(
-        graph, opset_imports=imports, ir_version=version, producer_name="lstmconv"
-    )
-    return proto, document
-
-
-def save(proto: onnx.ModelProto, weights: dict[str, Array], path: Path, notes: list[str]) -> None:
-    tensors = [
-        (TensorProto(name=name, data_type=CODES[array.dtype], dims=array.shape), array)
-        for name, array in weights.items()
-    ]
-    if sum(array.nbytes for array in weights.values()) > LARGEST_FILE:
-        sidecar = path.with_name(f"{path.name}.data")
-        large = [each for each in tensors if each[1].nbytes > _INLINE_BYTES]
-        tensors = [each for each in tensors if each[1].nbytes <= _INLINE_BYTES]
-        proto.graph.initializer.extend(_save_external(large, sidecar))
-        notes.append(f"the weights are in {sidecar.name}, as an ONNX file holds 2 GB at most")
-    with path.open("wb") as file:
-        wire.save(file, proto, tensors)
-
-
-def _save_external(tensors: Sequence[tuple[TensorProto, Array]], path: Path) -> list[TensorProto]:
-    with path.open("wb") as file:
-        for tensor, array in tensors:
-            file.write(bytes(-file.tell() % _PAGE))
-            tensor.data_location = TensorProto.EXTERNAL
-            place = {"location": path.name, "offset": file.tell(), "length": array.nbytes}
-            for key, entry in place.items():
-                tensor.external_data.add(key=key, value=str(entry))
-            write_array(file, array)
-    return [tensor for tensor, _ in tensors]

@@ -1,32 +1,49 @@
 """A whole model as a TFLite document: its signature, its hidden state and its default sizes."""
 
+from io import BytesIO
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import InvalidModelError, UnsupportedError
-from lstmconv.formats.base import Profile
-from lstmconv.formats.tflite.document import DEFAULT_SIGNATURE, Document, Signature
+from lstmconv.formats.catalog import TFLITE
+from lstmconv.formats.options import ExportOptions, Profile
+from lstmconv.formats.tflite import operators, rules, variables  # noqa: F401 (importing the rules registers them)
+from lstmconv.formats.tflite.c_array import write_c_array
+from lstmconv.formats.tflite.document import ABSENT, DEFAULT_SIGNATURE, Document, Signature
+from lstmconv.formats.tflite.encoder import encode
 from lstmconv.formats.tflite.rules.control import resource_handle
 from lstmconv.formats.tflite.rules.recurrent import state_ends
 from lstmconv.formats.tflite.writer import Context, Writer
 from lstmconv.formats.writing import output_names
 from lstmconv.ir import Bindings, Model, Node, State, Symbol, Value, constant, dims, replay
 from lstmconv.ir.graph import ancestors
-from lstmconv.passes import hints
+from lstmconv.passes import advice
 
 _CANDIDATE_SIZES = (1, 2, 4, 12, 60, 240, 960, 3840, 20160)  # rich in divisors, for reshapes
 
 
-def build(model: Model, profile: Profile, notes: list[str]) -> Document:
+def write(model: Model, path: Path, options: ExportOptions, diagnostics: Diagnostics) -> None:
+    document = _build(model, options.profile, diagnostics)
+    if TFLITE.is_code(path):
+        encode(document, data := BytesIO())
+        write_c_array(data.getvalue(), path)
+    else:
+        with path.open("wb") as file:
+            encode(document, file)
+
+
+def _build(model: Model, profile: Profile, diagnostics: Diagnostics) -> Document:
     finals = (final for node in model.graph.walk() for _, final in state_ends(node))
     context = Context(profile, _default_sizes(model), not all(v.type.is_static for v in finals))
     w = Writer(context, "main")
     states = dict(zip(model.states, model.state_values))
     if not all(before.type.is_static for before, _ in states.values()):
         raise UnsupportedError(
-            "state that is kept inside needs a fixed shape", hint=hints.pinning(model)
+            "state that is kept inside needs a fixed shape", hint=advice.pinning(model)
         )
     resources = {
         state: ends for state, ends in states.items() if not _is_plain(model, state, *ends)
@@ -43,8 +60,18 @@ def build(model: Model, profile: Profile, notes: list[str]) -> Document:
     w.end(model.output_values)
     if context.problems:
         raise UnsupportedError.of(context.problems)
-    _name_ports(w, model, notes)
+    for each in context.writers:
+        _finish(each)
+    _name_ports(w, model, diagnostics)
     return context.document
+
+
+def _finish(w: Writer) -> None:
+    if w.dynamic_variables:
+        variables.size_first(w, w.dynamic_variables)
+    for operator in w.graph.operators:
+        present = [w.graph.tensors[index] for index in operator.inputs if index != ABSENT]
+        operator.version = operators.version(operator, present)
 
 
 def _is_plain(model: Model, state: State, before: Value, after: Value) -> bool:
@@ -73,10 +100,10 @@ def _open_resources(
     return handles
 
 
-def _name_ports(w: Writer, model: Model, notes: list[str]) -> None:
+def _name_ports(w: Writer, model: Model, diagnostics: Diagnostics) -> None:
     graph = w.graph
     inputs = list(zip((port.name for port in model.inputs), graph.inputs))
-    outputs = list(zip(output_names(model, notes), graph.outputs))
+    outputs = list(zip(output_names(model, diagnostics), graph.outputs))
     for port, (name, index) in zip(model.inputs + model.outputs, inputs + outputs):
         graph.tensors[index].name = port.alias or name
     w.context.document.signatures[DEFAULT_SIGNATURE] = Signature(0, inputs, outputs)

@@ -5,18 +5,21 @@ from dataclasses import replace
 
 from lstmconv import ops
 from lstmconv.errors import UsageError, located, require
-from lstmconv.formats.base import Source
+from lstmconv.formats.files import Source
 from lstmconv.formats.reading import Reading
+from lstmconv.formats.tflite import rules  # noqa: F401 (importing the rules registers them)
 from lstmconv.formats.tflite.decoder import decode
 from lstmconv.formats.tflite.document import DEFAULT_SIGNATURE, Document, Signature, Subgraph
 from lstmconv.formats.tflite.reader import Context, Scope, tensor_type
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import Graph, Model, Port, Symbol, TensorType, Value, constant, replay
+from lstmconv.passes.quantize.fusion import fuse_qdq
 
 _ROUTINE_METADATA = {"min_runtime_version", "CONVERSION_METADATA", "keep_stablehlo_constant"}
 _ZIP_END, _ZIP_END_REACH = b"PK\x05\x06", 1024
 
 
-def read_model(source: Source, reading: Reading) -> Model:
+def read(source: Source, reading: Reading) -> Model:
     document = decode(source.data)
     signature = _choose_signature(document, reading)
     _note_metadata(source, document, reading)
@@ -33,23 +36,30 @@ def read_model(source: Source, reading: Reading) -> Model:
     outputs = list(zip(_ports(graph, graph.outputs, signature.outputs, "output"), values))
     variables = scope.context.variables.values()
     states = [(each.state, each.before, each.now) for each in variables if each.state]
-    return _without_constant_states(reading.model(outputs, states))
+    model = _without_constant_states(reading.model(outputs, states))
+    return model.with_graph(fuse_qdq(model.graph))
 
 
 def _choose_signature(document: Document, reading: Reading) -> Signature:
-    signatures, chosen = document.signatures, reading.signature
+    signatures, chosen = document.signatures, reading.options.signature
     listed = ", ".join(map(repr, signatures))
     if chosen is None and len(signatures) > 1:
         if DEFAULT_SIGNATURE not in signatures:
             raise UsageError(
-                "the file has several signatures", hint=f"--signature with one of {listed}"
+                "the file has several signatures",
+                hint=Hint(
+                    "{}, or another of {}", Option("signature", next(iter(signatures))), listed
+                ),
             )
         chosen = DEFAULT_SIGNATURE
-        reading.notes.append(f"of the signatures {listed}, {chosen!r} is read; --signature chooses")
+        reading.diagnostics.note(
+            "signature-chosen",
+            f"of the signatures {listed}, {chosen!r} is read; {Option('signature')} chooses",
+        )
     if chosen is None:
         return next(iter(signatures.values()), Signature(0, [], []))
     if chosen not in signatures:
-        hint = f"one of {listed}" if signatures else "leave --signature out"
+        hint = f"one of {listed}" if signatures else Hint("leave {} out", Option("signature"))
         raise UsageError(f"the file has no signature {chosen!r}", hint=hint)
     return signatures[chosen]
 
@@ -63,7 +73,7 @@ def _note_metadata(source: Source, document: Document, reading: Reading) -> None
     if _ZIP_END in bytes(source.data[-_ZIP_END_REACH:]):
         lost.append("the appended archive of associated files, such as labels")
     if lost:
-        reading.notes.append(f"not carried over: {'; '.join(lost)}")
+        reading.diagnostics.note("metadata-dropped", f"not carried over: {'; '.join(lost)}")
 
 
 def _ports(

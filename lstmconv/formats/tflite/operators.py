@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from lstmconv.formats.tflite.document import Operator, Tensor
+from lstmconv.formats.tflite.document import Operator, Subgraph, Tensor
 
 _OPTION_TABLES = {
     "AVERAGE_POOL_2D": "Pool2D", "MAX_POOL_2D": "Pool2D", "CONV_2D": "Conv2D",
@@ -116,6 +116,15 @@ MICRO_OPERATORS = {
 }  # fmt: skip
 
 
+# For each operator, the inputs whose values decide the shape of its output.
+_SHAPE_INPUTS = {
+    **dict.fromkeys(["RESHAPE", "BROADCAST_TO", "TILE", "TOPK_V2", "RANGE"], slice(1, 2)),
+    **dict.fromkeys(["PAD", "PADV2", "MIRROR_PAD"], slice(1, 2)),
+    **dict.fromkeys(["STRIDED_SLICE", "SCATTER_ND"], slice(1, None)),
+    **dict.fromkeys(["WHILE", "IF"], slice(None)),
+}
+
+
 def options_table(name: str) -> str:
     return _OPTION_TABLES.get(name, name.title().replace("_", "")) + "Options"
 
@@ -138,3 +147,10 @@ def version(op: Operator, inputs: Sequence[Tensor]) -> int:
 
 def _has_channel_scales(tensor: Tensor) -> bool:
     return bool(tensor.quantization and tensor.quantization.axis is not None)
+
+
+def is_unforeseeable(graph: Subgraph, op: Operator) -> bool:
+    """Whether LiteRT may have to run this operator to learn the shape of its output."""
+    return any(
+        graph.tensors[k].data is None for k in op.inputs[_SHAPE_INPUTS.get(op.name, slice(0))]
+    )

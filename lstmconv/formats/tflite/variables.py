@@ -5,25 +5,13 @@ to the first whose output shape it cannot foresee. A variable that a later opera
 overruns its memory. So variables are sized first, if need be by an operator of their own.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from lstmconv import ops
-from lstmconv.formats.tflite.document import Operator, Subgraph
+from lstmconv.formats.tflite.document import Operator
+from lstmconv.formats.tflite.operators import is_unforeseeable
+from lstmconv.formats.tflite.writer import Writer
 from lstmconv.ir import TensorType, constant
-
-if TYPE_CHECKING:
-    from lstmconv.formats.tflite.writer import Writer
-
-# For each operator, the inputs whose values decide the shape of its output.
-_SHAPE_INPUTS = {
-    **dict.fromkeys(["RESHAPE", "BROADCAST_TO", "TILE", "TOPK_V2", "RANGE"], slice(1, 2)),
-    **dict.fromkeys(["PAD", "PADV2", "MIRROR_PAD"], slice(1, 2)),
-    **dict.fromkeys(["STRIDED_SLICE", "SCATTER_ND"], slice(1, None)),
-    **dict.fromkeys(["WHILE", "IF"], slice(None)),
-}
 
 
 def size_first(w: Writer, variables: dict[int, TensorType]) -> None:
@@ -43,13 +31,6 @@ def size_first(w: Writer, variables: dict[int, TensorType]) -> None:
             )
     hoisted = {id(op): op for op in first}
     graph.operators = [*hoisted.values(), *(op for op in graph.operators if id(op) not in hoisted)]
-
-
-def is_unforeseeable(graph: Subgraph, op: Operator) -> bool:
-    """Whether LiteRT may have to run this operator to learn the shape of its output."""
-    return any(
-        graph.tensors[k].data is None for k in op.inputs[_SHAPE_INPUTS.get(op.name, slice(0))]
-    )
 
 
 def _with_ancestors(w: Writer, op: Operator) -> list[Operator]:

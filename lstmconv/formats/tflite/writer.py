@@ -9,11 +9,12 @@ from typing import Any
 
 from lstmconv import ops
 from lstmconv.errors import Problem, UnsupportedError
-from lstmconv.formats.base import MICRO_PROFILES, Profile
+from lstmconv.formats.options import MICRO_PROFILES, Profile
 from lstmconv.formats.rules import Rules
-from lstmconv.formats.tflite import operators, variables
+from lstmconv.formats.tflite import operators
 from lstmconv.formats.tflite.document import ABSENT, Document, Operator, Subgraph, Tensor
 from lstmconv.formats.writing import GraphWriter
+from lstmconv.hints import Option
 from lstmconv.ir import I32, Bindings, Graph, Node, Op, TensorType, Value, constant, dims
 
 WriteRule = Callable[[Node[Any], "Writer"], None]
@@ -33,6 +34,7 @@ class Context:
     """Whether a variable tensor has a dynamic size."""
     document: Document = field(default_factory=Document)
     problems: list[Problem] = field(default_factory=list)
+    writers: list[Writer] = field(default_factory=list)
 
     @property
     def micro(self) -> bool:
@@ -49,6 +51,7 @@ class Writer(GraphWriter[int]):
         self.format_name = "TFLite Micro" if context.micro else "TFLite"
         self.number = len(context.document.subgraphs)
         context.document.subgraphs.append(self.graph)
+        context.writers.append(self)
         self.uses: Counter[Value] = Counter()
         self.carried: set[Value] = set()
         """States that live in a recurrent operator's own variables from call to call."""
@@ -59,7 +62,8 @@ class Writer(GraphWriter[int]):
         shape = type_.shape
         if self.context.micro and not type_.is_static:
             raise UnsupportedError(
-                f"TFLite Micro lets no tensor change shape, as {type_} does", hint="--lstm unrolled"
+                f"TFLite Micro lets no tensor change shape, as {type_} does",
+                hint=Option("lstm", "unrolled"),
             )
         sizes = dict.fromkeys(dims.symbols_in(shape), 1) | dict(self.context.default_sizes)
         self.graph.tensors.append(
@@ -121,17 +125,12 @@ class Writer(GraphWriter[int]):
                 assert isinstance(output, Value)
                 index = self.emit("CAST", [index], [self.tensor(output.type, "copy")]).outputs[0]
             graph.outputs.append(index)
-        if self.dynamic_variables and not self.problems:
-            variables.size_first(self, self.dynamic_variables)
-        for operator in graph.operators:
-            present = [graph.tensors[index] for index in operator.inputs if index != ABSENT]
-            operator.version = operators.version(operator, present)
 
     def _needs_fixed_buffer(self, output: int) -> bool:
         """CompiledModel gives each output a buffer, which an operator must not reallocate."""
         if self.context.profile != "compiled" or self.number:
             return False
-        return variables.is_unforeseeable(self.graph, self.makers[output])
+        return operators.is_unforeseeable(self.graph, self.makers[output])
 
     def reshape_target(self, shape: dims.Shape) -> Value:
         one_dynamic = sum(not isinstance(dim, int) for dim in shape) == 1 and 0 not in shape

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError
+from lstmconv.hints import Option
 from lstmconv.ir import (
     I8,
     I16,
@@ -48,7 +50,9 @@ def why_not_integer(layer: PendingLayer, target: Target, dtype: DType) -> str:
     return target.integers.objection(layer.op, layer.o, dtype)
 
 
-def prepared(model: Model, target: Target, dtype: DType, form: Form, notes: list[str]) -> Model:
+def prepared(
+    model: Model, target: Target, dtype: DType, form: Form, diagnostics: Diagnostics
+) -> Model:
     """Each cell fits the integer LSTM operator, or is unrolled, or will compute in floats."""
     refusals: list[Problem] = []
 
@@ -62,9 +66,10 @@ def prepared(model: Model, target: Target, dtype: DType, form: Form, notes: list
             return plainer.build()
         static = isinstance(node.op.extents(layer.o).steps, int)
         if form == "fused" and target.integers.unrolls:
-            refusals.append(Problem(why, node.place, "--lstm auto"))
+            refusals.append(Problem(why, node.place, Option("lstm", "auto")))
+        why = why or f"{Option('lstm', form)} asks"
         fate = "is unrolled" if unrolls and static else "computes in floats"
-        notes.append(f"{node.place} {fate}, as {why or f'--lstm {form} asks'}")
+        diagnostics.note("layer-lowered", f"{node.place} {fate}, as {why}")
         return lower.as_loop(layer.op, layer.o) if unrolls and static else None
 
     unrolls = form == "unrolled" or (target.integers.unrolls and form != "loop")

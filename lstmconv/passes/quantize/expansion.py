@@ -3,6 +3,8 @@
 from typing import Any
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
+from lstmconv.hints import Option
 from lstmconv.ir import Model, Node
 from lstmconv.ops.quantized import HybridCell, IntegerLstm, Rounded
 from lstmconv.passes.quantize.cells import why_not_integer
@@ -12,7 +14,7 @@ from lstmconv.passes.simplify import tidy
 from lstmconv.passes.target import Form, Target
 
 
-def expand_unsupported(model: Model, target: Target, form: Form, notes: list[str]) -> Model:
+def expand_unsupported(model: Model, target: Target, form: Form, diagnostics: Diagnostics) -> Model:
     """Only cells that the target can fuse stay quantized ops, so float rules can fit the rest.
 
     The other integer ops are expanded, and `fuse_qdq` brings them back afterwards.
@@ -21,13 +23,19 @@ def expand_unsupported(model: Model, target: Target, form: Form, notes: list[str
     def keeps(node: Node[Any]) -> bool:
         if not isinstance(node.op, ops.Recurrent):
             return isinstance(node.op, Rounded) and target.integers.hybrid
-        why = f"of --lstm {form}" if form in ("loop", "unrolled") else _objection(node, target)
+        why = (
+            f"of {Option('lstm', form)}"
+            if form in ("loop", "unrolled")
+            else _objection(node, target)
+        )
         if why:
-            notes.append(f"{node.place} keeps 8-bit weights but computes in floats, because {why}")
+            diagnostics.note(
+                "float-fallback",
+                f"{node.place} keeps 8-bit weights but computes in floats, because {why}",
+            )
         return not why
 
     graph = to_qdq(model.graph, keeps)
-    notes[:] = dict.fromkeys(notes)
     return model if graph is model.graph else tidy(model.with_graph(graph))
 
 

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
+from lstmconv.hints import Option
 from lstmconv.ir import F16, F32, F64, I8, I16, Model
 from lstmconv.ops.quantized import rounds
 from lstmconv.passes.quantize import cells, weights
@@ -20,12 +22,12 @@ Precision = Literal["float32", "float16", "dynamic", "int8", "int16x8"]
 INTEGERS = {"int8": I8, "int16x8": I16}
 
 
-def in_float32(model: Model, notes: list[str]) -> Model:
+def in_float32(model: Model, diagnostics: Diagnostics) -> Model:
     """The start of every change of precision. Cells that rounding hid may now be recovered."""
     for dtype in (F16, F64):
-        model = retype(model, dtype, F32, notes, "--quantize starts from float32")
+        model = retype(model, dtype, F32, diagnostics, f"{Option('quantize')} starts from float32")
     plain = simplify(dequantized(model))
-    return simplify(recover(plain, notes)) if rounds(model.graph) else plain
+    return recover(plain, diagnostics) if rounds(model.graph) else plain
 
 
 def with_weights_in(model: Model, precision: Precision, target: Target) -> Model:
@@ -33,7 +35,9 @@ def with_weights_in(model: Model, precision: Precision, target: Target) -> Model
         return model
     if precision == "float16":
         if not target.float16_weights:
-            raise UnsupportedError(f"{target.name} reads no float16", hint="--quantize int8")
+            raise UnsupportedError(
+                f"{target.name} reads no float16", hint=Option("quantize", "int8")
+            )
         return model.with_graph(weights.halved(model.graph))
     return model.with_graph(weights.hybrid(model.graph, target.integers.per_channel))
 
@@ -43,7 +47,7 @@ def in_integers(
     precision: Precision,
     target: Target,
     feeds: Sequence[Feed],
-    notes: list[str],
+    diagnostics: Diagnostics,
     *,
     form: Form = "auto",
     pairs: Pairs = (),
@@ -51,11 +55,16 @@ def in_integers(
 ) -> Model:
     dtype = INTEGERS[precision]
     if dtype == I16 and not target.integers.int16:
-        raise UnsupportedError(f"{target.name} has no 16-bit operators", hint="--quantize int8")
-    model = cells.prepared(model, target, dtype, form, notes)
+        raise UnsupportedError(
+            f"{target.name} has no 16-bit operators", hint=Option("quantize", "int8")
+        )
+    model = cells.prepared(model, target, dtype, form, diagnostics)
     for port, value in zip(model.inputs, model.input_values):
         if holds_indices(model.graph, value):
-            notes.append(f"input {port.name!r} stays float32, as the model casts it to integers")
+            diagnostics.note(
+                "float-fallback",
+                f"input {port.name!r} stays float32, as the model casts it to integers",
+            )
     seen = Statistics(model, feeds, pairs)
     model = Quantizer(model, seen, target, dtype, form).quantized(pairs, float_io)
     kinds = {
@@ -65,7 +74,8 @@ def in_integers(
         and not (node.op.moves_only or isinstance(node.op, ops.Dequantize | ops.Recurrent))
     }
     if kinds:
-        notes.append(
-            f"these have no {dtype} kernel, and compute in floats: {', '.join(sorted(kinds))}"
+        diagnostics.note(
+            "float-fallback",
+            f"these have no {dtype} kernel, and compute in floats: {', '.join(sorted(kinds))}",
         )
     return model

@@ -3,20 +3,23 @@
 from typing import Any
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.ir import Graph, Model, Node, replay
 from lstmconv.passes.recover.coupling import couple_gates
 from lstmconv.passes.recover.loops import fuse_loop
 from lstmconv.passes.recover.substitution import Fusion, substitute
 from lstmconv.passes.recover.unrolled import fuse_unrolled
 from lstmconv.passes.recover.vectorize import restack
+from lstmconv.passes.simplify import simplify
 
 
-def recover(model: Model, notes: list[str]) -> Model:
-    """Replace each cell by a recurrent op, and add a note for it. Simplify before and after."""
+def recover(model: Model, diagnostics: Diagnostics) -> Model:
+    """Replace each cell of a simplified model by a recurrent op, and note it."""
     found: list[str] = []
     graph = _recover(model.graph, found, singles=True)
-    notes.extend(found)
-    return model.with_graph(graph) if found else model
+    for text in found:
+        diagnostics.note("layer-recovered", text)
+    return simplify(model.with_graph(graph)) if found else model
 
 
 def _recover(graph: Graph, notes: list[str], singles: bool) -> Graph:

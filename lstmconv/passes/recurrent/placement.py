@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError
+from lstmconv.hints import Advice, Hint, Option
 from lstmconv.ir import Inputs, Model, Node, Value, transform
 from lstmconv.ops import If, Loop, Recurrent, operands_of
 from lstmconv.ops.recurrent.features import Feature
-from lstmconv.passes import hints
+from lstmconv.passes import advice
 from lstmconv.passes.recurrent import lower
 from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
 from lstmconv.passes.recurrent.pair import paired
@@ -25,16 +27,16 @@ class Plan:
 
     form: str
     why: str = ""
-    hint: str = ""
+    hint: Advice = ""
 
 
-def place_layers(model: Model, target: Target, form: Form, notes: list[str]) -> Model:
+def place_layers(model: Model, target: Target, form: Form, diagnostics: Diagnostics) -> Model:
     """Afterwards every recurrent op, loop, branch and size is one that the target has."""
     plans = {node: plan(model, node, target, form) for node in model.graph.find(Recurrent)}
     refusals = [Problem(p.why, n.place, p.hint) for n, p in plans.items() if p.form == "refused"]
     if problems := [*obstacles(model, target, form), *refusals]:
         raise UnsupportedError.of(problems)
-    notes += _notes(plans)
+    _note_lowered(plans, diagnostics)
     uses = model.graph.nested_uses
 
     def place(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
@@ -64,7 +66,8 @@ def place_layers(model: Model, target: Target, form: Form, notes: list[str]) -> 
 
 def plan(model: Model, node: Node[Recurrent], target: Target, form: Form) -> Plan:
     op = node.op
-    why = hint = ""
+    why = ""
+    hint: Advice = ""
     if form not in ("loop", "unrolled"):
         why = f"{target.name} has no {op.label} operator"
         if type(op) in target.cells:
@@ -73,18 +76,29 @@ def plan(model: Model, node: Node[Recurrent], target: Target, form: Form) -> Pla
             if not missing:
                 return Plan("fused")
             why = f"{target.name}'s {op.label} operator does not support: {_listed(missing)}"
-            hint = "--drop-cell-clip to leave it out" if missing == {Feature.CELL_CLIP} else ""
+            if missing == {Feature.CELL_CLIP}:
+                hint = Hint("{} to leave it out", Option("drop_cell_clip", True))
     if type(op) not in lower.CELLS:
-        return Plan("refused", why or f"a {op.label} has no other form", "--quantize float32")
+        return Plan(
+            "refused", why or f"a {op.label} has no other form", Option("quantize", "float32")
+        )
     if form == "fused":
-        return Plan("refused", why, hint or "--lstm auto, which falls back to an exact form")
+        return Plan(
+            "refused",
+            why,
+            hint or Hint("{}, which falls back to an exact form", Option("lstm", "auto")),
+        )
     if form == "loop" and not target.loops:
-        return Plan("refused", f"lstmconv writes no loops for {target.name}", "--lstm unrolled")
+        return Plan(
+            "refused", f"lstmconv writes no loops for {target.name}", Option("lstm", "unrolled")
+        )
     steps = op.extents(operands_of(node)).steps
     if form == "loop" or (form != "unrolled" and target.loops and steps != 1):
         return Plan("loop", why, hint)
     if not isinstance(steps, int):
-        return Plan("refused", f"unrolling needs a fixed length, not {steps}", hints.pinning(model))
+        return Plan(
+            "refused", f"unrolling needs a fixed length, not {steps}", advice.pinning(model)
+        )
     return Plan("unrolled", why, hint)
 
 
@@ -93,12 +107,16 @@ def obstacles(model: Model, target: Target, form: Form) -> Iterator[Problem]:
     if model.symbols and not target.dynamic_shapes:
         listed = ", ".join(map(str, model.symbols))
         why = f"{target.name} needs fixed sizes, and these are dynamic: {listed}"
-        yield Problem(why, "the model's inputs", hints.pinning(model))
+        yield Problem(why, "the model's inputs", advice.pinning(model))
     if model.states and not target.hidden_state:
         why = f"{target.name} keeps no state between calls"
-        yield Problem(why, "the model's state", "--state explicit or --state reset")
+        yield Problem(
+            why,
+            "the model's state",
+            Hint("{} or {}", Option("state", "explicit"), Option("state", "reset")),
+        )
     for branch in () if target.branches else model.graph.find(If):
-        hint = hints.deciding(branch.input, hints.named_inputs(model))
+        hint = advice.deciding(branch.input, advice.named_inputs(model))
         yield Problem(f"lstmconv writes no branches for {target.name}", branch.place, hint)
     for loop in () if target.loops or target.whiles else model.graph.find(Loop):
         if loop.op.trips is None:
@@ -127,12 +145,10 @@ def _listed(features: Iterable[Feature]) -> str:
     return ", ".join(feature.value for feature in Feature if feature in features)
 
 
-def _notes(plans: dict[Node[Recurrent], Plan]) -> list[str]:
+def _note_lowered(plans: dict[Node[Recurrent], Plan], diagnostics: Diagnostics) -> None:
     phrases = {"loop": "a loop", "unrolled": "unrolled"}
-    lines = (
-        f"{node.place} is {phrases[plan.form]}, as {plan.why}"
-        + (plan.hint and f"; try {plan.hint}")
-        for node, plan in plans.items()
-        if plan.why
-    )
-    return list(dict.fromkeys(lines))
+    for node, plan in plans.items():
+        if plan.why:
+            hint = f"; try {plan.hint}" if plan.hint else ""
+            text = f"{node.place} is {phrases[plan.form]}, as {plan.why}{hint}"
+            diagnostics.note("layer-lowered", text)

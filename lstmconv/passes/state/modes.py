@@ -7,7 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError, UsageError
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import (
     Array,
     Graph,
@@ -23,29 +25,31 @@ from lstmconv.ir import (
 )
 from lstmconv.ir.model import find_port
 from lstmconv.ops import Broadcast, If, Recurrent, operands_of
-from lstmconv.passes import hints
+from lstmconv.passes import advice
 from lstmconv.passes.state.slots import Slot, find_pairs, slots, sources, state_inputs
 
 StateMode = Literal["auto", "reset", "carry", "explicit"]
 
 
-def choose_mode(model: Model, keeps_state: bool, notes: list[str]) -> StateMode:
+def choose_mode(model: Model, keeps_state: bool, diagnostics: Diagnostics) -> StateMode:
     """What `auto` means for this model, in a target that can or cannot keep state."""
     if not model.states:
         return "auto"
     steps = [node.op.extents(operands_of(node)).steps for node in model.graph.find(Recurrent)]
+    carry, reset, explicit = (Option("state", mode) for mode in ("carry", "reset", "explicit"))
     if keeps_state:
-        why = "the source keeps state between calls, and so does the target (--state carry)"
-        notes.append(f"{why}; --state reset starts every call afresh")
+        why = f"the source keeps state between calls, and so does the target ({carry})"
+        diagnostics.note("state-mode", f"{why}; {reset} starts every call afresh")
         return "auto"
     if any(state.streams for state in model.states) or set(steps) == {1}:
-        notes.append(
-            "the source streams, so its state became inputs and outputs (--state explicit)"
+        diagnostics.note(
+            "state-mode", f"the source streams, so its state became inputs and outputs ({explicit})"
         )
         return "explicit"
-    notes.append(
+    diagnostics.note(
+        "state-mode",
         "the source keeps state between calls but takes whole sequences, so every call now starts "
-        "afresh (--state reset); --state explicit keeps the state"
+        f"afresh ({reset}); {explicit} keeps the state",
     )
     return "reset"
 
@@ -67,9 +71,13 @@ def apply_mode(model: Model, mode: StateMode, named_pairs: Mapping[str, str]) ->
 def _refuse_cells_in_branches(model: Model, mode: StateMode) -> None:
     for node in model.graph.find(If):
         if any(branch.find(Recurrent) for branch in node.op.graphs):
-            why = f"--state {mode} cannot reach the cells inside this branch"
-            hint = hints.deciding(node.input, hints.named_inputs(model))
-            raise UnsupportedError(why, at=node.place, hint=f"--state-pair INPUT=OUTPUT, or {hint}")
+            why = f"{Option('state', mode)} cannot reach the cells inside this branch"
+            hint = advice.deciding(node.input, advice.named_inputs(model))
+            raise UnsupportedError(
+                why,
+                at=node.place,
+                hint=Hint("naming the state with {}, or {}", Option("state_pairs"), hint),
+            )
 
 
 def state_pairs(model: Model, named: Mapping[str, str]) -> dict[int, int]:
@@ -88,7 +96,7 @@ def _named_pairs(model: Model, named: Mapping[str, str]) -> dict[int, int]:
             why = (
                 f"output {sink!r} is {after}, so it cannot feed input {source!r}, which is {before}"
             )
-            raise UsageError(why, hint="check --state-pair INPUT=OUTPUT")
+            raise UsageError(why, hint=Hint("check {}", Option("state_pairs")))
     return pairs
 
 
@@ -201,7 +209,7 @@ def _hide_ports(model: Model, pairs: Mapping[int, int], shown: Mapping[int, int]
     )
     known = dims.symbols_in(dim for value in model.input_values for dim in value.shape)
     if any(symbol not in known for value in inputs for symbol in dims.symbols_in(value.shape)):
-        raise UsageError("only a state input gives one of the dynamic sizes", hint="--shape")
+        raise UsageError("only a state input gives one of the dynamic sizes", hint=Option("shapes"))
     return model
 
 

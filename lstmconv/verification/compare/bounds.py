@@ -1,4 +1,4 @@
-"""Choosing the rule that fits two models and the user's settings, and applying it."""
+"""Choosing the rule that fits two models and the user's options, and applying it."""
 
 from dataclasses import dataclass, replace
 
@@ -22,7 +22,7 @@ from lstmconv.verification.compare.tolerance import (
 )
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.inputs.probes import real
-from lstmconv.verification.models import Settings
+from lstmconv.verification.models import VerifyOptions
 from lstmconv.verification.result import Purpose
 from lstmconv.verification.runner import Outputs, execute
 
@@ -47,7 +47,7 @@ def is_quantized(pairing: Pairing) -> bool:
 
 
 def judge(
-    comparison: Comparison, settings: Settings, purpose: Purpose, required: bool
+    comparison: Comparison, options: VerifyOptions, purpose: Purpose, required: bool
 ) -> ComparisonResult:
     pairing, comparator = comparison.pairing, Comparator(comparison, purpose, required)
     outputs = range(len(pairing.outputs) if comparison.trials else 0)
@@ -64,16 +64,16 @@ def judge(
         same_kernels and not losses and all(output_result.check.passed for output_result in strict)
     )
     output_results = strict
-    if settings.atol is not None or settings.rtol is not None:
+    if options.atol is not None or options.rtol is not None:
         stated = Tolerance(
-            default.atol if settings.atol is None else settings.atol,
-            default.rtol if settings.rtol is None else settings.rtol,
+            default.atol if options.atol is None else options.atol,
+            default.rtol if options.rtol is None else options.rtol,
         )
         output_results = [comparator.within(stated, k) for k in outputs]
-    elif settings.min_snr is not None:
-        output_results = [comparator.above(settings.min_snr, k, strict=True) for k in outputs]
+    elif options.min_snr is not None:
+        output_results = [comparator.above(options.min_snr, k, strict=True) for k in outputs]
     elif quantized and not exact:
-        most = _default_snr_db(losses, settings)
+        most = _default_snr_db(losses, options)
         output_results = [comparator.above(most, k) for k in outputs]
         if rounds(pairing.reference.graph) and not all(
             each.check.passed for each in output_results
@@ -84,16 +84,17 @@ def judge(
             ]
     elif comparator.chaotic_trials and purpose == "gate":
         names = sorted(trial.probe.name for trial in comparator.chaotic_trials)
-        comparison.notes.append(
+        comparison.diagnostics.note(
+            "probes-dropped",
             "rounding alone changes the reference so much that parts of these probes were not "
-            f"compared: {', '.join(names)}"
+            f"compared: {', '.join(names)}",
         )
     return ComparisonResult(comparison, output_results, required, exact)
 
 
-def _default_snr_db(losses: set[str], settings: Settings) -> float:
+def _default_snr_db(losses: set[str], options: VerifyOptions) -> float:
     if losses - {"float16"}:
-        return RANDOM_INPUTS_SNR_DB if settings.inputs is None else QUANTIZED_SNR_DB
+        return RANDOM_INPUTS_SNR_DB if options.inputs is None else QUANTIZED_SNR_DB
     return FLOAT16_SNR_DB if losses else KEPT_SNR_DB
 
 

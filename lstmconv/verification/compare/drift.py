@@ -10,7 +10,7 @@ import numpy as np
 
 from lstmconv.ir import Array, Graph, Inputs, Model, Node, Value, constant, replay
 from lstmconv.ops import Activation, Dequantize, Gru, Lstm, known_data
-from lstmconv.runtimes.child import CallSequence
+from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare.trials import Comparison, Trial
 from lstmconv.verification.runner import Outputs, execute
 

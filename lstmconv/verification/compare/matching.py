@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.ir import Array, Model
 from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.compare.ports import (
@@ -25,9 +26,9 @@ def pair(
     other: Model,
     feedback: Mapping[int, int],
     starts: Mapping[str, Array],
-    notes: list[str],
+    diagnostics: Diagnostics,
 ) -> Pairing:
-    """Whatever is not paired by name is put in `notes`."""
+    """Whatever is not paired by name is noted."""
     named = pair_by_name(reference, other, feedback, starts)
     inputs = list(by_shape(*unmatched(inputs_of(reference), inputs_of(other), named.inputs)))
     outputs = list(by_shape(*unmatched(*compared_outputs(reference, other), named.outputs)))
@@ -40,7 +41,7 @@ def pair(
     guesses = chosen.inputs[len(named.inputs) :] + chosen.outputs[len(named.outputs) :]
     if guesses:
         listed = ", ".join(f"{a} with {b}" for a, b in guesses)
-        notes.append(f"names differ, so these were paired {how}: {listed}")
+        diagnostics.note("ports-paired", f"names differ, so these were paired {how}: {listed}")
     return chosen
 
 

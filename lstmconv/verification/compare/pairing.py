@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from lstmconv.executor import bind_sizes
+from lstmconv.hints import Option
 from lstmconv.ir import Array, Dim, Model, Symbol, TensorType, dims
-from lstmconv.runtimes.child import CallSequence
+from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare.ports import (
     Match,
     PortRef,
@@ -93,14 +94,14 @@ class Pairing:
         for a, b in self.inputs + self.outputs:
             if not shapes_agree(a.type, b.type):
                 return f"{a} has shape {list(b.type.shape)}, not {list(a.type.shape)}"
-        strict = not self.restated
+        strict, state = not self.restated, Option("state")
         faults = {
             "the other model has no input like {}": strict and self.spare_inputs[0],
             "the other model has no output like {}": strict and self.spare_outputs[0],
             "the other model has a further input, {}": [
                 ref for ref in self.spare_inputs[1] if ref.index not in self.exposed
             ],
-            "the other model takes state in {}, and the reference has none (see --state)": (
+            f"the other model takes state in {{}}, and the reference has none (see {state})": (
                 strict and not self.reference.states and self.spare_inputs[1]
             ),
         }

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import RuntimeCrashError
 from lstmconv.ir import Array
 from lstmconv.verification.compare.pairing import Pairing
@@ -32,7 +33,7 @@ class Comparison:
     pairing: Pairing
     reference: Runner
     other: Runner
-    notes: list[str]
+    diagnostics: Diagnostics
     trials: list[Trial] = field(default_factory=list)
     obstacle: str = ""
     """Why the reference could not run a probe."""
@@ -81,9 +82,10 @@ class Comparison:
         return answered
 
     def _fall_back(self, runner: Runner, why: str) -> None:
-        self.notes.append(
+        self.diagnostics.note(
+            "executor-used",
             f"{runner.runtime} could not run {runner.tested.name}, so the executor stood in "
-            f"for it: {runner.known_gap(why) or why}"
+            f"for it: {runner.known_gap(why) or why}",
         )
         runner.runtime, runner.refusal = None, ""
 

@@ -9,9 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from lstmconv.executor import bind_sizes
+from lstmconv.hints import Option
 from lstmconv.ir import Array, Model
 from lstmconv.ops import Recurrent
-from lstmconv.runtimes.child import CallSequence
+from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized
 from lstmconv.verification.compare.comparator import Sample
 from lstmconv.verification.compare.drift import distance
@@ -44,7 +45,9 @@ def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | No
         why = "rounding alone changes the reference beyond recognition"
         if not comparison.trials:
             why = f"the reference ran no probe ({comparison.obstacle or 'it has no output'})"
-        return Diagnosis(summary=f"nothing was compared: {why}", cause="give --inputs"), None
+        return Diagnosis(
+            summary=f"nothing was compared: {why}", cause=f"give {Option('inputs')}"
+        ), None
     sample = min(failures, key=lambda each: (comparison.trials.index(each.trial), each.call))
     pairing, probe = comparison.pairing, sample.trial.probe
     output = pairing.outputs[sample.output][0].port.name
@@ -98,7 +101,8 @@ class _Diagnoser:
         divergence = self._divergence
         cause = self._mistake() or self._parameters()
         if not cause and is_quantized(self.pairing):
-            cause = "no simple mistake explains it; if it is only quantization noise, see --min-snr"
+            bound = Option("min_snr")
+            cause = f"no simple mistake explains it; if it is only quantization noise, see {bound}"
         if divergence:
             before = "" if divergence.counterpart else "the input of "
             label = before + divergence.layer.label

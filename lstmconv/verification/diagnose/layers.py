@@ -9,7 +9,7 @@ import numpy as np
 from lstmconv.ir import Array, Model, Node
 from lstmconv.ops import Operands, Recurrent
 from lstmconv.passes.state.slots import cell_names
-from lstmconv.runtimes.child import CallSequence
+from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.inputs.probes import real
 from lstmconv.verification.runner import execute

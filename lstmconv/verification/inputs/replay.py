@@ -7,6 +7,7 @@ import numpy as np
 
 from lstmconv.errors import UsageError
 from lstmconv.executor import bind_sizes, checked_inputs
+from lstmconv.hints import Option
 from lstmconv.ir import Array, Bindings, Model, Shape, dims
 from lstmconv.ir.model import find_port
 from lstmconv.verification.inputs.probes import Probe, filled, stored
@@ -29,13 +30,17 @@ def from_arrays(
     given = {find_port(model.inputs, name, "input"): np.asarray(a) for name, a in arrays.items()}
     for index, array in given.items():
         if array.dtype.kind == "f" and np.isnan(array).any():
-            raise UsageError(f"input {model.inputs[index].name!r} holds NaN", at="--inputs")
+            raise UsageError(
+                f"input {model.inputs[index].name!r} holds NaN", at=str(Option("inputs"))
+            )
     shapes = [tuple(dims.substitute(d, pinned) for d in v.shape) for v in model.input_values]
     stacks = {index: _as_stack(array, shapes[index]) for index, array in given.items()}
     counts = {len(stack) for stack in stacks.values()} - {1}
     if len(counts) > 1 or 0 in counts:
         why = f"the arrays hold {' and '.join(map(str, sorted(counts)))} calls"
-        raise UsageError(why, at="--inputs", hint="stack the same calls, one or more, in each")
+        raise UsageError(
+            why, at=str(Option("inputs")), hint="stack the same calls, one or more, in each"
+        )
     omitted = {index: start for index, start in state.items() if index not in given}
     calls = [
         _call(model, {index: stack[call % len(stack)] for index, stack in stacks.items()}, omitted)
@@ -45,7 +50,7 @@ def from_arrays(
     for symbol, size in pinned.items():
         if sizes[symbol] != size:
             why = f"the arrays have {symbol} = {sizes[symbol]}, and the other model needs {size}"
-            raise UsageError(why, at="--inputs")
+            raise UsageError(why, at=str(Option("inputs")))
     steps = max((number(walk, sizes) for walk in step_counts(model.graph)), default=1)
     return Probe("given inputs", calls, bool(omitted) or not state, steps * len(calls))
 

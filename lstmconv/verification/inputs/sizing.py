@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from lstmconv.errors import InvalidModelError, LimitError
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import Bindings, Dim, Graph, Model, Node, Symbol, TensorType, dims
 from lstmconv.ops import If, Loop, Pad, Recurrent
 
@@ -74,7 +75,9 @@ def check_cost(graph: Graph, sizes: Bindings) -> None:
     most = _MAX_SECONDS_A_CALL + _SECONDS_A_WEIGHT_BYTE * weight_bytes
     if (seconds := work(graph, sizes)) > most:
         why = f"one call would take about {seconds:,.0f} s, too long to verify a model of this size"
-        raise LimitError(why, hint="a smaller --shape, or --no-verify")
+        raise LimitError(
+            why, hint=Hint("a smaller {}, or {}", Option("shapes"), Option("verify", False))
+        )
 
 
 class Sizer:

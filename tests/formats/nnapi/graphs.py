@@ -5,12 +5,10 @@ import json
 import numpy as np
 
 from lstmconv.executor import Executor
-from lstmconv.formats import registry
-from lstmconv.formats.base import ExportOptions, Source
-from lstmconv.formats.reading import Reading
 from lstmconv.ir import Graph, Model, Port, TensorType, Value
 from lstmconv.passes.simplify import simplify
-from tests.support import FIXTURES
+from lstmconv.pipeline import loading
+from tests.support import FIXTURES, exported, opened
 
 KERNEL_CASES = FIXTURES / "android"
 
@@ -26,14 +24,15 @@ def traced(function, *arrays):
 
 def write(model, path):
     """Returns the notes."""
-    notes = []
-    registry.write(simplify(model), "nnapi", path, ExportOptions(), notes)
-    return notes
+    return exported(simplify(model), path)
 
 
-def read(path, notes=None, **choices):
-    source = Source(memoryview(path.read_bytes()), path)
-    return registry.read(source, Reading(**choices), [] if notes is None else notes)[0]
+def read(path, notes=None, **options):
+    job = opened(path, **options)
+    model = job.run([loading.read])
+    if notes is not None:
+        notes += job.diagnostics.texts
+    return model
 
 
 def operations(path):

@@ -11,7 +11,8 @@ import pytest
 
 import lstmconv
 from lstmconv import ops
-from lstmconv.formats.base import Source
+from lstmconv.formats.files import Source
+from lstmconv.formats.nnapi.codes import RELAXED
 from lstmconv.formats.nnapi.json_reader import parse
 from lstmconv.ir import F16, I8, Port, Quantization, constant
 from tests.formats.nnapi.graphs import (
@@ -104,7 +105,7 @@ def odd_constants():
         limits = [ops.maximum(half, constant(extremes, F16)), constant(extremes, np.float32)]
         return [ops.dense(x, ops.dequantize(weights)), *limits, constant([-(2**31), 7], np.int32)]
 
-    return replace(traced(function, floats(2, 4), np.zeros(7, F16))[0], relaxed=True)
+    return replace(traced(function, floats(2, 4), np.zeros(7, F16))[0], annotations={RELAXED: True})
 
 
 def test_whole_model(recorder, tmp_path):

@@ -120,7 +120,7 @@ def test_form_is_one_that_android_computes_rightly(name, path):
 
 def test_dynamic_sizes_are_refused_with_the_option(path, tmp_path):
     content = document([tensor(0, 3, name="x"), tensor()], [("TANH", [0], [1])], [0], [1])
-    with pytest.raises(UnsupportedError, match="--shape x=1,3"):
+    with pytest.raises(UnsupportedError, match=r"shapes={'x': \(1, 3"):
         write(read(saved(content, tmp_path)), path)
 
 

@@ -5,11 +5,9 @@ import onnxruntime
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
-from lstmconv.formats import registry
-from lstmconv.formats.base import ExportOptions, Source
-from lstmconv.formats.reading import Reading
 from lstmconv.formats.tflite.decoder import decode
 from lstmconv.ir import Graph, Model, Port
+from tests.support import exported, imported
 
 
 def model_of(inputs, outputs):
@@ -18,14 +16,13 @@ def model_of(inputs, outputs):
     return Model(graph, tuple(map(Port, inputs)), tuple(map(Port, outputs)))
 
 
-def written(model, path, notes=None, **options):
-    name = path.suffixes[0][1:]
-    registry.write(model, name, path, ExportOptions(**options), [] if notes is None else notes)
+def written(model, path, **options):
+    exported(model, path, **options)
     return path
 
 
 def read(path):
-    return registry.read(Source(memoryview(path.read_bytes()), path), Reading(), [])[0]
+    return imported(path)
 
 
 def tflite_graph(path):

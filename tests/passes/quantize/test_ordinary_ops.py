@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.executor import Executor
-from lstmconv.formats import registry
-from lstmconv.formats.base import ExportOptions
+from lstmconv.formats.catalog import FORMATS
+from lstmconv.formats.options import ExportOptions
 from lstmconv.ir import F32, I32, TensorType, Value, constant
 from lstmconv.ops.quantization import real_values
 from lstmconv.passes.quantize.precision import in_integers
@@ -87,8 +88,10 @@ def test_layer(name, route, precision, tmp_path):
     x = Value(TensorType(F32, SHAPE))
     model = model_of({"x": x}, {"y": (LAYERS | IN_FLOATS)[name](x)})
     samples = np.random.default_rng(1).uniform(-2, 2, (8, *SHAPE)).astype(F32)
-    target = registry.package(file.split(".")[1]).target(ExportOptions(profile=profile))
-    integer = in_integers(model, precision, target, [{"x": each} for each in samples], [])
+    target = FORMATS[file.split(".")[1]].target(ExportOptions(profile=profile))
+    integer = in_integers(
+        model, precision, target, [{"x": each} for each in samples], Diagnostics()
+    )
     path = written(integer, tmp_path / file, profile=profile)
 
     (given,), (result,) = integer.input_values, integer.output_values

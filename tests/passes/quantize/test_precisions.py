@@ -124,7 +124,7 @@ def test_float_inputs_and_outputs(
 
 def test_16x8_is_unrolled_for_litert(expected, tmp_path):
     result = quantize(path := tmp_path / "m.tflite", "int16x8", calibration=SAMPLES[30:50])
-    assert any("--profile micro" in note for note in result.notes)
+    assert any("profile='micro'" in note for note in result.notes)
     assert snr(expected[:30], logits(litert(path), SAMPLES[:30], result)) > 35
     with pytest.raises(lstmconv.UnsupportedError, match="no 16x8 LSTM"):
         quantize(path, "int16x8", lstm="fused")
@@ -247,7 +247,7 @@ def test_float16_is_refused_for_micro(tmp_path):
 
 
 def test_calibration_is_refused_where_it_has_no_use(tmp_path):
-    with pytest.raises(lstmconv.UsageError, match="needs --quantize int8"):
+    with pytest.raises(lstmconv.UsageError, match="needs quantize='int8'"):
         quantize(tmp_path / "m.tflite", "dynamic", calibration=CALIBRATION)
 
 

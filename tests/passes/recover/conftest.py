@@ -1,12 +1,9 @@
 import numpy as np
 import pytest
 
-from lstmconv.formats import registry
-from lstmconv.formats.base import ExportOptions, Source
-from lstmconv.formats.reading import Reading
-from lstmconv.passes.recover import recover
 from lstmconv.passes.simplify import simplify
-from tests.support import assert_same, normal, runtime
+from lstmconv.pipeline.stages import LOADING
+from tests.support import assert_same, exported, normal, opened, runtime
 
 DYNAMIC_SIZE = 3
 LENGTHS = (2, 0, 9, -1)
@@ -32,7 +29,7 @@ class Bench:
 
     def write(self, model, name, form="auto"):
         path = self.folder / name
-        registry.write(simplify(model), path.suffix[1:], path, ExportOptions(lstm=form), [])
+        exported(simplify(model), path, lstm=form)
         return path
 
     def recovered(self, model, via="onnx", form="auto", lengths=LENGTHS, atol=2e-5):
@@ -41,8 +38,9 @@ class Bench:
         The result must give on both runtimes what the file gives on its own.
         """
         source = self.write(model, f"source.{via}", form)
-        read, _ = registry.read(Source(memoryview(source.read_bytes()), source), Reading(), [])
-        result = simplify(recover(simplify(read), self.notes))
+        job = opened(source)
+        result = job.run(LOADING)
+        self.notes += job.diagnostics.texts
         inputs = inputs_for(model, lengths)
         expected = runtime(source)(*inputs)
         for name in ("target.onnx", "target.tflite"):

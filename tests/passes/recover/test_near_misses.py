@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.ir import F32, I8, Quantization, constant, transform
 from lstmconv.ops import add, mul, sigmoid, tanh
 from lstmconv.passes.recover import recover
@@ -106,7 +107,7 @@ def test_input_that_depends_on_the_output(bench):
     assert [ops.operands_of(node).weights for node in others] == [
         ops.operands_of(first).weights
     ] * 2
-    assert not layers(recover(decoder(33, unrolled), []))
+    assert not layers(recover(decoder(33, unrolled), Diagnostics()))
 
 
 def test_layers_that_feed_each_other(bench):
@@ -192,7 +193,7 @@ def test_feed_forward_layers_are_not_cells():
     gate = sigmoid(dense("gate", x))
     highway = add(mul(gate, tanh(dense("body", x))), mul(ops.sub(1, gate), x))
     model = model_of([x, query], [attention, tied, highway, mul(gate, tanh(dense("glu", x)))])
-    assert recover(model, []) is model
+    assert recover(model, Diagnostics()) is model
 
 
 def test_quantized_weights_are_left_alone():
@@ -200,4 +201,4 @@ def test_quantized_weights_are_left_alone():
     stored = constant(np.ones((4 * UNITS, UNITS)), I8, Quantization.of(0.01))
     cell.weights["all", "h"] = ops.dequantize(stored)
     model = layer(cell, how="given")
-    assert recover(model, []) is model
+    assert recover(model, Diagnostics()) is model

@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import I8, I16, DType, Model, Node, Replacement, Uses, Value, rewrite, rule
 from lstmconv.ops import Dequantize, Lstm, Operands, Quantize, operands_of
 from lstmconv.ops.quantized import IntegerLstm, Quantized
@@ -33,17 +35,21 @@ def _objection(op: Lstm, o: Operands[Value], dtype: DType) -> str:
 INTEGERS = Integers(objection=_objection, int16=False, per_channel=False)
 
 
-def without_int16(model: Model, notes: list[str]) -> Model:
+def without_int16(model: Model, diagnostics: Diagnostics) -> Model:
     """Only the integer LSTMs take 16-bit tensors. Between other operations they become floats."""
     graph = rewrite(model.graph, [_skip_rounding]) if model.graph.find(Dequantize) else model.graph
     if len(graph.find(Quantize)) < len(model.graph.find(Quantize)):
-        notes.append("16-bit tensors became float32, as NNAPI's operations take none")
+        diagnostics.note(
+            "type-changed", "16-bit tensors became float32, as NNAPI's operations take none"
+        )
     model = model.with_graph(graph)
     problems = [
         Problem(
             "NNAPI has no operation that computes with this 16-bit tensor",
             f"{kind} {port.name!r}",
-            "--quantize float32, or --state reset if it is state",
+            Hint(
+                "{}, or {} if it is state", Option("quantize", "float32"), Option("state", "reset")
+            ),
         )
         for kind, ports, values in (
             ("input", model.inputs, model.input_values),

@@ -1,4 +1,4 @@
-"""The rules that read and write each family of operations. Importing this registers them."""
+"""How each family of operators is read and written. Importing this registers the rules."""
 
 from lstmconv.formats.nnapi.rules import (
     control,
@@ -9,5 +9,3 @@ from lstmconv.formats.nnapi.rules import (
     recurrent,
     reduction,
 )
-
-__all__ = ["control", "elementwise", "layers", "layout", "quantized", "recurrent", "reduction"]

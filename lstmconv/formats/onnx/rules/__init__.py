@@ -1,4 +1,4 @@
-"""How each family of operators is read and written. Importing a module registers its rules."""
+"""How each family of operators is read and written. Importing this registers the rules."""
 
 from lstmconv.formats.onnx.rules import (
     control,
@@ -7,19 +7,9 @@ from lstmconv.formats.onnx.rules import (
     indexing,
     layers,
     layout,
+    quantized,
+    quantized_dynamic,
     recurrent,
     reduction,
     scatter,
 )
-
-__all__ = [
-    "control",
-    "einsum",
-    "elementwise",
-    "indexing",
-    "layers",
-    "layout",
-    "recurrent",
-    "reduction",
-    "scatter",
-]

@@ -12,6 +12,7 @@ from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.rules.layers import channels_first, channels_last, read_convolution
 from lstmconv.formats.onnx.rules.quantized import saturated
 from lstmconv.formats.onnx.rules.recurrent import read_layer
+from lstmconv.hints import Option
 from lstmconv.ir import (
     F32,
     I8,
@@ -89,7 +90,9 @@ def read_dynamic_lstm(node: SourceNode) -> Sequence[Value]:
         given = map(node.input, (index, scales_index, scales_index + 1))
         stored, scales, zero_points = (value.data for value in given)
         if stored is None or scales is None or zero_points is None:
-            raise UnsupportedError("the weights and their scales must be constants", hint="--set")
+            raise UnsupportedError(
+                "the weights and their scales must be constants", hint=Option("constants")
+            )
         fits = stored.ndim == 3 and scales.shape[:1] == zero_points.shape[:1] == stored.shape[:1]
         require(fits, f"the scales do not fit input {index}")
         parts = zip(stored, map(partial(Quantization.of, axis=0), scales, zero_points))

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.formats.base import Profile
+from lstmconv.diagnostics import Diagnostics
+from lstmconv.formats.options import Profile
 from lstmconv.formats.tflite.reader import SourceNode
 from lstmconv.formats.tflite.rules.elementwise import CLIPS
 from lstmconv.formats.tflite.writer import Writer, writes
@@ -96,7 +97,7 @@ class Hybrid(Op):
         return self.inner.infer(x, TensorType(F32, weights.shape), bias)
 
 
-def with_quantized_operators(model: Model, profile: Profile, notes: list[str]) -> Model:
+def with_quantized_operators(model: Model, profile: Profile, diagnostics: Diagnostics) -> Model:
     """The last step of legalizing: what was spelled out becomes integer and hybrid operators."""
     graph, micro = model.graph, profile in ("micro", "ethos-u")
     if not any(
@@ -107,7 +108,9 @@ def with_quantized_operators(model: Model, profile: Profile, notes: list[str]) -
         return model
 
     if not micro and any(node.input.dtype == I16 for node in graph.find(IntegerLstm)):
-        notes.append("the source's 16x8 LSTM is kept, and only TFLite Micro runs it")
+        diagnostics.note(
+            "runtime-needed", "the source's 16x8 LSTM is kept, and only TFLite Micro runs it"
+        )
 
     @rule(Dequantize)
     def expand_weights(node: Node[Dequantize], uses: Uses) -> Replacement:

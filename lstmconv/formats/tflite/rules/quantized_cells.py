@@ -10,6 +10,7 @@ from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.tflite.reader import SourceNode, tensor_type
 from lstmconv.formats.tflite.rules.quantized import hybrid_weights, real_weights
 from lstmconv.formats.tflite.writer import Writer, writes
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import (
     F32,
     I8,
@@ -38,6 +39,7 @@ BASIC_KERNEL = 1
 BASIC_GATE_ORDER = (0, 2, 1, 3)
 _INTERMEDIATES = 5
 _TANH = 4
+_REQUANTIZE = Hint("convert the float model, with {}", Option("quantize", "int8"))
 
 
 def read_cell(node: SourceNode, op: Recurrent, o: Operands[Value]) -> Sequence[Value]:
@@ -56,9 +58,9 @@ def _integer(node: SourceNode, op: Lstm, o: Operands[Value]) -> IntegerLstm:
     h, c = (state and state.type.quantization for state in (o.h, o.c))
     if not h or not c or len(node.operator.intermediates) > _INTERMEDIATES:
         why = "of the integer LSTMs, only those with a quantized int16 cell are supported"
-        raise UnsupportedError(why, hint="convert the float model, with --quantize int8")
+        raise UnsupportedError(why, hint=_REQUANTIZE)
     if why := _peephole_fault(op, o):
-        raise UnsupportedError(why, hint="convert the float model, with --quantize int8")
+        raise UnsupportedError(why, hint=_REQUANTIZE)
     cell = recast(op, IntegerLstm, hidden=h, cell_scale=c.scale)
     if o.x.dtype != I8:
         return cell
@@ -87,7 +89,7 @@ def _peephole_fault(op: Lstm, o: Operands[Value]) -> str:
 
 def litert_objection(op: Lstm, o: Operands[Value], dtype: DType) -> str:
     if dtype == I16 and not isinstance(op, IntegerLstm):
-        return "LiteRT has no 16x8 LSTM operator (--profile micro has)"
+        return f"LiteRT has no 16x8 LSTM operator ({Option('profile', 'micro')} has)"
     return _peephole_fault(op, o)
 
 

@@ -4,15 +4,23 @@ from dataclasses import replace
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.formats.base import MICRO_PROFILES, Profile
+from lstmconv.diagnostics import Diagnostics
+from lstmconv.errors import UnsupportedError
+from lstmconv.formats.options import MICRO_PROFILES, ExportOptions, Profile
 from lstmconv.formats.tflite.rules import quantized_cells, recurrent
 from lstmconv.formats.tflite.rules.elementwise import CLIPS
-from lstmconv.ir import F16, I32, I64, Node, Replacement, Rule, Uses, rule
+from lstmconv.formats.tflite.rules.quantized import with_quantized_operators
+from lstmconv.hints import Option
+from lstmconv.ir import F16, F32, F64, I32, I64, Model, Node, Replacement, Rule, Uses, rule
 from lstmconv.ops import ArgReduce, Binary, Dequantize, Lstm, Rnn, Softmax, Tile, Unary
 from lstmconv.ops.quantized import HybridLstm, HybridRnn, IntegerLstm
 from lstmconv.ops.recurrent.features import Feature
-from lstmconv.passes.legalize import decompose
+from lstmconv.passes.legalize import decompose, idioms
+from lstmconv.passes.quantize.expansion import expand_unsupported
 from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
+from lstmconv.passes.recurrent.placement import place_layers
+from lstmconv.passes.retype import retype, uses_dtype
+from lstmconv.passes.simplify import TIDY_RULES, blocks, simplify
 from lstmconv.passes.target import Integers, Target
 
 _EVERY_CELL = {Feature.BATCH_MAJOR, Feature.RELU, Feature.RELU6, Feature.RELU1}
@@ -139,3 +147,25 @@ _MICRO_RULES = (
 
 def rules(profile: Profile) -> tuple[Rule, ...]:
     return *_RULES, *(_MICRO_RULES if profile in MICRO_PROFILES else _LITERT_RULES)
+
+
+def target(options: ExportOptions) -> Target:
+    return TARGETS[options.profile]
+
+
+def legalize(model: Model, options: ExportOptions, diagnostics: Diagnostics) -> Model:
+    if uses_dtype(model, F64):
+        raise UnsupportedError(
+            "TFLite does not compute in float64", hint=Option("quantize", "float32")
+        )
+    model = retype(model, F16, F32, diagnostics, "LiteRT computes no float16")
+    if options.profile in MICRO_PROFILES:
+        model = retype(model, I64, I32, diagnostics, "TFLite Micro computes no int64")
+    model = expand_unsupported(model, target(options), options.lstm, diagnostics)
+    if options.profile == "litert" and options.lstm in ("auto", "fused"):
+        model = simplify(model, [*TIDY_RULES, batch_inside])
+    model = place_layers(model, target(options), options.lstm, diagnostics)
+    model = simplify(model, [*TIDY_RULES, *rules(options.profile), blocks.stack_in_blocks])
+    model = with_quantized_operators(model, options.profile, diagnostics)
+    model = simplify(model, [idioms.take_step_first])
+    return simplify(idioms.find_splits(model, unstacks=True), [idioms.find_pick, idioms.find_stack])

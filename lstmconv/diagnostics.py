@@ -1,0 +1,64 @@
+"""What a conversion drops, assumes or changes, told as notes with stable codes."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+Code = Literal[
+    # Reading
+    "signature-chosen",
+    "metadata-dropped",
+    "kernel-quirk",
+    "size-implied",
+    "layer-recovered",
+    "resized",
+    # Converting
+    "state-mode",
+    "cell-clip-dropped",
+    "layer-lowered",
+    "type-changed",
+    "range-assumed",
+    "float-fallback",
+    "form-timed",
+    # Writing
+    "output-renamed",
+    "rank-raised",
+    "external-weights",
+    "runtime-needed",
+    # Verifying
+    "ports-paired",
+    "outputs-not-compared",
+    "sizes-pinned",
+    "state-reset",
+    "executor-used",
+    "executor-disagrees",
+    "random-inputs",
+    "probes-dropped",
+    "drift",
+]
+
+
+@dataclass(frozen=True)
+class Note:
+    code: Code
+    text: str
+
+
+class Diagnostics:
+    """The notes of one job, in order, and each only once."""
+
+    def __init__(self, notes: Iterable[Note] = ()) -> None:
+        self._notes = dict.fromkeys(notes)
+
+    def note(self, code: Code, text: str) -> None:
+        self._notes[Note(code, text)] = None
+
+    def extend(self, notes: Iterable[Note]) -> None:
+        self._notes.update(dict.fromkeys(notes))
+
+    def __iter__(self) -> Iterator[Note]:
+        return iter(self._notes)
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return tuple(note.text for note in self)

@@ -1,0 +1,105 @@
+"""A record for each format. This imports nothing heavy: a format's modules load on first use.
+
+Each format's package is laid out alike:
+
+    importer    a whole file to a model       reader    one node, as its reading rule sees it
+    exporter    a legal model to a file       writer    what a writing rule emits with
+    target      the nodes that it supports    rules/    reading and writing, by family of ops
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from lstmconv.errors import UsageError
+from lstmconv.runtimes.catalog import COMPILED_MODEL, LITERT, MICRO, ONNXRUNTIME, Runtime
+
+if TYPE_CHECKING:
+    from lstmconv.diagnostics import Diagnostics
+    from lstmconv.formats.files import Source
+    from lstmconv.formats.options import ExportOptions, Profile
+    from lstmconv.formats.reading import Reading
+    from lstmconv.ir import Model
+    from lstmconv.passes.target import Target
+
+FormatName = Literal["onnx", "tflite", "nnapi"]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Format:
+    name: FormatName
+    title: str
+    suffix: str
+    code_suffix: str | None = None
+    """Of source code that holds a model. It is checked as the model file that it holds."""
+    magic: bytes
+    """A pattern for the start of a file."""
+    options: tuple[str, ...] = ()
+    """The export options that only this format takes."""
+    runtime: Runtime | None = None
+    profiles: Mapping[Profile, Runtime] = field(default_factory=dict)
+
+    def runtime_for(self, profile: Profile) -> Runtime | None:
+        return self.profiles.get(profile, self.runtime)
+
+    def is_code(self, path: Path) -> bool:
+        return path.name.lower().endswith(self.code_suffix or ())
+
+    def read(self, source: Source, reading: Reading) -> Model:
+        """Build the IR. `reading` makes the inputs, and gathers notes and problems."""
+        model: Model = self._module("importer").read(source, reading)
+        return model
+
+    def target(self, options: ExportOptions) -> Target:
+        target: Target = self._module("target").target(options)
+        return target
+
+    def write(
+        self, model: Model, path: Path, options: ExportOptions, diagnostics: Diagnostics
+    ) -> None:
+        """Write a legal model to `path`, in an empty folder, with any further files beside it."""
+        self._module("exporter").write(model, path, options, diagnostics)
+
+    def _module(self, name: str) -> Any:
+        return import_module(f"lstmconv.formats.{self.name}.{name}")
+
+
+ONNX = Format(
+    name="onnx",
+    title="ONNX",
+    suffix=".onnx",
+    magic=rb"[\x08\x12\x1a\x22\x28\x32\x3a\x42\x72]",  # the tag of any field of ModelProto
+    options=("opset",),
+    runtime=ONNXRUNTIME,
+)
+TFLITE = Format(
+    name="tflite",
+    title="TFLite",
+    suffix=".tflite",
+    code_suffix=".tflite.cc",
+    magic=rb".{4}TFL3",
+    options=("profile",),
+    profiles={"litert": LITERT, "compiled": COMPILED_MODEL, "micro": MICRO, "ethos-u": MICRO},
+)
+NNAPI = Format(
+    name="nnapi",
+    title="NNAPI",
+    suffix=".nnapi.json",
+    code_suffix=".c",
+    magic=rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{",
+)
+FORMATS = {each.name: each for each in (ONNX, TFLITE, NNAPI)}
+
+
+def target_format(path: Path) -> tuple[Format, str]:
+    """The format that a file's name asks for, whatever its case, and the suffix that does."""
+    suffixes = {s: f for f in FORMATS.values() for s in (f.suffix, f.code_suffix) if s}
+    for suffix, format_ in suffixes.items():
+        if path.name.lower().endswith(suffix):
+            return format_, suffix
+    hint = f"end its name with one of {', '.join(suffixes)}"
+    raise UsageError("the target's name gives no format", at=str(path), hint=hint)

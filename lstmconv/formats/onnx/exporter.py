@@ -1,0 +1,100 @@
+"""A legal model as an ONNX file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+from onnx import TensorProto, helper
+
+from lstmconv.diagnostics import Diagnostics
+from lstmconv.errors import UnsupportedError
+from lstmconv.formats.onnx import rules, wire  # noqa: F401 (importing the rules registers them)
+from lstmconv.formats.onnx.target import DEFAULT_OPSET, opset_for
+from lstmconv.formats.onnx.tensors import CODES, value_info
+from lstmconv.formats.onnx.writer import Document, Writer
+from lstmconv.formats.options import ExportOptions
+from lstmconv.formats.writing import output_names, write_array
+from lstmconv.hints import Option
+from lstmconv.ir import Array, Model, TensorType
+
+LARGEST_FILE = (1 << 31) - (1 << 26)
+"""Protobuf stops at 2 GiB. Past this, which leaves room for the graph, weights go beside it."""
+_INLINE_BYTES = 1024
+_PAGE = 4096
+
+
+def write(model: Model, path: Path, options: ExportOptions, diagnostics: Diagnostics) -> None:
+    names, opset = output_names(model, diagnostics), opset_for(model, options)
+    proto, document = _build(model, names, opset)
+    if (needed := document.needed_opset) > opset:
+        if options.opset:
+            raise UnsupportedError(f"this model needs opset {needed}", hint=Option("opset", needed))
+        proto, document = _build(model, names, needed)
+    if opset < DEFAULT_OPSET:
+        _check_old_opset(proto, document.weights)
+    _save(proto, document.weights, path, diagnostics)
+
+
+def _check_old_opset(proto: onnx.ModelProto, weights: dict[str, Array]) -> None:
+    """Old opsets lack operators and types here and there, which ONNX's own checker knows best."""
+    trial = onnx.ModelProto()
+    trial.CopyFrom(proto)
+    for name, array in weights.items():
+        if array.size <= 64:
+            trial.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+        else:
+            trial.graph.input.append(value_info(name, TensorType(array.dtype, array.shape)))
+    try:
+        onnx.checker.check_model(trial, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        why = f"this opset is too old for the model: {str(error).strip().splitlines()[0]}"
+        raise UnsupportedError(why, hint=Option("opset", DEFAULT_OPSET)) from error
+
+
+def _build(model: Model, names: Sequence[str], opset: int) -> tuple[onnx.ModelProto, Document]:
+    """The model without its weights, which are in the document."""
+    inputs = [(port.name, value) for port, value in zip(model.inputs, model.input_values)]
+    document = Document(opset, {*names, *(name for name, _ in inputs)})
+    writer = Writer(document)
+    writer.sources = list(model.input_values)
+    graph = writer.graph("main", inputs, list(zip(names, model.output_values)))
+    if document.problems:
+        raise UnsupportedError.of(document.problems)
+    imports = [helper.make_opsetid("", opset)]
+    version = max(helper.find_min_ir_version_for(imports), 4)  # 3 wants weights listed as inputs
+    proto = helper.make_model(
+        graph, opset_imports=imports, ir_version=version, producer_name="lstmconv"
+    )
+    return proto, document
+
+
+def _save(
+    proto: onnx.ModelProto, weights: dict[str, Array], path: Path, diagnostics: Diagnostics
+) -> None:
+    tensors = [
+        (TensorProto(name=name, data_type=CODES[array.dtype], dims=array.shape), array)
+        for name, array in weights.items()
+    ]
+    if sum(array.nbytes for array in weights.values()) > LARGEST_FILE:
+        sidecar = path.with_name(f"{path.name}.data")
+        large = [each for each in tensors if each[1].nbytes > _INLINE_BYTES]
+        tensors = [each for each in tensors if each[1].nbytes <= _INLINE_BYTES]
+        proto.graph.initializer.extend(_save_external(large, sidecar))
+        diagnostics.note(
+            "external-weights",
+            f"the weights are in {sidecar.name}, as an ONNX file holds 2 GB at most",
+        )
+    with path.open("wb") as file:
+        wire.save(file, proto, tensors)
+
+
+def _save_external(tensors: Sequence[tuple[TensorProto, Array]], path: Path) -> list[TensorProto]:
+    with path.open("wb") as file:
+        for tensor, array in tensors:
+            file.write(bytes(-file.tell() % _PAGE))
+            tensor.data_location = TensorProto.EXTERNAL
+            place = {"location": path.name, "offset": file.tell(), "length": array.nbytes}
+            for key, entry in place.items():
+                tensor.external_data.add(key=key, value=str(entry))
+            write_array(file, array)
+    return [tensor for tensor, _ in tensors]

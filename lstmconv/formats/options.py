@@ -1,0 +1,35 @@
+"""What the user asks of an importer and of an exporter."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from lstmconv.passes.target import Form
+
+Profile = Literal["litert", "compiled", "micro", "ethos-u"]
+MICRO_PROFILES = ("micro", "ethos-u")
+Shapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    shapes: Shapes = field(default_factory=dict)
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    signature: str | None = None
+    keep_outputs: Sequence[str] = ()
+    """The outputs that are wanted, if not all. A refused node matters only if they need it."""
+
+    def __or__(self, later: "ReadOptions") -> "ReadOptions":
+        return ReadOptions(
+            {**self.shapes, **later.shapes},
+            {**self.constants, **later.constants},
+            later.signature or self.signature,
+            later.keep_outputs or self.keep_outputs,
+        )
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    lstm: Form = "auto"
+    profile: Profile = "litert"
+    opset: int | None = None

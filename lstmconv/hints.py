@@ -1,0 +1,55 @@
+"""Options and hints as data, so that each caller sees them in its own syntax.
+
+A library caller is told `shapes={'x': (1, 50, 8)}`, and a shell user `--shape x=1,50,8`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+
+@dataclass(frozen=True, eq=False)
+class Option:
+    """One of the library's keywords, with the value to give it or just named."""
+
+    keyword: str
+    value: Any = None
+
+    def __str__(self) -> str:
+        return syntax()(self)
+
+
+class Hint:
+    """Words around options: each `{}` of the template takes one of the parts."""
+
+    def __init__(self, template: str, *parts: object) -> None:
+        self.template, self.parts = template, parts
+
+    def __str__(self) -> str:
+        return self.template.format(*self.parts)
+
+
+Advice: TypeAlias = str | Option | Hint
+Syntax: TypeAlias = Callable[[Option], str]
+
+
+def as_keyword(option: Option) -> str:
+    return option.keyword + "=" + ("" if option.value is None else repr(option.value))
+
+
+_syntax: ContextVar[Syntax] = ContextVar("option syntax", default=as_keyword)
+
+
+def syntax() -> Syntax:
+    return _syntax.get()
+
+
+@contextmanager
+def using(chosen: Syntax) -> Iterator[None]:
+    token = _syntax.set(chosen)
+    try:
+        yield
+    finally:
+        _syntax.reset(token)

@@ -1,0 +1,91 @@
+"""One model on its way through the stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from lstmconv.diagnostics import Diagnostics
+from lstmconv.formats.catalog import Format
+from lstmconv.formats.files import Source
+from lstmconv.formats.options import ReadOptions, Shapes
+from lstmconv.formats.sniff import HEAD_BYTES, source_format
+from lstmconv.ir import Model
+from lstmconv.passes.target import Target
+from lstmconv.pipeline.options import Options
+from lstmconv.verification.result import Verification
+
+Stage: TypeAlias = Callable[["Job"], Model | None]
+"""It takes `job.model`, and gives the next one, or None if it makes no other."""
+
+
+@dataclass(frozen=True)
+class Destination:
+    format: Format
+    path: Path
+    folder: Path
+    """Files are staged here, and removed with it."""
+
+
+@dataclass(eq=False)
+class Job:
+    name: str
+    """What messages call the model."""
+    options: Options = field(default_factory=Options)
+    source: Source | None = None
+    built: Model | None = None
+    """A model that was made from arrays, and so has no source."""
+    destination: Destination | None = None
+    diagnostics: Diagnostics = field(default_factory=Diagnostics)
+    after: dict[Stage, Model] = field(default_factory=dict)
+    """The model as each finished stage left it."""
+
+    # What stages leave for later ones.
+    changes_fixed_sizes: bool = False
+    """It was read with other sizes than those that the file fixes."""
+    pending_shapes: Shapes = field(default_factory=dict)
+    """Sizes that the file's own graph does not take, and that it is resized to instead."""
+    samples: Mapping[str, Any] | None = None
+    """The arrays that calibrated it."""
+    staged: Path | None = None
+    verification: Verification = field(default_factory=Verification)
+    files: tuple[Path, ...] = ()
+
+    @property
+    def model(self) -> Model:
+        return next(reversed(self.after.values()))
+
+    @property
+    def format(self) -> Format | None:
+        """Of the source."""
+        return source_format(bytes(self.source.data[:HEAD_BYTES])) if self.source else None
+
+    @property
+    def to(self) -> Destination:
+        assert self.destination
+        return self.destination
+
+    @property
+    def target(self) -> Target:
+        return self.to.format.target(self.options.export)
+
+    def run(self, stages: Iterable[Stage]) -> Model:
+        """Run those of these stages that are still to do, and give the last one's model."""
+        for stage in stages:
+            if stage not in self.after:
+                self.after[stage] = stage(self) or self.model
+        return self.after[stage]
+
+    def fork(self, **changes: Any) -> Job:
+        """A job that goes on from here, and leaves this one as it is."""
+        own: dict[str, Any] = {
+            "diagnostics": Diagnostics(self.diagnostics),
+            "after": dict(self.after),
+        }
+        return replace(self, **own | changes)
+
+    def restarted(self, read: ReadOptions) -> Job:
+        """A job that reads the same model again, with these options."""
+        return Job(self.name, replace(self.options, read=read), self.source, self.built)

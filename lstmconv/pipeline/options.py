@@ -1,0 +1,95 @@
+"""Everything that the user asks of one job. It is checked once, and never changed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from lstmconv.errors import UsageError
+from lstmconv.formats.arrays import Arrays, PathLike
+from lstmconv.formats.catalog import FORMATS, Format
+from lstmconv.formats.options import ExportOptions, Profile, ReadOptions, Shapes
+from lstmconv.hints import Hint, Option
+from lstmconv.passes.quantize.precision import INTEGERS, Precision
+from lstmconv.passes.state.modes import StateMode
+from lstmconv.passes.target import Form
+from lstmconv.verification.models import VerifyOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    read: ReadOptions = field(default_factory=ReadOptions)
+    state: StateMode = "auto"
+    state_pairs: Mapping[str, str] = field(default_factory=dict)
+    drop_cell_clip: bool = False
+    quantize: Precision | None = None
+    calibration: Arrays | None = None
+    float_io: bool = False
+    export: ExportOptions = field(default_factory=ExportOptions)
+    verify: VerifyOptions | None = None
+    inputs: Arrays | None = None
+    """To verify on."""
+
+    def __post_init__(self) -> None:
+        check_choice("lstm form", self.export.lstm, Form)
+        check_choice("profile", self.export.profile, Profile)
+        check_choice("state", self.state, StateMode)
+        if self.quantize is not None:
+            check_choice("precision", self.quantize, Precision)
+        given = {"calibration": self.calibration is not None, "float_io": self.float_io}
+        for keyword in filter(given.get, given):
+            if self.quantize not in INTEGERS:
+                why = f"{Option(keyword)} needs {Option('quantize', 'int8')} or int16x8"
+                hint = Hint("leave it out; {} gives arrays to verify on", Option("inputs"))
+                raise UsageError(why, hint=hint)
+
+    def check_for(self, format_: Format) -> None:
+        """An option of another format must be left as it is."""
+        foreign = {
+            name for each in FORMATS.values() if each is not format_ for name in each.options
+        }
+        for each in fields(self.export):
+            if each.name in foreign and getattr(self.export, each.name) != each.default:
+                why = f"{Option(each.name)} does not apply to {format_.title}"
+                raise UsageError(why, hint="leave it out")
+
+
+def check_choice(option: str, value: object, choices: Any) -> None:
+    """`choices` is a `Literal` type."""
+    if value not in get_args(choices):
+        hint = f"one of {', '.join(get_args(choices))}"
+        raise UsageError(f"there is no {option} {value!r}", hint=hint)
+
+
+def read_options(
+    shapes: Shapes | None = None,
+    constants: Mapping[str, Any] | None = None,
+    signature: str | None = None,
+    keep_outputs: Sequence[str] = (),
+) -> ReadOptions:
+    for name, shape in (shapes or {}).items():
+        if not all(isinstance(size, int | np.integer) and size > 0 for size in shape):
+            raise UsageError(f"the sizes {list(shape)} are not all positive integers", at=name)
+    sizes = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
+    kept = (keep_outputs,) if isinstance(keep_outputs, str) else tuple(keep_outputs)
+    return ReadOptions(sizes, dict(constants or {}), signature, kept)
+
+
+def verify_options(
+    atol: float | None,
+    rtol: float | None,
+    min_snr: float | None,
+    seed: int,
+    report: PathLike | None = None,
+    save_inputs: PathLike | None = None,
+) -> VerifyOptions:
+    return VerifyOptions(
+        atol=atol,
+        rtol=rtol,
+        min_snr=min_snr,
+        seed=seed,
+        report=Path(report) if report else None,
+        save_inputs=Path(save_inputs) if save_inputs else None,
+    )

@@ -1,0 +1,31 @@
+"""The pipeline. Every command runs the start of this list, and `convert` all of it."""
+
+from lstmconv.pipeline import exporting, loading, transforming, verifying
+from lstmconv.pipeline.job import Stage
+
+STAGES: tuple[Stage, ...] = (
+    # `load`, `run` and `inspect` show the model that these give.
+    loading.read,
+    loading.simplify,
+    loading.recover,
+    loading.cut,
+    loading.resize,
+    # These change what it computes, so verification takes its reference after them.
+    transforming.drop_cell_clip,
+    transforming.set_state,
+    # These make it a file.
+    transforming.quantize,
+    exporting.choose_form,
+    exporting.legalize,
+    exporting.write,
+    # Nothing reaches the user's folder until it has passed.
+    verifying.verify,
+    exporting.publish,
+)
+
+
+def through(last: Stage) -> tuple[Stage, ...]:
+    return STAGES[: STAGES.index(last) + 1]
+
+
+LOADING = through(loading.resize)

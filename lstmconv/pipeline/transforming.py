@@ -1,0 +1,73 @@
+"""The stages that change a model as the options ask."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lstmconv.errors import Error, UnsupportedError, UsageError
+from lstmconv.formats.arrays import named_arrays
+from lstmconv.hints import Hint, Option
+from lstmconv.ir import Model
+from lstmconv.passes import prepare
+from lstmconv.passes.quantize import calibration, precision
+from lstmconv.passes.simplify import simplify
+from lstmconv.passes.state import modes
+from lstmconv.pipeline.job import Job
+from lstmconv.pipeline.options import Options
+
+
+def drop_cell_clip(job: Job) -> Model | None:
+    if not job.options.drop_cell_clip or not prepare.has_cell_clip(job.model):
+        return None
+    text = "the cell clip is left out, so results differ where a cell would reach it"
+    job.diagnostics.note("cell-clip-dropped", text)
+    return simplify(prepare.drop_cell_clip(job.model))
+
+
+def set_state(job: Job) -> Model | None:
+    mode = job.options.state
+    if job.destination and mode == "auto":
+        mode = modes.choose_mode(job.model, job.target.hidden_state, job.diagnostics)
+        job.options = replace(job.options, state=mode)
+    elif job.destination and mode == "carry" and not job.target.hidden_state:
+        why = f"{job.to.format.title} keeps no state between calls"
+        raise UnsupportedError(why, hint=Option("state", "explicit"))
+    model = modes.apply_mode(job.model, mode, job.options.state_pairs)
+    return None if model is job.model else simplify(model)
+
+
+def quantize(job: Job) -> Model | None:
+    options = job.options
+    if options.quantize is None:
+        return None
+    model = precision.in_float32(job.model, job.diagnostics)
+    if options.quantize not in precision.INTEGERS:
+        return precision.with_weights_in(model, options.quantize, job.target)
+    named = {} if options.state in ("reset", "carry") else options.state_pairs
+    pairs = list(modes.state_pairs(model, named).items())
+    job.samples = _calibration_arrays(model, pairs, options)
+    return precision.in_integers(
+        model,
+        options.quantize,
+        job.target,
+        calibration.samples(model, calibration.as_real(job.model, job.samples), pairs),
+        job.diagnostics,
+        form=options.export.lstm,
+        pairs=pairs,
+        float_io=options.float_io,
+    )
+
+
+def _calibration_arrays(
+    model: Model, pairs: calibration.Pairs, options: Options
+) -> Mapping[str, Any]:
+    layout = calibration.layout(model, pairs)
+    needed = tuple(port for k, port in enumerate(model.inputs) if k not in dict(pairs))
+    if options.calibration is None:
+        why = f"{Option('quantize', options.quantize)} needs samples of the model's inputs"
+        raise UsageError(why, hint=Hint("{} with {}", Option("calibration"), layout))
+    try:
+        return named_arrays(options.calibration, replace(model, inputs=needed))
+    except Error as error:
+        error.problems = [replace(problem, advice=layout) for problem in error.problems]
+        raise

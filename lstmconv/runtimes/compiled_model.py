@@ -1,0 +1,50 @@
+"""LiteRT's CompiledModel."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from ai_edge_litert.compiled_model import CompiledModel, TensorBuffer
+
+from lstmconv.runtimes.protocol import Array, BaseSession, File, constant_input
+
+
+class Session(BaseSession):
+    """Buffers are written and read as bytes, because the Python API knows no int16."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        self.model = CompiledModel.from_file(file["path"])
+        self.key = file["signature"] or self.model.get_signature_by_index(0)["key"]
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        model, key, names = self.model, self.key, self.file["outputs"]
+        feeds = dict(zip(self.file["inputs"], arrays))
+        for name, detail in model.get_input_tensor_details(key).items():
+            if name not in feeds:
+                feeds[name] = constant_input(
+                    self.file["constants"][name], detail["dtype"], detail["shape"]
+                )
+            if list(feeds[name].shape) != list(detail["shape"]):
+                model.resize_input_tensor_by_name(key, name, feeds[name].shape)
+        inputs = {name: model.create_input_buffer_by_name(key, name) for name in feeds}
+        for name, array in feeds.items():
+            inputs[name].write(array.reshape(-1).view(np.int8))
+        outputs = dict(map(self._output_buffer, names, self.file["room"]))
+        model.run_by_name(key, inputs, outputs)
+        details = model.get_output_tensor_details(key)
+        return [self._read(outputs[name], details[name]) for name in names]
+
+    def _output_buffer(self, name: str, room: int) -> tuple[str, Any]:
+        """After a loop, the runtime knows an output's size only once it has run."""
+        detail = self.model.get_output_tensor_details(self.key)[name]
+        if room <= math.prod(detail["shape"]):
+            return name, self.model.create_output_buffer_by_name(self.key, name)
+        memory = np.zeros(room * np.dtype(detail["dtype"]).itemsize, np.int8)
+        return name, TensorBuffer.create_from_host_memory(memory)
+
+    @staticmethod
+    def _read(buffer: Any, detail: Mapping[str, Any]) -> Any:
+        shape, dtype = detail["shape"], np.dtype(detail["dtype"])
+        return buffer.read(math.prod(shape) * dtype.itemsize, np.int8).view(dtype).reshape(shape)

@@ -1,0 +1,32 @@
+"""TFLite Micro's reference kernels."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from tflite_micro.python.tflite_micro.runtime import Interpreter
+
+from lstmconv.runtimes.protocol import Array, BaseSession, File
+
+_SPARE_ARENA_BYTES = 1 << 26
+
+
+class Session(BaseSession):
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        data = Path(file["path"]).read_bytes()
+        arena = _SPARE_ARENA_BYTES + 10 * len(data)
+        self.interpreter = Interpreter.from_bytes(data, arena_size=arena)
+        self.outputs = range(len(file["outputs"]))
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        for index, array in enumerate(arrays):
+            self.interpreter.set_input(array, index)
+        self.interpreter.invoke()
+        return [np.array(self.interpreter.get_output(index)) for index in self.outputs]
+
+    def arena_bytes(self, take_log: Callable[[], str]) -> int | None:
+        self.interpreter.print_allocations()
+        total = re.search(r"allocation total (\d+)", take_log())
+        return int(total[1]) if total else None

@@ -1,0 +1,35 @@
+"""onnxruntime, on the CPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnxruntime
+
+from lstmconv.runtimes.protocol import Array, BaseSession, File, constant_input
+
+
+class Session(BaseSession):
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4
+        # By default, a product with 8-bit weights rounds its input, which the file never asked for.
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        self.session = onnxruntime.InferenceSession(file["path"], options, ["CPUExecutionProvider"])
+        self.constants = {
+            each.name: constant_input(
+                file["constants"][each.name], self._dtype(each.type), each.shape
+            )
+            for each in self.session.get_inputs()
+            if each.name in file["constants"]
+        }
+
+    @staticmethod
+    def _dtype(name: str) -> str:
+        element = name.removeprefix("tensor(").removesuffix(")")
+        return "float32" if element == "float" else element
+
+    def __call__(self, arrays: Sequence[Array]) -> Any:
+        feeds = self.constants | dict(zip(self.file["inputs"], arrays))
+        return self.session.run(self.file["outputs"], feeds)

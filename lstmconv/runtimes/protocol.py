@@ -1,0 +1,87 @@
+"""What passes between lstmconv and a runtime's process: pickles of plain data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class CallSequence(TypedDict):
+    """Calls to make in order, each with an array for every input."""
+
+    calls: Sequence[Sequence[Array]]
+    feedback: Mapping[int, int]
+    """After the first call, these inputs take these outputs of the call before."""
+    resets: int
+    """Hidden state is reset before this many of the first calls."""
+
+
+class File(TypedDict):
+    """A model file, with what lstmconv read of its inputs and outputs."""
+
+    path: str
+    signature: str | None
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    room: Sequence[int]
+    """The most elements that each output will have."""
+    constants: Mapping[str, Any]
+    """Values for the file's further inputs."""
+
+
+class Request(TypedDict):
+    file: File
+    sequences: Sequence[CallSequence]
+    timed: bool
+    deadline: float
+
+
+class Reply(TypedDict):
+    results: list[list[list[Array]] | str]
+    """For each sequence, the outputs of each call, or why the runtime refused."""
+    refusal: str
+    """Why the file did not load, if it did not."""
+    arena_bytes: NotRequired[int | None]
+    seconds: NotRequired[float]
+
+
+class BaseSession:
+    """A file, loaded on one runtime."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+
+    def __call__(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        raise NotImplementedError
+
+    def arena_bytes(self, take_log: Callable[[], str]) -> int | None:
+        """The memory that it set aside for tensors, where the runtime tells."""
+        return None
+
+
+def play(
+    sequence: CallSequence,
+    session: Callable[[Sequence[Array]], Sequence[Array]],
+    reset: Callable[[], object],
+) -> list[list[Array]]:
+    results: list[list[Array]] = []
+    for number, given in enumerate(sequence["calls"]):
+        if number < sequence["resets"]:
+            reset()
+        arrays = list(given)
+        for place, output in sequence["feedback"].items() if results else ():
+            arrays[place] = results[-1][output].reshape(arrays[place].shape)
+        results.append(list(session(arrays)))
+    return results
+
+
+def constant_input(value: Any, dtype: Any, shape: Sequence[Any]) -> Array:
+    """A constant for an input whose dynamic axes are anything but a positive number."""
+    array = np.asarray(value, dtype)
+    sizes = [int(n) if isinstance(n, int | np.integer) and n > 0 else -1 for n in shape]
+    if array.size == 1:
+        return np.full([abs(n) for n in sizes], array.item(), dtype)
+    return array if array.ndim == len(sizes) else array.reshape(sizes)
