@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lstmconv.errors import UsageError
-from lstmconv.ir import Array, Dim, Model, Port, Symbol, TensorType, dims
+from lstmconv.ir import Array, Dim, Environment, Model, Port, Symbol, TensorType, dims
 from lstmconv.ir.interpret import Observer, interpret
 from lstmconv.ir.model import find_port
 
@@ -14,8 +14,11 @@ from lstmconv.ir.model import find_port
 class Executor:
     """Calls a model again and again. Hidden state is carried, until `reset`."""
 
-    def __init__(self, model: Model, observe: Observer | None = None) -> None:
+    def __init__(
+        self, model: Model, observe: Observer | None = None, *, micro_rounding: bool = False
+    ) -> None:
         self.model = model
+        self._environment = Environment(micro_rounding=micro_rounding)
         self._observe = observe
         self.reset()
 
@@ -30,7 +33,9 @@ class Executor:
             shape = dims.static(dims.substitute(dim, sizes) for dim in before.shape)
             arrays.append(held if held.shape == shape else np.broadcast_to(state.initial, shape))
         with np.errstate(all="ignore"):
-            results = interpret(model.graph, arrays, sizes, self._observe)
+            results = interpret(
+                model.graph, arrays, self._environment.with_sizes(sizes), self._observe
+            )
         self._states = results[len(model.outputs) :]
         return {port.name: result for port, result in zip(model.outputs, results)}
 

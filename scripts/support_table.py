@@ -1,24 +1,24 @@
 """Write docs/support.md from the tables that drive conversion. A test keeps it current."""
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from importlib import import_module
 from pathlib import Path
 
-from lstmconv.formats.nnapi import importer as nnapi
-from lstmconv.formats.nnapi import target as nnapi_target
-from lstmconv.formats.onnx import target as onnx_target
-from lstmconv.formats.onnx.reader import READERS
-from lstmconv.formats.tflite import reader, target
+from lstmconv.formats.catalog import FORMATS, Format
+from lstmconv.formats.options import ExportOptions
+from lstmconv.ir import Variant
 from lstmconv.ops import Gru, Lstm, Rnn
 from lstmconv.ops.recurrent.features import Feature
+from lstmconv.passes.kernels import ANY, Kernel
 from lstmconv.passes.recurrent.adapt import ADAPTATIONS
 from lstmconv.passes.target import Target
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 TARGETS = {
-    "ONNX": onnx_target.TARGET,
-    **{f"`{k}`": v for k, v in target.TARGETS.items()},
-    "NNAPI": nnapi_target.TARGET,
+    f"`{profile}`" if each.profiles else each.title: each.target(ExportOptions(profile=profile))
+    for each in FORMATS.values()
+    for profile in each.profiles or ["litert"]
 }
 CONDITIONS = {
     Feature.LENGTHS: "the final cell state is not read",
@@ -39,10 +39,14 @@ OPENING = """\
 
 The four middle columns are TFLite's profiles. `lstmconv inspect` answers for one model.
 """
+KERNELS = """\
+Each target runs these ops natively, up to the rank and the number of inputs given. A `q` marks a
+quantized type. Anything else is decomposed exactly, or refused. `compiled` has the kernels of
+`litert`, and `ethos-u` those of `micro`."""
 
 
-def table(heading: str, rows: dict[str, Iterable[str]]) -> str:
-    lines = [[heading, *TARGETS], ["---"] * (len(TARGETS) + 1), *([k, *v] for k, v in rows.items())]
+def table(heading: str, rows: dict[str, Iterable[str]], columns: Collection[str] = TARGETS) -> str:
+    lines = [[heading, *columns], ["---"] * (len(columns) + 1), *([k, *v] for k, v in rows.items())]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -65,6 +69,36 @@ def fate(feature: Feature, target: Target) -> str:
 def listing(title: str, names: Iterable[str]) -> str:
     text = ", ".join(f"`{name.removeprefix('CUSTOM:')}`" for name in sorted(names))
     return f"### {title}\n\n{textwrap.fill(text, 100)}"
+
+
+def readers(format_: Format) -> Iterable[str]:
+    import_module(f"lstmconv.formats.{format_.name}.rules")
+    return import_module(f"lstmconv.formats.{format_.name}.reader").READERS
+
+
+def kernel_table() -> str:
+    """Profiles that share their kernels share a column, and so do ops that are listed alike."""
+    tables = {id(t.kernels): (name, t.kernels) for name, t in reversed(TARGETS.items())}
+    columns = dict(sorted(tables.values(), key=lambda each: list(TARGETS).index(each[0])))
+    rows: dict[tuple[str, ...], list[str]] = {}
+    keys = dict.fromkeys(key for kernels in columns.values() for key in kernels)
+    for key in keys:
+        kind = key.op if isinstance(key, Variant) else key
+        is_whole = not any(isinstance(other, Variant) and other.op is key for other in keys)
+        if kind.__module__.startswith("lstmconv.ops") and is_whole:
+            cells = tuple(describe(k.get(key) or k.get(kind)) for k in columns.values())
+            name = kind.__name__ + (f" {key.name}" if isinstance(key, Variant) else "")
+            rows.setdefault(cells, []).append(name.removeprefix("Unary ").removeprefix("Binary "))
+    return table("Op", {", ".join(names): cells for cells, names in rows.items()}, columns)
+
+
+def describe(kernel: Kernel | None) -> str:
+    if kernel is None:
+        return ""
+    limits = [f"rank {kernel.rank}"] * bool(kernel.rank) + [f"{kernel.operands} inputs"] * bool(
+        kernel.operands
+    )
+    return "; ".join(["any" if kernel.types == ANY else kernel.types, *limits])
 
 
 def page() -> str:
@@ -95,9 +129,10 @@ def page() -> str:
         "\\* The layer stays fused where:",
         "\n".join(f"- {feature.value}: {condition}." for feature, condition in CONDITIONS.items()),
         "## Operators that are read",
-        listing("ONNX", READERS),
-        listing("TFLite", reader.READERS),
-        listing("NNAPI", nnapi.READERS),
+        *(listing(each.title, readers(each)) for each in FORMATS.values()),
+        "## Element types that are written",
+        KERNELS,
+        kernel_table(),
     ]
     return "\n\n".join(parts) + "\n"
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lstmconv import ir
+from lstmconv.ir import dims
 from lstmconv.ops import Recurrent, operands_of
 from lstmconv.ops.recurrent import FORGET, INPUT, Lstm
 from lstmconv.passes.recurrent.pair import opposites
@@ -11,7 +12,7 @@ from lstmconv.passes.state.modes import initial_values, state_pairs
 from lstmconv.passes.state.slots import cell_names
 
 Size = int | str
-"""A number, or the name of a dynamic axis."""
+"""A number, the name of a dynamic axis, or `?` for a size that depends on the data."""
 
 _OPTIONAL = {
     "bias": "bias",
@@ -75,7 +76,7 @@ class LayerInfo:
 
 
 def _size(dim: ir.Dim) -> Size:
-    return dim if isinstance(dim, int) else str(dim)
+    return dim if isinstance(dim, int) else "?" if dims.depends_on_data(dim) else str(dim)
 
 
 def tensor_info(name: str, type_: ir.TensorType) -> TensorInfo:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from lstmconv import ops
 from lstmconv.errors import require
-from lstmconv.ir import BOOL, I64, Bindings, Dim, Symbol, Value, dims, sizes
+from lstmconv.ir import BOOL, I64, Bindings, DataSymbol, Dim, Symbol, Value, dims, sizes
+from lstmconv.ir.graph import next_serial
+from lstmconv.ops.control import trace_body
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,18 @@ Body = Callable[[Value, Sequence[Value]], Iteration]
 
 
 def read_while(
-    start: Value, initial: Sequence[Value], invariant: Collection[int], body: Body
+    start: Value,
+    initial: Sequence[Value],
+    invariant: Collection[int],
+    lists: Collection[int],
+    body: Body,
 ) -> Sequence[Value]:
     """The final values, then the stacked rows. The first trip is made if `start` holds.
 
     The body is read twice: first with a symbol for each integer, to see which ones count.
+    `lists` are the values that stand for lists, with the elements along their first axis.
     """
-    counter = ops.new_counter()
+    counter, mark = ops.new_counter(), next_serial()
     starts = {
         k: n for k, v in enumerate(initial) if k not in invariant and (n := _integer(v)) is not None
     }
@@ -37,14 +44,27 @@ def read_while(
     def read(state: Sequence[Value], known: dict[int, Dim], trip: Dim) -> Iteration:
         given = [initial[k] if k in invariant else value for k, value in enumerate(state)]
         for index, dim in known.items():
-            given[index] = ops.reshape(sizes(dim, given[index].dtype), given[index].shape)
+            if given[index].type.size == 1:
+                given[index] = ops.reshape(sizes(dim, given[index].dtype), given[index].shape)
         result = body(sizes(trip, I64), given)
         require(len(result.state) == len(state), "the body does not return each loop value")
         return result
 
-    trial = read(
-        [Value(v.type) for v in initial], {k: g.dim for k, g in guesses.items()}, counter.dim
-    )
+    trials: list[Iteration] = []
+
+    def attempt(state: Sequence[Value]) -> Sequence[Value]:
+        trials.append(read(state, {k: guess.dim for k, guess in guesses.items()}, counter.dim))
+        return trials[-1].state
+
+    # An empty list learns the shape of its elements from the first one that is written.
+    if empty := [k for k in lists if initial[k].type.size == 0]:
+        filled = attempt([Value(value.type) for value in initial])
+        initial = [
+            ops.zeros((before.shape[0], *after.shape[1:]), after.dtype) if k in empty else before
+            for k, (before, after) in enumerate(zip(initial, filled))
+        ]
+    trace_body(initial, attempt)
+    trial = trials[-1]
     counts: dict[int, Dim] = {}
     for index, guess in guesses.items():
         after = _integer(trial.state[index])
@@ -52,13 +72,8 @@ def read_while(
             counts[index] = starts[index] + stride * counter.dim
     meanings = {guesses[index]: dim for index, dim in counts.items()}
     trips = _trips(start, trial.go_on, counter, meanings)
-    if trips is not None and set(dims.symbols_in([trips])) & set(guesses.values()):
+    if trips is not None and not _is_known_before(trips, guesses.values(), mark):
         trips = None
-    # An empty list learns the shape of its elements from the first one that is written.
-    initial = [
-        ops.zeros(after.shape, after.dtype) if before.type.size == 0 else before
-        for before, after in zip(initial, trial.state)
-    ]
     if trips == 1:
         only = read(initial, {}, 0)
         return *only.state, *(ops.unsqueeze(row, 0) for row in only.rows)
@@ -70,6 +85,15 @@ def read_while(
     if trips is None:
         return ops.loop(counter, None, [as_condition(start), *initial], step)[1:]
     return ops.loop(counter, trips, initial, step)
+
+
+def _is_known_before(trips: Dim, guesses: Collection[Symbol], mark: int) -> bool:
+    """Whether a trip count needs nothing of the body, whose values have serials from `mark`."""
+    return not any(
+        symbol in guesses
+        or (isinstance(symbol, DataSymbol) and symbol.definition.value.serial > mark)
+        for symbol in dims.symbols_in([trips])
+    )
 
 
 def as_condition(value: Value) -> Value:

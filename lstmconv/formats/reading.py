@@ -20,7 +20,19 @@ from lstmconv.errors import (
 from lstmconv.formats.loops import as_condition
 from lstmconv.formats.options import ReadOptions
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import Dim, Graph, Model, Port, State, Symbol, TensorType, Value, constant, dims
+from lstmconv.ir import (
+    Bindings,
+    Dim,
+    Graph,
+    Model,
+    Port,
+    State,
+    Symbol,
+    TensorType,
+    Value,
+    constant,
+    dims,
+)
 from lstmconv.ir.graph import check_type, stamp
 from lstmconv.ir.model import find_port
 from lstmconv.ops.control import Branch
@@ -60,9 +72,11 @@ class Reading:
                     self._shaped(type_, shapes[index], pinned) if index in shapes else type_
                 )
         values = []
+        named: set[Symbol] = set()
         for index, (port, type_) in enumerate(zip(ports, types)):
-            for bindings in (pinned, *({symbol: size} for symbol, size in self.implied.items())):
-                type_ = type_.with_shape(dims.substitute(dim, bindings) for dim in type_.shape)
+            type_ = _with_own_axes(port, _bound(type_, pinned), named)
+            for symbol, size in self.implied.items():
+                type_ = _bound(type_, {symbol: size})
             with located(f"input {port.name!r}"):
                 check_type(type_, limits.INPUT_BYTES)
                 values.append(_fixed(type_, fixed[index]) if index in fixed else Value(type_))
@@ -190,14 +204,12 @@ class NodeInputs:
         return data.item()  # type: ignore[no-any-return]
 
     def sizes(self, position: int) -> list[Dim]:
-        """An input that must follow from constants and shapes."""
+        """An input that holds sizes or positions, which may depend on the data."""
         value = self.input(position)
         require(value.dtype.kind == "i", f"input {position} must hold integers")
-        known = value.contents if value.data is None else value.data
-        if known is None:
+        if not isinstance(value.type.size, int):
             raise self._depends_on_data(position)
-        limits.check(known.size, limits.UNROLLED_NODES, f"the length of input {position}")
-        return known.ravel().tolist()
+        return ops.as_sizes(value)
 
     def integers_at(self, position: int) -> tuple[int, ...]:
         known = self.sizes(position)
@@ -218,8 +230,24 @@ class NodeInputs:
         return UnsupportedError(f"the operator {name} is not supported", hint=hint)
 
     def _depends_on_data(self, position: int) -> UnsupportedError:
-        why = f"input {position} is known only at run time, and it decides a shape or an option"
+        why = f"input {position} is known only at run time, and it decides a rank or an option"
         return UnsupportedError(why, hint=self.reading.hint_to_fix(self.input(position)))
+
+
+def _bound(type_: TensorType, sizes: Bindings) -> TensorType:
+    return type_.with_shape(dims.substitute(dim, sizes) for dim in type_.shape)
+
+
+def _with_own_axes(port: Port, type_: TensorType, named: set[Symbol]) -> TensorType:
+    """Runtimes let axes with one name differ, so only the graph can tie them together."""
+    shape = list(type_.shape)
+    for axis, symbol in enumerate(map(dims.as_symbol, type_.shape)):
+        if symbol in named:
+            symbol = Symbol(f"{port.name}_{axis}")
+        if symbol:
+            named.add(symbol)
+            shape[axis] = symbol.dim
+    return type_.with_shape(shape)
 
 
 def _fixed(type_: TensorType, given: Any) -> Value:

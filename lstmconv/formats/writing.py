@@ -1,7 +1,7 @@
 """What the ONNX and TFLite writers share: order of emission, names, and run-time sizes."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, BinaryIO, Generic, TypeVar
@@ -11,15 +11,16 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError, located
-from lstmconv.hints import Hint, Option
 from lstmconv.ir import (
     Array,
+    DataSymbol,
     Dim,
     DType,
     Expr,
     Model,
     Node,
     Op,
+    OpTable,
     Shape,
     Sizes,
     Symbol,
@@ -51,8 +52,7 @@ class GraphWriter(Generic[Ref]):
     """Writes each value of one graph on first demand. A `Ref` is the format's handle on it."""
 
     size_type: DType
-    rules: Mapping[type[Op], Callable[[Any, Any], None]]
-    format_name: str
+    rules: OpTable[Any]
 
     def __init__(self, problems: list[Problem]) -> None:
         self.problems = problems
@@ -97,14 +97,9 @@ class GraphWriter(Generic[Ref]):
                     self.out(value)
 
     def _rule(self, op: Op) -> Callable[[Any, Any], None]:
-        for kind in type(op).__mro__:
-            if kind in self.rules:
-                return self.rules[kind]
-        raise self.lacks(op.label)
-
-    def lacks(self, what: str) -> UnsupportedError:
-        hint = Hint("{}, to convert the part of the model before it", Option("keep_outputs"))
-        return UnsupportedError(f"{self.format_name} has no operator for {what}", hint=hint)
+        rule = self.rules.find(op)
+        assert rule, f"{op.label} reached the writer, which has no rule for it"
+        return rule  # type: ignore[no-any-return]
 
     def vector(self, sizes: Iterable[Dim]) -> Value:
         """These sizes as a tensor, computed from the inputs' shapes where they are dynamic."""
@@ -140,8 +135,13 @@ class GraphWriter(Generic[Ref]):
         def atom(part: dims.Atom) -> Value:
             if isinstance(part, Symbol):
                 return ops.reshape(self.given_sizes.get(part) or self.read_size(part), shape)
-            combine = ops.minimum if isinstance(part, dims.Min) else ops.div
-            return combine(self._formula(part.left, shape), self._formula(part.right, shape))
+            left, right = self._formula(part.left, shape), self._formula(part.right, shape)
+            if isinstance(part, dims.Min):
+                return ops.minimum(left, right)
+            if not part.truncates and not dims.at_least(part.left, 0):  # `div` would truncate
+                sign = ops.maximum(ops.minimum(left, 0), -1)
+                left = ops.add(left, ops.mul(sign, ops.sub(right, 1)))
+            return ops.div(left, right)
 
         def term(atoms: Sequence[dims.Atom], factor: int) -> Value:
             factors = [self._formula(Expr((((each,), 1),)), shape) for each in atoms]
@@ -160,11 +160,15 @@ class GraphWriter(Generic[Ref]):
         return self._shapes[dim, shape]
 
     def read_size(self, symbol: Symbol) -> Value:
-        for source in self.sources:
-            if symbol.dim in source.shape:
-                shape = self._shapes.setdefault(source, ShapeOf(self.size_type)(source))
-                return ops.narrow(shape, 0, source.shape.index(symbol.dim), 1)
-        raise UnsupportedError(f"no input gives the size {symbol}", hint=Option("shapes"))
+        """From where it is defined, or from the shape of an input."""
+        sources = self.sources
+        if isinstance(symbol, DataSymbol):
+            sources = [*sources, symbol.definition.value]
+            if symbol.definition.axis is None:
+                return ops.cast(symbol.definition.value, self.size_type)
+        source = next(each for each in sources if symbol.dim in each.shape)
+        shape = self._shapes.setdefault(source, ShapeOf(self.size_type)(source))
+        return ops.narrow(shape, 0, source.shape.index(symbol.dim), 1)
 
 
 def output_names(model: Model, diagnostics: Diagnostics) -> list[str]:
@@ -200,6 +204,11 @@ def slice_bounds(op: ops.Slice, shape: Shape, axis: int) -> tuple[Dim, Dim | Non
     """Python's start and stop, counted from the end where that makes them constant."""
     start, step, extent = op.starts[axis], op.steps[axis], shape[axis]
     stop = start + (op.counts[axis] - 1) * step + (1 if step > 0 else -1)
+    count = op.counts[axis]
+    if step != 1 and count != extent and dims.may_be_zero(count):
+        # Where it is empty, so are both bounds: one that is outside the axis might wrap around.
+        flag = dims.minimum(count, 1)
+        return start * flag, (stop if step > 0 else stop - extent) * flag
     first, last = (
         bound - extent if not isinstance(bound, int) and isinstance(bound - extent, int) else bound
         for bound in (start, stop)

@@ -1,10 +1,34 @@
 """The intermediate representation. It knows NumPy and nothing of any file format."""
 
-from lstmconv.ir.dims import Bindings, Dim, Expr, Shape, Symbol
-from lstmconv.ir.graph import Graph, Inputs, Node, Op, Sizes, Value, constant, sizes
+from lstmconv.ir.dims import Bindings, DataSymbol, Dim, Expr, LoopCounter, Shape, Symbol
+from lstmconv.ir.graph import (
+    AsSize,
+    Environment,
+    Graph,
+    Inputs,
+    Node,
+    Op,
+    Sizes,
+    Value,
+    Variant,
+    constant,
+    fresh_size,
+    sizes,
+)
 from lstmconv.ir.model import Model, Port, State
 from lstmconv.ir.printer import format_graph
-from lstmconv.ir.rewrite import Replacement, Rule, Uses, redirect, replay, rewrite, rule, transform
+from lstmconv.ir.rewrite import (
+    Replacement,
+    Rule,
+    Uses,
+    redefined,
+    redirect,
+    replay,
+    rewrite,
+    rule,
+    transform,
+)
+from lstmconv.ir.tables import OpKey, OpTable, Table
 from lstmconv.ir.types import (
     BOOL,
     F16,

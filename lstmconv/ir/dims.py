@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from lstmconv import limits
 from lstmconv.errors import InvalidModelError, require
@@ -18,10 +18,10 @@ _PROOF_DEPTH = 4
 
 @dataclass(frozen=True)
 class Symbol:
-    """A size known only at run time: a dynamic axis, or a loop counter (`minimum` 0)."""
+    """A size known only at run time. This class itself is for the dynamic axes of inputs."""
 
     name: str
-    minimum: int = 1
+    minimum: float = 1
 
     def __str__(self) -> str:
         return self.name
@@ -32,12 +32,36 @@ class Symbol:
 
 
 @dataclass(frozen=True)
+class LoopCounter(Symbol):
+    minimum: float = 0
+
+
+@dataclass(frozen=True)
+class DataSymbol(Symbol):
+    """A size that depends on the data. A value defines it, and whatever uses it depends on that."""
+
+    minimum: float = 0
+    definition: Definition = field(default_factory=lambda: Definition(), compare=False, repr=False)
+
+
+@dataclass
+class Definition:
+    value: Any = None
+    """The `Value`. Types are inferred first, so it is filled in when that is made."""
+    axis: int | None = None
+    """The size is that of this axis; with None, it is the value's one element."""
+
+
+@dataclass(frozen=True)
 class Quotient:
     left: Dim
     right: Dim
+    truncates: bool = False
+    """It is rounded towards zero, and not down."""
 
     def __str__(self) -> str:
-        return f"(({self.left})//({self.right}))"
+        left, right = self.left, self.right
+        return f"trunc(({left})/({right}))" if self.truncates else f"(({left})//({right}))"
 
 
 @dataclass(frozen=True)
@@ -144,8 +168,25 @@ def floor_divide(left: Dim, right: Dim) -> Dim:
     require(right != 0, "a size is divided by zero")
     if isinstance(left, int) and isinstance(right, int):
         return left // right
-    exact = divide(left, right)
-    return _atom(Quotient(left, right)) if exact is None else exact
+    if (exact := divide(left, right)) is not None:
+        return exact
+    # Whole multiples come out of the constant, so that equal quotients have one form.
+    whole = dict(_terms(left)).get((), 0) // right if isinstance(right, int) else 0
+    return _atom(Quotient(left - whole * right, right)) + whole
+
+
+def truncating_divide(left: Dim, right: Dim) -> Dim | None:
+    """Rounded towards zero, as integer tensors divide. None if the divisor's sign is unknown."""
+    require(right != 0, "a size is divided by zero")
+    if (exact := divide(left, right)) is not None:
+        return exact
+    if at_least(-right, 1):
+        return truncating_divide(-left, -right)
+    if not at_least(right, 0):
+        return None
+    if at_least(0, left):
+        return -(-left // right)
+    return left // right if at_least(left, 0) else _atom(Quotient(left, right, truncates=True))
 
 
 def lower_bound(dim: Dim, depth: int = _PROOF_DEPTH) -> float:
@@ -153,7 +194,7 @@ def lower_bound(dim: Dim, depth: int = _PROOF_DEPTH) -> float:
     bound = _termwise_bound(dim)
     for atoms, factor in _terms(dim) if depth else ():
         match atoms:
-            case [Quotient(left, int() as right)] if right > 0 and factor % right == 0:
+            case [Quotient(left, int() as right, False)] if right > 0 and factor % right == 0:
                 # k * (a // k) lies between a - k + 1 and a.
                 cases = [factor // right * (left - (right - 1 if factor > 0 else 0))]
             case [Min(left, right)]:
@@ -234,12 +275,34 @@ def symbols_in(dims: Iterable[Dim]) -> list[Symbol]:
     return list(dict.fromkeys(found))
 
 
+def depends_on_data(*dims: Dim) -> bool:
+    return any(isinstance(symbol, DataSymbol) for symbol in symbols_in(dims))
+
+
+def may_be_zero(*dims: Dim) -> bool:
+    """The dynamic axes of inputs are never empty, and nor is what is made of those alone."""
+    return 0 in dims or depends_on_data(*dims)
+
+
+def is_negative(dim: Dim) -> Dim:
+    """1 or 0. A size that is made of axes and counters is negative only if that can be proved."""
+    return minimum(maximum(-dim, 0), 1) if depends_on_data(dim) else int(at_least(-1, dim))
+
+
+def is_counted(dim: Dim) -> bool:
+    """Whether it changes with a loop's counter."""
+    return any(isinstance(symbol, LoopCounter) for symbol in symbols_in([dim]))
+
+
 def substitute(dim: Dim, bindings: Bindings) -> Dim:
     def resolve(atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
             return bindings.get(atom, atom.dim)
-        combine = minimum if isinstance(atom, Min) else floor_divide
-        return combine(substitute(atom.left, bindings), substitute(atom.right, bindings))
+        left, right = substitute(atom.left, bindings), substitute(atom.right, bindings)
+        if isinstance(atom, Min):
+            return minimum(left, right)
+        truncated = truncating_divide(left, right) if atom.truncates else None
+        return floor_divide(left, right) if truncated is None else truncated
 
     if not isinstance(dim, Expr):
         return dim
@@ -256,13 +319,14 @@ def unify(left: Dim, right: Dim, why: str) -> Dim:
         return left
     difference = left - right
     require(not at_least(difference, 1) and not at_least(-difference, 1), why)
-    for symbol in reversed(symbols_in([left, right])):
+    symbols = symbols_in([left, right])
+    for symbol in reversed(symbols) if all(type(each) is Symbol for each in symbols) else ():
         rest = substitute(difference, {symbol: 0})
         slope = divide(difference - rest, symbol.dim)
         linear = slope is not None and symbol not in symbols_in([slope])
         solvable = slope is not None and linear and (at_least(slope, 1) or at_least(-slope, 1))
         size = divide(-rest, slope) if slope is not None and solvable else None
-        if size is not None and symbol.minimum and (isinstance(size, int) or as_symbol(size)):
+        if size is not None and (isinstance(size, int) or as_symbol(size)):
             require(at_least(size, 1), why)
             error = ImpliedSizeError(why)
             error.symbol, error.size = symbol, size
@@ -279,8 +343,15 @@ def broadcast(*shapes: Shape) -> Shape:
                 result[axis] = dim
             elif dim not in (1, result[axis]):
                 listed = " and ".join(str(list(each)) for each in shapes)
-                result[axis] = unify(result[axis], dim, f"shapes {listed} do not broadcast")
+                result[axis] = _stretched(result[axis], dim, f"shapes {listed} do not broadcast")
     return tuple(result)
+
+
+def _stretched(left: Dim, right: Dim, why: str) -> Dim:
+    """A size that depends on the data may turn out to be 1, and then gives way, also to a 0."""
+    if isinstance(left, Expr) and isinstance(right, Expr) and depends_on_data(left, right):
+        return maximum(left, right) * minimum(minimum(left, right), 1)
+    return unify(left, right, why)
 
 
 def is_static(dims: Iterable[Dim]) -> bool:

@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import builtins
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from lstmconv import limits
 from lstmconv.errors import require
 from lstmconv.ir import dims
-from lstmconv.ir.dims import Bindings, Dim, Expr, Shape, Symbol
+from lstmconv.ir.dims import Bindings, DataSymbol, Dim, Expr, Shape, Symbol
 from lstmconv.ir.types import F16, F32, I64, Array, DType, Quantization, TensorType
 
 OpT = TypeVar("OpT", bound="Op", covariant=True)
@@ -36,6 +37,18 @@ class Value:
     data: Array | None = None
     producer: Node[Any] | None = None
     serial: int = field(default_factory=next_serial)
+    defines: tuple[DataSymbol, ...] = ()
+
+    def define_sizes(self) -> Value:
+        """Become the definition of each fresh symbol in this value's shape."""
+        for axis, symbol in enumerate(map(dims.as_symbol, self.shape)):
+            if isinstance(symbol, DataSymbol) and symbol.definition.value is None:
+                self.define(symbol, axis)
+        return self
+
+    def define(self, symbol: DataSymbol, axis: int | None) -> None:
+        symbol.definition.value, symbol.definition.axis = self, axis
+        self.defines += (symbol,)
 
     @property
     def shape(self) -> Shape:
@@ -73,12 +86,48 @@ Trace: TypeAlias = Callable[["Graph", Sequence[Value]], Sequence[Value]]
 
 
 @dataclass(frozen=True)
+class Environment:
+    """What an op runs under."""
+
+    sizes: Bindings = field(default_factory=dict)
+    micro_rounding: bool = False
+    """Integer ops round as TFLite Micro's kernels do, where those differ from LiteRT's."""
+
+    def with_sizes(self, sizes: Bindings) -> Environment:
+        return Environment({**self.sizes, **sizes}, self.micro_rounding)
+
+
+class Variant(NamedTuple):
+    """One of the functions that a class of ops stands for, as a key in tables."""
+
+    op: type[Op]
+    name: str
+
+
+@dataclass(frozen=True)
 class Op:
     """An operation. Its fields are its attributes; `None` stands for an absent input."""
 
     folds: ClassVar[bool] = True
     moves_only: ClassVar[bool] = False
     """Elements are copied and never computed with, so any element type will do."""
+    selectors: ClassVar[tuple[int, ...]] = ()
+    """The inputs that only choose among the others' elements: indices, or a condition."""
+    defines_sizes: ClassVar[bool] = False
+    """`infer` gives a `fresh_size` wherever an output's size depends on the data."""
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it rounds real numbers to integers, which runtimes do in different ways."""
+        return False
+
+    @property
+    def variant(self) -> str | None:
+        return None
+
+    @classmethod
+    def variants(cls, names: str) -> list[Variant]:
+        return [Variant(cls, name) for name in names.split()]
 
     def infer(self, *args: Any, **kwargs: Any) -> TensorType | tuple[TensorType, ...]:
         """The output types, given the input types. Rejects inputs that do not fit."""
@@ -100,11 +149,11 @@ class Op:
         """A result that needs no node of this op, given the input values."""
         return None
 
-    def run(self, node: Node[Any], arrays: Sequence[Array | None], sizes: Bindings) -> list[Array]:
+    def run(self, node: Node[Any], arrays: Sequence[Array | None], env: Environment) -> list[Array]:
         """Evaluate a node. float16 is computed in float32, and rounded once."""
         if not self.moves_only:
             arrays = [a.astype(F32) if a is not None and a.dtype == F16 else a for a in arrays]
-        results = self.bound(sizes).evaluate(*arrays)
+        results = self.bound(env.sizes).evaluate(*arrays)
         results = results if isinstance(results, tuple) else (results,)
         return [np.asarray(result, value.dtype) for result, value in zip(results, node.outputs)]
 
@@ -160,13 +209,18 @@ class Op:
 class Node(Generic[OpT]):
     """An op applied to values. `origin` names the source's node, for messages."""
 
-    __slots__ = ("inputs", "op", "origin", "outputs")
+    __slots__ = ("dependencies", "inputs", "op", "origin", "outputs")
 
     def __init__(self, op: OpT, inputs: Inputs, types: Sequence[TensorType]) -> None:
         self.op = op
         self.inputs = tuple(inputs)
         self.outputs = tuple(Value(type_, producer=self) for type_ in types)
         self.origin = ""
+        defining = (s.definition.value for s in op.symbols if isinstance(s, DataSymbol))
+        self.dependencies: list[Value] = [*self.operands, *defining]
+        """The operands, and the values that define the sizes in the op's attributes."""
+        for value in self.outputs if op.defines_sizes else ():
+            value.define_sizes()
         largest = max((value.type.min_bytes for value in self.operands), default=0)
         for type_ in types:
             check_type(type_, max(limits.TENSOR_BYTES, 4 * largest))
@@ -181,8 +235,18 @@ class Node(Generic[OpT]):
         return self.operands[0]
 
     @property
+    def data_operands(self) -> list[Value]:
+        return [v for k, v in enumerate(self.inputs) if v and k not in self.op.selectors]
+
+    @property
     def output(self) -> Value:
         return self.outputs[0]
+
+    @property
+    def resizes(self) -> bool:
+        """Whether it makes a tensor of dynamic shape from tensors of fixed shapes."""
+        fixed = [all(v.type.is_static for v in side) for side in (self.operands, self.outputs)]
+        return fixed == [True, False]
 
     @property
     def place(self) -> str:
@@ -205,7 +269,7 @@ class Graph:
 
     @cached_property
     def uses(self) -> Counter[Value]:
-        return Counter([*self.outputs, *(v for node in self.nodes for v in node.operands)])
+        return Counter([*self.outputs, *(v for node in self.nodes for v in node.dependencies)])
 
     @cached_property
     def users(self) -> dict[Value, list[Node[Any]]]:
@@ -231,6 +295,20 @@ class Graph:
         """As `uses`, over the nested graphs too."""
         return Counter(value for graph in self.with_nested() for value in graph.uses.elements())
 
+    @cached_property
+    def defined_symbols(self) -> set[Symbol]:
+        return {symbol for node in self.nodes for value in node.outputs for symbol in value.defines}
+
+    @cached_property
+    def free_symbols(self) -> tuple[Symbol, ...]:
+        """Those that its ops use, apart from those that its own nodes define."""
+        used = (symbol for node in self.nodes for symbol in node.op.symbols)
+        return tuple(symbol for symbol in dict.fromkeys(used) if symbol not in self.defined_symbols)
+
+    @cached_property
+    def rounds(self) -> bool:
+        return any(node.op.rounds for node in self.walk())
+
     def find(self, kind: type[Kind]) -> list[Node[Kind]]:
         return [node for node in self.walk() if isinstance(node.op, kind)]
 
@@ -248,6 +326,37 @@ class Sizes(Op):
 
     def evaluate(self) -> Array:
         return np.array(self.dims).astype(self.dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class AsSize(Op):
+    """An integer scalar as it is. The result defines a symbol, by which it can be a size."""
+
+    minimum: float = -math.inf
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype.kind in "iu" and not x.rank, f"{x} is not one integer")
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        return x
+
+    def apply(self, *inputs: Value | None) -> tuple[Value, ...]:
+        (result,) = super().apply(*inputs)
+        if result.data is None:
+            result.define(DataSymbol(f"size{next_serial()}", self.minimum), None)
+        return (result,)
+
+
+def fresh_size() -> Dim:
+    return DataSymbol(f"size{next_serial()}").dim
+
+
+def defined_size(value: Value, axis: int | None = None) -> Dim:
+    """The size that a `Definition` with this axis reads from a value."""
+    if axis is not None:
+        return value.shape[axis]
+    return value.defines[0].dim if value.data is None else int(value.data.item())
 
 
 def constant(data: Any, dtype: DType | None = None, q: Quantization | None = None) -> Value:
@@ -283,13 +392,20 @@ def ancestors(values: Iterable[Value], stop: Callable[[Value], bool]) -> list[No
         for value in pending:
             if value.producer and value.producer not in seen and not stop(value):
                 seen.add(value.producer)
-                stack.append((value.producer, iter(value.producer.operands)))
+                stack.append((value.producer, iter(value.producer.dependencies)))
                 break
         else:
             stack.pop()
             if node:
                 order.append(node)
     return order
+
+
+def needed_by(values: Iterable[Value], stop: Callable[[Value], bool]) -> list[Value]:
+    """These values, and all that they depend on, not looking behind `stop`."""
+    values = list(values)
+    read = (value for node in ancestors(values, stop) for value in node.dependencies)
+    return list(dict.fromkeys([*read, *values]))
 
 
 def stamp(values: Iterable[Value], origin: str) -> None:
@@ -307,9 +423,9 @@ def _fold(node: Node[Any]) -> tuple[Value, ...] | None:
         if sum(v.type.min_bytes for v in node.outputs) > max(limits.FOLD_BYTES, 4 * given):
             return None
         with np.errstate(all="ignore"):
-            arrays = op.run(node, [value and value.data for value in node.inputs], {})
+            arrays = op.run(node, [value and value.data for value in node.inputs], Environment())
         limits.note_fold(sum(array.nbytes for array in arrays if array.flags.owndata))
-        return tuple(Value(value.type, array) for value, array in zip(node.outputs, arrays))
+        return tuple(Value(v.type.with_shape(a.shape), a) for v, a in zip(node.outputs, arrays))
     if all(value.data is not None or value.made_by(Sizes) for value in operands):
         contents = [value.contents for value in operands]
         small = node.output.type.min_bytes <= 8 * _MAX_SYMBOLIC_ELEMENTS

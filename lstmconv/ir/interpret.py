@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lstmconv.errors import InvalidModelError, LimitError, located
-from lstmconv.ir.dims import Bindings
-from lstmconv.ir.graph import Graph, Node, Value
+from lstmconv.ir.graph import Environment, Graph, Node, Value
 from lstmconv.ir.types import Array
 
 Observer = Callable[[Node[Any], Sequence[Array | None], Sequence[Array]], None]
@@ -13,10 +12,11 @@ Observer = Callable[[Node[Any], Sequence[Array | None], Sequence[Array]], None]
 
 
 def interpret(
-    graph: Graph, inputs: Sequence[Array], sizes: Bindings, observe: Observer | None = None
+    graph: Graph, inputs: Sequence[Array], env: Environment, observe: Observer | None = None
 ) -> list[Array]:
     live = dict(zip(graph.inputs, inputs))
     remaining = dict(graph.uses)
+    env = _with_defined_sizes(env, graph.inputs, inputs)
 
     def take(value: Value) -> Array:
         if value not in live:
@@ -28,20 +28,31 @@ def interpret(
     for node in graph.nodes:
         arguments = [None if value is None else take(value) for value in node.inputs]
         with located(node.place):
-            results = _run(node, arguments, sizes)
+            results = _run(node, arguments, env)
         live.update(zip(node.outputs, results))
+        env = _with_defined_sizes(env, node.outputs, results)
         if observe:
             observe(node, arguments, results)
     return [take(value) for value in graph.outputs]
 
 
-def _run(node: Node[Any], arguments: Sequence[Array | None], sizes: Bindings) -> list[Array]:
+def _with_defined_sizes(
+    env: Environment, values: Sequence[Value], arrays: Sequence[Array]
+) -> Environment:
+    for value, array in zip(values, arrays):
+        for symbol in value.defines:
+            axis = symbol.definition.axis
+            env = env.with_sizes({symbol: int(array) if axis is None else array.shape[axis]})
+    return env
+
+
+def _run(node: Node[Any], arguments: Sequence[Array | None], env: Environment) -> list[Array]:
     try:
-        return node.op.run(node, arguments, sizes)  # type: ignore[no-any-return]
+        return node.op.run(node, arguments, env)  # type: ignore[no-any-return]
     except MemoryError as error:
         raise LimitError("this needs more memory than there is", hint="smaller inputs") from error
     except ValueError as error:
-        if all(value.type.is_static for value in node.operands):
+        if all(value.type.is_static for value in node.operands) and not node.op.symbols:
             raise
         # Type inference trusts formulas that it cannot compare, and here they turned out to differ.
         shapes = ", ".join(str(list(array.shape)) for array in arguments if array is not None)

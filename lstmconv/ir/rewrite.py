@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from lstmconv.errors import located
-from lstmconv.ir.dims import Bindings, is_static
-from lstmconv.ir.graph import Graph, Inputs, Node, Op, Value, stamp
+from lstmconv.ir.dims import Bindings, DataSymbol, Dim, Symbol, is_static, symbols_in
+from lstmconv.ir.graph import Graph, Inputs, Node, Op, Value, defined_size, stamp
 
 Uses: TypeAlias = Counter[Value]
 """How often each value is read. Values made in this sweep count 0, so test with `> 1`."""
@@ -44,6 +44,7 @@ def replay(
     `visit` sees each old node with its new inputs, in bodies too, and may give its new outputs.
     """
     mapping = dict(zip(graph.inputs, inputs))
+    bindings = {**(sizes or {}), **redefined(graph.inputs, inputs)}
 
     def mapped(value: Value) -> Value:
         if value not in mapping:
@@ -51,17 +52,38 @@ def replay(
         return mapping[value]
 
     def trace(body: Graph, arguments: Sequence[Value]) -> Sequence[Value]:
-        return replay(body, arguments, sizes, visit, constants)
+        return replay(body, arguments, bindings, visit, constants)
 
     for node in graph.nodes:
         arguments = [value and mapped(value) for value in node.inputs]
         with located(node.place):
             outputs = visit(node, arguments) if visit else None
             if outputs is None:
-                outputs = node.op.bound(sizes or {}).retrace(arguments, trace)
+                outputs = node.op.bound(bindings).retrace(arguments, trace)
+            elif bindings and _has_stale_sizes(node, bindings):
+                # The visitor built on the old node, and so on sizes that old values define.
+                known = mapping | {value: value for value in mapping.values()}
+                outputs = replay(Graph(tuple(known), tuple(outputs)), [*known.values()], bindings)
         stamp(outputs, node.place)
         mapping.update(zip(node.outputs, outputs))
+        bindings.update(redefined(node.outputs, outputs))
     return tuple(map(mapped, graph.outputs))
+
+
+def redefined(old: Sequence[Value], new: Sequence[Value]) -> dict[Symbol, Dim]:
+    """What becomes of the sizes that some values define, when others take their place."""
+    return {
+        symbol: defined_size(after, symbol.definition.axis)
+        for before, after in zip(old, new)
+        for symbol in before.defines
+        if after is not before
+    }
+
+
+def _has_stale_sizes(node: Node[Any], bindings: Bindings) -> bool:
+    shapes = (dim for value in (*node.operands, *node.outputs) for dim in value.shape)
+    symbols = (*node.op.symbols, *symbols_in(shapes))
+    return any(isinstance(symbol, DataSymbol) and symbol in bindings for symbol in symbols)
 
 
 def transform(graph: Graph, visit: Visit) -> Graph:
@@ -82,42 +104,52 @@ def rewrite(graph: Graph, rules: Iterable[Rule]) -> Graph:
     """Apply `rules`, earlier ones first, until none fits. Equal nodes are merged on the way."""
     rewriter = _Rewriter(tuple(rules))
     for _ in range(_MAX_SWEEPS):
-        rewriter.changed = False
-        graph = Graph(graph.inputs, rewriter.sweep(graph, graph.inputs))
+        rewriter.changed = ""
+        graph = Graph(graph.inputs, rewriter.sweep(graph, graph.inputs, {}))
         if not rewriter.changed:
-            break
-    return graph
+            return graph
+    raise AssertionError(f"the rules do not converge: {rewriter.changed} still applies")
 
 
 class _Rewriter:
     def __init__(self, rules: tuple[Rule, ...]) -> None:
         self.rules = rules
-        self.changed = False
+        self.changed = ""
+        """What last changed the graph."""
         self._by_kind: dict[type[Op], list[Rule]] = {}
         self._constants: dict[object, Value] = {}
 
-    def sweep(self, graph: Graph, inputs: Sequence[Value]) -> tuple[Value, ...]:
+    def sweep(self, graph: Graph, inputs: Sequence[Value], sizes: Bindings) -> tuple[Value, ...]:
         mapping = dict(zip(graph.inputs, inputs))
+        sizes = {**sizes, **redefined(graph.inputs, inputs)}
         uses: Uses = Counter({new: graph.uses[old] for old, new in mapping.items()})
         made: dict[object, Sequence[Value]] = {}
         for old in graph.nodes:
             arguments = tuple(v and (mapping.get(v) or self._shared(v)) for v in old.inputs)
-            outputs = made.get((old.op, arguments))
-            if outputs is None:
-                outputs = made[old.op, arguments] = self._visit(old, arguments, graph.uses, uses)
+            op = old.op.bound(sizes) if not sizes.keys().isdisjoint(old.op.symbols) else old.op
+            if (op, arguments) in made:
+                self.changed = "merging"
             else:
-                self.changed = True
+                outputs = self._retraced(old, op, arguments, sizes)
+                made[op, arguments] = self._visit(old, outputs, arguments, graph.uses, uses)
+            outputs = made[op, arguments]
+            sizes.update(redefined(old.outputs, outputs))
             for before, after in zip(old.outputs, outputs):
                 mapping[before] = after
                 uses[after] += graph.uses[before]
         return tuple(mapping.get(value, value) for value in graph.outputs)
 
-    def _visit(self, old: Node[Any], inputs: Inputs, counts: Uses, uses: Uses) -> Sequence[Value]:
-        outputs = old.outputs
-        if inputs != old.inputs or old.op.graphs:
-            with located(old.place):
-                outputs = old.op.retrace(inputs, self.sweep)
-            stamp(outputs, old.place)
+    def _retraced(self, old: Node[Any], op: Op, inputs: Inputs, sizes: Bindings) -> Sequence[Value]:
+        if inputs == old.inputs and op is old.op and not op.graphs:
+            return old.outputs
+        with located(old.place):
+            outputs = op.retrace(inputs, lambda body, given: self.sweep(body, given, sizes))
+        stamp(outputs, old.place)
+        return outputs
+
+    def _visit(
+        self, old: Node[Any], outputs: Sequence[Value], inputs: Inputs, counts: Uses, uses: Uses
+    ) -> Sequence[Value]:
         node = outputs[0].producer
         if node is None or node.outputs != outputs or outputs[0] in inputs:
             return outputs
@@ -138,7 +170,7 @@ class _Rewriter:
                 outputs = (result,) if isinstance(result, Value) else result
                 _check_types(each, node, outputs)
                 stamp(outputs, node.place)
-                self.changed = True
+                self.changed = each.function.__name__
                 return outputs
         return None
 

@@ -2,6 +2,7 @@
 
 from lstmconv.ops.activation import IDENTITY, RELU, RELU1, RELU6, SIGMOID, TANH, Activation
 from lstmconv.ops.control import If, Loop, branch, loop, new_counter
+from lstmconv.ops.dynamic import NonZero, arange, as_sizes, compress, nonzero, reshape_to
 from lstmconv.ops.elementwise import (
     Binary,
     Cast,
@@ -15,6 +16,7 @@ from lstmconv.ops.elementwise import (
     div,
     equal,
     exp,
+    floor_divide,
     less,
     less_equal,
     log,
@@ -23,6 +25,7 @@ from lstmconv.ops.elementwise import (
     logical_or,
     maximum,
     minimum,
+    mod,
     mul,
     neg,
     not_equal,
@@ -42,7 +45,6 @@ from lstmconv.ops.indexing import (
     Iota,
     Scatter,
     TopK,
-    arange,
     gather_at,
     gather_elements,
     gather_nd,
@@ -60,8 +62,10 @@ from lstmconv.ops.layout import (
     axis_of,
     broadcast,
     concat,
+    depth_to_space,
     is_zero,
     move_axis,
+    pad_axis,
     reshape,
     squeeze,
     stack,
@@ -70,7 +74,7 @@ from lstmconv.ops.layout import (
     unsqueeze,
     zeros,
 )
-from lstmconv.ops.linear import Dense, MatMul, dense, matmul
+from lstmconv.ops.linear import Dense, MatMul, Weighted, dense, matmul
 from lstmconv.ops.quantization import (
     Dequantize,
     Quantize,
@@ -78,8 +82,9 @@ from lstmconv.ops.quantization import (
     expanded,
     is_constant,
     known_data,
+    stored_like,
 )
 from lstmconv.ops.recurrent import Bidirectional, Gru, Lstm, Operands, Recurrent, Rnn, operands_of
 from lstmconv.ops.reduction import ArgReduce, CumSum, LayerNorm, Reduce, Softmax, cumsum, reduce
-from lstmconv.ops.slicing import Slice, narrow, pick, python_slice, reverse, split
-from lstmconv.ops.window import Conv, Pool, Window, same_padding
+from lstmconv.ops.slicing import Slice, dilate, narrow, pick, python_slice, reverse, split
+from lstmconv.ops.window import Conv, ConvTranspose, Pool, Window, same_padding

@@ -4,7 +4,7 @@ A body reads outer values directly. They follow its parameters in `Graph.inputs`
 inputs of the node as well, so that the outer graph sees what the body needs.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,17 +16,19 @@ from lstmconv.errors import LimitError, UnsupportedError, require
 from lstmconv.ir import (
     BOOL,
     Array,
-    Bindings,
+    DataSymbol,
     Dim,
+    Environment,
     Graph,
     Inputs,
+    LoopCounter,
     Node,
     Op,
     Symbol,
     TensorType,
     dims,
 )
-from lstmconv.ir.graph import Trace, Value, ancestors, next_serial
+from lstmconv.ir.graph import Trace, Value, ancestors, fresh_size, needed_by, next_serial
 from lstmconv.ir.interpret import interpret
 from lstmconv.ops.layout import uniform_value
 
@@ -34,8 +36,8 @@ Body = Callable[[Sequence[Value]], Sequence[Value]]
 Branch = Callable[[], Sequence[Value]]
 
 
-def _symbols(graphs: Iterable[Graph]) -> list[Symbol]:
-    return [symbol for graph in graphs for node in graph.nodes for symbol in node.op.symbols]
+Axes = frozenset[tuple[int, int]]
+"""Some axes of a loop's carried values, each as (value, axis)."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ class Loop(Op):
 
     The first `carried` inputs are the body's parameters, and its first `carried` outputs replace
     them on each trip. Any further outputs are stacked on a new first axis. With `trips` None,
-    the first carried value is a bool, the loop runs while it is true, and nothing is stacked.
+    the first carried value is a bool, and the loop runs while it is true. Where a carried
+    value changes its size, its parameter defines that size, and so does the loop's output.
     """
 
     body: Graph
@@ -55,6 +58,7 @@ class Loop(Op):
     """The length of each stack, if not `trips`: zeros fill it up. Only writers see this."""
 
     folds = False
+    defines_sizes = True
 
     @property
     def graphs(self) -> tuple[Graph, ...]:
@@ -62,8 +66,22 @@ class Loop(Op):
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
-        used = [*dims.symbols_in([self.trips or 0]), *_symbols(self.graphs)]
-        return tuple(symbol for symbol in dict.fromkeys(used) if symbol != self.counter)
+        used = [*dims.symbols_in([self.trips or 0]), *self.body.free_symbols]
+        return tuple(symbol for symbol in dict.fromkeys(used) if symbol not in self._own_symbols)
+
+    @cached_property
+    def _own_symbols(self) -> set[Symbol]:
+        parameters = self.body.inputs[: self.carried]
+        return {
+            self.counter,
+            *(s for v in parameters for s in v.defines),
+            *self.body.defined_symbols,
+        }
+
+    @property
+    def varying(self) -> Axes:
+        parameters = enumerate(self.body.inputs[: self.carried])
+        return frozenset((k, s.definition.axis or 0) for k, v in parameters for s in v.defines)
 
     @cached_property
     def min_steps(self) -> int:
@@ -75,24 +93,24 @@ class Loop(Op):
         for before, after in zip(inputs[: self.carried], self.body.outputs):
             why = f"a loop turns {before} into {after.type}"
             require(before.with_shape(after.shape) == after.type, why)
-            if before.rank != after.rank or self.counter in dims.symbols_in(after.shape):
-                raise UnsupportedError(why, hint="export a loop whose values keep their shapes")
-            for old, new in zip(before.shape, after.shape):
-                dims.unify(old, new, why)
-        stacked = [value.type for value in self.body.outputs[self.carried :]]
+            if before.rank != after.rank:
+                raise UnsupportedError(why, hint="export a loop whose values keep their ranks")
         if self.trips is None:
             require(inputs[0] == TensorType(BOOL, ()), "a loop's condition must be one bool")
             if uniform_value(self.body.outputs[0]):
                 raise LimitError("this loop never ends", hint="check that the file is intact")
-            if stacked:
-                raise UnsupportedError(
-                    "the length of this loop's output depends on the data",
-                    hint="export the loop with a fixed number of steps",
-                )
-            return inputs[: self.carried]
         limits.check(self.min_steps, limits.LOOP_STEPS, "the number of a loop's steps")
-        trips = self.room or self.trips
-        return (*inputs[: self.carried], *(t.with_shape((trips, *t.shape)) for t in stacked))
+        finals = enumerate(inputs[: self.carried])
+        return (
+            *(_with_fresh_axes(type_, k, self.varying) for k, type_ in finals),
+            *(self._stacked(row.type) for row in self.body.outputs[self.carried :]),
+        )
+
+    def _stacked(self, row: TensorType) -> TensorType:
+        count = fresh_size() if self.trips is None else self.room or self.trips
+        return row.with_shape(
+            (count, *(_seen_from_outside(d, self._own_symbols) for d in row.shape))
+        )
 
     def retrace(self, inputs: Inputs, trace: Trace) -> tuple[Value, ...]:
         values = [value for value in inputs if value]
@@ -103,34 +121,40 @@ class Loop(Op):
             initial,
             lambda state: trace(self.body, [*state, *outer]),
             self.room,
+            self.varying,
         )
 
-    def run(self, node: Node[Any], arrays: Any, sizes: Bindings) -> list[Array]:
+    def run(self, node: Node[Any], arrays: Any, env: Environment) -> list[Array]:
         state, outer = list(arrays[: self.carried]), arrays[self.carried :]
-        trips = None if self.trips is None else dims.substitute(self.trips, sizes)
+        trips = None if self.trips is None else dims.substitute(self.trips, env.sizes)
         rows: list[list[Array]] = []
         while state[0] if trips is None else not dims.at_least(len(rows), trips):
             limits.check(len(rows) + 1, limits.LOOP_STEPS, "the number of a loop's steps")
-            results = interpret(self.body, [*state, *outer], {**sizes, self.counter: len(rows)})
+            results = interpret(
+                self.body, [*state, *outer], env.with_sizes({self.counter: len(rows)})
+            )
             state = results[: self.carried]
             rows.append(results[self.carried :])
-        stacked = [
-            np.array([row[index] for row in rows], value.dtype).reshape(
-                dims.static(dims.substitute(dim, sizes) for dim in value.shape)
-            )
-            for index, value in enumerate(node.outputs[self.carried :])
-        ]
-        return state + stacked
+        if rows:
+            return state + [np.stack(column) for column in zip(*rows)]
+        stacks = node.outputs[self.carried :]
+        sizes = env.with_sizes({symbol: 0 for value in stacks for symbol in value.defines}).sizes
+        shapes = (dims.static(dims.substitute(d, sizes) for d in v.shape[1:]) for v in stacks)
+        return state + [np.zeros((0, *shape), v.dtype) for shape, v in zip(shapes, stacks)]
 
 
 @dataclass(frozen=True)
 class If(Op):
-    """The outputs of one graph or the other, chosen by the first input."""
+    """The outputs of one graph or the other, chosen by the first input.
+
+    It defines each size in which the two differ.
+    """
 
     then: Graph
     otherwise: Graph
 
     folds = False
+    defines_sizes = True
 
     @property
     def graphs(self) -> tuple[Graph, ...]:
@@ -138,31 +162,35 @@ class If(Op):
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
-        return tuple(dict.fromkeys(_symbols(self.graphs)))
+        return tuple(dict.fromkeys(self.then.free_symbols + self.otherwise.free_symbols))
 
     def infer(self, condition: TensorType, *outer: TensorType) -> tuple[TensorType, ...]:
         require(condition == TensorType(BOOL, ()), "a branch's condition must be one bool")
         require(len(self.then.outputs) == len(self.otherwise.outputs), "the branches differ")
+        inner, types = self.then.defined_symbols, []
         for a, b in zip(self.then.outputs, self.otherwise.outputs):
-            clash = any(m != n and dims.is_static((m, n)) for m, n in zip(a.shape, b.shape))
-            if clash or a.rank != b.rank or a.dtype != b.dtype:
+            if a.rank != b.rank or a.dtype != b.dtype:
                 raise UnsupportedError(f"one branch gives {a.type}, and the other {b.type}")
-        return tuple(value.type for value in self.then.outputs)
+            pairs = zip(a.shape, b.shape)
+            shape = (_seen_from_outside(m, inner) if m == n else fresh_size() for m, n in pairs)
+            types.append(a.type.with_shape(shape))
+        return tuple(types)
 
     def retrace(self, inputs: Inputs, trace: Trace) -> tuple[Value, ...]:
         condition, *outer = [value for value in inputs if value]
         if condition.data is not None:
             return tuple(trace(self.then if condition.data else self.otherwise, outer))
         first, second = (tuple(trace(graph, outer)) for graph in self.graphs)
-        given = set(outer)
+        sizes = dims.symbols_in(dim for value in outer for dim in value.shape)
+        given = {*outer, *(s.definition.value for s in sizes if isinstance(s, DataSymbol))}
         return _if(condition, first, second, lambda value: value in given or not value.producer)
 
-    def run(self, node: Node[Any], arrays: Any, sizes: Bindings) -> list[Array]:
-        return interpret(self.then if arrays[0] else self.otherwise, arrays[1:], sizes)
+    def run(self, node: Node[Any], arrays: Any, env: Environment) -> list[Array]:
+        return interpret(self.then if arrays[0] else self.otherwise, arrays[1:], env)
 
 
 def new_counter() -> Symbol:
-    return Symbol(f"step{next_serial()}", minimum=0)
+    return LoopCounter(f"step{next_serial()}")
 
 
 def loop(
@@ -171,21 +199,50 @@ def loop(
     initial: Sequence[Value],
     step: Body,
     room: int | None = None,
+    varying: Axes = frozenset(),
 ) -> tuple[Value, ...]:
     """Build a `Loop` from what `step` makes of its parameters. Invariant work moves outside."""
-    parameters = tuple(Value(value.type) for value in initial)
-    outputs = tuple(step(parameters))
-    require(len(outputs) >= len(initial), "a loop's body has too few outputs")
+    parameters, outputs = trace_body(initial, step, varying)
     if not outputs:
         return ()
     inside = set(parameters)
     for node in ancestors(outputs, lambda value: False):
-        if counter in node.op.symbols or not inside.isdisjoint(node.operands):
+        if counter in node.op.symbols or not inside.isdisjoint(node.dependencies):
             inside.update(node.outputs)
     outer = _outer_values(outputs, lambda value: value not in inside)
     return Loop(Graph(parameters + outer, outputs), counter, trips, len(initial), room).apply(
         *initial, *outer
     )
+
+
+def trace_body(
+    initial: Sequence[Value], step: Body, varying: Axes = frozenset()
+) -> tuple[tuple[Value, ...], tuple[Value, ...]]:
+    """A loop's parameters and outputs. `step` runs again if it turns out to change a size."""
+    parameters = tuple(
+        Value(_with_fresh_axes(value.type, k, varying)).define_sizes()
+        for k, value in enumerate(initial)
+    )
+    outputs = tuple(step(parameters))
+    require(len(outputs) >= len(initial), "a loop's body has too few outputs")
+    changed = {
+        (k, axis)
+        for k, (before, after) in enumerate(zip(parameters, outputs))
+        for axis in range(before.rank if before.rank == after.rank else 0)
+        if before.shape[axis] != after.shape[axis]
+    }
+    if changed <= varying:
+        return parameters, outputs
+    return trace_body(initial, step, varying | changed)
+
+
+def _with_fresh_axes(type_: TensorType, index: int, axes: Axes) -> TensorType:
+    shape = enumerate(type_.shape)
+    return type_.with_shape(fresh_size() if (index, axis) in axes else dim for axis, dim in shape)
+
+
+def _seen_from_outside(dim: Dim, inner: set[Symbol]) -> Dim:
+    return dim if inner.isdisjoint(dims.symbols_in([dim])) else fresh_size()
 
 
 def branch(condition: Value, then: Branch, otherwise: Branch) -> tuple[Value, ...]:
@@ -207,5 +264,4 @@ def _if(
 
 
 def _outer_values(outputs: Sequence[Value], outside: Callable[[Value], bool]) -> tuple[Value, ...]:
-    read = [*(value for node in ancestors(outputs, outside) for value in node.operands), *outputs]
-    return tuple(dict.fromkeys(value for value in read if outside(value) and value.data is None))
+    return tuple(v for v in needed_by(outputs, outside) if outside(v) and v.data is None)

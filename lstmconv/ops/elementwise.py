@@ -58,6 +58,7 @@ BINARY: dict[str, Callable[[Array, Array], Any]] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "div": _divide,
+    "floor_div": lambda a, b: np.floor(a / b) if a.dtype.kind == "f" else a // b,
     "mod": np.mod,
     "pow": lambda a, b: np.power(a, b, dtype=np.result_type(a, np.float32)),
     "maximum": np.maximum,
@@ -81,7 +82,8 @@ _ON_SIZES: dict[str, Callable[[Dim, Dim], Dim | None]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
-    "div": dims.floor_divide,
+    "div": dims.truncating_divide,
+    "floor_div": dims.floor_divide,
     "mod": lambda a, b: a - dims.floor_divide(a, b) * b,
     "maximum": dims.maximum,
     "minimum": dims.minimum,
@@ -111,6 +113,10 @@ class Unary(Elementwise):
     def label(self) -> str:
         return self.kind
 
+    @property
+    def variant(self) -> str:
+        return self.kind
+
     def infer(self, x: TensorType) -> TensorType:
         kinds = {"not": "b", "abs": "fi", "neg": "fi", "sign": "fi"}.get(self.kind, "f")
         require(x.dtype.kind in kinds and not x.quantization, f"{self.kind} does not take {x}")
@@ -134,6 +140,10 @@ class Binary(Elementwise):
 
     @property
     def label(self) -> str:
+        return self.kind
+
+    @property
+    def variant(self) -> str:
         return self.kind
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
@@ -180,6 +190,7 @@ class Where(Elementwise):
     """`a` where the condition holds, and `b` elsewhere."""
 
     moves_only = True
+    selectors = (0,)
 
     def infer(self, condition: TensorType, a: TensorType, b: TensorType) -> TensorType:
         require(condition.dtype == BOOL, f"a condition must be bool, not {condition.dtype}")
@@ -215,6 +226,7 @@ class Cast(Elementwise):
 
 
 add, sub, mul, div = map(Binary, ("add", "sub", "mul", "div"))
+floor_divide, mod = Binary("floor_div"), Binary("mod")
 maximum, minimum, prelu = map(Binary, ("maximum", "minimum", "prelu"))
 equal, not_equal, less, less_equal = map(Binary, COMPARISONS)
 logical_and, logical_or, logical_not = Binary("and"), Binary("or"), Unary("not")

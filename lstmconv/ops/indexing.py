@@ -1,14 +1,12 @@
 """Ops that move elements to places given by a tensor, and ops that make such tensors."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from lstmconv.errors import UnsupportedError, require
-from lstmconv.hints import Option
-from lstmconv.ir import I32, Array, Dim, DType, Op, TensorType, Value, dims, sizes
+from lstmconv.errors import require
+from lstmconv.ir import BOOL, I32, Array, Dim, DType, Op, TensorType, Value, dims, sizes
 from lstmconv.ops.elementwise import add, cast, less, mul, sub, where
 from lstmconv.ops.layout import Movement, Transpose, axis_of, is_filled_with, reshape
 from lstmconv.ops.slicing import narrow, pick, reverse
@@ -25,12 +23,16 @@ class Gather(Movement):
 
     axis: int
 
+    selectors = (1,)
+
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         require(indices.dtype.kind == "i", f"indices must be integers, not {indices.dtype}")
         require(0 <= self.axis < x.rank, f"{x} has no axis {self.axis}")
         return x.with_shape(x.shape[: self.axis] + indices.shape + x.shape[self.axis + 1 :])
 
     def shortcut(self, x: Value, indices: Value) -> Value | None:
+        if indices.dtype.itemsize < 4:
+            return self(x, cast(indices, I32))
         known = indices.contents
         if known is None:
             return None
@@ -57,6 +59,8 @@ class Gather(Movement):
 @dataclass(frozen=True)
 class Scatter(Movement):
     """A copy of the vector `x` with `x[indices] = updates`. The indices are distinct."""
+
+    selectors = (1,)
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         fits = x.rank == indices.rank == updates.rank == 1 and x.dtype == updates.dtype
@@ -95,7 +99,7 @@ class TopK(Op):
     count: Dim
 
     def infer(self, x: TensorType) -> tuple[TensorType, TensorType]:
-        fits = x.rank and not dims.at_least(self.count, x.shape[-1] + 1)
+        fits = x.rank and x.dtype != BOOL and not dims.at_least(self.count, x.shape[-1] + 1)
         require(fits, f"{x} has no {self.count} largest")
         shape = (*x.shape[:-1], self.count)
         return x.with_shape(shape), TensorType(I32, shape)
@@ -109,31 +113,6 @@ class TopK(Op):
 def positions(shape: tuple[Dim, ...], axis: int) -> Value:
     """Each element's index on `axis`, shaped to broadcast against `shape`."""
     return reshape(Iota(shape[axis])(), (d if a == axis else 1 for a, d in enumerate(shape)))
-
-
-def arange(start: Value, stop: Value, step: Value) -> Value:
-    """The count must follow from constants and shapes."""
-    require(start.type.size == stop.type.size == step.type.size == 1, "a range takes 3 numbers")
-    known = [value.contents if value.data is None else value.data for value in (start, stop, step)]
-    first, last, stride = (None if each is None else each.item() for each in known)
-    if first is None or last is None or stride is None or step.data is None:
-        raise UnsupportedError(
-            "the length of this range depends on the data", hint=Option("constants")
-        )
-    require(stride and math.isfinite(stride), f"a range has a step of {stride}")
-    if isinstance(last, float) and isinstance(first, float):
-        require(math.isfinite(last - first), "a range has no end")
-        count: Dim = max(math.ceil((last - first) / stride), 0)
-    elif any(isinstance(each, float) and not each.is_integer() for each in (first, last, stride)):
-        raise UnsupportedError(
-            "this range has a dynamic length and fractions", hint=Option("shapes")
-        )
-    else:
-        first, last, stride = (int(n) if isinstance(n, float) else n for n in (first, last, stride))
-        count = ((last - first) * (1 if stride > 0 else -1) + abs(stride) - 1) // abs(stride)
-    steps = cast(Iota(0 if dims.at_least(0, count) else count)(), start.dtype)
-    steps = steps if stride == 1 else mul(steps, reshape(step, ()))
-    return steps if first == 0 else add(steps, reshape(start, ()))
 
 
 def gather_at(x: Value, coordinates: list[Value]) -> Value:

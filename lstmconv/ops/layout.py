@@ -123,8 +123,11 @@ class Broadcast(Movement):
     shape: Shape
 
     def infer(self, x: TensorType) -> TensorType:
-        fits = dims.broadcast(self.shape, x.shape) == self.shape
-        require(fits, f"cannot broadcast {x} to {list(self.shape)}")
+        why = f"cannot broadcast {x} to {list(self.shape)}"
+        require(x.rank <= len(self.shape), why)
+        for own, wanted in zip(x.shape[::-1], self.shape[::-1]):
+            if own != 1 and not dims.depends_on_data(own):
+                dims.unify(wanted, own, why)
         return x.with_shape(self.shape)
 
     def shortcut(self, x: Value) -> Value | None:
@@ -157,6 +160,10 @@ class Pad(Movement):
     after: Shape
     mode: PadMode = "constant"
     value: float = 0
+
+    @property
+    def variant(self) -> str:
+        return self.mode
 
     def infer(self, x: TensorType) -> TensorType:
         require(len(self.before) == len(self.after) == x.rank, f"the padding does not fit {x}")
@@ -229,6 +236,24 @@ def stack(parts: Sequence[Value], axis: int = 0) -> Value:
 
 def broadcast(x: Value, shape: Iterable[Dim]) -> Value:
     return Broadcast(tuple(shape))(x)
+
+
+def pad_axis(x: Value, axis: int, before: Dim, after: Dim) -> Value:
+    """With zeros."""
+    axis = axis_of(axis, x.rank)
+    widths = (tuple(n if k == axis else 0 for k in range(x.rank)) for n in (before, after))
+    return Pad(next(widths), next(widths))(x)
+
+
+def depth_to_space(x: Value, block: Sequence[int], channels_first: bool = False) -> Value:
+    """Each position's channels fill a block. They are [*block, channel], or [channel, *block]."""
+    (batch, *space, depth), rank = x.shape, len(block)
+    channels = depth // dims.product(block)
+    parts = (channels, *block) if channels_first else (*block, channels)
+    x = reshape(x, (batch, *space, *parts))
+    pairs = (axis for k in range(1, rank + 1) for axis in (k, rank + k + channels_first))
+    x = transpose(x, (0, *pairs, rank + 1 if channels_first else -1))
+    return reshape(x, (batch, *(size * step for size, step in zip(space, block)), channels))
 
 
 def zeros(shape: Iterable[Dim], dtype: DType, q: Quantization | None = None) -> Value:

@@ -15,8 +15,26 @@ def check_operands(x: TensorType, *others: TensorType | None) -> None:
 
 
 @dataclass(frozen=True)
-class Dense(Op):
+class Weighted(Op):
+    """A layer that is linear in its weights. Its inputs are x, the weights and an optional bias.
+
+    The output's channels are its last axis, and the weights' first.
+    """
+
+    def infer(self, x: TensorType, weights: TensorType, bias: TensorType | None) -> TensorType:
+        raise NotImplementedError
+
+    def sample_axes(self, x: TensorType) -> int:
+        """How many leading axes of x hold samples that the layer treats apart."""
+        return 1
+
+
+@dataclass(frozen=True)
+class Dense(Weighted):
     """x[..., in] times weights[out, in] transposed, plus an optional bias[out]."""
+
+    def sample_axes(self, x: TensorType) -> int:
+        return x.rank - 1
 
     def infer(self, x: TensorType, weights: TensorType, bias: TensorType | None) -> TensorType:
         why = f"weights {weights} do not fit the input {x}"

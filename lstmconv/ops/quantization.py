@@ -6,7 +6,17 @@ from typing import Any
 import numpy as np
 
 from lstmconv.errors import require
-from lstmconv.ir import F16, F32, Array, Bindings, DType, Node, Quantization, TensorType, Value
+from lstmconv.ir import (
+    F16,
+    F32,
+    Array,
+    DType,
+    Environment,
+    Node,
+    Quantization,
+    TensorType,
+    Value,
+)
 from lstmconv.ir.graph import Op, constant
 
 
@@ -30,7 +40,7 @@ class Dequantize(Op):
         require(x.quantization or x.dtype == F16, f"{x} is neither quantized nor float16")
         return TensorType(F32, x.shape)
 
-    def run(self, node: Node[Any], arrays: Any, sizes: Bindings) -> list[Array]:
+    def run(self, node: Node[Any], arrays: Any, env: Environment) -> list[Array]:
         return [real_values(arrays[0], node.input.type.quantization)]
 
 
@@ -40,6 +50,10 @@ class Quantize(Op):
 
     dtype: DType
     quantization: Quantization
+
+    @property
+    def rounds(self) -> bool:
+        return True
 
     def infer(self, x: TensorType) -> TensorType:
         require(x.is_float and self.dtype.kind in "iu", f"cannot quantize {x} to {self.dtype}")
@@ -75,3 +89,21 @@ def expanded(x: Value) -> Value:
     """A compactly stored constant as a plain one; anything else as it is."""
     data = known_data(x)
     return x if data is None or x.data is not None else constant(data)
+
+
+def stored_like(new: Value, old: Value) -> Value:
+    """`new` as compactly as `old` is stored. Each of old's rows has become some rows of new.
+
+    It holds only old's numbers and zeros, so nothing is lost.
+    """
+    node = old.made_by(Dequantize)
+    if not node or new.data is None:
+        return new
+    q, dtype = node.input.type.quantization, node.input.dtype
+    if q is None:
+        return dequantize(constant(new.data, dtype))
+    if q.axis or not all(q.scales):
+        return new
+    repeats = len(new.data) // len(q.scales) if q.axis == 0 else 1
+    rows = Quantization.of(np.repeat(q.scales, repeats), np.repeat(q.zero_points, repeats), 0)
+    return dequantize(Quantize(dtype, rows)(new))

@@ -37,6 +37,10 @@ class Reduce(Op):
     def label(self) -> str:
         return f"reduce_{self.kind}"
 
+    @property
+    def variant(self) -> str:
+        return self.kind
+
     def infer(self, x: TensorType) -> TensorType:
         _check_axes(x, self.axes)
         require(x.dtype.kind in "fiu" and not x.quantization, f"cannot reduce {x}")
@@ -67,6 +71,10 @@ class ArgReduce(Op):
     def label(self) -> str:
         return f"arg_{self.kind}"
 
+    @property
+    def variant(self) -> str:
+        return self.kind
+
     def infer(self, x: TensorType) -> TensorType:
         _check_axes(x, [self.axis])
         return TensorType(self.dtype, x.shape[: self.axis] + x.shape[self.axis + 1 :])
@@ -81,6 +89,7 @@ class CumSum(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         _check_axes(x, [self.axis])
+        require(x.dtype.kind in "fiu" and not x.quantization, f"cannot sum {x}")
         return x
 
     def evaluate(self, x: Array) -> Array:
@@ -91,6 +100,10 @@ class CumSum(Op):
 class Softmax(Op):
     axis: int
     log: bool = False
+
+    @property
+    def variant(self) -> str:
+        return "log" if self.log else "plain"
 
     def infer(self, x: TensorType) -> TensorType:
         _check_axes(x, [self.axis])

@@ -8,7 +8,7 @@ import numpy as np
 from lstmconv.errors import require
 from lstmconv.ir import Array, Dim, Quantization, Shape, TensorType, Value, dims
 from lstmconv.ir.graph import constant
-from lstmconv.ops.layout import Movement, axis_of, squeeze
+from lstmconv.ops.layout import Movement, axis_of, pad_axis, reshape, squeeze, unsqueeze
 
 _ENDLESS = 10**9
 """The smallest number that exporters write for a slice's "to the end": tf2onnx's."""
@@ -79,20 +79,25 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
         if not isinstance(bound, int):
             if dims.at_least(-1, bound):
                 return dims.maximum(extent + bound, low)
-            if any(symbol.minimum == 0 for symbol in dims.symbols_in([bound])):
+            if dims.is_counted(bound) and not dims.depends_on_data(bound, extent):
                 return bound  # a loop's counter is trusted to stay inside
             is_negative = dims.minimum(dims.maximum(-bound, 0), 1)
             return dims.minimum(dims.maximum(bound + extent * is_negative, low), high)
         if abs(bound) >= _ENDLESS:
             return high if bound > 0 else low
-        if not isinstance(extent, int) and low - 1 <= bound <= low + 1:
-            return extent + bound if bound < 0 else bound  # a dynamic axis is never empty
+        if (
+            not isinstance(extent, int)
+            and not dims.may_be_zero(extent)
+            and low - 1 <= bound <= low + 1
+        ):
+            return extent + bound if bound < 0 else bound
         return dims.maximum(extent + bound, low) if bound < 0 else dims.minimum(bound, high)
 
     first, last = (low, high)[:: 1 if step > 0 else -1]
     first = first if start is None else resolve(start)
     last = last if stop is None else resolve(stop)
     count = ((last - first) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)
+    count = dims.maximum(count, 0) if dims.depends_on_data(count) else count
     if abs(step) >= _ENDLESS and not isinstance(count, int):
         count = 1  # tf2onnx's way to take one index
     return narrow(x, axis, 0, 0) if dims.at_least(0, count) else narrow(x, axis, first, count, step)
@@ -115,3 +120,10 @@ def split(x: Value, axis: int, parts: int | Sequence[Dim]) -> list[Value]:
         pieces.append(narrow(x, axis, start, count))
         start += count
     return pieces
+
+
+def dilate(x: Value, axis: int, step: int) -> Value:
+    """With zeros between the elements, so that those are `step` apart."""
+    spaced = pad_axis(unsqueeze(x, axis + 1), axis + 1, 0, step - 1)
+    joined = reshape(spaced, (*x.shape[:axis], x.shape[axis] * step, *x.shape[axis + 1 :]))
+    return narrow(joined, axis, 0, (x.shape[axis] - 1) * step + 1)

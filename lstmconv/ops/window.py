@@ -13,7 +13,7 @@ from lstmconv import limits
 from lstmconv.errors import require
 from lstmconv.ir import Array, Dim, Op, Shape, TensorType, dims
 from lstmconv.ir.graph import check_type
-from lstmconv.ops.linear import check_operands
+from lstmconv.ops.linear import Weighted, check_operands
 
 
 @dataclass(frozen=True)
@@ -42,18 +42,20 @@ class Window(Op):
         padded = (a + dim + b for a, dim, b in zip(self.before, shape[1:-1], self.after))
         return [(n - span) // step + 1 for n, span, step in zip(padded, self.spans, self.strides)]
 
-    def _output(self, x: TensorType, channels: Dim) -> TensorType:
+    def check_attributes(self, x: TensorType) -> None:
         attributes = (self.kernel, self.strides, self.dilations, self.before, self.after)
         require({len(each) for each in attributes} == {x.rank - 2}, f"the window does not fit {x}")
         sizes = self.kernel + self.strides + self.dilations
         require(min(sizes, default=0) > 0, "kernel sizes, strides and dilations must be positive")
+        limits.check(math.prod(self.kernel), limits.WINDOW, "the size of a window")
+
+    def _output(self, x: TensorType, channels: Dim) -> TensorType:
         negative = any(dims.at_least(-1, pad) for pad in self.before + self.after)
         require(not negative, "the padding is negative")
         space = self._space(x.shape)
         require(not any(dims.at_least(0, dim) for dim in space), f"{x} is smaller than the window")
         padded = (a + dim + b for a, dim, b in zip(self.before, x.shape[1:], self.after))
         check_type(x.with_shape((x.shape[0], *padded, x.shape[-1])))
-        limits.check(math.prod(self.kernel), limits.WINDOW, "the size of a window")
         return x.with_shape((x.shape[0], *space, channels))
 
     def _taps(self, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
@@ -69,18 +71,13 @@ class Window(Op):
 
 
 @dataclass(frozen=True)
-class Conv(Window):
+class Conv(Window, Weighted):
     """Weights are [out, *kernel, in / groups]. The bias is optional."""
 
     groups: int = 1
 
     def infer(self, x: TensorType, weights: TensorType, bias: TensorType | None) -> TensorType:
-        why = f"weights {weights} in {self.groups} groups do not fit the input {x}"
-        require(x.rank == weights.rank > 2 and weights.shape[1:-1] == self.kernel, why)
-        require(self.groups > 0 and dims.divide(weights.shape[0], self.groups), why)
-        check_operands(x, weights, bias)
-        dims.unify(x.shape[-1], weights.shape[-1] * self.groups, why)
-        require(not bias or bias.shape == weights.shape[:1], f"bias {bias} does not fit {weights}")
+        _check_filters(self, self.groups, x, weights, bias)
         return self._output(x, weights.shape[0])
 
     def evaluate(self, x: Array, weights: Array, bias: Array | None) -> Any:
@@ -95,6 +92,55 @@ class Conv(Window):
 
 
 @dataclass(frozen=True)
+class ConvTranspose(Window, Weighted):
+    """Input position i adds x * weights[:, k] to output position i * stride + k * dilation.
+
+    `before` and `after` are then cropped off, and a negative `after` adds zeros. Weights are
+    [out, *kernel, in / groups], and the bias is optional.
+    """
+
+    groups: int = 1
+
+    def _space(self, shape: Shape) -> list[Dim]:
+        axes = zip(shape[1:-1], self.strides, self.spans, self.before, self.after)
+        return [(n - 1) * step + span - before - after for n, step, span, before, after in axes]
+
+    def infer(self, x: TensorType, weights: TensorType, bias: TensorType | None) -> TensorType:
+        _check_filters(self, self.groups, x, weights, bias)
+        space = self._space(x.shape)
+        negative = any(dims.at_least(-1, size) for size in (*self.before, *(n - 1 for n in space)))
+        require(not negative, f"the padding does not fit {x}")
+        return x.with_shape((x.shape[0], *space, weights.shape[0]))
+
+    def evaluate(self, x: Array, weights: Array, bias: Array | None) -> Any:
+        before, space = dims.static(self.before), dims.static(self._space(x.shape))
+        reach = [(n - 1) * step + 1 for n, step in zip(x.shape[1:-1], self.strides)]
+        room = map(sum, zip(reach, self.spans, np.maximum(np.negative(dims.static(self.after)), 0)))
+        result = np.zeros((len(x), *room, len(weights)), x.dtype)
+        rows = x.reshape(-1, self.groups, weights.shape[-1]).swapaxes(0, 1)
+        for place in np.ndindex(self.kernel):
+            filters = weights[:, *place].reshape(self.groups, -1, weights.shape[-1]).swapaxes(1, 2)
+            axes = zip(place, self.dilations, reach, self.strides)
+            index = (slice(k * gap, k * gap + n, step) for k, gap, n, step in axes)
+            result[:, *index] += (rows @ filters).swapaxes(0, 1).reshape(*x.shape[:-1], -1)
+        result = result[:, *(slice(start, start + n) for start, n in zip(before, space))]
+        return result if bias is None else result + bias
+
+
+def _check_filters(
+    op: Window, groups: int, x: TensorType, weights: TensorType, bias: TensorType | None
+) -> None:
+    why = f"weights {weights} in {groups} groups do not fit the input {x}"
+    require(x.rank == weights.rank > 2 and weights.shape[1:-1] == op.kernel, why)
+    require(groups > 0 and dims.divide(weights.shape[0], groups), why)
+    require(x.is_float, f"cannot convolve {x}")
+    check_operands(x, weights, bias)
+    dims.unify(x.shape[-1], weights.shape[-1] * groups, why)
+    require(not bias or bias.shape == weights.shape[:1], f"bias {bias} does not fit {weights}")
+    op.check_attributes(x)
+
+
+@dataclass(frozen=True)
 class Pool(Window):
     """The padding takes no part in the maximum or the average."""
 
@@ -104,8 +150,13 @@ class Pool(Window):
     def label(self) -> str:
         return f"{self.kind}_pool"
 
+    @property
+    def variant(self) -> str:
+        return self.kind
+
     def infer(self, x: TensorType) -> TensorType:
         require(x.is_float, f"cannot pool {x}")
+        self.check_attributes(x)
         return self._output(x, x.shape[-1])
 
     def evaluate(self, x: Array) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import Model, Value, dims
-from lstmconv.ir.graph import ancestors
+from lstmconv.ir.graph import ancestors, needed_by
 from lstmconv.ops import Binary, Recurrent, operands_of
 
 _EXAMPLE_LENGTH = 100
@@ -37,7 +37,7 @@ def _example_shapes(inputs: Mapping[str, Value], batches: list[dims.Dim]) -> Hin
 def deciding(condition: Value, inputs: Mapping[str, Value]) -> Hint:
     """The option that would make a value a constant."""
     nodes = ancestors([condition], lambda value: False)
-    read = {condition, *(value for node in nodes for value in node.operands)}
+    read = set(needed_by([condition], lambda value: False))
     compared = [
         value.data.item()
         for node in nodes

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lstmconv.ir import Graph, Inputs, Model, Node, Value, transform
-from lstmconv.ir.graph import ancestors
+from lstmconv.ir.graph import needed_by
 from lstmconv.ir.model import find_port
 from lstmconv.ops import Lstm
 
@@ -18,7 +18,7 @@ def keep_outputs(model: Model, names: Sequence[str]) -> Model:
     needed: list[int] = []
     while True:
         roots = [*outputs, *(ends[k][1] for k in needed)]
-        read = {*roots, *(v for node in ancestors(roots, lambda _: False) for v in node.operands)}
+        read = set(needed_by(roots, lambda _: False))
         found = [k for k, (before, _) in enumerate(ends) if before in read]
         if found == needed:
             break

@@ -43,6 +43,8 @@ def retype(model: Model, old: DType, new: DType, diagnostics: Diagnostics, why: 
     ports = zip(model.inputs + model.outputs, model.input_values + model.output_values)
     if changed := [repr(port.name) for port, value in ports if value.dtype == old]:
         diagnostics.note("type-changed", f"{', '.join(changed)}: {new} in place of {old}, as {why}")
+    elif new.itemsize < old.itemsize and _computes_in(model.graph, old):
+        diagnostics.note("type-changed", f"the model computes in {new} in place of {old}, as {why}")
     states = tuple(
         replace(state, initial=state.initial.astype(new)) if state.initial.dtype == old else state
         for state in model.states
@@ -53,6 +55,12 @@ def retype(model: Model, old: DType, new: DType, diagnostics: Diagnostics, why: 
 
 def uses_dtype(model: Model, dtype: DType) -> bool:
     return any(value.dtype == dtype for value in _values(model.graph))
+
+
+def _computes_in(graph: Graph, dtype: DType) -> bool:
+    """Indices and sizes that are only found or moved are small anyway."""
+    kinds = ops.Binary | ops.Reduce | ops.CumSum | ops.MatMul | ops.Weighted | ops.Recurrent
+    return any(isinstance(n.op, kinds) and n.output.dtype == dtype for n in graph.walk())
 
 
 def _values(graph: Graph) -> list[Value]:

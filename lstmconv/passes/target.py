@@ -1,16 +1,21 @@
 """What a target supports natively, as data. Legalization, `inspect` and the docs all read this."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from lstmconv.ir import DType, Node, Value
+from lstmconv.diagnostics import Diagnostics
+from lstmconv.ir import DType, Model, Node, Op, OpTable, Value
+from lstmconv.ir.rewrite import Rule
+from lstmconv.ops import Bidirectional
+from lstmconv.ops.quantized import Quantized
 from lstmconv.ops.recurrent import (
     Lstm,
     Operands,
     Recurrent,
 )
 from lstmconv.ops.recurrent.features import Feature
+from lstmconv.passes.kernels import ElementType, Gap, Kernel
 
 Form = Literal["auto", "fused", "loop", "unrolled", "fastest"]
 
@@ -38,6 +43,16 @@ class Target:
     name: str
     cells: Mapping[type[Recurrent], frozenset[Feature]]
     """The ops that have an operator here, and the features that each operator takes."""
+    kernels: OpTable[Kernel]
+    """The other ops that it runs. An integer op is listed as its float op, on quantized types."""
+    substitutes: Mapping[DType, DType | None] = field(default_factory=dict)
+    """Element types that it lacks altogether, each with its stand-in if one will do."""
+    preparations: Sequence[Callable[[Model, Diagnostics], Model]] = ()
+    """Its own passes, which run first."""
+    lowerings: Sequence[Rule] = ()
+    """They put its own operators in the place of nodes that it supports."""
+    integer_lowerings: Sequence[Rule] = ()
+    """Likewise, once integer ops have been fused."""
     pairs: Pair = lambda forward, backward: False
     """Whether one operator can run these two directions, with their auxiliary input."""
     merges: Pair = lambda forward, backward: True
@@ -52,3 +67,20 @@ class Target:
     integers: Integers = field(default_factory=Integers)
     absorbs_projection: bool = False
     """Multiply a projection into the other weights, which is exact but cannot be undone."""
+
+    def gap(self, node: Node[Any]) -> Gap | None:
+        """Why it cannot run a node. Recurrent ops are judged by `cells`, before this is asked."""
+        if isinstance(node.op, Recurrent | Bidirectional):
+            return None
+        if isinstance(node.op, Quantized) and node.op.inner:
+            node = Node(node.op.inner, node.inputs, [node.output.type])
+        kernel = self.kernels.find(node.op)
+        return kernel.gap(node) if kernel else Gap("op")
+
+    def supports(self, node: Node[Any]) -> bool:
+        return self.gap(node) is None
+
+    def has(self, op: Op, dtype: DType) -> bool:
+        """Whether it has a kernel for this op on plain tensors of this type."""
+        kernel = self.kernels.find(op)
+        return bool(kernel and kernel.takes(ElementType(dtype)))

@@ -14,6 +14,7 @@ from lstmconv.ir import Model
 from lstmconv.ops import Recurrent, operands_of
 from lstmconv.ops.quantized.lstm import IntegerLstm
 from lstmconv.ops.recurrent.base import present
+from lstmconv.passes import legalize as legalizer
 from lstmconv.passes.target import Form
 from lstmconv.pipeline.job import Job
 from lstmconv.pipeline.options import Options
@@ -78,9 +79,7 @@ def _other_forms(model: Model) -> list[Form]:
 
 def legalize(job: Job) -> Model:
     with progress.step(f"Legalizing for {job.target.name}"):
-        return job.to.format._module("target").legalize(
-            job.model, job.options.export, job.diagnostics
-        )
+        return legalizer.legalize(job.model, job.target, job.options.export.lstm, job.diagnostics)
 
 
 def write(job: Job) -> None:

@@ -11,7 +11,6 @@ from lstmconv.executor import bind_sizes
 from lstmconv.formats.arrays import save_arrays
 from lstmconv.hints import Option
 from lstmconv.ir import Array, Model
-from lstmconv.ops.quantized import rounds
 from lstmconv.passes.state.modes import initial_values, state_pairs
 from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized, judge
 from lstmconv.verification.compare.matching import pair, pair_by_name
@@ -66,7 +65,7 @@ class _Verifier:
         gate = self._compare(pairing, runner, "gate")
         if gate.passed:
             # A bound on quantization noise leaves room for a kernel to misread the file.
-            loose = rounds(self.other.model.graph) and not gate.exact
+            loose = self.other.model.graph.rounds and not gate.exact
             self._against_executor(self.other_runner, gate, required=loose)
             if reference.changed:
                 self._against_source(pairing)

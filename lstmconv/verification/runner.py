@@ -7,12 +7,11 @@ from typing import Any, TypeAlias
 from lstmconv.errors import InvalidModelError, LimitError, UnsupportedError, UsageError
 from lstmconv.executor import Executor, bind_sizes, checked_inputs
 from lstmconv.formats.catalog import TFLITE
-from lstmconv.ir import F64, I16, Array, Model
+from lstmconv.ir import F64, I16, Array, Bindings, Model, dims
 from lstmconv.ir.interpret import Observer
 from lstmconv.ops import Recurrent
-from lstmconv.passes.quantize import as_on_micro
 from lstmconv.runtimes import processes
-from lstmconv.runtimes.catalog import MICRO, Runtime
+from lstmconv.runtimes.catalog import COMPILED_MODEL, MICRO, Runtime
 from lstmconv.runtimes.protocol import CallSequence, File, Reply, Request, play
 from lstmconv.verification.inputs.probes import InputGenerator, ProbeSpec
 from lstmconv.verification.inputs.sizing import number, work
@@ -70,8 +69,8 @@ class Runner:
     def run(self, sequences: Sequence[CallSequence]) -> list[Outputs | str]:
         """For each sequence, its outputs, or why it could not be run."""
         if not self.runtime:
-            model = as_on_micro(self.model) if self.imitates == MICRO else self.model
-            return [execute(model, sequence) for sequence in sequences]
+            micro = self.imitates is MICRO
+            return [execute(self.model, each, micro_rounding=micro) for each in sequences]
         reply = self.ask(sequences)
         self.refusal = reply["refusal"]
         self.arena_bytes = reply.get("arena_bytes", self.arena_bytes)
@@ -80,13 +79,13 @@ class Runner:
     def ask(self, sequences: Sequence[CallSequence], timed: bool = False) -> Reply:
         tested, model = self.tested, self.model
         assert self.runtime and tested.path
-        sizes = [bind_sizes(model, sequence["calls"][0]) for sequence in sequences]
+        sizes: list[Bindings] = [bind_sizes(model, sequence["calls"][0]) for sequence in sequences]
         file = File(
             path=str(tested.path.absolute()),
             signature=tested.signature,
             inputs=[port.name for port in model.inputs],
             outputs=[port.name for port in model.outputs],
-            room=[max(number(v.type.size, each) for each in sizes) for v in model.output_values],
+            room=self._output_sizes(sequences, sizes),
             constants=dict(tested.constants),
         )
         seconds = sum(
@@ -96,9 +95,25 @@ class Runner:
         request = Request(file=file, sequences=sequences, timed=timed, deadline=deadline)
         return processes.ask(self.runtime, request)
 
+    def _output_sizes(self, sequences: Sequence[CallSequence], sizes: list[Bindings]) -> list[int]:
+        """The most elements of each output. Where the data decides that, the executor tells."""
+        counts = [value.type.size for value in self.model.output_values]
+        calls = [[number(count, each) for count in counts] for each in sizes]
+        if self.runtime is COMPILED_MODEL and dims.depends_on_data(*counts):
+            runs = (
+                run for each in sequences if not isinstance(run := execute(self.model, each), str)
+            )
+            calls += [[array.size for array in call] for run in runs for call in run]
+        return [max(column) for column in zip(*calls)]
 
-def execute(model: Model, sequence: CallSequence, observe: Observer | None = None) -> Outputs | str:
-    executor = Executor(model, observe)
+
+def execute(
+    model: Model,
+    sequence: CallSequence,
+    observe: Observer | None = None,
+    micro_rounding: bool = False,
+) -> Outputs | str:
+    executor = Executor(model, observe, micro_rounding=micro_rounding)
     names = [port.name for port in model.inputs]
 
     def call(arrays: Sequence[Array]) -> list[Array]:

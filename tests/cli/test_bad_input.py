@@ -71,10 +71,12 @@ def test_wrong_usage_is_exit_2(arguments, message, command):
 
 
 def test_all_unsupported_operators_are_listed_at_once(command):
-    onnx_file(Path("m.onnx"), "(float[2,2] x) => (float y) { a = Trilu(x) b = Tanh(a) y = Det(b) }")
+    onnx_file(
+        Path("m.onnx"), "(float[2,2] x) => (float y) { a = Bernoulli(x) b = Tanh(a) y = Det(b) }"
+    )
     result = command("convert", "m.onnx", "m.tflite")
     assert result.exit_code == 3
-    assert "node 0 (ONNX Trilu)" in result.stderr
+    assert "node 0 (ONNX Bernoulli)" in result.stderr
     assert "node 2 (ONNX Det)" in result.stderr
 
 

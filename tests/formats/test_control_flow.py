@@ -71,7 +71,7 @@ def test_a_branch_that_set_decides_folds_away(branching, tmp_path):
 
 
 def test_a_target_without_branches_gives_the_option_to_use(branching, tmp_path):
-    with pytest.raises(lstmconv.UnsupportedError, match="constants={'rate': 16000}") as caught:
+    with pytest.raises(lstmconv.UnsupportedError, match=r"constants={'rate': 16000}") as caught:
         converted(branching, tmp_path / "m.tflite", profile="ethos-u")
     assert "shapes={'x': (1, 3)}" in str(caught.value)
 
@@ -99,7 +99,7 @@ def test_probes_are_long_enough_for_the_windows_inside_branches(two_rates, tmp_p
 
 
 def test_state_inside_a_branch_is_not_ignored_in_silence(two_rates, tmp_path):
-    with pytest.raises(lstmconv.UnsupportedError, match="constants={'rate': 16000}"):
+    with pytest.raises(lstmconv.UnsupportedError, match=r"constants={'rate': 16000}"):
         converted(two_rates, tmp_path / "m.tflite", state="explicit")
 
 

@@ -16,6 +16,9 @@ WEIGHTS = {
     "grouped": normal(6, 2, 3),
     "depthwise": normal(8, 1, 3),
     "planar": normal(3, 1, 2, 3),
+    "spread": normal(4, 6, 3),
+    "planar_spread": normal(4, 1, 2, 3),
+    "six": normal(6),
     "half": np.float32(0.5),
     "ends": np.float32([0, 1]),
     "scalar": np.int64(2),
@@ -93,8 +96,16 @@ GRAPHS = [
     "a = Shape(x) y = Expand(column, a)",
     "a = Shape(x) b = Gather(a, scalar) c = Range(start, b, stride) y = Cast<to=1>(c)",
     "y, i = TopK<axis=1>(x, two)",
+    "y = Trilu(x)",
+    "y = Trilu<upper=0>(x, scalar)",
+    "y = ConvTranspose(x, spread, six)",
+    "y = ConvTranspose<strides=[2], pads=[1,0], output_padding=[1]>(x, spread, six)",
+    "y = ConvTranspose<strides=[5], pads=[0,2]>(x, spread, six)",
+    "y = ConvTranspose<strides=[2], dilations=[3], group=2, pads=[4,1]>(x, spread)",
+    'y = ConvTranspose<strides=[2], auto_pad="SAME_UPPER">(x, spread)',
+    'y = ConvTranspose<strides=[2], auto_pad="SAME_LOWER">(x, spread)',
+    "a = Unsqueeze(x, two) y = ConvTranspose<strides=[3,2], group=4>(a, planar_spread)",
 ]
-NOT_ON_MICRO = ["TopK"]
 
 
 def build(path, graph, shape):
@@ -133,11 +144,5 @@ def test_on_micro_and_in_an_old_opset(graph, tmp_path):
     assert_same(
         OnnxRuntime(converted(source, tmp_path / "old.onnx", opset=11))(x), reference(source, x)
     )
-    if any(name in graph for name in NOT_ON_MICRO):
-        with pytest.raises(lstmconv.UnsupportedError, match="TFLite Micro has no operator"):
-            converted(source, tmp_path / "m.tflite", profile="micro")
-    else:
-        assert_same(
-            Micro(converted(source, tmp_path / "m.tflite", profile="micro"))(x),
-            reference(source, x),
-        )
+    on_micro = Micro(converted(source, tmp_path / "m.tflite", profile="micro"))
+    assert_same(on_micro(x), reference(source, x))

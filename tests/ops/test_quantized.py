@@ -7,7 +7,6 @@ from lstmconv import ops
 from lstmconv.executor import Executor
 from lstmconv.ir import F32, I8, I16, U8, Quantization, TensorType, Value, constant
 from lstmconv.ops.quantized import HybridLstm, HybridRnn
-from lstmconv.passes.quantize import as_on_micro
 from tests.passes.quantize.cells import integer_cell, random_feeds
 from tests.passes.quantize.support import litert, micro, model_of, operators, read, written
 
@@ -31,8 +30,9 @@ def test_integer_lstm_is_bit_exact(dtype, profile, runtime, count, tmp_path):
         real, readings = runtime(path), [model, read(path)]
         for _ in range(2):
             feeds = random_feeds(rng, model)
-            for ours in map(as_on_micro, readings) if profile == "micro" else readings:
-                np.testing.assert_equal(Executor(ours)(feeds), real(feeds), f"seed {seed}")
+            for ours in readings:
+                executor = Executor(ours, micro_rounding=profile == "micro")
+                np.testing.assert_equal(executor(feeds), real(feeds), f"seed {seed}")
 
 
 @pytest.mark.parametrize("rounding", ["symmetric", "asymmetric"])

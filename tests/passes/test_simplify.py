@@ -6,6 +6,7 @@ import pytest
 from lstmconv import ops
 from lstmconv.ir import (
     F32,
+    Environment,
     Graph,
     Symbol,
     TensorType,
@@ -55,7 +56,7 @@ def test_rewriting_random_rearrangements_changes_no_value(seed):
         y = random_step(rng, y)
     graph = Graph((x,), (y,))
     simpler = rewrite(graph, RULES)
-    got, expected = (interpret(each, [data], {})[0] for each in (simpler, graph))
+    got, expected = (interpret(each, [data], Environment())[0] for each in (simpler, graph))
     assert rewrite(simpler, RULES).outputs == simpler.outputs
     np.testing.assert_allclose(got, expected, atol=1e-6, err_msg=format_graph(simpler))
 

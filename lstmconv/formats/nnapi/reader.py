@@ -8,8 +8,7 @@ from lstmconv.errors import UnsupportedError
 from lstmconv.formats.nnapi.call import Call
 from lstmconv.formats.nnapi.document import Document, Operand
 from lstmconv.formats.reading import MissingInputError, Reading
-from lstmconv.formats.rules import Rules
-from lstmconv.ir import Value
+from lstmconv.ir import Table, Value
 from lstmconv.ops import dequantize
 
 
@@ -58,7 +57,7 @@ class Reader:
 
 
 ReadRule: TypeAlias = Callable[[Reader], Value | Sequence[Value]]
-READERS = Rules[str, ReadRule]()
+READERS = Table[str, ReadRule]()
 """A rule returns its operation's outputs. Any past the operation's last are dropped."""
 reads = READERS.register
 

@@ -1,37 +1,84 @@
-"""Reducing a model to ops that NNAPI has, at ranks and in element types that they take."""
+"""What NNAPI supports, and Android's kernels compute rightly."""
 
-from lstmconv.diagnostics import Diagnostics
-from lstmconv.formats.nnapi.fitting import composed, elements, quantized, ranks
-from lstmconv.formats.nnapi.fitting.cells import TARGET
+from dataclasses import replace
+
+from lstmconv import ops
+from lstmconv.formats.nnapi import lowering
+from lstmconv.formats.nnapi.kernels import KERNELS
 from lstmconv.formats.options import ExportOptions
-from lstmconv.ir import F32, F64, I32, I64, Model, rewrite
-from lstmconv.passes.legalize import decompose
-from lstmconv.passes.quantize.expansion import expand_unsupported
-from lstmconv.passes.recurrent.placement import place_layers
-from lstmconv.passes.retype import retype
-from lstmconv.passes.target import Target
+from lstmconv.ir import F32, F64, I8, I16, I32, I64, DType, Node, Replacement, Uses, Value, rule
+from lstmconv.ops import Lstm, Operands, Recurrent, Rnn, operands_of
+from lstmconv.ops.quantized import IntegerLstm
+from lstmconv.ops.recurrent.base import present
+from lstmconv.ops.recurrent.features import Feature, features
+from lstmconv.passes.legalize.decompositions.indexing import rank_by_counting
+from lstmconv.passes.target import Integers, Target
 
-_RULES = (
-    *elements.RULES,
-    *composed.RULES,
-    decompose.without(
-        "ceil", "cos", "erf", "gelu", "gelu_tanh", "mod", "round", "sign", "softplus"
-    ),
-    decompose.spell_layer_norm,
-    decompose.spell_dilated_pool,
-    *ranks.RULES,
+_SHARED = frozenset({Feature.BATCH_MAJOR, Feature.RELU, Feature.RELU6, Feature.SIGMOID})
+_LSTM = _SHARED | {
+    Feature.CIFG,
+    Feature.PEEPHOLE,
+    Feature.PROJECTION,
+    Feature.LAYER_NORM,
+    Feature.CELL_CLIP,
+    Feature.PROJECTION_CLIP,
+}
+_INTEGER_LSTM = frozenset(
+    {Feature.BATCH_MAJOR, Feature.CIFG, Feature.PROJECTION, Feature.LAYER_NORM, Feature.CELL_CLIP}
 )
 
 
-def legalize(model: Model, options: ExportOptions, diagnostics: Diagnostics) -> Model:
-    model = retype(model, I64, I32, diagnostics, "NNAPI has no int64")
-    model = retype(model, F64, F32, diagnostics, "NNAPI has no float64")
-    model = quantized.without_int16(
-        expand_unsupported(model, TARGET, options.lstm, diagnostics), diagnostics
-    )
-    model = place_layers(model, TARGET, options.lstm, diagnostics)
-    return quantized.with_integer_operations(model.with_graph(rewrite(model.graph, _RULES)))
+def _objection(op: Lstm, o: Operands[Value], dtype: DType) -> str:
+    if dtype == I16:
+        return "NNAPI has no LSTM with 16-bit activations"
+    if dtype != I8:
+        return ""
+    if not o.has("norm") and not all(map(ops.is_zero, present(o.bias))):
+        return "Android's QUANTIZED_LSTM drops the biases unless there is layer norm"
+    if isinstance(op, IntegerLstm) and not o.projection and (op.product or op.hidden).zero_point:
+        return "Android's QUANTIZED_LSTM gives the output's zero point the wrong sign"
+    return ""
+
+
+def _pairs(forward: Node[Recurrent], backward: Node[Recurrent]) -> bool:
+    """The kernel has one set of options, and takes the backward cell's optional inputs for both."""
+    first, second = operands_of(forward), operands_of(backward)
+    plain = [
+        replace(node.op, reverse=False, partner=None, single_step=False)
+        for node in (forward, backward)
+    ]
+    if type(forward.op) not in (Lstm, Rnn) or plain[0] != plain[1]:
+        return False
+    same_features = features(forward) | {Feature.REVERSE} == features(backward)
+    if not same_features or first.has("projection_bias") != second.has("projection_bias"):
+        return False
+    if not first.aux:
+        return True
+    alike = first.x is second.x and first.aux.shape == first.x.shape
+    return alike and Feature.CIFG not in features(forward)
+
+
+@rule(ops.TopK)
+def _keep_order_of_ties(node: Node[ops.TopK], uses: Uses) -> Replacement:
+    """TOPK_V2 leaves it open, which shows only in the indices."""
+    return rank_by_counting(node, _TARGET) if uses[node.outputs[1]] else None
+
+
+_TARGET = Target(
+    name="NNAPI",
+    cells={Lstm: _LSTM, Rnn: _SHARED | {Feature.IDENTITY}, IntegerLstm: _INTEGER_LSTM},
+    kernels=KERNELS,
+    substitutes={I64: I32, F64: F32},
+    preparations=(lowering.without_int16,),
+    lowerings=(lowering.last_step_for_final_state, lowering.wrap_bytes_round, _keep_order_of_ties),
+    integer_lowerings=(lowering.one_step_each,),
+    integers=Integers(objection=_objection, int16=False, per_channel=False),
+    pairs=_pairs,
+    loops=False,
+    whiles=True,
+    dynamic_shapes=False,
+)
 
 
 def target(options: ExportOptions) -> Target:
-    return TARGET
+    return _TARGET

@@ -18,14 +18,13 @@ from lstmconv.formats.nnapi.builder import Builder
 from lstmconv.formats.nnapi.codes import Lifetime, OperandType
 from lstmconv.formats.nnapi.document import ChannelQuant, Operand, Subgraph
 from lstmconv.formats.nnapi.signatures import BOOL8, F16, F32, I8, I32, PER_CHANNEL, SYMM16, U8
-from lstmconv.formats.rules import Rules
 from lstmconv.hints import Option
-from lstmconv.ir import Dim, Graph, Node, Op, TensorType, Value, constant, dims
+from lstmconv.ir import Dim, Graph, Node, OpTable, TensorType, Value, constant, dims
 from lstmconv.ir.graph import Kind, ancestors
 from lstmconv.ops import broadcast, reshape
 
 WriteRule: TypeAlias = Callable[[Node[Any], "Writer"], None]
-WRITERS = Rules[type[Op], WriteRule]()
+WRITERS = OpTable[WriteRule]()
 writes = WRITERS.register
 MAX_RANK = 4
 
@@ -128,9 +127,9 @@ class Writer:
         return Operand(OperandType.SUBGRAPH, (), Lifetime.SUBGRAPH, index)
 
     def write(self, node: Node[Any]) -> None:
-        if type(node.op) not in WRITERS:
-            raise UnsupportedError(f"NNAPI has no operation for {node.op.label}")
-        WRITERS[type(node.op)](node, self)
+        rule = WRITERS.find(node.op)
+        assert rule, f"{node.op.label} reached the writer, which has no rule for it"
+        rule(node, self)
 
     def subgraph(self, scratch: Sequence[bool] = ()) -> Subgraph:
         """`scratch` marks the outputs whose contents do not matter."""

@@ -9,7 +9,8 @@ from onnx import TensorProto, helper
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
 from lstmconv.formats.onnx import rules, wire  # noqa: F401 (importing the rules registers them)
-from lstmconv.formats.onnx.target import DEFAULT_OPSET, opset_for
+from lstmconv.formats.onnx.rules.quantized import min_opset
+from lstmconv.formats.onnx.target import DEFAULT_OPSET
 from lstmconv.formats.onnx.tensors import CODES, value_info
 from lstmconv.formats.onnx.writer import Document, Writer
 from lstmconv.formats.options import ExportOptions
@@ -24,7 +25,10 @@ _PAGE = 4096
 
 
 def write(model: Model, path: Path, options: ExportOptions, diagnostics: Diagnostics) -> None:
-    names, opset = output_names(model, diagnostics), opset_for(model, options)
+    names, opset = (
+        output_names(model, diagnostics),
+        options.opset or max(DEFAULT_OPSET, min_opset(model)),
+    )
     proto, document = _build(model, names, opset)
     if (needed := document.needed_opset) > opset:
         if options.opset:

@@ -16,12 +16,11 @@ from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.files import Source
 from lstmconv.formats.onnx.tensors import read_tensor, text
 from lstmconv.formats.reading import MissingInputError, NodeInputs, Reading
-from lstmconv.formats.rules import Rules
-from lstmconv.ir import Array, Dim, Value, constant
+from lstmconv.ir import Array, Dim, Table, Value, constant
 
 OLDEST_OPSET = 7
 ReadRule = Callable[["SourceNode"], Value | Sequence[Value]]
-READERS = Rules[str, ReadRule]()
+READERS = Table[str, ReadRule]()
 """By operator name, with its domain in front unless that is the standard one."""
 reads = READERS.register
 Names = ChainMap[str, Value | None]

@@ -1,25 +1,32 @@
-"""What ONNX supports."""
+"""What ONNX supports: the standard's operators, on the types that onnxruntime has kernels for."""
+
+from collections.abc import Iterable
+from functools import cache
 
 import onnx
 
 from lstmconv import ops
-from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UsageError
-from lstmconv.formats.onnx import reader
-from lstmconv.formats.onnx.rules import layers, quantized, recurrent
+from lstmconv.formats.onnx.reader import OLDEST_OPSET
+from lstmconv.formats.onnx.rules import layers, quantized, recurrent, reduction
 from lstmconv.formats.options import ExportOptions
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import Model, Node, Replacement, Uses, rule
-from lstmconv.ops import Gru, LayerNorm, Lstm, Rnn
+from lstmconv.ir import AsSize, OpKey, OpTable, Sizes
+from lstmconv.ops import Binary, Gru, Lstm, Reduce, Rnn, Unary
 from lstmconv.ops.recurrent.features import Feature
-from lstmconv.passes.legalize import decompose, idioms
-from lstmconv.passes.quantize.expansion import expand_unsupported
-from lstmconv.passes.recurrent.placement import place_layers
-from lstmconv.passes.simplify import TIDY_RULES, arithmetic, simplify
+from lstmconv.passes.kernels import ANY, Kernel
+from lstmconv.passes.legalize import idioms
+from lstmconv.passes.legalize.decompositions.elementwise import ONLY_SLOPE_BROADCASTS
+from lstmconv.passes.legalize.decompositions.layers import (
+    FIXED_PADDING,
+    FLOAT_MATRIX,
+    NARROW_PADDING,
+)
+from lstmconv.passes.legalize.decompositions.quantization import scales
+from lstmconv.passes.legalize.decompositions.reduction import LAST_AXIS
 from lstmconv.passes.target import Target
 
 DEFAULT_OPSET = 14
-_LAYER_NORM_OPSET = 17
 _COMMON = {
     Feature.NO_BIAS,
     Feature.LENGTHS,
@@ -29,76 +36,78 @@ _COMMON = {
     Feature.SIGMOID,
 }
 _GATED = _COMMON | {Feature.IDENTITY, Feature.OTHER_ACTIVATIONS}
-TARGET = Target(
-    name="ONNX",
-    cells={
-        Lstm: frozenset(_GATED | {Feature.PEEPHOLE, Feature.COUPLED_FORGET}),
-        Gru: frozenset(_GATED),
-        Rnn: frozenset(_COMMON),
-    },
-    pairs=recurrent.can_pair,
+_FLOATS = "f16 f32 f64"
+_NUMBERS = f"{_FLOATS} i32 i64"
+# A 16-bit constant is not worth a newer opset.
+_NO_INT16_WEIGHTS = scales(
+    "it is no 16-bit constant", lambda x, q: x.data is None or x.dtype.itemsize != 2
 )
-# The opset that brought each function in. Before it, or with None, the function is spelled out.
-_FUNCTIONS = {
-    "sign": 9,
-    "erf": 9,
-    "round": 11,
-    "less_equal": 12,
-    "hard_swish": 14,
-    "gelu": 20,
-    "gelu_tanh": 20,
-    "not_equal": None,
-    "rsqrt": None,
-}
 
 
-def target(options: ExportOptions) -> Target:
-    return TARGET
+def _kernels(opset: int, may_rise: bool) -> OpTable[Kernel]:
+    def since(first: int, keys: Iterable[OpKey]) -> Iterable[OpKey]:
+        return keys if opset >= first else ()
 
-
-def legalize(model: Model, options: ExportOptions, diagnostics: Diagnostics) -> Model:
-    opset = opset_for(model, options)
-    model = place_layers(
-        expand_unsupported(model, TARGET, options.lstm, diagnostics),
-        TARGET,
-        options.lstm,
-        diagnostics,
-    )
-    rules = [
-        recurrent.pack_operands,
-        quantized.expand_wide_weights,
-        quantized.use_unsigned_weights,
-        quantized.move_int16_in_floats,
-        layers.use_channels_first,
-        layers.matmul_unless_gemm,
-        decompose.logic_for_choice,
-        _float_remainder,
-        decompose.without(
-            *(name for name, since in _FUNCTIONS.items() if not since or opset < since)
+    functions = "ceil cos elu exp floor log sigmoid sin softplus sqrt tanh"
+    movers = [ops.Reshape, ops.Transpose, ops.Slice, ops.Concat, ops.Gather, ops.Scatter]
+    return OpTable[Kernel].of(
+        (Unary.variants(functions), Kernel(_FLOATS)),
+        (since(9, Unary.variants("erf")), Kernel(_FLOATS)),
+        (since(11, Unary.variants("round")), Kernel(_FLOATS)),
+        (since(14, Unary.variants("hard_swish")), Kernel(_FLOATS)),
+        (since(20, Unary.variants("gelu gelu_tanh")), Kernel(_FLOATS)),
+        ([*Unary.variants("abs neg"), *since(9, Unary.variants("sign"))], Kernel(_NUMBERS)),
+        ([*Unary.variants("not"), *Binary.variants("and or")], Kernel("bool")),
+        (Binary.variants("add sub mul div pow maximum minimum less"), Kernel(_NUMBERS)),
+        (since(12, Binary.variants("less_equal")), Kernel(_NUMBERS)),
+        (Binary.variants("equal"), Kernel(f"{_NUMBERS} bool")),
+        (since(10, Binary.variants("mod")), Kernel("i32 i64")),
+        (Binary.variants("prelu"), Kernel(_FLOATS, when=(ONLY_SLOPE_BROADCASTS,))),
+        ([ops.Clip], Kernel(_FLOATS)),
+        ([ops.Where], Kernel(f"{_NUMBERS} u8 qu8")),
+        ([ops.Cast], Kernel(ANY)),
+        (
+            [*movers, ops.Broadcast, ops.Tile, idioms.Pick, *idioms.Split.variants("split")],
+            Kernel(ANY),
         ),
-        decompose.pads_other_than("reflect", "edge"),
-        *([decompose.softmax_on_last_axis] if opset < 13 else []),
-        *([decompose.spell_layer_norm] if opset < _LAYER_NORM_OPSET else []),
-    ]
-    model = simplify(model, [*TIDY_RULES, arithmetic.fold_negation, *rules])
-    return simplify(idioms.find_splits(model, unstacks=False), [idioms.find_pick])
+        (ops.Pad.variants("constant reflect edge"), Kernel(f"{_NUMBERS} i8 u8 qi8 qu8")),
+        ([ops.Iota], Kernel("f32 f64 i32 i64")),
+        ([ops.TopK], Kernel(_NUMBERS)),
+        ([ops.NonZero], Kernel("bool")),
+        ([Reduce, *since(11, [ops.CumSum])], Kernel(_NUMBERS)),
+        ([ops.ArgReduce], Kernel(f"{_FLOATS} i32")),
+        ([ops.Softmax], Kernel(_FLOATS, when=() if opset >= 13 else (LAST_AXIS,))),
+        (since(0 if may_rise else reduction.LAYER_NORM_OPSET, [ops.LayerNorm]), Kernel(_FLOATS)),
+        ([ops.Dense], Kernel(_FLOATS, when=(FLOAT_MATRIX,))),
+        ([ops.MatMul], Kernel(_NUMBERS)),
+        ([ops.Conv], Kernel(_FLOATS, when=(FIXED_PADDING,))),
+        ([ops.Pool], Kernel(_FLOATS, when=(FIXED_PADDING, NARROW_PADDING))),
+        ([ops.Quantize], Kernel(_FLOATS, outputs="qi8 qu8 qi16 qu16")),
+        ([ops.Dequantize], Kernel("f16 qi8 qu8 qi16 qu16 qi32", when=(_NO_INT16_WEIGHTS,))),
+        ([Sizes, AsSize, ops.Loop, ops.If, recurrent.Packed, layers.ChannelsFirst], Kernel(ANY)),
+    )
 
 
-def opset_for(model: Model, options: ExportOptions) -> int:
-    oldest, newest = reader.OLDEST_OPSET, onnx.defs.onnx_opset_version()
-    if options.opset is None:
-        usual = _LAYER_NORM_OPSET if model.graph.find(LayerNorm) else DEFAULT_OPSET
-        return max(usual, quantized.min_opset(model))
-    if not oldest <= options.opset <= newest:
-        raise UsageError(
-            f"there is no opset {options.opset}",
-            hint=Hint(
-                "{}, or another from {} to {}", Option("opset", DEFAULT_OPSET), oldest, newest
-            ),
+@cache
+def target(options: ExportOptions) -> Target:
+    newest = onnx.defs.onnx_opset_version()
+    if options.opset is not None and not OLDEST_OPSET <= options.opset <= newest:
+        hint = Hint(
+            "{}, or another from {} to {}", Option("opset", DEFAULT_OPSET), OLDEST_OPSET, newest
         )
-    return options.opset
-
-
-@rule(ops.Binary)
-def _float_remainder(node: Node[ops.Binary], uses: Uses) -> Replacement:
-    return decompose.without("mod").function(node, uses) if node.input.type.is_float else None
+        raise UsageError(f"there is no opset {options.opset}", hint=hint)
+    return Target(
+        name="ONNX",
+        cells={
+            Lstm: frozenset(_GATED | {Feature.PEEPHOLE, Feature.COUPLED_FORGET}),
+            Gru: frozenset(_GATED),
+            Rnn: frozenset(_COMMON),
+        },
+        kernels=_kernels(options.opset or DEFAULT_OPSET, may_rise=options.opset is None),
+        preparations=(quantized.with_unsigned_weights,),
+        lowerings=(
+            recurrent.pack_operands,
+            layers.use_channels_first,
+        ),
+        pairs=recurrent.can_pair,
+    )

@@ -10,6 +10,7 @@ from lstmconv import limits
 from lstmconv.errors import InvalidModelError, UnsupportedError, require
 from lstmconv.formats.files import Source
 from lstmconv.ir import Array, Dim, DType, Symbol, TensorType
+from lstmconv.ir.dims import depends_on_data
 
 # For each element type: its dtype, and the field that lists elements where there is no raw data.
 _ELEMENTS: dict[int, tuple[str, str]] = {
@@ -75,7 +76,7 @@ def _external(tensor: TensorProto, source: Source, size: int) -> memoryview:
 
 
 def read_type(info: onnx.ValueInfoProto) -> TensorType:
-    """A dynamic axis becomes a symbol; axes of different inputs with one name share it."""
+    """A dynamic axis becomes a symbol of its name."""
     if not info.type.HasField("tensor_type"):
         kind = UnsupportedError if info.type.WhichOneof("value") else InvalidModelError
         raise kind("this input is not a tensor")
@@ -89,5 +90,7 @@ def read_type(info: onnx.ValueInfoProto) -> TensorType:
 
 
 def value_info(name: str, type_: TensorType) -> onnx.ValueInfoProto:
-    shape = [dim if isinstance(dim, int) else str(dim) for dim in type_.shape]
+    shape = [
+        d if isinstance(d, int) else None if depends_on_data(d) else str(d) for d in type_.shape
+    ]
     return onnx.helper.make_tensor_value_info(name, CODES[type_.dtype], shape)

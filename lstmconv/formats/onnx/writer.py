@@ -12,12 +12,11 @@ from onnx import helper
 
 from lstmconv.errors import Problem
 from lstmconv.formats.onnx.tensors import value_info
-from lstmconv.formats.rules import Rules
 from lstmconv.formats.writing import GraphWriter
-from lstmconv.ir import I64, Array, Graph, Node, Op, Symbol, Value, constant
+from lstmconv.ir import I64, Array, Graph, Node, OpTable, Symbol, Value, constant
 
 WriteRule = Callable[[Node[Any], "Writer"], None]
-WRITERS = Rules[type[Op], WriteRule]()
+WRITERS = OpTable[WriteRule]()
 writes = WRITERS.register
 Operand = Value | str | None
 
@@ -43,13 +42,14 @@ class Document:
 class Writer(GraphWriter[str]):
     size_type = I64
     rules = WRITERS
-    format_name = "ONNX"
 
     def __init__(self, document: Document, outer: Writer | None = None) -> None:
         super().__init__(document.problems)
         self.document, self.outer, self.opset = document, outer, document.opset
         self.nodes: list[onnx.NodeProto] = []
         self.uses: Counter[Value] = Counter()
+        self.own_sizes: set[Symbol] = set()
+        """Those that a nested graph defines itself."""
         self._reserved: dict[Value, str] = {}
 
     def needs(self, opset: int) -> None:
@@ -68,7 +68,7 @@ class Writer(GraphWriter[str]):
         return self._reserved.pop(value, None) or self.document.name(stem.lower().replace(" ", "_"))
 
     def read_size(self, symbol: Symbol) -> Value:
-        if not self.outer:
+        if not self.outer or symbol in self.own_sizes:
             return super().read_size(symbol)
         size = self.outer.vector([symbol.dim])
         self.refs[size] = self.outer.ref(size)
@@ -136,6 +136,7 @@ class Writer(GraphWriter[str]):
         """A nested graph. A loop's first parameter is the value of its `counter`."""
         inner, name = Writer(self.document, self), self.document.name
         inner.refs = {value: self.ref(value) for value in graph.inputs if value not in parameters}
+        inner.own_sizes = graph.defined_symbols | {s for v in parameters for s in v.defines}
         if counter:
             inner.given_sizes[counter] = parameters[0]
         return inner.graph(

@@ -1,4 +1,4 @@
-"""Facts about the builtin operators: their options, their versions, and which ones Micro has."""
+"""Facts about the builtin operators: their options and versions, and what decides their shapes."""
 
 from collections.abc import Callable, Sequence
 
@@ -62,6 +62,7 @@ _TYPE_VERSIONS: dict[str, dict[str, int]] = {
     "PACK": _LIKE_MOST,
     "UNPACK": {"INT8": 2, "UINT8": 2, "BOOL": 3, "INT16": 4},
     "RANGE": {"INT64": 2},
+    "FLOOR_DIV": {"FLOAT32": 2},
     "REVERSE_V2": {"BOOL": 2, "INT8": 3},
     "SIGN": {"INT32": 2},
     "SLICE": {"INT8": 2, "INT16": 4},
@@ -102,26 +103,12 @@ _OTHER_VERSIONS: dict[str, tuple[int, Callable[[Operator, Sequence[Tensor]], obj
     "UNIDIRECTIONAL_SEQUENCE_LSTM": (4, lambda op, _: op.options.get("DiagonalRecurrentTensors")),
 }
 
-MICRO_OPERATORS = {
-    "ABS", "ADD", "ARG_MAX", "ARG_MIN", "ASSIGN_VARIABLE", "AVERAGE_POOL_2D", "BATCH_MATMUL",
-    "BROADCAST_TO", "CALL_ONCE", "CAST", "CEIL", "CONCATENATION", "CONV_2D", "COS", "CUMSUM",
-    "DEPTHWISE_CONV_2D", "DEQUANTIZE", "DIV", "DYNAMIC_UPDATE_SLICE", "ELU", "EQUAL", "EXP",
-    "FLOOR", "FLOOR_MOD", "FULLY_CONNECTED", "GATHER", "HARD_SWISH", "IF", "LEAKY_RELU", "LESS",
-    "LESS_EQUAL", "LOG", "LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR", "LOGISTIC", "LOG_SOFTMAX",
-    "MAXIMUM", "MAX_POOL_2D", "MEAN", "MINIMUM", "MIRROR_PAD", "MUL", "NEG", "NOT_EQUAL", "PACK",
-    "PAD", "PADV2", "PRELU", "QUANTIZE", "READ_VARIABLE", "REDUCE_MAX", "REDUCE_MIN", "RELU",
-    "RELU6", "RESHAPE", "REVERSE_V2", "ROUND", "RSQRT", "SELECT_V2", "SIN", "SLICE", "SOFTMAX",
-    "SPLIT", "SQRT", "STRIDED_SLICE", "SUB", "SUM", "TANH", "TRANSPOSE",
-    "UNIDIRECTIONAL_SEQUENCE_LSTM", "UNPACK", "VAR_HANDLE", "WHILE",
-}  # fmt: skip
-
-
 # For each operator, the inputs whose values decide the shape of its output.
 _SHAPE_INPUTS = {
     **dict.fromkeys(["RESHAPE", "BROADCAST_TO", "TILE", "TOPK_V2", "RANGE"], slice(1, 2)),
     **dict.fromkeys(["PAD", "PADV2", "MIRROR_PAD"], slice(1, 2)),
     **dict.fromkeys(["STRIDED_SLICE", "SCATTER_ND"], slice(1, None)),
-    **dict.fromkeys(["WHILE", "IF"], slice(None)),
+    **dict.fromkeys(["WHILE", "IF", "WHERE"], slice(None)),
 }
 
 

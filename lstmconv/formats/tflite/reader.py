@@ -15,14 +15,13 @@ import numpy as np
 from lstmconv import limits, ops
 from lstmconv.errors import InvalidModelError, UnsupportedError, located, require
 from lstmconv.formats.reading import MissingInputError, NodeInputs, Reading
-from lstmconv.formats.rules import Rules
 from lstmconv.formats.tflite.document import ABSENT, DTYPES, Document, Operator, Subgraph, Tensor
 from lstmconv.formats.tflite.operators import options_table
-from lstmconv.ir import I8, Array, Shape, State, Symbol, TensorType, Value, constant
+from lstmconv.ir import I8, Array, Shape, State, Symbol, Table, TensorType, Value, constant
 from lstmconv.ir.graph import check_type
 
 ReadRule = Callable[["SourceNode"], Value | Sequence[Value]]
-READERS = Rules[str, ReadRule]()
+READERS = Table[str, ReadRule]()
 _TAKE_STORED: set[str] = set()
 # On constants, LiteRT runs these once and not on every call.
 _EVALUATED_ONCE = {"DEQUANTIZE", "RESHAPE", "GATHER"}

@@ -8,17 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.errors import Problem, UnsupportedError
+from lstmconv.errors import Problem
 from lstmconv.formats.options import MICRO_PROFILES, Profile
-from lstmconv.formats.rules import Rules
 from lstmconv.formats.tflite import operators
 from lstmconv.formats.tflite.document import ABSENT, Document, Operator, Subgraph, Tensor
 from lstmconv.formats.writing import GraphWriter
-from lstmconv.hints import Option
-from lstmconv.ir import I32, Bindings, Graph, Node, Op, TensorType, Value, constant, dims
+from lstmconv.ir import I32, Bindings, Graph, Node, OpTable, TensorType, Value, constant, dims
 
 WriteRule = Callable[[Node[Any], "Writer"], None]
-WRITERS = Rules[type[Op], WriteRule]()
+WRITERS = OpTable[WriteRule]()
 writes = WRITERS.register
 Operand = Value | int | None
 
@@ -48,7 +46,6 @@ class Writer(GraphWriter[int]):
     def __init__(self, context: Context, name: str) -> None:
         super().__init__(context.problems)
         self.context, self.graph = context, Subgraph(name)
-        self.format_name = "TFLite Micro" if context.micro else "TFLite"
         self.number = len(context.document.subgraphs)
         context.document.subgraphs.append(self.graph)
         context.writers.append(self)
@@ -60,17 +57,12 @@ class Writer(GraphWriter[int]):
 
     def tensor(self, type_: TensorType, stem: str, **fields: Any) -> int:
         shape = type_.shape
-        if self.context.micro and not type_.is_static:
-            raise UnsupportedError(
-                f"TFLite Micro lets no tensor change shape, as {type_} does",
-                hint=Option("lstm", "unrolled"),
-            )
         sizes = dict.fromkeys(dims.symbols_in(shape), 1) | dict(self.context.default_sizes)
         self.graph.tensors.append(
             Tensor(
                 f"{stem}_{len(self.graph.tensors)}",
                 type_.dtype.name.upper(),
-                dims.static(dims.substitute(dim, sizes) for dim in shape),
+                tuple(max(n, 0) for n in dims.static(dims.substitute(d, sizes) for d in shape)),
                 () if type_.is_static else tuple(d if isinstance(d, int) else -1 for d in shape),
                 quantization=type_.quantization,
                 **fields,
@@ -90,8 +82,6 @@ class Writer(GraphWriter[int]):
     def emit(
         self, name: str, inputs: Sequence[Operand], outputs: Sequence[Value | int], **options: Any
     ) -> Operator:
-        if self.context.micro and name not in operators.MICRO_OPERATORS:
-            raise self.lacks(name)
         read = [ABSENT if v is None else v if isinstance(v, int) else self.ref(v) for v in inputs]
         made = [each if isinstance(each, int) else self.out(each) for each in outputs]
         operator = Operator(

@@ -27,6 +27,10 @@ class Rounded(Op):
     rounding: Rounding
     outer: int
 
+    @property
+    def rounds(self) -> bool:
+        return True
+
     def infer(self, x: TensorType) -> TensorType:
         require(x.dtype == F32, f"cannot round {x}")
         return x
@@ -52,6 +56,10 @@ class HybridCell(Recurrent):
     """A cell that rounds whatever it multiplies by a matrix."""
 
     rounding: Rounding
+
+    @property
+    def rounds(self) -> bool:
+        return True
 
     def rounded(self, x: Array) -> Array:
         return Rounded(self.rounding, x.ndim - 1).evaluate(x)

@@ -16,8 +16,8 @@ from lstmconv.ir import (
     I64,
     U8,
     Array,
-    Bindings,
     DType,
+    Environment,
     Node,
     Quantization,
     TensorType,
@@ -58,8 +58,10 @@ class IntegerLstm(Lstm):
     """Of each gate's z, with layer norm."""
     product: Quantization | None = None
     """Of m, where that differs from h."""
-    on_micro: bool = False
-    """Run int8 as TFLite Micro does, which rounds otherwise and has no optional operands."""
+
+    @property
+    def rounds(self) -> bool:
+        return True
 
     @property
     def label(self) -> str:
@@ -107,11 +109,11 @@ class IntegerLstm(Lstm):
         if o.x.dtype != I16 and 2.0**-self.cell_bits not in CELL_SCALES:
             raise UnsupportedError("the cell's scale must be from 2^-15 to 2^-9")
 
-    def run(self, node: Node[Any], arrays: Sequence[Array | None], sizes: Bindings) -> list[Array]:
+    def run(self, node: Node[Any], arrays: Sequence[Array | None], env: Environment) -> list[Array]:
         types = self.name(node.inputs).map(lambda value: value.type)
         stored = self.name(arrays)
         o = self.name([a if t is None else centered(a, t) for a, t in zip(arrays, types.flat())])  # type: ignore[arg-type]
-        kind = _Micro if self.on_micro else _KERNELS[stored.x.dtype]
+        kind = _Micro if env.micro_rounding and stored.x.dtype == I8 else _KERNELS[stored.x.dtype]
         kernel = kind(self, o, types.map(_scale), stored.x.dtype)
         y, h, c = self.walk(o, kernel.stepper())
         y, h = ((each + self.hidden.zero_point).astype(stored.x.dtype) for each in (y, h))

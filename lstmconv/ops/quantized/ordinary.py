@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from lstmconv.errors import require
-from lstmconv.ir import F32, F64, I64, Array, Bindings, Node, Op, TensorType
-from lstmconv.ops.elementwise import Clip
+from lstmconv.ir import F32, F64, I64, Array, Bindings, Environment, Node, Op, OpTable, TensorType
+from lstmconv.ops.elementwise import Binary, Clip, Unary
+from lstmconv.ops.linear import Dense, Weighted
 from lstmconv.ops.quantization import Quantize, real_values
 from lstmconv.ops.quantized.activations import by_table
 from lstmconv.ops.quantized.fixed_point import Multiplier, centered
@@ -30,8 +31,10 @@ class Quantized(Op):
     inner: Op | None
     result: Quantize
     activation: Clip = UNBOUNDED
-    on_micro: bool = False
-    """Round as TFLite Micro does, where that differs."""
+
+    @property
+    def rounds(self) -> bool:
+        return True
 
     @property
     def label(self) -> str:
@@ -51,11 +54,13 @@ class Quantized(Op):
         reals = [type_ and TensorType(F32, type_.shape) for type_ in inputs]
         return self.result.infer(self.inner.infer(*reals) if self.inner else reals[0])  # type: ignore[arg-type]
 
-    def run(self, node: Node[Any], arrays: Any, sizes: Bindings) -> list[Array]:
-        inner = self.bound(sizes).inner or UNBOUNDED
+    def run(self, node: Node[Any], arrays: Any, env: Environment) -> list[Array]:
+        inner = self.bound(env.sizes).inner or UNBOUNDED
         types = [value.type if value else None for value in node.inputs]
-        kernels = _MICRO_KERNELS if self.on_micro else _KERNELS
-        kernel = kernels.get((inner.label if self.inner else None, node.input.dtype.itemsize))
+        tables = (_MICRO_KERNELS, _KERNELS) if env.micro_rounding else (_KERNELS,)
+        width = node.input.dtype.itemsize
+        found = ((table.find(self.inner or self.result) or {}).get(width) for table in tables)
+        kernel = next(filter(None, found), None)
         if kernel:
             steps = [t and centered(a, t) for a, t in zip(arrays, types)]
             stored = kernel(inner, steps, [t and _scales(t) for t in types], self._scale)
@@ -110,25 +115,20 @@ def _squash(op: Any, steps: Sequence[Any], scales: Sequence[Any], scale: float) 
     return np.round(by_table(op.kind, float(scales[0]))(steps[0].astype(I64)) * (2**-15 / scale))
 
 
-# By the op's label, if there is an op, and the bytes of an element.
-_KERNELS: dict[tuple[str | None, int], _Kernel] = {
-    ("Dense", 1): _product(Multiplier.nearest, Multiplier.nearest),
-    ("Conv", 1): _product(Multiplier.nearest, Multiplier.nearest),
-    ("Dense", 2): _product(Multiplier.nearest, Multiplier.upwards),
-    ("Conv", 2): _product(Multiplier.wide, Multiplier.wide),
-    (None, 2): _requantize,
-    ("add", 1): _sum(20),
-    ("sub", 1): _sum(20),
-    ("add", 2): _sum(15),
-    ("sub", 2): _sum(15),
-    ("mul", 1): _multiply,
-    ("mul", 2): _multiply,
-    ("sigmoid", 2): _squash,
-    ("tanh", 2): _squash,
-}
-_MICRO_KERNELS = _KERNELS | {
-    ("Dense", 1): _product(Multiplier.__call__, Multiplier.__call__),
-    ("Conv", 1): _product(Multiplier.__call__, Multiplier.__call__),
-    ("Dense", 2): _product(Multiplier.wide, Multiplier.wide),
-    (None, 1): _requantize,
-}
+def _same(rounding: _Rounding) -> _Kernel:
+    return _product(rounding, rounding)
+
+
+# For each op, by the bytes of an element. `Quantize` stands for a mere change of quantization.
+_KERNELS = OpTable[dict[int, _Kernel]].of(
+    ([Dense], {1: _same(Multiplier.nearest), 2: _product(Multiplier.nearest, Multiplier.upwards)}),
+    ([Weighted], {1: _same(Multiplier.nearest), 2: _same(Multiplier.wide)}),
+    ([Quantize], {2: _requantize}),
+    (Binary.variants("add sub"), {1: _sum(20), 2: _sum(15)}),
+    (Binary.variants("mul"), {1: _multiply, 2: _multiply}),
+    (Unary.variants("sigmoid tanh"), {2: _squash}),
+)
+_MICRO_KERNELS = OpTable[dict[int, _Kernel]].of(
+    ([Weighted], {1: _same(Multiplier.__call__), 2: _same(Multiplier.wide)}),
+    ([Quantize], {1: _requantize}),
+)

@@ -31,6 +31,10 @@ class Bidirectional(Op):
     def label(self) -> str:
         return f"bidirectional {self.forward.label}"
 
+    @property
+    def rounds(self) -> bool:
+        return self.forward.rounds
+
     def halves(self, items: Sequence[T | None]) -> tuple[Operands[T], Operands[T]]:
         middle = len(items) // 2
         return self.forward.name(items[:middle]), self.backward.name(items[middle:])

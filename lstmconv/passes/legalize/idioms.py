@@ -3,14 +3,12 @@
 These ops exist only on the way to a writer: the simplifier does not see through them.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from lstmconv import ops
 from lstmconv.ir import (
-    BOOL,
-    I64,
     Dim,
     Graph,
     Inputs,
@@ -21,11 +19,11 @@ from lstmconv.ir import (
     TensorType,
     Uses,
     Value,
-    dims,
     rule,
     transform,
 )
 from lstmconv.ops import Concat, Movement, Reshape, Slice
+from lstmconv.passes.legalize.decompositions.layout import picked_axes
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,10 @@ class Split(Movement):
     drops_axis: bool = False
 
     folds = False
+
+    @property
+    def variant(self) -> str:
+        return "unstack" if self.drops_axis else "split"
 
     def infer(self, x: TensorType) -> tuple[TensorType, ...]:
         kept = () if self.drops_axis else (x.shape[self.axis] // self.parts,)
@@ -76,23 +78,6 @@ def _is_plain(value: Value) -> bool:
     return q is None or q.axis is None
 
 
-def _counted_axes(op: Slice) -> list[int]:
-    """Those on which one index is taken, at a place that a loop's counter decides."""
-    counted = (any(not s.minimum for s in dims.symbols_in([start])) for start in op.starts)
-    return [axis for axis, holds in enumerate(counted) if holds and op.counts[axis] == 1]
-
-
-@rule(Slice)
-def take_step_first(node: Node[Slice], uses: Uses) -> Replacement:
-    """A loop's step is one gather, which leaves the rest of the slice with constant bounds."""
-    op, x = node.op, node.input
-    counted = _counted_axes(op)
-    if not counted or op.axes(x.shape) == counted[:1]:
-        return None
-    starts = tuple(0 if axis == counted[0] else start for axis, start in enumerate(op.starts))
-    return replace(op, starts=starts)(ops.narrow(x, counted[0], op.starts[counted[0]], 1))
-
-
 @rule(Reshape)
 def find_pick(node: Node[Reshape], uses: Uses) -> Replacement:
     sliced = node.input.made_by(Slice)
@@ -102,7 +87,7 @@ def find_pick(node: Node[Reshape], uses: Uses) -> Replacement:
     if any(sliced.op.counts[axis] != 1 for axis in axes):
         return None
     units = [a for a, dim in enumerate(node.input.shape) if dim == 1 and a not in axes]
-    extras = [] if _counted_axes(sliced.op) else [*([unit] for unit in units), units]
+    extras = [] if picked_axes(sliced.op) else [*([unit] for unit in units), units]
     for extra in ([], *extras):
         dropped = sorted(axes + extra)
         if _without(node.input.shape, dropped) == node.op.shape:
@@ -125,12 +110,12 @@ def find_stack(node: Node[Concat], uses: Uses) -> Replacement:
     return Stack(axis)(*sources) if _is_plain(node.output) else None
 
 
-def find_splits(model: Model, unstacks: bool) -> Model:
+def find_splits(model: Model, supports: Callable[[Node[Any]], bool]) -> Model:
     """Slices that share out a tensor become one `Split`. Some formats can drop the axis too."""
     places = {
         node: place
         for graph in model.graph.with_nested()
-        for node, place in _parts(graph, unstacks)
+        for node, place in _parts(graph, supports)
     }
     made: dict[tuple[Split, Value], Sequence[Value]] = {}
 
@@ -148,7 +133,9 @@ def find_splits(model: Model, unstacks: bool) -> Model:
     return model.with_graph(transform(model.graph, visit)) if places else model
 
 
-def _parts(graph: Graph, unstacks: bool) -> Iterator[tuple[Node[Any], tuple[Split, int]]]:
+def _parts(
+    graph: Graph, supports: Callable[[Node[Any]], bool]
+) -> Iterator[tuple[Node[Any], tuple[Split, int]]]:
     for x, users in graph.users.items():
         groups: dict[tuple[int, Dim], list[Node[Slice]]] = {}
         for node in users:
@@ -160,12 +147,15 @@ def _parts(graph: Graph, unstacks: bool) -> Iterator[tuple[Node[Any], tuple[Spli
             if not all(ordered) or count * len(nodes) != x.shape[axis] or not _is_plain(x):
                 continue
             drops = count == 1 and all(_only_dropped(graph, node, axis) for node in nodes)
-            if x.dtype == BOOL or (drops and (not unstacks or x.dtype == I64)):
-                continue
             op = Split(axis, len(nodes), drops)
-            yield from ((node, (op, index)) for index, node in enumerate(ordered) if node)
+            if supports(Node(op, [x], op.infer(x.type))):
+                yield from ((node, (op, index)) for index, node in enumerate(ordered) if node)
 
 
 def _only_dropped(graph: Graph, node: Node[Slice], axis: int) -> bool:
     dropped = Reshape(_without(node.output.shape, [axis]))
     return any(user.op == dropped for user in graph.users.get(node.output, []))
+
+
+OPS = (Split, Stack, Pick)
+RULES = (find_pick, find_stack)

@@ -152,9 +152,14 @@ def _clipped(result: Quantize, clip: Node[ops.Clip], uses: Uses) -> Value | None
 
 
 def _computed(result: Quantize, node: Node[Any], activation: ops.Clip = UNBOUNDED) -> Value | None:
-    weighted = isinstance(node.op, ops.Dense | ops.Conv)
+    weighted = isinstance(node.op, ops.Weighted)
     found = [stored(value) for value in node.operands[:2]]
-    if node.op.label == "max_pool" and (pad := node.input.made_by(ops.Pad)) and not found[0]:
+    if (
+        isinstance(node.op, ops.Pool)
+        and node.op.kind == "max"
+        and (pad := node.input.made_by(ops.Pad))
+        and not found[0]
+    ):
         x = stored(pad.input)  # saturating the padding changes no maximum that is in range
         found = [x and _on_stored(pad.op, quantizer_of(x))(x) if pad.op.value < 0 else None]
     if found[:1] and found[0] and not weighted:

@@ -139,7 +139,7 @@ class Quantizer:
         if node.input.producer and self._awaits_activation(node.input.producer):
             return [dequantize(self._fitted(node.output)(op(*given)))]
         kernel = kernel_of(op, self.dtype)
-        weighted = isinstance(op, ops.Dense | ops.Conv)
+        weighted = isinstance(op, ops.Weighted)
         if not kernel or (weighted and any(value.data is None for value in given[1:])):
             return None
         x = self._held(node.input, given[0])
@@ -160,7 +160,7 @@ class Quantizer:
         scale = quantizer_of(x).quantization.scale
         return symmetric_weights(
             weights,
-            per_channel=self.target.integers.per_channel or isinstance(node.op, ops.Conv),
+            per_channel=self.target.integers.per_channel or not isinstance(node.op, ops.Dense),
             min_scale=min_scale(bias[0], scale, self.dtype) if bias else 0,
             moments=self.seen.moments.get((node, "x")),
         )

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lstmconv import ops
-from lstmconv.ir import I8, I16, U8, DType, Op, Quantization
+from lstmconv.ir import I8, I16, U8, DType, Op, OpTable, Quantization
 
 ACTIVATIONS = (ops.relu, ops.relu6, ops.relu1)
 
 
 @dataclass(frozen=True)
-class Kernel:
+class IntegerKernel:
     dtypes: tuple[DType, ...] = (I8, U8, I16)
     activates: bool = False
     """It can apply one of `ACTIVATIONS` to its result."""
@@ -28,21 +28,20 @@ def _fixed(scale: float, zero_point: int) -> dict[DType, Quantization]:
     }
 
 
-_KERNELS = {
-    **dict.fromkeys(("Dense", "Conv", "add", "sub", "mul"), Kernel(activates=True)),
-    **dict.fromkeys(("max_pool", "average_pool"), Kernel(activates=True, rescales=False)),
-    **dict.fromkeys(("maximum", "minimum", "reduce_max", "reduce_min"), Kernel(rescales=False)),
-    **dict.fromkeys(("reduce_mean", "reduce_sum"), Kernel()),
-    **dict.fromkeys(("hard_swish", "prelu"), Kernel((I8, U8))),
-    **dict.fromkeys(("sigmoid", "Softmax"), Kernel(outputs=_fixed(2**-8, -128))),
-    "tanh": Kernel(outputs=_fixed(2**-7, 0)),
-    "MatMul": Kernel((I8, I16)),
-}
-_LOG_SOFTMAX = Kernel((I8, U8), outputs=_fixed(2**-4, 127))
+_KERNELS = OpTable[IntegerKernel].of(
+    ([ops.Weighted, *ops.Binary.variants("add sub mul")], IntegerKernel(activates=True)),
+    ([ops.Pool], IntegerKernel(activates=True, rescales=False)),
+    (ops.Binary.variants("maximum minimum"), IntegerKernel(rescales=False)),
+    (ops.Reduce.variants("max min"), IntegerKernel(rescales=False)),
+    (ops.Reduce.variants("mean sum"), IntegerKernel()),
+    ([*ops.Unary.variants("hard_swish"), *ops.Binary.variants("prelu")], IntegerKernel((I8, U8))),
+    ([*ops.Unary.variants("sigmoid"), ops.Softmax], IntegerKernel(outputs=_fixed(2**-8, -128))),
+    (ops.Softmax.variants("log"), IntegerKernel((I8, U8), outputs=_fixed(2**-4, 127))),
+    (ops.Unary.variants("tanh"), IntegerKernel(outputs=_fixed(2**-7, 0))),
+    ([ops.MatMul], IntegerKernel((I8, I16))),
+)
 
 
-def kernel_of(op: Op, dtype: DType) -> Kernel | None:
-    kernel = Kernel() if op in ACTIVATIONS else _KERNELS.get(op.label)
-    if isinstance(op, ops.Softmax) and op.log:
-        kernel = _LOG_SOFTMAX
+def kernel_of(op: Op, dtype: DType) -> IntegerKernel | None:
+    kernel = IntegerKernel() if op in ACTIVATIONS else _KERNELS.find(op)
     return kernel if kernel and dtype in kernel.dtypes else None

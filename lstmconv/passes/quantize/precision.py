@@ -8,7 +8,6 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
 from lstmconv.hints import Option
 from lstmconv.ir import F16, F32, F64, I8, I16, Model
-from lstmconv.ops.quantized import rounds
 from lstmconv.passes.quantize import cells, weights
 from lstmconv.passes.quantize.calibration import Feed, Pairs, Statistics
 from lstmconv.passes.quantize.integer import Quantizer, holds_indices
@@ -27,7 +26,7 @@ def in_float32(model: Model, diagnostics: Diagnostics) -> Model:
     for dtype in (F16, F64):
         model = retype(model, dtype, F32, diagnostics, f"{Option('quantize')} starts from float32")
     plain = simplify(dequantized(model))
-    return recover(plain, diagnostics) if rounds(model.graph) else plain
+    return recover(plain, diagnostics) if model.graph.rounds else plain
 
 
 def with_weights_in(model: Model, precision: Precision, target: Target) -> Model:

@@ -83,16 +83,6 @@ def dequantized(model: Model) -> Model:
     return replace(model, graph=Graph(inputs, outputs), inputs=ports, states=states)
 
 
-def as_on_micro(model: Model) -> Model:
-    """The model with the roundings of TFLite Micro's kernels, in place of LiteRT's."""
-
-    def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
-        differs = isinstance(node.op, IntegerLstm | Quantized)
-        return replace(node.op, on_micro=True).apply(*inputs) if differs else None
-
-    return model.with_graph(transform(model.graph, visit))
-
-
 def on_reals(node: Node[Any]) -> Op:
     """The op that moves real values as this node moves stored ones."""
     op: Op = node.op
@@ -102,12 +92,6 @@ def on_reals(node: Node[Any]) -> Op:
         if q and isinstance(op, ops.Pad)
         else op
     )
-
-
-def moved_in_floats(node: Node[Any]) -> Value:
-    """For a runtime that cannot move integers of this type so. It loses nothing."""
-    reals = (dequantize(value) if value.type.quantization else value for value in node.operands)
-    return quantizer_of(node.output)(on_reals(node)(*reals))
 
 
 def recast(op: ops.Recurrent, kind: type[RecurrentT], **changes: Any) -> RecurrentT:

@@ -43,7 +43,7 @@ def hybrid(graph: Graph, per_channel: bool) -> Graph:
             o = int8_matrices(op.name(inputs), per_channel)
             kind = HYBRIDS.get(type(op))
             return (recast(op, kind, rounding="asymmetric") if kind else op).on(o)
-        if not isinstance(op, ops.Dense | ops.Conv | ops.Gather):
+        if not isinstance(op, ops.Weighted | ops.Gather):
             return None
         x, second, *rest = inputs
         assert x and second
@@ -52,7 +52,7 @@ def hybrid(graph: Graph, per_channel: bool) -> Graph:
             return [dequantize(op(table, second))] if table else None
         if not _is_worthwhile(second):
             return None
-        rounded = Rounded("asymmetric", x.rank - 1 if isinstance(op, ops.Dense) else 1)(x)
+        rounded = Rounded("asymmetric", op.sample_axes(x.type))(x)
         return [op(rounded, narrowed(second, per_channel), *rest)]
 
     return transform(graph, visit)

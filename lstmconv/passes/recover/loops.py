@@ -24,7 +24,7 @@ from lstmconv.passes.recover.vectorize import vectorize, vectorize_slices
 
 def fuse_loop(node: Node[ops.Loop], graph: Graph) -> Fusion | None:
     trips = node.op.trips
-    if trips is None:
+    if trips is None or node.op.varying or node.op.body.defined_symbols:
         return None
     is_dynamic_axis = isinstance(trips, Expr) and any(trips in v.shape for v in node.operands)
     if not is_dynamic_axis and not dims.at_least(trips, 1):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 
-from lstmconv.ir import Graph, Value, replay
+from lstmconv.ir import Dim, Graph, Symbol, Value, redefined, replay
 from lstmconv.ir.graph import stamp
 
 
@@ -35,14 +36,17 @@ def substitute(graph: Graph, fusions: Sequence[Fusion]) -> Graph | list[Fusion]:
             fusion for fusion in fusions if not fusion.replaced.keys().isdisjoint(error.args[1])
         ]
     made: dict[Value, Value] = {}
+    sizes: dict[Symbol, Dim] = {}
     for value in order:
         node = value.producer
         if value in replaced:
             made[value] = made.get(replaced[value], replaced[value])
         elif node and value not in made and any(operand in made for operand in needs[value]):
-            results = node.op.retrace([v and made.get(v, v) for v in node.inputs], replay)
+            inputs = [v and made.get(v, v) for v in node.inputs]
+            results = node.op.bound(sizes).retrace(inputs, partial(replay, sizes=sizes))
             stamp(results, node.place)
             made.update(pair for pair in zip(node.outputs, results) if pair[0] not in replaced)
+        sizes.update(redefined([value], [made.get(value, value)]))
     return Graph(graph.inputs, tuple(made.get(value, value) for value in graph.outputs))
 
 
@@ -52,7 +56,7 @@ def _dependencies(graph: Graph, replaced: Mapping[Value, Value]) -> dict[Value, 
     while pending:
         value = pending.pop()
         if value not in needs:
-            operands = value.producer.operands if value.producer else []
+            operands = value.producer.dependencies if value.producer else []
             needs[value] = [replaced[value]] if value in replaced else operands
             pending += needs[value]
     return needs

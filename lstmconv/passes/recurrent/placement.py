@@ -7,7 +7,7 @@ from typing import Any
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError
 from lstmconv.hints import Advice, Hint, Option
-from lstmconv.ir import Inputs, Model, Node, Value, transform
+from lstmconv.ir import Inputs, Model, Node, Value, dims, transform
 from lstmconv.ops import If, Loop, Recurrent, operands_of
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes import advice
@@ -108,6 +108,15 @@ def obstacles(model: Model, target: Target, form: Form) -> Iterator[Problem]:
         listed = ", ".join(map(str, model.symbols))
         why = f"{target.name} needs fixed sizes, and these are dynamic: {listed}"
         yield Problem(why, "the model's inputs", advice.pinning(model))
+    for node in () if target.dynamic_shapes else model.graph.walk():
+        shapes = [dim for value in node.outputs for dim in value.shape]
+        given = [dim for value in node.operands for dim in value.shape]
+        if dims.depends_on_data(*shapes) and not dims.depends_on_data(*given):
+            why = (
+                f"{target.name} needs fixed sizes, and the size of this result depends on the data"
+            )
+            hint = Hint("{}, to convert the part of the model before it", Option("keep_outputs"))
+            yield Problem(why, node.place, hint)
     if model.states and not target.hidden_state:
         why = f"{target.name} keeps no state between calls"
         yield Problem(

@@ -12,13 +12,12 @@ from lstmconv.ops import (
     Broadcast,
     Cast,
     Clip,
-    Conv,
-    Dense,
     Dequantize,
     MatMul,
     Reduce,
     Transpose,
     Unary,
+    Weighted,
     Where,
 )
 
@@ -182,7 +181,7 @@ def fold_into_layer(node: Node[Binary], uses: Uses) -> Replacement:
     """A constant added to, or multiplied with, each channel of a dense layer or convolution."""
     for result, other in _orders(node) if node.op.kind in ("add", "mul") else ():
         layer: Node[Op] | None = result.producer
-        if not layer or type(layer.op) not in (Dense, Conv) or uses[result] > 1:
+        if not layer or not isinstance(layer.op, Weighted) or uses[result] > 1:
             continue
         x, weights, bias = layer.inputs
         vector = _channel_vector(other, layer)

@@ -24,6 +24,8 @@ def stack_in_blocks(node: Node[Loop], uses: Uses) -> Replacement:
     op, stacks = node.op, node.outputs[node.op.carried :]
     if op.trips is None or op.room or any(inner.op.room for inner in op.body.find(Loop)):
         return None
+    if any(value.defines for value in node.outputs):
+        return None
     trips, fixed = op.trips, isinstance(op.trips, int)
     size = math.isqrt(2 * trips) if isinstance(trips, int) else _DYNAMIC_BLOCK
     copied = sum(stack.type.min_bytes for stack in stacks)

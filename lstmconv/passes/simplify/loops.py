@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lstmconv import ops
 from lstmconv.ir import Graph, Node, Replacement, Uses, Value, dims, replay, rule
-from lstmconv.ir.graph import ancestors
+from lstmconv.ir.graph import needed_by
 from lstmconv.ops import Concat, Loop, Slice
 
 
@@ -42,10 +42,7 @@ def drop_idle_values(node: Node[Loop], uses: Uses) -> Replacement:
     pending, boundary = list(live), set(body.inputs)
     while pending:
         output = body.outputs[pending.pop()]
-        read = [
-            output,
-            *(v for n in ancestors([output], boundary.__contains__) for v in n.operands),
-        ]
+        read = needed_by([output], boundary.__contains__)
         found = {parameters[value] for value in read if value in parameters} - live
         live |= found
         pending += found

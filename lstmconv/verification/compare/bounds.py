@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lstmconv.ops.quantized import rounds
 from lstmconv.passes.quantize import dequantized
 from lstmconv.verification.compare.comparator import Comparator, OutputResult, snr_db
 from lstmconv.verification.compare.drift import distance
@@ -43,7 +42,7 @@ class ComparisonResult:
 
 
 def is_quantized(pairing: Pairing) -> bool:
-    return rounds(pairing.reference.graph) or bool(coarser(pairing.other, pairing.reference))
+    return pairing.reference.graph.rounds or bool(coarser(pairing.other, pairing.reference))
 
 
 def judge(
@@ -59,7 +58,7 @@ def judge(
         for k in outputs
     ]
     formats = {runner.tested.format for runner in (comparison.reference, comparison.other)}
-    same_kernels = len(formats) == 1 or not rounds(pairing.reference.graph)
+    same_kernels = len(formats) == 1 or not pairing.reference.graph.rounds
     exact = (
         same_kernels and not losses and all(output_result.check.passed for output_result in strict)
     )
@@ -75,9 +74,7 @@ def judge(
     elif quantized and not exact:
         most = _default_snr_db(losses, options)
         output_results = [comparator.above(most, k) for k in outputs]
-        if rounds(pairing.reference.graph) and not all(
-            each.check.passed for each in output_results
-        ):
+        if pairing.reference.graph.rounds and not all(each.check.passed for each in output_results):
             own = _own_bounds(comparison)
             output_results = [
                 comparator.above(min(most, max(own[k], 0)), k, SPARED_CALLS) for k in outputs

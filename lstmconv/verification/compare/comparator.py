@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lstmconv.ir import Array, Value
+from lstmconv.ir import Array, Value, dims
 from lstmconv.ops import Cast, Dense, Dequantize, MatMul, Quantize, Reshape, Softmax, add
 from lstmconv.ops.quantized import Quantized
 from lstmconv.verification.compare.drift import Drift, distance
@@ -147,7 +147,7 @@ class Comparator:
             reference=comparison.reference.name,
             other=comparison.other.name,
             output=refs[0].port.name,
-            passed=passed and (bool(compared) or 0 in refs[0].type.shape),
+            passed=passed and (bool(compared) or dims.may_be_zero(*refs[0].type.shape)),
             bound=bound,
             calls=len(compared),
             max_error=float(max((error.max() for error in errors), default=0)),

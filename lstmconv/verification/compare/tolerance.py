@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from lstmconv.ir import F16, Array, Graph, Model
-from lstmconv.ops.quantized import rounds
 
 QUANTIZED_SNR_DB = 20
 RANDOM_INPUTS_SNR_DB = 15
@@ -60,7 +59,7 @@ def coarser(model: Model, than: Model) -> set[str]:
 
 def _compact_forms(graph: Graph) -> set[str]:
     values = {value for node in graph.walk() for value in (*node.operands, *node.outputs)}
-    forms = {"rounding"} if rounds(graph) else set()
+    forms = {"rounding"} if graph.rounds else set()
     for value in values:
         if value.dtype == F16:
             forms.add("float16")

@@ -12,8 +12,6 @@ from lstmconv.ops import (
     Binary,
     Cast,
     Clip,
-    Conv,
-    Dense,
     Dequantize,
     Gather,
     If,
@@ -23,7 +21,7 @@ from lstmconv.ops import (
     Reduce,
     Scatter,
     TopK,
-    Where,
+    Weighted,
     operands_of,
 )
 from lstmconv.ops.elementwise import COMPARISONS
@@ -76,7 +74,7 @@ def _observe(domain: Domain, node: Node[Any], value: Value, offset: Dim) -> None
             domain.steps.append(op.extents(o).steps - offset)
         elif value not in (o.x, o.aux, o.h, o.c):
             domain.is_weight = True
-    elif isinstance(op, Dense | Conv):
+    elif isinstance(op, Weighted):
         domain.is_weight |= value is not node.input
     elif isinstance(op, Gather | Scatter) and value is node.inputs[1]:
         extent = node.input.shape[op.axis if isinstance(op, Gather) else 0]
@@ -117,8 +115,8 @@ def _onward(
         arguments = node.inputs[1:] if isinstance(op, If) else node.inputs
         for body in op.graphs:
             yield from ((body, p, offset) for p, a in zip(body.inputs, arguments) if a is value)
-    elif isinstance(op, Gather | Scatter | Where):
-        if value is not node.inputs[0 if isinstance(op, Where) else 1]:
+    elif op.selectors:
+        if value in node.data_operands:
             yield scope, node.output, offset
     elif op.moves_only or isinstance(op, Cast | Clip | TopK | Dequantize) or picks:
         yield scope, node.output, offset

@@ -8,7 +8,7 @@ from typing import Any
 
 from lstmconv.errors import InvalidModelError, LimitError
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import Bindings, Dim, Graph, Model, Node, Symbol, TensorType, dims
+from lstmconv.ir import Bindings, DataSymbol, Dim, Graph, Model, Node, Symbol, TensorType, dims
 from lstmconv.ops import If, Loop, Pad, Recurrent
 
 # Every small size, then round ones, which suit strides, windows and reshapes.
@@ -23,12 +23,13 @@ _SECONDS_A_PRODUCT = 1e-10
 _SECONDS_A_PROBE = 0.15
 _MAX_SECONDS_A_CALL = 5
 _SECONDS_A_WEIGHT_BYTE = 5e-6
-_ASSUMED_TRIPS = 32
+_ASSUMED_TRIPS = _ASSUMED_SIZE = 32
 
 
 def step_counts(graph: Graph) -> list[Dim]:
     """The length of each walk over time, in a recurrent op or a loop."""
-    return [steps for node in graph.walk() if (steps := _steps(node)) is not None]
+    counts = (_steps(node) for node in graph.walk())
+    return [steps for steps in counts if steps is not None and not dims.depends_on_data(steps)]
 
 
 def _steps(node: Node[Any]) -> Dim | None:
@@ -38,11 +39,12 @@ def _steps(node: Node[Any]) -> Dim | None:
 
 
 def number(dim: Dim, sizes: Bindings) -> int:
-    """The value of `dim`, with any symbol that `sizes` leaves open at its minimum."""
+    """The value of `dim`, with a guess for each symbol that `sizes` leaves open."""
     if isinstance(dim, int):
         return dim
-    least = {symbol: symbol.minimum for symbol in dims.symbols_in([dim])}
-    return dims.static([dims.substitute(dim, least | {**sizes})])[0]
+    symbols = dims.symbols_in([dim])
+    guesses = {s: _ASSUMED_SIZE if isinstance(s, DataSymbol) else int(s.minimum) for s in symbols}
+    return dims.static([dims.substitute(dim, guesses | {**sizes})])[0]
 
 
 def work(graph: Graph, sizes: Bindings) -> float:
@@ -129,11 +131,21 @@ def _dynamic_nodes(graph: Graph) -> Iterator[Node[Any]]:
     for node in graph.nodes:
         types = tuple(value.type for value in (*node.operands, *node.outputs))
         dynamic = node.op.symbols or not all(type_.is_static for type_ in types)
-        if dynamic and not node.op.graphs and (node.op, types) not in seen:
+        if (
+            dynamic
+            and not _has_data_sizes(node)
+            and not node.op.graphs
+            and (node.op, types) not in seen
+        ):
             seen.add((node.op, types))
             yield node
         if isinstance(node.op, If):
             yield from chain.from_iterable(map(_dynamic_nodes, node.op.graphs))
+
+
+def _has_data_sizes(node: Node[Any]) -> bool:
+    shapes = (dim for value in (*node.operands, *node.outputs) for dim in value.shape)
+    return dims.depends_on_data(*shapes, *(symbol.dim for symbol in node.op.symbols))
 
 
 def _takes(node: Node[Any], sizes: Bindings) -> bool:

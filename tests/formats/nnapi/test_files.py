@@ -199,7 +199,7 @@ def test_option_that_is_a_model_input_needs_setting(tmp_path):
     path = saved(
         changed(addition(), {"main.operands.2": fuse, "main.inputIndexes": [0, 2]}), tmp_path
     )
-    with pytest.raises(UnsupportedError, match="constants={'fuse': "):
+    with pytest.raises(UnsupportedError, match=r"constants={'fuse': "):
         read(path)
     assert_same(run(read(path, constants={"fuse": 0}), ONES), [[2, -2]])
 

@@ -170,7 +170,7 @@ def test_changes_to_inputs_and_outputs_are_noted(path):
     [
         ((ops.tanh, floats(2, 2, 2, 2, 2)), "input of TANH, expected rank 4 at most"),
         ((ops.TopK(2).apply, floats(3000)), "9,000,000 comparisons"),
-        ((lambda x: ops.cast(x, I8), X), "no type for int8"),
+        ((lambda x: ops.cast(x, I8), X), "Cast from float32 to int8"),
         ((lambda x: ops.narrow(x, 0, 0, 0), X), "empty tensor"),
         ((lambda: constant(1, F32),), "needs an input"),
     ],

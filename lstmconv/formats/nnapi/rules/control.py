@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 
 from lstmconv import ops
-from lstmconv.errors import UnsupportedError
 from lstmconv.formats.nnapi.reader import Reader, reads
 from lstmconv.formats.nnapi.writer import Writer, writes
-from lstmconv.hints import Option
 from lstmconv.ir import Graph, Node, Value
 from lstmconv.ops import If, Loop
 
@@ -51,8 +49,6 @@ def read_while(r: Reader) -> Sequence[Value]:
 def write_loop(node: Node[Loop], w: Writer) -> None:
     """Only a loop that the data ends. Those with a number of steps have been unrolled."""
     body = node.op.body
-    if node.op.trips is not None:
-        raise UnsupportedError("this loop could not be unrolled", hint=Option("shapes"))
     test = w.reference(Graph(body.inputs, body.inputs[:1]))
     arguments = list(map(w.tensor, node.operands))
     w.emit("WHILE", *node.outputs, test=test, body=w.reference(body), arguments=arguments)

@@ -1,13 +1,12 @@
 """Arithmetic, comparisons, activations and casts."""
 
-import math
 from dataclasses import dataclass
 
 from lstmconv import ops
-from lstmconv.errors import UnsupportedError, require
+from lstmconv.errors import require
 from lstmconv.formats.nnapi.reader import Reader, reads
 from lstmconv.formats.nnapi.writer import Writer, writes
-from lstmconv.ir import F16, F32, U8, Array, Node, Value, constant
+from lstmconv.ir import F16, F32, U8, Array, Node, Value
 from lstmconv.ops import Binary, Cast, Clip, Dequantize, Quantize, Unary, Where
 
 UNARY = {
@@ -40,17 +39,7 @@ BINARY = _WITH_ACTIVATION | {
 _SWAPPED = {"GREATER": "less", "GREATER_EQUAL": "less_equal"}
 _CLIPS = {"RELU": ops.relu, "RELU1": ops.relu1, "RELU6": ops.relu6}
 _FUSED = (Clip(), *_CLIPS.values())
-_NAMES = {kind: name for name, kind in (UNARY | BINARY).items()} | {"elu": "ELU"}
-
-
-@dataclass(frozen=True)
-class FloorDivide(Binary):
-    """What DIV does with integers."""
-
-    kind: str = "div"
-
-    def evaluate(self, a: Array, b: Array) -> Array:
-        return a // b
+NAMES = {kind: name for name, kind in (UNARY | BINARY).items()} | {"elu": "ELU", "floor_div": "DIV"}
 
 
 @dataclass(frozen=True)
@@ -66,12 +55,6 @@ def activated(r: Reader, result: Value) -> Value:
     code = r.number("fuse", 0)
     require(0 <= code < len(_FUSED), f"there is no fused activation {code}")
     return _FUSED[code](result) if code else result
-
-
-def _name(kind: str) -> str:
-    if kind not in _NAMES:
-        raise UnsupportedError(f"NNAPI has no operation for {kind}")
-    return _NAMES[kind]
 
 
 def _in_place(name: str, node: Node[ops.Elementwise], w: Writer, **options: float) -> None:
@@ -92,14 +75,14 @@ def read_elu(r: Reader) -> Value:
 
 @writes(Unary)
 def write_unary(node: Node[Unary], w: Writer) -> None:
-    _in_place(_name(node.op.kind), node, w, **({"alpha": 1} if node.op.kind == "elu" else {}))
+    _in_place(NAMES[node.op.kind], node, w, **({"alpha": 1} if node.op.kind == "elu" else {}))
 
 
 @reads(*BINARY)
 def read_binary(r: Reader) -> Value:
     a, b = r["a"], r["b"]
     if r.call.type == "DIV" and not a.type.is_float:
-        return ops.div(ops.sub(a, Binary("mod")(a, b)), b)
+        return ops.floor_divide(a, b)
     return activated(r, Binary(BINARY[r.call.type])(a, b))
 
 
@@ -108,9 +91,9 @@ def read_greater(r: Reader) -> Value:
     return Binary(_SWAPPED[r.call.type])(r["b"], r["a"])
 
 
-@writes(Binary, FloorDivide)
+@writes(Binary)
 def write_binary(node: Node[Binary], w: Writer) -> None:
-    name, (a, b) = _name(node.op.kind), node.operands
+    name, (a, b) = NAMES[node.op.kind], node.operands
     w.emit(name, node.output, a=a, b=b, **({"fuse": 0} if name in _WITH_ACTIVATION else {}))
 
 
@@ -121,13 +104,7 @@ def read_clip(r: Reader) -> Value:
 
 @writes(Clip)
 def write_clip(node: Node[Clip], w: Writer) -> None:
-    x, op = node.input, node.op
-    names = [name for name, clip in _CLIPS.items() if clip == op]
-    if names and (x.type.is_float or x.type.quantization):
-        _in_place(names[0], node, w)
-    else:
-        x = x if op.low == -math.inf else ops.maximum(x, op.low)
-        w.same(node.output, x if op.high == math.inf else ops.minimum(x, op.high))
+    _in_place(next(name for name, clip in _CLIPS.items() if clip == node.op), node, w)
 
 
 @reads("SELECT")
@@ -161,7 +138,7 @@ def read_cast(r: Reader) -> Value:
     return ops.cast(x, output.type.dtype)
 
 
-@writes(Cast, SaturatingCast)
+@writes(Cast)
 def write_cast(node: Node[Cast], w: Writer) -> None:
     _in_place("CAST", node, w)
 
@@ -193,9 +170,3 @@ def write_dequantize(node: Node[ops.Elementwise], w: Writer) -> None:
 @reads("FILL")
 def read_fill(r: Reader) -> Value:
     return ops.broadcast(r["value"], r.numbers("shape"))
-
-
-@writes(ops.Iota)
-def write_iota(node: Node[ops.Iota], w: Writer) -> None:
-    w.result(node.output)  # refuses a size that is not fixed
-    w.same(node.output, constant(node.op.evaluate(), node.op.dtype))

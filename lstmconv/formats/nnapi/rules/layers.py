@@ -108,8 +108,6 @@ def _real_bias(r: Reader) -> Value:
 
 def _planar(shape: Shape) -> Shape:
     """A sequence is an image of height 1."""
-    if len(shape) > 4:
-        raise UnsupportedError("NNAPI has no windows over three or more axes")
     return shape if len(shape) == 4 else (shape[0], 1, *shape[1:])
 
 

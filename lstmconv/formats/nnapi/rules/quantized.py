@@ -100,7 +100,7 @@ def write_quantized(node: Node[Quantized], w: Writer) -> None:
     if op.inner is None:
         w.same(node.output, op.result(ops.dequantize(node.input)))
         return
-    if isinstance(op.inner, ops.Dense | ops.Conv):
+    if isinstance(op.inner, ops.Weighted):
         x, weights, *bias = node.operands
         steps = bias[0].data if bias else np.zeros(weights.type.static_shape[0])
         if steps is not None:

@@ -8,21 +8,21 @@ from lstmconv.formats.nnapi.writer import Writer, writes
 from lstmconv.ir import F32, Node, Value
 from lstmconv.ops import ArgReduce, Binary, Reduce, Softmax, TopK, axis_of
 
-_REDUCTIONS = {
+REDUCTIONS = {
     "MEAN": "mean",
     "REDUCE_MAX": "max",
     "REDUCE_MIN": "min",
     "REDUCE_PROD": "prod",
     "REDUCE_SUM": "sum",
 }
-_NAMES = {kind: name for name, kind in _REDUCTIONS.items()}
+_NAMES = {kind: name for name, kind in REDUCTIONS.items()}
 _MIN_L2_NORM = 1e-6
 
 
-@reads(*_REDUCTIONS)
+@reads(*REDUCTIONS)
 def read_reduce(r: Reader) -> Value:
     keep = r.number("keep") > 0
-    return ops.reduce(_REDUCTIONS[r.call.type], r["input"], r.numbers("axes"), keep)
+    return ops.reduce(REDUCTIONS[r.call.type], r["input"], r.numbers("axes"), keep)
 
 
 @reads("REDUCE_ALL", "REDUCE_ANY")

@@ -61,7 +61,10 @@ def read_loop(node: SourceNode) -> Sequence[Value]:
         rows = [*results[count:], *(ops.squeeze(results[k], 0) for k in lists)]
         return Iteration(within_limit(go_on if start else None, ops.add(trip, 1)), kept, rows)
 
-    results = list(read_while(within_limit(start, constant(0, I64)), initial, invariant, body))
+    sequences = [k for k, info in enumerate(graph.input[2:]) if info.type.HasField("sequence_type")]
+    carried = [k for k in sequences if k not in lists]
+    first = within_limit(start, constant(0, I64))
+    results = list(read_while(first, initial, invariant, carried, body))
     for index in reversed(lists):
         results[index] = results.pop()
     return results

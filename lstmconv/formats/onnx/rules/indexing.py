@@ -6,11 +6,11 @@ from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.rules.scatter import row_update
 from lstmconv.formats.onnx.tensors import CODES
 from lstmconv.formats.onnx.writer import Writer, writes
-from lstmconv.ir import I32, I64, Dim, Node, Shape, Value, dims, sizes
+from lstmconv.ir import I32, I64, Dim, Node, Shape, Value, constant, dims, sizes
 from lstmconv.ir.graph import ancestors
-from lstmconv.ops import Gather, Iota, Movement, Scatter, TopK
+from lstmconv.ops import Gather, Iota, Movement, NonZero, Scatter, TopK
 
-_CAN_GO_NEGATIVE = ("add", "sub", "mul", "neg")
+_CAN_GO_NEGATIVE = (ops.add, ops.sub, ops.mul, ops.neg)
 
 
 def _may_be_negative(indices: Value) -> bool:
@@ -20,7 +20,7 @@ def _may_be_negative(indices: Value) -> bool:
         return not value.producer or not isinstance(value.producer.op, Movement | ops.Cast)
 
     read = [indices, *(value for node in ancestors([indices], stops) for value in node.operands)]
-    computed = any(v.producer and v.producer.op.label in _CAN_GO_NEGATIVE for v in read)
+    computed = any(v.producer and v.producer.op in _CAN_GO_NEGATIVE for v in read)
     return computed or any(v.data is not None and (v.data < 0).any() for v in read)
 
 
@@ -124,8 +124,34 @@ def read_one_hot(node: SourceNode) -> Value:
     return ops.move_axis(chosen, -1, node.integer("axis", -1))
 
 
+@reads("Trilu")
+def read_triangle(node: SourceNode) -> Value:
+    x, offset = node.input(), ops.cast(node.optional(1) or constant(0), I32)
+    require(x.rank >= 2, f"{x.type} is not a matrix")
+    rows, columns = (ops.positions(x.shape[-2:], axis) for axis in (0, 1))
+    sides = ops.add(rows, ops.reshape(offset, ())), columns
+    return ops.where(ops.less_equal(*sides[:: 1 if node.integer("upper", 1) else -1]), x, 0)
+
+
 @reads("ReverseSequence")
 def read_reverse_sequence(node: SourceNode) -> Value:
     return ops.reverse_sequence(
         node.input(), _indices(node), node.integer("time_axis", 0), node.integer("batch_axis", 1)
     )
+
+
+@reads("NonZero")
+def read_nonzero(node: SourceNode) -> Value:
+    x = node.input()
+    return ops.transpose(ops.nonzero(x if x.rank else ops.unsqueeze(x, 0)), (1, 0))
+
+
+@writes(NonZero)
+def write_nonzero(node: Node[NonZero], w: Writer) -> None:
+    w.emit("Transpose", [w.emit("NonZero", node.inputs)], node.outputs, perm=(1, 0))
+
+
+@reads("Compress")
+def read_compress(node: SourceNode) -> Value:
+    x = node.input() if "axis" in node.attributes else ops.reshape(node.input(), [-1])
+    return ops.compress(x, node.input(1), node.axis(x.rank, 0))

@@ -1,5 +1,6 @@
 """Matrix products, convolutions and pools."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,8 +9,7 @@ from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.writer import Writer, writes
 from lstmconv.ir import Dim, Node, Op, Replacement, TensorType, Uses, Value, dims, rule
-from lstmconv.ops import Conv, Dense, MatMul, Pad, Pool, Transpose, Window
-from lstmconv.passes.legalize.decompose import padded_apart
+from lstmconv.ops import Conv, ConvTranspose, Dense, MatMul, Pad, Pool, Transpose, Window
 
 
 @reads("MatMul")
@@ -35,15 +35,6 @@ def _scaled(x: Value, factor: float) -> Value:
     return x if factor == 1 else ops.mul(x, factor)
 
 
-@rule(Dense)
-def matmul_unless_gemm(node: Node[Dense], uses: Uses) -> Replacement:
-    x, weights, bias = *node.operands[:2], node.inputs[2]
-    if x.rank == 2 and x.type.is_float:
-        return None
-    product = ops.matmul(x, ops.transpose(weights, (1, 0)))
-    return ops.add(product, bias) if bias else product
-
-
 @writes(Dense)
 def write_dense(node: Node[Dense], w: Writer) -> None:
     x, weights, bias = node.inputs
@@ -65,15 +56,22 @@ def channels_first(x: Value) -> Value:
     return ops.move_axis(x, -1, 1)
 
 
-def read_window(node: SourceNode, x: Value, kernel: tuple[int, ...]) -> dict[str, Any]:
-    """The attributes of a `Window` over `x`, which is channels-last."""
+def _explicit_window(node: SourceNode, kernel: tuple[int, ...]) -> dict[str, Any]:
     rank = len(kernel)
     strides, dilations = (node.integers(name, [1] * rank) for name in ("strides", "dilations"))
-    pads: tuple[Dim, ...] = node.integers("pads", [0] * 2 * rank)
-    window = Window(kernel, strides, dilations, pads[:rank], pads[rank:])
-    mode = node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
+    pads = node.integers("pads", [0] * 2 * rank)
+    return dict(vars(Window(kernel, strides, dilations, pads[:rank], pads[rank:])))
+
+
+def _auto_pad(node: SourceNode) -> str:
+    return node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
+
+
+def read_window(node: SourceNode, x: Value, kernel: tuple[int, ...]) -> dict[str, Any]:
+    """The attributes of a `Window` over `x`, which is channels-last."""
+    window, mode = Window(**_explicit_window(node, kernel)), _auto_pad(node)
     if mode.startswith("SAME"):
-        sides = ops.same_padding(x.shape[1:-1], window.spans, strides)
+        sides = ops.same_padding(x.shape[1:-1], window.spans, window.strides)
         before, after = sides if mode == "SAME_UPPER" else sides[::-1]
         window = replace(window, before=before, after=after)
     return dict(vars(window))
@@ -89,6 +87,30 @@ def read_convolution(node: SourceNode, x: Value, weights: Value, bias: Value | N
 @reads("Conv")
 def read_conv(node: SourceNode) -> Value:
     return read_convolution(node, node.input(0), node.input(1), node.optional(2))
+
+
+@reads("ConvTranspose")
+def read_conv_transpose(node: SourceNode) -> Value:
+    x, weights, groups = channels_last(node.input(0)), node.input(1), node.integer("group", 1)
+    require(weights.type.is_static and weights.rank == x.rank, f"{weights.type} are not filters")
+    require(groups > 0, "there must be a group")
+    kernel, space = weights.type.static_shape[2:], x.shape[1:-1]
+    grouped = ops.move_axis(ops.reshape(weights, (groups, -1, *weights.shape[1:])), 1, -1)
+    filters = ops.reshape(grouped, (-1, *grouped.shape[2:]))
+    op = ConvTranspose(**_explicit_window(node, kernel), groups=groups)
+    mode, before, after = _auto_pad(node), op.before, op.after
+    extras = node.integers("output_padding", [0] * len(kernel))
+    wanted: Sequence[Dim] = node.integers("output_shape", ())[-len(kernel) :]
+    if mode.startswith("SAME"):
+        wanted = wanted or [size * stride for size, stride in zip(space, op.strides)]
+    if wanted:
+        axes = zip(space, op.strides, op.spans, extras, wanted)
+        totals = [(size - 1) * step + span + extra - n for size, step, span, extra, n in axes]
+        halves = ((total + (mode != "SAME_UPPER")) // 2 for total in totals)
+        before = tuple(dims.maximum(half, 0) for half in halves)
+        after = tuple(total - first for total, first in zip(totals, before))
+    after = tuple(pad - extra for pad, extra in zip(after, extras))
+    return channels_first(replace(op, before=before, after=after)(x, filters, node.optional(2)))
 
 
 @reads("MaxPool", "AveragePool")
@@ -124,34 +146,30 @@ def _overhang(op: Pool, x: Value) -> list[Dim]:
 class ChannelsFirst(Op):
     """A convolution or pool whose input, weights and output have ONNX's layout."""
 
-    window: Conv | Pool
+    inner: Conv | Pool
 
     folds = False
 
     @property
     def label(self) -> str:
-        return self.window.label
+        return self.inner.label
 
     def infer(self, x: TensorType, *rest: TensorType | None) -> TensorType:
         to_last = Transpose((0, *range(2, x.rank), 1))
         operands = (to_last.infer(t) if t and t.rank > 1 else t for t in (x, *rest))
-        return to_last.inverse.infer(self.window.infer(*operands))  # type: ignore[arg-type]
+        return to_last.inverse.infer(self.inner.infer(*operands))  # type: ignore[arg-type]
 
 
 @rule(Conv, Pool)
 def use_channels_first(node: Node[Conv | Pool], uses: Uses) -> Replacement:
     op = node.op
-    pads = op.before + op.after
-    too_wide = isinstance(op, Pool) and any(map(dims.at_least, pads, op.kernel * 2))
-    if too_wide or not dims.is_static(pads):
-        return padded_apart(node)
     operands = (channels_first(v) if v and v.rank > 1 else v for v in node.inputs)
     return channels_last(ChannelsFirst(op)(*operands))
 
 
 @writes(ChannelsFirst)
 def write_window(node: Node[ChannelsFirst], w: Writer) -> None:
-    op = node.op.window
+    op = node.op.inner
     window = {"kernel_shape": op.kernel, "strides": op.strides, "pads": op.before + op.after}
     if max(op.dilations) > 1:
         window["dilations"] = op.dilations

@@ -7,7 +7,7 @@ from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.writer import Writer, int64s, writes
 from lstmconv.formats.writing import ShapeOf, added_axes, slice_bounds
-from lstmconv.ir import F32, I64, Dim, Node, Sizes, Value, constant, dims, sizes
+from lstmconv.ir import F32, I64, AsSize, Dim, Node, Sizes, Value, constant, dims, sizes
 from lstmconv.ops import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose
 from lstmconv.passes.legalize.idioms import Pick, Split
 
@@ -48,6 +48,11 @@ def write_shape(node: Node[ShapeOf], w: Writer) -> None:
     w.emit("Shape", node.inputs, node.outputs)
 
 
+@writes(AsSize)
+def write_as_size(node: Node[AsSize], w: Writer) -> None:
+    w.refs[node.output] = w.ref(node.input)
+
+
 @writes(Sizes)
 def write_sizes(node: Node[Sizes], w: Writer) -> None:
     w.refs[node.output] = w.ref(w.computed(node.op))
@@ -55,11 +60,7 @@ def write_sizes(node: Node[Sizes], w: Writer) -> None:
 
 @reads("Reshape")
 def read_reshape(node: SourceNode) -> Value:
-    x, shape = node.input(), node.sizes(1)
-    if not node.integer("allowzero", 0):
-        require(0 not in shape[x.rank :], f"cannot reshape {x.type} to {shape}")
-        shape = [x.shape[axis] if dim == 0 else dim for axis, dim in enumerate(shape)]
-    return ops.reshape(x, shape)
+    return ops.reshape_to(node.input(), node.sizes(1), not node.integer("allowzero", 0))
 
 
 @reads("Flatten")
@@ -86,6 +87,10 @@ def write_reshape(node: Node[Reshape], w: Writer) -> None:
         if axes := added_axes(short, long):
             w.emit_moved(kind, node, 13, {"axes": int64s(*axes)})
             return
+    if dims.may_be_zero(*after):
+        w.needs(14)
+        w.emit("Reshape", [node.input, w.vector(after)], node.outputs, allowzero=1)
+        return
     shape = [
         0 if not isinstance(d, int) and before[a : a + 1] == (d,) else d
         for a, d in enumerate(after)
@@ -203,11 +208,16 @@ def read_pad(node: SourceNode) -> Value:
     before: list[Dim] = [0] * x.rank
     after = before.copy()
     for axis, first, last in zip(axes, pads, pads[len(axes) :]):
-        head, tail = (-pad if dims.at_least(-1, pad) else 0 for pad in (first, last))
+        head, tail = map(_cropped, (first, last))
         x = ops.narrow(x, axis, head, x.shape[ops.axis_of(axis, x.rank)] - head - tail)
         before[axis], after[axis] = first + head, last + tail
     mode = node.choice("mode", "constant", "reflect", "edge", "wrap")
     return Pad(tuple(before), tuple(after), mode, node.number(2, node.real("value", 0)))(x)  # type: ignore[arg-type]
+
+
+def _cropped(pad: Dim) -> Dim:
+    """How much a padding takes away, as it does if it is negative."""
+    return dims.maximum(-pad, 0) if dims.at_least(-1, pad) or dims.depends_on_data(pad) else 0
 
 
 @writes(Pad)

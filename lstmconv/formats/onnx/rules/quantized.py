@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.tensors import CODES, dtype_of
@@ -38,7 +39,7 @@ from lstmconv.ir import (
 )
 from lstmconv.ops import Dequantize, Quantize
 from lstmconv.passes.quantize.fusion import stored, with_sign_flipped
-from lstmconv.passes.quantize.qdq import moved_in_floats
+from lstmconv.passes.simplify import simplify
 
 _LINEAR_OPSET, _ROUND_OPSET, _PER_AXIS_OPSET, _INT16_OPSET = 10, 11, 13, 21
 _ROUND = ops.Unary("round")
@@ -153,27 +154,17 @@ def _readings(graph: Graph, value: Value) -> set[Quantization | None]:
     return found
 
 
-@rule(Dequantize)
-def expand_wide_weights(node: Node[Dequantize], uses: Uses) -> Replacement:
-    """DequantizeLinear takes no int64, and a 16-bit constant is not worth a newer opset."""
-    x = node.input
-    wide = x.type.quantization and x.data is not None and x.dtype.itemsize in (2, 8)
-    return ops.expanded(node.output) if wide else None
+def with_unsigned_weights(model: Model, diagnostics: Diagnostics) -> Model:
+    return simplify(model, [_use_unsigned_weights]) if model.graph.rounds else model
 
 
-@rule(ops.Dense, ops.Conv)
-def use_unsigned_weights(node: Node[ops.Dense | ops.Conv], uses: Uses) -> Replacement:
+@rule(ops.Weighted)
+def _use_unsigned_weights(node: Node[ops.Weighted], uses: Uses) -> Replacement:
     """On x86 without VNNI, onnxruntime's products with int8 weights saturate; uint8 ones do not."""
     x, weights = map(stored, node.operands[:2])
     if not x or x.dtype.itemsize > 1 or not weights or weights.dtype != I8 or weights.data is None:
         return None
     return node.op(node.input, ops.dequantize(with_sign_flipped(weights)), node.inputs[2])
-
-
-@rule(ops.Pad, ops.Where)
-def move_int16_in_floats(node: Node[Any], uses: Uses) -> Replacement:
-    lacking = node.output.dtype == I16 and node.output.type.quantization
-    return moved_in_floats(node) if lacking else None
 
 
 @writes(Quantize, Dequantize)

@@ -33,6 +33,7 @@ _KINDS = {
     "GRU": _Kind(Gru, (0, 1, 2), {"gate": "Sigmoid", "candidate": "Tanh"}),
     "RNN": _Kind(Rnn, (0,), {"candidate": "Tanh"}),
 }
+_NAMES = {kind.op: name for name, kind in _KINDS.items()}
 _PEEPHOLE_ORDER = (0, 3, 1)
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _ACTIVATION_NAMES = {kind: name for name, (kind, _) in ACTIVATIONS.items()}
@@ -200,7 +201,11 @@ def _packed(layers: list[PendingLayer]) -> Sequence[Value]:
     expanded = {Feature.COUPLED_FORGET, Feature.CIFG, Feature.AUX}
     layers = [adapted(layer, set(Feature) - expanded) for layer in layers]
     op, first = layers[0].op, layers[0].o
-    n, order, halves = op.extents(first), _KINDS[op.label].order, [layer.o for layer in layers]
+    n, order, halves = (
+        op.extents(first),
+        _KINDS[_NAMES[type(op)]].order,
+        [layer.o for layer in layers],
+    )
     zeros = ops.zeros([n.units], first.x.dtype)
 
     def joined(parts: list[Value | None], filler: Value) -> Value | None:
@@ -232,11 +237,12 @@ def _packed(layers: list[PendingLayer]) -> Sequence[Value]:
 @writes(Packed)
 def write_recurrent(node: Node[Packed], w: Writer) -> None:
     halves, first = node.op.halves, node.op.halves[0]
+    name = _NAMES[type(first)]
     direction = next(k for k, v in _DIRECTIONS.items() if v == [half.reverse for half in halves])
     activations = [activation for half in halves for activation in half.activations]
     names = [_ACTIVATION_NAMES[activation.kind] for activation in activations]
-    counts = [len(ACTIVATIONS[name][1]) for name in names]
-    usual = names == list(_KINDS[first.label].activations.values()) * len(halves)
+    counts = [len(ACTIVATIONS[each][1]) for each in names]
+    usual = names == list(_KINDS[name].activations.values()) * len(halves)
     attributes = {
         "hidden_size": node.output.shape[3],
         "direction": direction != "forward" and direction,
@@ -248,4 +254,4 @@ def write_recurrent(node: Node[Packed], w: Writer) -> None:
         "activation_beta": [float(a.beta) for a, count in zip(activations, counts) if count > 1],
     }
     outputs = [value if w.uses[value] else None for value in node.outputs]
-    w.emit(first.label, node.inputs, outputs, **{k: v for k, v in attributes.items() if v})
+    w.emit(name, node.inputs, outputs, **{k: v for k, v in attributes.items() if v})

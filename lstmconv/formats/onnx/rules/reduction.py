@@ -10,6 +10,7 @@ from lstmconv.formats.onnx.writer import Writer, int64s, writes
 from lstmconv.ir import BOOL, I32, I64, Node, Value, constant, dims, sizes
 from lstmconv.ops import ArgReduce, CumSum, LayerNorm, Reduce, Softmax
 
+LAYER_NORM_OPSET = 17
 Combine = Callable[[str, Value], Value]
 
 
@@ -122,6 +123,7 @@ def read_layer_norm(node: SourceNode) -> Value:
 
 @writes(LayerNorm)
 def write_layer_norm(node: Node[LayerNorm], w: Writer) -> None:
+    w.needs(LAYER_NORM_OPSET)
     w.emit("LayerNormalization", node.inputs, node.outputs, epsilon=node.op.epsilon)
 
 

@@ -11,7 +11,20 @@ from lstmconv.formats.loops import Iteration, as_condition, read_while, write_ro
 from lstmconv.formats.tflite.document import Tensor
 from lstmconv.formats.tflite.reader import SourceNode, Variable, reads
 from lstmconv.formats.tflite.writer import Writer, writes
-from lstmconv.ir import F32, I32, Expr, Node, State, Value, constant, sizes
+from lstmconv.ir import (
+    F32,
+    I32,
+    Dim,
+    Expr,
+    Graph,
+    Node,
+    State,
+    Symbol,
+    Value,
+    constant,
+    dims,
+    sizes,
+)
 from lstmconv.ops import Gather, If, Loop
 from lstmconv.passes.legalize.idioms import Stack
 
@@ -31,13 +44,21 @@ def read_if(node: SourceNode) -> Sequence[Value]:
 @writes(If)
 def write_if(node: Node[If], w: Writer) -> None:
     op, numbers = node.op, []
+    symbols = _sizes_to_pass(op.graphs)
     for graph in op.graphs:
         inner = Writer(w.context, f"branch_{len(w.context.document.subgraphs)}")
-        inner.begin([*graph.inputs, *inner.size_parameters(op.symbols)], graph.outputs)
+        inner.begin([*graph.inputs, *inner.size_parameters(symbols)], graph.outputs)
         inner.end(graph.outputs)
         numbers.append(inner.number)
-    inputs = [*node.inputs, *(w.scalar(symbol.dim) for symbol in op.symbols)]
+    inputs = [*node.inputs, *(w.scalar(symbol.dim) for symbol in symbols)]
     w.emit("IF", inputs, node.outputs, ThenSubgraphIndex=numbers[0], ElseSubgraphIndex=numbers[1])
+
+
+def _sizes_to_pass(graphs: Sequence[Graph]) -> list[Symbol]:
+    """Those that the ops use, and those in the inputs' shapes that no axis gives by itself."""
+    axes = [dim for value in graphs[0].inputs for dim in value.shape]
+    hidden = (symbol for symbol in dims.symbols_in(axes) if symbol.dim not in axes)
+    return list(dict.fromkeys([*(s for graph in graphs for s in graph.free_symbols), *hidden]))
 
 
 @reads("WHILE", stored=True)
@@ -54,15 +75,21 @@ def read_loop(node: SourceNode) -> Sequence[Value]:
         after = node.call("BodySubgraphIndex", state)
         return Iteration(condition(after), after)
 
-    return read_while(condition(node.inputs), node.inputs, invariant, body)
+    lists = [
+        k for k, index in enumerate(node.operator.inputs) if node.tensor(index).type == "VARIANT"
+    ]
+    return read_while(condition(node.inputs), node.inputs, invariant, lists, body)
 
 
 @writes(Loop)
 def write_loop(node: Node[Loop], w: Writer) -> None:
     """The loop's values are the counter, sizes, any limit, the body's inputs, then the stacks."""
     op, stacks = node.op, node.outputs[node.op.carried :]
-    used = (symbol for inner in op.body.nodes for symbol in inner.op.symbols)
-    symbols = [symbol for symbol in dict.fromkeys(used) if symbol != op.counter]
+    own = {
+        op.counter,
+        *(symbol for value in op.body.inputs[: op.carried] for symbol in value.defines),
+    }
+    symbols = [symbol for symbol in _sizes_to_pass(op.graphs) if symbol not in own]
     limits = [op.trips] if isinstance(op.trips, Expr) else []
     first = 1 + len(symbols) + len(limits)
 
@@ -88,7 +115,8 @@ def write_loop(node: Node[Loop], w: Writer) -> None:
         )
     body.end(outputs, passes_inputs=True)
 
-    given = [*map(w.scalar, [0, *(symbol.dim for symbol in symbols), *limits]), *node.operands]
+    starts: list[Dim] = [0, *(symbol.dim for symbol in symbols), *limits]
+    given = [*map(w.scalar, starts), *node.operands]
     results = [Value(value.type) for value in given]
     results[first : first + op.carried] = node.outputs[: op.carried]
     graphs = {"CondSubgraphIndex": test.number, "BodySubgraphIndex": body.number}

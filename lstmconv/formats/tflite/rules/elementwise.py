@@ -63,7 +63,7 @@ _BINARY = {
         *ops.elementwise.COMPARISONS,
     )
 }
-_BINARY |= {"FLOOR_MOD": "mod", "LOGICAL_AND": "and", "LOGICAL_OR": "or"}
+_BINARY |= {"FLOOR_DIV": "floor_div", "FLOOR_MOD": "mod", "LOGICAL_AND": "and", "LOGICAL_OR": "or"}
 _NAMES = {kind: name for name, kind in (_UNARY | _BINARY).items()}
 _TAKE_ACTIVATION = ("ADD", "SUB", "MUL", "DIV")
 
@@ -72,18 +72,11 @@ def _square(x: Value) -> Value:
     return ops.mul(x, x)
 
 
-def _floor_divide(a: Value, b: Value) -> Value:
-    if a.type.is_float:
-        return Unary("floor")(ops.div(a, b))
-    return ops.div(ops.sub(a, Binary("mod")(a, b)), b)
-
-
 _COMPOSED: dict[str, tuple[int, Callable[..., Value]]] = {
     **{name: (1, clip) for clip, name in CLIPS.items()},
     "RELU_0_TO_1": (1, Clip(0, 1)),
     "SQUARE": (1, _square),
     "SQUARED_DIFFERENCE": (2, lambda a, b: _square(ops.sub(a, b))),
-    "FLOOR_DIV": (2, _floor_divide),
     "GREATER": (2, lambda a, b: ops.less(b, a)),
     "GREATER_EQUAL": (2, lambda a, b: ops.less_equal(b, a)),
     "SELECT_V2": (3, ops.where),

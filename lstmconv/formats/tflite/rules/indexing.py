@@ -6,8 +6,8 @@ from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.tflite.reader import SourceNode, reads
 from lstmconv.formats.tflite.writer import Writer, writes
-from lstmconv.ir import BOOL, F32, I32, DType, Node, Value, constant
-from lstmconv.ops import Gather, Iota, Scatter, TopK
+from lstmconv.ir import I32, Node, Value, constant
+from lstmconv.ops import Gather, Iota, NonZero, Scatter, TopK
 
 
 @reads("GATHER")
@@ -33,18 +33,7 @@ def read_embedding(node: SourceNode) -> Value:
 
 @writes(Gather)
 def write_gather(node: Node[Gather], w: Writer) -> None:
-    emit_gather(w, node.input, node.operands[1], node.op.axis, node.output)
-
-
-def emit_gather(w: Writer, x: Value, indices: Value, axis: int, result: Value) -> None:
-    if w.context.micro and x.dtype in (BOOL, I32):  # it gathers only float32 and int8
-        w.refs[result] = w.ref(_from_float(Gather(axis)(ops.cast(x, F32), indices), x.dtype))
-    else:
-        w.emit("GATHER", [x, indices], [result], Axis=axis)
-
-
-def _from_float(x: Value, dtype: DType) -> Value:
-    return ops.less(0, x) if dtype == BOOL else ops.cast(x, dtype)
+    w.emit("GATHER", node.inputs, node.outputs, Axis=node.op.axis)
 
 
 @reads("SCATTER_ND")
@@ -108,3 +97,13 @@ def read_one_hot(node: SourceNode) -> Value:
 def read_reverse_sequence(node: SourceNode) -> Value:
     axes = node.option("SeqDim"), node.option("BatchDim")
     return ops.reverse_sequence(node.input(0), node.input(1), *axes)
+
+
+@reads("WHERE")
+def read_nonzero(node: SourceNode) -> Value:
+    return ops.nonzero(node.input())
+
+
+@writes(NonZero)
+def write_nonzero(node: Node[NonZero], w: Writer) -> None:
+    w.emit("WHERE", node.inputs, node.outputs)

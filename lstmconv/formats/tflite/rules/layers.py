@@ -11,7 +11,7 @@ from lstmconv.formats.tflite.rules.quantized import read_factors
 from lstmconv.formats.tflite.writer import Writer, writes
 from lstmconv.ir import Node, Value, dims
 from lstmconv.ops import Conv, Dense, Dequantize, MatMul, Pool, Transpose, Window
-from lstmconv.passes.legalize.decompose import is_depthwise
+from lstmconv.passes.legalize.decompositions.layers import is_depthwise
 
 _SAME, _VALID = 0, 1
 _POOLS = {"MAX_POOL_2D": "max", "AVERAGE_POOL_2D": "average"}
@@ -72,8 +72,6 @@ def _read_window(node: SourceNode, kernel: tuple[int, ...]) -> dict[str, Any]:
 
 
 def _window_options(op: Window) -> dict[str, Any]:
-    if len(op.kernel) > 2:
-        raise UnsupportedError("windows of three dimensions are not supported in TFLite")
     padding = _SAME if op.is_padded else _VALID
     return {
         "Padding": padding,
@@ -105,6 +103,23 @@ def write_conv(node: Node[Conv], w: Writer) -> None:
         w.emit("DEPTHWISE_CONV_2D", [x, swap_channels(weights), bias], node.outputs, **options)
     else:
         w.emit("CONV_2D", [x, weights, bias], node.outputs, **options)
+
+
+@reads("TRANSPOSE_CONV")
+def read_conv_transpose(node: SourceNode) -> Value:
+    """Its padding is that of the convolution that would take the output back to the input."""
+    shape, weights, x = node.sizes(0), node.input(1), node.input(2)
+    require(x.rank == weights.rank == len(shape) == 4, f"{weights.type} do not fit {x.type}")
+    strides, kernel = (
+        (node.option("StrideH"), node.option("StrideW")),
+        weights.type.static_shape[1:3],
+    )
+    same = node.option("Padding") == _SAME
+    before = ops.same_padding(tuple(shape[1:3]), kernel, strides)[0] if same else (0, 0)
+    axes = zip(x.shape[1:], strides, kernel, before, shape[1:])
+    after = tuple((size - 1) * step + span - first - n for size, step, span, first, n in axes)
+    op = ops.ConvTranspose(kernel, strides, (1, 1), before, after)
+    return activated(node, op(x, weights, node.optional(3)))
 
 
 @reads(*_POOLS)

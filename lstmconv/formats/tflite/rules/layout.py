@@ -8,7 +8,7 @@ from lstmconv.formats.tflite.reader import SourceNode, reads
 from lstmconv.formats.tflite.rules.elementwise import activated
 from lstmconv.formats.tflite.writer import Writer, int32s, writes
 from lstmconv.formats.writing import ShapeOf, added_axes
-from lstmconv.ir import Node, Shape, Sizes, Value, constant, dims, sizes
+from lstmconv.ir import AsSize, Node, Shape, Sizes, Value, constant, dims, sizes
 from lstmconv.ops import Broadcast, Concat, Pad, Reshape, Tile, Transpose
 from lstmconv.ops.layout import PadMode
 from lstmconv.passes.legalize.idioms import Stack
@@ -33,6 +33,11 @@ def write_shape(node: Node[ShapeOf], w: Writer) -> None:
     w.emit("SHAPE", node.inputs, node.outputs, OutType=_INT32_CODE)
 
 
+@writes(AsSize)
+def write_as_size(node: Node[AsSize], w: Writer) -> None:
+    w.refs[node.output] = w.ref(node.input)
+
+
 @writes(Sizes)
 def write_sizes(node: Node[Sizes], w: Writer) -> None:
     w.refs[node.output] = w.ref(w.computed(node.op))
@@ -43,7 +48,7 @@ def read_reshape(node: SourceNode) -> Value:
     given = node.optional(1)
     shape = node.sizes(1) if given and given.rank == 1 else node.option("NewShape", [])
     is_old_scalar = shape == [0] and node.input().type.size == 1
-    return ops.reshape(node.input(), [] if is_old_scalar else shape)
+    return ops.reshape_to(node.input(), [] if is_old_scalar else shape)
 
 
 @reads("SQUEEZE")

@@ -8,7 +8,6 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.formats.options import Profile
 from lstmconv.formats.tflite.reader import SourceNode
 from lstmconv.formats.tflite.rules.elementwise import CLIPS
 from lstmconv.formats.tflite.writer import Writer, writes
@@ -17,7 +16,6 @@ from lstmconv.ir import (
     I8,
     I16,
     U8,
-    Graph,
     Inputs,
     Model,
     Node,
@@ -28,14 +26,12 @@ from lstmconv.ir import (
     Uses,
     Value,
     constant,
-    rewrite,
     rule,
     transform,
 )
-from lstmconv.ops import Conv, Dense, Dequantize, Quantize
-from lstmconv.ops.quantized import IntegerLstm, Quantized, Rounded
-from lstmconv.passes.legalize.decompose import is_depthwise
-from lstmconv.passes.quantize import fuse_qdq
+from lstmconv.ops import Conv, Dense, Dequantize, Quantize, Weighted
+from lstmconv.ops.quantized import Quantized, Rounded
+from lstmconv.passes.legalize.decompositions.layers import is_depthwise
 from lstmconv.passes.quantize.fusion import (
     integer_bias,
     product_scales,
@@ -43,7 +39,6 @@ from lstmconv.passes.quantize.fusion import (
     stored,
     with_sign_flipped,
 )
-from lstmconv.passes.quantize.qdq import moved_in_floats
 
 
 def real_weights(weights: Value) -> Value:
@@ -84,7 +79,7 @@ def hybrid_weights(real: Value, per_channel: bool) -> Value | None:
 class Hybrid(Op):
     """A dense layer or a convolution that takes a float input and int8 weights."""
 
-    inner: Dense | Conv
+    inner: Weighted
     asymmetric: bool
 
     folds = False
@@ -97,46 +92,9 @@ class Hybrid(Op):
         return self.inner.infer(x, TensorType(F32, weights.shape), bias)
 
 
-def with_quantized_operators(model: Model, profile: Profile, diagnostics: Diagnostics) -> Model:
-    """The last step of legalizing: what was spelled out becomes integer and hybrid operators."""
-    graph, micro = model.graph, profile in ("micro", "ethos-u")
-    if not any(
-        value.type.quantization
-        for node in graph.walk()
-        for value in (*node.operands, *node.outputs)
-    ):
-        return model
-
-    if not micro and any(node.input.dtype == I16 for node in graph.find(IntegerLstm)):
-        diagnostics.note(
-            "runtime-needed", "the source's 16x8 LSTM is kept, and only TFLite Micro runs it"
-        )
-
-    @rule(Dequantize)
-    def expand_weights(node: Node[Dequantize], uses: Uses) -> Replacement:
-        x, q = node.input, node.input.type.quantization
-        lacking = q and (x.dtype not in (I8, U8, I16) or (micro and q.axis is not None))
-        return ops.expanded(node.output) if lacking and x.data is not None else None
-
-    graph = rewrite(
-        fuse_qdq(_signed(graph), lambda node: _takes(node, micro)), [_use_hybrid_kernel]
-    )
-    rules = [_skip_rounding, expand_weights, *([_move_int16_in_floats] if micro else [])]
-    rules += [_reverse_by_parts] if profile == "ethos-u" else []
-    return model.with_graph(rewrite(graph, rules))
-
-
-def _takes(node: Node[Quantized], micro: bool) -> bool:
-    op = node.op.inner
-    if not micro or op is None:
-        return True
-    return node.input.dtype != U8 and (
-        node.input.dtype == I8 or op.label not in ("reduce_min", "reduce_max")
-    )
-
-
-def _signed(graph: Graph) -> Graph:
+def with_signed_activations(model: Model, diagnostics: Diagnostics) -> Model:
     """ONNX may pair uint8 activations with int8 weights. TFLite's kernels need int8 for both."""
+    graph = model.graph
 
     def twin(x: Value) -> Quantize:
         q = quantizer_of(x).quantization
@@ -159,12 +117,12 @@ def _signed(graph: Graph) -> Graph:
             return False
         return weights.dtype == I8 or quantizer_of(weights).quantization.axis is not None
 
-    mixed = any(is_mixed(node) for node in graph.walk() if isinstance(node.op, Dense | Conv))
-    return transform(graph, visit) if mixed else graph
+    mixed = any(is_mixed(node) for node in graph.walk() if isinstance(node.op, Weighted))
+    return model.with_graph(transform(graph, visit)) if mixed else model
 
 
-@rule(Dense, Conv)
-def _use_hybrid_kernel(node: Node[Dense | Conv], uses: Uses) -> Replacement:
+@rule(Weighted)
+def use_hybrid_kernel(node: Node[Weighted], uses: Uses) -> Replacement:
     source = node.input
     while source.producer and source.producer.op.moves_only:
         source = source.producer.input
@@ -178,14 +136,8 @@ def _use_hybrid_kernel(node: Node[Dense | Conv], uses: Uses) -> Replacement:
     return Hybrid(node.op, rounded.op.rounding != "symmetric")(node.input, weights, node.inputs[2])
 
 
-@rule(ops.Gather, ops.Pad)
-def _move_int16_in_floats(node: Node[ops.Gather | ops.Pad], uses: Uses) -> Replacement:
-    lacking = getattr(node.op, "mode", None) != "constant" and node.output.dtype == I16
-    return moved_in_floats(node) if lacking and node.output.type.quantization else None
-
-
 @rule(ops.Slice)
-def _reverse_by_parts(node: Node[ops.Slice], uses: Uses) -> Replacement:
+def reverse_by_parts(node: Node[ops.Slice], uses: Uses) -> Replacement:
     """Ethos-U55 and U65 cannot reverse an axis, as a backward LSTM needs."""
     x, op = node.input, node.op
     axes = op.axes(x.shape)
@@ -194,11 +146,6 @@ def _reverse_by_parts(node: Node[ops.Slice], uses: Uses) -> Replacement:
     (axis,), counts = axes, node.output.type.static_shape
     parts = [ops.narrow(x, axis, op.starts[axis] - k, 1) for k in range(counts[axis])]
     return ops.concat(parts, axis)
-
-
-@rule(Rounded)
-def _skip_rounding(node: Node[Rounded], uses: Uses) -> Replacement:
-    return node.input
 
 
 def _write_as(op: Op, inputs: Inputs, node: Node[Any], w: Writer) -> dict[str, Any]:

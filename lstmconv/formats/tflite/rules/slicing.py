@@ -4,7 +4,6 @@ from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.loops import write_row
 from lstmconv.formats.tflite.reader import SourceNode, reads
-from lstmconv.formats.tflite.rules.indexing import emit_gather
 from lstmconv.formats.tflite.writer import Writer, int32s, writes
 from lstmconv.formats.writing import slice_bounds
 from lstmconv.ir import Dim, Node, Value, dims
@@ -16,7 +15,9 @@ from lstmconv.passes.legalize.idioms import Pick, Split
 def read_slice(node: SourceNode) -> Value:
     x, starts, counts = node.input(), node.sizes(1), node.sizes(2)
     require(len(starts) == len(counts) == x.rank, f"the slice does not fit {x.type}")
-    counts = [dim - at if n == -1 else n for dim, at, n in zip(x.shape, starts, counts)]
+    counts = [
+        n + (dim - at + 1) * dims.is_negative(n) for dim, at, n in zip(x.shape, starts, counts)
+    ]
     return Slice(tuple(starts), tuple(counts), (1,) * x.rank)(x)
 
 
@@ -36,7 +37,7 @@ def read_strided_slice(node: SourceNode) -> Value:
         elif new[k]:
             x, axis = ops.unsqueeze(x, axis), axis + 1
         elif shrink[k]:
-            wraps = x.shape[ops.axis_of(axis, x.rank)] if dims.at_least(-1, start) else 0
+            wraps = x.shape[ops.axis_of(axis, x.rank)] * dims.is_negative(start)
             x = ops.pick(x, axis, 0 if begin[k] else start + wraps)
         else:
             stop = start + stop if node.option("Offset") else stop
@@ -62,7 +63,7 @@ def write_slice(node: Node[Slice], w: Writer) -> None:
     if not others and op.steps[axis] == -1 and op.counts == x.shape:
         w.emit("REVERSE_V2", [x, int32s([axis])], node.outputs)
     elif not others and op.counts[axis] == 1 and _moves(op.starts[axis], x.shape[axis]):
-        emit_gather(w, x, w.vector([op.starts[axis]]), axis, node.output)
+        w.emit("GATHER", [x, w.vector([op.starts[axis]])], node.outputs, Axis=axis)
     else:
         _emit_strided_slice(w, node, op, ())
 
@@ -72,7 +73,7 @@ def write_pick(node: Node[Pick], w: Writer) -> None:
     x, picked = node.input, dict(zip(node.op.axes, node.op.indices))
     (axis, index), *others = picked.items()
     if not others and _moves(index, x.shape[axis]):
-        emit_gather(w, x, w.scalar(index), axis, node.output)
+        w.emit("GATHER", [x, w.scalar(index)], node.outputs, Axis=axis)
         return
     starts = tuple(picked.get(axis, 0) for axis in range(x.rank))
     counts = tuple(1 if axis in picked else dim for axis, dim in enumerate(x.shape))
@@ -112,9 +113,8 @@ def read_update(node: SourceNode) -> Value:
     if not axes:
         return rows
     start, room = starts[axes[0]], x.shape[axes[0]] - rows.shape[axes[0]]
-    return write_row(
-        x, axes[0], dims.minimum(max(start, 0), room) if isinstance(start, int) else start, rows
-    )
+    inside = start if dims.is_counted(start) else dims.minimum(dims.maximum(start, 0), room)
+    return write_row(x, axes[0], inside, rows)
 
 
 @reads("SPLIT")

@@ -1,8 +1,4 @@
-"""Most operations stop at rank 4, so axes that an op treats alike are merged.
-
-Nothing lowers a rank that is over 4 already. A model input of such a rank is therefore left as
-it is, for the operations that take any rank.
-"""
+"""Running an op at a lower rank: the axes that it treats alike are merged. Rank 4 always does."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,17 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.formats.nnapi.writer import MAX_RANK
-from lstmconv.ir import Dim, Node, Op, Replacement, Shape, Uses, Value, dims, rule
-from lstmconv.ir.graph import ancestors
+from lstmconv.ir import Dim, Node, Op, OpTable, Replacement, Shape, Value, dims
+from lstmconv.passes.legalize.decompositions.reduction import divided_sum
 
+_MAX_RANK = 4
 Merge = Callable[[Any, Sequence[Value]], Value]
 
 
 def _around(x: Value, axis: int) -> Value:
     """As [before, axis, after]."""
     shape = x.shape
-    return ops.reshape(x, (dims.product(shape[:axis]), shape[axis], -1))
+    return ops.reshape(
+        x, (dims.product(shape[:axis]), shape[axis], dims.product(shape[axis + 1 :]))
+    )
 
 
 def _restored(x: Value, shape: Shape, axis: int) -> Value:
@@ -39,6 +37,12 @@ def _axis_by_axis(middle: Callable[[Any, Value, int], Value]) -> Merge:
         return x
 
     return merge
+
+
+def _mean(op: ops.Reduce, inputs: Sequence[Value]) -> Value:
+    """Means of integers would be rounded once for each axis."""
+    (x,) = inputs
+    return _axis_by_axis(_reduce)(op, inputs) if x.type.is_float else divided_sum(op, x)
 
 
 def _reduce(op: ops.Reduce, x: Value, axis: int) -> Value:
@@ -63,14 +67,17 @@ def _aligned(x: Value, rank: int) -> Shape:
 
 def _broadcast(op: ops.Broadcast, inputs: Sequence[Value]) -> Value:
     x = ops.reshape(inputs[0], _aligned(inputs[0], len(op.shape)))
-    return ops.Tile(tuple(full // size for full, size in zip(op.shape, x.shape)))(x)
+    for axis, size in enumerate(op.shape):
+        rows = _around(x, axis)
+        x = _restored(ops.broadcast(rows, (rows.shape[0], size, rows.shape[2])), x.shape, axis)
+    return x
 
 
 def _elementwise(op: Op, inputs: Sequence[Value]) -> Value:
     full = dims.broadcast(*(x.shape for x in inputs))
     axes = [sizes for sizes in zip(*(_aligned(x, len(full)) for x in inputs)) if set(sizes) != {1}]
     runs = [list(run) for _, run in itertools.groupby(axes, lambda sizes: [d == 1 for d in sizes])]
-    if len(runs) > MAX_RANK:
+    if len(runs) > _MAX_RANK:
         return op(*(ops.reshape(ops.broadcast(x, full), [-1]) for x in inputs))
     shapes = ([dims.product(sizes[k] for sizes in run) for run in runs] for k in range(len(inputs)))
     return op(*map(ops.reshape, inputs, shapes))
@@ -95,42 +102,32 @@ def _gather(op: ops.Gather, inputs: Sequence[Value]) -> Value:
 
 
 def _matmul(op: ops.MatMul, inputs: Sequence[Value]) -> Value:
-    return op(*(ops.reshape(x, (-1, *x.shape[-2:])) for x in inputs))
+    batch = dims.broadcast(*(x.shape[:-2] for x in inputs))
+    whole = (ops.broadcast(x, (*batch, *x.shape[-2:])) for x in inputs)
+    return op(*(ops.reshape(x, (-1, *x.shape[-2:])) for x in whole))
 
 
-_MERGES: dict[type[Op], Merge] = {
-    ops.Binary: _elementwise,
-    ops.Where: _elementwise,
-    ops.Transpose: _transpose,
-    ops.Broadcast: _broadcast,
-    ops.Gather: _gather,
-    ops.MatMul: _matmul,
-    ops.Concat: _on_one_axis,
-    ops.Softmax: _on_one_axis,
-    ops.ArgReduce: _on_one_axis,
-    ops.Reduce: _axis_by_axis(_reduce),
-    ops.Slice: _axis_by_axis(_slice),
-    ops.Pad: _axis_by_axis(_pad),
-    ops.Tile: _axis_by_axis(_tile),
-}
+def _dense(op: ops.Dense, inputs: Sequence[Value]) -> Value:
+    x, weights, *bias = inputs
+    return ops.dense(ops.reshape(x, (-1, x.shape[-1])), weights, *bias)
 
 
-def _is_high(value: Value) -> bool:
-    return value.rank > MAX_RANK
+_MERGES = OpTable[Merge].of(
+    ([ops.Elementwise], _elementwise),
+    ([ops.Transpose], _transpose),
+    ([ops.Broadcast], _broadcast),
+    ([ops.Gather], _gather),
+    ([ops.MatMul], _matmul),
+    ([ops.Dense], _dense),
+    ([ops.Concat, ops.Softmax, ops.ArgReduce, ops.CumSum], _on_one_axis),
+    (ops.Reduce.variants("mean"), _mean),
+    ([ops.Reduce], _axis_by_axis(_reduce)),
+    ([ops.Slice], _axis_by_axis(_slice)),
+    ([ops.Pad], _axis_by_axis(_pad)),
+    ([ops.Tile], _axis_by_axis(_tile)),
+)
 
 
-def _stems_from_high_input(node: Node[Any]) -> bool:
-    chain = [node, *ancestors(node.operands, lambda value: not _is_high(value))]
-    read = (value for each in chain for value in each.operands)
-    return any(_is_high(value) and not value.producer and value.data is None for value in read)
-
-
-@rule(*_MERGES)
-def merge_axes(node: Node[Any], uses: Uses) -> Replacement:
-    if not any(map(_is_high, [*node.operands, node.output])) or _stems_from_high_input(node):
-        return None
-    merge = next(merge for kind, merge in _MERGES.items() if isinstance(node.op, kind))
-    return ops.reshape(merge(node.op, node.operands), node.output.shape)
-
-
-RULES = (merge_axes,)
+def with_axes_merged(node: Node[Any]) -> Replacement:
+    merge = _MERGES.find(node.op)
+    return ops.reshape(merge(node.op, node.operands), node.output.shape) if merge else None

@@ -1,38 +1,16 @@
-"""The integer arithmetic that Android's kernels compute rightly."""
+"""Rewrites that only NNAPI needs."""
 
 from dataclasses import replace
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError
+from lstmconv.formats.nnapi.rules.elementwise import SaturatingCast
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import I8, I16, DType, Model, Node, Replacement, Uses, Value, rewrite, rule
-from lstmconv.ops import Dequantize, Lstm, Operands, Quantize, operands_of
-from lstmconv.ops.quantized import IntegerLstm, Quantized
-from lstmconv.ops.recurrent import present
-from lstmconv.ops.recurrent.features import Feature
-from lstmconv.passes.quantize import fuse_qdq
+from lstmconv.ir import I16, I32, U8, Model, Node, Replacement, Uses, rewrite, rule
+from lstmconv.ops import Dequantize, Lstm, Quantize, operands_of
+from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.passes.quantize.qdq import on_reals
-from lstmconv.passes.target import Integers
-
-FEATURES = frozenset(
-    {Feature.BATCH_MAJOR, Feature.CIFG, Feature.PROJECTION, Feature.LAYER_NORM, Feature.CELL_CLIP}
-)
-
-
-def _objection(op: Lstm, o: Operands[Value], dtype: DType) -> str:
-    if dtype == I16:
-        return "NNAPI has no LSTM with 16-bit activations"
-    if dtype != I8:
-        return ""
-    if not o.has("norm") and not all(map(ops.is_zero, present(o.bias))):
-        return "Android's QUANTIZED_LSTM drops the biases unless there is layer norm"
-    if isinstance(op, IntegerLstm) and not o.projection and (op.product or op.hidden).zero_point:
-        return "Android's QUANTIZED_LSTM gives the output's zero point the wrong sign"
-    return ""
-
-
-INTEGERS = Integers(objection=_objection, int16=False, per_channel=False)
 
 
 def without_int16(model: Model, diagnostics: Diagnostics) -> Model:
@@ -77,25 +55,8 @@ def _skip_rounding(node: Node[Dequantize], uses: Uses) -> Replacement:
     return on_reals(before)(*reals)
 
 
-def with_integer_operations(model: Model) -> Model:
-    graph = fuse_qdq(model.graph, _takes)
-    return model.with_graph(rewrite(graph, [_one_step_each]) if graph.find(IntegerLstm) else graph)
-
-
-def _takes(node: Node[Quantized]) -> bool:
-    op, x = node.op.inner, node.input
-    if op is None:
-        return True
-    if isinstance(op, ops.Dense):
-        q = node.operands[1].type.quantization
-        return bool(q and q.axis is None)
-    if isinstance(op, ops.Clip) or op.label == "reduce_mean":
-        return x.type.quantization == node.output.type.quantization
-    return op.label not in ("reduce_sum", "prelu") and not getattr(op, "log", False)
-
-
 @rule(IntegerLstm)
-def _one_step_each(node: Node[IntegerLstm], uses: Uses) -> Replacement:
+def one_step_each(node: Node[IntegerLstm], uses: Uses) -> Replacement:
     op, o = node.op, operands_of(node)
     steps = o.x.type.static_shape[op.time_axis]
     if steps == 1:
@@ -106,3 +67,19 @@ def _one_step_each(node: Node[IntegerLstm], uses: Uses) -> Replacement:
         o = replace(o, h=h, c=c)
         rows.append(y)
     return ops.concat(rows, op.time_axis), h, c
+
+
+@rule(Lstm)
+def last_step_for_final_state(node: Node[Lstm], uses: Uses) -> Replacement:
+    """State outputs need feature level 4. The final h alone is there in the sequence."""
+    op, (y, h, c) = node.op, node.outputs
+    if op.single_step or not uses[h] or uses[c]:
+        return None
+    return y, ops.pick(y, op.time_axis, y.shape[op.time_axis] - 1), c
+
+
+@rule(ops.Cast)
+def wrap_bytes_round(node: Node[ops.Cast], uses: Uses) -> Replacement:
+    """CAST saturates on the way to uint8."""
+    wraps = node.op == ops.Cast(U8) and node.input.dtype == I32
+    return SaturatingCast(U8)(ops.mod(ops.cast(node.input, I32), 256)) if wraps else None

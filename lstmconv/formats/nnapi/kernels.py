@@ -1,0 +1,141 @@
+"""What NNAPI's operations take. Element types and ranks come from their signatures."""
+
+from dataclasses import replace
+from typing import Any
+
+from lstmconv import ops
+from lstmconv.formats.nnapi.codes import OperandType
+from lstmconv.formats.nnapi.rules import elementwise, reduction
+from lstmconv.formats.nnapi.signatures import SIGNATURES
+from lstmconv.formats.nnapi.writer import MAX_RANK
+from lstmconv.ir import I8, I32, Node, OpTable, Quantization, Value
+from lstmconv.ir.graph import ancestors
+from lstmconv.ops import Binary, Reduce, Softmax, Unary
+from lstmconv.ops.quantized import Quantized
+from lstmconv.passes.kernels import ANY, Condition, Kernel
+from lstmconv.passes.legalize.decompositions.elementwise import SAME_SHAPES, clips
+from lstmconv.passes.legalize.decompositions.layers import (
+    PLANAR,
+    SAME_BATCHES,
+    UNDILATED,
+    UNDILATED_GROUPS,
+)
+from lstmconv.passes.legalize.decompositions.quantization import scales
+from lstmconv.passes.legalize.element_types import moved_in_floats
+
+_TYPES = {
+    OperandType.TENSOR_FLOAT32: "f32",
+    OperandType.TENSOR_FLOAT16: "f16",
+    OperandType.TENSOR_INT32: "i32",
+    OperandType.TENSOR_BOOL8: "bool",
+    OperandType.TENSOR_QUANT8_ASYMM: "qu8",
+    OperandType.TENSOR_QUANT8_ASYMM_SIGNED: "qi8",
+}
+_FLOATS = "f16 f32"
+_INTEGER = "qi8 qu8"
+
+
+def _kernel(name: str, *when: Condition, only: str = ANY, moves: bool = False) -> Kernel:
+    """An operation that only `moves` its elements takes plain bytes too, with a scale of 1.
+
+    Reshaping stops at rank 4, so nothing can lower the rank of a model input that is above it.
+    """
+    signature = SIGNATURES[name]
+    taken = [*(_TYPES[each] for each in signature.types if each in _TYPES), *["u8"] * moves]
+    types = " ".join(each for each in taken if each in only.split())
+    high = Kernel(types, signature.rank, when=(*when, _HIGH_INPUT))
+    return Kernel(types, MAX_RANK, when=when, otherwise=high)
+
+
+def _in_place(name: str, *when: Condition, only: str = ANY) -> Kernel:
+    """The writer gives it its input in any shape that is at hand."""
+    return replace(_kernel(name, *when, only=only), rank=None, otherwise=None)
+
+
+def _is_high(value: Value) -> bool:
+    return value.rank > MAX_RANK
+
+
+def _stems_from_high_input(node: Node[Any]) -> bool:
+    chain = [node, *ancestors(node.operands, lambda value: not _is_high(value))]
+    read = (value for each in chain for value in each.operands)
+    return any(_is_high(value) and not value.producer and value.data is None for value in read)
+
+
+def _keeps_scale(node: Node[Any]) -> bool:
+    return node.input.type.quantization == node.output.type.quantization
+
+
+def _has_one_weight_scale(node: Node[ops.Dense]) -> bool:
+    q = node.operands[1].type.quantization
+    return q is None or q.axis is None
+
+
+def _is_dequantized(x: Value, q: Quantization) -> bool:
+    symmetric = x.dtype == I8 and not any(q.zero_points)
+    fits = x.data is None or x.rank <= MAX_RANK
+    return (q.axis is None or symmetric) and min(q.scales) > 0 and fits
+
+
+_HIGH_INPUT = Condition("it stems from an input above rank 4", _stems_from_high_input)
+_SAME_SCALE = Condition("it keeps the scale", _keeps_scale)
+_ONE_WEIGHT_SCALE = Condition("its weights have one scale", _has_one_weight_scale)
+_PLAIN_SCALES = scales("it has one scale, or one for each channel of int8 weights", _is_dequantized)
+_STRIDED = Condition(
+    "its steps are 1, for int32",
+    lambda node: node.input.dtype != I32 or set(node.op.steps) == {1},
+    moved_in_floats,
+)
+_FREE = Condition("it moves only axes of size 1", lambda node: node.op.is_free(node.input.shape))
+_NO_MATRIX = Condition(
+    "its right side is no float matrix, as BATCH_MATMUL needs feature level 6",
+    lambda node: node.operands[1].rank > 2 or not node.input.type.is_float,
+    lambda node: ops.dense(node.input, ops.transpose(node.operands[1], (1, 0))),
+)
+_ENDS_ON_DATA = Condition("a condition ends it", lambda node: node.op.trips is None)
+_AT_MOST_PLANAR = replace(PLANAR, holds=lambda node: len(node.op.kernel) <= 2)
+_UNARY = {
+    **{kind: _in_place(name) for name, kind in elementwise.UNARY.items()},
+    "elu": _in_place("ELU"),
+    "rsqrt": _in_place("RSQRT", only=_FLOATS),
+}
+_BINARY = {
+    **{kind: _kernel(name) for name, kind in elementwise.BINARY.items()},
+    "div": _kernel("DIV", only=_FLOATS),
+    "floor_div": _kernel("DIV", only="i32"),
+    "prelu": _kernel("PRELU", only=_FLOATS),
+}
+
+KERNELS = OpTable[Kernel].of(
+    *((Unary.variants(kind), kernel) for kind, kernel in _UNARY.items()),
+    *((Binary.variants(kind), kernel) for kind, kernel in _BINARY.items()),
+    ([ops.Clip], _in_place("RELU", clips(ops.relu, ops.relu1, ops.relu6), _SAME_SCALE)),
+    ([ops.Where], _kernel("SELECT", SAME_SHAPES, moves=True)),
+    ([ops.Cast], Kernel("f16 f32 i32 u8", outputs="f16 f32 i32 u8")),
+    ([ops.Reshape, ops.If], Kernel(ANY)),
+    (
+        [ops.Transpose],
+        replace(_kernel("TRANSPOSE", moves=True), otherwise=Kernel(ANY, when=(_FREE,))),
+    ),
+    ([ops.Slice], _kernel("SLICE", _STRIDED, moves=True)),
+    ([ops.Concat], _kernel("CONCATENATION", moves=True)),
+    ([ops.Gather], _kernel("GATHER", moves=True)),
+    ([ops.Tile, ops.Broadcast], _kernel("TILE", moves=True)),
+    (ops.Pad.variants("constant"), _kernel("PAD", moves=True)),
+    *(
+        (Reduce.variants(kind), _kernel(name, _SAME_SCALE))
+        for name, kind in reduction.REDUCTIONS.items()
+    ),
+    ([ops.ArgReduce], _kernel("ARGMAX")),
+    (Softmax.variants("plain"), _kernel("SOFTMAX")),
+    (Softmax.variants("log"), _kernel("LOG_SOFTMAX")),
+    ([ops.TopK], _in_place("TOPK_V2")),
+    ([ops.Dense], _in_place("FULLY_CONNECTED", _ONE_WEIGHT_SCALE)),
+    ([ops.MatMul], _kernel("BATCH_MATMUL", _NO_MATRIX, SAME_BATCHES)),
+    ([ops.Conv], _in_place("CONV_2D", _AT_MOST_PLANAR, UNDILATED_GROUPS)),
+    ([ops.Pool], _in_place("MAX_POOL_2D", _AT_MOST_PLANAR, UNDILATED)),
+    ([ops.Quantize], Kernel(_FLOATS, outputs=_INTEGER)),
+    ([ops.Dequantize], Kernel(f"f16 {_INTEGER}", when=(_PLAIN_SCALES,))),
+    ([Quantized], Kernel(_INTEGER, outputs=_INTEGER)),
+    ([ops.Loop], Kernel(ANY, when=(_ENDS_ON_DATA,))),
+)

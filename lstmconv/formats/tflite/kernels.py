@@ -1,0 +1,141 @@
+"""What the builtin kernels of LiteRT and of TFLite Micro take.
+
+The tables follow the kernels' source, and a test runs every entry on its runtime. Plain 8- and
+16-bit integers are only ever moved: the kernels that compute with them take them to be quantized.
+XNNPACK, LiteRT's default delegate, claims some operators at any rank and then fails above 6.
+"""
+
+from lstmconv import ops
+from lstmconv.formats.tflite.rules.elementwise import CLIPS
+from lstmconv.formats.tflite.rules.quantized import Hybrid
+from lstmconv.formats.tflite.rules.quantized_cells import BasicStep
+from lstmconv.formats.tflite.rules.recurrent import OneStep
+from lstmconv.ir import AsSize, OpTable, Sizes
+from lstmconv.ops import Binary, Pad, Reduce, Softmax, Unary
+from lstmconv.ops.quantized import Quantized
+from lstmconv.passes.kernels import ANY, Kernel
+from lstmconv.passes.legalize.decompositions.control import KNOWN_STACKS, stacks
+from lstmconv.passes.legalize.decompositions.elementwise import ONLY_SLOPE_BROADCASTS, clips
+from lstmconv.passes.legalize.decompositions.layers import PLANAR, SAME_OR_VALID, UNDILATED
+from lstmconv.passes.legalize.decompositions.layout import STEP_APART, fixed_starts
+from lstmconv.passes.legalize.decompositions.quantization import ONE_SCALE
+from lstmconv.passes.legalize.decompositions.reduction import LAST_AXIS, MATRIX
+from lstmconv.passes.legalize.idioms import Pick, Split, Stack
+
+_INTEGER = "qi8 qu8 qi16"
+_MOVED = f"f32 bool i8 u8 i16 i32 i64 {_INTEGER}"
+_CONV = (PLANAR, SAME_OR_VALID)
+_POOL = (PLANAR, UNDILATED, SAME_OR_VALID)
+
+LITERT = OpTable[Kernel].of(
+    (
+        Unary.variants("ceil cos elu exp floor gelu gelu_tanh log round rsqrt sin sqrt"),
+        Kernel("f32"),
+    ),
+    (Unary.variants("sigmoid tanh"), Kernel(f"f32 {_INTEGER}")),
+    (Unary.variants("hard_swish"), Kernel("f32 qi8 qu8")),
+    (Unary.variants("abs sign"), Kernel("f32 i32")),
+    (Unary.variants("neg"), Kernel("f32 i32 i64")),
+    (Unary.variants("not"), Kernel("bool")),
+    (Binary.variants("and or"), Kernel("bool", rank=4)),
+    (Binary.variants("add sub mul"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=5)),
+    (Binary.variants("maximum minimum"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=5)),
+    (Binary.variants("div"), Kernel("f32 i32", rank=5)),
+    (Binary.variants("floor_div pow"), Kernel("f32 i32", rank=4)),
+    (Binary.variants("mod less less_equal"), Kernel("f32 i32 i64", rank=4)),
+    (Binary.variants("equal not_equal"), Kernel("f32 bool i32 i64", rank=4)),
+    (Binary.variants("prelu"), Kernel("f32 qi8 qu8", rank=4, when=(ONLY_SLOPE_BROADCASTS,))),
+    ([ops.Clip], Kernel(f"f32 {_INTEGER}", when=(clips(*CLIPS),))),
+    ([ops.Where], Kernel(_MOVED, rank=5)),
+    (
+        [ops.Cast],
+        Kernel("f32 bool i8 u8 i16 u16 i32 i64", outputs="f32 bool i8 u8 i16 u16 i32 i64"),
+    ),
+    ([ops.Reshape], Kernel(ANY)),
+    ([ops.Transpose], Kernel(_MOVED, rank=6)),
+    ([ops.Slice], Kernel(_MOVED, rank=5, when=(STEP_APART,))),
+    ([Pick], Kernel(_MOVED, rank=5)),
+    ([ops.Concat], Kernel(_MOVED, rank=6)),
+    ([ops.Gather], Kernel(_MOVED)),
+    ([ops.Broadcast], Kernel(_MOVED, rank=8)),
+    ([ops.Tile], Kernel("f32 bool i8 u8 i32 i64 qi8 qu8")),
+    ([Stack], Kernel(f"f32 i8 u8 i16 i32 i64 {_INTEGER}")),
+    ([Split], Kernel(f"f32 i8 u8 i16 i32 {_INTEGER}")),
+    (Pad.variants("constant"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=5)),
+    (Pad.variants("reflect symmetric"), Kernel(f"f32 i32 i64 {_INTEGER}")),
+    ([ops.Scatter], Kernel("f32 i32 i64")),
+    ([ops.Iota], Kernel("f32 i32 i64")),
+    ([ops.TopK], Kernel("f32 i32 i64 qi8 qu8")),
+    ([ops.NonZero], Kernel("bool")),
+    (Reduce.variants("sum mean max min"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=6)),
+    ([*Reduce.variants("prod"), ops.CumSum], Kernel("f32 i32 i64")),
+    ([ops.ArgReduce], Kernel("f32 i32 qi8 qu8")),
+    (Softmax.variants("plain"), Kernel(f"f32 {_INTEGER}", rank=6, when=(LAST_AXIS,))),
+    (Softmax.variants("log"), Kernel("f32 qi8 qu8", when=(LAST_AXIS,))),
+    ([ops.Dense], Kernel(f"f32 {_INTEGER}", rank=6)),
+    ([ops.MatMul], Kernel("f32 qi8 qi16", rank=5)),
+    ([ops.Conv], Kernel(f"f32 {_INTEGER}", when=_CONV)),
+    ([ops.Pool], Kernel(f"f32 {_INTEGER}", when=_POOL)),
+    ([ops.Quantize], Kernel("f32", outputs=_INTEGER)),
+    ([ops.Dequantize], Kernel(f"f16 {_INTEGER}")),
+    ([Quantized], Kernel(_INTEGER, outputs=_INTEGER)),
+    ([ops.Loop], Kernel(ANY, when=(KNOWN_STACKS, stacks(Kernel(_MOVED, rank=8))))),
+    ([Sizes, AsSize, ops.If, OneStep, BasicStep, Hybrid], Kernel(ANY)),
+)
+
+_MICRO_INTEGER = "qi8 qi16"
+_MICRO_GATHER = Kernel("f32 i8 qi8")
+
+MICRO = OpTable[Kernel].of(
+    (Unary.variants("abs ceil cos elu exp floor log neg round rsqrt sin sqrt"), Kernel("f32")),
+    (Unary.variants("sigmoid tanh"), Kernel(f"f32 {_MICRO_INTEGER}")),
+    (Unary.variants("hard_swish"), Kernel("f32 qi8")),
+    (Unary.variants("not"), Kernel("bool")),
+    (Binary.variants("and or"), Kernel("bool", rank=4)),
+    (Binary.variants("add mul maximum minimum"), Kernel(f"f32 i32 {_MICRO_INTEGER}", rank=4)),
+    (Binary.variants("sub"), Kernel(f"f32 i32 {_MICRO_INTEGER}", rank=4)),
+    (Binary.variants("div less less_equal"), Kernel("f32 i32", rank=4)),
+    (Binary.variants("floor_div mod"), Kernel("f32", rank=4)),
+    (Binary.variants("equal not_equal"), Kernel("f32 bool i32", rank=4)),
+    (Binary.variants("prelu"), Kernel("f32 qi8", rank=4, when=(ONLY_SLOPE_BROADCASTS,))),
+    ([ops.Clip], Kernel(f"f32 {_MICRO_INTEGER}", when=(clips(ops.relu, ops.relu6),))),
+    ([ops.Where], Kernel(f"f32 i8 i16 {_MICRO_INTEGER}", rank=4)),
+    ([ops.Cast], Kernel("f32 bool i8 i16 i32", outputs="f32 i8 i16 i32")),
+    ([ops.Reshape], Kernel(ANY)),
+    ([ops.Transpose], Kernel(f"f32 i8 i16 {_MICRO_INTEGER}", rank=5)),
+    (
+        [ops.Slice],
+        Kernel(
+            f"f32 bool i8 i16 i32 {_MICRO_INTEGER}",
+            rank=4,
+            when=(STEP_APART, fixed_starts(_MICRO_GATHER)),
+        ),
+    ),
+    ([Pick], Kernel(f"f32 bool i8 i16 i32 {_MICRO_INTEGER}", rank=4)),
+    ([ops.Concat], Kernel(f"f32 bool i8 i16 i32 {_MICRO_INTEGER}", rank=5, operands=10)),
+    ([ops.Gather], _MICRO_GATHER),
+    ([ops.Broadcast], Kernel(f"f32 bool i8 i16 i32 {_MICRO_INTEGER}", rank=5)),
+    ([Stack, Split], Kernel(f"f32 i8 i16 i32 {_MICRO_INTEGER}", rank=5)),
+    (Pad.variants("constant"), Kernel(f"f32 i32 {_MICRO_INTEGER}", rank=5)),
+    (Pad.variants("reflect symmetric"), Kernel("f32 qi8", rank=5)),
+    (Reduce.variants("sum mean"), Kernel(f"f32 {_MICRO_INTEGER}", rank=4)),
+    (Reduce.variants("max min"), Kernel("f32 qi8", rank=4)),
+    ([ops.CumSum], Kernel("f32")),
+    ([ops.ArgReduce], Kernel("f32 qi8")),
+    (Softmax.variants("plain"), Kernel(f"f32 {_MICRO_INTEGER}", when=(LAST_AXIS,))),
+    (Softmax.variants("log"), Kernel("f32 qi8", when=(LAST_AXIS, MATRIX))),
+    ([ops.Dense], Kernel(f"f32 {_MICRO_INTEGER}")),
+    ([ops.MatMul], Kernel(f"f32 {_MICRO_INTEGER}", rank=5)),
+    ([ops.Conv], Kernel(f"f32 {_MICRO_INTEGER}", when=_CONV)),
+    ([ops.Pool], Kernel(f"f32 {_MICRO_INTEGER}", when=_POOL)),
+    ([ops.Quantize], Kernel("f32", outputs=_MICRO_INTEGER)),
+    ([ops.Dequantize], Kernel(_INTEGER, when=(ONE_SCALE,))),
+    ([Quantized], Kernel(_INTEGER, outputs=_INTEGER)),
+    (
+        [ops.Loop],
+        Kernel(
+            ANY, when=(KNOWN_STACKS, stacks(Kernel(f"f32 i8 i16 i32 {_MICRO_INTEGER}", rank=5)))
+        ),
+    ),
+    ([Sizes, AsSize, ops.If], Kernel(ANY)),
+)

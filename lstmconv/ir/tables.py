@@ -1,0 +1,43 @@
+"""Tables of rules and facts. Each rejects a second entry for a key."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Self, TypeAlias, TypeVar
+
+from lstmconv.ir.graph import Op, Variant
+
+Key = TypeVar("Key")
+Entry = TypeVar("Entry")
+OpKey: TypeAlias = type[Op] | Variant
+
+
+class Table(dict[Key, Entry]):
+    @classmethod
+    def of(cls, *rows: tuple[Iterable[Key], Entry]) -> Self:
+        """Each row gives some keys their entry."""
+        table: Self = cls()
+        for keys, entry in rows:
+            table.register(*keys)(entry)
+        return table
+
+    def register(self, *keys: Key) -> Callable[[Entry], Entry]:
+        def add(entry: Entry) -> Entry:
+            for key in keys:
+                if key in self:
+                    raise ValueError(f"{key} is in the table already")
+                self[key] = entry
+            return entry
+
+        return add
+
+
+class OpTable(Table[OpKey, Entry]):
+    """An op takes the entry for its variant, or else for its class, or else for a base class."""
+
+    def matches(self, op: Op) -> Iterator[Entry]:
+        for kind in type(op).__mro__:
+            for key in (Variant(kind, op.variant or ""), kind):
+                if key in self:
+                    yield self[key]
+
+    def find(self, op: Op) -> Entry | None:
+        return next(self.matches(op), None)

@@ -1,0 +1,102 @@
+"""The words in which a target declares the ordinary nodes that it supports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from lstmconv.ir import DType, Node, Replacement, Value
+from lstmconv.ops import Cast
+
+
+class ElementType(NamedTuple):
+    dtype: DType
+    quantized: bool = False
+
+    @classmethod
+    def of(cls, value: Value) -> ElementType:
+        return cls(value.dtype, value.type.quantization is not None)
+
+    def __str__(self) -> str:
+        return f"quantized {self.dtype}" if self.quantized else str(self.dtype)
+
+
+_PLAIN = {
+    "f16": "float16", "f32": "float32", "f64": "float64", "bool": "bool", "i8": "int8",
+    "u8": "uint8", "i16": "int16", "u16": "uint16", "i32": "int32", "i64": "int64",
+}  # fmt: skip
+ELEMENT_TYPES = {
+    **{name: ElementType(np.dtype(dtype)) for name, dtype in _PLAIN.items()},
+    **{
+        f"q{name}": ElementType(np.dtype(_PLAIN[name]), quantized=True)
+        for name in ("i8", "u8", "i16", "u16", "i32", "i64")
+    },
+}
+"""By their short names. Those of quantized types start with q."""
+TYPE_NAMES = {type_: name for name, type_ in ELEMENT_TYPES.items()}
+ANY = " ".join(ELEMENT_TYPES)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Something else that a kernel demands of a node, and a decomposition that may meet that."""
+
+    text: str
+    holds: Callable[[Node[Any]], object]
+    remedy: Callable[[Node[Any]], Replacement] = lambda node: None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What one runtime's kernel for an op takes."""
+
+    types: str
+    """The short names of the element types of the data operands."""
+    rank: int | None = None
+    operands: int | None = None
+    outputs: str = ANY
+    """For an op that converts: the element types that it can give."""
+    when: tuple[Condition, ...] = ()
+    otherwise: Kernel | None = None
+    """A further kernel, for nodes that this one does not take."""
+
+    def takes(self, type_: ElementType) -> bool:
+        return TYPE_NAMES[type_] in self.types.split()
+
+    def gap(self, node: Node[Any]) -> Gap | None:
+        gap = self._own_gap(node)
+        return None if gap and self.otherwise and not self.otherwise.gap(node) else gap
+
+    def _own_gap(self, node: Node[Any]) -> Gap | None:
+        given, made = element_type(node), ElementType.of(node.output)
+        if not self.takes(given):
+            return Gap("type", f"of {given}", self)
+        if TYPE_NAMES[made] not in self.outputs.split():
+            return Gap("type", f"from {given} to {made}", self)
+        for condition in self.when:
+            if not condition.holds(node):
+                return Gap("condition", f"unless {condition.text}", self, condition)
+        if self.rank and any(value.rank > self.rank for value in (*node.operands, *node.outputs)):
+            return Gap("rank", f"above rank {self.rank}", self)
+        if self.operands and len(node.operands) > self.operands:
+            return Gap("operands", f"with over {self.operands} inputs", self)
+        return None
+
+
+@dataclass(frozen=True)
+class Gap:
+    """What keeps a target from running a node."""
+
+    kind: Literal["op", "type", "condition", "rank", "operands"]
+    text: str = ""
+    kernel: Kernel = Kernel("")
+    condition: Condition | None = None
+
+
+def element_type(node: Node[Any]) -> ElementType:
+    """The type that selects a node's kernel. A cast sees only the stored numbers."""
+    value = next(iter(node.data_operands), node.output)
+    return ElementType(value.dtype) if isinstance(node.op, Cast) else ElementType.of(value)

@@ -1,0 +1,70 @@
+"""Loops."""
+
+from collections.abc import Sequence
+
+from lstmconv import ops
+from lstmconv.ir import F32, Node, Replacement, Value, replay
+from lstmconv.ops import Loop
+from lstmconv.passes.kernels import Condition, ElementType, Kernel
+from lstmconv.passes.quantize.fusion import quantizer_of
+
+
+def _knows_stacks(node: Node[Loop]) -> bool:
+    return not any(stack.defines for stack in node.outputs[node.op.carried :])
+
+
+def _grow_stacks(node: Node[Loop]) -> Replacement:
+    """Each stack becomes a carried value that starts empty, and gains a row on each trip."""
+    op, stacks = node.op, node.outputs[node.op.carried :]
+    if any(symbol.definition.axis for stack in stacks for symbol in stack.defines):
+        return None
+    initial, outer = node.operands[: op.carried], node.operands[op.carried :]
+    empty = [ops.zeros((0, *s.shape[1:]), s.dtype, s.type.quantization) for s in stacks]
+
+    def step(state: Sequence[Value]) -> Sequence[Value]:
+        results = replay(op.body, [*state[: op.carried], *outer])
+        rows = zip(state[op.carried :], results[op.carried :])
+        grown = (ops.concat([stack, ops.unsqueeze(row, 0)], 0) for stack, row in rows)
+        return *results[: op.carried], *grown
+
+    return ops.loop(op.counter, op.trips, [*initial, *empty], step, varying=op.varying)
+
+
+KNOWN_STACKS = Condition(
+    "the size of what it stacks is known before it runs", _knows_stacks, _grow_stacks
+)
+
+
+def stacks(update: Kernel) -> Condition:
+    """For a target that writes each row into its stack with this kernel."""
+
+    def fits(stack: Value) -> bool:
+        return update.takes(ElementType.of(stack)) and stack.rank <= (update.rank or stack.rank)
+
+    def flattened(row: Value) -> Value:
+        flat = ops.reshape(row, [row.type.size])
+        if update.takes(ElementType.of(row)):
+            return flat
+        return ops.dequantize(flat) if row.type.quantization else ops.cast(flat, F32)
+
+    def restored(new: Value, old: Value) -> Value:
+        if new.dtype != old.dtype:
+            new = quantizer_of(old)(new) if old.type.quantization else ops.cast(new, old.dtype)
+        return ops.reshape(new, old.shape)
+
+    def stack_flat_rows(node: Node[Loop]) -> Replacement:
+        op, count = node.op, node.op.carried
+        initial, outer = node.operands[:count], node.operands[count:]
+
+        def step(state: Sequence[Value]) -> Sequence[Value]:
+            results = replay(op.body, [*state, *outer])
+            return *results[:count], *map(flattened, results[count:])
+
+        results = ops.loop(op.counter, op.trips, initial, step, op.room, op.varying)
+        return *results[:count], *map(restored, results[count:], node.outputs[count:])
+
+    return Condition(
+        "it can stack rows of this type and rank",
+        lambda node: all(map(fits, node.outputs[node.op.carried :])),
+        stack_flat_rows,
+    )

@@ -1,0 +1,193 @@
+"""Arithmetic, activations, choices and casts."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+from lstmconv import ops
+from lstmconv.ir import BOOL, F32, I32, Node, Replacement, Value, constant
+from lstmconv.ops import Binary, Cast, Clip, Unary, Where
+from lstmconv.passes.kernels import Condition
+from lstmconv.passes.legalize.decompositions.registry import decomposes
+from lstmconv.passes.target import Target
+
+# Abramowitz and Stegun's formula 7.1.26, whose error of 1.5e-7 is that of float32 rounding.
+_ERF_SCALE = 0.3275911
+_ERF_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+
+
+def _erf(x: Value) -> Value:
+    t = ops.div(1, ops.add(ops.mul(ops.absolute(x), _ERF_SCALE), 1))
+    tail = ops.mul(t, _ERF_POLYNOMIAL[0])
+    for coefficient in _ERF_POLYNOMIAL[1:]:
+        tail = ops.mul(ops.add(tail, coefficient), t)
+    return ops.mul(Unary("sign")(x), ops.sub(1, ops.mul(tail, ops.exp(ops.neg(ops.mul(x, x))))))
+
+
+def _gelu_tanh(x: Value) -> Value:
+    inner = ops.mul(ops.add(ops.mul(ops.mul(x, x), 0.044715), 1), x)
+    return ops.mul(x, ops.sigmoid(ops.mul(inner, 2 * math.sqrt(2 / math.pi))))
+
+
+def _round(x: Value) -> Value:
+    up = Unary("floor")(ops.add(x, 0.5))
+    is_odd = Binary("mod")(up, 2)
+    return ops.sub(up, ops.mul(ops.cast(ops.equal(ops.sub(up, x), 0.5), x.dtype), is_odd))
+
+
+def _sign(x: Value) -> Value:
+    return ops.sub(ops.cast(ops.less(0, x), x.dtype), ops.cast(ops.less(x, 0), x.dtype))
+
+
+def _prelu(x: Value, slope: Value) -> Value:
+    return ops.add(ops.relu(x), ops.mul(Clip(high=0)(x), slope))
+
+
+_FORMULAS: dict[str, Callable[..., Value]] = {
+    "abs": lambda x: ops.maximum(x, ops.neg(x)),
+    "neg": lambda x: ops.mul(x, -1),
+    "ceil": lambda x: ops.neg(Unary("floor")(ops.neg(x))),
+    "cos": lambda x: Unary("sin")(ops.add(x, math.pi / 2)),
+    "elu": lambda x: ops.add(ops.relu(x), ops.sub(ops.exp(Clip(high=0)(x)), 1)),
+    "erf": _erf,
+    "gelu": lambda x: ops.mul(ops.mul(x, ops.add(Unary("erf")(ops.div(x, math.sqrt(2))), 1)), 0.5),
+    "gelu_tanh": _gelu_tanh,
+    "hard_swish": lambda x: ops.mul(x, ops.Activation("hard_sigmoid", 1 / 6, 0.5)(x)),
+    "round": _round,
+    "rsqrt": lambda x: ops.div(1, ops.sqrt(x)),
+    "sign": _sign,
+    "softplus": lambda x: ops.add(
+        ops.relu(x), ops.log(ops.add(ops.exp(ops.neg(ops.absolute(x))), 1))
+    ),
+    "less_equal": lambda a, b: ops.logical_or(ops.less(a, b), ops.equal(a, b)),
+    "not_equal": lambda a, b: ops.logical_not(ops.equal(a, b)),
+    "prelu": _prelu,
+}
+
+
+@decomposes(Unary, Binary)
+def by_formula(node: Node[Unary | Binary], target: Target) -> Replacement:
+    formula = _FORMULAS.get(node.op.kind)
+    return formula(*node.operands) if formula else None
+
+
+ONLY_SLOPE_BROADCASTS = Condition(
+    "only the slope is broadcast",
+    lambda node: node.input.shape == node.output.shape,
+    lambda node: _prelu(*node.operands),
+)
+
+
+@decomposes(*Binary.variants("mod"))
+def mod_by_division(node: Node[Binary], target: Target) -> Replacement:
+    a, b = node.operands
+    return ops.sub(a, ops.mul(ops.floor_divide(a, b), b))
+
+
+@decomposes(*Binary.variants("div"))
+def round_quotient_up(node: Node[Binary], target: Target) -> Replacement:
+    """Towards zero is one more than the floor, for a negative quotient with a remainder."""
+    a, b = node.operands
+    if a.type.is_float or not (
+        target.has(ops.floor_divide, a.dtype) or target.has(ops.mod, a.dtype)
+    ):
+        return None
+    floor = ops.floor_divide(a, b)
+    inexact = ops.not_equal(ops.mul(floor, b), a)
+    return ops.add(floor, ops.cast(ops.logical_and(inexact, ops.less(floor, 0)), a.dtype))
+
+
+@decomposes(*Binary.variants("floor_div"))
+def floor_divide(node: Node[Binary], target: Target) -> Replacement:
+    a, b = node.operands
+    if a.type.is_float:
+        return Unary("floor")(ops.div(a, b))
+    if target.has(ops.mod, a.dtype):
+        multiple = ops.sub(a, ops.mod(a, b))
+        return (ops.div if target.has(ops.div, a.dtype) else _divide_multiple)(multiple, b)
+    if not target.has(ops.div, a.dtype):
+        return None
+    quotient = ops.div(a, b)
+    rest = ops.sub(a, ops.mul(quotient, b))
+    too_high = ops.less(ops.mul(Unary("sign")(rest), Unary("sign")(b)), 0)
+    return ops.sub(quotient, ops.cast(too_high, a.dtype))
+
+
+def _divide_multiple(rest: Value, divisor: Value) -> Value:
+    """An exact quotient of 64 bits, as each float32 estimate of what is left gives 22 more."""
+    estimates = []
+    for _ in range(3):
+        ratio = ops.div(ops.cast(rest, F32), ops.cast(divisor, F32))
+        estimates.append(ops.cast(Unary("round")(ratio), rest.dtype))
+        rest = ops.sub(rest, ops.mul(estimates[-1], divisor))
+    return reduce(ops.add, estimates)
+
+
+@decomposes(*Binary.variants("pow"))
+def power_by_products(node: Node[Binary], target: Target) -> Replacement:
+    x, exponent = node.operands
+    number = ops.uniform_value(exponent)
+    if number in (0.5, -0.5):
+        return ops.broadcast((ops.sqrt if number > 0 else ops.rsqrt)(x), node.output.shape)
+    if number is None or number % 1 or (number < 0 and not x.type.is_float):
+        return _power_by_logarithm(x, exponent) if x.type.is_float else None
+    result = constant(1, x.dtype)
+    for bit in f"{abs(int(number)):b}":
+        result = ops.mul(result, result)
+        result = ops.mul(result, x) if bit == "1" else result
+    return ops.broadcast(ops.div(1, result) if number < 0 else result, node.output.shape)
+
+
+def _power_by_logarithm(x: Value, exponent: Value) -> Value:
+    size = ops.exp(ops.mul(ops.log(ops.absolute(x)), exponent))
+    parity = ops.mod(exponent, 2)
+    sign = ops.where(ops.equal(ops.mod(exponent, 1), 0), ops.sub(1, ops.mul(parity, 2)), math.nan)
+    return ops.where(
+        ops.equal(exponent, 0), 1, ops.where(ops.less(x, 0), ops.mul(size, sign), size)
+    )
+
+
+@decomposes(Clip)
+def clip_by_extremes(node: Node[Clip], target: Target) -> Replacement:
+    return _by_extremes(node)
+
+
+def _by_extremes(node: Node[Clip]) -> Value:
+    x, op = node.input, node.op
+    x = x if op.low == -math.inf else ops.maximum(x, op.low)
+    return x if op.high == math.inf else ops.minimum(x, op.high)
+
+
+def clips(*native: Clip) -> Condition:
+    listed = " or ".join(f"{clip.low:g} to {clip.high:g}" for clip in native)
+    return Condition(f"it clips from {listed}", lambda node: node.op in native, _by_extremes)
+
+
+@decomposes(Where)
+def choose_by_arithmetic(node: Node[Where], target: Target) -> Replacement:
+    condition, a, b = node.operands
+    if a.dtype == BOOL:
+        chosen = ops.logical_and(condition, a), ops.logical_and(ops.logical_not(condition), b)
+        return ops.logical_or(*chosen)
+    if a.type.is_float or a.type.quantization:
+        return None
+    flags = ops.cast(condition, a.dtype)
+    return ops.add(ops.mul(flags, a), ops.mul(ops.sub(1, flags), b))
+
+
+SAME_SHAPES = Condition(
+    "its inputs have one shape",
+    lambda node: all(value.shape == node.output.shape for value in node.operands),
+    lambda node: node.op(*(ops.broadcast(value, node.output.shape) for value in node.operands)),
+)
+
+
+@decomposes(Cast)
+def cast_in_steps(node: Node[Cast], target: Target) -> Replacement:
+    x, dtype = node.input, node.op.dtype
+    if dtype == BOOL:
+        return None if x.type.quantization else ops.not_equal(x, 0)
+    if x.dtype == BOOL:
+        carrier = dtype if dtype == I32 and target.has(ops.where, I32) else F32
+        return ops.cast(ops.where(x, constant(1, carrier), constant(0, carrier)), dtype)
+    return None

@@ -1,0 +1,172 @@
+"""Matrix products, convolutions and pools."""
+
+import math
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.ir import Dim, Node, Replacement, Value, constant, dims
+from lstmconv.ops import Conv, ConvTranspose, Dense, MatMul, Pad, Pool, Window
+from lstmconv.passes.kernels import Condition
+from lstmconv.passes.legalize.decompositions.registry import decomposes
+from lstmconv.passes.target import Target
+
+
+@decomposes(Dense)
+def dense_by_matmul(node: Node[Dense], target: Target) -> Replacement:
+    return _by_matmul(node)
+
+
+def _by_matmul(node: Node[Dense]) -> Value:
+    x, weights, *bias = node.operands
+    return reduce(ops.add, bias, ops.matmul(x, ops.transpose(weights, (1, 0))))
+
+
+FLOAT_MATRIX = Condition(
+    "its input is a float matrix",
+    lambda node: node.input.rank == 2 and node.input.type.is_float,
+    _by_matmul,
+)
+
+
+@decomposes(MatMul)
+def matmul_by_sums(node: Node[MatMul], target: Target) -> Replacement:
+    a, b = node.operands
+    return ops.reduce("sum", ops.mul(ops.unsqueeze(a, -1), ops.unsqueeze(b, -3)), [-2])
+
+
+def _broadcast_batches(node: Node[MatMul]) -> Value:
+    batch = node.output.shape[:-2]
+    return node.op(*(ops.broadcast(x, (*batch, *x.shape[-2:])) for x in node.operands))
+
+
+SAME_BATCHES = Condition(
+    "both sides have the same leading axes",
+    lambda node: node.operands[0].shape[:-2] == node.operands[1].shape[:-2],
+    _broadcast_batches,
+)
+
+
+def _in_two_dimensions(node: Node[Window]) -> Replacement:
+    op = node.op
+    if len(op.kernel) != 1:
+        return None
+    flat = replace(
+        op,
+        kernel=(1, *op.kernel),
+        strides=(1, *op.strides),
+        dilations=(1, *op.dilations),
+        before=(0, *op.before),
+        after=(0, *op.after),
+    )
+    widened = [ops.unsqueeze(value, 1) for value in node.operands[:2]]
+    return ops.squeeze(flat(*widened, *node.inputs[2:]), 1)
+
+
+def padded_apart(node: Node[Conv | Pool]) -> Value:
+    op, x = node.op, node.input
+    none = (0,) * len(op.kernel)
+    bare, pad = replace(op, before=none, after=none), Pad((0, *op.before, 0), (0, *op.after, 0))
+    if isinstance(op, Conv):
+        return bare(pad(x), *node.inputs[1:])
+    if op.kind == "max":
+        return bare(replace(pad, value=float(np.finfo(x.dtype).min))(x))
+    ones = ops.broadcast(constant(1, x.dtype), (1, *x.shape[1:-1], 1))
+    return ops.div(bare(pad(x)), bare(pad(ones)))
+
+
+def _pool_by_slices(node: Node[Pool]) -> Value:
+    """As the maximum or the mean of shifted slices."""
+    op, x, shape = node.op, node.input, node.output.shape
+    if op.is_padded:
+        return padded_apart(node)
+    taps = (
+        ops.Slice(
+            (0, *(k * gap for k, gap in zip(place, op.dilations)), 0), shape, (1, *op.strides, 1)
+        )(x)
+        for place in np.ndindex(op.kernel)
+    )
+    total = reduce(ops.maximum if op.kind == "max" else ops.add, taps)
+    return total if op.kind == "max" else ops.div(total, math.prod(op.kernel))
+
+
+def is_depthwise(node: Node[Conv]) -> bool:
+    return node.op.groups > 1 and node.operands[1].shape[-1] == 1
+
+
+def _split_groups(node: Node[Conv]) -> Value:
+    groups, (x, weights, bias) = node.op.groups, (*node.operands[:2], node.inputs[2])
+    biases = ops.split(bias, 0, groups) if bias else [None] * groups
+    parts = zip(ops.split(x, -1, groups), ops.split(weights, 0, groups), biases)
+    return ops.concat([replace(node.op, groups=1)(*part) for part in parts], -1)
+
+
+PLANAR = Condition("its window has two axes", lambda n: len(n.op.kernel) == 2, _in_two_dimensions)
+SAME_OR_VALID = Condition(
+    "its padding is TensorFlow's SAME, or none",
+    lambda node: not node.op.is_padded or node.op.is_same_padded(node.input.shape),
+    padded_apart,
+)
+FIXED_PADDING = Condition(
+    "its padding is fixed",
+    lambda node: dims.is_static(node.op.before + node.op.after),
+    padded_apart,
+)
+NARROW_PADDING = Condition(
+    "its padding is narrower than its window",
+    lambda node: not any(map(dims.at_least, node.op.before + node.op.after, node.op.kernel * 2)),
+    padded_apart,
+)
+UNDILATED = Condition("it has no dilation", lambda n: max(n.op.dilations) == 1, _pool_by_slices)
+UNDILATED_GROUPS = Condition(
+    "it has no dilation beside groups",
+    lambda node: node.op.groups == 1 or is_depthwise(node) or max(node.op.dilations) == 1,
+    _split_groups,
+)
+
+
+@decomposes(ConvTranspose)
+def conv_transpose_by_phases(node: Node[ConvTranspose], target: Target) -> Value:
+    """Each phase of a stride sees every stride-th weight, and so is a plain convolution.
+
+    One convolution gives all the phases as channels, which are then interleaved.
+    """
+    op, (x, weights, *bias) = node.op, node.operands
+    rank, channels = len(op.kernel), node.output.shape[-1]
+    taps = tuple(-(-span // stride) for span, stride in zip(op.spans, op.strides))
+    weights = ops.expanded(weights)
+    for axis, (gap, count, stride) in enumerate(zip(op.dilations, taps, op.strides), 1):
+        weights = _window_of(ops.dilate(weights, axis, gap), axis, 0, count * stride)
+    split = (size for pair in zip(taps, op.strides) for size in pair)
+    weights = ops.reshape(weights, (channels, *split, weights.shape[-1]))
+    order = (0, *range(2, 2 * rank + 1, 2), *range(1, 2 * rank, 2), -1)
+    weights = ops.reshape(ops.transpose(weights, order), (-1, *taps, weights.shape[-1]))
+    # The rows of phases that hold the result. What lies beyond the input's reach is only the bias.
+    firsts = [cropped // stride for cropped, stride in zip(op.before, op.strides)]
+    ends = [
+        (cropped + size + stride - 1) // stride
+        for cropped, size, stride in zip(op.before, node.output.shape[1:], op.strides)
+    ]
+    for axis, (first, end, count) in enumerate(zip(firsts, ends, taps), 1):
+        weights = ops.reverse(weights, axis)
+        x = _window_of(x, axis, first - count + 1, end)
+    phases = math.prod(op.strides)
+    offsets = (ops.Tile((1, phases))(ops.unsqueeze(ops.expanded(b), 1)) for b in bias)
+    weights = ops.stored_like(weights, node.operands[1])
+    plain = Conv(taps, (1,) * rank, (1,) * rank, (0,) * rank, (0,) * rank, op.groups)
+    y = ops.depth_to_space(
+        plain(x, weights, next((ops.reshape(b, [-1]) for b in offsets), None)),
+        op.strides,
+        channels_first=True,
+    )
+    for axis, (cropped, stride) in enumerate(zip(op.before, op.strides), 1):
+        y = ops.narrow(y, axis, cropped - cropped // stride * stride, node.output.shape[axis])
+    return y
+
+
+def _window_of(x: Value, axis: int, start: Dim, stop: Dim) -> Value:
+    """The elements from `start` up to `stop`, with zeros for those that are outside the axis."""
+    before, after = dims.maximum(-start, 0), dims.maximum(stop - x.shape[axis], 0)
+    return ops.narrow(ops.pad_axis(x, axis, before, after), axis, start + before, stop - start)

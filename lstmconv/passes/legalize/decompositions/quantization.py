@@ -1,0 +1,52 @@
+"""Conversions between real and quantized numbers."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.ir import F32, Node, Quantization, Replacement, Value, constant
+from lstmconv.ops import Dequantize, Quantize
+from lstmconv.ops.quantized import Rounded
+from lstmconv.passes.kernels import Condition
+from lstmconv.passes.legalize.decompositions.registry import decomposes
+from lstmconv.passes.target import Target
+
+
+@decomposes(Dequantize)
+def dequantize_by_arithmetic(node: Node[Dequantize], target: Target) -> Replacement:
+    return _by_arithmetic(node)
+
+
+def _by_arithmetic(node: Node[Dequantize]) -> Value:
+    x, q = node.input, node.input.type.quantization
+    if x.data is not None:
+        return ops.expanded(node.output)
+    if q is None:
+        return ops.cast(x, F32)
+    scales, zero_points = (constant(array, F32) for array in q.arrays(x.rank))
+    if made := x.made_by(Quantize):
+        steps = ops.add(ops.Unary("round")(ops.div(ops.cast(made.input, F32), scales)), zero_points)
+        stored = ops.Clip(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)(steps)
+    else:
+        stored = ops.cast(x, F32)
+    return ops.mul(ops.sub(stored, zero_points), scales)
+
+
+@decomposes(Rounded)
+def skip_rounding(node: Node[Rounded], target: Target) -> Replacement:
+    """Only a hybrid kernel rounds its input, and none has taken this one."""
+    return node.input
+
+
+def scales(text: str, holds: Callable[[Value, Quantization], object]) -> Condition:
+    """A demand on how the input of a `Dequantize` is quantized."""
+
+    def is_met(node: Node[Dequantize]) -> object:
+        q = node.input.type.quantization
+        return q is None or holds(node.input, q)
+
+    return Condition(text, is_met, _by_arithmetic)
+
+
+ONE_SCALE = scales("it has one scale", lambda x, q: q.axis is None)

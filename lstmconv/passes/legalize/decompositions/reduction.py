@@ -1,0 +1,91 @@
+"""Reductions, softmax and normalization."""
+
+from dataclasses import replace
+from functools import reduce
+
+from lstmconv import ops
+from lstmconv.ir import F32, Node, Replacement, Value, dims, sizes
+from lstmconv.ops import ArgReduce, CumSum, LayerNorm, Pad, Reduce, Softmax
+from lstmconv.passes.kernels import Condition
+from lstmconv.passes.legalize.decompositions.registry import decomposes
+from lstmconv.passes.target import Target
+
+_COMBINE = {"sum": ops.add, "prod": ops.mul, "max": ops.maximum, "min": ops.minimum}
+
+
+@decomposes(*Reduce.variants("mean"))
+def mean_by_sum(node: Node[Reduce], target: Target) -> Replacement:
+    return divided_sum(node.op, node.input)
+
+
+def divided_sum(op: Reduce, x: Value) -> Value:
+    count = sizes(dims.product(x.shape[axis] for axis in op.axes), x.dtype)
+    return ops.div(replace(op, kind="sum")(x), count)
+
+
+@decomposes(Reduce)
+def reduce_in_pairs(node: Node[Reduce], target: Target) -> Replacement:
+    op, x, combine = node.op, node.input, _COMBINE[node.op.kind]
+    if not dims.is_static(x.shape[axis] for axis in op.axes):
+        return None
+    for axis in op.axes:
+        leftovers = []
+        while isinstance(extent := x.shape[axis], int) and extent > 1:
+            half = extent // 2
+            leftovers += [ops.narrow(x, axis, extent - 1, 1)] * (extent % 2)
+            x = combine(ops.narrow(x, axis, 0, half), ops.narrow(x, axis, half, half))
+        x = reduce(combine, leftovers, x)
+    return ops.reshape(x, node.output.shape)
+
+
+def first_true(flags: Value, axis: int) -> Value:
+    return ArgReduce("max", axis)(ops.cast(flags, F32))
+
+
+@decomposes(ArgReduce)
+def find_extreme(node: Node[ArgReduce], target: Target) -> Replacement:
+    op, x = node.op, node.input
+    if x.type.quantization:
+        return op(ops.dequantize(x))
+    if x.type.is_float:
+        return None
+    is_extreme = ops.equal(x, ops.reduce(op.kind, x, [op.axis], keep=True))
+    return ops.cast(first_true(is_extreme, op.axis), op.dtype)
+
+
+@decomposes(CumSum)
+def cumsum_by_doubling(node: Node[CumSum], target: Target) -> Replacement:
+    x, axis = node.input, node.op.axis
+    extent, shift = x.shape[axis], 1
+    if not isinstance(extent, int):
+        return None
+    while shift < extent:
+        before = tuple(shift * (k == axis) for k in range(x.rank))
+        x = ops.add(x, Pad(before, (0,) * x.rank)(ops.narrow(x, axis, 0, extent - shift)))
+        shift *= 2
+    return x
+
+
+@decomposes(LayerNorm)
+def layer_norm_by_means(node: Node[LayerNorm], target: Target) -> Replacement:
+    x, scale, bias = node.input, *node.inputs[1:]
+    centered = ops.sub(x, ops.reduce("mean", x, [-1], keep=True))
+    variance = ops.reduce("mean", ops.mul(centered, centered), [-1], keep=True)
+    result = ops.mul(ops.div(centered, ops.sqrt(ops.add(variance, node.op.epsilon))), scale)
+    return ops.add(result, bias) if bias else result
+
+
+def _on_last_axis(node: Node[Softmax]) -> Value:
+    x, axis = node.input, node.op.axis
+    return ops.move_axis(replace(node.op, axis=x.rank - 1)(ops.move_axis(x, axis, -1)), -1, axis)
+
+
+def _on_rows(node: Node[Softmax]) -> Value:
+    x = node.input
+    return ops.reshape(replace(node.op, axis=1)(ops.reshape(x, (-1, x.shape[-1]))), x.shape)
+
+
+LAST_AXIS = Condition(
+    "it is on the last axis", lambda node: node.op.axis == node.input.rank - 1, _on_last_axis
+)
+MATRIX = Condition("its input is a matrix", lambda node: node.input.rank == 2, _on_rows)

@@ -1,0 +1,133 @@
+"""The kernel tables are true: every op, in every element type, is run on each real runtime.
+
+What a table lists must be written as it is. What it does not must be decomposed, or refused.
+"""
+
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
+from lstmconv.errors import InvalidModelError, RuntimeCrashError, UnsupportedError
+from lstmconv.executor import Executor
+from lstmconv.formats.catalog import NNAPI, ONNX, TFLITE
+from lstmconv.formats.options import ExportOptions
+from lstmconv.ir import Graph, Model, Port, Value, Variant
+from lstmconv.ops.quantized import Quantized
+from lstmconv.passes.kernels import ANY, ELEMENT_TYPES, element_type
+from lstmconv.passes.legalize.driver import legalize
+from lstmconv.verification.models import ModelUnderTest
+from lstmconv.verification.runner import Runner
+from tests.passes.legalize.examples import EXAMPLES, Tensors
+from tests.support import exported, imported
+
+TARGETS = {
+    "onnx": (ONNX, "litert"),
+    "litert": (TFLITE, "litert"),
+    "micro": (TFLITE, "micro"),
+    "nnapi": (NNAPI, "litert"),
+}
+HIGH_RANK = 7
+CANNOT_BE_FED = {("micro", "uint16")}  # TFLite Micro's Python API has no such arrays
+# Only some types are native in these forms, or the example is of the output's type.
+PARTLY_NATIVE = {
+    *ops.Slice.variants("strided reversed stepped windowed"),
+    *(key for key in EXAMPLES if getattr(key, "op", None) is ops.Cast),
+    ops.Quantize,
+    *ops.TopK.variants("indices"),
+}
+
+
+def name_of(key):
+    return f"{key.op.__name__} {key.name}" if isinstance(key, Variant) else key.__name__
+
+
+def example(key, type_, rank):
+    """The model and its inputs, if the op takes this type at all."""
+    tensors = Tensors(type_, rank)
+    try:
+        outputs = EXAMPLES[key](tensors)
+    except (InvalidModelError, ValueError):
+        return None
+    outputs = (outputs,) if isinstance(outputs, Value) else tuple(outputs)
+    ports = (
+        [Port(f"{k}{n}") for n in range(len(v))] for k, v in zip("xy", (tensors.arrays, outputs))
+    )
+    model = Model(Graph(tuple(tensors.arrays), outputs), *map(tuple, ports))
+    return model, list(tensors.arrays.values())
+
+
+def fault_in(model, arrays, format_, profile, path):
+    """How the written file departs from the model, or None."""
+    exported(model, path, profile=profile)
+    tested = ModelUnderTest(
+        name=path.name, format=format_, path=path, model=imported(path), profile=profile
+    )
+    given = [np.asarray(a, v.dtype) for a, v in zip(arrays, tested.model.input_values)]
+    runner = Runner.real(tested)
+    try:
+        (got,) = runner.run([{"calls": [given], "feedback": {}, "resets": 0}])
+    except RuntimeCrashError as error:
+        return str(error)
+    if isinstance(got, str):
+        return None if runner.known_gap(got) else got
+    expected = Executor(model)({port.name: a for port, a in zip(model.inputs, arrays)})
+    for value, ours, theirs in zip(model.output_values, got[0], expected.values()):
+        if value.type.quantization:
+            steps = 2 if value.dtype.itemsize == 1 else 64  # 16-bit activations are interpolated
+            close = np.abs(ours.astype(int) - theirs).max() <= steps
+        elif value.type.is_float:
+            bound = (
+                2e-2 if "float16" in {v.dtype.name for v in (*model.input_values, value)} else 2e-5
+            )
+            close = np.allclose(ours, theirs, bound, bound)
+        else:
+            close = np.array_equal(ours.reshape(theirs.shape), theirs)
+        if not close or ours.shape != (theirs.shape or ours.shape):
+            return f"{ours.ravel()[:6]} in place of {theirs.ravel()[:6]}"
+    return None
+
+
+def written_types(model, target, kernel):
+    """The element types in which legalization leaves this kernel to run."""
+    nodes = legalize(model, target, "auto", Diagnostics()).graph.walk()
+    pairs = ((node, getattr(node.op, "inner", None) or node.op) for node in nodes)
+    return {element_type(node) for node, op in pairs if target.kernels.find(op) is kernel}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("key", EXAMPLES, ids=name_of)
+def test_an_op_is_right_in_every_type_or_refused(key, name, tmp_path):
+    format_, profile = TARGETS[name]
+    target = format_.target(ExportOptions(profile=profile))
+    kernel = target.kernels.get(key) or target.kernels.get(getattr(key, "op", key))
+    limit = kernel.rank if kernel and kernel.rank else 4
+    faults, tried, written = {}, set(), set()
+    for short, type_ in ELEMENT_TYPES.items():
+        if type_.dtype in target.substitutes or (name, type_.dtype.name) in CANNOT_BE_FED:
+            continue
+        for rank in {2, limit, *[limit + 1, HIGH_RANK] * (short in ("f32", "i32"))}:
+            if made := example(key, type_, rank):
+                tried.add(type_)
+                with suppress(UnsupportedError):
+                    path = tmp_path / f"{short}{rank}{format_.suffix}"
+                    faults[f"{short} at rank {rank}"] = fault_in(*made, format_, profile, path)
+                    written |= written_types(made[0], target, kernel)
+    assert tried
+    assert not any(faults.values()), "\n".join(f"{k}: {v}" for k, v in faults.items() if v)
+    if kernel and kernel.types != ANY and key not in PARTLY_NATIVE:
+        assert {str(type_) for type_ in tried - written if kernel.takes(type_)} == set()
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_every_listed_op_has_an_example(name):
+    format_, profile = TARGETS[name]
+    kernels = format_.target(ExportOptions(profile=profile)).kernels
+    covered = {*EXAMPLES, *(key.op for key in EXAMPLES if isinstance(key, Variant))}
+    missing = [key for key in kernels if key not in covered]
+    assert all(
+        (isinstance(key, type) and ".ops." not in key.__module__) or key is Quantized
+        for key in missing
+    )
