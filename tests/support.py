@@ -42,8 +42,9 @@ def converted(source, target, **options):
 
 
 class OnnxRuntime:
-    def __init__(self, path):
-        onnx.checker.check_model(path, full_check=True)
+    def __init__(self, path, checked=True):
+        if checked:
+            onnx.checker.check_model(path, full_check=True)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         self.session = onnxruntime.InferenceSession(str(path), options)
@@ -75,7 +76,10 @@ class LiteRt:
         for detail, array in inputs:
             interpreter.set_tensor(detail["index"], np.asarray(array, detail["dtype"]))
         interpreter.invoke()
-        return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
+        return [
+            interpreter.get_tensor(each["index"]) if all(each["shape"]) else np.empty(each["shape"])
+            for each in interpreter.get_output_details()
+        ]
 
 
 class Micro:

@@ -182,7 +182,7 @@ class Clip(Elementwise):
         return x if self == Clip() else None
 
     def evaluate(self, x: Array) -> Any:
-        return np.minimum(np.maximum(x, self.low), self.high)
+        return np.clip(x, self.low, self.high)
 
 
 @dataclass(frozen=True)

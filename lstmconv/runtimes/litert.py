@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from lstmconv.runtimes.protocol import Array, BaseSession, File, constant_input
@@ -20,7 +21,6 @@ class Session(BaseSession):
         self.runner = interpreter.get_signature_runner(key) if key and len(keys) > 1 else None
         signed = interpreter.get_signature_runner().get_input_details() if len(keys) == 1 else {}
         self.signed_names = {detail["index"]: name for name, detail in signed.items()}
-        self.outputs = [detail["index"] for detail in interpreter.get_output_details()]
         self.inputs = interpreter.get_input_details()
 
     def _constant(self, detail: Mapping[str, Any], signed_name: str | None) -> Array | None:
@@ -51,4 +51,9 @@ class Session(BaseSession):
         for index, array in feeds.items():
             interpreter.set_tensor(index, array)
         interpreter.invoke()
-        return [interpreter.get_tensor(index) for index in self.outputs]
+        return list(map(self._output, interpreter.get_output_details()))
+
+    def _output(self, detail: Mapping[str, Any]) -> Any:
+        if 0 in detail["shape"]:  # it has no buffer, which `get_tensor` takes for an error
+            return np.empty(detail["shape"], detail["dtype"])
+        return self.interpreter.get_tensor(detail["index"])

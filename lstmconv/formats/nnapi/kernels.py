@@ -20,7 +20,7 @@ from lstmconv.passes.legalize.decompositions.layers import (
     UNDILATED,
     UNDILATED_GROUPS,
 )
-from lstmconv.passes.legalize.decompositions.quantization import scales
+from lstmconv.passes.legalize.decompositions.quantization import SAME_SCALE, scales
 from lstmconv.passes.legalize.element_types import moved_in_floats
 
 _TYPES = {
@@ -62,10 +62,6 @@ def _stems_from_high_input(node: Node[Any]) -> bool:
     return any(_is_high(value) and not value.producer and value.data is None for value in read)
 
 
-def _keeps_scale(node: Node[Any]) -> bool:
-    return node.input.type.quantization == node.output.type.quantization
-
-
 def _has_one_weight_scale(node: Node[ops.Dense]) -> bool:
     q = node.operands[1].type.quantization
     return q is None or q.axis is None
@@ -78,7 +74,6 @@ def _is_dequantized(x: Value, q: Quantization) -> bool:
 
 
 _HIGH_INPUT = Condition("it stems from an input above rank 4", _stems_from_high_input)
-_SAME_SCALE = Condition("it keeps the scale", _keeps_scale)
 _ONE_WEIGHT_SCALE = Condition("its weights have one scale", _has_one_weight_scale)
 _PLAIN_SCALES = scales("it has one scale, or one for each channel of int8 weights", _is_dequantized)
 _STRIDED = Condition(
@@ -109,7 +104,7 @@ _BINARY = {
 KERNELS = OpTable[Kernel].of(
     *((Unary.variants(kind), kernel) for kind, kernel in _UNARY.items()),
     *((Binary.variants(kind), kernel) for kind, kernel in _BINARY.items()),
-    ([ops.Clip], _in_place("RELU", clips(ops.relu, ops.relu1, ops.relu6), _SAME_SCALE)),
+    ([ops.Clip], _in_place("RELU", clips(ops.relu, ops.relu1, ops.relu6), SAME_SCALE)),
     ([ops.Where], _kernel("SELECT", SAME_SHAPES, moves=True)),
     ([ops.Cast], Kernel("f16 f32 i32 u8", outputs="f16 f32 i32 u8")),
     ([ops.Reshape, ops.If], Kernel(ANY)),
@@ -123,7 +118,7 @@ KERNELS = OpTable[Kernel].of(
     ([ops.Tile, ops.Broadcast], _kernel("TILE", moves=True)),
     (ops.Pad.variants("constant"), _kernel("PAD", moves=True)),
     *(
-        (Reduce.variants(kind), _kernel(name, _SAME_SCALE))
+        (Reduce.variants(kind), _kernel(name, SAME_SCALE))
         for name, kind in reduction.REDUCTIONS.items()
     ),
     ([ops.ArgReduce], _kernel("ARGMAX")),

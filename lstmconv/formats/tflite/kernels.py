@@ -10,22 +10,35 @@ from lstmconv.formats.tflite.rules.elementwise import CLIPS
 from lstmconv.formats.tflite.rules.quantized import Hybrid
 from lstmconv.formats.tflite.rules.quantized_cells import BasicStep
 from lstmconv.formats.tflite.rules.recurrent import OneStep
-from lstmconv.ir import AsSize, OpTable, Sizes
+from lstmconv.ir import I16, AsSize, OpTable, Sizes
 from lstmconv.ops import Binary, Pad, Reduce, Softmax, Unary
 from lstmconv.ops.quantized import Quantized
-from lstmconv.passes.kernels import ANY, Kernel
+from lstmconv.passes.kernels import ANY, Condition, Kernel
 from lstmconv.passes.legalize.decompositions.control import KNOWN_STACKS, stacks
 from lstmconv.passes.legalize.decompositions.elementwise import ONLY_SLOPE_BROADCASTS, clips
 from lstmconv.passes.legalize.decompositions.layers import PLANAR, SAME_OR_VALID, UNDILATED
 from lstmconv.passes.legalize.decompositions.layout import STEP_APART, fixed_starts
-from lstmconv.passes.legalize.decompositions.quantization import ONE_SCALE
-from lstmconv.passes.legalize.decompositions.reduction import LAST_AXIS, MATRIX
+from lstmconv.passes.legalize.decompositions.quantization import (
+    CENTERED,
+    ONE_SCALE,
+    SAME_SCALE,
+    scales,
+)
+from lstmconv.passes.legalize.decompositions.reduction import LAST_AXIS, MATRIX, TWO_AXES
 from lstmconv.passes.legalize.idioms import Pick, Split, Stack
 
 _INTEGER = "qi8 qu8 qi16"
 _MOVED = f"f32 bool i8 u8 i16 i32 i64 {_INTEGER}"
+_STACKED = Kernel("f32 bool i8 i16 i32 i64 qi8 qi16", rank=8)
 _CONV = (PLANAR, SAME_OR_VALID)
 _POOL = (PLANAR, UNDILATED, SAME_OR_VALID)
+_NO_INT16_RELU1 = Condition(
+    "it is no ReLU1 of 16 bits", lambda node: node.op != ops.relu1 or node.input.dtype != I16
+)
+_PLAIN_INT16 = scales(
+    "it has 8 bits, or one scale and no zero point",
+    lambda x, q: x.dtype.itemsize == 1 or (q.axis is None and not q.zero_point),
+)
 
 LITERT = OpTable[Kernel].of(
     (
@@ -45,7 +58,7 @@ LITERT = OpTable[Kernel].of(
     (Binary.variants("mod less less_equal"), Kernel("f32 i32 i64", rank=4)),
     (Binary.variants("equal not_equal"), Kernel("f32 bool i32 i64", rank=4)),
     (Binary.variants("prelu"), Kernel("f32 qi8 qu8", rank=4, when=(ONLY_SLOPE_BROADCASTS,))),
-    ([ops.Clip], Kernel(f"f32 {_INTEGER}", when=(clips(*CLIPS),))),
+    ([ops.Clip], Kernel(f"f32 {_INTEGER}", when=(clips(*CLIPS), _NO_INT16_RELU1))),
     ([ops.Where], Kernel(_MOVED, rank=5)),
     (
         [ops.Cast],
@@ -55,14 +68,14 @@ LITERT = OpTable[Kernel].of(
     ([ops.Transpose], Kernel(_MOVED, rank=6)),
     ([ops.Slice], Kernel(_MOVED, rank=5, when=(STEP_APART,))),
     ([Pick], Kernel(_MOVED, rank=5)),
-    ([ops.Concat], Kernel(_MOVED, rank=6)),
+    ([ops.Concat], Kernel(_MOVED, rank=6, when=(CENTERED,))),
     ([ops.Gather], Kernel(_MOVED)),
     ([ops.Broadcast], Kernel(_MOVED, rank=8)),
     ([ops.Tile], Kernel("f32 bool i8 u8 i32 i64 qi8 qu8")),
     ([Stack], Kernel(f"f32 i8 u8 i16 i32 i64 {_INTEGER}")),
     ([Split], Kernel(f"f32 i8 u8 i16 i32 {_INTEGER}")),
     (Pad.variants("constant"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=5)),
-    (Pad.variants("reflect symmetric"), Kernel(f"f32 i32 i64 {_INTEGER}")),
+    (Pad.variants("reflect symmetric"), Kernel(f"f32 i32 i64 {_INTEGER}", when=(CENTERED,))),
     ([ops.Scatter], Kernel("f32 i32 i64")),
     ([ops.Iota], Kernel("f32 i32 i64")),
     ([ops.TopK], Kernel("f32 i32 i64 qi8 qu8")),
@@ -77,30 +90,44 @@ LITERT = OpTable[Kernel].of(
     ([ops.Conv], Kernel(f"f32 {_INTEGER}", when=_CONV)),
     ([ops.Pool], Kernel(f"f32 {_INTEGER}", when=_POOL)),
     ([ops.Quantize], Kernel("f32", outputs=_INTEGER)),
-    ([ops.Dequantize], Kernel(f"f16 {_INTEGER}")),
-    ([Quantized], Kernel(_INTEGER, outputs=_INTEGER)),
-    ([ops.Loop], Kernel(ANY, when=(KNOWN_STACKS, stacks(Kernel(_MOVED, rank=8))))),
+    ([ops.Dequantize], Kernel(f"f16 {_INTEGER}", when=(_PLAIN_INT16,))),
+    (
+        [Quantized],
+        Kernel("qi8 qu8", outputs="qi8 qu8", otherwise=Kernel("qi16", outputs="qi8 qi16")),
+    ),
+    ([ops.Loop], Kernel(ANY, when=(KNOWN_STACKS, stacks(_STACKED)))),
     ([Sizes, AsSize, ops.If, OneStep, BasicStep, Hybrid], Kernel(ANY)),
 )
 
 _MICRO_INTEGER = "qi8 qi16"
 _MICRO_GATHER = Kernel("f32 i8 qi8")
+_ONE_RESULT_SCALE = Condition("it has one scale", lambda node: node.op.quantization.axis is None)
+_RELU6_KEEPS_SCALE = Condition(
+    "a ReLU6 keeps the scale", lambda node: node.op != ops.relu6 or SAME_SCALE.holds(node)
+)
 
 MICRO = OpTable[Kernel].of(
-    (Unary.variants("abs ceil cos elu exp floor log neg round rsqrt sin sqrt"), Kernel("f32")),
-    (Unary.variants("sigmoid tanh"), Kernel(f"f32 {_MICRO_INTEGER}")),
-    (Unary.variants("hard_swish"), Kernel("f32 qi8")),
+    (
+        Unary.variants("abs ceil cos elu exp floor log neg round rsqrt sin sqrt"),
+        Kernel("f32", rank=6),
+    ),
+    (Unary.variants("sigmoid tanh"), Kernel(f"f32 {_MICRO_INTEGER}", rank=6)),
+    (Unary.variants("hard_swish"), Kernel("f32 qi8", rank=6)),
     (Unary.variants("not"), Kernel("bool")),
     (Binary.variants("and or"), Kernel("bool", rank=4)),
-    (Binary.variants("add mul maximum minimum"), Kernel(f"f32 i32 {_MICRO_INTEGER}", rank=4)),
-    (Binary.variants("sub"), Kernel(f"f32 i32 {_MICRO_INTEGER}", rank=4)),
+    (Binary.variants("add sub mul maximum minimum"), Kernel(f"f32 i32 {_MICRO_INTEGER}", rank=4)),
     (Binary.variants("div less less_equal"), Kernel("f32 i32", rank=4)),
     (Binary.variants("floor_div mod"), Kernel("f32", rank=4)),
     (Binary.variants("equal not_equal"), Kernel("f32 bool i32", rank=4)),
     (Binary.variants("prelu"), Kernel("f32 qi8", rank=4, when=(ONLY_SLOPE_BROADCASTS,))),
-    ([ops.Clip], Kernel(f"f32 {_MICRO_INTEGER}", when=(clips(ops.relu, ops.relu6),))),
+    (
+        [ops.Clip],
+        Kernel(
+            f"f32 {_MICRO_INTEGER}", rank=6, when=(clips(ops.relu, ops.relu6), _RELU6_KEEPS_SCALE)
+        ),
+    ),
     ([ops.Where], Kernel(f"f32 i8 i16 {_MICRO_INTEGER}", rank=4)),
-    ([ops.Cast], Kernel("f32 bool i8 i16 i32", outputs="f32 i8 i16 i32")),
+    ([ops.Cast], Kernel("f32 bool i8 i16 i32", rank=6, outputs="f32 i8 i16 i32")),
     ([ops.Reshape], Kernel(ANY)),
     ([ops.Transpose], Kernel(f"f32 i8 i16 {_MICRO_INTEGER}", rank=5)),
     (
@@ -112,25 +139,35 @@ MICRO = OpTable[Kernel].of(
         ),
     ),
     ([Pick], Kernel(f"f32 bool i8 i16 i32 {_MICRO_INTEGER}", rank=4)),
-    ([ops.Concat], Kernel(f"f32 bool i8 i16 i32 {_MICRO_INTEGER}", rank=5, operands=10)),
+    (
+        [ops.Concat],
+        Kernel(f"f32 bool i8 i16 i32 {_MICRO_INTEGER}", rank=5, operands=10, when=(CENTERED,)),
+    ),
     ([ops.Gather], _MICRO_GATHER),
     ([ops.Broadcast], Kernel(f"f32 bool i8 i16 i32 {_MICRO_INTEGER}", rank=5)),
     ([Stack, Split], Kernel(f"f32 i8 i16 i32 {_MICRO_INTEGER}", rank=5)),
-    (Pad.variants("constant"), Kernel(f"f32 i32 {_MICRO_INTEGER}", rank=5)),
+    (Pad.variants("constant"), Kernel(f"f32 i32 {_MICRO_INTEGER}", rank=5, when=(CENTERED,))),
     (Pad.variants("reflect symmetric"), Kernel("f32 qi8", rank=5)),
-    (Reduce.variants("sum mean"), Kernel(f"f32 {_MICRO_INTEGER}", rank=4)),
+    (Reduce.variants("sum mean"), Kernel(f"f32 {_MICRO_INTEGER}", rank=4, when=(TWO_AXES,))),
     (Reduce.variants("max min"), Kernel("f32 qi8", rank=4)),
-    ([ops.CumSum], Kernel("f32")),
-    ([ops.ArgReduce], Kernel("f32 qi8")),
-    (Softmax.variants("plain"), Kernel(f"f32 {_MICRO_INTEGER}", when=(LAST_AXIS,))),
+    ([ops.CumSum], Kernel("f32", rank=6)),
+    ([ops.ArgReduce], Kernel("f32 qi8", rank=6)),
+    (Softmax.variants("plain"), Kernel(f"f32 {_MICRO_INTEGER}", rank=6, when=(LAST_AXIS,))),
     (Softmax.variants("log"), Kernel("f32 qi8", when=(LAST_AXIS, MATRIX))),
-    ([ops.Dense], Kernel(f"f32 {_MICRO_INTEGER}")),
+    ([ops.Dense], Kernel(f"f32 {_MICRO_INTEGER}", rank=6)),
     ([ops.MatMul], Kernel(f"f32 {_MICRO_INTEGER}", rank=5)),
     ([ops.Conv], Kernel(f"f32 {_MICRO_INTEGER}", when=_CONV)),
     ([ops.Pool], Kernel(f"f32 {_MICRO_INTEGER}", when=_POOL)),
-    ([ops.Quantize], Kernel("f32", outputs=_MICRO_INTEGER)),
-    ([ops.Dequantize], Kernel(_INTEGER, when=(ONE_SCALE,))),
-    ([Quantized], Kernel(_INTEGER, outputs=_INTEGER)),
+    ([ops.Quantize], Kernel("f32", rank=6, outputs=_MICRO_INTEGER, when=(_ONE_RESULT_SCALE,))),
+    ([ops.Dequantize], Kernel(_INTEGER, rank=6, when=(ONE_SCALE,))),
+    (
+        [Quantized],
+        Kernel(
+            _MICRO_INTEGER,
+            outputs=_MICRO_INTEGER,
+            otherwise=Kernel("qi8 qu8", outputs="qi8", otherwise=Kernel("qi8", outputs="qu8")),
+        ),
+    ),
     (
         [ops.Loop],
         Kernel(

@@ -113,7 +113,7 @@ def _dense(op: ops.Dense, inputs: Sequence[Value]) -> Value:
 
 
 _MERGES = OpTable[Merge].of(
-    ([ops.Elementwise], _elementwise),
+    ([ops.Elementwise, ops.Quantize, ops.Dequantize], _elementwise),
     ([ops.Transpose], _transpose),
     ([ops.Broadcast], _broadcast),
     ([ops.Gather], _gather),

@@ -49,7 +49,11 @@ def slots(graph: Graph) -> list[Slot]:
                 found.append(Slot(f"{names[node]}_{key}", node, key, getattr(o, key), final))
         elif isinstance(node.op, Loop):
             for index, parameter in enumerate(node.op.body.inputs[: node.op.carried]):
-                if parameter.type.is_float and node.op.body.uses[parameter]:
+                if (
+                    parameter.type.is_float
+                    and node.op.body.uses[parameter]
+                    and not parameter.defines
+                ):
                     ends = node.inputs[index], node.outputs[index]
                     found.append(Slot(f"loop{loops}_{index}", node, index, *ends))
             loops += 1
@@ -97,7 +101,7 @@ def find_pairs(model: Model) -> dict[int, int]:
     again, each number arrives where it started, however states are stacked and sliced.
     """
     candidates = state_inputs(model)
-    sizes = dict.fromkeys(model.symbols, 2)
+    sizes = dict.fromkeys([*model.symbols, *model.graph.defined_symbols], 2)
     numbers: dict[Value, Array] = {}
     start = 0
     for slot in slots(model.graph) if candidates else ():

@@ -6,6 +6,7 @@ from lstmconv import ops
 from lstmconv.ir import BOOL, F32, I32, Quantization, TensorType, Value, Variant, constant
 from lstmconv.ops import Binary, Unary
 from lstmconv.ops.elementwise import BINARY, UNARY
+from lstmconv.ops.quantized import Quantized
 from lstmconv.ops.reduction import REDUCTIONS
 from lstmconv.passes.kernels import ELEMENT_TYPES
 from lstmconv.passes.legalize.idioms import Pick, Split, Stack
@@ -122,6 +123,17 @@ def cast_to(dtype):
     return lambda t: ops.cast(t.new(low=0, high=100), dtype)
 
 
+def off_center(t):
+    return t.given(
+        np.arange(4).astype(t.type.dtype), Quantization.of(0.1, 5) if t.type.quantized else None
+    )
+
+
+def requantize_to(type_):
+    q = Tensors(type_, 1).quantization(5)
+    return lambda t: ops.Quantize(type_.dtype, q)(ops.dequantize(t.new()))
+
+
 WINDOW = (2, 2), (1, 2), (1, 1), (0, 0), (0, 0)
 EXAMPLES = {
     **{Variant(Unary, kind): unary(kind) for kind in UNARY},
@@ -151,6 +163,19 @@ EXAMPLES = {
         if not type_.quantized
     },
     ops.Clip: lambda t: t.computed(ops.relu6, t.new()),
+    Variant(ops.Clip, "relu1"): lambda t: t.computed(ops.relu1, t.new()),
+    Variant(ops.Clip, "rescaled"): lambda t: ops.Quantize(t.type.dtype, t.quantization(7))(
+        ops.relu6(ops.dequantize(t.new()))
+    ),
+    Variant(ops.Reduce, "three axes"): lambda t: t.computed(
+        ops.Reduce("mean", (0, 1, 2)), t.small(2, 3, 2, 4)
+    ),
+    Variant(ops.Pad, "off center"): lambda t: ops.Pad((1,), (2,), value=5)(off_center(t)),
+    Variant(ops.Concat, "off center"): lambda t: ops.concat([off_center(t), off_center(t)], 0),
+    **{
+        Variant(Quantized, name): requantize_to(ELEMENT_TYPES[name])
+        for name in ("qi8", "qu8", "qi16")
+    },
     ops.Where: lambda t: ops.where(t.given(t.rng.random(t.shape) < 0.5), t.new(), t.row()),
     ops.Reshape: lambda t: ops.reshape(t.new(), (2, -1, 1)),
     ops.Transpose: lambda t: ops.transpose(t.new(), range(t.rank)[::-1]),

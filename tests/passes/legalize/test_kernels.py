@@ -37,6 +37,9 @@ PARTLY_NATIVE = {
     *(key for key in EXAMPLES if getattr(key, "op", None) is ops.Cast),
     ops.Quantize,
     *ops.TopK.variants("indices"),
+    *ops.Clip.variants("relu1 rescaled"),
+    *(key for key in EXAMPLES if getattr(key, "name", "") in ("off center", "three axes")),
+    *Quantized.variants("qi8 qu8 qi16"),
 }
 
 
@@ -127,7 +130,4 @@ def test_every_listed_op_has_an_example(name):
     kernels = format_.target(ExportOptions(profile=profile)).kernels
     covered = {*EXAMPLES, *(key.op for key in EXAMPLES if isinstance(key, Variant))}
     missing = [key for key in kernels if key not in covered]
-    assert all(
-        (isinstance(key, type) and ".ops." not in key.__module__) or key is Quantized
-        for key in missing
-    )
+    assert all(isinstance(key, type) and ".ops." not in key.__module__ for key in missing)

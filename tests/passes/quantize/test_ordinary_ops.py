@@ -40,6 +40,9 @@ LAYERS = {
         window(ops.Conv, 3, 2, (2, 0))(x, weights(4, 3, 8), weights(4))
     ),
     "depthwise": lambda x: window(ops.Conv, 3, groups=8)(x, weights(8, 3, 1), None),
+    "transposed": lambda x: window(ops.ConvTranspose, 5, 2, (1, 2), groups=2)(
+        x, weights(6, 5, 4), weights(6)
+    ),
     "max_pool": lambda x: window(ops.Pool, 3, 2, (1, 1))(x),
     "average_pool": lambda x: window(ops.Pool, 2, 2, kind="average")(x),
     "attention": lambda x: ops.matmul(ops.Softmax(2)(ops.matmul(x, ops.move_axis(x, 1, 2))), x),

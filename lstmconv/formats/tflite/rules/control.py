@@ -113,6 +113,8 @@ def write_loop(node: Node[Loop], w: Writer) -> None:
         body.emit(
             "DYNAMIC_UPDATE_SLICE", [inputs[place], ops.unsqueeze(row, 0), at], [outputs[place]]
         )
+    for place in sorted(first + k for k, axis in op.varying if axis == 0)[:1]:
+        outputs[place] = _unforeseeable(body, outputs[place], inputs[0])
     body.end(outputs, passes_inputs=True)
 
     starts: list[Dim] = [0, *(symbol.dim for symbol in symbols), *limits]
@@ -121,6 +123,16 @@ def write_loop(node: Node[Loop], w: Writer) -> None:
     results[first : first + op.carried] = node.outputs[: op.carried]
     graphs = {"CondSubgraphIndex": test.number, "BodySubgraphIndex": body.number}
     w.emit("WHILE", [*given, *map(_blank, stacks)], [*results, *stacks], **graphs)
+
+
+def _unforeseeable(w: Writer, x: Value, counter: Value) -> Value:
+    """x, with a shape that LiteRT cannot know before the trip.
+
+    It takes a value that grows from 0 rows to 1 for one that keeps its size, and then fails.
+    """
+    result = Value(x.type)
+    w.emit("RESHAPE", [x, ops.add(w.vector(x.shape), ops.minimum(counter, 0))], [result])
+    return result
 
 
 def _blank(stack: Value) -> Value:

@@ -15,6 +15,7 @@ from lstmconv.ir import (
     F32,
     I8,
     I16,
+    I64,
     U8,
     Inputs,
     Model,
@@ -182,6 +183,8 @@ def write_quantized(node: Node[Quantized], w: Writer) -> None:
     if isinstance(op.inner, Conv) and not inputs[2]:
         zeros = ops.zeros(node.output.shape[-1:], F32)
         inputs[2] = integer_bias(zeros, product_scales(*node.operands), x.dtype)
+    elif isinstance(op.inner, Conv) and x.dtype == I16:  # depthwise kernels read no other bias
+        inputs[2] = constant(node.operands[2].data, I64, node.operands[2].type.quantization)
     if op.inner == ops.prelu and node.operands[1].type.size == 1:
         slope = ops.dequantize(node.operands[1])
         inputs[1] = slope if ops.is_constant(slope) else inputs[1]  # it becomes an option

@@ -1,15 +1,17 @@
 """Conversions between real and quantized numbers."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.ir import F32, Node, Quantization, Replacement, Value, constant
+from lstmconv.ir import F32, I16, Node, Quantization, Replacement, Value, constant
 from lstmconv.ops import Dequantize, Quantize
 from lstmconv.ops.quantized import Rounded
 from lstmconv.passes.kernels import Condition
 from lstmconv.passes.legalize.decompositions.registry import decomposes
+from lstmconv.passes.legalize.element_types import moved_in_floats
 from lstmconv.passes.target import Target
 
 
@@ -50,3 +52,14 @@ def scales(text: str, holds: Callable[[Value, Quantization], object]) -> Conditi
 
 
 ONE_SCALE = scales("it has one scale", lambda x, q: q.axis is None)
+
+
+def _is_centered(node: Node[Any]) -> bool:
+    q = node.output.type.quantization
+    return not q or node.output.dtype != I16 or not any(q.zero_points)
+
+
+SAME_SCALE = Condition(
+    "it keeps the scale", lambda node: node.input.type.quantization == node.output.type.quantization
+)
+CENTERED = Condition("its 16-bit zero point is 0", _is_centered, moved_in_floats)

@@ -89,3 +89,12 @@ LAST_AXIS = Condition(
     "it is on the last axis", lambda node: node.op.axis == node.input.rank - 1, _on_last_axis
 )
 MATRIX = Condition("its input is a matrix", lambda node: node.input.rank == 2, _on_rows)
+
+
+def _two_axes_first(node: Node[Reduce]) -> Value:
+    op = node.op
+    partial = replace(op, axes=op.axes[:2], keep=True)(node.input)
+    return ops.reshape(replace(op, axes=op.axes[2:])(partial), node.output.shape)
+
+
+TWO_AXES = Condition("it has 2 axes at most", lambda n: len(n.op.axes) <= 2, _two_axes_first)
