@@ -6,7 +6,12 @@ from typing import Literal
 
 Code = Literal[
     # Reading
+    "option-ignored",
     "signature-chosen",
+    "signature-renamed",
+    "signature-dropped",
+    "variable-frozen",
+    "input-frozen",
     "metadata-dropped",
     "kernel-quirk",
     "size-implied",
@@ -16,6 +21,7 @@ Code = Literal[
     "state-mode",
     "cell-clip-dropped",
     "layer-lowered",
+    "operator-kept",
     "type-changed",
     "range-assumed",
     "float-fallback",
@@ -28,6 +34,7 @@ Code = Literal[
     # Verifying
     "ports-paired",
     "outputs-not-compared",
+    "compared-in-parts",
     "sizes-pinned",
     "state-reset",
     "executor-used",

@@ -8,18 +8,17 @@ from typing import Any, Self
 from lstmconv.hints import Advice
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Problem:
     """One cause of an error."""
 
     why: str
-    at: str = ""
-    advice: Advice = ""
+    at: str
+    hint: str
+    """What to try."""
 
-    @property
-    def hint(self) -> str:
-        """What to try."""
-        return str(self.advice)
+    def __init__(self, why: str, at: str = "", hint: Advice = "") -> None:
+        vars(self).update(why=why, at=at, hint=str(hint))
 
     def lines(self) -> list[str]:
         rows = {"at": self.at, "why": self.why, "try": self.hint}
@@ -39,7 +38,7 @@ class Error(Exception):
 
     @classmethod
     def of(cls, problems: Iterable[Problem]) -> Self:
-        distinct = list({str(problem): problem for problem in problems}.values())
+        distinct = list(dict.fromkeys(problems))
         error = cls(distinct[0].why)
         error.problems = distinct
         return error
@@ -104,4 +103,16 @@ def titled(title: str) -> Iterator[None]:
         yield
     except Error as error:
         error.title = error.title or title
+        error.problems = _grouped(error.problems)
         raise
+
+
+def _grouped(problems: Iterable[Problem]) -> list[Problem]:
+    """One entry for each cause, with a count of its places."""
+    places: dict[tuple[str, str], list[str]] = {}
+    for problem in problems:
+        places.setdefault((problem.why, problem.hint), []).append(problem.at)
+    return [
+        Problem(why, f"{first}, and {len(rest)} more" if rest else first, hint)
+        for (why, hint), (first, *rest) in places.items()
+    ]

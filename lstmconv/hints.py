@@ -31,6 +31,14 @@ class Hint:
         return self.template.format(*self.parts)
 
 
+class Together(Hint):
+    """Options that are to be given at once."""
+
+    def __init__(self, *options: Option) -> None:
+        separator = ", " if syntax() is as_keyword else " "
+        super().__init__(separator.join(["{}"] * len(options)), *options)
+
+
 Advice: TypeAlias = str | Option | Hint
 Syntax: TypeAlias = Callable[[Option], str]
 

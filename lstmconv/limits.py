@@ -18,7 +18,11 @@ FOLDED_BYTES = 1 << 28
 """Of all the constants computed while a model is read, beyond 8 times the size of its files."""
 WINDOW = 1 << 16
 """The places in one convolution kernel or pool."""
+FORMULA = 10_000
+"""The characters in the formula for one size."""
 NESTING = 8
+CALLS = 48
+"""The nesting of functions, with loops and branches."""
 NESTED_NODES = 100_000
 LOOP_STEPS = 1_000_000
 UNROLLED_NODES = 200_000

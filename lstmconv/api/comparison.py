@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lstmconv.api.model import ModelLike, open_model, start_job
+from lstmconv.api.model import ModelLike, job_for, start_job
 from lstmconv.errors import Error, UnsupportedError, UsageError, titled
 from lstmconv.formats.arrays import Arrays, PathLike
 from lstmconv.formats.options import ExportOptions, Profile, ReadOptions, Shapes
 from lstmconv.hints import Option
 from lstmconv.passes.state.modes import StateMode
-from lstmconv.pipeline import transforming, verifying
+from lstmconv.pipeline import loading, transforming, verifying
 from lstmconv.pipeline.job import Job
 from lstmconv.pipeline.options import Options, read_options, verify_options
 from lstmconv.pipeline.stages import through
@@ -29,6 +29,7 @@ def verify(
     state: StateMode = "auto",
     state_pairs: Mapping[str, str] | None = None,
     keep_outputs: Sequence[str] = (),
+    cut_inputs: Sequence[str] = (),
     signature: str | None = None,
     profile: Profile = "litert",
     drop_cell_clip: bool = False,
@@ -45,7 +46,7 @@ def verify(
     `profile` names the runtime for `other`. A difference is a result, and raises nothing.
     """
     options = Options(
-        read=read_options(shapes, constants, signature, keep_outputs),
+        read=read_options(shapes, constants, signature, keep_outputs, cut_inputs),
         state=state,
         state_pairs=dict(state_pairs or {}),
         drop_cell_clip=drop_cell_clip,
@@ -54,6 +55,7 @@ def verify(
         inputs=inputs,
     )
     ours = start_job(reference, options)
+    ours.run([loading.read])
     preload(ours.format.runtime_for("litert") if ours.format else None)
     theirs = _open_other(other, options.read)
     preload(theirs.format.runtime_for(profile) if theirs.format else None)
@@ -65,13 +67,13 @@ def verify(
         tempfile.TemporaryDirectory() as folder,
     ):
         ours.run(through(transforming.set_state))
-        tested = replace(verifying.under_test(theirs, Path(folder)), profile=profile)
-        return verifying.compare(ours, tested, Path(folder))
+        theirs = theirs.fork(options=replace(theirs.options, export=options.export))
+        return verifying.compare(ours, theirs, Path(folder))
 
 
 def _open_other(source: ModelLike, options: ReadOptions) -> Job:
     """Its inputs keep their shapes, unless it cannot be read without the given ones."""
-    options = replace(options, keep_outputs=())
+    options = replace(options, keep_outputs=(), cut_inputs=())
     try:
         return open_with_what_applies(source, replace(options, shapes={}))
     except UnsupportedError:
@@ -80,18 +82,24 @@ def _open_other(source: ModelLike, options: ReadOptions) -> Job:
         return open_with_what_applies(source, options)
 
 
+def _read(source: ModelLike, options: ReadOptions) -> Job:
+    job = job_for(source, options)
+    job.run([loading.read])
+    return job
+
+
 def open_with_what_applies(source: ModelLike, options: ReadOptions) -> Job:
     """Leave out the choices that name an input or a signature that this model lacks."""
 
     def applies(part: ReadOptions) -> bool:
         try:
-            open_model(source, part)
+            _read(source, part)
         except Error as error:
             return not isinstance(error, UsageError)
         return True
 
     try:
-        return open_model(source, options)
+        return _read(source, options)
     except UsageError:
         signature = options.signature if applies(ReadOptions(signature=options.signature)) else None
         base = ReadOptions(signature=signature)
@@ -99,4 +107,4 @@ def open_with_what_applies(source: ModelLike, options: ReadOptions) -> Job:
         base = replace(base, shapes=shapes)
         given = options.constants.items()
         constants = {k: v for k, v in given if applies(replace(base, constants={k: v}))}
-        return open_model(source, replace(base, constants=constants))
+        return _read(source, replace(base, constants=constants))

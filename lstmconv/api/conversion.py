@@ -17,6 +17,8 @@ from lstmconv.hints import Hint, Option
 from lstmconv.passes.quantize.precision import Precision
 from lstmconv.passes.state.modes import StateMode
 from lstmconv.passes.target import Form
+from lstmconv.pipeline import loading
+from lstmconv.pipeline.importing import advising
 from lstmconv.pipeline.job import Destination
 from lstmconv.pipeline.options import Options, read_options, verify_options
 from lstmconv.pipeline.stages import STAGES
@@ -45,6 +47,7 @@ def convert(
     state: StateMode = "auto",
     state_pairs: Mapping[str, str] | None = None,
     keep_outputs: Sequence[str] = (),
+    cut_inputs: Sequence[str] = (),
     signature: str | None = None,
     lstm: Form = "auto",
     profile: Profile = "litert",
@@ -70,7 +73,7 @@ def convert(
     format_, _ = target_format(path)
     checks = verify_options(atol, rtol, min_snr, seed, report, save_inputs)
     options = Options(
-        read=read_options(shapes, constants, signature, keep_outputs),
+        read=read_options(shapes, constants, signature, keep_outputs, cut_inputs),
         state=state,
         state_pairs=dict(state_pairs or {}),
         drop_cell_clip=drop_cell_clip,
@@ -88,11 +91,13 @@ def convert(
         why = f"{Option('report')} and {Option('save_inputs')} need verification"
         raise UsageError(why, hint=Hint("leave {} out", Option("verify", False)))
     job = start_job(source, options)
-    if verify and job.format:
-        preload(job.format.runtime_for("litert"))
+    with titled(f"cannot read {job.name}"):
+        preload(job.format.runtime_for("litert") if verify and job.format else None)
     with titled(f"cannot convert {job.name} to {format_.title}"), staging(path) as folder:
         job.destination = Destination(format_, path, folder)
-        model = job.run(STAGES)
+        job.run([loading.read])
+        with advising(job):
+            model = job.run(STAGES)
     return Conversion(
         files=job.files,
         inputs=summary.port_infos(model.inputs, model.input_values),

@@ -1,13 +1,14 @@
 """What a model holds, and what each target would make of it."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lstmconv.api.model import Model, ModelLike, open_model
-from lstmconv.api.summary import LayerInfo, StateInfo, TensorInfo
+from lstmconv.api import summary
+from lstmconv.api.model import Model, ModelLike, job_for
+from lstmconv.api.summary import InnerTensorInfo, LayerInfo, StateInfo, TensorInfo
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import LimitError, UnsupportedError
 from lstmconv.formats.catalog import FORMATS, Format
@@ -16,7 +17,8 @@ from lstmconv.hints import Advice
 from lstmconv.passes.quantize.expansion import expand_unsupported
 from lstmconv.passes.recurrent.placement import plan
 from lstmconv.passes.state.slots import cell_names
-from lstmconv.pipeline import exporting, transforming
+from lstmconv.pipeline import exporting, loading, transforming
+from lstmconv.pipeline.importing import advising
 from lstmconv.pipeline.job import Destination, Job
 from lstmconv.pipeline.options import read_options
 from lstmconv.pipeline.stages import through
@@ -44,6 +46,8 @@ class Inspection:
     lstms: tuple[LayerInfo, ...]
     targets: tuple[TargetSupport, ...]
     notes: tuple[str, ...]
+    tensors: tuple[InnerTensorInfo, ...] = ()
+    """Only if they were asked for."""
 
 
 def inspect(
@@ -52,9 +56,30 @@ def inspect(
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
     signature: str | None = None,
+    keep_outputs: Sequence[str] = (),
+    cut_inputs: Sequence[str] = (),
+    tensors: bool = False,
 ) -> Inspection:
-    """Describe a model, and try it against every target and profile."""
-    job = open_model(source, read_options(shapes, constants, signature))
+    """Describe a model, and try it against every target and profile.
+
+    With `tensors`, list those to cut at too. Unsupported operators are then notes, not an error.
+    """
+    job = job_for(source, read_options(shapes, constants, signature, keep_outputs, cut_inputs))
+    try:
+        loading.refuse_unread(job)
+    except UnsupportedError as error:
+        if not (tensors and job.reading and job.reading.tensors):
+            raise
+        return Inspection(
+            format=Model(job).format,
+            inputs=(),
+            outputs=(),
+            state=(),
+            lstms=(),
+            targets=(),
+            notes=tuple(f"{each.at}: {_explained(each.why, each.hint)}" for each in error.problems),
+            tensors=summary.inner_tensor_infos(job.reading),
+        )
     model = Model(job)
     return Inspection(
         format=model.format,
@@ -68,6 +93,7 @@ def inspect(
             for profile in tuple(format_.profiles) or (None,)
         ),
         notes=job.diagnostics.texts,
+        tensors=summary.inner_tensor_infos(job.reading) if tensors and job.reading else (),
     )
 
 
@@ -96,7 +122,8 @@ def _support(loaded: Job, format_: Format, profile: Profile | None) -> TargetSup
 
 def _refusals(job: Job) -> list[str]:
     try:
-        job.run(through(exporting.write))
+        with advising(job):
+            job.run(through(exporting.write))
     except (UnsupportedError, LimitError) as error:
         return list(dict.fromkeys(_explained(each.why, each.hint) for each in error.problems))
     return []

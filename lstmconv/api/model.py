@@ -1,7 +1,7 @@
 """Loading a model, and running it on the NumPy executor."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -68,7 +68,14 @@ ModelLike = Model | PathLike | bytes | Message
 
 
 def open_model(given: ModelLike, options: ReadOptions) -> Job:
-    """A job whose model has been read. A `Model`'s own is for looking at: fork it to go on."""
+    """A job whose model has been read, all of it."""
+    job = job_for(given, options)
+    loading.refuse_unread(job)
+    return job
+
+
+def job_for(given: ModelLike, options: ReadOptions) -> Job:
+    """A `Model`'s own is for looking at: fork it to go on."""
     if isinstance(given, Message):
         given = given.SerializeToString()
     if isinstance(given, Model):
@@ -81,13 +88,12 @@ def open_model(given: ModelLike, options: ReadOptions) -> Job:
     else:
         hint = "a path, bytes, an onnx.ModelProto or a lstmconv.Model"
         raise UsageError(f"a {type(given).__name__} is not a model", hint=hint)
-    job.run([loading.read])
     return job
 
 
 def start_job(given: ModelLike, options: Options) -> Job:
-    """A job of its own, whose model has been read."""
-    job = open_model(given, options.read)
+    """A job of its own."""
+    job = job_for(given, options.read)
     return job.fork(options=replace(options, read=job.options.read))
 
 
@@ -97,9 +103,13 @@ def load(
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
     signature: str | None = None,
+    keep_outputs: Sequence[str] = (),
+    cut_inputs: Sequence[str] = (),
 ) -> Model:
     """Read a model from a path, from bytes, or from an `onnx.ModelProto`."""
-    return Model(open_model(source, read_options(shapes, constants, signature)))
+    return Model(
+        open_model(source, read_options(shapes, constants, signature, keep_outputs, cut_inputs))
+    )
 
 
 def run(
@@ -109,9 +119,11 @@ def run(
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
     signature: str | None = None,
+    keep_outputs: Sequence[str] = (),
+    cut_inputs: Sequence[str] = (),
 ) -> dict[str, Array]:
     """One call of the NumPy executor, from initial state. Outputs are in the model's order."""
-    job = open_model(model, read_options(shapes, constants, signature))
+    job = open_model(model, read_options(shapes, constants, signature, keep_outputs, cut_inputs))
     loaded, fixed = job.run(LOADING), job.options.read.constants
     with titled(f"cannot run {job.name}"):
         feeds = {k: v for k, v in named_arrays(inputs, loaded).items() if k not in fixed}

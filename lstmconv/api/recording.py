@@ -20,7 +20,7 @@ def write_recorder(folder: PathLike) -> tuple[Path, ...]:
             raise UsageError(why, at=str(path), hint="name a new folder")
     for path, content in files.items():
         make_folder(path.parent)
-        with staging(path) as draft:
-            (draft / path.name).write_bytes(content)
-            publish(draft / path.name, path)
+        with staging(path) as staged:
+            (staged / path.name).write_bytes(content)
+            publish(staged / path.name, path)
     return tuple(files)

@@ -142,7 +142,7 @@ def _quietly(path: Path, plan: _Plan) -> list[Trip]:
 
 def _trips(path: Path, plan: _Plan) -> list[Trip]:
     try:
-        source = Model(open_with_what_applies(path, plan.read))
+        source = load(Model(open_with_what_applies(path, plan.read)))
     except Exception as error:  # noqa: BLE001 (one bad model does not stop the rest)
         return [_failed(path, error)]
     trips = []

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lstmconv import ir
+from lstmconv.formats.reading import Reading
 from lstmconv.ir import dims
 from lstmconv.ops import Recurrent, operands_of
 from lstmconv.ops.recurrent import FORGET, INPUT, Lstm
@@ -36,6 +37,17 @@ class TensorInfo:
     shape: tuple[Size, ...]
     scale: float | tuple[float, ...] | None = None
     zero_point: int | tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class InnerTensorInfo:
+    """A tensor that a model can be cut at. What is not known is None."""
+
+    name: str
+    dtype: str | None
+    shape: tuple[Size, ...] | None
+    origin: str
+    """The node that makes it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +88,9 @@ class LayerInfo:
 
 
 def _size(dim: ir.Dim) -> Size:
-    return dim if isinstance(dim, int) else "?" if dims.depends_on_data(dim) else str(dim)
+    if dim == -1 or dims.depends_on_data(dim):
+        return "?"
+    return dim if isinstance(dim, int) else dims.as_declared(dim)
 
 
 def tensor_info(name: str, type_: ir.TensorType) -> TensorInfo:
@@ -93,6 +107,33 @@ def tensor_info(name: str, type_: ir.TensorType) -> TensorInfo:
 
 def port_infos(ports: Sequence[ir.Port], values: Sequence[ir.Value]) -> tuple[TensorInfo, ...]:
     return tuple(tensor_info(port.name, value.type) for port, value in zip(ports, values))
+
+
+def inner_tensor_infos(reading: Reading) -> tuple[InnerTensorInfo, ...]:
+    """Those that depend on an input, with the inputs first."""
+    wiring = reading.wiring
+    places = {
+        link.index: place
+        for place, link in reversed(reading.places.items())
+        if not place.startswith("input")
+    }
+    live = wiring.downstream(wiring.inputs.values())
+    origins = dict.fromkeys(wiring.inputs.values(), "input") | {
+        name: places.get(link.index, link.kind)
+        for link in wiring.links
+        if link in live
+        for name in link.outputs
+    }
+    return tuple(
+        InnerTensorInfo(
+            name=name,
+            dtype=known.dtype,
+            shape=None if known.shape is None else tuple(map(_size, known.shape)),
+            origin=origin,
+        )
+        for name, origin in origins.items()
+        if (known := reading.tensors.get(name))
+    )
 
 
 def state_infos(model: ir.Model) -> tuple[StateInfo, ...]:

@@ -38,6 +38,7 @@ def convert(
     state: options.State = options.StateMode.AUTO,
     state_pair: options.StatePairs = None,
     keep_output: options.KeptOutputs = None,
+    cut_input: options.CutInputs = None,
     signature: options.Signature = None,
     lstm: Annotated[
         Form,
@@ -85,6 +86,7 @@ def convert(
         state=state.value,
         state_pairs=options.parse_state_pairs(state_pair),
         keep_outputs=keep_output or (),
+        cut_inputs=cut_input or (),
         signature=signature,
         lstm=lstm.value,
         profile=profile.value,

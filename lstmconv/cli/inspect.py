@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 import lstmconv
 from lstmconv.cli import options, terminal
 
 if TYPE_CHECKING:
-    from lstmconv.api.summary import LayerInfo, StateInfo, TensorInfo
+    from lstmconv.api.summary import InnerTensorInfo, LayerInfo, StateInfo, TensorInfo
 
 _STATE_KINDS = {"hidden": "kept between calls", "reset": "reset on every call"}
 
@@ -19,11 +19,25 @@ def inspect(
     shape: options.Shapes = None,
     constant: options.Constants = None,
     signature: options.Signature = None,
+    keep_output: options.KeptOutputs = None,
+    cut_input: options.CutInputs = None,
+    tensors: Annotated[
+        bool,
+        Option("--tensors", help="List the tensors to cut at, also with unsupported operators."),
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Show a model's inputs, outputs, state and layers, and each target's support."""
     shapes, constants = options.parse_shapes(shape), options.parse_constants(constant)
-    found = lstmconv.inspect(model, shapes=shapes, constants=constants, signature=signature)
+    found = lstmconv.inspect(
+        model,
+        shapes=shapes,
+        constants=constants,
+        signature=signature,
+        keep_outputs=keep_output or (),
+        cut_inputs=cut_input or (),
+        tensors=tensors,
+    )
     terminal.show_notes(found.notes)
     if as_json:
         terminal.show_json(vars(found))
@@ -42,6 +56,9 @@ def inspect(
             (" ".join(filter(None, (fit.format, fit.profile))), fit.result, "; ".join(fit.reasons))
             for fit in found.targets
         ],
+        ("Tensor", "Type", "From"): [
+            (each.name, _known_type(each), each.origin) for each in found.tensors
+        ],
     }
     for number, (headings, rows) in enumerate(each for each in tables.items() if each[1]):
         if number:
@@ -54,6 +71,11 @@ def describe_tensor(tensor: "TensorInfo") -> str:
     if isinstance(tensor.scale, float):
         return f"{text}, scale {tensor.scale:.9g}, zero point {tensor.zero_point}"
     return f"{text}, a scale for each channel" if tensor.scale else text
+
+
+def _known_type(tensor: "InnerTensorInfo") -> str:
+    shape = "" if tensor.shape is None else f"[{', '.join(map(str, tensor.shape))}]"
+    return (tensor.dtype or "?") + shape
 
 
 def _describe_state(state: "StateInfo") -> str:

@@ -45,8 +45,9 @@ StatePairs = Annotated[
     Texts, _repeated("--state-pair", "INPUT=OUTPUT", "This input is state, fed from that output.")
 ]
 KeptOutputs = Annotated[
-    Texts, _repeated("--keep-output", "NAME", "Keep only what this output needs.")
+    Texts, _repeated("--keep-output", "NAME", "Keep only what this output or inner tensor needs.")
 ]
+CutInputs = Annotated[Texts, _repeated("--cut-input", "NAME", "Make this inner tensor an input.")]
 Signature = Annotated[
     str | None, Option(metavar="NAME", help="Which of a TFLite file's signatures to read.")
 ]
@@ -142,6 +143,7 @@ _FLAGS = {
     "constants": "--set",
     "state_pairs": "--state-pair",
     "keep_outputs": "--keep-output",
+    "cut_inputs": "--cut-input",
 }
 
 

@@ -23,13 +23,23 @@ def run(
     shape: options.Shapes = None,
     constant: options.Constants = None,
     signature: options.Signature = None,
+    keep_output: options.KeptOutputs = None,
+    cut_input: options.CutInputs = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model once on the NumPy executor, from its initial state."""
     from lstmconv.formats.arrays import save_arrays
 
     shapes, constants = options.parse_shapes(shape), options.parse_constants(constant)
-    results = lstmconv.run(model, inputs, shapes=shapes, constants=constants, signature=signature)
+    results = lstmconv.run(
+        model,
+        inputs,
+        shapes=shapes,
+        constants=constants,
+        signature=signature,
+        keep_outputs=keep_output or (),
+        cut_inputs=cut_input or (),
+    )
     save_arrays(results, output)
     if as_json:
         listed = [{"name": k, "dtype": v.dtype.name, "shape": v.shape} for k, v in results.items()]

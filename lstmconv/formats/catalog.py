@@ -5,6 +5,7 @@ Each format's package is laid out alike:
     importer    a whole file to a model       reader    one node, as its reading rule sees it
     exporter    a legal model to a file       writer    what a writing rule emits with
     target      the nodes that it supports    rules/    reading and writing, by family of ops
+    wiring      its tensors' names, and a part of a file for the runtime (if it has one)
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from lstmconv.runtimes.catalog import COMPILED_MODEL, LITERT, MICRO, ONNXRUNTIME
 
 if TYPE_CHECKING:
     from lstmconv.diagnostics import Diagnostics
+    from lstmconv.formats.cuts import Wiring
     from lstmconv.formats.files import Source
     from lstmconv.formats.options import ExportOptions, Profile
     from lstmconv.formats.reading import Reading
@@ -27,6 +29,18 @@ if TYPE_CHECKING:
     from lstmconv.passes.target import Target
 
 FormatName = Literal["onnx", "tflite", "nnapi"]
+DEFAULT_SIGNATURE = "serving_default"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SignatureInfo:
+    """One of a file's entry points."""
+
+    inputs: set[str]
+    """Every name that its inputs answer to."""
+    uses: set[str]
+    changes: set[str]
+    """Variables, by name."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -40,6 +54,7 @@ class Format:
     """A pattern for the start of a file."""
     options: tuple[str, ...] = ()
     """The export options that only this format takes."""
+    has_signatures: bool = False
     runtime: Runtime | None = None
     profiles: Mapping[Profile, Runtime] = field(default_factory=dict)
 
@@ -54,15 +69,28 @@ class Format:
         model: Model = self._module("importer").read(source, reading)
         return model
 
+    def signatures(self, source: Source) -> Mapping[str, SignatureInfo]:
+        return self._module("importer").signatures(source) if self.has_signatures else {}
+
+    def extract(
+        self, source: Source, signature: str | None, part: Wiring, model: Model, path: Path
+    ) -> None:
+        """Write a part of a file, with its operators as they are. `model` is that part, as read."""
+        self._module("wiring").extract(source, signature, part, model, path)
+
     def target(self, options: ExportOptions) -> Target:
         target: Target = self._module("target").target(options)
         return target
 
     def write(
-        self, model: Model, path: Path, options: ExportOptions, diagnostics: Diagnostics
+        self,
+        models: Mapping[str, Model],
+        path: Path,
+        options: ExportOptions,
+        diagnostics: Diagnostics,
     ) -> None:
-        """Write a legal model to `path`, in an empty folder, with any further files beside it."""
-        self._module("exporter").write(model, path, options, diagnostics)
+        """Write legal models, by signature, into an empty folder, with any files beside them."""
+        self._module("exporter").write(models, path, options, diagnostics)
 
     def _module(self, name: str) -> Any:
         return import_module(f"lstmconv.formats.{self.name}.{name}")
@@ -83,6 +111,7 @@ TFLITE = Format(
     code_suffix=".tflite.cc",
     magic=rb".{4}TFL3",
     options=("profile",),
+    has_signatures=True,
     profiles={"litert": LITERT, "compiled": COMPILED_MODEL, "micro": MICRO, "ethos-u": MICRO},
 )
 NNAPI = Format(

@@ -5,12 +5,15 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 from lstmconv.errors import InvalidModelError, UsageError, WriteError
+
+Parsed = TypeVar("Parsed")
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,13 @@ class Source:
     data: memoryview
     path: Path | None = None
     _sidecars: dict[str, memoryview] = field(default_factory=dict)
+    _parsed: dict[object, Any] = field(default_factory=dict)
+
+    def parsed(self, parse: Callable[[memoryview], Parsed]) -> Parsed:
+        """A model may be read several times, and is parsed only once. Do not change the result."""
+        if parse not in self._parsed:
+            self._parsed[parse] = parse(self.data)
+        return self._parsed[parse]  # type: ignore[no-any-return]
 
     def sidecar(self, name: str) -> memoryview:
         """The bytes of a file that the model names. It must lie in the model's folder."""

@@ -108,6 +108,14 @@ def write_row(buffer: Value, axis: int, index: Dim, rows: Value) -> Value:
     return ops.concat([ops.narrow(buffer, axis, 0, index), rows, tail], axis)
 
 
+def write_block(x: Value, starts: Sequence[Dim], block: Value, axis: int = 0) -> Value:
+    """x with `block` in place of what begins at `starts`, which are for its leading axes."""
+    if axis == len(starts):
+        return block
+    part = ops.narrow(x, axis, starts[axis], block.shape[axis])
+    return write_row(x, axis, starts[axis], write_block(part, starts, block, axis + 1))
+
+
 def _integer(value: Value) -> Dim | None:
     contents = value.contents if value.dtype.kind == "i" and value.type.size == 1 else None
     return None if contents is None else contents.flat[0]

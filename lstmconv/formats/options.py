@@ -17,7 +17,9 @@ class ReadOptions:
     constants: Mapping[str, Any] = field(default_factory=dict)
     signature: str | None = None
     keep_outputs: Sequence[str] = ()
-    """The outputs that are wanted, if not all. A refused node matters only if they need it."""
+    """The outputs or inner tensors that are wanted, if not all the outputs."""
+    cut_inputs: Sequence[str] = ()
+    """Inner tensors that become inputs."""
 
     def __or__(self, later: "ReadOptions") -> "ReadOptions":
         return ReadOptions(
@@ -25,6 +27,7 @@ class ReadOptions:
             {**self.constants, **later.constants},
             later.signature or self.signature,
             later.keep_outputs or self.keep_outputs,
+            (*self.cut_inputs, *later.cut_inputs),
         )
 
 

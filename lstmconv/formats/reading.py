@@ -1,9 +1,10 @@
 """What the importers share: the user's choices about inputs, and the gathering of problems."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -11,21 +12,24 @@ from lstmconv import limits, ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import (
     InvalidModelError,
+    LimitError,
     Problem,
     UnsupportedError,
     UsageError,
     located,
-    require,
 )
+from lstmconv.formats.cuts import Link, Wiring
 from lstmconv.formats.loops import as_condition
 from lstmconv.formats.options import ReadOptions
-from lstmconv.hints import Hint, Option
+from lstmconv.hints import Advice, Hint, Option
 from lstmconv.ir import (
     Bindings,
     Dim,
     Graph,
     Model,
     Port,
+    Quantization,
+    Shape,
     State,
     Symbol,
     TensorType,
@@ -33,14 +37,54 @@ from lstmconv.ir import (
     constant,
     dims,
 )
+from lstmconv.ir.dims import ImpliedSizeError
 from lstmconv.ir.graph import check_type, stamp
 from lstmconv.ir.model import find_port
+from lstmconv.ir.types import ELEMENT_NAMES
 from lstmconv.ops.control import Branch
 from lstmconv.passes import advice
 
 
 class MissingInputError(Exception):
     """A node reads the output of one that was refused, so nothing more is known about it."""
+
+
+class UnknownOperatorError(UnsupportedError):
+    @classmethod
+    def named(cls, kind: str) -> Self:
+        return cls(f"the operator {kind} is not supported")
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a file says of a tensor's type. A size of -1 is dynamic."""
+
+    dtype: str | None = None
+    shape: Shape | None = None
+    quantization: Quantization | None = None
+
+    @classmethod
+    def of(cls, type_: TensorType) -> Self:
+        return cls(type_.dtype.name, type_.shape, type_.quantization)
+
+    @property
+    def type(self) -> TensorType | None:
+        """If it is whole, and one that the IR has."""
+        if self.shape is None or self.dtype not in ELEMENT_NAMES:
+            return None
+        return TensorType(np.dtype(self.dtype), self.shape, self.quantization)
+
+
+class SourceNode(Protocol):
+    """What `Reading` asks of a node of the main graph."""
+
+    def read(self) -> Sequence[Value]: ...
+
+    def declared(self) -> Sequence[Declared]:
+        """Of its outputs."""
+
+    def opaque(self, op: ops.Opaque) -> Sequence[Value] | None:
+        """Its outputs, from an op that can write it back as it is. None if there is no such op."""
 
 
 @dataclass
@@ -50,40 +94,78 @@ class Reading:
     options: ReadOptions
     implied: dict[Symbol, Dim] = field(default_factory=dict)
     """Sizes that earlier attempts found the graph to require."""
+    tensors: dict[str, Declared] = field(default_factory=dict)
+    """Those of the main graph, as far as it has been read. For a cut, those of the whole too."""
 
     diagnostics: Diagnostics = field(default_factory=Diagnostics, init=False)
     problems: list[Problem] = field(default_factory=list, init=False)
     resized: bool = field(default=False, init=False)
     """Whether the options changed a size that the file fixes."""
-    _inputs: dict[Port, Value] = field(default_factory=dict, init=False)
+    wiring: Wiring = field(default_factory=lambda: Wiring({}, {}, ()), init=False)
+    """Of the part that is read."""
+    places: dict[str, Link] = field(default_factory=dict, init=False)
+    """For each node that was read, nested ones too, the node of the main graph that holds it."""
+    _link: Link | None = field(default=None, init=False)
+    _values: dict[Port, Value] = field(default_factory=dict, init=False)
     _nested_nodes: int = field(default=0, init=False)
-    _depth: int = field(default=0, init=False)
+    _depths: Counter[int] = field(default_factory=Counter, init=False)
 
-    def inputs(self, declared: Sequence[tuple[Port, TensorType]]) -> list[Value]:
-        """A value for each input of the model, with the options applied."""
-        ports = [port for port, _ in declared]
-        shapes = {find_port(ports, name, "input"): s for name, s in self.options.shapes.items()}
-        fixed = {find_port(ports, name, "input"): v for name, v in self.options.constants.items()}
+    def begin(
+        self, whole: Wiring, declare: Callable[[Port, str], Declared]
+    ) -> dict[str, Value | None]:
+        """Cut the graph as the options ask, and give a value for each of its inputs."""
+        self.wiring = whole.cut(self.options.keep_outputs, self.options.cut_inputs)
+        self.tensors |= {name: declare(port, name) for port, name in whole.inputs.items()}
+        types = {}
+        for port, name in self.wiring.inputs.items():
+            place = f"input {port.name!r}"
+            if reader := next((link for link in self.wiring.links if name in link.inputs), None):
+                self.places[place] = reader
+            with self._kept(place):
+                types[port] = self._completed(port, self.tensors.get(name, Declared()))
+        self._values = values = self._input_values(types, [*whole.inputs | self.wiring.inputs])
+        self.tensors |= {
+            self.wiring.inputs[port]: Declared.of(v.type) for port, v in values.items()
+        }
+        return {name: values.get(port) for port, name in self.wiring.inputs.items()}
+
+    def _completed(self, port: Port, declared: Declared) -> TensorType:
+        shape = self._unranked(port) if declared.shape is None else declared.shape
+        type_ = replace(declared, dtype=declared.dtype or "float32", shape=shape).type
+        if type_ is None:
+            raise UnsupportedError(f"{declared.dtype} tensors are not supported")
+        if not declared.dtype:
+            text = f"the file does not give the type of {port.name!r}, so it is taken to be float32"
+            self.diagnostics.note("type-changed", text)
+
+        def own(axis: int, dim: Dim) -> Dim:
+            is_kept = type(dims.as_symbol(dim)) is Symbol or (isinstance(dim, int) and dim != -1)
+            return dim if is_kept else Symbol(f"{port.name}_{axis}").dim
+
+        return type_.with_shape(map(own, range(type_.rank), shape))
+
+    def _input_values(self, types: dict[Port, TensorType], ports: list[Port]) -> dict[Port, Value]:
+        """With the options applied."""
+        shapes, fixed = (
+            {ports[find_port(ports, name, "input")]: each for name, each in given.items()}
+            for given in (self.options.shapes, self.options.constants)
+        )
         pinned: dict[Symbol, Dim] = {}
-        types = []
-        for index, (port, type_) in enumerate(declared):
+        for port in filter(shapes.__contains__, types):
             with located(f"input {port.name!r}"):
-                types.append(
-                    self._shaped(type_, shapes[index], pinned) if index in shapes else type_
-                )
-        values = []
+                types[port] = self._shaped(types[port], shapes[port], pinned)
+        values = {}
         named: set[Symbol] = set()
-        for index, (port, type_) in enumerate(zip(ports, types)):
+        for port, type_ in types.items():
             type_ = _with_own_axes(port, _bound(type_, pinned), named)
             for symbol, size in self.implied.items():
                 type_ = _bound(type_, {symbol: size})
             with located(f"input {port.name!r}"):
                 check_type(type_, limits.INPUT_BYTES)
-                values.append(_fixed(type_, fixed[index]) if index in fixed else Value(type_))
-        self._inputs = {port: v for port, v in zip(ports, values) if v.data is None}
+                values[port] = _fixed(port, type_, fixed[port]) if port in fixed else Value(type_)
         return values
 
-    def unranked(self, port: Port) -> tuple[int, ...]:
+    def _unranked(self, port: Port) -> tuple[int, ...]:
         """The shape of an input whose rank the file does not give."""
         for name, shape in self.options.shapes.items():
             if port.answers_to(name):
@@ -91,7 +173,6 @@ class Reading:
         why = "the file does not give this input's rank"
         raise UnsupportedError(
             why,
-            at=f"input {port.name!r}",
             hint=Hint(
                 "{}, with the sizes that it takes", Option("shapes", {port.name: (1, 100, 8)})
             ),
@@ -108,33 +189,78 @@ class Reading:
             self.resized |= not symbol and dim != size
         return type_.with_shape(shape)
 
+    def main_node(self, link: Link, place: str, node: SourceNode) -> Sequence[Value] | None:
+        """As `node`. Where the file has the types of a refused node's outputs, go on with them."""
+        self._link, known, unknown = link, len(self.problems), False
+
+        def read() -> Sequence[Value]:
+            nonlocal unknown
+            try:
+                return node.read()
+            except UnknownOperatorError:
+                unknown = True
+                raise
+
+        values = self.node(place, read)
+        declared = node.declared() if values is None else [Declared.of(v.type) for v in values]
+        self.tensors |= {name: each for name, each in zip(link.outputs, declared) if name}
+        types = tuple(type_ for each in declared if (type_ := each.type))
+        if values is None and types and len(types) == len(declared):
+            op = ops.Opaque(
+                problems=tuple(self.problems[known:] or self.problems),
+                types=types,
+                input_names=link.inputs,
+                output_names=link.outputs,
+                kind=link.kind,
+            )
+            with suppress(MissingInputError, UnsupportedError):
+                values = node.opaque(op) if unknown and not self.resized else None
+            stamp(values := values or op.apply(), place)
+        return values
+
     def node(self, place: str, read: Callable[[], Sequence[Value]]) -> Sequence[Value] | None:
         """Read one node. If it is refused, keep the reason and go on, so as to list them all."""
-        try:
-            with located(place):
-                outputs = read()
-        except UnsupportedError as error:
-            self.problems += error.problems
-        except MissingInputError:
-            pass
-        else:
+        if self._link:
+            self.places.setdefault(place, self._link)
+        with self._kept(place):
+            outputs = read()
             stamp(outputs, place)
             return outputs
         return None
 
     @contextmanager
-    def nested(self, nodes: int = 0) -> Iterator[None]:
-        """Around the reading of a loop's body or a branch, which may be read many times."""
-        self._depth += 1
+    def _kept(self, place: str) -> Iterator[None]:
+        try:
+            with located(place):
+                yield
+        except UnsupportedError as error:
+            self.problems += error.problems
+        except MissingInputError:
+            pass
+        except (ImpliedSizeError, LimitError):
+            raise
+        except InvalidModelError:
+            if not self.problems:  # or else it may come of a type that the file declares wrongly
+                raise
+
+    @contextmanager
+    def nested(self, nodes: int = 0, limit: int = limits.NESTING) -> Iterator[None]:
+        """Around the reading of a loop's body, a branch or a function, which may be read often."""
+        self._depths[limit] += 1
         self._nested_nodes += nodes + 1
         try:
             limits.check(self._nested_nodes, limits.NESTED_NODES, "the number of nested operators")
-            limits.check(self._depth, limits.NESTING, "the nesting of loops and branches")
+            limits.check(self._depths[limit], limit, "the nesting of loops, branches or functions")
             yield
         finally:
-            self._depth -= 1
+            self._depths[limit] -= 1
 
-    def hint_to_fix(self, value: Value) -> Hint:
+    @property
+    def _inputs(self) -> dict[Port, Value]:
+        """Those that the options have not made constants."""
+        return {port: value for port, value in self._values.items() if value.data is None}
+
+    def hint_to_fix(self, value: Value) -> Advice:
         """The option that would make `value` a constant."""
         return advice.deciding(value, {port.name: each for port, each in self._inputs.items()})
 
@@ -143,95 +269,29 @@ class Reading:
             return ops.branch(as_condition(condition), then, otherwise)
         except UnsupportedError as error:
             hint = self.hint_to_fix(condition)
-            raise UnsupportedError.of(replace(p, advice=hint) for p in error.problems) from error
-
-    def raise_problems(self) -> None:
-        if self.problems:
-            raise UnsupportedError.of(self.problems)
+            raise UnsupportedError.of(
+                Problem(p.why, p.at, p.hint or hint) for p in error.problems
+            ) from error
 
     def model(
         self,
-        outputs: Sequence[tuple[Port, Value | None]],
-        states: Sequence[tuple[State, Value, Value]] = (),
+        value_of: Callable[[str], Value | None],
+        states: Sequence[tuple[State, Value, Value | None]] = (),
     ) -> Model:
         """The finished model. Each state comes with its value before a call and after it."""
-        wanted = {
-            find_port([port for port, _ in outputs], name, "output")
-            for name in self.options.keep_outputs
-        }
-        made = [(port, value) for port, value in outputs if value]
-        if not all(outputs[index][1] for index in wanted or range(len(outputs))):
-            self.raise_problems()
+        results = [*map(value_of, self.wiring.outputs.values()), *(after for *_, after in states)]
+        outputs = tuple(value for value in results if value)
+        if len(outputs) < len(results) or len(self._values) < len(self.wiring.inputs):
+            raise UnsupportedError.of(self.problems)
+        if any(value.dtype.name not in ELEMENT_NAMES for value in outputs):
+            raise UnsupportedError("an output holds complex numbers, which are not supported")
         for symbol, size in self.implied.items():
             if isinstance(size, int):
                 text = f"the graph works only where {symbol} is {size}"
                 self.diagnostics.note("size-implied", text)
-        graph = Graph(
-            (*self._inputs.values(), *(before for _, before, _ in states)),
-            (*(value for _, value in made), *(after for _, _, after in states)),
-        )
-        ports = tuple(port for port, _ in made)
-        return Model(graph, tuple(self._inputs), ports, tuple(state for state, _, _ in states))
-
-
-class NodeInputs:
-    """The inputs of a source's node. Whatever is absent or of the wrong kind is an error."""
-
-    reading: Reading
-    input_count: int
-
-    def optional(self, position: int) -> Value | None:
-        raise NotImplementedError
-
-    def input(self, position: int = 0) -> Value:
-        value = self.optional(position)
-        if value is None:
-            raise InvalidModelError(f"input {position} is missing")
-        return value
-
-    @property
-    def inputs(self) -> list[Value]:
-        return [self.input(position) for position in range(max(self.input_count, 1))]
-
-    def number(self, position: int, default: float | None = None) -> float:
-        """An input that must be one constant number."""
-        if default is not None and not self.optional(position):
-            return default
-        data = ops.known_data(self.input(position))
-        if data is None:
-            raise self._depends_on_data(position)
-        require(data.size == 1, f"input {position} must be one number")
-        return data.item()  # type: ignore[no-any-return]
-
-    def sizes(self, position: int) -> list[Dim]:
-        """An input that holds sizes or positions, which may depend on the data."""
-        value = self.input(position)
-        require(value.dtype.kind == "i", f"input {position} must hold integers")
-        if not isinstance(value.type.size, int):
-            raise self._depends_on_data(position)
-        return ops.as_sizes(value)
-
-    def integers_at(self, position: int) -> tuple[int, ...]:
-        known = self.sizes(position)
-        if not dims.is_static(known):
-            raise self._depends_on_data(position)
-        return dims.static(known)
-
-    def integer_at(self, position: int) -> int:
-        known = self.integers_at(position)
-        require(len(known) == 1, f"input {position} must be one number")
-        return known[0]
-
-    def unsupported(self, name: str) -> UnsupportedError:
-        hint = Hint(
-            "export the model without it, or convert the part before it with {}",
-            Option("keep_outputs"),
-        )
-        return UnsupportedError(f"the operator {name} is not supported", hint=hint)
-
-    def _depends_on_data(self, position: int) -> UnsupportedError:
-        why = f"input {position} is known only at run time, and it decides a rank or an option"
-        return UnsupportedError(why, hint=self.reading.hint_to_fix(self.input(position)))
+        graph = Graph((*self._inputs.values(), *(before for _, before, _ in states)), outputs)
+        kept = tuple(state for state, _, _ in states)
+        return Model(graph, tuple(self._inputs), tuple(self.wiring.outputs), kept)
 
 
 def _bound(type_: TensorType, sizes: Bindings) -> TensorType:
@@ -242,15 +302,15 @@ def _with_own_axes(port: Port, type_: TensorType, named: set[Symbol]) -> TensorT
     """Runtimes let axes with one name differ, so only the graph can tie them together."""
     shape = list(type_.shape)
     for axis, symbol in enumerate(map(dims.as_symbol, type_.shape)):
-        if symbol in named:
-            symbol = Symbol(f"{port.name}_{axis}")
+        if symbol and symbol in named:
+            symbol = Symbol(f"{port.name}_{axis}", declared_as=symbol.name)
         if symbol:
             named.add(symbol)
             shape[axis] = symbol.dim
     return type_.with_shape(shape)
 
 
-def _fixed(type_: TensorType, given: Any) -> Value:
+def _fixed(port: Port, type_: TensorType, given: Any) -> Value:
     array = np.asarray(given)
     shape = tuple(d if isinstance(d, int) else 1 for d in type_.shape)
     if array.ndim == type_.rank or (array.ndim == 1 and type_.rank and not type_.is_static):
@@ -258,7 +318,8 @@ def _fixed(type_: TensorType, given: Any) -> Value:
         shape = tuple(d if isinstance(d, int) else n for d, n in zip(type_.shape, padded))
     elif not type_.is_static:
         raise UsageError(
-            f"{type_} has no fixed shape to fill", hint=Hint("give {} as well", Option("shapes"))
+            f"{type_} has no fixed shape to fill",
+            hint=advice.example_shapes({port.name: Value(type_)}),
         )
     try:
         data = array.reshape(shape) if array.size > 1 else np.broadcast_to(array.ravel()[0], shape)

@@ -30,10 +30,10 @@ from lstmconv.ir import (
     dims,
 )
 from lstmconv.ir.graph import ancestors
+from lstmconv.ir.pool import ArrayPool
 
 Ref = TypeVar("Ref")
 _BLOCK_BYTES = 1 << 22
-_SHARED_BYTES = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ class GraphWriter(Generic[Ref]):
         self.given_sizes: dict[Symbol, Value] = {}
         """Scalars that a nested graph is handed, such as its loop's counter."""
         self._constants: dict[object, Ref] = {}
+        self._arrays = ArrayPool()
         self._shapes: dict[object, Value] = {}
 
     def write_constant(self, value: Value) -> Ref:
@@ -73,8 +74,7 @@ class GraphWriter(Generic[Ref]):
 
     def ref(self, value: Value) -> Ref:
         if value not in self.refs and value.data is not None:
-            small = value.data.nbytes <= _SHARED_BYTES
-            key = (value.type, value.data.tobytes()) if small else value
+            key = value.type, id(self._arrays.intern(value.data))
             if key not in self._constants:
                 self._constants[key] = self.write_constant(value)
             return self._constants[key]
@@ -138,6 +138,8 @@ class GraphWriter(Generic[Ref]):
             left, right = self._formula(part.left, shape), self._formula(part.right, shape)
             if isinstance(part, dims.Min):
                 return ops.minimum(left, right)
+            if isinstance(part, dims.Stretched):
+                return ops.mul(ops.maximum(left, right), ops.minimum(ops.minimum(left, right), 1))
             if not part.truncates and not dims.at_least(part.left, 0):  # `div` would truncate
                 sign = ops.maximum(ops.minimum(left, 0), -1)
                 left = ops.add(left, ops.mul(sign, ops.sub(right, 1)))
@@ -165,10 +167,17 @@ class GraphWriter(Generic[Ref]):
         if isinstance(symbol, DataSymbol):
             sources = [*sources, symbol.definition.value]
             if symbol.definition.axis is None:
-                return ops.cast(symbol.definition.value, self.size_type)
+                return self._as_size(symbol.definition.value)
         source = next(each for each in sources if symbol.dim in each.shape)
         shape = self._shapes.setdefault(source, ShapeOf(self.size_type)(source))
         return ops.narrow(shape, 0, source.shape.index(symbol.dim), 1)
+
+    def _as_size(self, x: Value) -> Value:
+        """A slice's "to the end" is the largest int64, which must stay large in a narrower type."""
+        if x.dtype.itemsize > self.size_type.itemsize:
+            reach = np.iinfo(self.size_type).max // 2
+            x = ops.minimum(ops.maximum(x, -reach), reach)
+        return ops.cast(x, self.size_type)
 
 
 def output_names(model: Model, diagnostics: Diagnostics) -> list[str]:

@@ -16,6 +16,7 @@ from lstmconv.ir.graph import (
     sizes,
 )
 from lstmconv.ir.model import Model, Port, State
+from lstmconv.ir.pool import ArrayPool
 from lstmconv.ir.printer import format_graph
 from lstmconv.ir.rewrite import (
     Replacement,

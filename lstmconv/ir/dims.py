@@ -6,13 +6,12 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from typing import Any, TypeAlias
 
 from lstmconv import limits
 from lstmconv.errors import InvalidModelError, require
 
-_MAX_CHARACTERS = 2_000
 _PROOF_DEPTH = 4
 
 
@@ -22,6 +21,8 @@ class Symbol:
 
     name: str
     minimum: float = 1
+    declared_as: str = field(default="", compare=False)
+    """The name that the file gives it, if another axis has that too."""
 
     def __str__(self) -> str:
         return self.name
@@ -73,7 +74,18 @@ class Min:
         return f"min({self.left},{self.right})"
 
 
-Atom: TypeAlias = Symbol | Quotient | Min
+@dataclass(frozen=True)
+class Stretched:
+    """What two sizes broadcast to: they are equal, or one is 1 and gives way, also to a 0."""
+
+    left: Dim
+    right: Dim
+
+    def __str__(self) -> str:
+        return f"broadcast({self.left},{self.right})"
+
+
+Atom: TypeAlias = Symbol | Quotient | Min | Stretched
 Term: TypeAlias = tuple[tuple[Atom, ...], int]
 
 
@@ -139,6 +151,10 @@ def _terms(dim: Dim) -> tuple[Term, ...]:
     return dim.terms if isinstance(dim, Expr) else (((), int(dim)),)
 
 
+def _atoms(dim: Dim) -> list[Atom]:
+    return [atom for atoms, _ in _terms(dim) for atom in atoms]
+
+
 def _sum(terms: Iterable[Term]) -> Dim:
     factors: Counter[tuple[Atom, ...]] = Counter()
     for atoms, factor in terms:
@@ -147,7 +163,7 @@ def _sum(terms: Iterable[Term]) -> Dim:
     if not any(atoms for atoms, _ in kept):
         return factors[()]
     result = Expr(tuple(sorted(kept, key=lambda term: (not term[0], [*map(str, term[0])]))))
-    limits.check(len(str(result)), _MAX_CHARACTERS, "the length of a size's formula")
+    limits.check(len(str(result)), limits.FORMULA, "the length of a size's formula")
     return result
 
 
@@ -222,7 +238,7 @@ def _atom_bound(atom: Atom) -> float:
     if isinstance(atom, Symbol):
         return atom.minimum
     left, right = lower_bound(atom.left), lower_bound(atom.right)
-    if isinstance(atom, Min):
+    if isinstance(atom, Min | Stretched):
         return min(left, right)
     if isinstance(atom.right, int) and right > 0 and left > -math.inf:
         return left // right
@@ -270,7 +286,7 @@ def as_capped(dim: Dim) -> tuple[int, Dim] | None:
 def symbols_in(dims: Iterable[Dim]) -> list[Symbol]:
     """In order of first appearance."""
     found: list[Symbol] = []
-    for atom in (a for dim in dims for atoms, _ in _terms(dim) for a in atoms):
+    for atom in (atom for dim in dims for atom in _atoms(dim)):
         found += [atom] if isinstance(atom, Symbol) else symbols_in([atom.left, atom.right])
     return list(dict.fromkeys(found))
 
@@ -299,8 +315,10 @@ def substitute(dim: Dim, bindings: Bindings) -> Dim:
         if isinstance(atom, Symbol):
             return bindings.get(atom, atom.dim)
         left, right = substitute(atom.left, bindings), substitute(atom.right, bindings)
-        if isinstance(atom, Min):
-            return minimum(left, right)
+        if not isinstance(atom, Quotient):
+            return (
+                minimum(left, right) if isinstance(atom, Min) else broadcast((left,), (right,))[0]
+            )
         truncated = truncating_divide(left, right) if atom.truncates else None
         return floor_divide(left, right) if truncated is None else truncated
 
@@ -321,11 +339,13 @@ def unify(left: Dim, right: Dim, why: str) -> Dim:
     require(not at_least(difference, 1) and not at_least(-difference, 1), why)
     symbols = symbols_in([left, right])
     for symbol in reversed(symbols) if all(type(each) is Symbol for each in symbols) else ():
+        if symbol in symbols_in(_atom(a) for a in _atoms(difference) if not isinstance(a, Symbol)):
+            continue
         rest = substitute(difference, {symbol: 0})
         slope = divide(difference - rest, symbol.dim)
-        linear = slope is not None and symbol not in symbols_in([slope])
-        solvable = slope is not None and linear and (at_least(slope, 1) or at_least(-slope, 1))
-        size = divide(-rest, slope) if slope is not None and solvable else None
+        if slope is None or symbol in symbols_in([slope]):
+            continue
+        size = divide(-rest, slope) if at_least(slope, 1) or at_least(-slope, 1) else None
         if size is not None and (isinstance(size, int) or as_symbol(size)):
             require(at_least(size, 1), why)
             error = ImpliedSizeError(why)
@@ -348,10 +368,29 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def _stretched(left: Dim, right: Dim, why: str) -> Dim:
-    """A size that depends on the data may turn out to be 1, and then gives way, also to a 0."""
-    if isinstance(left, Expr) and isinstance(right, Expr) and depends_on_data(left, right):
-        return maximum(left, right) * minimum(minimum(left, right), 1)
-    return unify(left, right, why)
+    """Only a size that depends on the data may turn out to be 1."""
+    if isinstance(left, int) or isinstance(right, int) or not depends_on_data(left, right):
+        return unify(left, right, why)
+    parts = sorted({*_stretched_parts(left), *_stretched_parts(right)}, key=str)
+    return reduce(lambda a, b: _atom(Stretched(a, b)), parts)
+
+
+def _stretched_parts(dim: Dim) -> list[Dim]:
+    match _terms(dim):
+        case [[[Stretched(left, right)], 1]]:
+            return [*_stretched_parts(left), right]
+    return [dim]
+
+
+def as_declared(dim: Dim) -> str:
+    """In the names that the file gives its axes."""
+    shared = {s: Symbol(s.declared_as).dim for s in symbols_in([dim]) if s.declared_as}
+    return str(substitute(dim, shared))
+
+
+def is_plain(dim: Dim) -> bool:
+    """Whether it is a polynomial in symbols alone."""
+    return all(isinstance(atom, Symbol) for atom in _atoms(dim))
 
 
 def is_static(dims: Iterable[Dim]) -> bool:

@@ -113,6 +113,8 @@ class Op:
     """Elements are copied and never computed with, so any element type will do."""
     selectors: ClassVar[tuple[int, ...]] = ()
     """The inputs that only choose among the others' elements: indices, or a condition."""
+    finds_positions: ClassVar[tuple[int, ...]] = ()
+    """The outputs that hold positions on an axis, which are never negative."""
     defines_sizes: ClassVar[bool] = False
     """`infer` gives a `fresh_size` wherever an output's size depends on the data."""
 
@@ -169,7 +171,9 @@ class Op:
     def symbols(self) -> tuple[Symbol, ...]:
         """The symbols that the attributes use."""
         attributes = (a if isinstance(a, tuple) else (a,) for a in vars(self).values())
-        return tuple(dims.symbols_in(d for each in attributes for d in each if isinstance(d, Expr)))
+        parts = [part for each in attributes for part in each]
+        inner = (symbol.dim for part in parts if isinstance(part, Op) for symbol in part.symbols)
+        return tuple(dims.symbols_in([*(part for part in parts if isinstance(part, Expr)), *inner]))
 
     def bound(self, sizes: Bindings) -> Self:
         """This op with symbols replaced."""
@@ -177,6 +181,8 @@ class Op:
         def bind(attribute: Any) -> Any:
             if type(attribute) is tuple:
                 return tuple(map(bind, attribute))
+            if isinstance(attribute, Op):
+                return attribute.bound(sizes)
             return dims.substitute(attribute, sizes) if isinstance(attribute, Expr) else attribute
 
         if not sizes or not self.symbols:
@@ -237,6 +243,10 @@ class Node(Generic[OpT]):
     @property
     def data_operands(self) -> list[Value]:
         return [v for k, v in enumerate(self.inputs) if v and k not in self.op.selectors]
+
+    @property
+    def found_positions(self) -> list[Value]:
+        return [self.outputs[k] for k in self.op.finds_positions]
 
     @property
     def output(self) -> Value:
@@ -352,6 +362,13 @@ def fresh_size() -> Dim:
     return DataSymbol(f"size{next_serial()}").dim
 
 
+def named_size(dim: Dim) -> Dim:
+    """A symbol in place of a clamped size that depends on the data, so that formulas stay short."""
+    if dims.is_plain(dim) or not dims.depends_on_data(dim):
+        return dim
+    return defined_size(AsSize(dims.lower_bound(dim))(sizes(dim)))
+
+
 def defined_size(value: Value, axis: int | None = None) -> Dim:
     """The size that a `Definition` with this axis reads from a value."""
     if axis is not None:
@@ -418,6 +435,8 @@ def _fold(node: Node[Any]) -> tuple[Value, ...] | None:
     op, operands = node.op, node.operands
     if not op.folds or op.symbols:
         return None
+    if all(value.type.is_static and 0 in value.shape for value in node.outputs):
+        return tuple(Value(v.type, np.empty(v.type.static_shape, v.dtype)) for v in node.outputs)
     if all(value.data is not None for value in operands):
         given = sum(value.type.min_bytes for value in set(operands))
         if sum(v.type.min_bytes for v in node.outputs) > max(limits.FOLD_BYTES, 4 * given):

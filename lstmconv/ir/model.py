@@ -44,8 +44,13 @@ class Model:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     states: tuple[State, ...] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """Facts for the application, such as a sample rate."""
     annotations: Mapping[str, Any] = field(default_factory=dict)
-    """What only one format understands, under that format's own keys. Passes hand it on."""
+    """What only one format understands, under that format's own keys. Passes hand it on.
+
+    A note names each that another format drops, unless its key starts with an underscore.
+    """
 
     @property
     def input_values(self) -> tuple[Value, ...]:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from lstmconv.errors import located
 from lstmconv.ir.dims import Bindings, DataSymbol, Dim, Symbol, is_static, symbols_in
 from lstmconv.ir.graph import Graph, Inputs, Node, Op, Value, defined_size, stamp
+from lstmconv.ir.pool import ArrayPool
 
 Uses: TypeAlias = Counter[Value]
 """How often each value is read. Values made in this sweep count 0, so test with `> 1`."""
@@ -18,7 +19,8 @@ RuleFunction: TypeAlias = Callable[[Node[Any], Uses], Replacement]
 Visit: TypeAlias = Callable[[Node[Any], Inputs], Sequence[Value] | None]
 
 _MAX_SWEEPS = 200
-_SHARED_CONSTANT_BYTES = 256
+_SMALL_BYTES = 256
+"""A constant up to this size may be copied at will, so its uses are not counted."""
 
 
 @dataclass(frozen=True)
@@ -117,12 +119,16 @@ class _Rewriter:
         self.changed = ""
         """What last changed the graph."""
         self._by_kind: dict[type[Op], list[Rule]] = {}
+        self._arrays = ArrayPool()
         self._constants: dict[object, Value] = {}
 
     def sweep(self, graph: Graph, inputs: Sequence[Value], sizes: Bindings) -> tuple[Value, ...]:
         mapping = dict(zip(graph.inputs, inputs))
         sizes = {**sizes, **redefined(graph.inputs, inputs)}
         uses: Uses = Counter({new: graph.uses[old] for old, new in mapping.items()})
+        for value, count in graph.uses.items():
+            if value.data is not None and value.data.nbytes > _SMALL_BYTES:
+                uses[self._shared(value)] += count
         made: dict[object, Sequence[Value]] = {}
         for old in graph.nodes:
             arguments = tuple(v and (mapping.get(v) or self._shared(v)) for v in old.inputs)
@@ -175,9 +181,12 @@ class _Rewriter:
         return None
 
     def _shared(self, value: Value) -> Value:
-        if value.data is None or value.data.nbytes > _SHARED_CONSTANT_BYTES:
+        if value.data is None:
             return value
-        return self._constants.setdefault((value.type, value.data.tobytes()), value)
+        if value not in self._constants:
+            key = value.type, id(self._arrays.intern(value.data))
+            self._constants[value] = self._constants.setdefault(key, value)
+        return self._constants[value]
 
 
 def _check_types(culprit: Rule, node: Node[Any], outputs: Sequence[Value]) -> None:

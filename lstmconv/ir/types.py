@@ -18,6 +18,7 @@ DType: TypeAlias = np.dtype[Any]
 
 F16, F32, F64, BOOL = map(np.dtype, ("float16", "float32", "float64", "bool"))
 I8, U8, I16, I32, I64 = map(np.dtype, ("int8", "uint8", "int16", "int32", "int64"))
+ELEMENT_NAMES = {"uint16", *(each.name for each in (F16, F32, F64, BOOL, I8, U8, I16, I32, I64))}
 _dtype_name = cache(str)  # type rules word their messages on every call, and NumPy is slow at this
 
 

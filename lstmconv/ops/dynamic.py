@@ -49,6 +49,7 @@ class NonZero(Op):
     """The coordinates of the true elements, in row-major order, as int64 [count, rank]."""
 
     defines_sizes = True
+    finds_positions = (0,)
 
     def infer(self, x: TensorType) -> TensorType:
         require(x.dtype == BOOL and x.rank, f"cannot find the true elements of {x}")

@@ -24,6 +24,7 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+TRIGONOMETRY = ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 UNARY: dict[str, Callable[[Array], Any]] = {
     "abs": np.abs,
     "ceil": np.ceil,
@@ -46,6 +47,7 @@ UNARY: dict[str, Callable[[Array], Any]] = {
     "softplus": lambda x: np.logaddexp(x, 0),
     "sqrt": np.sqrt,
     "tanh": np.tanh,
+    **{kind: getattr(np, kind) for kind in TRIGONOMETRY},
 }
 COMPARISONS: dict[str, Callable[[Array, Array], Any]] = {
     "equal": np.equal,
@@ -61,6 +63,7 @@ BINARY: dict[str, Callable[[Array, Array], Any]] = {
     "floor_div": lambda a, b: np.floor(a / b) if a.dtype.kind == "f" else a // b,
     "mod": np.mod,
     "pow": lambda a, b: np.power(a, b, dtype=np.result_type(a, np.float32)),
+    "atan2": np.atan2,
     "maximum": np.maximum,
     "minimum": np.minimum,
     "prelu": lambda x, slope: np.where(x < 0, x * slope, x),
@@ -118,7 +121,7 @@ class Unary(Elementwise):
         return self.kind
 
     def infer(self, x: TensorType) -> TensorType:
-        kinds = {"not": "b", "abs": "fi", "neg": "fi", "sign": "fi"}.get(self.kind, "f")
+        kinds = {"not": "b", "abs": "fiu", "neg": "fi", "sign": "fiu"}.get(self.kind, "f")
         require(x.dtype.kind in kinds and not x.quantization, f"{self.kind} does not take {x}")
         return x
 
@@ -147,7 +150,9 @@ class Binary(Elementwise):
         return self.kind
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        kinds = {"and": "b", "or": "b", "equal": "bfiu", "not_equal": "bfiu"}.get(self.kind, "fiu")
+        kinds = {"and": "b", "or": "b", "equal": "bfiu", "not_equal": "bfiu", "atan2": "f"}.get(
+            self.kind, "fiu"
+        )
         if a.dtype != b.dtype or a.dtype.kind not in kinds or a.quantization or b.quantization:
             require(False, f"{self.kind} does not take {a} and {b}")
         dtype = BOOL if self.kind in COMPARISONS else a.dtype
@@ -238,3 +243,15 @@ where = Where()
 
 def cast(x: Value, dtype: DType) -> Value:
     return Cast(dtype)(x)
+
+
+def expm1(x: Value) -> Value:
+    """exp(x) - 1, with no digits lost near 0."""
+    return mul(tanh(mul(x, 0.5)), add(exp(x), 1))
+
+
+def log1p(x: Value) -> Value:
+    """log(1 + x), with no digits lost near 0: the factor makes up for the sum's rounding."""
+    total = add(x, 1)
+    factor = div(minimum(x, 1), minimum(sub(total, 1), 1))
+    return where(equal(total, 1), x, mul(log(total), factor))

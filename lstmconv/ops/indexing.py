@@ -1,14 +1,24 @@
 """Ops that move elements to places given by a tensor, and ops that make such tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from lstmconv.errors import require
-from lstmconv.ir import BOOL, I32, Array, Dim, DType, Op, TensorType, Value, dims, sizes
-from lstmconv.ops.elementwise import add, cast, less, mul, sub, where
-from lstmconv.ops.layout import Movement, Transpose, axis_of, is_filled_with, reshape
+from lstmconv.errors import UnsupportedError, require
+from lstmconv.ir import BOOL, I32, Array, Dim, DType, Op, Shape, TensorType, Value, dims, sizes
+from lstmconv.ir.graph import ancestors
+from lstmconv.ops.elementwise import Cast, add, cast, less, maximum, minimum, mul, sub, where
+from lstmconv.ops.layout import (
+    Movement,
+    Pad,
+    Transpose,
+    axis_of,
+    is_filled_with,
+    reshape,
+    unsqueeze,
+)
 from lstmconv.ops.slicing import narrow, pick, reverse
 
 
@@ -19,9 +29,11 @@ def _check_indices(indices: Array, extent: int) -> None:
 
 @dataclass(frozen=True)
 class Gather(Movement):
-    """`np.take`. Only ONNX lets an index count from the end; the other runtimes stop."""
+    """`np.take`."""
 
     axis: int
+    wraps: bool = False
+    """An index may be negative, and then counts from the end."""
 
     selectors = (1,)
 
@@ -33,16 +45,20 @@ class Gather(Movement):
     def shortcut(self, x: Value, indices: Value) -> Value | None:
         if indices.dtype.itemsize < 4:
             return self(x, cast(indices, I32))
+        if self.wraps and not may_be_negative(indices):
+            return Gather(self.axis)(x, indices)
         known = indices.contents
         if known is None:
             return None
         extent = x.shape[self.axis]
-        places = [index + extent if dims.at_least(-1, index) else index for index in known.flat]
+        places = [index + extent * dims.is_negative(index) for index in known.flat]
         if len(places) == 1:
             shape = self.infer(x.type, indices.type).shape
             return reshape(narrow(x, self.axis, places[0], 1), shape)
         if places != list(known.flat):
-            return self(x, sizes(np.reshape(np.array(places, object), known.shape), indices.dtype))
+            return Gather(self.axis)(
+                x, sizes(np.reshape(np.array(places, object), known.shape), indices.dtype)
+            )
         return None
 
     def evaluate(self, x: Array, indices: Array) -> Any:
@@ -58,15 +74,15 @@ class Gather(Movement):
 
 @dataclass(frozen=True)
 class Scatter(Movement):
-    """A copy of the vector `x` with `x[indices] = updates`. The indices are distinct."""
+    """A copy of the vector `x` with `x[indices] = updates`. Of equal indices, the last counts."""
 
     selectors = (1,)
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
-        fits = x.rank == indices.rank == updates.rank == 1 and x.dtype == updates.dtype
-        require(fits and indices.dtype.kind == "i", f"cannot scatter {updates} into {x}")
-        dims.unify(indices.shape[0], updates.shape[0], "each update needs one index")
-        return x
+        return _scattered(x, indices, updates)
+
+    def shortcut(self, x: Value, indices: Value, updates: Value) -> Value | None:
+        return x if indices.shape == (0,) else None
 
     def folds_sizes(self, *inputs: Value) -> bool:
         return False
@@ -78,12 +94,47 @@ class Scatter(Movement):
         return result
 
 
+SCATTER_REDUCTIONS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+@dataclass(frozen=True)
+class ScatterReduce(Op):
+    """As `Scatter`, but each update is combined with what is in its place."""
+
+    kind: str
+
+    selectors = (1,)
+
+    @property
+    def label(self) -> str:
+        return f"scatter_{self.kind}"
+
+    def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+        require(x.dtype.kind in "fiu" and not x.quantization, f"cannot reduce {x}")
+        return _scattered(x, indices, updates)
+
+    def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
+        _check_indices(indices, len(x))
+        result = x.copy()
+        SCATTER_REDUCTIONS[self.kind].at(result, indices, updates)
+        return result
+
+
+def _scattered(x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+    fits = x.rank == indices.rank == updates.rank == 1 and x.dtype == updates.dtype
+    require(fits and indices.dtype.kind == "i", f"cannot scatter {updates} into {x}")
+    dims.unify(indices.shape[0], updates.shape[0], "each update needs one index")
+    return x
+
+
 @dataclass(frozen=True)
 class Iota(Op):
     """0, 1, ... `count` - 1."""
 
     count: Dim
     dtype: DType = I32
+
+    finds_positions = (0,)
 
     def infer(self) -> TensorType:
         return TensorType(self.dtype, (self.count,))
@@ -97,6 +148,8 @@ class TopK(Op):
     """The largest values of the last axis, in order, and their int32 indices. Ties keep order."""
 
     count: Dim
+
+    finds_positions = (1,)
 
     def infer(self, x: TensorType) -> tuple[TensorType, TensorType]:
         fits = x.rank and x.dtype != BOOL and not dims.at_least(self.count, x.shape[-1] + 1)
@@ -115,20 +168,71 @@ def positions(shape: tuple[Dim, ...], axis: int) -> Value:
     return reshape(Iota(shape[axis])(), (d if a == axis else 1 for a, d in enumerate(shape)))
 
 
-def gather_at(x: Value, coordinates: list[Value]) -> Value:
-    """`x[tuple(coordinates)]`: the coordinates broadcast, and index the leading axes."""
+def may_be_negative(indices: Value) -> bool:
+    """Unless they are known, or were found as positions and have only been moved since."""
+
+    def is_origin(value: Value) -> bool:
+        node = value.producer
+        return not node or not (node.op.moves_only or isinstance(node.op, Cast))
+
+    def is_safe(value: Value) -> bool:
+        if value.data is not None:
+            return bool(np.all(value.data >= 0))
+        if (known := value.contents) is not None:
+            return not any(dims.is_negative(index) != 0 for index in known.flat)
+        return (
+            bool(value.producer and value in value.producer.found_positions)
+            or value.dtype.kind in "bu"
+        )
+
+    moves = ancestors([indices], is_origin)
+    if any(isinstance(node.op, Pad) and node.op.value < 0 for node in moves):
+        return True
+    read = [indices, *(value for node in moves for value in node.data_operands)]
+    return not all(map(is_safe, filter(is_origin, read)))
+
+
+def from_start(indices: Value, extent: Dim) -> Value:
+    """Indices that may count from the end, counted from the start."""
+    if not may_be_negative(indices):
+        return indices
+    indices = cast(indices, I32)
+    return sub(indices, mul(maximum(minimum(indices, 0), -1), sizes(extent, I32)))
+
+
+def _offsets(shape: Shape, coordinates: Sequence[Value]) -> Value:
+    """Row-major positions among the leading axes. The coordinates broadcast."""
     flat = cast(coordinates[0], I32)
-    for extent, coordinate in zip(x.shape[1:], coordinates[1:]):
+    for extent, coordinate in zip(shape[1:], coordinates[1:]):
         flat = add(mul(flat, sizes(extent, I32)), cast(coordinate, I32))
+    return flat
+
+
+def gather_at(x: Value, coordinates: Sequence[Value]) -> Value:
+    """`x[tuple(coordinates)]`: the coordinates broadcast, and index the leading axes."""
     leading = len(coordinates)
-    return Gather(0)(reshape(x, (dims.product(x.shape[:leading]), *x.shape[leading:])), flat)
+    rows = reshape(x, (dims.product(x.shape[:leading]), *x.shape[leading:]))
+    return Gather(0)(rows, _offsets(x.shape, coordinates))
+
+
+def scatter_at(x: Value, coordinates: Sequence[Value], updates: Value, kind: str | None) -> Value:
+    """`x[tuple(coordinates)] = updates`, or with the updates combined as `kind` says."""
+    row = dims.product(x.shape[len(coordinates) :])
+    places = _offsets(x.shape, coordinates)
+    if row != 1:
+        places = add(mul(unsqueeze(places, -1), sizes(row, I32)), Iota(row)())
+    op = ScatterReduce(kind) if kind else Scatter()
+    return reshape(op(*(reshape(v, [v.type.size]) for v in (x, places, updates))), x.shape)
+
+
+def along_axis(x: Value, indices: Value, axis: int) -> list[Value]:
+    """The coordinates that `np.take_along_axis` reads."""
+    require(x.rank == indices.rank, f"{indices.type} cannot index {x.type}")
+    return [indices if a == axis else positions(indices.shape, a) for a in range(x.rank)]
 
 
 def gather_elements(x: Value, indices: Value, axis: int) -> Value:
-    """`np.take_along_axis`."""
-    require(x.rank == indices.rank, f"{indices.type} cannot index {x.type}")
-    shape = indices.shape
-    return gather_at(x, [indices if a == axis else positions(shape, a) for a in range(x.rank)])
+    return gather_at(x, along_axis(x, indices, axis))
 
 
 def reverse_sequence(x: Value, lengths: Value, time_axis: int, batch_axis: int) -> Value:
@@ -143,10 +247,19 @@ def reverse_sequence(x: Value, lengths: Value, time_axis: int, batch_axis: int) 
     return order.inverse(gather_at(x, [source, row]))
 
 
-def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:
+def coordinates_of(
+    x: Value, indices: Value, batch_axes: int = 0, wraps: bool = False
+) -> list[Value]:
     """The last axis of `indices` holds coordinates, which follow any shared batch axes."""
     depth = indices.shape[-1] if indices.rank > batch_axes >= 0 else 0
-    fits = isinstance(depth, int) and 0 < depth <= x.rank - batch_axes
+    if not isinstance(depth, int):
+        raise UnsupportedError(f"the number of coordinates in {indices.type} is not fixed")
+    fits = indices.dtype.kind == "i" and 0 < depth <= x.rank - batch_axes
     require(fits, f"{indices.type} cannot index {x.type}")
-    batches = [positions(indices.shape[:-1], axis) for axis in range(batch_axes)]
-    return gather_at(x, batches + [pick(indices, -1, k) for k in range(*dims.static([depth]))])
+    columns = [pick(indices, -1, k) for k in range(depth)]
+    columns = list(map(from_start, columns, x.shape[batch_axes:])) if wraps else columns
+    return [positions(indices.shape[:-1], axis) for axis in range(batch_axes)] + columns
+
+
+def gather_nd(x: Value, indices: Value, batch_axes: int = 0, wraps: bool = False) -> Value:
+    return gather_at(x, coordinates_of(x, indices, batch_axes, wraps))

@@ -197,7 +197,8 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
     target = list(shape)
     if -1 in target:
         require(target.count(-1) == 1, f"the shape {target} has more than one -1")
-        target[target.index(-1)] = dims.floor_divide(x.type.size, -dims.product(target))
+        known = -dims.product(target)
+        target[target.index(-1)] = 0 if known == x.type.size == 0 else x.type.size // known
     return Reshape(tuple(target))(x)
 
 
@@ -247,6 +248,7 @@ def pad_axis(x: Value, axis: int, before: Dim, after: Dim) -> Value:
 
 def depth_to_space(x: Value, block: Sequence[int], channels_first: bool = False) -> Value:
     """Each position's channels fill a block. They are [*block, channel], or [channel, *block]."""
+    require(x.rank == len(block) + 2 and min(block) > 0, f"blocks of {block} do not fit {x.type}")
     (batch, *space, depth), rank = x.shape, len(block)
     channels = depth // dims.product(block)
     parts = (channels, *block) if channels_first else (*block, channels)
@@ -254,6 +256,19 @@ def depth_to_space(x: Value, block: Sequence[int], channels_first: bool = False)
     pairs = (axis for k in range(1, rank + 1) for axis in (k, rank + k + channels_first))
     x = transpose(x, (0, *pairs, rank + 1 if channels_first else -1))
     return reshape(x, (batch, *(size * step for size, step in zip(space, block)), channels))
+
+
+def space_to_depth(x: Value, block: Sequence[int], channels_first: bool = False) -> Value:
+    """The inverse of `depth_to_space`."""
+    require(x.rank == len(block) + 2 and min(block) > 0, f"blocks of {block} do not fit {x.type}")
+    (batch, *space, channels), rank = x.shape, len(block)
+    space = [size // step for size, step in zip(space, block)]
+    x = reshape(x, (batch, *(size for pair in zip(space, block) for size in pair), channels))
+    inner = tuple(range(2, 2 * rank + 1, 2))
+    x = transpose(
+        x, (0, *range(1, 2 * rank, 2), *((-1, *inner) if channels_first else (*inner, -1)))
+    )
+    return reshape(x, (batch, *space, channels * dims.product(block)))
 
 
 def zeros(shape: Iterable[Dim], dtype: DType, q: Quantization | None = None) -> Value:

@@ -1,6 +1,6 @@
 """Moving between real numbers and their compact forms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,8 @@ class Quantize(Op):
 
     dtype: DType
     quantization: Quantization
+    ties_to_even: bool = field(default=False, compare=False)
+    """As in ONNX, and not away from zero. A target's kernel settles ties in its own way."""
 
     @property
     def rounds(self) -> bool:
@@ -63,9 +65,10 @@ class Quantize(Op):
         scales, zero_points = self.quantization.arrays(x.ndim)
         steps = (x / scales).astype(np.float64)
         bounds = np.iinfo(self.dtype)
-        return np.clip(
-            np.trunc(steps + np.copysign(0.5, steps)) + zero_points, bounds.min, bounds.max
+        nearest = (
+            np.round(steps) if self.ties_to_even else np.trunc(steps + np.copysign(0.5, steps))
         )
+        return np.clip(nearest + zero_points, bounds.min, bounds.max)
 
 
 dequantize = Dequantize()

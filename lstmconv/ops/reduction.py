@@ -1,14 +1,17 @@
 """Ops that combine the elements along an axis."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from lstmconv import limits
 from lstmconv.errors import require
-from lstmconv.ir import I32, Array, DType, Op, TensorType, Value, dims
-from lstmconv.ops.layout import Pad, axis_of
+from lstmconv.ir import I32, Array, DType, Op, TensorType, Value, constant, dims
+from lstmconv.ops.elementwise import Binary, add, div, mul
+from lstmconv.ops.layout import axis_of, broadcast, pad_axis
 from lstmconv.ops.slicing import narrow, reverse
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {
@@ -20,9 +23,17 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def identity(kind: str, dtype: DType) -> float:
+    """What a reduction gives for no elements."""
+    low, high = (
+        (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
+    return {"prod": 1, "max": low, "min": high}.get(kind, 0)
+
+
 def _check_axes(x: TensorType, axes: Iterable[int]) -> None:
     for axis in axes:
-        require(0 <= axis < x.rank and x.shape[axis] != 0, f"cannot reduce axis {axis} of {x}")
+        require(0 <= axis < x.rank, f"cannot reduce axis {axis} of {x}")
 
 
 @dataclass(frozen=True)
@@ -48,10 +59,15 @@ class Reduce(Op):
         return x.with_shape(dim for dim, axis in shape if self.keep or axis not in self.axes)
 
     def shortcut(self, x: Value) -> Value | None:
+        if any(x.shape[axis] == 0 for axis in self.axes):
+            return broadcast(
+                constant(identity(self.kind, x.dtype), x.dtype), self.infer(x.type).shape
+            )
         return None if self.axes else x
 
     def evaluate(self, x: Array) -> Any:
-        return REDUCTIONS[self.kind](x, self.axes, keepdims=self.keep)
+        start = {"initial": identity(self.kind, x.dtype)} if self.kind in ("max", "min") else {}
+        return REDUCTIONS[self.kind](x, self.axes, keepdims=self.keep, **start)
 
     def evaluate_sizes(self, *contents: Array) -> Array | None:
         return (
@@ -67,6 +83,8 @@ class ArgReduce(Op):
     axis: int
     dtype: DType = I32
 
+    finds_positions = (0,)
+
     @property
     def label(self) -> str:
         return f"arg_{self.kind}"
@@ -77,6 +95,7 @@ class ArgReduce(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         _check_axes(x, [self.axis])
+        require(x.shape[self.axis] != 0, f"{x} has no element to find")
         return TensorType(self.dtype, x.shape[: self.axis] + x.shape[self.axis + 1 :])
 
     def evaluate(self, x: Array) -> Any:
@@ -111,7 +130,7 @@ class Softmax(Op):
         return x
 
     def evaluate(self, x: Array) -> Any:
-        shifted = x - x.max(self.axis, keepdims=True)
+        shifted = x - x.max(self.axis, keepdims=True, initial=-np.inf)
         powers = np.exp(shifted)
         total = powers.sum(self.axis, keepdims=True)
         return shifted - np.log(total) if self.log else powers / total
@@ -142,11 +161,21 @@ def reduce(kind: str, x: Value, axes: Iterable[int], keep: bool = False) -> Valu
     return Reduce(kind, tuple(sorted({axis_of(axis, x.rank) for axis in axes})), keep)(x)
 
 
+def local_response_norm(
+    x: Value, before: int, after: int, bias: float, alpha: float, beta: float
+) -> Value:
+    """x / (bias + alpha * the sum of the squares around it on the last axis) ** beta."""
+    require(min(before, after) >= 0, "the window is empty")
+    limits.check(before + after, limits.WINDOW, "the size of a window")
+    squares = pad_axis(mul(x, x), -1, before, after)
+    near = (narrow(squares, -1, k, x.shape[-1]) for k in range(before + after + 1))
+    return div(x, Binary("pow")(add(mul(functools.reduce(add, near), alpha), bias), beta))
+
+
 def cumsum(x: Value, axis: int, exclusive: bool, backwards: bool) -> Value:
     axis = axis_of(axis, x.rank)
     if backwards:
         return reverse(cumsum(reverse(x, axis), axis, exclusive, False), axis)
     if exclusive:
-        shifted = Pad(tuple(int(a == axis) for a in range(x.rank)), (0,) * x.rank)(x)
-        x = narrow(shifted, axis, 0, x.shape[axis])
+        x = narrow(pad_axis(x, axis, 1, 0), axis, 0, x.shape[axis])
     return CumSum(axis)(x)

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from lstmconv.errors import require
 from lstmconv.ir import Array, Dim, Quantization, Shape, TensorType, Value, dims
-from lstmconv.ir.graph import constant
-from lstmconv.ops.layout import Movement, axis_of, pad_axis, reshape, squeeze, unsqueeze
+from lstmconv.ir.graph import named_size
+from lstmconv.ops.layout import Movement, axis_of, pad_axis, reshape, squeeze, unsqueeze, zeros
 
 _ENDLESS = 10**9
 """The smallest number that exporters write for a slice's "to the end": tf2onnx's."""
@@ -27,7 +25,7 @@ class Slice(Movement):
         for start, count, step, extent in zip(self.starts, self.counts, self.steps, x.shape):
             ends = (start, start + (count - 1) * step)
             outside = any(dims.at_least(-1, end) or dims.at_least(end, extent) for end in ends)
-            require(count == 0 or not outside, f"a slice reaches outside {x}")
+            require(not (outside and dims.at_least(count, 1)), f"a slice reaches outside {x}")
         q = x.quantization
         if q and q.axis is not None:
             index = self._index(q.axis)
@@ -45,8 +43,8 @@ class Slice(Movement):
         return slice(start, stop if stop >= 0 else None, step) if count else slice(0)
 
     def shortcut(self, x: Value) -> Value | None:
-        if 0 in self.counts and dims.is_static(self.counts):
-            return constant(np.empty(dims.static(self.counts)), x.dtype, x.type.quantization)
+        if 0 in self.counts and not x.type.quantization:
+            return zeros(self.counts, x.dtype)
         return x if self.counts == x.shape and not self.axes(x.shape) else None
 
     def evaluate(self, x: Array) -> Array:
@@ -81,8 +79,8 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
                 return dims.maximum(extent + bound, low)
             if dims.is_counted(bound) and not dims.depends_on_data(bound, extent):
                 return bound  # a loop's counter is trusted to stay inside
-            is_negative = dims.minimum(dims.maximum(-bound, 0), 1)
-            return dims.minimum(dims.maximum(bound + extent * is_negative, low), high)
+            at = named_size(bound - extent * dims.maximum(dims.minimum(bound, 0), -1))
+            return dims.minimum(dims.maximum(at, low), high)
         if abs(bound) >= _ENDLESS:
             return high if bound > 0 else low
         if (
@@ -94,10 +92,10 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
         return dims.maximum(extent + bound, low) if bound < 0 else dims.minimum(bound, high)
 
     first, last = (low, high)[:: 1 if step > 0 else -1]
-    first = first if start is None else resolve(start)
-    last = last if stop is None else resolve(stop)
+    first = first if start is None else named_size(resolve(start))
+    last = last if stop is None else named_size(resolve(stop))
     count = ((last - first) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)
-    count = dims.maximum(count, 0) if dims.depends_on_data(count) else count
+    count = named_size(dims.maximum(count, 0)) if dims.depends_on_data(count) else count
     if abs(step) >= _ENDLESS and not isinstance(count, int):
         count = 1  # tf2onnx's way to take one index
     return narrow(x, axis, 0, 0) if dims.at_least(0, count) else narrow(x, axis, first, count, step)
@@ -120,6 +118,12 @@ def split(x: Value, axis: int, parts: int | Sequence[Dim]) -> list[Value]:
         pieces.append(narrow(x, axis, start, count))
         start += count
     return pieces
+
+
+def window_of(x: Value, axis: int, start: Dim, stop: Dim) -> Value:
+    """The elements from `start` up to `stop`, with zeros for those that are outside the axis."""
+    before, after = dims.maximum(-start, 0), dims.maximum(stop - x.shape[axis], 0)
+    return narrow(pad_axis(x, axis, before, after), axis, start + before, stop - start)
 
 
 def dilate(x: Value, axis: int, step: int) -> Value:

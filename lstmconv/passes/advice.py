@@ -1,27 +1,28 @@
 """Options, ready to paste, that would get a model past a refusal."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from lstmconv.hints import Hint, Option
+from lstmconv.hints import Advice, Hint, Option
 from lstmconv.ir import Model, Value, dims
 from lstmconv.ir.graph import ancestors, needed_by
 from lstmconv.ops import Binary, Recurrent, operands_of
 
 _EXAMPLE_LENGTH = 100
+_MAX_SETTINGS = 8
 
 
 def named_inputs(model: Model) -> dict[str, Value]:
     return {port.name: value for port, value in zip(model.inputs, model.input_values)}
 
 
-def pinning(model: Model) -> Hint:
+def pinning(model: Model) -> Advice:
     """The shapes that would fix every dynamic axis."""
     layers = model.graph.find(Recurrent)
     batches = [node.op.extents(operands_of(node)).batch for node in layers]
-    return _example_shapes(named_inputs(model), batches)
+    return example_shapes(named_inputs(model), batches)
 
 
-def _example_shapes(inputs: Mapping[str, Value], batches: list[dims.Dim]) -> Hint:
+def example_shapes(inputs: Mapping[str, Value], batches: Sequence[dims.Dim] = ()) -> Advice:
     """1 for a batch, and a round number for a length."""
     batches = batches or [value.shape[0] for value in inputs.values() if value.rank]
     shapes = {
@@ -31,11 +32,11 @@ def _example_shapes(inputs: Mapping[str, Value], batches: list[dims.Dim]) -> Hin
         for name, value in inputs.items()
         if not value.type.is_static
     }
-    return Hint("{}, with the sizes that you need", Option("shapes", shapes))
+    return Hint("{}, with the sizes that you need", Option("shapes", shapes)) if shapes else ""
 
 
-def deciding(condition: Value, inputs: Mapping[str, Value]) -> Hint:
-    """The option that would make a value a constant."""
+def deciding(condition: Value, inputs: Mapping[str, Value]) -> Advice:
+    """The option that would make a value a constant. A model's real data is not one to set."""
     nodes = ancestors([condition], lambda value: False)
     read = set(needed_by([condition], lambda value: False))
     compared = [
@@ -47,5 +48,7 @@ def deciding(condition: Value, inputs: Mapping[str, Value]) -> Hint:
     example = compared[-1] if compared else 1
     constants = {name: example for name, value in inputs.items() if value in read}
     if not constants:
-        return _example_shapes(inputs, [])
+        return example_shapes(inputs)
+    if not all(dims.at_least(_MAX_SETTINGS, inputs[name].type.size) for name in constants):
+        return ""
     return Hint("{}, with the value that you need", Option("constants", constants))

@@ -62,6 +62,8 @@ class Target:
     """Even without `loops`, a loop that ends on a condition is kept."""
     branches: bool = True
     dynamic_shapes: bool = True
+    data_batches: bool = True
+    """A recurrent operator's batch may depend on the data."""
     hidden_state: bool = False
     float16_weights: bool = True
     integers: Integers = field(default_factory=Integers)

@@ -18,7 +18,8 @@ from lstmconv.passes import legalize as legalizer
 from lstmconv.passes.target import Form
 from lstmconv.pipeline.job import Job
 from lstmconv.pipeline.options import Options
-from lstmconv.pipeline.verifying import staged_model
+from lstmconv.pipeline.signatures import written_as
+from lstmconv.pipeline.verifying import staged_job, under_test
 from lstmconv.verification.models import ModelUnderTest
 
 _TIMING_ROUNDS = 3
@@ -53,7 +54,9 @@ def _timings(job: Job) -> dict[Form, float]:
     def written(form: Form) -> ModelUnderTest:
         trial = job.fork(options=_with_form(job.options, form))
         trial.run([legalize, write])
-        return staged_model(trial)
+        return replace(
+            under_test(staged_job(trial), trial.to.folder), profile=job.options.export.profile
+        )
 
     models: dict[Form, ModelUnderTest] = {"auto": written("auto")}
     for form in _other_forms(job.model):
@@ -85,7 +88,20 @@ def legalize(job: Job) -> Model:
 def write(job: Job) -> None:
     """Source code cannot be read back or run, so the model file that it holds is staged first."""
     format_, path = job.to.format, job.to.path
+    if job.format is not format_:
+        _note_annotations(job)
     job.staged = _stage(job, f"model{format_.suffix}" if format_.is_code(path) else path.name)
+
+
+def _note_annotations(job: Job) -> None:
+    held = {key: each for key, each in job.model.annotations.items() if each and key[0] != "_"}
+    lost = (
+        f"{key} {', '.join(map(repr, each))}" if isinstance(each, dict) else key
+        for key, each in held.items()
+    )
+    if held:
+        text = f"{job.to.format.title} has no place for the source's {'; '.join(lost)}"
+        job.diagnostics.note("metadata-dropped", text)
 
 
 def publish(job: Job) -> None:
@@ -98,5 +114,8 @@ def _stage(job: Job, name: str) -> Path:
     """Write the model into a folder of its own, with the files that go beside it."""
     path = Path(tempfile.mkdtemp(dir=job.to.folder), name)
     with progress.step(f"Writing {job.to.path}"):
-        job.to.format.write(job.model, path, job.options.export, job.diagnostics)
+        models = {written_as(job): job.model} | {
+            str(each.signature): each.model for each in job.others
+        }
+        job.to.format.write(models, path, job.options.export, job.diagnostics)
     return path

@@ -11,6 +11,7 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.formats.catalog import Format
 from lstmconv.formats.files import Source
 from lstmconv.formats.options import ReadOptions, Shapes
+from lstmconv.formats.reading import Reading
 from lstmconv.formats.sniff import HEAD_BYTES, source_format
 from lstmconv.ir import Model
 from lstmconv.passes.target import Target
@@ -34,6 +35,7 @@ class Job:
     name: str
     """What messages call the model."""
     options: Options = field(default_factory=Options)
+    """A stage that settles an `auto` puts new options here."""
     source: Source | None = None
     built: Model | None = None
     """A model that was made from arrays, and so has no source."""
@@ -43,8 +45,12 @@ class Job:
     """The model as each finished stage left it."""
 
     # What stages leave for later ones.
-    changes_fixed_sizes: bool = False
-    """It was read with other sizes than those that the file fixes."""
+    signature: str | None = None
+    """The one of the source's that is read."""
+    reading: Reading | None = None
+    """What the importer found."""
+    others: list[Job] = field(default_factory=list)
+    """A job for each further signature that goes into the same file."""
     pending_shapes: Shapes = field(default_factory=dict)
     """Sizes that the file's own graph does not take, and that it is resized to instead."""
     samples: Mapping[str, Any] | None = None
@@ -83,6 +89,7 @@ class Job:
         own: dict[str, Any] = {
             "diagnostics": Diagnostics(self.diagnostics),
             "after": dict(self.after),
+            "others": [],
         }
         return replace(self, **own | changes)
 

@@ -3,19 +3,18 @@
 from dataclasses import replace
 from pathlib import Path
 
-from lstmconv import limits, progress
+from lstmconv import progress
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.errors import Error, UsageError, titled
+from lstmconv.errors import Error, UnsupportedError, UsageError, titled
 from lstmconv.formats.files import Source, map_file
-from lstmconv.formats.options import ReadOptions
-from lstmconv.formats.reading import Reading
-from lstmconv.ir import Dim, Model, Symbol
-from lstmconv.ir.dims import ImpliedSizeError
-from lstmconv.ops import Recurrent
+from lstmconv.ir import Model
+from lstmconv.ops import Recurrent, unread
 from lstmconv.passes import prepare
 from lstmconv.passes import recover as recovery
 from lstmconv.passes import resize as resizing
 from lstmconv.passes import simplify as simplifier
+from lstmconv.pipeline import signatures
+from lstmconv.pipeline.importing import advising, import_file
 from lstmconv.pipeline.job import Job
 from lstmconv.pipeline.options import Options
 
@@ -29,41 +28,33 @@ def read(job: Job) -> Model:
     """A shape that changes a fixed size goes to the file's own graph, if that can take it."""
     options = job.options.read
     if job.built:
-        if options.constants or options.signature:
+        if options.constants or options.signature or options.cut_inputs:
             raise UsageError("this model has no file to read again", hint="save it first")
         job.pending_shapes = options.shapes
         return job.built
-    with titled(f"cannot read {job.name}"), progress.step(f"Reading {job.name}"):
+    with titled(f"cannot read {job.name}"), progress.step(f"Reading {job.name}"), advising(job):
+        options = signatures.choose(job)
         try:
-            model, reading = _import(job, options)
-            takes_shapes = not reading.resized or _has_own_layers(model)
+            model = import_file(job, options)
+            takes_shapes = not (job.reading and job.reading.resized) or _has_own_layers(model)
         except UsageError:
             raise
         except Error:
-            if not options.shapes:
+            if not (job.reading and job.reading.resized):
                 raise
             takes_shapes = False
         if not takes_shapes:
-            model, reading = _import(job, replace(options, shapes={}))
+            model = import_file(job, replace(options, shapes={}))
             job.pending_shapes = options.shapes
-    job.changes_fixed_sizes = reading.resized
-    job.diagnostics.extend(reading.diagnostics)
+    job.diagnostics.extend(job.reading.diagnostics if job.reading else ())
     return model
 
 
-def _import(job: Job, options: ReadOptions) -> tuple[Model, Reading]:
-    """Where the graph ties one dynamic axis to another, or to a number, this starts again."""
-    assert job.source and job.format
-    implied: dict[Symbol, Dim] = {}
-    while True:
-        reading = Reading(options, implied)
-        try:
-            with limits.metered_folding(job.source.size):
-                return job.format.read(job.source, reading), reading
-        except ImpliedSizeError as error:
-            if error.symbol in implied:
-                raise
-            implied[error.symbol] = error.size
+def refuse_unread(job: Job) -> None:
+    """For a job that needs all of its model, and cannot hand an operator on as it is."""
+    if problems := unread(job.run([read]).graph):
+        with titled(f"cannot read {job.name}"), advising(job):
+            raise UnsupportedError.of(problems)
 
 
 def _has_own_layers(model: Model) -> bool:
@@ -83,8 +74,9 @@ def recover(job: Job) -> Model:
 
 
 def cut(job: Job) -> Model | None:
+    """The importer has cut a file's graph already. This is for a model that has no file."""
     names = job.options.read.keep_outputs
-    return prepare.keep_outputs(job.model, names) if names else None
+    return prepare.keep_outputs(job.model, names) if names and job.built else None
 
 
 def resize(job: Job) -> Model | None:

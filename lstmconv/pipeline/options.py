@@ -1,4 +1,4 @@
-"""Everything that the user asks of one job. It is checked once, and never changed."""
+"""Everything that the user asks of one job. It is checked once, and frozen."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -68,13 +68,16 @@ def read_options(
     constants: Mapping[str, Any] | None = None,
     signature: str | None = None,
     keep_outputs: Sequence[str] = (),
+    cut_inputs: Sequence[str] = (),
 ) -> ReadOptions:
     for name, shape in (shapes or {}).items():
         if not all(isinstance(size, int | np.integer) and size > 0 for size in shape):
             raise UsageError(f"the sizes {list(shape)} are not all positive integers", at=name)
     sizes = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
-    kept = (keep_outputs,) if isinstance(keep_outputs, str) else tuple(keep_outputs)
-    return ReadOptions(sizes, dict(constants or {}), signature, kept)
+    kept, cut = (
+        (names,) if isinstance(names, str) else tuple(names) for names in (keep_outputs, cut_inputs)
+    )
+    return ReadOptions(sizes, dict(constants or {}), signature, kept, cut)
 
 
 def verify_options(

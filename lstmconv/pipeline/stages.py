@@ -1,6 +1,6 @@
 """The pipeline. Every command runs the start of this list, and `convert` all of it."""
 
-from lstmconv.pipeline import exporting, loading, transforming, verifying
+from lstmconv.pipeline import exporting, loading, signatures, transforming, verifying
 from lstmconv.pipeline.job import Stage
 
 STAGES: tuple[Stage, ...] = (
@@ -17,6 +17,7 @@ STAGES: tuple[Stage, ...] = (
     transforming.quantize,
     exporting.choose_form,
     exporting.legalize,
+    signatures.add_others,
     exporting.write,
     # Nothing reaches the user's folder until it has passed.
     verifying.verify,

@@ -69,5 +69,5 @@ def _calibration_arrays(
     try:
         return named_arrays(options.calibration, replace(model, inputs=needed))
     except Error as error:
-        error.problems = [replace(problem, advice=layout) for problem in error.problems]
+        error.problems = [replace(problem, hint=layout) for problem in error.problems]
         raise

@@ -1,16 +1,19 @@
 """The stage that compares the staged file with its source, and what it hands to verification."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from lstmconv.errors import Error, VerificationError
+from lstmconv.errors import Error, Problem, VerificationError
 from lstmconv.formats.arrays import named_arrays
+from lstmconv.formats.options import ReadOptions
 from lstmconv.hints import Option
-from lstmconv.pipeline import loading, transforming
+from lstmconv.ir import Model
+from lstmconv.pipeline import loading, parts, transforming
 from lstmconv.pipeline.job import Job
 from lstmconv.pipeline.options import Options
+from lstmconv.pipeline.signatures import written_as
 from lstmconv.verification.models import ModelUnderTest
 from lstmconv.verification.result import Verification
 
@@ -18,21 +21,56 @@ from lstmconv.verification.result import Verification
 def verify(job: Job) -> None:
     if job.options.verify is None:
         return
-    verification = compare(job, staged_model(job), job.to.folder, job.diagnostics.texts)
+    for each in (job, *job.others):
+        staged = staged_job(job, None if each is job else each.signature)
+        verification = compare(each, staged, job.to.folder, job.diagnostics.texts)
+        try:
+            verification.raise_if_failed()
+        except VerificationError as error:
+            error.title = f"{verification.failure}, so nothing was written"
+            notes = (*job.diagnostics.texts, *verification.notes)
+            error.verification = replace(verification, notes=notes)
+            raise
+        job.verification = verification if each is job else job.verification & verification
+
+
+def staged_job(job: Job, signature: str | None = None) -> Job:
+    """The staged file, read back under the target's name."""
+    assert job.staged
+    key = signature or written_as(job) if job.to.format.has_signatures else None
+    options = Options(read=ReadOptions(signature=key), export=job.options.export)
+    staged = replace(loading.open_file(job.staged, options), name=str(job.to.path))
     try:
-        verification.raise_if_failed()
-    except VerificationError as error:
-        error.title = "the converted model differs from its source, so nothing was written"
-        notes = (*job.diagnostics.texts, *verification.notes)
-        error.verification = replace(verification, notes=notes)
-        raise
-    job.verification = verification
+        staged.run([loading.read])
+    except Error as error:
+        hint = f"report it, with the model; {Option('verify', False)} writes the file unchecked"
+        bug = Error.of(Problem(each.why, each.at, hint) for each in error.problems)
+        bug.title = "lstmconv has a bug: it cannot read what it wrote"
+        raise bug from error
+    return staged
 
 
-def compare(
-    job: Job, other: ModelUnderTest, scratch: Path, notes: Sequence[str] = ()
-) -> Verification:
+def compare(job: Job, other: Job, scratch: Path, notes: Sequence[str] = ()) -> Verification:
     """`other` against the job's source, as the options changed that. `notes` go in the report."""
+    from lstmconv.verification.runner import runs
+
+    kept = parts.kept_operators(job, other)
+    changed = job.after[transforming.set_state] is not job.after[loading.recover]
+    if not kept or (not changed and not parts.is_random(kept) and runs(under_test(job, scratch))):
+        return _compare(job, other, scratch, notes)
+    verification, done = Verification(), list(job.after)
+    for ours, theirs, aliases, note in parts.around(job, other, kept):
+        ours.run(done[: done.index(transforming.set_state) + 1])
+        verification = _compare(ours, theirs, scratch, notes, aliases)
+        verification = replace(verification, notes=(note, *verification.notes))
+        if verification.checks:
+            break
+    return verification
+
+
+def _compare(
+    job: Job, other: Job, scratch: Path, notes: Sequence[str], aliases: Mapping[str, str] = {}
+) -> Verification:
     from lstmconv.verification.check import check
 
     options, changed = job.options, job.after[transforming.set_state]
@@ -48,37 +86,47 @@ def compare(
         state_pairs=options.state_pairs,
         approximated_by=str(Option("drop_cell_clip", True)) if drops_clip else "",
     )
-    return check(reference, other, replace(options.verify, inputs=inputs), notes)
+    tested = under_test(other, scratch)
+    tested = replace(
+        tested, model=_with_aliases(tested.model, aliases), profile=other.options.export.profile
+    )
+    return check(reference, tested, replace(options.verify, inputs=inputs), notes)
 
 
-def staged_model(job: Job) -> ModelUnderTest:
-    assert job.staged
-    staged = under_test(loading.open_file(job.staged, Options()), job.to.folder)
-    return replace(staged, name=str(job.to.path), profile=job.options.export.profile)
+def _with_aliases(model: Model, aliases: Mapping[str, str]) -> Model:
+    inputs, outputs = (
+        tuple(replace(port, alias=aliases.get(port.name, port.alias)) for port in side)
+        for side in (model.inputs, model.outputs)
+    )
+    return replace(model, inputs=inputs, outputs=outputs)
 
 
 def under_test(job: Job, scratch: Path) -> ModelUnderTest:
-    """Runtimes need a file, so a source that came as bytes is written into `scratch`."""
-    model, source, format_ = job.run([loading.read]), job.source, job.format
+    """Runtimes need a file, so a part of a source, or one that came as bytes, goes to `scratch`."""
+    model, source, format_, read = job.run([loading.read]), job.source, job.format, job.options.read
     path = source.path if source else None
-    if source and format_ and not path:
-        path = scratch / f"source{id(job)}{format_.suffix}"
-        path.write_bytes(source.data)
+    if source and format_ and job.reading and format_.runtime_for("litert"):
+        copy = scratch / f"source{id(job)}{format_.suffix}"
+        if read.keep_outputs or read.cut_inputs:
+            format_.extract(source, job.signature, job.reading.wiring, model, path := copy)
+        elif not path:
+            (path := copy).write_bytes(source.data)
     return ModelUnderTest(
         name=job.name,
         format=format_,
         path=path,
+        folder=source.path.parent if source and source.path else None,
         model=model,
         size=source.size() if source else None,
-        signature=job.options.read.signature,
-        constants=job.options.read.constants,
+        signature=job.signature,
+        constants=job.reading.options.constants if job.reading else {},
     )
 
 
 def _as_exported(job: Job) -> Job:
     """With the sizes that the file fixes, which are the only ones that its runtime takes."""
-    if job.changes_fixed_sizes:
-        exported = job.restarted(replace(job.options.read, shapes={}))
+    if job.reading and job.reading.resized:
+        exported = job.restarted(replace(job.reading.options, shapes={}))
         with suppress(Error):
             exported.run([loading.read])
             return exported

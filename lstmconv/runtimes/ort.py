@@ -1,11 +1,14 @@
 """onnxruntime, on the CPU."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import onnxruntime
 
 from lstmconv.runtimes.protocol import Array, BaseSession, File, constant_input
+
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class Session(BaseSession):
@@ -16,12 +19,18 @@ class Session(BaseSession):
         options.log_severity_level = 4
         # By default, a product with 8-bit weights rounds its input, which the file never asked for.
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-        self.session = onnxruntime.InferenceSession(file["path"], options, ["CPUExecutionProvider"])
+        path: Any = Path(file["path"])
+        if path.parent != Path(
+            file["folder"]
+        ):  # only a model in memory may have its weights elsewhere
+            options.add_session_config_entry(_WEIGHTS_FOLDER, file["folder"])
+            path = path.read_bytes()
+        self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         self.constants = {
             each.name: constant_input(
                 file["constants"][each.name], self._dtype(each.type), each.shape
             )
-            for each in self.session.get_inputs()
+            for each in (*self.session.get_inputs(), *self.session.get_overridable_initializers())
             if each.name in file["constants"]
         }
 

@@ -23,6 +23,8 @@ class File(TypedDict):
     """A model file, with what lstmconv read of its inputs and outputs."""
 
     path: str
+    folder: str
+    """Where the files are that it names."""
     signature: str | None
     inputs: Sequence[str]
     outputs: Sequence[str]

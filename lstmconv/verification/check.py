@@ -11,6 +11,7 @@ from lstmconv.executor import bind_sizes
 from lstmconv.formats.arrays import save_arrays
 from lstmconv.hints import Option
 from lstmconv.ir import Array, Model
+from lstmconv.ops import Opaque
 from lstmconv.passes.state.modes import initial_values, state_pairs
 from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized, judge
 from lstmconv.verification.compare.matching import pair, pair_by_name
@@ -196,7 +197,7 @@ class _Verifier:
         self, runner: Runner, gate: ComparisonResult | None, required: bool
     ) -> None:
         """Whether a file computes on its runtime what lstmconv reads in it."""
-        if not runner.runtime:
+        if not runner.runtime or runner.model.graph.find(Opaque):
             return
         pairing = pair_by_name(runner.model, runner.model, {}, {})
         generator = InputGenerator(runner.model, seed=self.options.seed)

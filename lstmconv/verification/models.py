@@ -26,6 +26,8 @@ class ModelUnderTest:
     format: Format | None = None
     path: Path | None = None
     """The file for the real runtime. Without one, the executor stands alone."""
+    folder: Path | None = None
+    """Where the files are that it names, if not beside `path`."""
     model: Model
     """As the file reads, with `constants` folded in and dynamic axes perhaps pinned."""
     size: int | None = None

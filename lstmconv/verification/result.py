@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from lstmconv.errors import VerificationError
@@ -82,6 +82,19 @@ class Verification:
     def snr_db(self) -> float | None:
         """The lowest signal-to-noise ratio of any gate."""
         return min((check.snr_db for check in self.gates), default=None)
+
+    @property
+    def failure(self) -> str:
+        """What kind of failure this is, in words."""
+        if not self.checks:
+            return "the models could not be compared"
+        return "the converted model differs from its source"
+
+    def __and__(self, other: "Verification") -> "Verification":
+        """Of two signatures that have passed."""
+        verdict = other.verdict if self.verdict == "equivalent" else self.verdict
+        notes = tuple(dict.fromkeys(self.notes + other.notes))
+        return replace(self, verdict=verdict, notes=notes, checks=self.checks + other.checks)
 
     def raise_if_failed(self) -> None:
         if found := self.diagnosis:

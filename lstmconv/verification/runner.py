@@ -13,7 +13,7 @@ from lstmconv.ops import Recurrent
 from lstmconv.runtimes import processes
 from lstmconv.runtimes.catalog import COMPILED_MODEL, MICRO, Runtime
 from lstmconv.runtimes.protocol import CallSequence, File, Reply, Request, play
-from lstmconv.verification.inputs.probes import InputGenerator, ProbeSpec
+from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator, ProbeSpec
 from lstmconv.verification.inputs.sizing import number, work
 from lstmconv.verification.models import ModelUnderTest
 
@@ -74,7 +74,10 @@ class Runner:
         reply = self.ask(sequences)
         self.refusal = reply["refusal"]
         self.arena_bytes = reply.get("arena_bytes", self.arena_bytes)
-        return reply["results"]
+        path = str(self.tested.path and self.tested.path.absolute())
+        return [
+            r.replace(path, self.tested.name) if isinstance(r, str) else r for r in reply["results"]
+        ]
 
     def ask(self, sequences: Sequence[CallSequence], timed: bool = False) -> Reply:
         tested, model = self.tested, self.model
@@ -82,6 +85,7 @@ class Runner:
         sizes: list[Bindings] = [bind_sizes(model, sequence["calls"][0]) for sequence in sequences]
         file = File(
             path=str(tested.path.absolute()),
+            folder=str((tested.folder or tested.path.parent).absolute()),
             signature=tested.signature,
             inputs=[port.name for port in model.inputs],
             outputs=[port.name for port in model.outputs],
@@ -124,8 +128,14 @@ def execute(
         return play(sequence, call, executor.reset)
     except LimitError:
         raise
-    except (InvalidModelError, UsageError) as error:
+    except (InvalidModelError, UnsupportedError, UsageError) as error:
         return error.problems[0].why
+
+
+def runs(tested: ModelUnderTest) -> bool:
+    """Whether its real runtime takes it."""
+    runner, calls = Runner.real(tested), InputGenerator(tested.model).make(TYPICAL).calls
+    return not isinstance(runner.run([CallSequence(calls=calls, feedback={}, resets=0)])[0], str)
 
 
 def time_call(tested: ModelUnderTest, feeds: Mapping[str, Any] | None = None) -> float:

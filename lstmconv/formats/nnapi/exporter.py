@@ -1,6 +1,7 @@
 """From a legalized model to a document that Android would accept and compute rightly."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,8 +22,14 @@ from lstmconv.ir import Model
 _POSITION = re.compile(r"\.(in|out)puts\[\d+\] \((\w+ of \w+)\)$")
 
 
-def write(model: Model, path: Path, options: ExportOptions, diagnostics: Diagnostics) -> None:
+def write(
+    models: Mapping[str, Model], path: Path, options: ExportOptions, diagnostics: Diagnostics
+) -> None:
+    (model,) = models.values()
     document = _build(model, diagnostics)
+    if model.metadata:
+        listed = ", ".join(map(repr, model.metadata))
+        diagnostics.note("metadata-dropped", f"NNAPI has no place for the metadata {listed}")
     level = feature_level(document)
     android = ANDROID_VERSIONS.get(level, "12 with an updated NNAPI module")
     text = f"the graph needs NNAPI feature level {level} (Android {android})"
@@ -59,4 +66,9 @@ def _as_refusal(problem: Problem) -> Problem:
     if not match:
         return problem
     why = f"NNAPI does not support this: for the {match[2]}, {problem.why}"
+    if match[2] == "input of RESHAPE" and "rank" in problem.why:
+        why = "no NNAPI operation lowers the rank of an input that is above 4, and this needs that"
+        return Problem(
+            why, problem.at[: match.start()], "export the model with inputs of rank 4 at most"
+        )
     return replace(problem, at=problem.at[: match.start()], why=why)

@@ -1,10 +1,10 @@
 """From a valid document to the IR."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
-from lstmconv.errors import InvalidModelError, UnsupportedError, located, require
+from lstmconv.errors import InvalidModelError, located, require
+from lstmconv.formats.cuts import Link, Wiring
 from lstmconv.formats.files import Source
 from lstmconv.formats.nnapi import rules  # noqa: F401 (importing the rules registers them)
 from lstmconv.formats.nnapi.call import Call
@@ -12,11 +12,12 @@ from lstmconv.formats.nnapi.codes import RELAXED, OperandType
 from lstmconv.formats.nnapi.document import Document, Operand, Operation, Subgraph
 from lstmconv.formats.nnapi.json_reader import parse
 from lstmconv.formats.nnapi.reader import READERS, Reader
+from lstmconv.formats.nnapi.rules.opaque import NnapiOperation
 from lstmconv.formats.nnapi.signatures import SIGNATURES
 from lstmconv.formats.nnapi.validate import execution_order, kernel_faults, violations
-from lstmconv.formats.reading import MissingInputError, Reading
-from lstmconv.ir import Model, Port, Quantization, Symbol, TensorType, Value, constant, dims
-from lstmconv.ops import Quantize, reshape
+from lstmconv.formats.reading import Declared, MissingInputError, Reading, UnknownOperatorError
+from lstmconv.ir import Model, Port, Quantization, Value, constant, dims
+from lstmconv.ops import Opaque, Quantize, reshape
 from lstmconv.passes.quantize.fusion import fuse_qdq
 
 _MAX_PROBLEMS = 20
@@ -46,55 +47,72 @@ class _Importer:
         }
 
     def model(self) -> Model:
-        main = self.document.main
-        ports = zip(_ports(main.inputs, "input"), main.inputs)
-        inputs = self.reading.inputs([(port, self._type(port, each)) for port, each in ports])
-        values = self._read(main, inputs)
-        self.reading.raise_problems()
+        main, order = self.document.main, execution_order(self.document.main)
+        ports = {"input": main.inputs, "output": main.outputs}
         scratch = {each.outputs[0] for each in main.operations if each.type == "LSTM"}
-        outputs = [
-            (replace(port, scratch=operand in scratch), values[operand])
-            for port, operand in zip(_ports(main.outputs, "output"), main.outputs)
+        names = {each: each.name or f"operands[{k}]" for k, each in enumerate(main.operands)}
+        operands = {name: operand for operand, name in names.items()}
+        inputs, outputs = (
+            {
+                replace(port, scratch=each in scratch): names[each]
+                for port, each in zip(_ports(side, kind), side)
+            }
+            for kind, side in ports.items()
+        )
+        links = [
+            Link(
+                k,
+                each.type,
+                *(tuple(map(names.__getitem__, side)) for side in (each.inputs, each.outputs)),
+            )
+            for k, each in enumerate(order)
         ]
-        return replace(self.reading.model(outputs), annotations={RELAXED: self.document.relaxed})
+        given = self.reading.begin(
+            Wiring(inputs, outputs, links), lambda _, name: self.declared(operands[name])
+        )
+        fed = {operands[name]: value for name, value in given.items() if value}
+        values = self._constants(main) | fed
+        for link in self.reading.wiring.links:
+            node = _Node(self, order[link.index], values)
+            results = self.reading.main_node(link, node.place, node)
+            values |= dict(zip(node.operation.outputs, results or ())) | fed
+        model = self.reading.model(lambda name: values.get(operands[name]))
+        return replace(model, annotations={RELAXED: self.document.relaxed})
 
     def _quantization(self, operand: Operand) -> Quantization | None:
         """Android ignores the scale of an integer tensor, unless it is a bias."""
         scaled = operand.type.is_quantized or operand in self._biases
         return operand.quantization if scaled else None
 
-    def _type(self, port: Port, operand: Operand) -> TensorType:
-        shape = operand.dimensions
-        if operand.type.is_tensor and not shape:
-            shape = self.reading.unranked(port)
-        sizes = (size or Symbol(f"{port.name}_{axis}").dim for axis, size in enumerate(shape))
-        return TensorType(operand.type.dtype, tuple(sizes), self._quantization(operand))
+    def declared(self, operand: Operand) -> Declared:
+        shape = tuple(size or -1 for size in operand.dimensions)
+        known = bool(shape) or not operand.type.is_tensor
+        return Declared(
+            operand.type.dtype.name, shape if known else None, self._quantization(operand)
+        )
 
-    def _read(self, graph: Subgraph, inputs: Sequence[Value]) -> dict[Operand, Value]:
-        values = dict(zip(graph.inputs, inputs))
-        for operand in {each for operation in graph.operations for each in operation.inputs}:
-            if operand.data is not None and operand.type is not OperandType.SUBGRAPH:
-                values[operand] = constant(operand.data, q=self._quantization(operand))
-        for operation in execution_order(graph):
-            place = f"{operation.place} ({operation.type})"
-            outputs = self.reading.node(place, partial(self._operation, operation, values))
-            values.update(zip(operation.outputs, outputs or ()))
-        return values
+    def _constants(self, graph: Subgraph) -> dict[Operand, Value]:
+        return {
+            operand: constant(operand.data, q=self._quantization(operand))
+            for operand in {each for operation in graph.operations for each in operation.inputs}
+            if operand.data is not None and operand.type is not OperandType.SUBGRAPH
+        }
 
     def _trace(self, operand: Operand, arguments: Sequence[Value]) -> Sequence[Value]:
         graph = self.document.subgraph(operand)
+        values = self._constants(graph) | dict(zip(graph.inputs, arguments))
         with self.reading.nested(len(graph.operations)):
-            values = self._read(graph, arguments)
+            for node in (_Node(self, each, values) for each in execution_order(graph)):
+                values.update(
+                    zip(node.operation.outputs, self.reading.node(node.place, node.read) or ())
+                )
         if not values.keys() >= set(graph.outputs):
             raise MissingInputError
         return [values[output] for output in graph.outputs]
 
-    def _operation(self, operation: Operation, values: dict[Operand, Value]) -> Sequence[Value]:
+    def read(self, operation: Operation, values: dict[Operand, Value]) -> Sequence[Value]:
         if operation.type not in READERS:
-            raise UnsupportedError(
-                f"lstmconv does not read the NNAPI operation {operation.type}",
-                hint="split the model, and convert the part without it",
-            )
+            raise UnknownOperatorError.named(operation.type)
         call = self._calls[operation]
         result = READERS[operation.type](
             Reader(call, self.document, self.reading, values, self._trace)
@@ -120,6 +138,33 @@ class _Importer:
             for found, declared in zip(value.shape, operand.dimensions):
                 dims.unify(found, declared or found, why)
         return value
+
+
+@dataclass(frozen=True)
+class _Node:
+    importer: _Importer
+    operation: Operation
+    values: dict[Operand, Value]
+
+    @property
+    def place(self) -> str:
+        return f"{self.operation.place} ({self.operation.type})"
+
+    def read(self) -> Sequence[Value]:
+        return self.importer.read(self.operation, self.values)
+
+    def declared(self) -> list[Declared]:
+        return list(map(self.importer.declared, self.operation.outputs))
+
+    def opaque(self, op: Opaque) -> Sequence[Value]:
+        operands = self.operation.inputs
+        computed = [each for each in operands if each.data is None and not each.is_omitted]
+        if not self.values.keys() >= set(computed):
+            raise MissingInputError
+        kept = NnapiOperation(
+            **vars(op), operands=tuple(None if each in computed else each for each in operands)
+        )
+        return kept.on([self.values[each] for each in computed])
 
 
 def _ports(operands: list[Operand], kind: str) -> list[Port]:

@@ -6,6 +6,7 @@ from typing import Any
 from lstmconv import ops
 from lstmconv.formats.nnapi.codes import OperandType
 from lstmconv.formats.nnapi.rules import elementwise, reduction
+from lstmconv.formats.nnapi.rules.opaque import NnapiOperation
 from lstmconv.formats.nnapi.signatures import SIGNATURES
 from lstmconv.formats.nnapi.writer import MAX_RANK
 from lstmconv.ir import I8, I32, Node, OpTable, Quantization, Value
@@ -14,6 +15,7 @@ from lstmconv.ops import Binary, Reduce, Softmax, Unary
 from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.kernels import ANY, Condition, Kernel
 from lstmconv.passes.legalize.decompositions.elementwise import SAME_SHAPES, clips
+from lstmconv.passes.legalize.decompositions.indexing import FROM_START
 from lstmconv.passes.legalize.decompositions.layers import (
     PLANAR,
     SAME_BATCHES,
@@ -107,14 +109,14 @@ KERNELS = OpTable[Kernel].of(
     ([ops.Clip], _in_place("RELU", clips(ops.relu, ops.relu1, ops.relu6), SAME_SCALE)),
     ([ops.Where], _kernel("SELECT", SAME_SHAPES, moves=True)),
     ([ops.Cast], Kernel("f16 f32 i32 u8", outputs="f16 f32 i32 u8")),
-    ([ops.Reshape, ops.If], Kernel(ANY)),
+    ([ops.Reshape, ops.If, NnapiOperation], Kernel(ANY)),
     (
         [ops.Transpose],
         replace(_kernel("TRANSPOSE", moves=True), otherwise=Kernel(ANY, when=(_FREE,))),
     ),
     ([ops.Slice], _kernel("SLICE", _STRIDED, moves=True)),
     ([ops.Concat], _kernel("CONCATENATION", moves=True)),
-    ([ops.Gather], _kernel("GATHER", moves=True)),
+    ([ops.Gather], _kernel("GATHER", FROM_START, moves=True)),
     ([ops.Tile, ops.Broadcast], _kernel("TILE", moves=True)),
     (ops.Pad.variants("constant"), _kernel("PAD", moves=True)),
     *(

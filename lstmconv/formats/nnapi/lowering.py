@@ -6,11 +6,13 @@ from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError
 from lstmconv.formats.nnapi.rules.elementwise import SaturatingCast
+from lstmconv.formats.nnapi.rules.reduction import take_in_scale
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import I16, I32, U8, Model, Node, Replacement, Uses, rewrite, rule
 from lstmconv.ops import Dequantize, Lstm, Quantize, operands_of
 from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.passes.quantize.qdq import on_reals
+from lstmconv.passes.simplify import simplify
 
 
 def without_int16(model: Model, diagnostics: Diagnostics) -> Model:
@@ -40,6 +42,10 @@ def without_int16(model: Model, diagnostics: Diagnostics) -> Model:
     if problems:
         raise UnsupportedError.of(problems)
     return model
+
+
+def with_scaled_softmax(model: Model, diagnostics: Diagnostics) -> Model:
+    return simplify(model, [take_in_scale]) if model.graph.find(ops.Softmax) else model
 
 
 @rule(Dequantize)

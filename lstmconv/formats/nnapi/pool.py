@@ -6,7 +6,8 @@ import numpy as np
 
 from lstmconv.errors import UnsupportedError
 from lstmconv.formats.nnapi.document import Document, Operand
-from lstmconv.hints import Hint, Option
+from lstmconv.hints import Option
+from lstmconv.ir.pool import ArrayPool
 
 _ALIGNMENT = 64
 _MAX_BYTES = 2**32 - 1
@@ -14,19 +15,20 @@ _MAX_BYTES = 2**32 - 1
 
 def write_pool(document: Document, path: Path) -> dict[Operand, int]:
     """Each large constant's offset. With no such constant, no file is written."""
-    offsets, end = {}, 0
+    pool, firsts, offsets, end = ArrayPool(), {}, {}, 0
     for operand in document.operands():
-        if operand.is_pooled:
-            offsets[operand] = end + -end % _ALIGNMENT
-            end = offsets[operand] + operand.nbytes
+        if operand.is_pooled and operand.data is not None:
+            key = id(pool.intern(operand.data))
+            if key not in firsts:
+                firsts[key] = operand, end + -end % _ALIGNMENT
+                end = firsts[key][1] + operand.nbytes
+            offsets[operand] = firsts[key][1]
     if end > _MAX_BYTES:
         why = f"the weights take {end:,} bytes, and NNAPI's offsets end at 4 GiB"
-        raise UnsupportedError(
-            why, hint=Hint("{}, or {}", Option("quantize", "float16"), Option("keep_outputs"))
-        )
+        raise UnsupportedError(why, hint=Option("quantize", "float16"))
     if offsets:
         with path.open("wb") as file:
-            for operand, offset in offsets.items():
+            for operand, offset in firsts.values():
                 file.write(bytes(offset - file.tell()))
                 file.write(np.ascontiguousarray(operand.data).data)
     return offsets

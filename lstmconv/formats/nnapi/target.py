@@ -69,7 +69,7 @@ _TARGET = Target(
     cells={Lstm: _LSTM, Rnn: _SHARED | {Feature.IDENTITY}, IntegerLstm: _INTEGER_LSTM},
     kernels=KERNELS,
     substitutes={I64: I32, F64: F32},
-    preparations=(lowering.without_int16,),
+    preparations=(lowering.without_int16, lowering.with_scaled_softmax),
     lowerings=(lowering.last_step_for_final_state, lowering.wrap_bytes_round, _keep_order_of_ties),
     integer_lowerings=(lowering.one_step_each,),
     integers=Integers(objection=_objection, int16=False, per_channel=False),

@@ -18,7 +18,6 @@ from lstmconv.formats.nnapi.builder import Builder
 from lstmconv.formats.nnapi.codes import Lifetime, OperandType
 from lstmconv.formats.nnapi.document import ChannelQuant, Operand, Subgraph
 from lstmconv.formats.nnapi.signatures import BOOL8, F16, F32, I8, I32, PER_CHANNEL, SYMM16, U8
-from lstmconv.hints import Option
 from lstmconv.ir import Dim, Graph, Node, OpTable, TensorType, Value, constant, dims
 from lstmconv.ir.graph import Kind, ancestors
 from lstmconv.ops import broadcast, reshape
@@ -35,9 +34,7 @@ _QUANTIZED = {each.dtype: each for each in (U8, I8, SYMM16, I32, OperandType.TEN
 def numbers(sizes: Iterable[Dim]) -> tuple[int, ...]:
     sizes = tuple(sizes)
     if not dims.is_static(sizes):
-        raise UnsupportedError(
-            "a size or a position here changes at run time", hint=Option("shapes")
-        )
+        raise UnsupportedError("a size or a position here changes at run time")
     return dims.static(sizes)
 
 

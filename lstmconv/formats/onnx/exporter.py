@@ -1,6 +1,6 @@
 """A legal model as an ONNX file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -9,9 +9,10 @@ from onnx import TensorProto, helper
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
 from lstmconv.formats.onnx import rules, wire  # noqa: F401 (importing the rules registers them)
+from lstmconv.formats.onnx.rules.opaque import OnnxNode
 from lstmconv.formats.onnx.rules.quantized import min_opset
 from lstmconv.formats.onnx.target import DEFAULT_OPSET
-from lstmconv.formats.onnx.tensors import CODES, value_info
+from lstmconv.formats.onnx.tensors import CODES, HEADER, value_info
 from lstmconv.formats.onnx.writer import Document, Writer
 from lstmconv.formats.options import ExportOptions
 from lstmconv.formats.writing import output_names, write_array
@@ -24,19 +25,48 @@ _INLINE_BYTES = 1024
 _PAGE = 4096
 
 
-def write(model: Model, path: Path, options: ExportOptions, diagnostics: Diagnostics) -> None:
-    names, opset = (
-        output_names(model, diagnostics),
-        options.opset or max(DEFAULT_OPSET, min_opset(model)),
-    )
+def write(
+    models: Mapping[str, Model], path: Path, options: ExportOptions, diagnostics: Diagnostics
+) -> None:
+    (model,) = models.values()
+    names, kept = output_names(model, diagnostics), _opsets_of_kept_operators(model)
+    opset = options.opset or max(DEFAULT_OPSET, min_opset(model))
+    opset = opset if options.opset else min(max(opset, kept.start), kept.stop - 1)
     proto, document = _build(model, names, opset)
     if (needed := document.needed_opset) > opset:
         if options.opset:
             raise UnsupportedError(f"this model needs opset {needed}", hint=Option("opset", needed))
         proto, document = _build(model, names, needed)
-    if opset < DEFAULT_OPSET:
+    if max(opset, needed) not in kept:
+        why = (
+            f"an operator that is kept as it is has its meaning only in opset {kept.start} to "
+            f"{kept.stop - 1}"
+        )
+        raise UnsupportedError(
+            why, hint=Option("opset", kept.stop - 1) if needed < kept.stop else ""
+        )
+    if opset < DEFAULT_OPSET and not document.domains:
         _check_old_opset(proto, document.weights)
     _save(proto, document.weights, path, diagnostics)
+
+
+def _opsets_of_kept_operators(model: Model) -> range:
+    """Those in which each such standard operator is the version that the source has."""
+
+    def version(kind: str, opset: int) -> int | None:
+        return (
+            onnx.defs.get_schema(kind, opset).since_version if onnx.defs.has(kind, opset) else None
+        )
+
+    kept = [node.op for node in model.graph.find(OnnxNode) if not node.op.proto.domain]
+    opsets = [
+        opset
+        for opset in range(1, onnx.defs.onnx_opset_version() + 1)
+        if all(
+            version(op.proto.op_type, opset) == version(op.proto.op_type, op.version) for op in kept
+        )
+    ]
+    return range(opsets[0], opsets[-1] + 1)
 
 
 def _check_old_opset(proto: onnx.ModelProto, weights: dict[str, Array]) -> None:
@@ -66,9 +96,13 @@ def _build(model: Model, names: Sequence[str], opset: int) -> tuple[onnx.ModelPr
         raise UnsupportedError.of(document.problems)
     imports = [helper.make_opsetid("", opset)]
     version = max(helper.find_min_ir_version_for(imports), 4)  # 3 wants weights listed as inputs
+    imports += (helper.make_opsetid(*each) for each in document.domains.items() if each[0])
+    graph.value_info.extend(each for each in document.types if each.name not in names)
+    header = {key: model.annotations[key] for key in HEADER if key in model.annotations}
     proto = helper.make_model(
-        graph, opset_imports=imports, ir_version=version, producer_name="lstmconv"
+        graph, opset_imports=imports, ir_version=version, producer_name="lstmconv", **header
     )
+    helper.set_model_props(proto, dict(model.metadata))
     return proto, document
 
 

@@ -1,44 +1,90 @@
 """A whole ONNX file as a model."""
 
+from dataclasses import replace
+
 import onnx
 
 from lstmconv.errors import InvalidModelError, UnsupportedError, located, require
+from lstmconv.formats.cuts import Wiring
 from lstmconv.formats.files import Source
 from lstmconv.formats.onnx import wire
-from lstmconv.formats.onnx.reader import OLDEST_OPSET, Scope
-from lstmconv.formats.onnx.rules import quantized, quantized_dynamic
-from lstmconv.formats.onnx.tensors import dtype_of, read_type, text
-from lstmconv.formats.reading import Reading
-from lstmconv.ir import Model, Port, TensorType
+from lstmconv.formats.onnx.reader import OLDEST_OPSET, Scope, standard_opset
+from lstmconv.formats.onnx.rules import quantized, quantized_dynamic, sequences
+from lstmconv.formats.onnx.rules.opaque import MainNode
+from lstmconv.formats.onnx.tensors import HEADER, declared_type, text
+from lstmconv.formats.onnx.wiring import readers_of, wiring_of
+from lstmconv.formats.reading import Declared, Reading
+from lstmconv.hints import Option
+from lstmconv.ir import Dim, Model, Port, Symbol
+
+_FIRST_WITH_DEFAULTS = 4
+"""Before this version of the format, every initializer had to be listed as an input."""
+_NO_NAMES = {"", "?", "None", "-1", "unk"}
+_RECURRENT = {"LSTM", "GRU", "RNN"}
 
 
 def read(source: Source, reading: Reading) -> Model:
-    proto, payloads = wire.parse(source.data)
-    opsets = [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
-    if not proto.graph.output or not opsets:
-        why = "the file is cut short, or is not an ONNX model"
-        raise InvalidModelError(why, hint="copy or export it again")
-    if opsets[0] < OLDEST_OPSET:
-        why = f"opset {opsets[0]} is older than {OLDEST_OPSET}"
-        raise UnsupportedError(why, hint="upgrade it with onnx.version_converter")
-    graph, scope = proto.graph, Scope(source, reading, opsets[0])
+    proto, payloads = source.parsed(wire.parse)
+    graph, opset = proto.graph, _opset(proto)
+    whole = _with_defaults_set(wiring_of(graph), proto, reading)
+    infos = {text(info.name): info for info in graph.input}
+    # No layer takes an empty batch, so there an exporter can only mean a dynamic axis by 0.
+    zero_is_fixed = _RECURRENT.isdisjoint(link.kind for link in whole.links)
+
+    def declare(port: Port, name: str) -> Declared:
+        def size(axis: int, label: str) -> Dim:
+            return Symbol(f"{name}_{axis}" if label in _NO_NAMES else label).dim
+
+        declared = declared_type(infos[name].type, size, least=not zero_is_fixed)
+        with located(f"input {name!r}"):
+            require(declared.dtype and declared.dtype[:5] != "type ", "it has no element type")
+        return declared
+
+    inputs, part = reading.begin(whole, declare), reading.wiring
+    nodes = [graph.node[link.index] for link in part.links]
+    scope = Scope(source, reading, proto, opset, readers_of(nodes, part.outputs.values()))
     scope.add_initializers(graph, payloads)
-    inputs = [info for info in graph.input if info.name not in scope.names]
-    values = reading.inputs([_declared(info, reading) for info in inputs])
-    scope.names.update((info.name, value) for info, value in zip(inputs, values))
-    scope.add_nodes(graph)
-    for info in graph.output:
-        require(info.name in scope.names, f"nothing makes the output {text(info.name)!r}")
-    model = reading.model(
-        [(Port(text(info.name)), scope.names[info.name]) for info in graph.output]
+    scope.names.update(inputs)
+    for link, node in zip(part.links, (MainNode(each, scope) for each in nodes)):
+        scope.assign(node.proto, reading.main_node(link, node.place(link.index), node))
+        scope.names.update((name, inputs[name]) for name in inputs.keys() & link.outputs)
+    for name in part.outputs.values():
+        require(name in scope.names, f"nothing makes the output {name!r}")
+    sequences.refuse_as_outputs(graph, scope)
+    model = replace(
+        reading.model(scope.names.__getitem__),
+        metadata={text(entry.key): text(entry.value) for entry in proto.metadata_props},
+        annotations={key: value for key in HEADER if (value := getattr(proto, key))},
     )
     return quantized_dynamic.with_hybrid_ops(quantized.with_quantized_types(model))
 
 
-def _declared(info: onnx.ValueInfoProto, reading: Reading) -> tuple[Port, TensorType]:
-    port, declared = Port(text(info.name)), info.type.tensor_type
-    with located(f"input {port.name!r}"):
-        type_ = read_type(info)
-    if declared.HasField("shape"):
-        return port, type_
-    return port, TensorType(dtype_of(declared.elem_type), reading.unranked(port))
+def _opset(proto: onnx.ModelProto) -> int:
+    opset, newest = standard_opset(proto.opset_import), onnx.defs.onnx_opset_version()
+    if not proto.graph.output or not proto.opset_import:
+        why = "the file is cut short, or is not an ONNX model"
+        raise InvalidModelError(why, hint="copy or export it again")
+    if opset is not None and opset < OLDEST_OPSET:
+        why = f"opset {opset} is older than {OLDEST_OPSET}"
+        raise UnsupportedError(why, hint="upgrade it with onnx.version_converter")
+    if opset is not None and opset > newest:
+        why = f"opset {opset} is newer than {newest}, so its operators may mean something else"
+        raise UnsupportedError(
+            why, hint=f"export it with opset {newest} or older, or upgrade the onnx package"
+        )
+    return opset or newest
+
+
+def _with_defaults_set(whole: Wiring, proto: onnx.ModelProto, reading: Reading) -> Wiring:
+    """An input that has a default value is that constant, unless the options set another."""
+    listed = (text(info.name) for info in proto.graph.input)
+    optional = [name for name in listed if Port(name) not in whole.inputs]
+    given = {Port(name): name for name in optional if name in reading.options.constants}
+    frozen = [name for name in optional if Port(name) not in given]
+    if frozen and proto.ir_version >= _FIRST_WITH_DEFAULTS:
+        names = repr(frozen[0]) + (f" and {len(frozen) - 1} more" if frozen[1:] else "")
+        text_ = f"inputs that have a default value became constants: {names}"
+        reading.diagnostics.note(
+            "input-frozen", f"{text_}; {Option('constants')} gives another value"
+        )
+    return replace(whole, inputs={**whole.inputs, **given})

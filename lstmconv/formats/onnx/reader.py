@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import onnx
 from onnx import AttributeProto
 
-from lstmconv import ops
+from lstmconv import limits, ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.files import Source
-from lstmconv.formats.onnx.tensors import read_tensor, text
-from lstmconv.formats.reading import MissingInputError, NodeInputs, Reading
+from lstmconv.formats.nodes import NodeInputs
+from lstmconv.formats.onnx.tensors import read_tensor, text, value_info
+from lstmconv.formats.onnx.wiring import readers_of
+from lstmconv.formats.reading import MissingInputError, Reading, UnknownOperatorError
 from lstmconv.ir import Array, Dim, Table, Value, constant
 
 OLDEST_OPSET = 7
@@ -25,14 +29,26 @@ READERS = Table[str, ReadRule]()
 reads = READERS.register
 Names = ChainMap[str, Value | None]
 """A name holds None if the node that makes it was refused."""
+_STANDARD = ("", "ai.onnx")
+# onnxruntime has these in the standard's domain.
+_RUNTIME_OPERATORS = {"Crop", "DynamicSlice", "ImageScaler", "ParametricSoftplus", "Scale"}
+
+
+def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
+    return next((entry.version for entry in imports if entry.domain in _STANDARD), None)
 
 
 @dataclass
 class Scope:
     source: Source
     reading: Reading
+    model: onnx.ModelProto
     opset: int
+    readers: Mapping[str, list[str]]
     names: Names = field(default_factory=ChainMap)
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
+    """In a function, the attributes that it was called with."""
+    where: str = ""
 
     def value(self, name: str) -> Value:
         require(name in self.names, f"{text(name)!r} is read before anything makes it")
@@ -47,20 +63,21 @@ class Scope:
                 "sparse initializers are not supported", hint="store them densely"
             )
         for index, tensor in enumerate(graph.initializer):
-            read = partial(self._initializer, tensor, payloads.get(index))
-            values = self.reading.node(f"initializer {text(tensor.name)!r}", read)
-            self.names[tensor.name] = values[0] if values else None
+            if tensor.name in self.readers:
+                read = partial(self._initializer, tensor, payloads.get(index))
+                values = self.reading.node(f"initializer {text(tensor.name)!r}", read)
+                self.names[tensor.name] = values[0] if values else None
 
     def _initializer(self, tensor: onnx.TensorProto, payload: memoryview | None) -> list[Value]:
         return [constant(read_tensor(tensor, self.source, payload))]
 
-    def add_nodes(self, graph: onnx.GraphProto) -> None:
-        for index, proto in enumerate(graph.node):
+    def add_nodes(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        for index, proto in enumerate(nodes):
             node = SourceNode(proto, self)
-            label = f" {text(proto.name)!r}" if proto.name else ""
-            values = self.reading.node(f"node {index}{label} (ONNX {node.kind})", node.read)
-            for position, name in enumerate(proto.output):
-                self.names[name] = values[position] if values and name else None
+            self.assign(proto, self.reading.node(node.place(index), node.read))
+
+    def assign(self, proto: onnx.NodeProto, values: Sequence[Value] | None) -> None:
+        self.names.update(dict.fromkeys(proto.output) | dict(zip(proto.output, values or ())))
 
 
 class SourceNode(NodeInputs):
@@ -69,20 +86,117 @@ class SourceNode(NodeInputs):
     def __init__(self, proto: onnx.NodeProto, scope: Scope) -> None:
         self.proto, self.scope, self.opset = proto, scope, scope.opset
         self.reading, self.input_count = scope.reading, len(proto.input)
-        domain = "" if proto.domain in ("", "ai.onnx") else f"{text(proto.domain)}."
+        domain = "" if proto.domain in _STANDARD else f"{text(proto.domain)}."
         self.kind = domain + text(proto.op_type)
-        self.attributes = {attribute.name: attribute for attribute in proto.attribute}
+        given = (
+            (a.name, scope.arguments.get(a.ref_attr_name) if a.ref_attr_name else a)
+            for a in proto.attribute
+        )
+        self.attributes = {name: attribute for name, attribute in given if attribute}
+
+    def place(self, index: int) -> str:
+        label = f" {text(self.proto.name)!r}" if self.proto.name else ""
+        return f"node {index}{label}{self.scope.where} (ONNX {self.kind})"
+
+    @cached_property
+    def schema(self) -> onnx.defs.OpSchema | None:
+        known = "." not in self.kind and onnx.defs.has(self.kind, self.opset)
+        return onnx.defs.get_schema(self.kind, self.opset) if known else None
 
     def read(self) -> Sequence[Value]:
-        if self.kind not in READERS:
-            standard = "." not in self.kind
-            require(not standard or onnx.defs.has(self.kind), f"ONNX has no operator {self.kind!r}")
-            raise self.unsupported(self.kind)
-        result = READERS[self.kind](self)
+        key = self.proto.domain, self.proto.op_type, self.proto.overload
+        for function in self.scope.model.functions:
+            if (function.domain, function.name, function.overload) == key:
+                return self._inline(
+                    function, function.attribute_proto, f" of {text(function.name)!r}"
+                )
+        result = READERS[self.kind](self) if self.kind in READERS else self._read_by_definition()
         values = [result] if isinstance(result, Value) else result
-        if any(self.proto.output[len(values) :]):
-            raise UnsupportedError(f"only {len(values)} of this operator's outputs are supported")
+        for position, name in enumerate(self.proto.output[len(values) :], len(values)):
+            if name and name in self.scope.readers:
+                raise UnsupportedError(f"output {position} of {self.kind} is not supported")
         return values
+
+    def _read_by_definition(self) -> Sequence[Value]:
+        """The standard defines some of its operators in terms of others."""
+        is_known = "." in self.kind or onnx.defs.has(self.kind) or self.kind in _RUNTIME_OPERATORS
+        require(is_known, f"ONNX has no operator {self.kind!r}")
+        function = self.schema and self._definition(self.schema)
+        if not self.schema or not function:
+            raise UnknownOperatorError.named(self.kind)
+        defaults = (each.default_value for each in self.schema.attributes.values())
+        known = len(self.reading.problems)
+        with suppress(MissingInputError):
+            return self._inline(function, defaults, f" of {self.kind}")
+        if not (causes := self.reading.problems[known:]):
+            raise MissingInputError
+        del self.reading.problems[known:]
+        raise UnknownOperatorError(
+            f"this {self.kind} is not supported, as in its definition {causes[0].why}"
+        )
+
+    def _definition(self, schema: Any) -> onnx.FunctionProto | None:
+        plain, typed = (
+            schema.function_opset_versions,
+            schema.context_dependent_function_opset_versions,
+        )
+        if not (opsets := [*plain, *typed]):
+            return None
+        opset = max((each for each in opsets if each <= self.opset), default=min(opsets))
+        if opset in plain:
+            data = schema.get_function_with_opset_version(opset)
+        else:
+            types = [each.SerializeToString() for each in self.input_types()]
+            data = schema.get_context_dependent_function_with_opset_version(
+                opset, self.resolved.SerializeToString(), types
+            )
+        return onnx.FunctionProto.FromString(data) if data else None
+
+    def _inline(
+        self, function: onnx.FunctionProto, defaults: Iterable[AttributeProto], where: str
+    ) -> list[Value]:
+        given = {
+            name: self.proto.input[k] for k, name in enumerate(function.input[: self.input_count])
+        }
+        outputs = {name: own for name, own in zip(function.output, self.proto.output) if own}
+        body = copy.deepcopy(list(function.node))
+        _omit(body, {name for name in function.input if not given.get(name)})
+        scope = replace(
+            self.scope,
+            opset=standard_opset(function.opset_import) or self.opset,
+            readers=readers_of(body, outputs),
+            names=ChainMap({name: self.scope.value(own) for name, own in given.items() if own}),
+            arguments={each.name: each for each in defaults if each.type} | self.attributes,
+            where=where,
+        )
+        with self.reading.nested(len(body), limits.CALLS):
+            scope.add_nodes(body)
+        names = function.output[: len(self.proto.output)]
+        return [scope.value(name) if name in outputs else constant(0) for name in names]
+
+    @property
+    def resolved(self) -> onnx.NodeProto:
+        """The node, with the attributes of its function's call in their places."""
+        proto = copy.deepcopy(self.proto)
+        del proto.attribute[:]
+        for name, attribute in self.attributes.items():
+            proto.attribute.append(attribute)
+            proto.attribute[-1].name = name
+        return proto
+
+    def input_types(self) -> list[onnx.TypeProto]:
+        values = map(self.optional, range(self.input_count))
+        return [value_info("", value.type).type if value else onnx.TypeProto() for value in values]
+
+    def read_as(self, kind: str, *inputs: Value | None, opset: int = 0, **attributes: Any) -> Value:
+        """What a standard operator makes of these inputs, and these or this node's attributes."""
+        names = [f"input {k}" if value else "" for k, value in enumerate(inputs)]
+        proto = onnx.helper.make_node(kind, names, ["output"], **attributes)
+        proto.attribute.extend(a for a in self.resolved.attribute if a.name not in attributes)
+        scope = replace(
+            self.scope, opset=opset or self.opset, names=ChainMap(dict(zip(names, inputs)))
+        )
+        return SourceNode(proto, scope).read()[0]
 
     def optional(self, position: int) -> Value | None:
         name = self.proto.input[position] if position < self.input_count else ""
@@ -104,8 +218,7 @@ class SourceNode(NodeInputs):
             require(default is not None, f"the attribute {name!r} is missing")
             return default
         attribute = self.attributes[name]
-        plain = attribute.type == kind and not attribute.ref_attr_name
-        require(plain, f"the attribute {name!r} is of the wrong type")
+        require(attribute.type == kind, f"the attribute {name!r} is of the wrong type")
         return onnx.helper.get_attribute_value(attribute)
 
     def integer(self, name: str, default: int | None = None) -> int:
@@ -145,9 +258,18 @@ class SourceNode(NodeInputs):
         """The outputs of a graph attribute for these inputs."""
         graph, outer = self.graph(name), self.scope
         require(len(graph.input) == len(arguments), f"{name} must have {len(arguments)} inputs")
-        scope = Scope(outer.source, outer.reading, outer.opset, outer.names.new_child())
+        readers = readers_of(graph.node, (info.name for info in graph.output))
+        scope = replace(outer, readers=readers, names=outer.names.new_child())
         with outer.reading.nested(len(graph.node)):
             scope.add_initializers(graph, {})
             scope.names.update((info.name, value) for info, value in zip(graph.input, arguments))
-            scope.add_nodes(graph)
+            scope.add_nodes(graph.node)
         return [scope.value(info.name) for info in graph.output]
+
+
+def _omit(nodes: Iterable[onnx.NodeProto], names: set[str]) -> None:
+    """Leave out these inputs wherever they are read."""
+    for node in nodes if names else ():
+        node.input[:] = ["" if name in names else name for name in node.input]
+        for attribute in node.attribute:
+            _omit(attribute.g.node, names)

@@ -1,4 +1,7 @@
-"""What ONNX supports: the standard's operators, on the types that onnxruntime has kernels for."""
+"""What ONNX supports: the standard's operators, on the types that onnxruntime has kernels for.
+
+float64 is the exception. It is written wherever the standard allows, as nothing else is exact.
+"""
 
 from collections.abc import Iterable
 from functools import cache
@@ -8,11 +11,19 @@ import onnx
 from lstmconv import ops
 from lstmconv.errors import UsageError
 from lstmconv.formats.onnx.reader import OLDEST_OPSET
-from lstmconv.formats.onnx.rules import layers, quantized, recurrent, reduction
+from lstmconv.formats.onnx.rules import (
+    layers,
+    normalization,
+    opaque,
+    quantized,
+    recurrent,
+    sampling,
+)
 from lstmconv.formats.options import ExportOptions
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import AsSize, OpKey, OpTable, Sizes
 from lstmconv.ops import Binary, Gru, Lstm, Reduce, Rnn, Unary
+from lstmconv.ops.elementwise import TRIGONOMETRY
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes.kernels import ANY, Kernel
 from lstmconv.passes.legalize import idioms
@@ -24,6 +35,7 @@ from lstmconv.passes.legalize.decompositions.layers import (
 )
 from lstmconv.passes.legalize.decompositions.quantization import scales
 from lstmconv.passes.legalize.decompositions.reduction import LAST_AXIS
+from lstmconv.passes.legalize.decompositions.sampling import space_from
 from lstmconv.passes.target import Target
 
 DEFAULT_OPSET = 14
@@ -53,6 +65,7 @@ def _kernels(opset: int, may_rise: bool) -> OpTable[Kernel]:
     return OpTable[Kernel].of(
         (Unary.variants(functions), Kernel(_FLOATS)),
         (since(9, Unary.variants("erf")), Kernel(_FLOATS)),
+        (since(9, Unary.variants(" ".join(TRIGONOMETRY))), Kernel("f16 f32")),
         (since(11, Unary.variants("round")), Kernel(_FLOATS)),
         (since(14, Unary.variants("hard_swish")), Kernel(_FLOATS)),
         (since(20, Unary.variants("gelu gelu_tanh")), Kernel(_FLOATS)),
@@ -77,14 +90,35 @@ def _kernels(opset: int, may_rise: bool) -> OpTable[Kernel]:
         ([Reduce, *since(11, [ops.CumSum])], Kernel(_NUMBERS)),
         ([ops.ArgReduce], Kernel(f"{_FLOATS} i32")),
         ([ops.Softmax], Kernel(_FLOATS, when=() if opset >= 13 else (LAST_AXIS,))),
-        (since(0 if may_rise else reduction.LAYER_NORM_OPSET, [ops.LayerNorm]), Kernel(_FLOATS)),
+        (
+            since(0 if may_rise else normalization.LAYER_NORM_OPSET, [ops.LayerNorm]),
+            Kernel(_FLOATS),
+        ),
         ([ops.Dense], Kernel(_FLOATS, when=(FLOAT_MATRIX,))),
         ([ops.MatMul], Kernel(_NUMBERS)),
         ([ops.Conv], Kernel(_FLOATS, when=(FIXED_PADDING,))),
+        ([ops.ConvTranspose], Kernel("f16 f32", when=(layers.PLAIN_TRANSPOSED,))),
+        (since(13, [ops.Resize]), Kernel("f32", when=(sampling.PLAIN_RESIZE, space_from(2)))),
+        (
+            since(0 if may_rise else 16, [ops.GridSample]),
+            Kernel("f32", when=(sampling.PLANAR_GRID,)),
+        ),
+        ([ops.ScatterReduce], Kernel("f32 f64 i32 i64")),
         ([ops.Pool], Kernel(_FLOATS, when=(FIXED_PADDING, NARROW_PADDING))),
         ([ops.Quantize], Kernel(_FLOATS, outputs="qi8 qu8 qi16 qu16")),
         ([ops.Dequantize], Kernel("f16 qi8 qu8 qi16 qu16 qi32", when=(_NO_INT16_WEIGHTS,))),
-        ([Sizes, AsSize, ops.Loop, ops.If, recurrent.Packed, layers.ChannelsFirst], Kernel(ANY)),
+        (
+            [
+                Sizes,
+                AsSize,
+                ops.Loop,
+                ops.If,
+                recurrent.Packed,
+                layers.ChannelsFirst,
+                opaque.OnnxNode,
+            ],
+            Kernel(ANY),
+        ),
     )
 
 

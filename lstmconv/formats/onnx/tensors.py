@@ -1,16 +1,18 @@
 """ONNX's element types, tensors and declared shapes."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import onnx
 from onnx import TensorProto
 
 from lstmconv import limits
-from lstmconv.errors import InvalidModelError, UnsupportedError, require
+from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.files import Source
-from lstmconv.ir import Array, Dim, DType, Symbol, TensorType
-from lstmconv.ir.dims import depends_on_data
+from lstmconv.formats.reading import Declared
+from lstmconv.ir import Array, Dim, DType, TensorType
+from lstmconv.ir.dims import as_declared, depends_on_data
 
 # For each element type: its dtype, and the field that lists elements where there is no raw data.
 _ELEMENTS: dict[int, tuple[str, str]] = {
@@ -27,7 +29,8 @@ _ELEMENTS: dict[int, tuple[str, str]] = {
 }
 DTYPES: dict[int, DType] = {code: np.dtype(name) for code, (name, _) in _ELEMENTS.items()}
 CODES = {dtype: code for code, dtype in DTYPES.items()}
-_NO_NAMES = {"", "?", "None", "-1", "unk"}
+HEADER = ("doc_string", "domain", "model_version")
+"""The fields of a model that go from ONNX to ONNX as annotations."""
 
 
 def text(field: str | bytes) -> str:
@@ -38,9 +41,13 @@ def text(field: str | bytes) -> str:
 def dtype_of(code: int) -> DType:
     if code not in DTYPES:
         require(code and code in TensorProto.DataType.values(), f"there is no element type {code}")
-        name = TensorProto.DataType.Name(code).lower()
-        raise UnsupportedError(f"{name} tensors are not supported", hint="export as float32")
+        raise UnsupportedError(f"{element_name(code)} tensors are not supported")
     return DTYPES[code]
+
+
+def element_name(code: int) -> str:
+    names = {number: name.lower() for name, number in TensorProto.DataType.items()}
+    return DTYPES[code].name if code in DTYPES else names.get(code, f"type {code}")
 
 
 def read_tensor(tensor: TensorProto, source: Source, payload: memoryview | None = None) -> Array:
@@ -75,22 +82,34 @@ def _external(tensor: TensorProto, source: Source, size: int) -> memoryview:
     return source.sidecar(entries["location"])[int(offset) : int(offset) + size]
 
 
-def read_type(info: onnx.ValueInfoProto) -> TensorType:
-    """A dynamic axis becomes a symbol of its name."""
-    if not info.type.HasField("tensor_type"):
-        kind = UnsupportedError if info.type.WhichOneof("value") else InvalidModelError
-        raise kind("this input is not a tensor")
-    shape: list[Dim] = []
-    for axis, dim in enumerate(info.type.tensor_type.shape.dim):
-        name = text(dim.dim_param)
-        if name in _NO_NAMES or Symbol(name).dim in shape:
-            name = f"{text(info.name)}_{axis}"
-        shape.append(dim.dim_value if dim.dim_value > 0 else Symbol(name).dim)
-    return TensorType(dtype_of(info.type.tensor_type.elem_type), tuple(shape))
+def declared_type(
+    type_: onnx.TypeProto, size: Callable[[int, str], Dim], least: int = 0
+) -> Declared:
+    """`size` is asked for each axis that has no fixed size of at least `least`, with its name."""
+    if not type_.HasField("tensor_type"):
+        return Declared(str(type_.WhichOneof("value") or "").removesuffix("_type") or None)
+    tensor = type_.tensor_type
+    shape = tuple(
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= least
+        else size(axis, text(dim.dim_param))
+        for axis, dim in enumerate(tensor.shape.dim)
+    )
+    dtype = element_name(tensor.elem_type) if tensor.elem_type else None
+    return Declared(dtype, shape if tensor.HasField("shape") else None)
+
+
+def type_proto(declared: Declared) -> onnx.TypeProto:
+    codes = {element_name(code): code for code in TensorProto.DataType.values()}
+    shape = None if declared.shape is None else [*map(_axis, declared.shape)]
+    return onnx.helper.make_tensor_type_proto(codes.get(declared.dtype or "", 0), shape)
+
+
+def _axis(dim: Dim) -> int | str | None:
+    if dim == -1 or depends_on_data(dim):
+        return None
+    return dim if isinstance(dim, int) else as_declared(dim)
 
 
 def value_info(name: str, type_: TensorType) -> onnx.ValueInfoProto:
-    shape = [
-        d if isinstance(d, int) else None if depends_on_data(d) else str(d) for d in type_.shape
-    ]
-    return onnx.helper.make_tensor_value_info(name, CODES[type_.dtype], shape)
+    return onnx.helper.make_tensor_value_info(name, CODES[type_.dtype], [*map(_axis, type_.shape)])

@@ -17,6 +17,7 @@ _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in ModelProto, GraphP
 _VARINT, _BYTES = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 _WORTH_CUTTING = 1 << 20
+_WORTH_MAPPING = 1 << 10
 
 
 def parse(data: memoryview) -> tuple[onnx.ModelProto, dict[int, memoryview]]:
@@ -33,7 +34,8 @@ def parse(data: memoryview) -> tuple[onnx.ModelProto, dict[int, memoryview]]:
             tensors, rest = _separate(graph, _INITIALIZER)
             model.graph.MergeFromString(rest)
             for tensor in tensors:
-                raw, rest = _separate(tensor, _RAW_DATA)
+                small = len(tensor) < _WORTH_MAPPING
+                raw, rest = ([], bytes(tensor)) if small else _separate(tensor, _RAW_DATA)
                 if raw:
                     payloads[len(model.graph.initializer)] = raw[-1]
                 model.graph.initializer.add().ParseFromString(rest)

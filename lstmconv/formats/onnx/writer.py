@@ -30,6 +30,9 @@ class Document:
     needed_opset: int = 0
     problems: list[Problem] = field(default_factory=list)
     weights: dict[str, Array] = field(default_factory=dict)
+    domains: dict[str, int] = field(default_factory=dict)
+    types: list[onnx.ValueInfoProto] = field(default_factory=list)
+    """The operator sets and the results of the operators that are kept as they are."""
     _counts: Counter[str] = field(default_factory=Counter)
 
     def name(self, stem: str) -> str:

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 import tflite
+from flatbuffers.number_types import Uint32Flags
 
 from lstmconv.errors import InvalidModelError, located, require
 from lstmconv.formats.tflite.document import (
     ABSENT,
     TYPE_NAMES,
     Document,
+    Metadata,
     Operator,
     Signature,
     Subgraph,
@@ -24,6 +26,9 @@ from lstmconv.ir import Array, Quantization
 
 _OPERATORS = names_of(tflite.BuiltinOperator)
 _OPTIONS = {code: name for code, name in names_of(tflite.BuiltinOptions).items() if code}
+_MAX_TYPES = 64
+"""The schema gains types, so a code that is unknown here need not be damage."""
+_EXTERNAL_BUFFER_SLOT = 24  # a field of Tensor that is newer than the `tflite` package
 # What the flatbuffers package raises when an offset points outside the file.
 _OUT_OF_BOUNDS = (struct.error, IndexError, ValueError, TypeError, OverflowError)
 
@@ -52,9 +57,12 @@ class _Decoder:
         self.spend(32 * count)
         return map(getattr(parent, name), range(count))
 
-    def numbers(self, parent: Any, name: str) -> list[Any]:
+    def array(self, parent: Any, name: str) -> Array | None:
         self.spend(count := getattr(parent, f"{name}Length")())
-        return getattr(parent, f"{name}AsNumpy")().tolist() if count else []
+        return getattr(parent, f"{name}AsNumpy")() if count else None
+
+    def numbers(self, parent: Any, name: str) -> list[Any]:
+        return [] if (array := self.array(parent, name)) is None else array.tolist()
 
     def text(self, field: bytes | None) -> str:
         self.spend(len(field or b"") // 8)
@@ -73,9 +81,15 @@ class _Decoder:
             self.text(each.SignatureKey()): self.signature(each, len(subgraphs))
             for each in self.tables(root, "SignatureDefs")
         }
-        return Document(
-            subgraphs, signatures, [self.text(m.Name()) for m in self.tables(root, "Metadata")]
-        )
+        metadata = [
+            Metadata(self.text(each.Name()), self.buffer_at(each.Buffer()))
+            for each in self.tables(root, "Metadata")
+        ]
+        return Document(subgraphs, signatures, metadata)
+
+    def buffer_at(self, index: int) -> Array | None:
+        require(index < max(len(self.buffers), 1), f"there is no buffer {index}")
+        return self.buffers[index] if index else None
 
     def buffer(self, table: Any) -> Array | None:
         if table.Offset() > 1:
@@ -112,19 +126,24 @@ class _Decoder:
         return graph
 
     def tensor(self, table: Any) -> Tensor:
-        name, buffer = self.text(table.Name()), table.Buffer()
+        name, q = self.text(table.Name()), table.Quantization()
+        packings = {
+            "sparse": table.Sparsity() is not None,
+            "external": table._tab.GetSlot(_EXTERNAL_BUFFER_SLOT, 0, Uint32Flags),
+            "blockwise": q and q.DetailsType() > 1,
+        }
         with located(f"tensor {name!r}"):
-            require(table.Type() in TYPE_NAMES, f"there is no element type {table.Type()}")
-            require(buffer < max(len(self.buffers), 1), f"there is no buffer {buffer}")
+            require(0 <= table.Type() < _MAX_TYPES, f"there is no element type {table.Type()}")
             return Tensor(
                 name,
-                TYPE_NAMES[table.Type()],
+                TYPE_NAMES.get(table.Type(), f"TYPE {table.Type()}"),
                 tuple(self.numbers(table, "Shape")),
                 tuple(self.numbers(table, "ShapeSignature")),
-                self.buffers[buffer] if buffer else None,
-                self.quantization(table.Quantization()),
+                self.buffer_at(table.Buffer()),
+                self.quantization(q),
                 table.IsVariable(),
-                table.Sparsity() is not None,
+                table.HasRank(),
+                next(filter(packings.get, packings), ""),
             )
 
     def quantization(self, table: Any) -> Quantization | None:
@@ -145,11 +164,14 @@ class _Decoder:
             view.Init(stored.Bytes, stored.Pos)
             for key in option_fields(kind):
                 is_list = hasattr(view, f"{key}Length")
-                options[key] = self.numbers(view, key) if is_list else getattr(view, key)()
+                options[key] = self.array(view, key) if is_list else getattr(view, key)()
         inputs, outputs, extra = (
             self.numbers(table, k) for k in ("Inputs", "Outputs", "Intermediates")
         )
-        return Operator(name, inputs, outputs, kind, options, extra, version)
+        is_newer = name.startswith("number") or (stored and not kind) or table.BuiltinOptions2Type()
+        is_whole = not (is_newer or table.LargeCustomOptionsSize())
+        custom = self.array(table, "CustomOptions")
+        return Operator(name, inputs, outputs, kind, options, extra, version, custom, is_whole)
 
 
 @cache

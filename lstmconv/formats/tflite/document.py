@@ -7,32 +7,18 @@ import numpy as np
 import tflite
 
 from lstmconv.ir import Array, DType, Quantization
+from lstmconv.ir.types import ELEMENT_NAMES
 
 ABSENT = -1
 IDENTIFIER = b"TFL3"
-DEFAULT_SIGNATURE = "serving_default"
 
 
 def names_of(enumeration: type) -> dict[int, str]:
     return {code: name for name, code in vars(enumeration).items() if not name.startswith("_")}
 
 
-TYPE_NAMES = names_of(tflite.TensorType)
-DTYPES: dict[str, DType] = {
-    name: np.dtype(name.lower())
-    for name in (
-        "FLOAT16",
-        "FLOAT32",
-        "FLOAT64",
-        "BOOL",
-        "INT8",
-        "UINT8",
-        "INT16",
-        "UINT16",
-        "INT32",
-        "INT64",
-    )
-}
+TYPE_NAMES = {19: "INT2", 20: "UINT4"} | names_of(tflite.TensorType)
+DTYPES: dict[str, DType] = {name.upper(): np.dtype(name) for name in (*ELEMENT_NAMES, "complex64")}
 
 
 @dataclass
@@ -46,7 +32,10 @@ class Tensor:
     """Bytes when decoded; the elements, in any layout, when encoded."""
     quantization: Quantization | None = None
     is_variable: bool = False
-    is_sparse: bool = False
+    has_rank: bool = True
+    """Without it, an empty shape may stand for an unknown one."""
+    packing: str = ""
+    """How the data is stored, if not plainly: `sparse`, `external` or `blockwise`."""
 
 
 @dataclass
@@ -59,6 +48,13 @@ class Operator:
     """By the schema's field names, in CamelCase."""
     intermediates: list[int] = field(default_factory=list)
     version: int = 1
+    custom_options: Array | None = None
+    is_whole: bool = True
+    """The file says nothing of it but what these fields hold."""
+
+    @property
+    def subgraphs(self) -> list[int]:
+        return [index for key, index in self.options.items() if key.endswith("SubgraphIndex")]
 
 
 @dataclass
@@ -78,8 +74,13 @@ class Signature:
 
 
 @dataclass
+class Metadata:
+    name: str
+    data: Array | None
+
+
+@dataclass
 class Document:
     subgraphs: list[Subgraph] = field(default_factory=list)
     signatures: dict[str, Signature] = field(default_factory=dict)
-    metadata: list[str] = field(default_factory=list)
-    """Only the entries' names."""
+    metadata: list[Metadata] = field(default_factory=list)

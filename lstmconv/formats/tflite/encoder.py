@@ -15,6 +15,7 @@ import tflite
 from lstmconv.formats.tflite.document import (
     IDENTIFIER,
     Document,
+    Metadata,
     Operator,
     Signature,
     Subgraph,
@@ -22,6 +23,7 @@ from lstmconv.formats.tflite.document import (
 )
 from lstmconv.formats.writing import write_array
 from lstmconv.ir import Array, Quantization
+from lstmconv.ir.pool import ArrayPool
 
 LARGEST_FLATBUFFER = (1 << 31) - (1 << 26)
 _ALIGNMENT = 16
@@ -30,9 +32,12 @@ _PLACEHOLDER_FOR_GREATER_CODES = 127
 
 
 def encode(document: Document, file: BinaryIO) -> None:
-    arrays = {
-        id(t.data): t.data for g in document.subgraphs for t in g.tensors if t.data is not None
-    }
+    pool, arrays = ArrayPool(), {}
+    holders: list[Tensor | Metadata] = [t for graph in document.subgraphs for t in graph.tensors]
+    for each in holders + document.metadata:
+        if each.data is not None:
+            each.data = pool.intern(each.data)
+            arrays[id(each.data)] = each.data
     starts, end = [], 0
     for array in arrays.values():
         starts.append(end + _LENGTH.size + -(end + _LENGTH.size) % _ALIGNMENT)
@@ -70,7 +75,7 @@ class _Encoder:
         return int(self.builder.EndObject())
 
     def stored(self, value: Any) -> Any:
-        if isinstance(value, str):
+        if isinstance(value, str | bytes):
             return self.builder.CreateString(value)
         if isinstance(value, np.ndarray):
             return self.builder.CreateNumpyVector(value)
@@ -90,6 +95,7 @@ class _Encoder:
             Subgraphs=subgraphs,
             Description="lstmconv",
             Buffers=[self.table("Buffer"), *(self.buffer(*each) for each in self.weights)],
+            Metadata=[self.metadata(each) for each in self.document.metadata] or None,
             SignatureDefs=[self.signature(*each) for each in self.document.signatures.items()],
         )
         self.builder.Finish(root, IDENTIFIER)
@@ -102,11 +108,19 @@ class _Encoder:
             )  # offsets count back from the end
         return self.table("Buffer", Offset=self.base + start, Size=array.nbytes)
 
+    def metadata(self, entry: Metadata) -> int:
+        return self.table("Metadata", Name=entry.name, Buffer=self.buffers.get(id(entry.data), 0))
+
     def code(self, name: str, version: int) -> int:
+        name, _, custom = name.partition(":")
         code = getattr(tflite.BuiltinOperator, name)
         old_code = min(code, _PLACEHOLDER_FOR_GREATER_CODES)
         return self.table(
-            "OperatorCode", DeprecatedBuiltinCode=old_code, BuiltinCode=code, Version=version
+            "OperatorCode",
+            DeprecatedBuiltinCode=old_code,
+            BuiltinCode=code,
+            Version=version,
+            CustomCode=custom or None,
         )
 
     def signature(self, key: str, signature: Signature) -> int:
@@ -142,7 +156,7 @@ class _Encoder:
             Quantization=tensor.quantization and self.quantization(tensor.quantization),
             IsVariable=tensor.is_variable,
             ShapeSignature=_int32s(tensor.signature) if tensor.signature else None,
-            HasRank=True,
+            HasRank=tensor.has_rank,
         )
 
     def quantization(self, q: Quantization) -> int:
@@ -161,6 +175,7 @@ class _Encoder:
             Outputs=_int32s(op.outputs),
             BuiltinOptionsType=getattr(tflite.BuiltinOptions, op.options_table or "NONE"),
             BuiltinOptions=self.table(op.options_table, **op.options) if op.options_table else None,
+            CustomOptions=op.custom_options,
             Intermediates=_int32s(op.intermediates) if op.intermediates else None,
         )
 

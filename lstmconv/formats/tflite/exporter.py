@@ -1,5 +1,6 @@
 """A whole model as a TFLite document: its signature, its hidden state and its default sizes."""
 
+from collections.abc import Mapping
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import InvalidModelError, UnsupportedError
 from lstmconv.formats.catalog import TFLITE
 from lstmconv.formats.options import ExportOptions, Profile
-from lstmconv.formats.tflite import operators, rules, variables  # noqa: F401 (importing the rules registers them)
+from lstmconv.formats.tflite import metadata, operators, rules, variables  # noqa: F401 (importing the rules registers them)
 from lstmconv.formats.tflite.c_array import write_c_array
-from lstmconv.formats.tflite.document import ABSENT, DEFAULT_SIGNATURE, Document, Signature
+from lstmconv.formats.tflite.document import ABSENT, Document, Signature
 from lstmconv.formats.tflite.encoder import encode
 from lstmconv.formats.tflite.rules.control import resource_handle
 from lstmconv.formats.tflite.rules.recurrent import state_ends
@@ -26,20 +27,28 @@ from lstmconv.passes import advice
 _CANDIDATE_SIZES = (1, 2, 4, 12, 60, 240, 960, 3840, 20160)  # rich in divisors, for reshapes
 
 
-def write(model: Model, path: Path, options: ExportOptions, diagnostics: Diagnostics) -> None:
-    document = _build(model, options.profile, diagnostics)
-    if TFLITE.is_code(path):
-        encode(document, data := BytesIO())
-        write_c_array(data.getvalue(), path)
-    else:
-        with path.open("wb") as file:
-            encode(document, file)
+def write(
+    models: Mapping[str, Model], path: Path, options: ExportOptions, diagnostics: Diagnostics
+) -> None:
+    entries, archived = metadata.carried(next(iter(models.values())), diagnostics)
+    document = Document(metadata=entries)
+    for key, model in models.items():
+        _add_signature(document, key, model, options.profile, diagnostics)
+    with BytesIO() if TFLITE.is_code(path) else path.open("wb") as file:
+        encode(document, file)
+        metadata.append_archive(file, archived)
+        if isinstance(file, BytesIO):
+            write_c_array(file.getvalue(), path)
 
 
-def _build(model: Model, profile: Profile, diagnostics: Diagnostics) -> Document:
+def _add_signature(
+    document: Document, key: str, model: Model, profile: Profile, diagnostics: Diagnostics
+) -> None:
     finals = (final for node in model.graph.walk() for _, final in state_ends(node))
-    context = Context(profile, _default_sizes(model), not all(v.type.is_static for v in finals))
-    w = Writer(context, "main")
+    context = Context(
+        profile, _default_sizes(model), not all(v.type.is_static for v in finals), document
+    )
+    w = Writer(context, key if document.subgraphs else "main")
     states = dict(zip(model.states, model.state_values))
     if not all(before.type.is_static for before, _ in states.values()):
         raise UnsupportedError(
@@ -62,8 +71,7 @@ def _build(model: Model, profile: Profile, diagnostics: Diagnostics) -> Document
         raise UnsupportedError.of(context.problems)
     for each in context.writers:
         _finish(each)
-    _name_ports(w, model, diagnostics)
-    return context.document
+    document.signatures[key] = _named_ports(w, model, diagnostics)
 
 
 def _finish(w: Writer) -> None:
@@ -71,7 +79,7 @@ def _finish(w: Writer) -> None:
         variables.size_first(w, w.dynamic_variables)
     for operator in w.graph.operators:
         present = [w.graph.tensors[index] for index in operator.inputs if index != ABSENT]
-        operator.version = operators.version(operator, present)
+        operator.version = max(operator.version, operators.version(operator, present))
 
 
 def _is_plain(model: Model, state: State, before: Value, after: Value) -> bool:
@@ -90,7 +98,7 @@ def _open_resources(
     w.emit("CALL_ONCE", [], [], InitSubgraphIndex=first_call.number)
     handles = []
     for number, (state, (before, _)) in enumerate(resources.items()):
-        name, type_ = f"{state.name}_{number}", before.type
+        name, type_ = f"{state.name}_{first_call.number}_{number}", before.type
         initial = constant(np.broadcast_to(state.initial, type_.static_shape), q=type_.quantization)
         first_call.emit("ASSIGN_VARIABLE", [resource_handle(first_call, name), initial], [])
         handles.append(resource_handle(w, name))
@@ -100,13 +108,13 @@ def _open_resources(
     return handles
 
 
-def _name_ports(w: Writer, model: Model, diagnostics: Diagnostics) -> None:
+def _named_ports(w: Writer, model: Model, diagnostics: Diagnostics) -> Signature:
     graph = w.graph
     inputs = list(zip((port.name for port in model.inputs), graph.inputs))
     outputs = list(zip(output_names(model, diagnostics), graph.outputs))
     for port, (name, index) in zip(model.inputs + model.outputs, inputs + outputs):
         graph.tensors[index].name = port.alias or name
-    w.context.document.signatures[DEFAULT_SIGNATURE] = Signature(0, inputs, outputs)
+    return Signature(w.number, inputs, outputs)
 
 
 def _default_sizes(model: Model) -> Bindings:

@@ -7,6 +7,7 @@ XNNPACK, LiteRT's default delegate, claims some operators at any rank and then f
 
 from lstmconv import ops
 from lstmconv.formats.tflite.rules.elementwise import CLIPS
+from lstmconv.formats.tflite.rules.opaque import TfliteOperator
 from lstmconv.formats.tflite.rules.quantized import Hybrid
 from lstmconv.formats.tflite.rules.quantized_cells import BasicStep
 from lstmconv.formats.tflite.rules.recurrent import OneStep
@@ -15,7 +16,12 @@ from lstmconv.ops import Binary, Pad, Reduce, Softmax, Unary
 from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.kernels import ANY, Condition, Kernel
 from lstmconv.passes.legalize.decompositions.control import KNOWN_STACKS, stacks
-from lstmconv.passes.legalize.decompositions.elementwise import ONLY_SLOPE_BROADCASTS, clips
+from lstmconv.passes.legalize.decompositions.elementwise import (
+    ONLY_SLOPE_BROADCASTS,
+    SAME_SHAPES,
+    clips,
+)
+from lstmconv.passes.legalize.decompositions.indexing import DISTINCT_INDICES, FROM_START
 from lstmconv.passes.legalize.decompositions.layers import PLANAR, SAME_OR_VALID, UNDILATED
 from lstmconv.passes.legalize.decompositions.layout import STEP_APART, fixed_starts
 from lstmconv.passes.legalize.decompositions.quantization import (
@@ -25,10 +31,12 @@ from lstmconv.passes.legalize.decompositions.quantization import (
     scales,
 )
 from lstmconv.passes.legalize.decompositions.reduction import LAST_AXIS, MATRIX, TWO_AXES
+from lstmconv.passes.legalize.decompositions.sampling import BILINEAR, space_from
 from lstmconv.passes.legalize.idioms import Pick, Split, Stack
 
 _INTEGER = "qi8 qu8 qi16"
 _MOVED = f"f32 bool i8 u8 i16 i32 i64 {_INTEGER}"
+_BILINEAR = Kernel("f32", when=(BILINEAR, space_from(1)))
 _STACKED = Kernel("f32 bool i8 i16 i32 i64 qi8 qi16", rank=8)
 _CONV = (PLANAR, SAME_OR_VALID)
 _POOL = (PLANAR, UNDILATED, SAME_OR_VALID)
@@ -54,6 +62,7 @@ LITERT = OpTable[Kernel].of(
     (Binary.variants("add sub mul"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=5)),
     (Binary.variants("maximum minimum"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=5)),
     (Binary.variants("div"), Kernel("f32 i32", rank=5)),
+    (Binary.variants("atan2"), Kernel("f32", when=(SAME_SHAPES,))),
     (Binary.variants("floor_div pow"), Kernel("f32 i32", rank=4)),
     (Binary.variants("mod less less_equal"), Kernel("f32 i32 i64", rank=4)),
     (Binary.variants("equal not_equal"), Kernel("f32 bool i32 i64", rank=4)),
@@ -69,14 +78,16 @@ LITERT = OpTable[Kernel].of(
     ([ops.Slice], Kernel(_MOVED, rank=5, when=(STEP_APART,))),
     ([Pick], Kernel(_MOVED, rank=5)),
     ([ops.Concat], Kernel(_MOVED, rank=6, when=(CENTERED,))),
-    ([ops.Gather], Kernel(_MOVED)),
+    ([ops.Gather], Kernel(_MOVED, when=(FROM_START,))),
     ([ops.Broadcast], Kernel(_MOVED, rank=8)),
     ([ops.Tile], Kernel("f32 bool i8 u8 i32 i64 qi8 qu8")),
     ([Stack], Kernel(f"f32 i8 u8 i16 i32 i64 {_INTEGER}")),
     ([Split], Kernel(f"f32 i8 u8 i16 i32 {_INTEGER}")),
     (Pad.variants("constant"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=5)),
     (Pad.variants("reflect symmetric"), Kernel(f"f32 i32 i64 {_INTEGER}", when=(CENTERED,))),
-    ([ops.Scatter], Kernel("f32 i32 i64")),
+    ([ops.Scatter], Kernel("f32 i32 i64", when=(DISTINCT_INDICES,))),
+    ([ops.ScatterReduce], Kernel("f32 i32")),
+    ([ops.Resize], _BILINEAR),
     ([ops.Iota], Kernel("f32 i32 i64")),
     ([ops.TopK], Kernel("f32 i32 i64 qi8 qu8")),
     ([ops.NonZero], Kernel("bool")),
@@ -96,11 +107,11 @@ LITERT = OpTable[Kernel].of(
         Kernel("qi8 qu8", outputs="qi8 qu8", otherwise=Kernel("qi16", outputs="qi8 qi16")),
     ),
     ([ops.Loop], Kernel(ANY, when=(KNOWN_STACKS, stacks(_STACKED)))),
-    ([Sizes, AsSize, ops.If, OneStep, BasicStep, Hybrid], Kernel(ANY)),
+    ([Sizes, AsSize, ops.If, OneStep, BasicStep, Hybrid, TfliteOperator], Kernel(ANY)),
 )
 
 _MICRO_INTEGER = "qi8 qi16"
-_MICRO_GATHER = Kernel("f32 i8 qi8")
+_MICRO_GATHER = Kernel("f32 i8 qi8", when=(FROM_START,))
 _ONE_RESULT_SCALE = Condition("it has one scale", lambda node: node.op.quantization.axis is None)
 _RELU6_KEEPS_SCALE = Condition(
     "a ReLU6 keeps the scale", lambda node: node.op != ops.relu6 or SAME_SCALE.holds(node)
@@ -174,5 +185,5 @@ MICRO = OpTable[Kernel].of(
             ANY, when=(KNOWN_STACKS, stacks(Kernel(f"f32 i8 i16 i32 {_MICRO_INTEGER}", rank=5)))
         ),
     ),
-    ([Sizes, AsSize, ops.If], Kernel(ANY)),
+    ([Sizes, AsSize, ops.If, TfliteOperator], Kernel(ANY)),
 )

@@ -12,6 +12,7 @@ _OPTION_TABLES = {
     "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNN",
     "BIDIRECTIONAL_SEQUENCE_RNN": "BidirectionalSequenceRNN",
     **dict.fromkeys(["MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"], "Reducer"),
+    "CONV_3D": "Conv3D", "CONV_3D_TRANSPOSE": "Conv3D", "L2_POOL_2D": "Pool2D",
     "REDUCE_ANY": "Reducer", "REDUCE_ALL": "Reducer",
 }  # fmt: skip
 
@@ -91,6 +92,7 @@ _HYBRID_VERSIONS = {
 }  # fmt: skip
 _HYBRID_CHANNEL_VERSIONS = {"FULLY_CONNECTED": 12, "CONV_2D": 5, "DEPTHWISE_CONV_2D": 6}
 _OTHER_VERSIONS: dict[str, tuple[int, Callable[[Operator, Sequence[Tensor]], object]]] = {
+    "RESIZE_BILINEAR": (3, lambda op, inputs: op.options["HalfPixelCenters"]),
     "BROADCAST_TO": (2, lambda op, inputs: True),
     "CONV_2D": (6, lambda op, inputs: inputs[0].shape[3] != inputs[1].shape[3]),
     "DEPTHWISE_CONV_2D": (
@@ -108,6 +110,8 @@ _SHAPE_INPUTS = {
     **dict.fromkeys(["RESHAPE", "BROADCAST_TO", "TILE", "TOPK_V2", "RANGE"], slice(1, 2)),
     **dict.fromkeys(["PAD", "PADV2", "MIRROR_PAD"], slice(1, 2)),
     **dict.fromkeys(["STRIDED_SLICE", "SCATTER_ND"], slice(1, None)),
+    **dict.fromkeys([f"UNSORTED_SEGMENT_{k}" for k in ("PROD", "MAX", "MIN")], slice(1, None)),
+    "RESIZE_BILINEAR": slice(1, 2),
     **dict.fromkeys(["WHILE", "IF", "WHERE"], slice(None)),
 }
 
@@ -138,6 +142,6 @@ def _has_channel_scales(tensor: Tensor) -> bool:
 
 def is_unforeseeable(graph: Subgraph, op: Operator) -> bool:
     """Whether LiteRT may have to run this operator to learn the shape of its output."""
-    return any(
+    return op.name.startswith("CUSTOM") or any(
         graph.tensors[k].data is None for k in op.inputs[_SHAPE_INPUTS.get(op.name, slice(0))]
     )

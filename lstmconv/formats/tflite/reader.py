@@ -14,15 +14,20 @@ import numpy as np
 
 from lstmconv import limits, ops
 from lstmconv.errors import InvalidModelError, UnsupportedError, located, require
-from lstmconv.formats.reading import MissingInputError, NodeInputs, Reading
+from lstmconv.formats.nodes import NodeInputs
+from lstmconv.formats.reading import Declared, MissingInputError, Reading, UnknownOperatorError
 from lstmconv.formats.tflite.document import ABSENT, DTYPES, Document, Operator, Subgraph, Tensor
 from lstmconv.formats.tflite.operators import options_table
-from lstmconv.ir import I8, Array, Shape, State, Symbol, Table, TensorType, Value, constant
+from lstmconv.ir import I8, Array, Shape, State, Table, TensorType, Value, constant
 from lstmconv.ir.graph import check_type
 
 ReadRule = Callable[["SourceNode"], Value | Sequence[Value]]
 READERS = Table[str, ReadRule]()
 _TAKE_STORED: set[str] = set()
+_TAKE_COMPLEX = {
+    "REAL", "IMAG", "COMPLEX_ABS", "SHAPE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE",
+    "SLICE", "STRIDED_SLICE",
+}  # fmt: skip
 # On constants, LiteRT runs these once and not on every call.
 _EVALUATED_ONCE = {"DEQUANTIZE", "RESHAPE", "GATHER"}
 
@@ -56,23 +61,26 @@ class Context:
 def tensor_type(tensor: Tensor) -> TensorType:
     if tensor.type not in DTYPES:
         why = f"{tensor.type.lower()} tensors are not supported"
-        raise UnsupportedError(why, at=f"tensor {tensor.name!r}", hint="export as float32 or int8")
+        raise UnsupportedError(why)
+    return TensorType(DTYPES[tensor.type], tensor.shape, declared_type(tensor).quantization)
+
+
+def declared_type(tensor: Tensor) -> Declared:
     sizes = tensor.signature if len(tensor.signature) == len(tensor.shape) else tensor.shape
-    shape = tuple(
-        Symbol(f"{tensor.name}_{axis}").dim if size == -1 else fixed
-        for axis, (size, fixed) in enumerate(zip(sizes, tensor.shape))
-    )
-    dtype, q = DTYPES[tensor.type], tensor.quantization
+    shape = tuple(-1 if size == -1 else fixed for size, fixed in zip(sizes, tensor.shape))
+    q = tensor.quantization
     if q and len(shape) == 1 and q.axis is not None:
         q = replace(q, axis=0)  # a depthwise bias may repeat its weights' axis
-    return TensorType(dtype, shape, q if dtype.kind in "iu" and q and any(q.scales) else None)
+    q = q if "INT" in tensor.type and q and any(q.scales) else None
+    return Declared(tensor.type.lower(), shape if shape or tensor.has_rank else None, q)
 
 
 def _constant(tensor: Tensor) -> Value:
     with located(f"tensor {tensor.name!r}"):
-        if tensor.is_sparse:
-            raise UnsupportedError("sparse tensors are not supported", hint="export them densely")
-        type_ = tensor_type(replace(tensor, signature=()))
+        if tensor.packing:
+            hint = "export the model with plain weights"
+            raise UnsupportedError(f"{tensor.packing} tensors are not supported", hint=hint)
+        type_ = tensor_type(tensor)
         data = np.empty(0, np.uint8) if tensor.data is None else tensor.data
         limits.check(type_.rank, limits.RANK, "a tensor's rank")
         fits = data.nbytes == type_.min_bytes and min(tensor.shape, default=0) >= 0
@@ -98,7 +106,7 @@ class Scope:
         if index not in self.values and tensor.is_variable:
             self.values[index] = self._hidden_state(index, shape)
         elif index not in self.values:
-            filled = tensor.data is not None or 0 in tensor.shape
+            filled = tensor.data is not None or tensor.packing or 0 in tensor.shape
             require(filled, f"tensor {index} {tensor.name!r} is read before anything writes it")
             self.values[index] = _constant(tensor)
         value = self.values[index]
@@ -115,7 +123,7 @@ class Scope:
         if self.role != "main":
             raise UnsupportedError("state that is kept inside a loop or branch is not supported")
         tensor = self.graph.tensors[index]
-        declared = Value(tensor_type(replace(tensor, signature=())))
+        declared = Value(tensor_type(tensor))
         check_type(declared.type)
         before = Value(ops.reshape(declared, shape or declared.shape).type)
         q = before.type.quantization
@@ -127,21 +135,23 @@ class Scope:
         return before
 
     def run(self, inputs: Sequence[Value]) -> None:
-        graph, reading = self.graph, self.context.reading
+        graph = self.graph
         require(len(inputs) == len(graph.inputs), f"graph {graph.name!r} has other inputs")
         self.values.update(zip(graph.inputs, inputs))
-        where = "" if self.role == "main" else f" of {graph.name!r}"
         for number, operator in enumerate(graph.operators):
-            place = f"operator {number}{where} (TFLite {operator.name})"
-            values = reading.node(place, SourceNode(operator, self).read)
-            for position, index in enumerate(operator.outputs):
-                value = values[position] if values and position < len(values) else None
-                once = graph.tensors[index].is_variable and operator.name in _EVALUATED_ONCE
-                data = ops.known_data(value) if value and once else None
-                if data is not None and data.size == math.prod(graph.tensors[index].shape):
-                    self._written_once[index] = data
-                else:
-                    self.assign(index, value)
+            node = SourceNode(operator, self)
+            self.store(operator, self.context.reading.node(node.place(number), node.read))
+
+    def store(self, operator: Operator, values: Sequence[Value] | None) -> None:
+        for position, index in enumerate(operator.outputs):
+            tensor = self.graph.tensors[index]
+            value = values[position] if values and position < len(values) else None
+            once = tensor.is_variable and operator.name in _EVALUATED_ONCE
+            data = ops.known_data(value) if value and once else None
+            if data is not None and data.size == math.prod(tensor.shape):
+                self._written_once[index] = data
+            else:
+                self.assign(index, value)
 
 
 class SourceNode(NodeInputs):
@@ -151,9 +161,16 @@ class SourceNode(NodeInputs):
         self.operator, self.scope, self.kind = operator, scope, operator.name
         self.reading, self.input_count = scope.context.reading, len(operator.inputs)
 
+    def place(self, number: int) -> str:
+        where = "" if self.scope.role == "main" else f" of {self.scope.graph.name!r}"
+        return f"operator {number}{where} (TFLite {self.kind})"
+
     def read(self) -> Sequence[Value]:
         if self.kind not in READERS:
-            raise self.unsupported(self.kind.removeprefix("CUSTOM:"))
+            raise UnknownOperatorError.named(self.kind.removeprefix("CUSTOM:"))
+        types = (self.tensor(index).type for index in self.operator.inputs if index != ABSENT)
+        if self.kind not in _TAKE_COMPLEX and "COMPLEX64" in types:
+            raise UnsupportedError(f"{self.kind} of complex numbers is not supported")
         result = READERS[self.kind](self)
         values = [result] if isinstance(result, Value) else result
         if self.kind in _TAKE_STORED:
@@ -189,7 +206,10 @@ class SourceNode(NodeInputs):
     def option(self, name: str, default: Any = 0) -> Any:
         """Like LiteRT, this ignores options that are of another operator's kind."""
         own = self.operator.options_table == options_table(self.kind)
-        return self.operator.options.get(name, default) if own else default
+        value = self.operator.options.get(name) if own else None
+        return (
+            default if value is None else value.tolist() if isinstance(value, np.ndarray) else value
+        )
 
     def call(self, option: str, arguments: Sequence[Value], role: str = "nested") -> list[Value]:
         """The outputs of the subgraph that an option names."""

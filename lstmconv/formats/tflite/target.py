@@ -51,6 +51,7 @@ _COMPILED = Target(
     integer_lowerings=(quantized.use_hybrid_kernel,),
     integers=Integers(hybrid=True, unrolls=True),
     hidden_state=True,
+    data_batches=False,
 )
 _LITERT = replace(
     _COMPILED,

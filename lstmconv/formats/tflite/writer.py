@@ -23,7 +23,7 @@ Operand = Value | int | None
 
 @dataclass
 class Context:
-    """What all the subgraphs of one file share."""
+    """What all the subgraphs of one signature share."""
 
     profile: Profile
     default_sizes: Bindings
@@ -118,7 +118,7 @@ class Writer(GraphWriter[int]):
 
     def _needs_fixed_buffer(self, output: int) -> bool:
         """CompiledModel gives each output a buffer, which an operator must not reallocate."""
-        if self.context.profile != "compiled" or self.number:
+        if self.context.profile != "compiled" or self is not self.context.writers[0]:
             return False
         return operators.is_unforeseeable(self.graph, self.makers[output])
 

@@ -1,13 +1,13 @@
 """Ordinary ops on quantized tensors."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from lstmconv.errors import require
-from lstmconv.ir import F32, F64, I64, Array, Bindings, Environment, Node, Op, OpTable, TensorType
+from lstmconv.ir import F32, F64, I64, Array, Environment, Node, Op, OpTable, TensorType
 from lstmconv.ops.elementwise import Binary, Clip, Unary
 from lstmconv.ops.linear import Dense, Weighted
 from lstmconv.ops.quantization import Quantize, real_values
@@ -39,13 +39,6 @@ class Quantized(Op):
     @property
     def label(self) -> str:
         return f"integer {self.inner.label}" if self.inner else "requantize"
-
-    @property
-    def symbols(self) -> Any:
-        return self.inner.symbols if self.inner else ()
-
-    def bound(self, sizes: Bindings) -> "Quantized":
-        return replace(self, inner=self.inner and self.inner.bound(sizes))
 
     def infer(self, *inputs: TensorType | None) -> TensorType:
         for type_ in filter(None, inputs):

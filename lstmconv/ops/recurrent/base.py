@@ -206,6 +206,10 @@ class Recurrent(Op):
 
     def evaluate(self, *arrays: Array | None) -> tuple[Array, ...]:
         o = self.name(arrays)
+        if not o.x.size:
+            n = self.extents(o)
+            shapes = (*o.x.shape[:2], n.outputs), (n.batch, n.outputs), (n.batch, n.units)
+            return tuple(np.zeros(dims.static(shape), o.x.dtype) for shape in shapes)
         return self.walk(o, self.stepper(o))
 
     def stepper(self, o: Operands[Array]) -> Step:

@@ -6,38 +6,71 @@ from functools import wraps
 from typing import Any
 
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.errors import Problem, UnsupportedError
-from lstmconv.hints import Hint, Option
-from lstmconv.ir import Model, Node, Op, Replacement, Uses, Value, rule
+from lstmconv.errors import InvalidModelError, Problem, UnsupportedError
+from lstmconv.hints import Option
+from lstmconv.ir import AsSize, Model, Node, Op, Replacement, Sizes, Uses, Value, rule
 from lstmconv.ir.graph import ancestors, next_serial
 from lstmconv.ir.rewrite import Rule
+from lstmconv.ops import Opaque
 from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.kernels import Gap
-from lstmconv.passes.legalize import decompositions, element_types, idioms  # noqa: F401 (importing the decompositions registers them)
+from lstmconv.passes.legalize import decompositions, element_types, idioms, structure  # noqa: F401 (importing the decompositions registers them)
 from lstmconv.passes.legalize.decompositions.registry import DECOMPOSITIONS
 from lstmconv.passes.legalize.ranks import with_axes_merged
 from lstmconv.passes.quantize import fuse_qdq
 from lstmconv.passes.quantize.expansion import expand_unsupported
-from lstmconv.passes.recurrent.placement import place_layers
+from lstmconv.passes.recurrent import lower, placement
 from lstmconv.passes.retype import retype, uses_dtype
-from lstmconv.passes.simplify import TIDY_RULES, arithmetic, simplify
+from lstmconv.passes.simplify import simplify
 from lstmconv.passes.target import Form, Target
 
 Check = Callable[[Node[Any]], bool]
 
 
 def legalize(model: Model, target: Target, form: Form, diagnostics: Diagnostics) -> Model:
+    """A refusal lists the operators that could not be read, with every other cause that shows."""
+    opaque = model.graph.find(Opaque)
+    unread = [p for node in opaque if not target.supports(node) for p in node.op.problems]
+    problems = [*unread, *structure.obstacles(model, target)]
+    try:
+        model = _legalized(
+            model, target, form, diagnostics, only_layers=len(problems) > len(unread)
+        )
+    except UnsupportedError as error:
+        problems += error.problems
+    except InvalidModelError:
+        if not opaque:  # or else it may come of a type that the file declares wrongly
+            raise
+        problems += (problem for node in opaque for problem in node.op.problems)
+    if problems:
+        raise UnsupportedError.of(problems)
+    for node in opaque:
+        diagnostics.note(
+            "operator-kept", f"{node.op.kind} is unknown to lstmconv, and is kept as it is"
+        )
+    return model
+
+
+def _legalized(
+    model: Model, target: Target, form: Form, diagnostics: Diagnostics, only_layers: bool
+) -> Model:
     model = _with_substitutes(model, target, diagnostics)
     model = expand_unsupported(model, target, form, diagnostics)
     for prepare in target.preparations:
         model = prepare(model, diagnostics)
-    model = place_layers(model, target, form, diagnostics)
+    model = placement.place_layers(model, target, form, diagnostics)
+    if only_layers:
+        return model
+    unrolls = form == "unrolled" or not target.loops
+    model = simplify(lower.unroll_counted(model) if unrolls else model, placement.RULES)
+    if problems := list(structure.changing_sizes(model, target)):
+        raise UnsupportedError.of(problems)
 
     # Integer ops are floats between Dequantize and Quantize by now, so float rules serve them too.
     def can_wait(node: Node[Any]) -> bool:
         return _is_quantized(node) or target.supports(node)
 
-    tidying = [_vetoed(each, can_wait) for each in (*TIDY_RULES, arithmetic.fold_negation)]
+    tidying = [_vetoed(each, can_wait) for each in placement.RULES]
     model = simplify(
         model, [*tidying, _decomposer(can_wait, target, diagnostics), *target.lowerings]
     )
@@ -109,11 +142,9 @@ def _remedies(
 
 
 def _problems(model: Model, target: Target) -> Iterable[Problem]:
-    hint = Hint("{}, to convert the part of the model before it", Option("keep_outputs"))
     for node in model.graph.walk():
-        if gap := target.gap(node):
+        if isinstance(node.op, Sizes | AsSize) and not target.supports(node):
+            yield Problem(f"{target.name} cannot compute a position at run time", node.place)
+        elif (gap := target.gap(node)) and not isinstance(node.op, Opaque):
             why = f"{target.name} does not support {node.op.label} {gap.text}".rstrip()
-            yield Problem(why, node.place, hint)
-        elif not target.dynamic_shapes and node.resizes:
-            why = f"{target.name} lets no tensor change shape, as {node.output.type} does"
-            yield Problem(why, node.place, Option("lstm", "unrolled"))
+            yield Problem(why, node.place)

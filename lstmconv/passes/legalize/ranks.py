@@ -98,7 +98,7 @@ def _transpose(op: ops.Transpose, inputs: Sequence[Value]) -> Value:
 
 
 def _gather(op: ops.Gather, inputs: Sequence[Value]) -> Value:
-    return ops.Gather(1)(_around(inputs[0], op.axis), ops.reshape(inputs[1], [-1]))
+    return replace(op, axis=1)(_around(inputs[0], op.axis), ops.reshape(inputs[1], [-1]))
 
 
 def _matmul(op: ops.MatMul, inputs: Sequence[Value]) -> Value:

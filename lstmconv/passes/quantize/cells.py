@@ -33,7 +33,7 @@ from lstmconv.passes.quantize.qdq import recast
 from lstmconv.passes.quantize.scales import HEADROOM, Range, min_scale, symmetric_weights
 from lstmconv.passes.recurrent import lower
 from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
-from lstmconv.passes.recurrent.placement import unroll_counted
+from lstmconv.passes.recurrent.lower import unroll_counted
 from lstmconv.passes.simplify import tidy
 from lstmconv.passes.target import Form, Target
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.diagnostics import Diagnostics
+from lstmconv.diagnostics import Diagnostics, Note
 from lstmconv.ir import Graph, Model, Node, replay
 from lstmconv.passes.recover.coupling import couple_gates
 from lstmconv.passes.recover.loops import fuse_loop
@@ -15,14 +15,11 @@ from lstmconv.passes.simplify import simplify
 
 def recover(model: Model, diagnostics: Diagnostics) -> Model:
     """Replace each cell of a simplified model by a recurrent op, and note it."""
-    found: list[str] = []
-    graph = _recover(model.graph, found, singles=True)
-    for text in found:
-        diagnostics.note("layer-recovered", text)
-    return simplify(model.with_graph(graph)) if found else model
+    graph = restack(_recover(model.graph, diagnostics, singles=True))
+    return model if graph is model.graph else simplify(model.with_graph(graph))
 
 
-def _recover(graph: Graph, notes: list[str], singles: bool) -> Graph:
+def _recover(graph: Graph, diagnostics: Diagnostics, singles: bool) -> Graph:
     found = (
         _fuse_nested(n, graph, singles) if n.op.graphs else couple_gates(n) for n in graph.nodes
     )
@@ -30,9 +27,8 @@ def _recover(graph: Graph, notes: list[str], singles: bool) -> Graph:
         result = substitute(graph, fusions)
         assert isinstance(result, Graph)
         graph = result
-        notes.extend(note for fusion in fusions for note in fusion.notes)
-    fused = fuse_unrolled(graph, notes, singles)
-    return graph if fused is graph else restack(fused)
+        diagnostics.extend(Note("layer-recovered", n) for fusion in fusions for n in fusion.notes)
+    return fuse_unrolled(graph, diagnostics, singles)
 
 
 def _fuse_nested(node: Node[Any], graph: Graph, singles: bool) -> Fusion | None:
@@ -40,9 +36,9 @@ def _fuse_nested(node: Node[Any], graph: Graph, singles: bool) -> Fusion | None:
     is_loop = isinstance(node.op, ops.Loop)
     if is_loop and (fusion := fuse_loop(node, graph)):
         return fusion
-    notes: list[str] = []
-    bodies = {body: _recover(body, notes, singles and not is_loop) for body in node.op.graphs}
-    if not notes:
+    found = Diagnostics()
+    bodies = {body: _recover(body, found, singles and not is_loop) for body in node.op.graphs}
+    if not found.texts:
         return None
     results = node.op.retrace(node.inputs, lambda body, inputs: replay(bodies[body], inputs))
-    return Fusion(dict(zip(node.outputs, results)), notes)
+    return Fusion(dict(zip(node.outputs, results)), found.texts)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics, Note
 from lstmconv.ir import Graph, Value, constant
 from lstmconv.ir.graph import stamp
 from lstmconv.passes.recover.access_patterns import evenly_spaced, extract, typical
@@ -21,7 +22,7 @@ _MAX_SINGLE_USES = 32
 """Runtimes repack the weights for each op, so a cell used more often than this stays decomposed."""
 
 
-def fuse_unrolled(graph: Graph, notes: list[str], singles: bool) -> Graph:
+def fuse_unrolled(graph: Graph, diagnostics: Diagnostics, singles: bool) -> Graph:
     """A run that cannot be one op falls apart into steps, which are fused if `singles`."""
     tracer, builder = Tracer(graph.inputs), LayerBuilder()
     runs = RunFinder(graph, tracer).runs(find_steps(graph, tracer))
@@ -30,7 +31,8 @@ def fuse_unrolled(graph: Graph, notes: list[str], singles: bool) -> Graph:
         fusions = {run: _fuse(run, tracer, builder, replaced) for run in runs}
         result = substitute(graph, [fusion for fusion in fusions.values() if fusion])
         if isinstance(result, Graph) and all(fusions.values()):
-            notes += [note for fusion in fusions.values() if fusion for note in fusion.notes]
+            texts = (text for fusion in fusions.values() if fusion for text in fusion.notes)
+            diagnostics.extend(Note("layer-recovered", text) for text in texts)
             return result
         failed = {None} if isinstance(result, Graph) else {None, *result}
         runs = [part for run in runs for part in (_split(run) if fusions[run] in failed else [run])]

@@ -9,19 +9,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from lstmconv import ops
+from lstmconv import limits, ops
 from lstmconv.ir import Dim, Graph, Inputs, Node, Shape, Value, transform
 
 _MAX_RANK = 4
 """Above this, mobile runtimes lack most kernels."""
-_MAX_DEPTH = 24
+_MAX_DEPTH = 250
 
 
-def vectorize(node: Node[Any], vectorized: Inputs, count: Dim) -> Value | None:
+def vectorize(
+    node: Node[Any], vectorized: Inputs, count: Dim, max_rank: int = _MAX_RANK
+) -> Value | None:
     """A node's vectorized output. `vectorized` has None for each input that all steps share."""
     op, shape = node.op, node.output.shape
     values = [*node.operands, *node.outputs]
-    if any(value.type.quantization or value.rank >= _MAX_RANK for value in values):
+    if any(value.type.quantization or value.rank >= max_rank for value in values):
         return None
     mixed = [new or old for new, old in zip(vectorized, node.inputs)]
     x = vectorized[0] if vectorized and not any(vectorized[1:]) else None
@@ -36,7 +38,16 @@ def vectorize(node: Node[Any], vectorized: Inputs, count: Dim) -> Value | None:
             return op(*mixed)
         case ops.Dense() | ops.LayerNorm() if x:
             return op(*mixed)
-        case ops.Softmax() | ops.ArgReduce() | ops.Gather() if x:
+        case ops.Window() if x:
+            batch = ops.reshape(x, (count * x.shape[1], *x.shape[2:]))
+            return ops.reshape(op(batch, *node.inputs[1:]), (count, *shape))
+        case ops.Pad() if x:
+            return replace(op, before=(0, *op.before), after=(0, *op.after))(x)
+        case ops.Resize() if x and 0 not in op.axes:
+            return ops.reshape(
+                op(ops.reshape(x, (count * x.shape[1], *x.shape[2:]))), (count, *shape)
+            )
+        case ops.Softmax() | ops.ArgReduce() | ops.CumSum() | ops.Gather() if x:
             return replace(op, axis=op.axis + 1)(*mixed)
         case ops.Reduce() if x:
             return replace(op, axes=tuple(axis + 1 for axis in op.axes))(x)
@@ -70,17 +81,21 @@ def vectorize_slices(x: Value, first: ops.Slice, advance: Shape, count: Dim) -> 
 
 
 def restack(graph: Graph) -> Graph:
-    """Where steps are cut from sequences, treated alike and joined, treat the sequences."""
+    """Where steps are cut from sequences, treated alike and joined, treat the sequences.
+
+    That is how Keras writes a `TimeDistributed` layer, and what surrounds an unrolled cell.
+    """
+    joins = {node for node in graph.find(ops.Concat) if _Stacker().stack(tuple(node.operands))}
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
-        if not isinstance(node.op, ops.Concat):
+        if node not in joins:
             return None
         whole = _Stacker().stack(tuple(value for value in inputs if value))
         if whole is None:
             return None
         return [ops.reshape(ops.move_axis(whole, 0, node.op.axis), node.output.shape)]
 
-    return transform(graph, visit)
+    return transform(graph, visit) if joins else graph
 
 
 class _Stacker:
@@ -106,7 +121,11 @@ class _Stacker:
             if not shared and not vectorized[-1]:
                 return None
         alike = all(len(node.inputs) == len(first.inputs) for node in nodes)
-        return vectorize(first, vectorized, len(nodes)) if alike and any(vectorized) else None
+        return (
+            vectorize(first, vectorized, len(nodes), limits.RANK)
+            if alike and any(vectorized)
+            else None
+        )
 
 
 def _stack_slices(nodes: Sequence[Node[Any]]) -> Value | None:

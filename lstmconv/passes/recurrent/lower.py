@@ -5,7 +5,7 @@ from typing import Any
 
 from lstmconv import limits, ops
 from lstmconv.errors import UnsupportedError
-from lstmconv.ir import F16, F32, Value, replay, sizes
+from lstmconv.ir import F16, F32, Inputs, Model, Node, Value, replay, sizes, transform
 from lstmconv.ops import Gru, Loop, Lstm, Operands, Recurrent, Rnn
 from lstmconv.ops.recurrent import CELL, FORGET, GATE_NORM, INPUT, OUTPUT, present
 
@@ -120,3 +120,17 @@ def _rnn(op: Rnn, o: Operands[Value], terms: Value, state: Sequence[Value]) -> S
 
 
 CELLS: dict[type[Recurrent], StepRule] = {Lstm: _lstm, Gru: _gru, Rnn: _rnn}
+
+
+def unroll_counted(model: Model) -> Model:
+    def has_fixed_trips(op: object) -> bool:
+        return isinstance(op, Loop) and isinstance(op.trips, int)
+
+    def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        return unrolled(node.op, [v for v in inputs if v]) if has_fixed_trips(node.op) else None
+
+    while any(
+        has_fixed_trips(node.op) for node in model.graph.walk()
+    ):  # once for each depth of nesting
+        model = model.with_graph(transform(model.graph, visit))
+    return model

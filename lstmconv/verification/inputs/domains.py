@@ -20,6 +20,7 @@ from lstmconv.ops import (
     Recurrent,
     Reduce,
     Scatter,
+    ScatterReduce,
     TopK,
     Weighted,
     operands_of,
@@ -76,7 +77,7 @@ def _observe(domain: Domain, node: Node[Any], value: Value, offset: Dim) -> None
             domain.is_weight = True
     elif isinstance(op, Weighted):
         domain.is_weight |= value is not node.input
-    elif isinstance(op, Gather | Scatter) and value is node.inputs[1]:
+    elif isinstance(op, Gather | Scatter | ScatterReduce) and value is node.inputs[1]:
         extent = node.input.shape[op.axis if isinstance(op, Gather) else 0]
         if offset == -1:  # x[length - 1]
             domain.steps.append(extent)

@@ -128,10 +128,10 @@ class InputGenerator:
     def _extent(self, spec: ProbeSpec) -> tuple[Bindings, int]:
         """The sizes and the number of calls, scaled down for a costly model."""
         steps = spec.steps
-        sizes = self.sizer.choose(steps, spec.batch)
+        sizes = self.sizer.choose(steps, spec.batch, spec.padded)
         while not (most := affordable_calls(self.model.graph, sizes)) and steps > _MIN_STEPS:
             steps //= 2
-            sizes = self.sizer.choose(steps, spec.batch)
+            sizes = self.sizer.choose(steps, spec.batch, spec.padded)
         wanted, least = spec.calls, 1 if spec.held else min(spec.calls, 2)
         if spec.streams and self._stateful:
             each = self.sizer.steps(sizes) << spec.retries

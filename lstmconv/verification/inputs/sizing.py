@@ -100,15 +100,24 @@ class Sizer:
     def steps(self, sizes: Bindings) -> int:
         return max((number(walk, sizes) for walk in self._walks), default=1)
 
-    def choose(self, steps: int, batch: int) -> dict[Symbol, Dim]:
-        """The smallest sizes that fit, with at least these steps and this batch if possible."""
+    def choose(self, steps: int, batch: int, apart: bool = False) -> dict[Symbol, Dim]:
+        """The smallest sizes that fit, with at least these steps and this batch if possible.
+
+        Axes that the file gives one name are equal, unless they are wanted `apart`.
+        """
         sizes = dict(self._start)
+        groups: dict[str, set[Symbol]] = {}
         for symbol in self._free:
-            walks = [walk for walk in self._walks if symbol in dims.symbols_in([walk])]
-            wanted = steps if symbol in self.timed else batch
-            options = [sizes | {symbol: size} for size in _candidates(wanted)]
+            groups.setdefault(symbol.declared_as or symbol.name, set()).add(symbol)
+        for group in groups.values():
+            walks = [walk for walk in self._walks if group.intersection(dims.symbols_in([walk]))]
+            wanted = steps if group.intersection(self.timed) else batch
+            options = [sizes | dict.fromkeys(group, size) for size in _candidates(wanted)]
             long = (each for each in options if any(number(w, each) >= steps for w in walks))
             sizes = next((each for each in chain(long, options) if self._fits(each)), sizes)
+        for symbol in (each for each in self._free if each.declared_as and apart):
+            longer = sizes | {symbol: sizes[symbol] + 1}
+            sizes = longer if self._fits(longer) else sizes
         return sizes
 
     def _fits(self, sizes: Bindings) -> bool:

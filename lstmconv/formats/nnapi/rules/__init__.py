@@ -5,6 +5,7 @@ from lstmconv.formats.nnapi.rules import (
     elementwise,
     layers,
     layout,
+    opaque,
     quantized,
     recurrent,
     reduction,

@@ -9,8 +9,7 @@ from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.nnapi.reader import Reader, reads
 from lstmconv.formats.nnapi.rules.elementwise import activated
 from lstmconv.formats.nnapi.writer import Writer, numbers, writes
-from lstmconv.hints import Option
-from lstmconv.ir import F32, Node, Quantization, Shape, Value, constant, dims
+from lstmconv.ir import F32, Node, Quantization, Shape, Value, constant, dims, sizes
 from lstmconv.ops import Conv, Dense, MatMul, Pool, Transpose, Window
 
 _SAME = 1
@@ -86,7 +85,9 @@ def _window(r: Reader, x: Value, kernel: tuple[int, ...]) -> dict[str, Any]:
 def read_conv(r: Reader) -> Value:
     x, weights, groups = _image(r), r.stored("filter"), r.number("groups", 1)
     if weights.rank != 4 or not weights.type.is_static:
-        raise UnsupportedError("the filter needs four known extents", hint=Option("shapes"))
+        raise UnsupportedError(
+            "the filter needs four known extents", hint=r.reading.hint_to_fix(sizes(weights.shape))
+        )
     if r.call.type == "DEPTHWISE_CONV_2D":
         weights = _DEPTHWISE_LAYOUT(weights)
         groups = weights.type.static_shape[0] // max(1, r.number("multiplier"))

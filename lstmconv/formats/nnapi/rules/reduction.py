@@ -1,11 +1,13 @@
 """Operations that combine the elements along an axis."""
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
 from lstmconv import ops
 from lstmconv.formats.nnapi.reader import Reader, reads
 from lstmconv.formats.nnapi.writer import Writer, writes
-from lstmconv.ir import F32, Node, Value
+from lstmconv.ir import F32, Array, Node, Replacement, Uses, Value, rule
 from lstmconv.ops import ArgReduce, Binary, Reduce, Softmax, TopK, axis_of
 
 REDUCTIONS = {
@@ -56,21 +58,36 @@ def read_softmax(r: Reader) -> Value:
     return op(x if beta == 1 else ops.mul(x, beta))
 
 
+@dataclass(frozen=True)
+class ScaledSoftmax(Softmax):
+    beta: float = 1
+
+    def evaluate(self, x: Array) -> Any:
+        return super().evaluate(x * self.beta)
+
+
+@rule(Softmax)
+def take_in_scale(node: Node[Softmax], uses: Uses) -> Replacement:
+    op, product = node.op, node.input.made_by(Binary)
+    if (
+        type(op) is Softmax
+        and product
+        and product.op == ops.mul
+        and not product.input.made_by(ops.Dequantize)
+    ):
+        for x, factor in (product.operands, product.operands[::-1]):
+            beta = ops.uniform_value(factor)
+            if x.shape == node.input.shape and beta and 0 < beta < math.inf:
+                return ScaledSoftmax(op.axis, op.log, beta)(x)
+    return None
+
+
 @writes(Softmax)
 def write_softmax(node: Node[Softmax], w: Writer) -> None:
-    op, (x, beta) = node.op, _scaled(node.input, w)
+    op, x = node.op, node.input
+    beta = op.beta if isinstance(op, ScaledSoftmax) else 1
     axis = {"axis": op.axis} if op.log or op.axis != x.rank - 1 else {}
     w.emit("LOG_SOFTMAX" if op.log else "SOFTMAX", node.output, input=x, beta=beta, **axis)
-
-
-def _scaled(x: Value, w: Writer) -> tuple[Value, float]:
-    """`x` as a tensor times a positive number."""
-    if (node := w.made_by(x, Binary)) and node.op == ops.mul:
-        for base, factor in (node.operands, node.operands[::-1]):
-            beta = ops.uniform_value(factor)
-            if base.shape == x.shape and beta and 0 < beta < math.inf:
-                return base, beta
-    return x, 1
 
 
 @reads("L2_NORMALIZATION")

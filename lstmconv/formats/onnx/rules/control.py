@@ -1,7 +1,4 @@
-"""Loops, branches, and the sequences that scripted loops collect their outputs in.
-
-A sequence is read as one tensor, with its elements along a new first axis.
-"""
+"""Loops and branches."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,9 +8,11 @@ from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.loops import Iteration, as_condition, read_while
 from lstmconv.formats.onnx.reader import SourceNode, reads
+from lstmconv.formats.onnx.rules.sequences import EMPTY
+from lstmconv.formats.onnx.wiring import readers_of
 from lstmconv.formats.onnx.writer import Writer, writes
-from lstmconv.ir import BOOL, I64, Node, TensorType, Value, constant, sizes
-from lstmconv.ops import Gather, If, Loop
+from lstmconv.ir import BOOL, I64, Node, TensorType, Value, constant, dims
+from lstmconv.ops import If, Loop
 
 _TRUE = constant(True)
 _NO_LIMIT = 2**31 - 1
@@ -44,11 +43,11 @@ def read_loop(node: SourceNode) -> Sequence[Value]:
     ends = [(before.name, after.name) for before, after in zip(graph.input[2:], graph.output[1:])]
     links = {("Identity", *names) for names in ends if names[0] == names[1]} | _links(graph)
     invariant = {k for k in range(count) if ("Identity", *ends[k]) in links}
-    lists = [
-        k
-        for k in range(count)
-        if ("SequenceInsert", *ends[k]) in links and initial[k].shape == (0,)
-    ]
+    # A list that is only appended to is a stack of rows.
+    readers = readers_of(graph.node, ())
+    appended = (k for k in range(count) if ("SequenceInsert", *ends[k]) in links)
+    lists = {k: initial[k] for k in appended if len(readers[ends[k][0]]) == 1}
+    initial = [EMPTY if k in lists else value for k, value in enumerate(initial)]
 
     def within_limit(condition: Value | None, trip: Value) -> Value:
         tests = [as_condition(condition or _TRUE), ops.less(trip, limit) if limit else _TRUE]
@@ -56,7 +55,9 @@ def read_loop(node: SourceNode) -> Sequence[Value]:
         return ops.logical_and(*open_) if len(open_) == 2 else open_[0]
 
     def body(trip: Value, state: Sequence[Value]) -> Iteration:
-        go_on, *results = node.call("body", [trip, _TRUE, *state])
+        go_on, *results = node.call(
+            "body", [trip, _TRUE, *(EMPTY if k in lists else v for k, v in enumerate(state))]
+        )
         kept = [state[k] if k in lists else results[k] for k in range(count)]
         rows = [*results[count:], *(ops.squeeze(results[k], 0) for k in lists)]
         return Iteration(within_limit(go_on if start else None, ops.add(trip, 1)), kept, rows)
@@ -65,8 +66,9 @@ def read_loop(node: SourceNode) -> Sequence[Value]:
     carried = [k for k in sequences if k not in lists]
     first = within_limit(start, constant(0, I64))
     results = list(read_while(first, initial, invariant, carried, body))
-    for index in reversed(lists):
-        results[index] = results.pop()
+    for index, start in reversed(lists.items()):
+        rows = results.pop()
+        results[index] = rows if start.shape == (0,) else ops.concat([start, rows], 0)
     return results
 
 
@@ -76,7 +78,7 @@ def _links(graph: onnx.GraphProto) -> set[tuple[str, str, str]]:
     for node in graph.node:
         for source, result in zip(node.input[:1], node.output):
             through = made.get(source) if node.op_type == "Identity" else None
-            made[result] = through or (node.op_type, source)
+            made[result] = through or ("" if any(node.input[2:]) else node.op_type, source)
     return {(kind, source, result) for result, (kind, source) in made.items()}
 
 
@@ -99,6 +101,8 @@ def read_scan(node: SourceNode) -> Sequence[Value]:
         ops.move_axis(ops.reverse(x, axis) if backwards else x, axis, 0)
         for x, (axis, backwards) in zip(scanned, walks("input", len(scanned)))
     ]
+    for x in sequences:
+        dims.unify(sequences[0].shape[0], x.shape[0], "the scanned inputs differ in length")
     counter = ops.new_counter()
 
     def step(state: Sequence[Value]) -> Sequence[Value]:
@@ -120,51 +124,3 @@ def write_loop(node: Node[Loop], w: Writer) -> None:
     body = w.body(op.body, parameters, [go_on, *op.body.outputs], op.counter)
     control = [None, node.input] if op.trips is None else [w.scalar(op.trips), _TRUE]
     w.emit("Loop", [*control, *node.inputs[: op.carried]], node.outputs, body=body)
-
-
-@reads("SequenceEmpty")
-def read_empty_sequence(node: SourceNode) -> Value:
-    return ops.zeros([0], I64)
-
-
-@reads("SequenceConstruct")
-def read_sequence(node: SourceNode) -> Value:
-    return ops.stack(node.inputs)
-
-
-@reads("SequenceInsert")
-def read_append(node: SourceNode) -> Value:
-    if node.optional(2):
-        raise UnsupportedError("only appending to a sequence is supported")
-    sequence, element = node.input(0), ops.unsqueeze(node.input(1), 0)
-    return element if sequence.shape == (0,) else ops.concat([sequence, element], 0)
-
-
-@reads("SplitToSequence")
-def read_unbind(node: SourceNode) -> Value:
-    x = node.input()
-    axis = node.axis(x.rank, 0)
-    if node.number(1, 1) != 1:
-        raise UnsupportedError("only a split into single steps is supported")
-    steps = ops.move_axis(x, axis, 0)
-    return (
-        ops.unsqueeze(steps, axis + 1) if node.optional(1) or node.integer("keepdims", 1) else steps
-    )
-
-
-@reads("SequenceAt")
-def read_element(node: SourceNode) -> Value:
-    return Gather(0)(node.input(0), ops.reshape(node.input(1), ()))
-
-
-@reads("SequenceLength")
-def read_length(node: SourceNode) -> Value:
-    return sizes(node.input().shape[ops.axis_of(0, node.input().rank)])
-
-
-@reads("ConcatFromSequence")
-def read_joined_sequence(node: SourceNode) -> Value:
-    sequence, stacks = node.input(), node.integer("new_axis", 0)
-    axis = node.axis(sequence.rank - (not stacks))
-    x = ops.move_axis(sequence, 0, axis)
-    return x if stacks else ops.reshape(x, (*x.shape[:axis], -1, *x.shape[axis + 2 :]))

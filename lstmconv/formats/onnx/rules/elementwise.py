@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+import numpy as np
+
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.tensors import CODES, dtype_of
 from lstmconv.formats.onnx.writer import Writer, writes
-from lstmconv.ir import F16, F32, Node, Value, constant
+from lstmconv.ir import BOOL, F16, F32, F64, Node, Value, constant
 from lstmconv.ops import Activation, Binary, Cast, Clip, Unary, Where
 
 _UNARY = {
@@ -45,6 +47,8 @@ _COMPOSED: dict[str, Callable[..., Value]] = {
     "Xor": ops.not_equal,
     "Reciprocal": lambda x: ops.div(1, x),
     "Mish": lambda x: ops.mul(x, ops.tanh(Unary("softplus")(x))),
+    "Expm1": ops.expm1,
+    "Log1p": ops.log1p,
     "IsNaN": lambda x: ops.not_equal(x, x),
 }
 _TAKE_TWO = {"Greater", "GreaterOrEqual", "Xor"}
@@ -86,6 +90,16 @@ def read_activation(node: SourceNode) -> Value:
     return Activation(kind, *map(node.real, ("alpha", "beta"), defaults))(node.input())
 
 
+@reads("IsInf")
+def read_is_infinite(node: SourceNode) -> Value:
+    x, signs = node.input(), {"detect_positive": math.inf, "detect_negative": -math.inf}
+    widened = x.made_by(Cast)  # PyTorch asks this in float64, which few targets have
+    if widened and widened.input.type.is_float and np.can_cast(widened.input.dtype, x.dtype):
+        x = widened.input
+    tests = [ops.equal(x, bound) for name, bound in signs.items() if node.integer(name, 1)]
+    return reduce(ops.logical_or, tests) if tests else ops.zeros(x.shape, BOOL)
+
+
 @reads("Selu")
 def read_selu(node: SourceNode) -> Value:
     elu = Activation("elu", node.real("alpha", 1.6732632))
@@ -116,7 +130,11 @@ def read_mean(node: SourceNode) -> Value:
 
 @reads("Pow")
 def read_pow(node: SourceNode) -> Value:
-    return Binary("pow")(node.input(0), ops.cast(node.input(1), node.input(0).dtype))
+    x, exponent = node.input(0), node.input(1)
+    if x.type.is_float or not exponent.type.is_float:
+        return Binary("pow")(x, ops.cast(exponent, x.dtype))
+    dtype = F64 if x.data is not None and exponent.data is not None else F32
+    return ops.cast(Binary("pow")(ops.cast(x, dtype), ops.cast(exponent, dtype)), x.dtype)
 
 
 @reads("Mod")

@@ -1,5 +1,6 @@
 """Matrix products, convolutions and pools."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,8 +9,10 @@ from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.writer import Writer, writes
-from lstmconv.ir import Dim, Node, Op, Replacement, TensorType, Uses, Value, dims, rule
+from lstmconv.ir import F32, Dim, Node, Op, Replacement, TensorType, Uses, Value, dims, rule
 from lstmconv.ops import Conv, ConvTranspose, Dense, MatMul, Pad, Pool, Transpose, Window
+from lstmconv.passes.kernels import Condition
+from lstmconv.passes.legalize.decompositions.layers import conv_by_phases
 
 
 @reads("MatMul")
@@ -24,7 +27,8 @@ def read_gemm(node: SourceNode) -> Value:
         raise UnsupportedError("Gemm is supported only on matrices", hint="export it as MatMul")
     a = ops.transpose(a, (1, 0)) if node.integer("transA", 0) else a
     b = b if node.integer("transB", 0) else ops.transpose(b, (1, 0))
-    alpha, c = node.real("alpha", 1), c and _scaled(c, node.real("beta", 1))
+    beta = node.real("beta", 1)
+    alpha, c = node.real("alpha", 1), _scaled(c, beta) if c and beta else None
     if c and alpha == 1 and c.shape == b.shape[:1]:
         return ops.dense(a, b, c)
     result = _scaled(ops.dense(a, b), alpha)
@@ -32,6 +36,8 @@ def read_gemm(node: SourceNode) -> Value:
 
 
 def _scaled(x: Value, factor: float) -> Value:
+    if not x.type.is_float and factor % 1:
+        raise UnsupportedError(f"scaling {x.dtype} by {factor:g} is not supported")
     return x if factor == 1 else ops.mul(x, factor)
 
 
@@ -101,8 +107,10 @@ def read_conv_transpose(node: SourceNode) -> Value:
     mode, before, after = _auto_pad(node), op.before, op.after
     extras = node.integers("output_padding", [0] * len(kernel))
     wanted: Sequence[Dim] = node.integers("output_shape", ())[-len(kernel) :]
-    if mode.startswith("SAME"):
-        wanted = wanted or [size * stride for size, stride in zip(space, op.strides)]
+    if mode.startswith("SAME") and not wanted:
+        # As on onnxruntime, a kernel that is shorter than its stride leaves the result shorter.
+        reach = zip(space, op.strides, op.spans, extras)
+        wanted = [(size - 1) * step + min(step, span + extra) for size, step, span, extra in reach]
     if wanted:
         axes = zip(space, op.strides, op.spans, extras, wanted)
         totals = [(size - 1) * step + span + extra - n for size, step, span, extra, n in axes]
@@ -113,17 +121,35 @@ def read_conv_transpose(node: SourceNode) -> Value:
     return channels_first(replace(op, before=before, after=after)(x, filters, node.optional(2)))
 
 
+@reads("LpPool")
+def read_lp_pool(node: SourceNode) -> Value:
+    x, p = node.input(), node.integer("p", 2)
+    require(p > 0, "p must be positive")
+    kernel, pow_ = node.integers("kernel_shape"), ops.Binary("pow")
+    means = _pool(node, channels_last(pow_(ops.absolute(x), p)), counts_all=True)
+    return pow_(ops.mul(means, math.prod(kernel)), 1 / p)
+
+
 @reads("MaxPool", "AveragePool")
 def read_pool(node: SourceNode) -> Value:
     x = channels_last(node.input())
+    if x.type.is_float:
+        return _pool(node, x)
+    if q := x.type.quantization:
+        return ops.Quantize(x.dtype, q)(_pool(node, ops.dequantize(x)))
+    return ops.cast(_pool(node, ops.cast(x, F32)), x.dtype)
+
+
+def _pool(node: SourceNode, x: Value, counts_all: bool = False) -> Value:
+    """With `counts_all`, an average takes in zeros wherever the window leaves the input."""
     window = read_window(node, x, node.integers("kernel_shape"))
     op = Pool(**window, kind="max" if node.kind == "MaxPool" else "average")
-    op.infer(
-        x.type.with_shape((1, *(max(span, 1) for span in op.spans), 1))
-    )  # checks the attributes
-    require(x.rank == len(op.kernel) + 2, f"the window does not fit {x.type}")
+    op.check_attributes(x.type)
     overhang = _overhang(op, x) if node.integer("ceil_mode", 0) else [0] * len(op.kernel)
-    if op.kind == "average" and node.integer("count_include_pad", 0):
+    if counts_all:
+        op = replace(op, after=tuple(map(sum, zip(op.after, overhang))))
+        overhang = [0] * len(overhang)
+    if counts_all or (op.kind == "average" and node.integer("count_include_pad", 0)):
         x = Pad((0, *op.before, 0), (0, *op.after, 0))(x)
         op = replace(op, before=(0,) * len(overhang), after=(0,) * len(overhang))
     after = tuple(pad + extra for pad, extra in zip(op.after, overhang))
@@ -146,7 +172,7 @@ def _overhang(op: Pool, x: Value) -> list[Dim]:
 class ChannelsFirst(Op):
     """A convolution or pool whose input, weights and output have ONNX's layout."""
 
-    inner: Conv | Pool
+    inner: Conv | ConvTranspose | Pool
 
     folds = False
 
@@ -160,8 +186,19 @@ class ChannelsFirst(Op):
         return to_last.inverse.infer(self.inner.infer(*operands))  # type: ignore[arg-type]
 
 
-@rule(Conv, Pool)
-def use_channels_first(node: Node[Conv | Pool], uses: Uses) -> Replacement:
+def _has_own_form(node: Node[ConvTranspose]) -> bool:
+    op = node.op
+    fixed = dims.is_static(op.before + op.after) and node.operands[1].data is not None
+    return fixed and all(dims.at_least(pad + step, 1) for pad, step in zip(op.after, op.strides))
+
+
+PLAIN_TRANSPOSED = Condition(
+    "its weights are plain constants, and it adds less than a stride", _has_own_form, conv_by_phases
+)
+
+
+@rule(Conv, ConvTranspose, Pool)
+def use_channels_first(node: Node[Conv | ConvTranspose | Pool], uses: Uses) -> Replacement:
     op = node.op
     operands = (channels_first(v) if v and v.rank > 1 else v for v in node.inputs)
     return channels_last(ChannelsFirst(op)(*operands))
@@ -173,6 +210,14 @@ def write_window(node: Node[ChannelsFirst], w: Writer) -> None:
     window = {"kernel_shape": op.kernel, "strides": op.strides, "pads": op.before + op.after}
     if max(op.dilations) > 1:
         window["dilations"] = op.dilations
+    if isinstance(op, ConvTranspose):
+        x, weights, bias = node.inputs
+        grouped = ops.reshape(node.operands[1], (op.groups, -1, *node.operands[1].shape[1:]))
+        weights = ops.reshape(ops.move_axis(grouped, 1, 2), (-1, grouped.shape[1], *op.kernel))
+        window["pads"] = op.before + tuple(dims.maximum(pad, 0) for pad in op.after)
+        window["output_padding"] = tuple(dims.maximum(-pad, 0) for pad in op.after)
+        w.emit("ConvTranspose", [x, weights, bias], node.outputs, group=op.groups, **window)
+        return
     if isinstance(op, Conv):
         w.emit("Conv", node.inputs, node.outputs, group=op.groups, **window)
         return

@@ -13,6 +13,8 @@ from lstmconv.passes.legalize.idioms import Pick, Split
 
 _ENDLESS = (-(2**63) + 1, 2**63 - 1)
 """The stop of a slice that runs to the end: backwards, and forwards."""
+_FIX_THE_RANK = {"Reshape", "Gemm", "Conv", "LSTM", "GRU", "RNN", "Transpose", "Concat"}
+"""They ignore their input's rank, or fail on another."""
 
 
 @reads("Constant")
@@ -72,6 +74,10 @@ def read_flatten(node: SourceNode) -> Value:
 @reads("Squeeze")
 def read_squeeze(node: SourceNode) -> Value:
     x, axes = node.input(), node.moved_integers("axes", 1)
+    readers = node.scope.readers.get(node.proto.output[0], ())
+    if not axes and not x.type.is_static and not _FIX_THE_RANK.issuperset(readers):
+        why = "with no axes given, the rank of the result depends on which dynamic sizes are 1"
+        raise UnsupportedError(why, hint=node.reading.hint_to_fix(sizes(x.type.size)))
     return ops.squeeze(x, *axes or [axis for axis, dim in enumerate(x.shape) if dim == 1])
 
 
@@ -100,6 +106,13 @@ def write_reshape(node: Node[Reshape], w: Writer) -> None:
     w.emit("Reshape", [node.input, w.vector(shape)], node.outputs)
 
 
+@reads("DepthToSpace", "SpaceToDepth")
+def read_pixel_shuffle(node: SourceNode) -> Value:
+    move = ops.depth_to_space if node.kind == "DepthToSpace" else ops.space_to_depth
+    x, block = ops.move_axis(node.input(), 1, -1), [node.integer("blocksize")] * 2
+    return ops.move_axis(move(x, block, node.choice("mode", "DCR", "CRD") == "CRD"), -1, 1)
+
+
 @reads("Transpose")
 def read_transpose(node: SourceNode) -> Value:
     return ops.transpose(node.input(), node.integers("perm", range(node.input().rank)[::-1]))
@@ -121,7 +134,10 @@ def read_slice(node: SourceNode) -> Value:
         len(ends or ()) == len(axes) == len(steps) == count, "the slice's lists differ in length"
     )
     for axis, start, end, step in zip(axes, starts or (), ends or (), steps):
-        x = ops.python_slice(x, axis, start, end, step)
+        # Backwards, a start before the axis is its first element, and the largest end is no end.
+        if step < 0 and not dims.at_least(start, -1):
+            start = dims.maximum(start, -x.shape[ops.axis_of(axis, x.rank)])
+        x = ops.python_slice(x, axis, start, None if end in (2**31 - 1, 2**63 - 1) else end, step)
     return x
 
 
@@ -209,6 +225,13 @@ def read_pad(node: SourceNode) -> Value:
     after = before.copy()
     for axis, first, last in zip(axes, pads, pads[len(axes) :]):
         head, tail = map(_cropped, (first, last))
+        if dims.at_least(head + tail, (extent := x.shape[ops.axis_of(axis, x.rank)]) + 1):
+            head, tail, first, last = (
+                extent,
+                0,
+                -extent,
+                extent + first + last,
+            )  # only padding is left
         x = ops.narrow(x, axis, head, x.shape[ops.axis_of(axis, x.rank)] - head - tail)
         before[axis], after[axis] = first + head, last + tail
     mode = node.choice("mode", "constant", "reflect", "edge", "wrap")

@@ -85,7 +85,7 @@ def read_quantize(node: SourceNode) -> Value:
     require(dtype.kind in "iu", f"cannot quantize to {dtype}")
     scales, zero_points, axis = _parameters(node)
     if q := _known(scales, zero_points, axis):
-        return Quantize(dtype, q)(x)
+        return Quantize(dtype, q, ties_to_even=True)(x)
     steps = ops.add(_ROUND(ops.div(x, scales)), zero_points)
     return ops.cast(saturated(steps, dtype), dtype)
 
@@ -145,9 +145,7 @@ def _readings(graph: Graph, value: Value) -> set[Quantization | None]:
             if isinstance(user.op, _Scaled):
                 q = user.op.quantization
                 found.add(q if each is value or q.axis is None else None)
-            elif user.op.moves_only and [v for v in user.operands if v.dtype == each.dtype] == [
-                each
-            ]:
+            elif user.op.moves_only and user.data_operands == [each]:
                 pending.append(user.output)
             else:
                 found.add(None)
@@ -183,7 +181,12 @@ def write_linear(node: Node[Quantize | Dequantize], w: Writer) -> None:
     scales = constant(np.reshape(q.scales, shape), F32)
     zero_points = constant(np.reshape(q.zero_points, shape), integers.dtype)
     x = ops.cast(node.input, F32) if integers is node.output else integers
-    w.emit(f"{node.op.label}Linear", [x, scales, zero_points], node.outputs, **axis)
+    w.emit(
+        "QuantizeLinear" if integers is node.output else "DequantizeLinear",
+        [x, scales, zero_points],
+        node.outputs,
+        **axis,
+    )
 
 
 def _write_int16(node: Node[Quantize | Dequantize], scale: Value, w: Writer) -> None:

@@ -9,10 +9,10 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.onnx.reader import SourceNode, reads
+from lstmconv.formats.onnx.rules.fused import plus
 from lstmconv.formats.onnx.rules.layers import channels_first, channels_last, read_convolution
 from lstmconv.formats.onnx.rules.quantized import saturated
 from lstmconv.formats.onnx.rules.recurrent import read_layer
-from lstmconv.hints import Option
 from lstmconv.ir import (
     F32,
     I8,
@@ -83,6 +83,25 @@ def read_integer_product(node: SourceNode) -> Value:
     return op(node.input(0), node.input(1), node.optional(2), node.optional(3))
 
 
+@reads("com.microsoft.MatMulIntegerToFloat")
+def read_scaled_product(node: SourceNode) -> Value:
+    return _as_floats(*map(node.input, range(4)), *map(node.optional, (4, 5, 6)))
+
+
+@reads("com.microsoft.DynamicQuantizeMatMul")
+def read_dynamic_product(node: SourceNode) -> Value:
+    x, scale, zero_point = _DynamicQuantize().apply(node.input())
+    return _as_floats(
+        x, node.input(1), scale, node.input(2), zero_point, *map(node.optional, (3, 4))
+    )
+
+
+def _as_floats(x: Value, weights: Value, scale: Value, scales: Value, *rest: Value | None) -> Value:
+    *zero_points, bias = rest
+    sums = _IntegerProduct(ops.matmul, False)(x, weights, *zero_points)
+    return plus(ops.mul(ops.cast(sums, scale.dtype), ops.mul(scale, scales)), bias)
+
+
 @reads("com.microsoft.DynamicQuantizeLSTM")
 def read_dynamic_lstm(node: SourceNode) -> Sequence[Value]:
     def matrices(index: int, scales_index: int) -> Value:
@@ -90,9 +109,7 @@ def read_dynamic_lstm(node: SourceNode) -> Sequence[Value]:
         given = map(node.input, (index, scales_index, scales_index + 1))
         stored, scales, zero_points = (value.data for value in given)
         if stored is None or scales is None or zero_points is None:
-            raise UnsupportedError(
-                "the weights and their scales must be constants", hint=Option("constants")
-            )
+            raise UnsupportedError("the weights and their scales must be constants")
         fits = stored.ndim == 3 and scales.shape[:1] == zero_points.shape[:1] == stored.shape[:1]
         require(fits, f"the scales do not fit input {index}")
         parts = zip(stored, map(partial(Quantization.of, axis=0), scales, zero_points))

@@ -34,6 +34,7 @@ _KINDS = {
     "RNN": _Kind(Rnn, (0,), {"candidate": "Tanh"}),
 }
 _NAMES = {kind.op: name for name, kind in _KINDS.items()}
+_WITHOUT_DEFAULTS = ("thresholded_relu", "affine", "scaled_tanh")
 _PEEPHOLE_ORDER = (0, 3, 1)
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _ACTIVATION_NAMES = {kind: name for name, (kind, _) in ACTIVATIONS.items()}
@@ -97,9 +98,12 @@ def _read_activations(node: SourceNode, defaults: list[str]) -> Iterator[Activat
     for name in names:
         require(name.lower() in known, f"there is no activation {name!r}")
         kind, parameters = known[name.lower()]
-        yield Activation(
-            kind, *(next(values, default) for values, default in zip(given, parameters))
-        )
+        listed = [next(values, None) for values, _ in zip(given, parameters)]
+        if None in listed and kind in _WITHOUT_DEFAULTS:
+            parameters = (0, 0)
+            text = f"as on onnxruntime, the parameters that a layer's {name} lacks are 0"
+            node.reading.diagnostics.note("kernel-quirk", text)
+        yield Activation(kind, *(d if own is None else own for own, d in zip(listed, parameters)))
 
 
 def _unpacked(packed: Value | None, order: Sequence[int], count: int) -> Gates[Value]:
@@ -131,7 +135,7 @@ def _read_operands(
         o = replace(o, bias=tuple(bias))
     if isinstance(op, Lstm) and node.integer("input_forget", 0):
         return _without_gate(o, FORGET)
-    return _without_gate(o, INPUT) if isinstance(op, Lstm) and _spells_cifg(op, o) else o
+    return _without_gate(o, INPUT) if isinstance(op, Lstm) and _is_cifg(op, o) else o
 
 
 def _without_gate(o: Operands[Value], gate: int) -> Operands[Value]:
@@ -139,7 +143,7 @@ def _without_gate(o: Operands[Value], gate: int) -> Operands[Value]:
     return replace(o, **{k: (*v[:gate], None, *v[gate + 1 :]) for k, v in gates.items()})  # type: ignore[arg-type]
 
 
-def _spells_cifg(op: Lstm, o: Operands[Value]) -> bool:
+def _is_cifg(op: Lstm, o: Operands[Value]) -> bool:
     """CIFG is written as four gates, with the input gate's parameters the forget gate's negated."""
     pairs = [gates[:2] for name in PER_GATE if (gates := getattr(o, name))[0]]
     if not op.gate.is_symmetric or any(value.data is None for pair in pairs for value in pair):

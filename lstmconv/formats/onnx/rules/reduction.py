@@ -1,21 +1,23 @@
-"""Reductions, softmax and normalization."""
+"""Reductions and softmax."""
 
 from collections.abc import Callable
 
+import numpy as np
+
 from lstmconv import ops
-from lstmconv.errors import UnsupportedError, require
+from lstmconv.errors import require
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.tensors import CODES
 from lstmconv.formats.onnx.writer import Writer, int64s, writes
-from lstmconv.ir import BOOL, I32, I64, Node, Value, constant, dims, sizes
-from lstmconv.ops import ArgReduce, CumSum, LayerNorm, Reduce, Softmax
+from lstmconv.ir import BOOL, F32, I32, I64, Node, Value, constant, dims, sizes
+from lstmconv.ops import ArgReduce, CumSum, Reduce, Softmax
 
-LAYER_NORM_OPSET = 17
 Combine = Callable[[str, Value], Value]
 
 
 def _log_sum_exp(x: Value, over: Combine) -> Value:
-    top = over("max", x)
+    bounds = np.finfo(x.dtype)  # infinity minus itself would be no number
+    top = ops.Clip(float(bounds.min), float(bounds.max))(over("max", x))
     return ops.add(ops.log(over("sum", ops.exp(ops.sub(x, top)))), top)
 
 
@@ -38,8 +40,19 @@ def read_reduce(node: SourceNode) -> Value:
         return ops.less(0, ops.reduce(_PLAIN[node.kind], ops.cast(x, I32), axes, keep))
     if node.kind in _PLAIN:
         return ops.reduce(_PLAIN[node.kind], x, axes, keep)
-    result = _COMPOSED[node.kind](x, lambda kind, value: ops.reduce(kind, value, axes, keep=True))
+    real = (
+        x if x.type.is_float or node.kind in ("ReduceL1", "ReduceSumSquare") else ops.cast(x, F32)
+    )
+    result = _COMPOSED[node.kind](real, lambda kind, v: ops.reduce(kind, v, axes, keep=True))
+    result = ops.cast(result, x.dtype)
     return result if keep else ops.squeeze(result, *axes)
+
+
+@reads("GlobalLpPool")
+def read_global_lp_pool(node: SourceNode) -> Value:
+    x, p, power = node.input(), node.integer("p", 2), ops.Binary("pow")
+    require(p > 0, "p must be positive")
+    return power(ops.reduce("sum", power(ops.absolute(x), p), range(2, x.rank), keep=True), 1 / p)
 
 
 @reads("GlobalAveragePool", "GlobalMaxPool")
@@ -91,13 +104,17 @@ def write_cumsum(node: Node[CumSum], w: Writer) -> None:
     w.emit("CumSum", [node.input, constant(node.op.axis, I64)], node.outputs)
 
 
-@reads("Softmax", "LogSoftmax")
+@reads("Softmax", "LogSoftmax", "Hardmax")
 def read_softmax(node: SourceNode) -> Value:
-    x, log = node.input(), node.kind == "LogSoftmax"
-    if node.opset >= 13:
-        return Softmax(node.axis(x.rank, -1), log)(x)
-    axis = node.axis(x.rank, 1)  # it used to span this axis and all later ones
-    return ops.reshape(Softmax(axis, log)(_merged_from(x, axis)), x.shape)
+    is_old = node.opset < 13  # it used to span this axis and all later ones
+    axis = node.axis(node.input().rank, 1 if is_old else -1)
+    x = merged_from(node.input(), axis) if is_old else node.input()
+    if node.kind == "Hardmax":
+        best = ops.unsqueeze(ArgReduce("max", axis)(x), axis)
+        result = ops.cast(ops.equal(best, ops.positions(x.shape, axis)), x.dtype)
+    else:
+        result = Softmax(axis, node.kind == "LogSoftmax")(x)
+    return ops.reshape(result, node.input().shape)
 
 
 @writes(Softmax)
@@ -105,50 +122,5 @@ def write_softmax(node: Node[Softmax], w: Writer) -> None:
     w.emit("LogSoftmax" if node.op.log else "Softmax", node.inputs, node.outputs, axis=node.op.axis)
 
 
-def _merged_from(x: Value, axis: int) -> Value:
+def merged_from(x: Value, axis: int) -> Value:
     return ops.reshape(x, (*x.shape[:axis], dims.product(x.shape[axis:])))
-
-
-@reads("LayerNormalization")
-def read_layer_norm(node: SourceNode) -> Value:
-    x = node.input()
-    axis = node.axis(x.rank, -1)
-    scale, bias = (
-        part and _merged_from(ops.broadcast(part, x.shape[axis:]), 0)
-        for part in (node.input(1), node.optional(2))
-    )
-    result = LayerNorm(node.real("epsilon", 1e-5))(_merged_from(x, axis), scale, bias)
-    return ops.reshape(result, x.shape)
-
-
-@writes(LayerNorm)
-def write_layer_norm(node: Node[LayerNorm], w: Writer) -> None:
-    w.needs(LAYER_NORM_OPSET)
-    w.emit("LayerNormalization", node.inputs, node.outputs, epsilon=node.op.epsilon)
-
-
-def _per_channel(vector: Value, x: Value) -> Value:
-    require(x.rank >= 2, f"{x.type} has no channels")
-    return ops.reshape(ops.cast(vector, x.dtype), (x.shape[1], *[1] * (x.rank - 2)))
-
-
-@reads("BatchNormalization")
-def read_batch_norm(node: SourceNode) -> Value:
-    if node.integer("training_mode", 0):
-        raise UnsupportedError("this batch norm trains", hint="export the model in evaluation mode")
-    x, scale, bias, mean, variance = (
-        node.input(),
-        *(ops.expanded(node.input(k)) for k in range(1, 5)),
-    )
-    factor = ops.div(scale, ops.sqrt(ops.add(variance, node.real("epsilon", 1e-5))))
-    offset = ops.sub(bias, ops.mul(mean, factor))
-    return ops.add(ops.mul(x, _per_channel(factor, x)), _per_channel(offset, x))
-
-
-@reads("InstanceNormalization")
-def read_instance_norm(node: SourceNode) -> Value:
-    x, axes = node.input(), range(2, node.input().rank)
-    centered = ops.sub(x, ops.reduce("mean", x, axes, keep=True))
-    variance = ops.reduce("mean", ops.mul(centered, centered), axes, keep=True)
-    unit = ops.div(centered, ops.sqrt(ops.add(variance, node.real("epsilon", 1e-5))))
-    return ops.add(ops.mul(unit, _per_channel(node.input(1), x)), _per_channel(node.input(2), x))

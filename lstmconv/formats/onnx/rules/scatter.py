@@ -1,14 +1,16 @@
-"""Scatters that replace a block, which is how exporters write `y[:, t] = h`."""
+"""Scatters. One that replaces a block, as exporters write `y[:, t] = h`, is read as a join."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.errors import UnsupportedError, require
-from lstmconv.formats.loops import write_row
+from lstmconv.errors import require
+from lstmconv.formats.loops import write_block, write_row
 from lstmconv.formats.onnx.reader import SourceNode, reads
-from lstmconv.ir import I64, Dim, Node, Shape, Value, dims
+from lstmconv.formats.onnx.writer import Writer, writes
+from lstmconv.ir import I32, I64, Dim, Node, Shape, Value, dims, sizes
+from lstmconv.ops import Scatter, ScatterReduce
 
 
 class _Ramp(NamedTuple):
@@ -18,36 +20,59 @@ class _Ramp(NamedTuple):
     slopes: Shape
 
 
+_REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
+_OPSETS = {"none": 9, "add": 16, "mul": 16, "max": 18, "min": 18}
+
+
+def _reduction(node: SourceNode) -> str | None:
+    return _REDUCTIONS[node.choice("reduction", *_REDUCTIONS)]
+
+
 @reads("ScatterND")
-def read_block_update(node: SourceNode) -> Value:
-    x, indices = node.input(), node.input(1)
-    depth = indices.shape[-1] if indices.rank else 0
-    fits = indices.dtype.kind == "i" and isinstance(depth, int) and 0 < depth <= x.rank
-    require(fits, f"{indices.type} cannot index {x.type}")
-    spans = _block(indices)
-    if spans is None or node.choice("reduction", "none", "add", "mul", "max", "min") != "none":
-        raise UnsupportedError("ScatterND is supported only where it replaces one block")
-    block = ops.reshape(node.input(2), (*(count for _, count in spans), *x.shape[len(spans) :]))
-
-    def written(part: Value, axis: int) -> Value:
-        if axis == len(spans):
-            return block
-        start, count = spans[axis]
-        start += x.shape[axis] if dims.at_least(-count, start) else 0
-        if dims.at_least(-1, start):
-            raise UnsupportedError("these indices of ScatterND wrap around")
-        return write_row(part, axis, start, written(ops.narrow(part, axis, start, count), axis + 1))
-
-    return written(x, 0)
+def read_scatter_nd(node: SourceNode) -> Value:
+    x, indices, updates = map(node.input, range(3))
+    coordinates, kind = ops.coordinates_of(x, indices, wraps=True), _reduction(node)
+    if not kind and (spans := _block(indices)):
+        starts = [at + n * dims.at_least(-count, at) for (at, count), n in zip(spans, x.shape)]
+        if not any(dims.at_least(-1, start) or dims.depends_on_data(start) for start in starts):
+            shape = (*(count for _, count in spans), *x.shape[len(spans) :])
+            return write_block(x, starts, ops.reshape(updates, shape))
+    return ops.scatter_at(x, coordinates, updates, kind)
 
 
-def row_update(node: SourceNode) -> Value | None:
-    """A ScatterElements whose indices all name one row, which it replaces whole."""
-    x, indices, row = node.input(), node.input(1), node.input(2)
-    axis, ramp = node.axis(x.rank, 0), _ramp(indices) if indices.dtype.kind == "i" else None
-    if not ramp or any(ramp.slopes) or row.shape != (*x.shape[:axis], 1, *x.shape[axis + 1 :]):
-        return None
-    return write_row(x, axis, ramp.start + x.shape[axis] * dims.at_least(-1, ramp.start), row)
+@reads("Scatter", "ScatterElements")
+def read_scatter_elements(node: SourceNode) -> Value:
+    x, indices, updates = map(node.input, range(3))
+    require(indices.dtype.kind == "i", "indices must be integers")
+    axis, kind, ramp = node.axis(x.rank, 0), _reduction(node), _ramp(indices)
+    is_row = updates.shape == (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    if is_row and not kind and ramp and not any(ramp.slopes):
+        return write_row(
+            x, axis, ramp.start + x.shape[axis] * dims.is_negative(ramp.start), updates
+        )
+    coordinates = ops.along_axis(x, ops.from_start(indices, x.shape[axis]), axis)
+    return ops.scatter_at(x, coordinates, updates, kind)
+
+
+@reads("TensorScatter")
+def read_cache_update(node: SourceNode) -> Value:
+    x, updates, starts = node.input(0), node.input(1), node.optional(2)
+    axis = node.axis(x.rank, -2)
+    *outer, steps = (ops.positions(updates.shape[: axis + 1], k) for k in range(axis + 1))
+    if starts:
+        steps = ops.add(steps, ops.reshape(ops.cast(starts, I32), (-1, *[1] * axis)))
+    if node.choice("mode", "linear", "circular") == "circular":
+        steps = ops.mod(steps, sizes(x.shape[axis], I32))
+    return ops.scatter_at(x, [*outer, steps], updates, None)
+
+
+@writes(Scatter, ScatterReduce)
+def write_scatter(node: Node[Scatter | ScatterReduce], w: Writer) -> None:
+    kind = node.op.kind if isinstance(node.op, ScatterReduce) else None
+    name = next(name for name, each in _REDUCTIONS.items() if each == kind)
+    w.needs(_OPSETS[name])
+    operator = "ScatterElements" if w.opset >= 11 else "Scatter"
+    w.emit(operator, node.inputs, node.outputs, reduction=kind and name)
 
 
 def _block(indices: Value) -> list[tuple[Dim, Dim]] | None:

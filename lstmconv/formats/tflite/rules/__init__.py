@@ -7,9 +7,12 @@ from lstmconv.formats.tflite.rules import (
     indexing,
     layers,
     layout,
+    opaque,
     quantized,
     quantized_cells,
     recurrent,
     reduction,
+    sampling,
     slicing,
+    spectral,
 )

@@ -10,6 +10,7 @@ from lstmconv.errors import InvalidModelError, UnsupportedError, require
 from lstmconv.formats.loops import Iteration, as_condition, read_while, write_row
 from lstmconv.formats.tflite.document import Tensor
 from lstmconv.formats.tflite.reader import SourceNode, Variable, reads
+from lstmconv.formats.tflite.wiring import variable_name
 from lstmconv.formats.tflite.writer import Writer, writes
 from lstmconv.ir import (
     F32,
@@ -85,6 +86,11 @@ def read_loop(node: SourceNode) -> Sequence[Value]:
 def write_loop(node: Node[Loop], w: Writer) -> None:
     """The loop's values are the counter, sizes, any limit, the body's inputs, then the stacks."""
     op, stacks = node.op, node.outputs[node.op.carried :]
+    if op.trips is not None and dims.may_be_zero(op.trips):
+        # LiteRT refuses a body that writes into an empty stack, even if it never runs.
+        stacks = tuple(
+            Value(v.type.with_shape((dims.maximum(v.shape[0], 1), *v.shape[1:]))) for v in stacks
+        )
     own = {
         op.counter,
         *(symbol for value in op.body.inputs[: op.carried] for symbol in value.defines),
@@ -123,6 +129,8 @@ def write_loop(node: Node[Loop], w: Writer) -> None:
     results[first : first + op.carried] = node.outputs[: op.carried]
     graphs = {"CondSubgraphIndex": test.number, "BodySubgraphIndex": body.number}
     w.emit("WHILE", [*given, *map(_blank, stacks)], [*results, *stacks], **graphs)
+    for roomy, stack in zip(stacks, node.outputs[op.carried :]):
+        w.refs[stack] = w.ref(ops.narrow(roomy, 0, 0, stack.shape[0]))
 
 
 def _unforeseeable(w: Writer, x: Value, counter: Value) -> Value:
@@ -148,7 +156,7 @@ def read_initializer(node: SourceNode) -> Sequence[Value]:
 @reads("VAR_HANDLE", stored=True)
 def read_handle(node: SourceNode) -> Value:
     names = node.scope.context.resources
-    names.append((node.option("Container") or b"") + (node.option("SharedName") or b""))
+    names.append(variable_name(node.operator))
     return constant(len(names) - 1, I32)
 
 

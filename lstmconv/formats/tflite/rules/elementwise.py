@@ -60,6 +60,7 @@ _BINARY = {
         "maximum",
         "minimum",
         "prelu",
+        "atan2",
         *ops.elementwise.COMPARISONS,
     )
 }

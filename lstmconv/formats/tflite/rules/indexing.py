@@ -2,23 +2,32 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from lstmconv import ops
-from lstmconv.errors import UnsupportedError, require
+from lstmconv.errors import require
 from lstmconv.formats.tflite.reader import SourceNode, reads
 from lstmconv.formats.tflite.writer import Writer, writes
-from lstmconv.ir import I32, Node, Value, constant
-from lstmconv.ops import Gather, Iota, NonZero, Scatter, TopK
+from lstmconv.ir import BOOL, I32, Node, Value, constant
+from lstmconv.ops import Gather, Iota, NonZero, Scatter, ScatterReduce, TopK
+from lstmconv.ops.reduction import identity
+from lstmconv.passes.legalize.decompositions.reduction import COMBINE
+
+_SEGMENTS = {f"UNSORTED_SEGMENT_{kind.upper()}": kind for kind in COMBINE}
 
 
 @reads("GATHER")
 def read_gather(node: SourceNode) -> Value:
     x, indices = node.input(0), node.input(1)
     axis, batches = ops.axis_of(node.option("Axis"), x.rank), node.option("BatchDims")
+    batches += indices.rank * (batches < 0)
+    require(0 <= batches <= min(axis, indices.rank), f"{batches} batch axes do not fit {x.type}")
     if not batches:
         return Gather(axis)(x, indices)
-    if batches != axis:
-        raise UnsupportedError("a batched gather is supported only on the axis after the batch")
-    return ops.gather_nd(x, ops.unsqueeze(indices, -1), batches)
+    picked = ops.gather_nd(ops.move_axis(x, axis, batches), ops.unsqueeze(indices, -1), batches)
+    for k in range(axis - batches):
+        picked = ops.move_axis(picked, indices.rank + k, batches + k)
+    return picked
 
 
 @reads("GATHER_ND")
@@ -38,29 +47,56 @@ def write_gather(node: Node[Gather], w: Writer) -> None:
 
 @reads("SCATTER_ND")
 def read_scatter(node: SourceNode) -> Value:
-    """Updates that share an index are summed, as they are by a product with one-hot rows."""
-    indices, updates, shape = node.input(0), node.input(1), node.sizes(2)
-    if len(shape) != 1 or indices.rank != 2 or updates.rank != 1:
-        raise UnsupportedError("only a scatter into a vector is supported")
-    hot = ops.equal(indices, ops.cast(Iota(shape[0])(), indices.dtype))
-    return ops.reduce("sum", ops.where(hot, ops.unsqueeze(updates, 1), 0), [0])
+    """Updates that share an index are summed."""
+    updates = node.input(1)
+    x = ops.zeros(node.sizes(2), updates.dtype)
+    kind = None if updates.dtype == BOOL else "sum"
+    return ops.scatter_at(x, ops.coordinates_of(x, node.input()), updates, kind)
 
 
-@writes(Scatter)
-def write_scatter(node: Node[Scatter], w: Writer) -> None:
-    """The operator scatters into zeros, so any other start is kept where no index falls."""
+@reads("SPARSE_TO_DENSE")
+def read_sparse_to_dense(node: SourceNode) -> Value:
+    x, indices = ops.broadcast(node.input(3), node.sizes(1)), node.input()
+    indices = indices if indices.rank == 2 else ops.reshape(indices, (indices.type.size, 1))
+    values = ops.broadcast(node.input(2), indices.shape[:1])
+    return ops.scatter_at(x, ops.coordinates_of(x, indices), values, None)
+
+
+@reads(*_SEGMENTS)
+def read_segments(node: SourceNode) -> Value:
+    """A negative id drops its row, which here goes to a further segment."""
+    rows, ids, kind, count = node.input(), node.input(1), _SEGMENTS[node.kind], node.sizes(2)
+    require(len(count) == 1 and rows.dtype.kind in "fi", f"cannot put {rows.type} in segments")
+    start = constant(np.nan_to_num(np.array(identity(kind, rows.dtype), rows.dtype)))
+    x = ops.broadcast(start, (count[0] + 1, *rows.shape[ids.rank :]))
+    return ops.narrow(
+        ops.scatter_at(x, [ops.add(ops.maximum(ids, -1), 1)], rows, kind), 0, 1, count[0]
+    )
+
+
+@writes(Scatter, ScatterReduce)
+def write_scatter(node: Node[Scatter | ScatterReduce], w: Writer) -> None:
+    """The operators start from nothing, so x is kept where no index falls."""
     x, indices, updates = node.operands
-    column = ops.unsqueeze(ops.cast(indices, I32), 1)
+    kind, indices = (
+        node.op.kind if isinstance(node.op, ScatterReduce) else "",
+        ops.cast(indices, I32),
+    )
 
-    def scattered(values: Value) -> Value:
+    def scattered(values: Value, kind: str = "sum") -> Value:
         result = Value(values.type.with_shape(x.shape))
-        w.emit("SCATTER_ND", [column, values, w.vector(x.shape)], [result])
+        if kind in ("", "sum"):
+            w.emit("SCATTER_ND", [ops.unsqueeze(indices, 1), values, w.vector(x.shape)], [result])
+        else:
+            w.emit(
+                f"UNSORTED_SEGMENT_{kind.upper()}", [values, indices, w.vector(x.shape)], [result]
+            )
         return result
 
-    result = scattered(updates)
-    if not ops.is_zero(x):
+    result = scattered(updates, kind)
+    if kind not in ("", "sum") or not ops.is_zero(x):
         hits = scattered(ops.broadcast(constant(1, I32), indices.shape))
-        result = ops.where(ops.less(0, hits), result, x)
+        result = ops.where(ops.less(0, hits), COMBINE[kind](x, result) if kind else result, x)
     w.refs[node.output] = w.ref(result)
 
 

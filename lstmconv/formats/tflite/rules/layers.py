@@ -7,14 +7,14 @@ from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.tflite.reader import SourceNode, reads
 from lstmconv.formats.tflite.rules.elementwise import activated
-from lstmconv.formats.tflite.rules.quantized import read_factors
+from lstmconv.formats.tflite.rules.quantized import is_hybrid, read_factors
 from lstmconv.formats.tflite.writer import Writer, writes
-from lstmconv.ir import Node, Value, dims
-from lstmconv.ops import Conv, Dense, Dequantize, MatMul, Pool, Transpose, Window
+from lstmconv.ir import Node, Shape, Value, dims
+from lstmconv.ops import Conv, ConvTranspose, Dense, Dequantize, MatMul, Pool, Transpose, Window
+from lstmconv.ops.quantized import Rounded
 from lstmconv.passes.legalize.decompositions.layers import is_depthwise
 
 _SAME, _VALID = 0, 1
-_POOLS = {"MAX_POOL_2D": "max", "AVERAGE_POOL_2D": "average"}
 _SWAP_CHANNELS = Transpose((3, 1, 2, 0))
 
 
@@ -49,11 +49,9 @@ def write_dense(node: Node[Dense], w: Writer) -> None:
 
 @reads("BATCH_MATMUL")
 def read_matmul(node: SourceNode) -> Value:
-    a, b = (
-        ops.move_axis(node.input(index), -1, -2) if node.option(flag) else node.input(index)
-        for index, flag in enumerate(("AdjX", "AdjY"))
-    )
-    return MatMul()(a, b)
+    a = ops.move_axis(node.input(), -1, -2) if node.option("AdjX") else node.input()
+    a, b = read_factors(node, a)
+    return MatMul()(a, ops.move_axis(b, -1, -2) if node.option("AdjY") else b)
 
 
 @writes(MatMul)
@@ -61,12 +59,14 @@ def write_matmul(node: Node[MatMul], w: Writer) -> None:
     w.emit("BATCH_MATMUL", node.inputs, node.outputs, AdjX=False, AdjY=False)
 
 
-def _read_window(node: SourceNode, kernel: tuple[int, ...]) -> dict[str, Any]:
-    strides = node.option("StrideH"), node.option("StrideW")
-    dilations = node.option("DilationHFactor", 1), node.option("DilationWFactor", 1)
-    window = Window(kernel, strides, dilations, (0, 0), (0, 0))
+def _read_window(node: SourceNode, kernel: tuple[int, ...], space: Shape = ()) -> dict[str, Any]:
+    """`space` is what the window slides over, if that is not the first input's."""
+    axes, none = "DHW"[-len(kernel) :], (0,) * len(kernel)
+    strides = tuple(node.option(f"Stride{axis}") for axis in axes)
+    dilations = tuple(node.option(f"Dilation{axis}Factor", 1) for axis in axes)
+    window = Window(kernel, strides, dilations, none, none)
     if node.option("Padding") == _SAME:
-        before, after = ops.same_padding(node.input().shape[1:-1], window.spans, strides)
+        before, after = ops.same_padding(space or node.input().shape[1:-1], window.spans, strides)
         window = replace(window, before=before, after=after)
     return dict(vars(window))
 
@@ -105,27 +105,41 @@ def write_conv(node: Node[Conv], w: Writer) -> None:
         w.emit("CONV_2D", [x, weights, bias], node.outputs, **options)
 
 
-@reads("TRANSPOSE_CONV")
+@reads("CONV_3D")
+def read_conv_3d(node: SourceNode) -> Value:
+    """Its weights are [*kernel, in, out]."""
+    x, weights = node.input(), node.input(1)
+    require(
+        x.rank == weights.rank == 5 and weights.type.is_static,
+        f"{weights.type} do not fit {x.type}",
+    )
+    op = Conv(**_read_window(node, weights.type.static_shape[:3]))
+    return activated(node, op(x, ops.move_axis(weights, -1, 0), _bias(node)))
+
+
+@reads("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
 def read_conv_transpose(node: SourceNode) -> Value:
     """Its padding is that of the convolution that would take the output back to the input."""
     shape, weights, x = node.sizes(0), node.input(1), node.input(2)
-    require(x.rank == weights.rank == len(shape) == 4, f"{weights.type} do not fit {x.type}")
-    strides, kernel = (
-        (node.option("StrideH"), node.option("StrideW")),
-        weights.type.static_shape[1:3],
-    )
-    same = node.option("Padding") == _SAME
-    before = ops.same_padding(tuple(shape[1:3]), kernel, strides)[0] if same else (0, 0)
-    axes = zip(x.shape[1:], strides, kernel, before, shape[1:])
+    rank = 4 if node.kind == "TRANSPOSE_CONV" else 5
+    fits = x.rank == weights.rank == len(shape) == rank and weights.type.is_static
+    require(fits, f"{weights.type} do not fit {x.type}")
+    x = Rounded("asymmetric", 1)(x) if is_hybrid(node, 2) else x
+    weights = weights if rank == 4 else ops.move_axis(weights, 3, 0)
+    op = ConvTranspose(**_read_window(node, weights.type.static_shape[1:-1], tuple(shape[1:-1])))
+    axes = zip(x.shape[1:], op.strides, op.spans, op.before, shape[1:])
     after = tuple((size - 1) * step + span - first - n for size, step, span, first, n in axes)
-    op = ops.ConvTranspose(kernel, strides, (1, 1), before, after)
-    return activated(node, op(x, weights, node.optional(3)))
+    return activated(node, replace(op, after=after)(x, weights, node.optional(3)))
 
 
-@reads(*_POOLS)
+@reads("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
 def read_pool(node: SourceNode) -> Value:
-    window = _read_window(node, (node.option("FilterHeight"), node.option("FilterWidth")))
-    return activated(node, Pool(**window, kind=_POOLS[node.kind])(node.input()))  # type: ignore[arg-type]
+    x, window = (
+        node.input(),
+        _read_window(node, (node.option("FilterHeight"), node.option("FilterWidth"))),
+    )
+    pool = Pool(**window, kind="max" if node.kind == "MAX_POOL_2D" else "average")
+    return activated(node, ops.sqrt(pool(ops.mul(x, x))) if node.kind == "L2_POOL_2D" else pool(x))
 
 
 @writes(Pool)

@@ -5,10 +5,9 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.errors import require
 from lstmconv.formats.tflite.reader import SourceNode, reads
-from lstmconv.formats.tflite.rules.elementwise import activated
 from lstmconv.formats.tflite.writer import Writer, int32s, writes
 from lstmconv.formats.writing import ShapeOf, added_axes
-from lstmconv.ir import AsSize, Node, Shape, Sizes, Value, constant, dims, sizes
+from lstmconv.ir import I32, AsSize, Node, Shape, Sizes, Value, constant, dims, sizes
 from lstmconv.ops import Broadcast, Concat, Pad, Reshape, Tile, Transpose
 from lstmconv.ops.layout import PadMode
 from lstmconv.passes.legalize.idioms import Stack
@@ -46,7 +45,8 @@ def write_sizes(node: Node[Sizes], w: Writer) -> None:
 @reads("RESHAPE")
 def read_reshape(node: SourceNode) -> Value:
     given = node.optional(1)
-    shape = node.sizes(1) if given and given.rank == 1 else node.option("NewShape", [])
+    is_shape = given and given.rank == 1 and given.dtype == I32  # the kernel ignores any other
+    shape = node.sizes(1) if is_shape else node.option("NewShape", [])
     is_old_scalar = shape == [0] and node.input().type.size == 1
     return ops.reshape_to(node.input(), [] if is_old_scalar else shape)
 
@@ -54,7 +54,7 @@ def read_reshape(node: SourceNode) -> Value:
 @reads("SQUEEZE")
 def read_squeeze(node: SourceNode) -> Value:
     units = [axis for axis, dim in enumerate(node.input().shape) if dim == 1]
-    return ops.squeeze(node.input(), *node.option("SqueezeDims") or units)
+    return ops.squeeze(node.input(), *node.option("SqueezeDims", units))
 
 
 @reads("EXPAND_DIMS")
@@ -94,7 +94,10 @@ def write_transpose(node: Node[Transpose], w: Writer) -> None:
 
 @reads("CONCATENATION")
 def read_concat(node: SourceNode) -> Value:
-    return activated(node, ops.concat(node.inputs, node.option("Axis")))
+    if node.option("FusedActivationFunction"):
+        text = "as on LiteRT, the activation that is fused into a CONCATENATION is ignored"
+        node.reading.diagnostics.note("kernel-quirk", text)
+    return ops.concat(node.inputs, node.option("Axis"))
 
 
 @writes(Concat)
@@ -169,6 +172,12 @@ def write_pad(node: Node[Pad], w: Writer) -> None:
         w.emit("PAD", [x, widths], node.outputs)
     else:
         w.emit("PADV2", [x, widths, constant(op.value, x.dtype, q)], node.outputs)
+
+
+@reads("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
+def read_pixel_shuffle(node: SourceNode) -> Value:
+    move = ops.depth_to_space if node.kind == "DEPTH_TO_SPACE" else ops.space_to_depth
+    return move(node.input(), [node.option("BlockSize")] * 2)
 
 
 def _blocks(node: SourceNode) -> tuple[Value, tuple[int, ...], Shape, Shape]:

@@ -50,12 +50,18 @@ def real_weights(weights: Value) -> Value:
     return ops.dequantize(weights)
 
 
+def is_hybrid(node: SourceNode, position: int = 0) -> bool:
+    """Whether the input at this position is float, and the weights are quantized."""
+    x, weights = node.stored(position), node.stored(1)
+    return bool(x and x.dtype == F32 and weights and weights.type.quantization)
+
+
 def read_factors(node: SourceNode, x: Value) -> tuple[Value, Value]:
-    """The input and the weights of a dense layer or a convolution, which may be hybrid."""
-    given, weights = node.stored(0), node.stored(1)
-    if not given or given.dtype != F32 or not weights or not (q := weights.type.quantization):
+    """The input and the weights of a product or a convolution, which may be hybrid."""
+    weights = node.stored(1)
+    if not is_hybrid(node) or not weights:
         return x, node.input(1)
-    dense = node.kind == "FULLY_CONNECTED"
+    dense, q = "CONV" not in node.kind, quantizer_of(weights).quantization
     asymmetric = node.option("AsymmetricQuantizeInputs") if dense else q.axis is not None
     rounded = Rounded("asymmetric" if asymmetric else "symmetric", x.rank - 1 if dense else 1)
     return rounded(x), real_weights(weights)

@@ -16,7 +16,7 @@ from lstmconv.formats.tflite.rules import quantized_cells
 from lstmconv.formats.tflite.rules.cells import LAYOUTS, Layout
 from lstmconv.formats.tflite.rules.elementwise import ACTIVATIONS, read_activation
 from lstmconv.formats.tflite.writer import Operand, Writer, writes
-from lstmconv.ir import Node, Op, Replacement, TensorType, Uses, Value, constant, rule
+from lstmconv.ir import Node, Op, Replacement, TensorType, Uses, Value, constant, dims, rule
 from lstmconv.ir.graph import next_serial
 from lstmconv.ops import (
     IDENTITY,
@@ -280,6 +280,8 @@ def _read_back(
     h, *cells = finals
     if not any(w.uses[final] for final in finals):
         return
+    if h is not y and dims.may_be_zero(y.shape[op.time_axis]):
+        y = ops.pad_axis(y, op.time_axis, int(not op.reverse), int(op.reverse))
     if h is not y:
         index = 0 if op.reverse else y.shape[op.time_axis] - 1
         last = Pick((op.time_axis,), (index,))(y)

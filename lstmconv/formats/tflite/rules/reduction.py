@@ -83,3 +83,9 @@ def read_l2_normalization(node: SourceNode) -> Value:
     x = node.input()
     length = ops.sqrt(ops.reduce("sum", ops.mul(x, x), [-1], keep=True))
     return ops.div(x, ops.maximum(length, _L2_EPSILON))
+
+
+@reads("LOCAL_RESPONSE_NORMALIZATION")
+def read_local_response_norm(node: SourceNode) -> Value:
+    names = ("Radius", "Radius", "Bias", "Alpha", "Beta")
+    return ops.local_response_norm(node.input(), *map(node.option, names))

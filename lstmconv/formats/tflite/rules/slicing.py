@@ -1,8 +1,8 @@
 """Slices, reversals and splits."""
 
 from lstmconv import ops
-from lstmconv.errors import UnsupportedError, require
-from lstmconv.formats.loops import write_row
+from lstmconv.errors import require
+from lstmconv.formats.loops import write_block
 from lstmconv.formats.tflite.reader import SourceNode, reads
 from lstmconv.formats.tflite.writer import Writer, int32s, writes
 from lstmconv.formats.writing import slice_bounds
@@ -40,7 +40,9 @@ def read_strided_slice(node: SourceNode) -> Value:
             wraps = x.shape[ops.axis_of(axis, x.rank)] * dims.is_negative(start)
             x = ops.pick(x, axis, 0 if begin[k] else start + wraps)
         else:
-            stop = start + stop if node.option("Offset") else stop
+            if node.option("Offset"):
+                start += x.shape[ops.axis_of(axis, x.rank)] * dims.is_negative(start)
+                stop += 0 if begin[k] else start
             x = ops.python_slice(
                 x, axis, None if begin[k] else start, None if end[k] else stop, step
             )
@@ -107,14 +109,11 @@ def _emit_strided_slice(
 def read_update(node: SourceNode) -> Value:
     x, rows, starts = node.input(0), node.input(1), node.sizes(2)
     require(len(starts) == x.rank == rows.rank, f"{rows.type} does not fit into {x.type}")
-    axes = [axis for axis in range(x.rank) if x.shape[axis] != rows.shape[axis]]
-    if len(axes) > 1:
-        raise UnsupportedError("an update is supported only along one axis")
-    if not axes:
-        return rows
-    start, room = starts[axes[0]], x.shape[axes[0]] - rows.shape[axes[0]]
-    inside = start if dims.is_counted(start) else dims.minimum(dims.maximum(start, 0), room)
-    return write_row(x, axes[0], inside, rows)
+    inside = [
+        at if dims.is_counted(at) and dim != n else dims.minimum(dims.maximum(at, 0), dim - n)
+        for at, dim, n in zip(starts, x.shape, rows.shape)
+    ]
+    return write_block(x, inside, rows)
 
 
 @reads("SPLIT")

@@ -8,4 +8,5 @@ from lstmconv.passes.legalize.decompositions import (
     layout,
     quantization,
     reduction,
+    sampling,
 )

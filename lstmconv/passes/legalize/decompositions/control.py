@@ -1,9 +1,10 @@
 """Loops."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lstmconv import ops
-from lstmconv.ir import F32, Node, Replacement, Value, replay
+from lstmconv.errors import UnsupportedError
+from lstmconv.ir import F32, Node, Replacement, Value, dims, replay
 from lstmconv.ops import Loop
 from lstmconv.passes.kernels import Condition, ElementType, Kernel
 from lstmconv.passes.quantize.fusion import quantizer_of
@@ -13,25 +14,36 @@ def _knows_stacks(node: Node[Loop]) -> bool:
     return not any(stack.defines for stack in node.outputs[node.op.carried :])
 
 
-def _grow_stacks(node: Node[Loop]) -> Replacement:
-    """Each stack becomes a carried value that starts empty, and gains a row on each trip."""
+def join_rows(node: Node[Loop], axes: Mapping[Value, int]) -> Sequence[Value]:
+    """The loop's outputs, with each stack a carried value that starts empty and grows.
+
+    The rows of a stack in `axes` are joined on that axis of theirs, in which they may differ.
+    """
     op, stacks = node.op, node.outputs[node.op.carried :]
-    if any(symbol.definition.axis for stack in stacks for symbol in stack.defines):
-        return None
     initial, outer = node.operands[: op.carried], node.operands[op.carried :]
-    empty = [ops.zeros((0, *s.shape[1:]), s.dtype, s.type.quantization) for s in stacks]
+
+    def empty(stack: Value) -> Value:
+        shape = list(stack.shape[stack in axes :])
+        shape[axes.get(stack, 0)] = 0
+        if not set(stack.defines).isdisjoint(dims.symbols_in(shape)):
+            raise UnsupportedError("the size of what this loop stacks depends on the data")
+        return ops.zeros(shape, stack.dtype, stack.type.quantization)
 
     def step(state: Sequence[Value]) -> Sequence[Value]:
         results = replay(op.body, [*state[: op.carried], *outer])
-        rows = zip(state[op.carried :], results[op.carried :])
-        grown = (ops.concat([stack, ops.unsqueeze(row, 0)], 0) for stack, row in rows)
+        grown = (
+            ops.concat([rows, row if stack in axes else ops.unsqueeze(row, 0)], axes.get(stack, 0))
+            for stack, rows, row in zip(stacks, state[op.carried :], results[op.carried :])
+        )
         return *results[: op.carried], *grown
 
-    return ops.loop(op.counter, op.trips, [*initial, *empty], step, varying=op.varying)
+    return ops.loop(op.counter, op.trips, [*initial, *map(empty, stacks)], step, varying=op.varying)
 
 
 KNOWN_STACKS = Condition(
-    "the size of what it stacks is known before it runs", _knows_stacks, _grow_stacks
+    "the size of what it stacks is known before it runs",
+    _knows_stacks,
+    lambda node: join_rows(node, {}),
 )
 
 

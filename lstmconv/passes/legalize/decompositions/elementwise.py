@@ -1,7 +1,7 @@
 """Arithmetic, activations, choices and casts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 from lstmconv import ops
@@ -14,13 +14,24 @@ from lstmconv.passes.target import Target
 # Abramowitz and Stegun's formula 7.1.26, whose error of 1.5e-7 is that of float32 rounding.
 _ERF_SCALE = 0.3275911
 _ERF_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+# Their formula 4.4.49, for atan(x) / x in x squared. Its error is 2e-8.
+_ATAN_POLYNOMIAL = (
+    0.0028662257, -0.0161657367, 0.0429096138, -0.07528964, 0.1065626393, -0.1420889944,
+    0.1999355085, -0.3333314528, 1,
+)  # fmt: skip
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """They start with that of the highest power."""
+    total = constant(coefficients[0], x.dtype)
+    for coefficient in coefficients[1:]:
+        total = ops.add(ops.mul(total, x), coefficient)
+    return total
 
 
 def _erf(x: Value) -> Value:
     t = ops.div(1, ops.add(ops.mul(ops.absolute(x), _ERF_SCALE), 1))
-    tail = ops.mul(t, _ERF_POLYNOMIAL[0])
-    for coefficient in _ERF_POLYNOMIAL[1:]:
-        tail = ops.mul(ops.add(tail, coefficient), t)
+    tail = ops.mul(t, _polynomial(t, _ERF_POLYNOMIAL))
     return ops.mul(Unary("sign")(x), ops.sub(1, ops.mul(tail, ops.exp(ops.neg(ops.mul(x, x))))))
 
 
@@ -37,6 +48,28 @@ def _round(x: Value) -> Value:
 
 def _sign(x: Value) -> Value:
     return ops.sub(ops.cast(ops.less(0, x), x.dtype), ops.cast(ops.less(x, 0), x.dtype))
+
+
+def _atan(x: Value) -> Value:
+    size = ops.absolute(x)
+    small = ops.minimum(size, ops.div(1, size))
+    angle = ops.mul(small, _polynomial(ops.mul(small, small), _ATAN_POLYNOMIAL))
+    return ops.mul(_sign(x), ops.where(ops.less(1, size), ops.sub(math.pi / 2, angle), angle))
+
+
+def _atan2(y: Value, x: Value) -> Value:
+    def is_negative(v: Value) -> Value:
+        return ops.less(ops.add(v, ops.div(1, v)), 0)  # -0 too
+
+    angle = Unary("atan")(ops.where(ops.equal(y, 0), 0, ops.absolute(ops.div(y, x))))
+    angle = ops.where(is_negative(x), ops.sub(math.pi, angle), angle)
+    return ops.where(is_negative(y), ops.neg(angle), angle)
+
+
+def _asinh(x: Value) -> Value:
+    size, inverse = ops.absolute(x), ops.div(1, ops.absolute(x))
+    root = ops.sqrt(ops.add(ops.mul(inverse, inverse), 1))
+    return ops.mul(_sign(x), ops.log1p(ops.add(size, ops.div(size, ops.add(inverse, root)))))
 
 
 def _prelu(x: Value, slope: Value) -> Value:
@@ -59,6 +92,15 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "softplus": lambda x: ops.add(
         ops.relu(x), ops.log(ops.add(ops.exp(ops.neg(ops.absolute(x))), 1))
     ),
+    "tan": lambda x: ops.div(Unary("sin")(x), Unary("cos")(x)),
+    "asin": lambda x: Unary("atan")(ops.div(x, ops.sqrt(ops.mul(ops.sub(1, x), ops.add(x, 1))))),
+    "acos": lambda x: ops.mul(Unary("atan")(ops.sqrt(ops.div(ops.sub(1, x), ops.add(x, 1)))), 2),
+    "sinh": lambda x: ops.mul(ops.tanh(x), Unary("cosh")(x)),
+    "cosh": lambda x: ops.mul(ops.add(ops.exp(x), ops.exp(ops.neg(x))), 0.5),
+    "asinh": _asinh,
+    "acosh": lambda x: Unary("asinh")(ops.mul(ops.sqrt(ops.sub(x, 1)), ops.sqrt(ops.add(x, 1)))),
+    "atanh": lambda x: ops.mul(ops.sub(ops.log1p(x), ops.log1p(ops.neg(x))), 0.5),
+    "atan2": _atan2,
     "less_equal": lambda a, b: ops.logical_or(ops.less(a, b), ops.equal(a, b)),
     "not_equal": lambda a, b: ops.logical_not(ops.equal(a, b)),
     "prelu": _prelu,
@@ -69,6 +111,12 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
 def by_formula(node: Node[Unary | Binary], target: Target) -> Replacement:
     formula = _FORMULAS.get(node.op.kind)
     return formula(*node.operands) if formula else None
+
+
+@decomposes(*Unary.variants("atan"))
+def atan_by_atan2(node: Node[Unary], target: Target) -> Replacement:
+    x, atan2 = node.input, Binary("atan2")
+    return atan2(x, 1) if target.has(atan2, x.dtype) else _atan(x)
 
 
 ONLY_SLOPE_BROADCASTS = Condition(

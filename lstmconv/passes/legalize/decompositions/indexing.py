@@ -1,11 +1,13 @@
-"""Sorting, scatters and ranges."""
+"""Sorting, gathers, scatters and ranges."""
 
 import numpy as np
 
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError
-from lstmconv.ir import F32, I32, Node, Replacement, constant
-from lstmconv.ops import Iota, Scatter, TopK
+from lstmconv.ir import F32, I32, DType, Node, Replacement, Value, constant
+from lstmconv.ops import Gather, Iota, Scatter, ScatterReduce, TopK
+from lstmconv.ops.reduction import identity
+from lstmconv.passes.kernels import Condition
 from lstmconv.passes.legalize.decompositions.reduction import first_true
 from lstmconv.passes.legalize.decompositions.registry import decomposes
 from lstmconv.passes.target import Target
@@ -39,20 +41,51 @@ def rank_by_counting(node: Node[TopK], target: Target) -> Replacement:
 
 @decomposes(Scatter)
 def scatter_by_gathering(node: Node[Scatter], target: Target) -> Replacement:
-    """Each element looks for the update that names it."""
+    return _gather_last_update(node, I32 if target.has(ScatterReduce("max"), I32) else F32)
+
+
+def _gather_last_update(node: Node[Scatter], dtype: DType = I32) -> Value:
+    """The old elements and then the updates are numbered, and each place takes its highest."""
     x, indices, updates = node.operands
-    if not (x.type.is_static and indices.type.is_static):
+    numbers = ops.cast(Iota(x.shape[0] + updates.shape[0])(), dtype)
+    old, new = ops.split(numbers, 0, [x.shape[0], updates.shape[0]])
+    order = ops.cast(ScatterReduce("max")(old, indices, new), I32)
+    return ops.Gather(0)(ops.concat([x, updates], 0), order)
+
+
+def _has_distinct_indices(node: Node[Scatter]) -> bool:
+    indices = node.operands[1]
+    while (moved := indices.producer) and isinstance(moved.op, ops.Cast | ops.Reshape):
+        indices = moved.input
+    sorted_ = indices.made_by(TopK)
+    return bool(
+        sorted_ and indices in sorted_.found_positions and indices.type.size == indices.shape[-1]
+    )
+
+
+DISTINCT_INDICES = Condition("its indices are distinct", _has_distinct_indices, _gather_last_update)
+
+
+@decomposes(ScatterReduce)
+def scatter_by_comparing(node: Node[ScatterReduce], target: Target) -> Replacement:
+    """Each place looks at every update."""
+    kind, (x, indices, updates) = node.op.kind, node.operands
+    if ScatterReduce in target.kernels or not (x.type.is_static and indices.type.is_static):
         return None
     (extent,), (count,) = x.type.static_shape, indices.type.static_shape
-    if indices.data is not None:
-        order = np.arange(extent)
-        order[indices.data] = extent + np.arange(count)
-        return ops.Gather(0)(ops.concat([x, updates], 0), constant(order, I32))
     _check_comparisons(extent * count, "scattering", target)
-    own = constant(np.arange(extent)[:, None], indices.dtype)
-    named = ops.logical_or(ops.equal(own, indices), ops.equal(ops.sub(own, extent), indices))
-    updated = ops.not_equal(ops.reduce("max", ops.cast(named, F32), [1]), 0)
-    return ops.where(updated, ops.Gather(0)(updates, first_true(named, 1)), x)
+    named = ops.equal(constant(np.arange(extent)[:, None], indices.dtype), indices)
+    own = ops.unsqueeze(x, 1)
+    idle = own if kind in ("max", "min") else identity(kind, x.dtype)
+    return ops.reduce(kind, ops.concat([own, ops.where(named, updates, idle)], 1), [1])
+
+
+def _count_from_start(node: Node[Gather]) -> Value:
+    (x, indices), axis = node.operands, node.op.axis
+    return Gather(axis)(x, ops.from_start(indices, x.shape[axis]))
+
+
+FROM_START = Condition("no index is negative", lambda node: not node.op.wraps, _count_from_start)
 
 
 @decomposes(Iota)

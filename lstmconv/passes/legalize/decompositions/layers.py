@@ -1,17 +1,20 @@
 """Matrix products, convolutions and pools."""
 
 import math
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import reduce
+from typing import Any, TypeVar
 
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.ir import Dim, Node, Replacement, Value, constant, dims
+from lstmconv.ir import Node, Replacement, Value, constant, dims
 from lstmconv.ops import Conv, ConvTranspose, Dense, MatMul, Pad, Pool, Window
 from lstmconv.passes.kernels import Condition
 from lstmconv.passes.legalize.decompositions.registry import decomposes
 from lstmconv.passes.target import Target
+
+WindowT = TypeVar("WindowT", bound=Window)
 
 
 @decomposes(Dense)
@@ -49,10 +52,10 @@ SAME_BATCHES = Condition(
 )
 
 
-def _in_two_dimensions(node: Node[Window]) -> Replacement:
+def _in_two_dimensions(node: Node[Conv | Pool]) -> Replacement:
     op = node.op
-    if len(op.kernel) != 1:
-        return None
+    if len(op.kernel) > 2:
+        return _depth_as_channels(node) if isinstance(op, Conv) else _pool_depth_apart(node)
     flat = replace(
         op,
         kernel=(1, *op.kernel),
@@ -63,6 +66,32 @@ def _in_two_dimensions(node: Node[Window]) -> Replacement:
     )
     widened = [ops.unsqueeze(value, 1) for value in node.operands[:2]]
     return ops.squeeze(flat(*widened, *node.inputs[2:]), 1)
+
+
+def _on_axes(op: WindowT, axes: slice) -> WindowT:
+    attributes: Any = {each.name: getattr(op, each.name)[axes] for each in fields(Window)}
+    return replace(op, **attributes)
+
+
+def _depth_as_channels(node: Node[Any]) -> Value:
+    """The first axis of space joins the batch, and the kernel's taps along it join the channels."""
+    op, (x, weights, *_), (batch, depth, *rest) = node.op, node.operands, node.output.shape
+    x = ops.pad_axis(x, 1, op.before[0], op.after[0])
+    starts = (k * op.dilations[0] for k in range(op.kernel[0]))
+    taps = (ops.narrow(x, 1, start, depth, op.strides[0]) for start in starts)
+    joined = ops.concat([ops.reshape(tap, (-1, op.groups, weights.shape[-1])) for tap in taps], 2)
+    filters = ops.reshape(ops.move_axis(weights, 1, -2), (weights.shape[0], *op.kernel[1:], -1))
+    images = ops.reshape(joined, (batch * depth, *x.shape[2:-1], op.kernel[0] * x.shape[-1]))
+    return ops.reshape(
+        _on_axes(op, slice(1, None))(images, filters, node.inputs[2]), (batch, depth, *rest)
+    )
+
+
+def _pool_depth_apart(node: Node[Any]) -> Value:
+    op, (batch, depth, *rest) = node.op, node.input.shape
+    planes = _on_axes(op, slice(1, None))(ops.reshape(node.input, (batch * depth, *rest)))
+    columns = ops.reshape(planes, (batch, depth, dims.product(planes.shape[1:])))
+    return ops.reshape(_on_axes(op, slice(1))(columns), node.output.shape)
 
 
 def padded_apart(node: Node[Conv | Pool]) -> Value:
@@ -129,6 +158,10 @@ UNDILATED_GROUPS = Condition(
 
 @decomposes(ConvTranspose)
 def conv_transpose_by_phases(node: Node[ConvTranspose], target: Target) -> Value:
+    return conv_by_phases(node)
+
+
+def conv_by_phases(node: Node[ConvTranspose]) -> Value:
     """Each phase of a stride sees every stride-th weight, and so is a plain convolution.
 
     One convolution gives all the phases as channels, which are then interleaved.
@@ -138,7 +171,7 @@ def conv_transpose_by_phases(node: Node[ConvTranspose], target: Target) -> Value
     taps = tuple(-(-span // stride) for span, stride in zip(op.spans, op.strides))
     weights = ops.expanded(weights)
     for axis, (gap, count, stride) in enumerate(zip(op.dilations, taps, op.strides), 1):
-        weights = _window_of(ops.dilate(weights, axis, gap), axis, 0, count * stride)
+        weights = ops.window_of(ops.dilate(weights, axis, gap), axis, 0, count * stride)
     split = (size for pair in zip(taps, op.strides) for size in pair)
     weights = ops.reshape(weights, (channels, *split, weights.shape[-1]))
     order = (0, *range(2, 2 * rank + 1, 2), *range(1, 2 * rank, 2), -1)
@@ -151,7 +184,7 @@ def conv_transpose_by_phases(node: Node[ConvTranspose], target: Target) -> Value
     ]
     for axis, (first, end, count) in enumerate(zip(firsts, ends, taps), 1):
         weights = ops.reverse(weights, axis)
-        x = _window_of(x, axis, first - count + 1, end)
+        x = ops.window_of(x, axis, first - count + 1, end)
     phases = math.prod(op.strides)
     offsets = (ops.Tile((1, phases))(ops.unsqueeze(ops.expanded(b), 1)) for b in bias)
     weights = ops.stored_like(weights, node.operands[1])
@@ -164,9 +197,3 @@ def conv_transpose_by_phases(node: Node[ConvTranspose], target: Target) -> Value
     for axis, (cropped, stride) in enumerate(zip(op.before, op.strides), 1):
         y = ops.narrow(y, axis, cropped - cropped // stride * stride, node.output.shape[axis])
     return y
-
-
-def _window_of(x: Value, axis: int, start: Dim, stop: Dim) -> Value:
-    """The elements from `start` up to `stop`, with zeros for those that are outside the axis."""
-    before, after = dims.maximum(-start, 0), dims.maximum(stop - x.shape[axis], 0)
-    return ops.narrow(ops.pad_axis(x, axis, before, after), axis, start + before, stop - start)

@@ -10,7 +10,7 @@ from lstmconv.passes.kernels import Condition
 from lstmconv.passes.legalize.decompositions.registry import decomposes
 from lstmconv.passes.target import Target
 
-_COMBINE = {"sum": ops.add, "prod": ops.mul, "max": ops.maximum, "min": ops.minimum}
+COMBINE = {"sum": ops.add, "prod": ops.mul, "max": ops.maximum, "min": ops.minimum}
 
 
 @decomposes(*Reduce.variants("mean"))
@@ -25,7 +25,7 @@ def divided_sum(op: Reduce, x: Value) -> Value:
 
 @decomposes(Reduce)
 def reduce_in_pairs(node: Node[Reduce], target: Target) -> Replacement:
-    op, x, combine = node.op, node.input, _COMBINE[node.op.kind]
+    op, x, combine = node.op, node.input, COMBINE[node.op.kind]
     if not dims.is_static(x.shape[axis] for axis in op.axes):
         return None
     for axis in op.axes:

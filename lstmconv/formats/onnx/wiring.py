@@ -1,0 +1,71 @@
+"""An ONNX graph by the names of its tensors, and a part of it as a file of its own."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from lstmconv.formats.cuts import Link, Wiring
+from lstmconv.formats.files import Source
+from lstmconv.formats.onnx import wire
+from lstmconv.formats.onnx.tensors import text, value_info
+from lstmconv.ir import Model, Port
+
+
+def wiring_of(graph: onnx.GraphProto) -> Wiring:
+    constants = {tensor.name for tensor in graph.initializer}
+    links = [
+        Link(k, text(node.op_type), tuple(map(text, _read_by(node))), tuple(map(text, node.output)))
+        for k, node in enumerate(graph.node)
+    ]
+    inputs = [text(info.name) for info in graph.input if info.name not in constants]
+    outputs = [text(info.name) for info in graph.output]
+    return Wiring(
+        {Port(name): name for name in inputs}, {Port(name): name for name in outputs}, links
+    )
+
+
+def _read_by(node: onnx.NodeProto) -> Iterator[str]:
+    """Its inputs, and the names that its graphs read."""
+    yield from filter(None, node.input)
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        yield from (name for inner in graph.node for name in _read_by(inner))
+        yield from (info.name for info in graph.output)
+
+
+def readers_of(nodes: Iterable[onnx.NodeProto], outputs: Iterable[str]) -> dict[str, list[str]]:
+    """For each name, the operators that read it. An empty one stands for the graph's outputs."""
+    readers = defaultdict(list, {name: [""] for name in outputs})
+    for node in nodes:
+        for name in _read_by(node):
+            readers[name].append(node.op_type)
+    return dict(readers)
+
+
+def extract(source: Source, signature: str | None, part: Wiring, model: Model, path: Path) -> None:
+    """Write the nodes of `part` as they are in the source. `model` has the types of its inputs."""
+    proto, payloads = source.parsed(wire.parse)
+    graph, whole = onnx.GraphProto(name="part"), proto.graph
+    own = {info.name: info for info in whole.input}
+    types = {port: value.type for port, value in zip(model.inputs, model.input_values)}
+    graph.node.extend(whole.node[link.index] for link in part.links)
+    for node in graph.node:  # one that is still needed must not make an input as well
+        node.output[:] = [f"{n} (cut)" if n in part.inputs.values() else n for n in node.output]
+    graph.input.extend(
+        own.get(name) or value_info(name, types[port]) for port, name in part.inputs.items()
+    )
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in part.outputs.values())
+    read = {*part.outputs.values(), *(name for link in part.links for name in link.inputs)}
+    kept = [(k, tensor) for k, tensor in enumerate(whole.initializer) if tensor.name in read]
+    graph.initializer.extend(tensor for k, tensor in kept if k not in payloads)
+    weights = [(tensor, np.asarray(payloads[k])) for k, tensor in kept if k in payloads]
+    part_proto = onnx.ModelProto(
+        ir_version=max(proto.ir_version, 4),
+        opset_import=proto.opset_import,
+        functions=proto.functions,
+        graph=graph,
+    )
+    with path.open("wb") as file:
+        wire.save(file, part_proto, weights)

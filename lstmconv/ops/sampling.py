@@ -1,0 +1,181 @@
+"""Ops that read a tensor between its elements."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce as fold
+from typing import Literal
+
+from lstmconv.errors import UnsupportedError, require
+from lstmconv.ir import F32, I32, Dim, Shape, Value, constant, dims, sizes
+from lstmconv.ops.composite import Composite
+from lstmconv.ops.elementwise import (
+    Unary,
+    absolute,
+    add,
+    cast,
+    div,
+    equal,
+    less,
+    maximum,
+    minimum,
+    mod,
+    mul,
+    relu,
+    sub,
+    where,
+)
+from lstmconv.ops.indexing import Gather, Iota, gather_at, positions
+from lstmconv.ops.layout import broadcast, move_axis, reshape, unsqueeze
+from lstmconv.ops.reduction import reduce
+from lstmconv.ops.slicing import pick
+
+Mode = Literal["nearest", "linear", "cubic"]
+_floor, _ceil = Unary("floor"), Unary("ceil")
+_REACH = {"linear": 1, "cubic": 2}
+
+
+def _centered(at: Value, scale: Value, old: Value, new: Value) -> Value:
+    return sub(div(add(at, 0.5), scale), 0.5)
+
+
+# ONNX's names for where an output position lies in the input, given the scale and both sizes.
+MAPPINGS: dict[str, Callable[[Value, Value, Value, Value], Value]] = {
+    "half_pixel": _centered,
+    "pytorch_half_pixel": lambda at, scale, old, new: mul(
+        _centered(at, scale, old, new), minimum(sub(new, 1), 1)
+    ),
+    "half_pixel_symmetric": lambda at, scale, old, new: add(
+        _centered(at, scale, old, new), mul(sub(old, div(new, scale)), 0.5)
+    ),
+    "align_corners": lambda at, scale, old, new: div(mul(at, sub(old, 1)), maximum(sub(new, 1), 1)),
+    "asymmetric": lambda at, scale, old, new: div(at, scale),
+    "tf_half_pixel_for_nn": lambda at, scale, old, new: div(add(at, 0.5), scale),
+}
+ROUNDINGS: dict[str, Callable[[Value], Value]] = {
+    "round_prefer_floor": lambda at: _ceil(sub(at, 0.5)),
+    "round_prefer_ceil": lambda at: _floor(add(at, 0.5)),
+    "floor": _floor,
+    "ceil": _ceil,
+}
+
+
+def clamped(at: Value, extent: Dim) -> Value:
+    """The nearest position that is on the axis."""
+    return minimum(relu(at), sizes(extent - 1, at.dtype))
+
+
+def _weight(distance: Value, mode: Mode, a: float) -> Value:
+    """A triangle, or Keys's cubic kernel with the parameter `a`."""
+    d = absolute(distance)
+    if mode == "linear":
+        return relu(sub(1, d))
+    near = add(mul(mul(d, d), sub(mul(d, a + 2), a + 3)), 1)
+    gap = relu(sub(2, d))
+    return where(less(d, 1), near, mul(mul(sub(d, 1), a), mul(gap, gap)))
+
+
+@dataclass(frozen=True)
+class Resize(Composite):
+    """Gives `axes` these `sizes`."""
+
+    axes: tuple[int, ...]
+    sizes: Shape
+    mode: Mode
+    mapping: str
+    scales: tuple[float, ...] = ()
+    """For each axis, if they are not the ratios of the sizes."""
+    rounding: str = "floor"
+    cubic: float = -0.75
+    antialias: bool = False
+    exclude_outside: bool = False
+
+    def expand(self, x: Value) -> Value:
+        for k, (axis, size) in enumerate(zip(self.axes, self.sizes)):
+            old, new = sizes(x.shape[axis], F32), sizes(size, F32)
+            scale = constant(self.scales[k], F32) if self.scales else div(new, old)
+            if size != x.shape[axis] or (self.scales and self.scales[k] != 1):
+                at = MAPPINGS[self.mapping](cast(Iota(size)(), F32), scale, old, new)
+                x = self._sampled(x, axis, at, scale)
+        return x
+
+    def _sampled(self, x: Value, axis: int, at: Value, scale: Value) -> Value:
+        extent = x.shape[axis]
+        if self.mode == "nearest":
+            return Gather(axis)(x, cast(clamped(ROUNDINGS[self.rounding](at), extent), I32))
+        if not x.type.is_float:
+            raise UnsupportedError(f"interpolating {x.dtype} is not supported")
+        narrowing = self._narrowing(scale)
+        reach = math.ceil(_REACH[self.mode] / narrowing)
+        taps = add(unsqueeze(_floor(at), 1), constant(range(1 - reach, reach + 1), F32))
+        weights = _weight(mul(sub(taps, unsqueeze(at, 1)), narrowing), self.mode, self.cubic)
+        inside = clamped(taps, extent)
+        if self.exclude_outside:
+            weights = where(equal(taps, inside), weights, 0)
+        weights = cast(div(weights, reduce("sum", weights, [1], keep=True)), x.dtype)
+        weights = reshape(weights, (*weights.shape, *[1] * (x.rank - axis - 1)))
+        return reduce("sum", mul(Gather(axis)(x, cast(inside, I32)), weights), [axis + 1])
+
+    def _narrowing(self, scale: Value) -> float:
+        """Antialiasing widens the kernel by as much as the axis shrinks."""
+        if not self.antialias:
+            return 1
+        if scale.data is None:
+            raise UnsupportedError("antialiasing needs fixed sizes")
+        return min(float(scale.data), 1)
+
+
+@dataclass(frozen=True)
+class GridSample(Composite):
+    """x is [batch, channels, *space]. The grid's last axis has coordinates, last axis first.
+
+    They run from -1 to 1: between the outer elements' centers with `align_corners`, else edges.
+    """
+
+    mode: Mode
+    padding: Literal["zeros", "border", "reflection"]
+    align_corners: bool
+
+    def expand(self, x: Value, grid: Value) -> Value:
+        fits = x.rank == grid.rank > 2 and grid.shape[-1] == x.rank - 2 and grid.type.is_float
+        require(fits, f"the grid {grid.type} does not fit {x.type}")
+        if not x.type.is_float and self.mode != "nearest":
+            raise UnsupportedError(f"interpolating {x.dtype} is not supported")
+        points = reshape(grid, (x.shape[0], dims.product(grid.shape[1:-1]), x.rank - 2))
+        axes = [self._taps(pick(points, 2, x.rank - 3 - k), n) for k, n in enumerate(x.shape[2:])]
+        image, rows = move_axis(x, 1, -1), positions(points.shape[:2], 0)
+        terms = []
+        for corner in itertools.product(*axes):
+            places, weights = zip(*corner)
+            weight = cast(unsqueeze(fold(mul, weights), 2), x.dtype)
+            terms.append(mul(gather_at(image, [rows, *places]), weight))
+        return move_axis(reshape(fold(add, terms), (*grid.shape[:-1], x.shape[1])), -1, 1)
+
+    def _taps(self, unit: Value, extent: Dim) -> list[tuple[Value, Value]]:
+        """The places on one axis that a coordinate reads, each with its weight."""
+        margin = 0 if self.align_corners else 0.5
+        span = sizes(extent - self.align_corners, unit.dtype)
+        at = sub(mul(mul(add(unit, 1), 0.5), span), margin)
+
+        def padded(place: Value) -> Value:
+            if self.padding == "reflection":
+                phase = mod(add(place, margin), maximum(mul(span, 2), 1))
+                place = sub(sub(span, absolute(sub(phase, span))), margin)
+            return clamped(place, extent)
+
+        if self.mode == "nearest":
+            taps = [
+                (
+                    Unary("round")(at if self.padding == "zeros" else padded(at)),
+                    constant(1, at.dtype),
+                )
+            ]
+        else:
+            places = [
+                add(_floor(at), k) for k in range(1 - _REACH[self.mode], _REACH[self.mode] + 1)
+            ]
+            taps = [(place, _weight(sub(place, at), self.mode, -0.75)) for place in places]
+        if self.padding == "zeros":
+            taps = [(p, where(equal(p, padded(p)), weight, 0)) for p, weight in taps]
+        return [(cast(padded(place), I32), broadcast(weight, at.shape)) for place, weight in taps]
