@@ -4,12 +4,17 @@ import pytest
 from typer.testing import CliRunner
 
 from lstmconv.cli import app
+from tests.rule_coverage import RuleCoverage
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests already use every core
 
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as failed")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(RuleCoverage())
 
 
 def pytest_sessionfinish(session):

@@ -29,7 +29,12 @@ def normal(*shape, seed=0, scale=1.0):
 
 def onnx_file(path, text, opset=18, **weights):
     """Write a model from ONNX's text syntax for a graph."""
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : {opset}]> graph {text}')
+    domains = "".join(
+        f', "{name}" : 1' for name in ("com.microsoft", "local", "vendor") if name in text
+    )
+    model = onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["" : {opset}{domains}]> graph {text}'
+    )
     arrays = (onnx.numpy_helper.from_array(np.asarray(a), name) for name, a in weights.items())
     model.graph.initializer.extend(arrays)
     onnx.save(model, path)

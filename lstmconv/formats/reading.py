@@ -207,7 +207,7 @@ class Reading:
         types = tuple(type_ for each in declared if (type_ := each.type))
         if values is None and types and len(types) == len(declared):
             op = ops.Opaque(
-                problems=tuple(self.problems[known:] or self.problems),
+                problems=tuple(self.problems[known:]),
                 types=types,
                 input_names=link.inputs,
                 output_names=link.outputs,
@@ -215,7 +215,8 @@ class Reading:
             )
             with suppress(MissingInputError, UnsupportedError):
                 values = node.opaque(op) if unknown and not self.resized else None
-            stamp(values := values or op.apply(), place)
+            # An op with no inputs hides the nodes before it, so it speaks for them too.
+            stamp(values := values or replace(op, problems=tuple(self.problems)).apply(), place)
         return values
 
     def node(self, place: str, read: Callable[[], Sequence[Value]]) -> Sequence[Value] | None:

@@ -315,10 +315,11 @@ def substitute(dim: Dim, bindings: Bindings) -> Dim:
         if isinstance(atom, Symbol):
             return bindings.get(atom, atom.dim)
         left, right = substitute(atom.left, bindings), substitute(atom.right, bindings)
-        if not isinstance(atom, Quotient):
-            return (
-                minimum(left, right) if isinstance(atom, Min) else broadcast((left,), (right,))[0]
-            )
+        if isinstance(atom, Min):
+            return minimum(left, right)
+        if isinstance(atom, Stretched):
+            numbers = [size for size in (left, right) if isinstance(size, int) and size != 1]
+            return numbers[0] if numbers else broadcast((left,), (right,))[0]
         truncated = truncating_divide(left, right) if atom.truncates else None
         return floor_divide(left, right) if truncated is None else truncated
 

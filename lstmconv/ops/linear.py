@@ -5,7 +5,7 @@ from typing import Any
 
 from lstmconv.errors import require
 from lstmconv.ir import Array, Op, TensorType, Value, dims
-from lstmconv.ops.layout import squeeze, unsqueeze
+from lstmconv.ops.layout import broadcast, squeeze, unsqueeze, zeros
 
 
 def check_operands(x: TensorType, *others: TensorType | None) -> None:
@@ -44,6 +44,10 @@ class Dense(Weighted):
         require(not bias or bias.shape == weights.shape[:1], f"bias {bias} does not fit {weights}")
         return x.with_shape((*x.shape[:-1], weights.shape[0]))
 
+    def shortcut(self, x: Value, weights: Value, bias: Value | None) -> Value | None:
+        shape = (*x.shape[:-1], weights.shape[0])
+        return broadcast(bias or zeros((), x.dtype), shape) if x.shape[-1] == 0 else None
+
     def evaluate(self, x: Array, weights: Array, bias: Array | None) -> Any:
         result = (x.reshape(-1, x.shape[-1]) @ weights.T).reshape(*x.shape[:-1], len(weights))
         return result if bias is None else result + bias
@@ -59,6 +63,9 @@ class MatMul(Op):
         check_operands(a, b)
         dims.unify(a.shape[-1], b.shape[-2], why)
         return a.with_shape((*dims.broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+
+    def shortcut(self, a: Value, b: Value) -> Value | None:
+        return zeros(self.infer(a.type, b.type).shape, a.dtype) if a.shape[-1] == 0 else None
 
     def evaluate(self, a: Array, b: Array) -> Any:
         return a @ b

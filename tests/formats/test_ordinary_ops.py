@@ -19,6 +19,19 @@ WEIGHTS = {
     "spread": normal(4, 6, 3),
     "planar_spread": normal(4, 1, 2, 3),
     "six": normal(6),
+    "cubic": normal(3, 1, 2, 2, 3),
+    "cubic_spread": normal(1, 2, 2, 2, 3),
+    "volume": np.int64([0, 1, 2, 2, -1]),
+    "pairs": np.int64([0, 2, -1, 2]),
+    "signal": np.int64([0, -1, 1]),
+    "block": np.int64([1, 4]),
+    "window": np.hanning(8).astype("float32"),
+    "stride3": np.int64(3),
+    "twelve": np.int64(12),
+    "long": np.int64(96),
+    "doubling": np.float32([1, 1, 2]),
+    "uneven_scales": np.float32([1, 1, 0.7]),
+    "planar_scales": np.float32([1, 1, 2, 3]),
     "half": np.float32(0.5),
     "ends": np.float32([0, 1]),
     "scalar": np.int64(2),
@@ -96,6 +109,44 @@ GRAPHS = [
     "a = Shape(x) y = Expand(column, a)",
     "a = Shape(x) b = Gather(a, scalar) c = Range(start, b, stride) y = Cast<to=1>(c)",
     "y, i = TopK<axis=1>(x, two)",
+    *(f"y = {name}(x)" for name in ["Atan", "Sinh", "Cosh", "Asinh", "LpNormalization", "Hardmax"]),
+    *(f"a = Sin(x) b = Mul(a, half) y = {name}(b)" for name in ["Tan", "Asin", "Acos", "Atanh"]),
+    "a = Cosh(x) b = Add(a, half) y = Acosh(b)",
+    "a = Relu(x) b = Div(half, a) c = IsInf(b) y = Where(c, half, x)",
+    "a = Unsqueeze(x, one) b = Transpose<perm=[0,2,1,3]>(a) y = LRN<size=3, alpha=0.5>(b)",
+    "y = LpPool<kernel_shape=[3], strides=[2], pads=[1,1]>(x)",
+    "y = GlobalLpPool(x)",
+    "y = MeanVarianceNormalization<axes=[0,2]>(x)",
+    "y = Resize(x, , doubling)",
+    'y = Resize<nearest_mode="floor", coordinate_transformation_mode="asymmetric">(x, , uneven_scales)',
+    'y = Resize<mode="linear">(x, , uneven_scales)',
+    'a = Unsqueeze(x, one) y = Resize<mode="linear">(a, , planar_scales)',
+    """a = Unsqueeze(x, one)
+        y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(a, , planar_scales)""",
+    'a = Unsqueeze(x, one) y = Resize<mode="cubic">(a, , planar_scales)',
+    "a = Unsqueeze(x, two) y = DepthToSpace<blocksize=2>(a)",
+    'a = Unsqueeze(x, two) b = DepthToSpace<blocksize=2, mode="CRD">(a) y = SpaceToDepth<blocksize=2>(b)',
+    "a = Reshape(x, volume) y = Conv<pads=[1,0,1,0,1,1], strides=[1,1,2]>(a, cubic)",
+    "a = Reshape(x, volume) y = ConvTranspose<strides=[2,1,2]>(a, cubic_spread)",
+    "a = Reshape(x, volume) y = AveragePool<kernel_shape=[2,2,3], pads=[1,0,1,0,1,1]>(a)",
+    "a = Reshape(x, volume) y = MaxPool<kernel_shape=[2,1,2], strides=[1,1,2]>(a)",
+    *(
+        f"""a = Unsqueeze(x, one) b = Reshape(x, pairs) c = Slice(b, zero, two, two)
+            y = GridSample<mode="{mode}", padding_mode="{padding}">(a, c)"""
+        for mode, padding in [("linear", "zeros"), ("nearest", "border"), ("cubic", "reflection")]
+    ),
+    "a = Reshape(x, signal) y = STFT(a, stride3, window)",
+    "a = Reshape(x, signal) y = DFT<onesided=1>(a, long, stride)",
+    "a = Reshape(x, signal) b = DFT(a, twelve, stride) y = DFT<inverse=1>(b, , stride)",
+    """n = Shape<start=2>(x) m = Mul(n, two) k = Add(m, two) image = Concat<axis=0>(one, k)
+        y = Col2Im<strides=[1,2]>(x, image, block)""",
+    "a = ArgMax<axis=1>(x) b = Slice(x, zero, one, one) y = ScatterElements<axis=1>(x, a, b)",
+    *(
+        f"""a = Greater(x, half) b = Cast<to=7>(a) c = Neg(b) d = Tanh(x)
+            y = ScatterElements<axis=1{reduction}>(x, c, d)"""
+        for reduction in ["", ', reduction="add"', ', reduction="mul"', ', reduction="max"']
+    ),
+    "a = ArgMax<axis=1, keepdims=0>(x) b = Neg(a) y = Gather(matrix, b)",
     "y = Trilu(x)",
     "y = Trilu<upper=0>(x, scalar)",
     "y = ConvTranspose(x, spread, six)",
@@ -139,10 +190,11 @@ def test_at_dynamic_sizes_there_and_back(graph, tmp_path):
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
-def test_on_micro_and_in_an_old_opset(graph, tmp_path):
+def test_on_micro_in_nnapi_and_in_an_old_opset(graph, tmp_path):
     source, x = build(tmp_path / "source.onnx", graph, "2, 4, 9"), normal(2, 4, 9)
-    assert_same(
-        OnnxRuntime(converted(source, tmp_path / "old.onnx", opset=11))(x), reference(source, x)
-    )
+    old = converted(source, tmp_path / "old.onnx", opset=18 if "reduction" in graph else 11)
+    assert_same(OnnxRuntime(old)(x), reference(source, x))
+    nnapi = converted(source, tmp_path / "m.nnapi.json")
+    assert_same(OnnxRuntime(converted(nnapi, tmp_path / "back.onnx"))(x), reference(source, x))
     on_micro = Micro(converted(source, tmp_path / "m.tflite", profile="micro"))
     assert_same(on_micro(x), reference(source, x))

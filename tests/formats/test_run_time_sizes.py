@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import lstmconv
+from tests.regressions.support import FILES
 from tests.support import OnnxRuntime, assert_same, converted, normal, onnx_file, operators, runtime
 
 CONSTANTS = {
@@ -15,6 +16,7 @@ CONSTANTS = {
     "most": np.int64(12),
     "first": np.int64([0]),
     "second": np.int64([1]),
+    "endless": np.int64([2**63 - 1]),
     "W": normal(1, 16, 3),
     "R": normal(1, 16, 4),
 }
@@ -32,6 +34,21 @@ GRAPHS = {
     "slice into a layer": f"""(float[n, 1, 1, 4] y) {{ {COUNT} a = Max(count, unit)
         end = Unsqueeze(a, first) b = Slice(x, first, end) c = Unsqueeze(b, second)
         y = LSTM<hidden_size=4>(c, W, R) }}""",
+    "two masks that meet": f"""(float[n, 3] y) {{ {KEPT} a = Compress<axis=0>(x, keep) e = Sin(x)
+        b = Compress<axis=0>(e, keep) c = Add(a, b) d = Mul(c, a) f = Add(d, b) y = Mul(f, c) }}""",
+    "slices of slices": f"""(float[n, 3] y) {{ {COUNT} end = Unsqueeze(count, first) back = Neg(end)
+        a = Slice(x, back, endless) b = Slice(a, first, end) c = Slice(b, second, end)
+        d = Slice(c, back, end) y = Add(d, d) }}""",
+    "slice to the largest end": f"""(float[n, 3] y) {{ {COUNT} c = Less(start, count)
+        end = Where(c, endless, second) y = Slice(x, first, end) }}""",
+    "layer on what may be nothing": f"""(float[1, 1, 4] y) {{ {KEPT} a = Compress<axis=0>(x, keep)
+        c = Unsqueeze(a, second) "", y = LSTM<hidden_size=4>(c, W, R) }}""",
+    "layer on a batch from the data": f"""(float[1, n, 4] y) {{ {COUNT} a = Max(count, unit)
+        end = Unsqueeze(a, first) b = Slice(x, first, end) c = Unsqueeze(b, first)
+        d = Concat<axis=0>(c, c) "", y = LSTM<hidden_size=4>(d, W, R) }}""",
+    "loop that may stack nothing": f"""(float[n, 3] y) {{ {COUNT}
+        y = Loop(count, yes) <body = b (int64 i, bool go) => (bool again, float[3] row) {{
+            again = Identity(go) a = Gather(x, i) row = Tanh(a) }}> }}""",
     "branches": """(float[n, 3] y, int64[2] s) { sum = ReduceSum<keepdims=0>(x) c = Less(sum, zero)
         y = If(c) <then_branch = a () => (float[m, 3] p) { p = Tanh(x) },
             else_branch = b () => (float[k, 3] q) { q = Concat<axis=0>(x, x) }>
@@ -93,3 +110,26 @@ def test_a_target_of_fixed_sizes_gives_the_true_reason(name, target, tmp_path):
 def test_compiled_model_takes_them_too(name, tmp_path):
     result = lstmconv.convert(build(tmp_path, name), tmp_path / "m.tflite", profile="compiled")
     assert result.verification.verdict == "equivalent"
+
+
+def test_axes_of_one_name_keep_it_and_may_differ(tmp_path):
+    graph = (
+        "(float[b, 3] x, float[b, 3] z) => (float[b, 3] y, float[b, 3] w) { y = Sin(x) w = Cos(z) }"
+    )
+    result = lstmconv.convert(onnx_file(tmp_path / "source.onnx", graph), tmp_path / "m.onnx")
+    assert {each.shape for each in (*result.inputs, *result.outputs)} == {("b", 3)}
+    assert [each.shape[0] for each in OnnxRuntime(result.files[0])(normal(2, 3), normal(5, 3))] == [
+        2,
+        5,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("target", "profile"), [("m.nnapi.json", "litert"), ("m.tflite", "ethos-u")]
+)
+def test_a_value_that_grows_for_fixed_trips_has_fixed_sizes_once_unrolled(
+    target, profile, tmp_path
+):
+    options = {"shapes": {"x": (2, 2)}, "profile": profile}
+    result = lstmconv.convert(FILES / "growing_loop/m.onnx", tmp_path / target, **options)
+    assert result.outputs[0].shape == (8, 2)

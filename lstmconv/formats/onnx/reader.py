@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from typing import Any
 
 import onnx
@@ -20,7 +20,7 @@ from lstmconv.formats.nodes import NodeInputs
 from lstmconv.formats.onnx.tensors import read_tensor, text, value_info
 from lstmconv.formats.onnx.wiring import readers_of
 from lstmconv.formats.reading import MissingInputError, Reading, UnknownOperatorError
-from lstmconv.ir import Array, Dim, Table, Value, constant
+from lstmconv.ir import F16, F32, Array, Dim, Table, Value, constant
 
 OLDEST_OPSET = 7
 ReadRule = Callable[["SourceNode"], Value | Sequence[Value]]
@@ -273,3 +273,17 @@ def _omit(nodes: Iterable[onnx.NodeProto], names: set[str]) -> None:
         node.input[:] = ["" if name in names else name for name in node.input]
         for attribute in node.attribute:
             _omit(attribute.g.node, names)
+
+
+def in_float32(rule: Callable[[SourceNode], Value]) -> ReadRule:
+    """For a rule whose inner results could overflow float16, where the operator's would not."""
+
+    @wraps(rule)
+    def read(node: SourceNode) -> Value:
+        if node.input().dtype != F16:
+            return rule(node)
+        given = map(node.optional, range(node.input_count))
+        wide = (ops.cast(value, F32) if value and value.dtype == F16 else value for value in given)
+        return ops.cast(node.read_as(node.kind, *wide), F16)
+
+    return read

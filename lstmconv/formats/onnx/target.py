@@ -74,7 +74,7 @@ def _kernels(opset: int, may_rise: bool) -> OpTable[Kernel]:
         (Binary.variants("add sub mul div pow maximum minimum less"), Kernel(_NUMBERS)),
         (since(12, Binary.variants("less_equal")), Kernel(_NUMBERS)),
         (Binary.variants("equal"), Kernel(f"{_NUMBERS} bool")),
-        (since(10, Binary.variants("mod")), Kernel("i32 i64")),
+        (since(10, Binary.variants("mod")), Kernel(_NUMBERS)),
         (Binary.variants("prelu"), Kernel(_FLOATS, when=(ONLY_SLOPE_BROADCASTS,))),
         ([ops.Clip], Kernel(_FLOATS)),
         ([ops.Where], Kernel(f"{_NUMBERS} u8 qu8")),

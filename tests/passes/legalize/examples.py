@@ -13,6 +13,13 @@ from lstmconv.passes.legalize.idioms import Pick, Split, Stack
 from lstmconv.passes.quantize.kernels import kernel_of
 
 POSITIVE = {"log", "sqrt", "rsqrt", "pow"}
+RANGES = {
+    "asin": (-0.99, 0.99),
+    "acos": (-0.99, 0.99),
+    "atanh": (-0.9, 0.9),
+    "tan": (-1.4, 1.4),
+    "acosh": (1.1, 3),
+}
 
 
 class Tensors:
@@ -36,7 +43,7 @@ class Tensors:
         if dtype == BOOL:
             array = self.rng.random(shape) < 0.5
         elif dtype.kind == "f" or q:
-            array = self.rng.uniform(-3 if low is None else low, 3, shape)
+            array = self.rng.uniform(-3 if low is None else low, min(high or 3, 3), shape)
             array = ops.Quantize(dtype, q).evaluate(array) if q else array
         else:
             bounds = np.iinfo(dtype)
@@ -81,7 +88,8 @@ class Tensors:
 
 
 def unary(kind):
-    return lambda t: t.computed(Unary(kind), t.new(low=0.1 if kind in POSITIVE else None))
+    low, high = RANGES.get(kind, (0.1 if kind in POSITIVE else None, None))
+    return lambda t: t.computed(Unary(kind), t.new(low=low, high=high))
 
 
 def binary(kind):
@@ -121,6 +129,12 @@ def indices(t, *numbers):
 
 def cast_to(dtype):
     return lambda t: ops.cast(t.new(low=0, high=100), dtype)
+
+
+def floats(t, *shape):
+    if t.type.dtype.kind != "f":
+        raise ValueError
+    return t.new(*shape)
 
 
 def off_center(t):
@@ -187,7 +201,12 @@ EXAMPLES = {
     ops.Concat: lambda t: ops.concat([t.new() for _ in range(10)], -1),
     Variant(ops.Concat, "long"): lambda t: ops.concat([t.new() for _ in range(23)], 0),
     ops.Gather: lambda t: ops.Gather(t.rank - 1)(t.new(), indices(t, 3, 0, 1)),
-    ops.Scatter: lambda t: ops.Scatter()(t.new(5), indices(t, 3, 0), t.new(2)),
+    ops.Scatter: lambda t: ops.Scatter()(
+        t.new(5), ops.TopK(2).apply(t.given(np.float32([1, 0, 2, 9])))[1], t.new(2)
+    ),
+    Variant(ops.Scatter, "repeated"): lambda t: ops.Scatter()(
+        t.new(5), indices(t, 3, 0, 3), t.new(3)
+    ),
     ops.Broadcast: lambda t: ops.broadcast(t.row(), t.shape),
     ops.Tile: lambda t: ops.Tile((*[1] * (t.rank - 1), 3))(t.new()),
     Pick: lambda t: ops.pick(t.new(), -1, 2),
@@ -210,6 +229,19 @@ EXAMPLES = {
         ops.Conv(*WINDOW, groups=3), t.small(1, 5, 6, 3), t.weights(6, 2, 2, 1), None
     ),
     ops.ConvTranspose: window(ops.ConvTranspose(*WINDOW)),
+    **{
+        Variant(ops.ScatterReduce, kind): lambda t, kind=kind: ops.ScatterReduce(kind)(
+            t.small(5), indices(t, 3, 0, 3), t.small(3)
+        )
+        for kind in ("sum", "prod", "max", "min")
+    },
+    Variant(ops.Gather, "wrapping"): lambda t: ops.Gather(0, wraps=True)(
+        t.new(), indices(t, -1, 0)
+    ),
+    ops.Resize: lambda t: ops.Resize((1, 2), (4, 9), "linear", "half_pixel")(floats(t, 1, 3, 5, 2)),
+    ops.GridSample: lambda t: ops.GridSample("linear", "zeros", False)(
+        floats(t, 1, 2, 3, 4), floats(t, 1, 5, 6, 2)
+    ),
     ops.Dequantize: lambda t: ops.dequantize(t.new()),
     ops.Quantize: lambda t: ops.Quantize(t.type.dtype, t.quantization(4))(
         t.given(t.rng.uniform(-3, 3, t.shape).astype(F32))

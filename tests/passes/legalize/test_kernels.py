@@ -38,7 +38,11 @@ PARTLY_NATIVE = {
     ops.Quantize,
     *ops.TopK.variants("indices"),
     *ops.Clip.variants("relu1 rescaled"),
-    *(key for key in EXAMPLES if getattr(key, "name", "") in ("off center", "three axes")),
+    *(
+        key
+        for key in EXAMPLES
+        if getattr(key, "name", "") in ("off center", "three axes", "repeated")
+    ),
     *Quantized.variants("qi8 qu8 qi16"),
 }
 

@@ -78,10 +78,20 @@ def write_function(node: Node[Unary | Binary], w: Writer) -> None:
     kind, last = node.op.kind, node.operands[-1]
     if kind == "prelu" and last.data is not None and last.data.size == 1:
         w.emit("LeakyRelu", [node.input], node.outputs, alpha=float(last.data.item()))
+    elif kind == "mod" and last.type.is_float:
+        _write_float_mod(node, w)
     elif kind.startswith("gelu"):
         w.emit("Gelu", node.inputs, node.outputs, approximate="none" if kind == "gelu" else "tanh")
     else:
         w.emit(_NAMES[kind], node.inputs, node.outputs)
+
+
+def _write_float_mod(node: Node[Unary | Binary], w: Writer) -> None:
+    """For floats, the operator gives the remainder the sign of the dividend."""
+    divisor, rest = node.operands[1], Value(node.output.type)
+    w.emit("Mod", node.inputs, [rest], fmod=1)
+    is_opposite = ops.less(ops.mul(Unary("sign")(rest), Unary("sign")(divisor)), 0)
+    w.refs[node.output] = w.ref(ops.where(is_opposite, ops.add(rest, divisor), rest))
 
 
 @reads(*ACTIVATIONS.keys() - _UNARY.keys())

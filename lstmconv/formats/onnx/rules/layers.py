@@ -7,7 +7,7 @@ from typing import Any
 
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
-from lstmconv.formats.onnx.reader import SourceNode, reads
+from lstmconv.formats.onnx.reader import SourceNode, in_float32, reads
 from lstmconv.formats.onnx.writer import Writer, writes
 from lstmconv.ir import F32, Dim, Node, Op, Replacement, TensorType, Uses, Value, dims, rule
 from lstmconv.ops import Conv, ConvTranspose, Dense, MatMul, Pad, Pool, Transpose, Window
@@ -23,9 +23,11 @@ def read_matmul(node: SourceNode) -> Value:
 @reads("Gemm")
 def read_gemm(node: SourceNode) -> Value:
     a, b, c = node.input(0), node.input(1), node.optional(2)
-    if a.rank > 2 or b.rank > 2:
-        raise UnsupportedError("Gemm is supported only on matrices", hint="export it as MatMul")
-    a = ops.transpose(a, (1, 0)) if node.integer("transA", 0) else a
+    a = ops.move_axis(a, -1, -2) if node.integer("transA", 0) else a
+    if b.rank != 2:
+        raise UnsupportedError(
+            "Gemm is supported only with a matrix as B", hint="export it as MatMul"
+        )
     b = b if node.integer("transB", 0) else ops.transpose(b, (1, 0))
     beta = node.real("beta", 1)
     alpha, c = node.real("alpha", 1), _scaled(c, beta) if c and beta else None
@@ -122,6 +124,7 @@ def read_conv_transpose(node: SourceNode) -> Value:
 
 
 @reads("LpPool")
+@in_float32
 def read_lp_pool(node: SourceNode) -> Value:
     x, p = node.input(), node.integer("p", 2)
     require(p > 0, "p must be positive")

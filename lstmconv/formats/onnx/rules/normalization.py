@@ -2,10 +2,10 @@
 
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
-from lstmconv.formats.onnx.reader import SourceNode, reads
+from lstmconv.formats.onnx.reader import SourceNode, in_float32, reads
 from lstmconv.formats.onnx.rules.reduction import merged_from
 from lstmconv.formats.onnx.writer import Writer, writes
-from lstmconv.ir import F16, F32, Node, Value, constant
+from lstmconv.ir import F32, Node, Value, constant
 from lstmconv.ops import LayerNorm
 
 LAYER_NORM_OPSET = 17
@@ -61,6 +61,7 @@ def read_batch_norm(node: SourceNode) -> Value:
 
 
 @reads("InstanceNormalization")
+@in_float32
 def read_instance_norm(node: SourceNode) -> Value:
     x = node.input()
     mean, variance = _moments(x, range(2, x.rank))
@@ -69,6 +70,7 @@ def read_instance_norm(node: SourceNode) -> Value:
 
 
 @reads("LpNormalization")
+@in_float32
 def read_lp_norm(node: SourceNode) -> Value:
     x, p = node.input(), node.integer("p", 2)
     require(p in (1, 2), "p must be 1 or 2")
@@ -80,6 +82,7 @@ def read_lp_norm(node: SourceNode) -> Value:
 
 
 @reads("LRN")
+@in_float32
 def read_local_response_norm(node: SourceNode) -> Value:
     x, size = ops.move_axis(node.input(), 1, -1), node.integer("size")
     require(size > 0, "the size must be positive")
@@ -88,9 +91,9 @@ def read_local_response_norm(node: SourceNode) -> Value:
 
 
 @reads("RMSNormalization", "SimplifiedLayerNormalization")
+@in_float32
 def read_rms_norm(node: SourceNode) -> Value:
-    given, scale = node.input(0), node.input(1)
-    x = ops.cast(given, F32) if given.dtype == F16 else given
+    x, scale = node.input(0), node.input(1)
     squares = ops.reduce("mean", ops.mul(x, x), range(node.axis(x.rank, -1), x.rank), keep=True)
     unit = ops.div(x, ops.sqrt(ops.add(squares, node.real("epsilon", 1e-5))))
     return ops.mul(ops.cast(unit, scale.dtype), scale)

@@ -6,10 +6,10 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.errors import require
-from lstmconv.formats.onnx.reader import SourceNode, reads
+from lstmconv.formats.onnx.reader import SourceNode, in_float32, reads
 from lstmconv.formats.onnx.tensors import CODES
 from lstmconv.formats.onnx.writer import Writer, int64s, writes
-from lstmconv.ir import BOOL, F32, I32, I64, Node, Value, constant, dims, sizes
+from lstmconv.ir import BOOL, F32, F64, I32, I64, Node, Value, constant, dims, sizes
 from lstmconv.ops import ArgReduce, CumSum, Reduce, Softmax
 
 Combine = Callable[[str, Value], Value]
@@ -40,15 +40,15 @@ def read_reduce(node: SourceNode) -> Value:
         return ops.less(0, ops.reduce(_PLAIN[node.kind], ops.cast(x, I32), axes, keep))
     if node.kind in _PLAIN:
         return ops.reduce(_PLAIN[node.kind], x, axes, keep)
-    real = (
-        x if x.type.is_float or node.kind in ("ReduceL1", "ReduceSumSquare") else ops.cast(x, F32)
-    )
+    stays_whole = not x.type.is_float and node.kind in ("ReduceL1", "ReduceSumSquare")
+    real = x if stays_whole or x.dtype == F64 else ops.cast(x, F32)
     result = _COMPOSED[node.kind](real, lambda kind, v: ops.reduce(kind, v, axes, keep=True))
     result = ops.cast(result, x.dtype)
     return result if keep else ops.squeeze(result, *axes)
 
 
 @reads("GlobalLpPool")
+@in_float32
 def read_global_lp_pool(node: SourceNode) -> Value:
     x, p, power = node.input(), node.integer("p", 2), ops.Binary("pow")
     require(p > 0, "p must be positive")

@@ -9,7 +9,7 @@ from lstmconv.errors import require
 from lstmconv.formats.loops import write_block, write_row
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.writer import Writer, writes
-from lstmconv.ir import I32, I64, Dim, Node, Shape, Value, dims, sizes
+from lstmconv.ir import I32, I64, Dim, Node, Shape, Value, constant, dims, sizes
 from lstmconv.ops import Scatter, ScatterReduce
 
 
@@ -25,7 +25,17 @@ _OPSETS = {"none": 9, "add": 16, "mul": 16, "max": 18, "min": 18}
 
 
 def _reduction(node: SourceNode) -> str | None:
-    return _REDUCTIONS[node.choice("reduction", *_REDUCTIONS)]
+    name = node.choice("reduction", *_REDUCTIONS, "mean")
+    return _REDUCTIONS.get(name, name)
+
+
+def _scattered(x: Value, coordinates: list[Value], updates: Value, kind: str | None) -> Value:
+    if kind != "mean":
+        return ops.scatter_at(x, coordinates, updates, kind)
+    own, each = (ops.broadcast(constant(1, x.dtype), value.shape) for value in (x, updates))
+    counts = ops.scatter_at(own, coordinates, each, "sum")
+    divide = ops.div if x.type.is_float else ops.floor_divide
+    return divide(ops.scatter_at(x, coordinates, updates, "sum"), counts)
 
 
 @reads("ScatterND")
@@ -37,7 +47,7 @@ def read_scatter_nd(node: SourceNode) -> Value:
         if not any(dims.at_least(-1, start) or dims.depends_on_data(start) for start in starts):
             shape = (*(count for _, count in spans), *x.shape[len(spans) :])
             return write_block(x, starts, ops.reshape(updates, shape))
-    return ops.scatter_at(x, coordinates, updates, kind)
+    return _scattered(x, coordinates, updates, kind)
 
 
 @reads("Scatter", "ScatterElements")
@@ -51,7 +61,7 @@ def read_scatter_elements(node: SourceNode) -> Value:
             x, axis, ramp.start + x.shape[axis] * dims.is_negative(ramp.start), updates
         )
     coordinates = ops.along_axis(x, ops.from_start(indices, x.shape[axis]), axis)
-    return ops.scatter_at(x, coordinates, updates, kind)
+    return _scattered(x, coordinates, updates, kind)
 
 
 @reads("TensorScatter")

@@ -1,0 +1,148 @@
+"""Valid models that were once misread, refused, or converted with a silent loss."""
+
+import numpy as np
+import onnx
+import pytest
+
+import lstmconv
+from tests.regressions.support import FILES, source_runtime
+from tests.support import LiteRt, OnnxRuntime, assert_same, fused_count, normal, onnx_file, runtime
+
+SUFFIXES = [".onnx", ".tflite", ".nnapi.json"]
+REFUSED = {
+    "external_buffer.tflite": "external tensors are not supported",
+    "int2_weights.tflite": "int2 tensors are not supported",
+    "sequence_output.onnx": "this is a sequence",
+    "squeeze_dynamic_batch.onnx": "the rank of the result depends on which dynamic sizes are 1",
+}
+
+
+def results(path, *arrays):
+    if path.suffix == ".json":
+        return lstmconv.run(path, *arrays).values()
+    return runtime(path)(*arrays)
+
+
+def recorded(name, file):
+    return list(np.load(FILES / name / f"{file}.npz").values())
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_ids_into_a_quantized_table_stay_plain_and_may_be_negative(suffix, tmp_path):
+    result = lstmconv.convert(FILES / "quantized_embedding/m.onnx", tmp_path / f"m{suffix}")
+    ids = np.int64([[299, 0, -1, -300]])
+    assert result.inputs[0].scale is None
+    assert_same(results(result.files[0], ids), source_runtime("quantized_embedding")(ids))
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("quantize", [None, "dynamic"])
+def test_a_shared_matrix_is_stored_once(suffix, quantize, tmp_path):
+    weights = normal(256, 256, scale=0.05)
+    steps = " ".join(f"m{k} = MatMul(x{k}, w) x{k + 1} = Mul(m{k}, s{k})" for k in range(8))
+    scales = {f"s{k}": np.float32(1 + k / 8) for k in range(8)}
+    source = onnx_file(
+        tmp_path / "source.onnx",
+        f"(float[1,4,256] x0) => (float[1,4,256] x8) {{ {steps} }}",
+        w=weights,
+        **scales,
+    )
+    files = lstmconv.convert(source, tmp_path / f"m{suffix}", quantize=quantize).files
+    assert sum(file.stat().st_size for file in files) < (0.45 if quantize else 1.1) * weights.nbytes
+
+
+def test_a_loop_of_one_step_is_fused(tmp_path):
+    (target,) = lstmconv.convert(FILES / "one_step_loop/m.tflite", tmp_path / "m.onnx").files
+    names = [each.name for each in lstmconv.load(target).inputs]
+    arrays = recorded("one_step_loop", "inputs")
+    assert fused_count(target) == 1 and len(names) == len(arrays)
+    assert_same(OnnxRuntime(target)(*arrays), recorded("one_step_loop", "expected"))
+
+
+def test_a_ctc_decoder_converts_whole(tmp_path):
+    (target,) = lstmconv.convert(FILES / "ctc_decoder/m.onnx", tmp_path / "m.tflite").files
+    assert_same(
+        LiteRt(target)(*recorded("ctc_decoder", "inputs")), recorded("ctc_decoder", "expected")
+    )
+
+
+def test_a_model_with_a_flex_decoder_is_cut_at_its_logits(tmp_path):
+    source = FILES / "ctc_decoder/m.tflite"
+    logits = next(t for t in lstmconv.inspect(source, tensors=True).tensors if "FULLY" in t.origin)
+    result = lstmconv.convert(source, tmp_path / "m.onnx", keep_outputs=[logits.name])
+    (scores,) = OnnxRuntime(result.files[0])(*recorded("ctc_decoder", "inputs"))
+    best = scores[0].argmax(-1)
+    labels = [n for k, n in enumerate(best) if n != 4 and (k == 0 or n != best[k - 1])]
+    assert labels == recorded("ctc_decoder", "expected")[0][0].tolist()
+    assert result.verification.gates[0].reference.endswith("on LiteRT")
+
+
+def test_a_string_lookup_is_left_out_and_the_embedding_is_not(tmp_path):
+    with pytest.raises(lstmconv.UnsupportedError, match=r"cut_inputs=\['[^']*LookupTableFindV2'\]"):
+        lstmconv.convert(FILES / "string_lookup/m.tflite", tmp_path / "m.onnx")
+
+
+def test_metadata_travels_to_onnx_and_through_tflite(tmp_path):
+    def properties(path):
+        return {each.key: each.value for each in onnx.load(path).metadata_props}
+
+    source = FILES / "metadata/m.onnx"
+    (there,) = lstmconv.convert(source, tmp_path / "there.tflite").files
+    for start in (source, there):
+        assert (
+            properties(lstmconv.convert(start, tmp_path / "m.onnx").files[0])
+            == properties(source)
+            != {}
+        )
+    notes = lstmconv.convert(source, tmp_path / "m.nnapi.json", verify=False).notes
+    assert any(all(key in note for key in properties(source)) for note in notes)
+
+
+def test_each_loss_of_picking_a_signature_is_noted(tmp_path):
+    notes = lstmconv.convert(
+        FILES / "signatures/m.tflite", tmp_path / "m.tflite", signature="infer"
+    ).notes
+    for part in (
+        "not converted: 'tune'",
+        "the variable 'Variable'",
+        "'infer' is named 'serving_default'",
+    ):
+        assert any(part in note for note in notes)
+
+
+def test_signatures_that_share_a_variable_are_refused_by_its_name(tmp_path):
+    with pytest.raises(lstmconv.UnsupportedError, match="share the variable 'Variable'"):
+        lstmconv.convert(FILES / "signatures/m.tflite", tmp_path / "m.tflite")
+
+
+def test_a_hybrid_batched_product_is_within_its_bound(tmp_path):
+    result = lstmconv.convert(FILES / "hybrid_batch_matmul/m.tflite", tmp_path / "m.onnx")
+    assert result.verification.verdict == "within-bound"
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_quantize_linear_takes_ties_to_even(suffix, tmp_path):
+    (target,) = lstmconv.convert(FILES / "quantize_ties/m.onnx", tmp_path / f"m{suffix}").files
+    assert_same(results(target, np.zeros(6, "float32")), [[0, 2, 2, 0, -2, -2]])
+
+
+@pytest.mark.parametrize("file", sorted(path.name for path in (FILES / "spec").iterdir()))
+def test_a_corner_of_a_format_is_read_as_its_runtime_does_or_refused(file, tmp_path):
+    source, target = (
+        FILES / "spec" / file,
+        tmp_path / ("m.tflite" if file.endswith("onnx") else "m.onnx"),
+    )
+    if file in REFUSED:
+        with pytest.raises(lstmconv.UnsupportedError, match=REFUSED[file]):
+            lstmconv.convert(source, target)
+        return
+    result = lstmconv.convert(source, target)
+    arrays = [normal(*each.shape, seed=k) for k, each in enumerate(result.inputs)]
+    assert_same(runtime(target)(*arrays), source_runtime("spec", file)(*arrays))
+
+
+def test_an_input_with_a_default_is_noted_and_can_be_set(tmp_path):
+    source = FILES / "spec/input_with_default.onnx"
+    assert "'h0'" in lstmconv.convert(source, tmp_path / "m.tflite").notes[0]
+    result = lstmconv.convert(source, tmp_path / "m.tflite", constants={"h0": [1, 2, 3]})
+    assert_same(LiteRt(result.files[0])(np.zeros((2, 3))), [[[1, 2, 3]] * 2])
