@@ -39,6 +39,10 @@ OPENING = """\
 
 The four middle columns are TFLite's profiles. `lstmconv inspect` answers for one model.
 """
+READERS = """\
+ONNX functions are read too: a model's own, and those that the standard defines, such as
+`Attention`, `GroupNormalization` and the windows. For any other operator, see
+[the ways on](cli.md#unknown-operators)."""
 KERNELS = """\
 Each target runs these ops natively, up to the rank and the number of inputs given. A `q` marks a
 quantized type. Anything else is decomposed exactly, or refused. `compiled` has the kernels of
@@ -129,6 +133,7 @@ def page() -> str:
         "\\* The layer stays fused where:",
         "\n".join(f"- {feature.value}: {condition}." for feature, condition in CONDITIONS.items()),
         "## Operators that are read",
+        READERS,
         *(listing(each.title, readers(each)) for each in FORMATS.values()),
         "## Element types that are written",
         KERNELS,

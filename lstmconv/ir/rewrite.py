@@ -13,14 +13,14 @@ from lstmconv.ir.graph import Graph, Inputs, Node, Op, Value, defined_size, stam
 from lstmconv.ir.pool import ArrayPool
 
 Uses: TypeAlias = Counter[Value]
-"""How often each value is read. Values made in this sweep count 0, so test with `> 1`."""
+"""How often each value is read. Values made in this sweep count 0."""
 Replacement: TypeAlias = Value | Sequence[Value] | None
 RuleFunction: TypeAlias = Callable[[Node[Any], Uses], Replacement]
 Visit: TypeAlias = Callable[[Node[Any], Inputs], Sequence[Value] | None]
 
 _MAX_SWEEPS = 200
 _SMALL_BYTES = 256
-"""A constant up to this size may be copied at will, so its uses are not counted."""
+"""A constant up to this size may be copied at will, so it counts as read once."""
 
 
 @dataclass(frozen=True)
@@ -127,8 +127,9 @@ class _Rewriter:
         sizes = {**sizes, **redefined(graph.inputs, inputs)}
         uses: Uses = Counter({new: graph.uses[old] for old, new in mapping.items()})
         for value, count in graph.uses.items():
-            if value.data is not None and value.data.nbytes > _SMALL_BYTES:
-                uses[self._shared(value)] += count
+            if value.data is not None:
+                shared = self._shared(value)
+                uses[shared] = uses[shared] + count if value.data.nbytes > _SMALL_BYTES else 1
         made: dict[object, Sequence[Value]] = {}
         for old in graph.nodes:
             arguments = tuple(v and (mapping.get(v) or self._shared(v)) for v in old.inputs)

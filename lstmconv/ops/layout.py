@@ -198,7 +198,8 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
     if -1 in target:
         require(target.count(-1) == 1, f"the shape {target} has more than one -1")
         known = -dims.product(target)
-        target[target.index(-1)] = 0 if known == x.type.size == 0 else x.type.size // known
+        is_empty = known == x.type.size == 0
+        target[target.index(-1)] = 0 if is_empty else dims.floor_divide(x.type.size, known)
     return Reshape(tuple(target))(x)
 
 

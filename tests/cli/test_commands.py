@@ -133,7 +133,7 @@ def test_an_appended_archive_is_named_as_not_carried_over(command):
         archive.writestr("labels.txt", "yes\nno\n")
     result = command("convert", "m.tflite", "m.onnx")
     assert result.exit_code == 0
-    assert "not carried over: the appended archive" in result.stderr
+    assert "no place for the source's associated files 'labels.txt'" in result.stderr
 
 
 def test_one_of_several_signatures_is_chosen(command, tmp_path):

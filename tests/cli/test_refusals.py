@@ -22,15 +22,15 @@ WEIGHTS = {
 LAYER = '"", h = LSTM<hidden_size=4>(a, W, R)'
 GRAPHS = {
     "unknown at the end": "(float[5,1,3] a) => (float[] y) "
-    "{{ {LAYER} m = Reshape(h, square) y = Det(m) }}",
+    f"{{ {LAYER} m = Reshape(h, square) y = Det(m) }}",
     "unknown at the start": f"(float[5,1,3] x) => (float[] h) {{ a = vendor.Filter(x) {LAYER} }}",
     "unknown at both": f"""(float[5,1,3] x) => (float[] y) {{
         a = vendor.Filter(x) {LAYER} b = Tanh(h) c = vendor.Decode(b) y = vendor.Join(c) }}""",
     "bfloat16 input": f"(bfloat16[5,1,3] x) => (float[] h) {{ a = Cast<to=1>(x) {LAYER} }}",
     "size from data": "(float[5,1,3] a) => (int64[] y) "
-    "{{ {LAYER} c = Less(h, limit) y = NonZero(c) }}",
+    f"{{ {LAYER} c = Less(h, limit) y = NonZero(c) }}",
     "length from an input": "(float[5,1,3] x, int64[1] n) => (float[] h) "
-    "{{ a = Slice(x, zero, n) {LAYER} }}",
+    f"{{ a = Slice(x, zero, n) {LAYER} }}",
     "axis from an input": "(float[5,3] x, int64[1] axis) => (float[] y) { y = ReduceSum(x, axis) }",
     "float64": "(double[3] x) => (double[3] y) { y = Tanh(x) }",
     "squeeze": f"(float[5,n,3] a) => (float[] y) {{ {LAYER} y = Squeeze(h) }}",

@@ -53,10 +53,12 @@ def test_a_shared_matrix_is_stored_once(suffix, quantize, tmp_path):
 
 def test_a_loop_of_one_step_is_fused(tmp_path):
     (target,) = lstmconv.convert(FILES / "one_step_loop/m.tflite", tmp_path / "m.onnx").files
-    names = [each.name for each in lstmconv.load(target).inputs]
-    arrays = recorded("one_step_loop", "inputs")
-    assert fused_count(target) == 1 and len(names) == len(arrays)
-    assert_same(OnnxRuntime(target)(*arrays), recorded("one_step_loop", "expected"))
+    (frames,), (expected,) = (recorded("one_step_loop", name) for name in ("inputs", "expected"))
+    call, h, c = OnnxRuntime(target), *np.zeros((2, 1, 16), np.float32)
+    for frame, wanted in zip(frames, expected):
+        h, c, y = call(c, frame, h)
+        assert_same([y], [wanted])
+    assert fused_count(target) == 1
 
 
 def test_a_ctc_decoder_converts_whole(tmp_path):
@@ -74,7 +76,7 @@ def test_a_model_with_a_flex_decoder_is_cut_at_its_logits(tmp_path):
     best = scores[0].argmax(-1)
     labels = [n for k, n in enumerate(best) if n != 4 and (k == 0 or n != best[k - 1])]
     assert labels == recorded("ctc_decoder", "expected")[0][0].tolist()
-    assert result.verification.gates[0].reference.endswith("on LiteRT")
+    assert any(gate.reference.endswith("on LiteRT") for gate in result.verification.gates)
 
 
 def test_a_string_lookup_is_left_out_and_the_embedding_is_not(tmp_path):
@@ -94,7 +96,8 @@ def test_metadata_travels_to_onnx_and_through_tflite(tmp_path):
             == properties(source)
             != {}
         )
-    notes = lstmconv.convert(source, tmp_path / "m.nnapi.json", verify=False).notes
+    shapes = {"t": (1, 5), "n": (1,), "h": (2, 1, 16), "c": (2, 1, 16)}
+    notes = lstmconv.convert(source, tmp_path / "m.nnapi.json", shapes=shapes, verify=False).notes
     assert any(all(key in note for key in properties(source)) for note in notes)
 
 

@@ -55,6 +55,7 @@ class Builder:
             x, y = operation.inputs[0], operation.outputs[0]
             private = x.lifetime is Lifetime.TEMPORARY_VARIABLE and readers[x] == 1
             fusable = operation.type in FUSE_CODES and private and x in writers
+            fusable = fusable and writers[x].type in SIGNATURES
             if fusable and (call := Call.of(writers[x])).known("fuse") == 0:
                 code = self.literal(OperandType.INT32, FUSE_CODES[operation.type])
                 writers[x].inputs[call.position("fuse")] = code

@@ -13,7 +13,7 @@ _OPTION_TABLES = {
     "BIDIRECTIONAL_SEQUENCE_RNN": "BidirectionalSequenceRNN",
     **dict.fromkeys(["MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"], "Reducer"),
     "CONV_3D": "Conv3D", "CONV_3D_TRANSPOSE": "Conv3D", "L2_POOL_2D": "Pool2D",
-    "REDUCE_ANY": "Reducer", "REDUCE_ALL": "Reducer",
+    "REDUCE_ANY": "Reducer", "REDUCE_ALL": "Reducer", "L2_NORMALIZATION": "L2Norm",
 }  # fmt: skip
 
 # The version that brought in each element type of the data input, where that is above 1.

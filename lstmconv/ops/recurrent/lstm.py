@@ -62,8 +62,8 @@ class Lstm(Recurrent):
 
     def evaluate(self, *arrays: Array | None) -> tuple[Array, ...]:
         o = self.name(arrays)
-        if not self._is_plain(o):
-            return self.walk(o, self.stepper(o))
+        if not o.x.size or not self._is_plain(o):
+            return super().evaluate(*arrays)
         order = -1 if self.reverse else 1
         y, h, c = plain_lstm(self.by_time(o.x)[::order], o, self.cell_clip)
         return self.by_time(y[::order]), h, c

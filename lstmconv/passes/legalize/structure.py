@@ -1,10 +1,10 @@
 """Loops, branches, sizes and state: what a target may lack, apart from its kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from lstmconv.errors import Problem
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import DataSymbol, Model, dims
+from lstmconv.ir import DataSymbol, Model, Value, dims
 from lstmconv.ops import If, Loop
 from lstmconv.passes import advice
 from lstmconv.passes.target import Target
@@ -35,12 +35,8 @@ def changing_sizes(model: Model, target: Target) -> Iterator[Problem]:
     """For a target of fixed sizes, once its loops have been unrolled."""
     inputs = advice.named_inputs(model)
     for node in () if target.dynamic_shapes else model.graph.walk():
-        used = (dim for value in node.outputs for dim in value.shape)
-        symbols = [
-            s for s in (*node.op.symbols, *dims.symbols_in(used)) if isinstance(s, DataSymbol)
-        ]
-        is_first = all(value.type.is_static for value in node.operands)
-        if is_first and symbols and not all(value.type.is_static for value in node.outputs):
+        inherited = _data_sizes(node.operands[:1])
+        if symbols := [s for s in _data_sizes(node.outputs) if s not in inherited]:
             why = (
                 f"{target.name} needs fixed sizes, and the size of this result depends on the data"
             )
@@ -48,3 +44,8 @@ def changing_sizes(model: Model, target: Target) -> Iterator[Problem]:
         elif node.resizes:
             why = f"{target.name} lets no tensor change shape, as {node.output.type} does"
             yield Problem(why, node.place, Option("lstm", "unrolled"))
+
+
+def _data_sizes(values: Iterable[Value]) -> list[DataSymbol]:
+    symbols = dims.symbols_in(dim for value in values for dim in value.shape)
+    return [symbol for symbol in symbols if isinstance(symbol, DataSymbol)]

@@ -193,7 +193,7 @@ def fold_into_layer(node: Node[Binary], uses: Uses) -> Replacement:
             continue
         if node.op.kind == "add":
             return layer.op(x, weights, ops.add(bias, vector))
-        if weights.data is not None and uses[weights] <= 1:
+        if weights.data is not None and uses[weights] == 1:
             column = ops.reshape(vector, vector.shape + (1,) * (weights.rank - 1))
             return layer.op(x, ops.mul(weights, column), bias and ops.mul(bias, vector))
     return None

@@ -30,6 +30,7 @@ def write(model, path):
 def read(path, notes=None, **options):
     job = opened(path, **options)
     model = job.run([loading.read])
+    loading.refuse_unread(job)
     if notes is not None:
         notes += job.diagnostics.texts
     return model

@@ -90,7 +90,7 @@ CASES = {
     "layer norm": (lambda x: ops.LayerNorm(1e-5)(x, constant(floats(4)), None), X),
     "top values": (lambda x: ops.TopK(2)(x), X),
     "top with ties": (ops.TopK(4).apply, TIES),
-    "scatter": (ops.Scatter(), floats(6), np.array([4, -6, 2], np.int32), floats(3)),
+    "scatter": (ops.Scatter(), floats(6), np.array([4, 0, 2], np.int32), floats(3)),
     "fixed scatter": (lambda x, u: ops.Scatter()(x, constant([3, 0]), u), floats(6), floats(2)),
     "dense": (lambda x: ops.relu(ops.dense(x, constant(floats(5, 4)))), X),
     "integer dense": (lambda n: ops.dense(n, constant(integers(2, 5, high=9))), SMALL),

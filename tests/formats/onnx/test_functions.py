@@ -13,7 +13,7 @@ FUNCTIONS = f"""(float[t, 1, 3] x) => (float[t, 1, 1, 4] y) {{
     {HEADER} Leaky <slope: float = 0.1> (x, top) => (y) {{
         a = LeakyRelu<alpha: float = @slope>(x) y = Clip(a, , top) }}
     {HEADER} Twice (x) => (y) {{ a = local.Leaky(x) y = Add(a, x) }}
-    {HEADER} Layer <units> (x, W, R) => (y, h) {{ y, h = LSTM<hidden_size: int = @units>(x, W, R) }}
+    {HEADER} Layer <units> (x, W, R) => (y) {{ y = LSTM<hidden_size: int = @units>(x, W, R) }}
 """
 CONSTANTS = {
     "W": normal(1, 16, 3),
@@ -42,7 +42,8 @@ SEQUENCES = {
         t = Loop(two, yes, s) <body = b (int64 i, bool go, seq(float[k, 3]) l)
             => (bool again, seq(float[k, 3]) m) {
                 again = Identity(go) row = Gather(x, i) times = Gather(n, i)
-                shape = Concat<axis=0>(times, three) a = Expand(row, shape) m = SequenceInsert(l, a) }>
+                shape = Concat<axis=0>(times, three) a = Expand(row, shape)
+                m = SequenceInsert(l, a) }>
         y = ConcatFromSequence<axis=0>(t)""",
 }
 

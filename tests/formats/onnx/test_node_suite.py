@@ -15,9 +15,8 @@ from lstmconv.formats.onnx.tensors import DTYPES
 from tests.support import LiteRt, OnnxRuntime, converted
 
 DEFINED_AS_FUNCTIONS = {
-    "AffineGrid", "Attention", "BlackmanWindow", "CenterCropPad", "GroupNormalization", "
-    ""HammingWindow",
-    "HannWindow", "MeanVarianceNormalization", "RotaryEmbedding", "Shrink",
+    "AffineGrid", "Attention", "BlackmanWindow", "CenterCropPad", "GroupNormalization",
+    "HammingWindow", "HannWindow", "MeanVarianceNormalization", "RotaryEmbedding", "Shrink",
 }  # fmt: skip
 OPERATORS = sorted(name for name in {*READERS, *DEFINED_AS_FUNCTIONS} if onnx.defs.has(name))
 # A pattern for the names of cases, and why they are left out.
@@ -29,10 +28,12 @@ EXCLUSIONS = {
     "einsum_.*diagonal": "a diagonal is refused",
     "test_scan_sum": "opset 8's Scan is refused",
     "test_not_[234]d$": "opset 1 is refused",
-    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "
-    ""onnxruntime differs too",
+    "averagepool_3d_dilations_large.*pad_is_1_ceil_mode_is_True": "onnxruntime differs too",
 }
-NOT_ON_LITERT = {"quantizelinear_uint16": "TFLite has no unsigned 16-bit quantization"}
+NOT_ON_LITERT = {
+    "quantizelinear_uint16": "TFLite has no unsigned 16-bit quantization",
+    "attention_local_window_gqa_rank4_mask": "its softmax is in float64",
+}
 
 
 @functools.cache

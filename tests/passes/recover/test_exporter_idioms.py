@@ -6,7 +6,6 @@ import onnxruntime
 import pytest
 
 from lstmconv import ops
-from lstmconv.errors import UnsupportedError
 from lstmconv.executor import Executor
 from lstmconv.formats.catalog import ONNX
 from lstmconv.formats.files import Source
@@ -90,9 +89,9 @@ def test_index_as_a_slice_with_a_huge_step():
     assert read_and_compare([(2, 3)], body).output_values[0].shape == (2, 1, 3)
 
 
-def test_scattered_rows_are_refused():
-    with pytest.raises(UnsupportedError, match="one block"):
-        read_and_compare([(2, 3, 4), (2, 4)], scatter("ScatterND", (2, 2), [0, 0, 1, 1]))
+def test_scattered_rows_stay_a_scatter():
+    model = read_and_compare([(2, 3, 4), (2, 4)], scatter("ScatterND", (2, 2), [0, 0, 1, 1]))
+    assert model.graph.find(ops.Scatter)
 
 
 def test_lerp(bench, monkeypatch):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from lstmconv.formats.nnapi.call import Call
 from lstmconv.formats.nnapi.codes import OPERATION_LEVELS
 from lstmconv.formats.nnapi.document import Document
-from lstmconv.formats.nnapi.signatures import U8
+from lstmconv.formats.nnapi.signatures import SIGNATURES, U8
 from lstmconv.formats.nnapi.validate.recurrent import is_parallel_linked
 
 _RANKS_BEFORE_LEVEL_3 = {"SOFTMAX": (2, 4), "L2_NORMALIZATION": (4,)}
@@ -15,12 +15,13 @@ def feature_level(document: Document) -> int:
     return max(
         2 if document.relaxed else 1,
         *(operand.type.level for operand in document.operands()),
-        *(max(_levels(Call.of(operation))) for operation in document.operations()),
+        *(OPERATION_LEVELS[operation.type] for operation in document.operations()),
+        *(max(_levels(Call.of(each))) for each in document.operations() if each.type in SIGNATURES),
     )
 
 
 def _levels(call: Call) -> Iterator[int]:
-    yield from (OPERATION_LEVELS[call.type], call.overload.level)
+    yield call.overload.level
     if call.data_type:
         yield call.signature.types[call.data_type]
     if is_parallel_linked(call):

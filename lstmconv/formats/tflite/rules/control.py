@@ -15,6 +15,7 @@ from lstmconv.formats.tflite.writer import Writer, writes
 from lstmconv.ir import (
     F32,
     I32,
+    DataSymbol,
     Dim,
     Expr,
     Graph,
@@ -56,9 +57,9 @@ def write_if(node: Node[If], w: Writer) -> None:
 
 
 def _sizes_to_pass(graphs: Sequence[Graph]) -> list[Symbol]:
-    """Those that the ops use, and those in the inputs' shapes that no axis gives by itself."""
+    """Those that the ops use, and those in the inputs' shapes that come from data or a formula."""
     axes = [dim for value in graphs[0].inputs for dim in value.shape]
-    hidden = (symbol for symbol in dims.symbols_in(axes) if symbol.dim not in axes)
+    hidden = (s for s in dims.symbols_in(axes) if s.dim not in axes or isinstance(s, DataSymbol))
     return list(dict.fromkeys([*(s for graph in graphs for s in graph.free_symbols), *hidden]))
 
 

@@ -113,6 +113,15 @@ def by_formula(node: Node[Unary | Binary], target: Target) -> Replacement:
     return formula(*node.operands) if formula else None
 
 
+@decomposes(*Binary.variants("minimum maximum"))
+def extremum_by_choice(node: Node[Binary], target: Target) -> Replacement:
+    """For integers only, as a comparison loses a NaN."""
+    a, b = node.operands
+    if a.type.is_float or not target.has(ops.Where(), a.dtype):
+        return None
+    return ops.where(ops.less(a, b), *((a, b) if node.op.kind == "minimum" else (b, a)))
+
+
 @decomposes(*Unary.variants("atan"))
 def atan_by_atan2(node: Node[Unary], target: Target) -> Replacement:
     x, atan2 = node.input, Binary("atan2")
