@@ -79,8 +79,11 @@ class GraphWriter(Generic[Ref]):
                 self._constants[key] = self.write_constant(value)
             return self._constants[key]
         if value not in self.refs:
-            self.write_nodes(ancestors([value], self.refs.__contains__))
+            self.write_nodes(ancestors([value], self._is_at_hand))
         return self.refs[value]
+
+    def _is_at_hand(self, value: Value) -> bool:
+        return value in self.refs or any(symbol in self.given_sizes for symbol in value.defines)
 
     def out(self, value: Value) -> Ref:
         self.refs[value] = self.declare(value)
