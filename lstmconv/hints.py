@@ -44,7 +44,7 @@ Syntax: TypeAlias = Callable[[Option], str]
 
 
 def as_keyword(option: Option) -> str:
-    return option.keyword + "=" + ("" if option.value is None else repr(option.value))
+    return f"`{option.keyword}`" if option.value is None else f"{option.keyword}={option.value!r}"
 
 
 _syntax: ContextVar[Syntax] = ContextVar("option syntax", default=as_keyword)

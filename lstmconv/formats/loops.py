@@ -19,7 +19,7 @@ class Iteration:
     rows: Sequence[Value] = ()
 
 
-Body = Callable[[Value, Sequence[Value]], Iteration]
+BodyReader = Callable[[Value, Sequence[Value]], Iteration]
 """Reads the body, given the int64 number of the trip and the loop's values."""
 
 
@@ -28,7 +28,7 @@ def read_while(
     initial: Sequence[Value],
     invariant: Collection[int],
     lists: Collection[int],
-    body: Body,
+    body: BodyReader,
 ) -> Sequence[Value]:
     """The final values, then the stacked rows. The first trip is made if `start` holds.
 

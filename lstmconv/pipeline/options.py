@@ -41,7 +41,8 @@ class Options:
         given = {"calibration": self.calibration is not None, "float_io": self.float_io}
         for keyword in filter(given.get, given):
             if self.quantize not in INTEGERS:
-                why = f"{Option(keyword)} needs {Option('quantize', 'int8')} or int16x8"
+                choices = (Option("quantize", each) for each in INTEGERS)
+                why = f"{Option(keyword)} needs {' or '.join(map(str, choices))}"
                 hint = Hint("leave it out; {} gives arrays to verify on", Option("inputs"))
                 raise UsageError(why, hint=hint)
 

@@ -22,8 +22,8 @@ _TIMING_SECONDS = 0.1
 _MIN_TIMED_CALLS = 5
 
 
-class _Job:
-    """One request. Loading the file again is the only reset that every runtime has."""
+class _Player:
+    """One file. Loading the file again is the only reset that every runtime has."""
 
     def __init__(self, module: str, file: File) -> None:
         self.module, self.file = module, file
@@ -70,18 +70,18 @@ def _take_log() -> str:
 
 
 def _answer(module: str, request: Request) -> Reply:
-    job = _Job(module, request["file"])
-    results = [job.attempt(sequence) for sequence in request["sequences"]]
-    reply = Reply(results=results, refusal=job.refusal)
-    if job.session and request["timed"]:
-        reply["seconds"] = job.best_seconds(request["sequences"][0]["calls"][0])
-    if job.session:
-        reply["arena_bytes"] = job.session.arena_bytes(_take_log)
+    player = _Player(module, request["file"])
+    results = [player.attempt(sequence) for sequence in request["sequences"]]
+    reply = Reply(results=results, refusal=player.refusal)
+    if player.session and request["timed"]:
+        reply["seconds"] = player.best_seconds(request["sequences"][0]["calls"][0])
+    if player.session:
+        reply["arena_bytes"] = player.session.arena_bytes(_take_log)
     return reply
 
 
-def _serve(module: str) -> None:
-    with os.fdopen(os.dup(1), "wb") as replies, tempfile.TemporaryFile() as log:
+def serve(module: str) -> None:
+    with os.fdopen(os.dup(1), "wb") as replies, tempfile.TemporaryFile() as log, suppress(EOFError):
         for printed in (1, 2):
             os.dup2(log.fileno(), printed)
         with suppress(ImportError):  # each request will say so
@@ -93,8 +93,3 @@ def _serve(module: str) -> None:
             faulthandler.cancel_dump_traceback_later()
             pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
             replies.flush()
-
-
-if __name__ == "__main__":
-    with suppress(EOFError):
-        _serve(sys.argv[1])

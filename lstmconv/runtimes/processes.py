@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lstmconv.errors import RuntimeCrashError
@@ -21,6 +22,15 @@ from lstmconv.runtimes.catalog import Runtime
 if TYPE_CHECKING:
     from lstmconv.runtimes.protocol import Reply, Request
 
+# This very copy of the package, and then this process's other paths behind the installed ones.
+_BOOTSTRAP = """
+import sys
+sys.path.insert(0, sys.argv[2])
+from lstmconv import runtimes
+sys.path[:] = sys.path[1:] + sys.argv[3:]
+from lstmconv.runtimes.child import serve
+serve(sys.argv[1])
+"""
 # By process id too: a fork must not talk to its parent's children.
 _idle: defaultdict[tuple[int, Runtime], list[subprocess.Popen[bytes]]] = defaultdict(list)
 
@@ -58,13 +68,13 @@ def _take(runtime: Runtime) -> subprocess.Popen[bytes]:
 
 
 def _start(runtime: Runtime) -> subprocess.Popen[bytes]:
-    path = os.pathsep.join(filter(None, sys.path))  # so that it imports what this process does
+    paths = map(str, [Path(__file__).parents[2], *sys.path])
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "lstmconv.runtimes.child", runtime.module],
+        [sys.executable, "-P", "-c", _BOOTSTRAP, runtime.module, *paths],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": path},
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
     )
 
 

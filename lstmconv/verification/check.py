@@ -35,14 +35,14 @@ def check(
 ) -> Verification:
     """Compare two models, and write the files that `options` names. `notes` go in the report."""
     with progress.step("Verifying"):
-        case = _Verifier(reference, other, options)
-        verification = case.decide()
+        verifier = _Verifier(reference, other, options)
+        verification = verifier.decide()
     if options.save_inputs and verification.failing_inputs is not None:
         save_arrays(verification.failing_inputs, options.save_inputs)
     if options.report:
         from lstmconv.verification.report.page import write_report
 
-        write_report(options.report, verification, reference, other, case.results, notes)
+        write_report(options.report, verification, reference, other, verifier.results, notes)
     return verification
 
 

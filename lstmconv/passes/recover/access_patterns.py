@@ -93,7 +93,7 @@ def broadcast_strides(shape: Shape, rank: int) -> Shape:
 
 
 @_cached
-def whole_windows(shape: Shape, steps: Dim) -> tuple[AccessPattern, ...]:
+def whole_patterns(shape: Shape, steps: Dim) -> tuple[AccessPattern, ...]:
     """The ways to see all of a tensor as a matrix: with the units last, or with them first."""
     if 0 in shape:
         return ()
@@ -161,14 +161,14 @@ def remap(
     return place and place.pattern(tuple(walk.stride for walk in merged), start)
 
 
-def window_on(data: Array, pattern: AccessPattern) -> Array | None:
+def one_step_of(data: Array, pattern: AccessPattern) -> Array | None:
     """One step of a pattern as [rows, columns], with one row if they repeat. Nothing is copied."""
     pattern = pattern._replace(steps=ONCE, rows=pattern.rows if pattern.rows.stride else ONCE)
     if not dims.is_static((pattern.offset, *pattern.rows, *pattern.columns)):
         return None
     place = locate(pattern, data.shape)
     if place is None:
-        return window_on(data.ravel(), pattern) if data.ndim > 1 else None
+        return one_step_of(data.ravel(), pattern) if data.ndim > 1 else None
     corner = data[(*map(slice, place.first, data.shape), None)]
     _, _, rows, columns = place.pattern(data.strides)
     shape, strides = map(dims.static, zip(rows, columns))

@@ -27,16 +27,16 @@ class StateUpdate:
 def read_state_updates(tracer: Tracer, view: View) -> Iterator[StateUpdate]:
     """Every way to read the view. Which share is the old one is for the caller to judge."""
     if choice := tracer.operands(view, ops.where):  # PyTorch's lerp chooses between two formulas
-        others = list(_plain_blends(tracer, choice[2]))
+        others = list(_plain_updates(tracer, choice[2]))
         return (
             state_update
-            for state_update in _plain_blends(tracer, choice[1])
+            for state_update in _plain_updates(tracer, choice[1])
             if state_update in others
         )
-    return _plain_blends(tracer, view)
+    return _plain_updates(tracer, view)
 
 
-def _plain_blends(tracer: Tracer, view: View) -> Iterator[StateUpdate]:
+def _plain_updates(tracer: Tracer, view: View) -> Iterator[StateUpdate]:
     for (gate, x), (other_gate, other) in _shares(tracer, view):
         yield StateUpdate(gate, x, other_gate, other)
         yield StateUpdate(other_gate, other, gate, x)

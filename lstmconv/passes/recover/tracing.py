@@ -16,10 +16,10 @@ from lstmconv.passes.recover.access_patterns import (
     Walk,
     broadcast_strides,
     locate,
+    one_step_of,
     remap,
     strides_of,
-    whole_windows,
-    window_on,
+    whole_patterns,
 )
 
 
@@ -35,7 +35,7 @@ class View(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return self.pattern in whole_windows(self.value.shape, self.pattern.steps.length)
+        return self.pattern in whole_patterns(self.value.shape, self.pattern.steps.length)
 
     def filled(self, matrix: Value) -> Value:
         """What replaces the value of a whole view, given its [..., rows, columns]."""
@@ -62,7 +62,7 @@ class Tracer:
         self._edges: dict[Node[Any], list[int]] = {}
 
     def wholes(self, value: Value) -> list[View]:
-        return [View(value, pattern) for pattern in whole_windows(value.shape, self._trips)]
+        return [View(value, pattern) for pattern in whole_patterns(value.shape, self._trips)]
 
     def producer(self, view: View) -> Node[Any] | None:
         return None if view.value in self._boundary else view.value.producer
@@ -121,7 +121,7 @@ class Tracer:
         if value.data is None or not value.type.is_float or view.pattern.steps.stride != 0:
             return None
         if view not in self._arrays:
-            self._arrays[view] = window_on(value.data, view.pattern)
+            self._arrays[view] = one_step_of(value.data, view.pattern)
         return self._arrays[view]
 
     def vector(self, view: View) -> Array | None:

@@ -1,1 +1,1 @@
-"""OutputResult where two models diverge, and why."""
+"""Finding where two models diverge, and why."""

@@ -86,6 +86,16 @@ def results(source, folder):
     yield lstmconv.run(converted(source, folder / "m.nnapi.json"), X).values()
 
 
+@pytest.mark.parametrize(
+    ("operator", "formula"),
+    [("Affine", lambda x: 2 * x + 0.5), ("ScaledTanh", lambda x: 2 * np.tanh(0.5 * x))],
+)
+def test_an_operator_that_the_standard_withdrew(operator, formula, tmp_path):
+    graph = f"(float[4] x) => (float[4] y) {{ y = {operator}<alpha=2.0, beta=0.5>(x) }}"
+    target = converted(onnx_file(tmp_path / "source.onnx", graph), tmp_path / "m.tflite")
+    assert_same(LiteRt(target)(normal(4)), [formula(normal(4))])
+
+
 @pytest.mark.parametrize("graph", FUSED)
 def test_a_fused_operator(graph, tmp_path):
     source, expected = build(graph, tmp_path)

@@ -135,3 +135,24 @@ def test_every_target_gives_what_litert_does(name, tmp_path):
     assert_same(lstmconv.run(source, feeds).values(), expected)
     assert_same(OnnxRuntime(converted(source, tmp_path / "m.onnx"))(*arrays), expected)
     assert_same(LiteRt(converted(source, tmp_path / "m.tflite"))(*arrays), expected)
+
+
+def test_a_one_step_rnn_keeps_its_state(tmp_path):
+    graph = Graph()
+    state = graph.tensor("float32", (5, 4), is_variable=True)
+    weights = normal(4, 3), normal(4, 4), normal(4)
+    graph.op("RNN", graph.input(ROWS), *weights, state, shape=(5, 4), FusedActivationFunction=4)
+    source = save(tmp_path / "source.tflite", serving_default=graph)
+    theirs, ours = LiteRt(source), LiteRt(converted(source, tmp_path / "m.tflite"))
+    for x in (ROWS, -ROWS):
+        assert_same(ours(x), theirs(x))
+
+
+def test_flex_lists_become_plain_tensors(tmp_path):
+    graph = Graph()
+    items = graph.op("CUSTOM:FlexTensorListFromTensor", graph.input(ROWS), [3])
+    length = graph.op("CUSTOM:FlexTensorListLength", items, dtype="int32")
+    last = graph.op("SUB", length, 1, dtype="int32")
+    graph.op("CUSTOM:FlexTensorListGetItem", items, last, [3], shape=(3,))
+    source = save(tmp_path / "source.tflite", serving_default=graph)
+    assert_same(LiteRt(converted(source, tmp_path / "m.tflite"))(ROWS), [ROWS[-1]])
