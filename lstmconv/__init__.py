@@ -27,7 +27,7 @@ if TYPE_CHECKING:
         WriteError,
     )
     from lstmconv.maker.layer import Cell, Layer
-    from lstmconv.verification.result import Check, Diagnosis, Verification
+    from lstmconv.verification.result import Check, Diagnosis, LayerCheck, Verification
 
 __all__ = [
     "Case",
@@ -39,6 +39,7 @@ __all__ = [
     "Inspection",
     "InvalidModelError",
     "Layer",
+    "LayerCheck",
     "LimitError",
     "Model",
     "RuntimeCrashError",
@@ -70,7 +71,7 @@ _HOMES = {
     "api.roundtrips": ("roundtrip",),
     "api.trip": ("Trip",),
     "maker.layer": ("Cell", "Layer"),
-    "verification.result": ("Check", "Diagnosis", "Verification"),
+    "verification.result": ("Check", "Diagnosis", "LayerCheck", "Verification"),
 }
 
 

@@ -25,6 +25,7 @@ Code = Literal[
     "type-changed",
     "range-assumed",
     "float-fallback",
+    "few-samples",
     "form-timed",
     # Writing
     "output-renamed",
@@ -41,6 +42,12 @@ Code = Literal[
     "executor-disagrees",
     "random-inputs",
     "probes-dropped",
+    "probes-chaotic",
+    "outputs-empty",
+    "outputs-sampled",
+    "reference-noisy",
+    "parameters-differ",
+    "layers-unchecked",
     "drift",
 ]
 

@@ -10,6 +10,8 @@ RANK = 16
 INPUT_BYTES = 1 << 28
 TENSOR_BYTES = 1 << 30
 """Of a computed tensor. Weights are bounded by the file that holds them."""
+TENSOR_GROWTH = 256
+"""Or this many times its largest operand: a sample of audio becomes the gates of a cell."""
 FOLD_BYTES = 1 << 20
 """A constant is expanded past this size only in proportion to what it is made from."""
 ARRAY_BYTES = 1 << 32
@@ -25,6 +27,7 @@ CALLS = 48
 """The nesting of functions, with loops and branches."""
 NESTED_NODES = 100_000
 LOOP_STEPS = 1_000_000
+"""Beyond one for each element of the largest operand."""
 UNROLLED_NODES = 200_000
 
 

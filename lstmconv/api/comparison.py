@@ -38,6 +38,7 @@ def verify(
     rtol: float | None = None,
     min_snr: float | None = None,
     seed: int = 0,
+    require_runtime: bool = False,
     report: PathLike | None = None,
     save_inputs: PathLike | None = None,
 ) -> Verification:
@@ -51,7 +52,7 @@ def verify(
         state_pairs=dict(state_pairs or {}),
         drop_cell_clip=drop_cell_clip,
         export=ExportOptions(profile=profile),
-        verify=verify_options(atol, rtol, min_snr, seed, report, save_inputs),
+        verify=verify_options(atol, rtol, min_snr, seed, require_runtime, report, save_inputs),
         inputs=inputs,
     )
     ours = start_job(reference, options)

@@ -62,6 +62,7 @@ def convert(
     rtol: float | None = None,
     min_snr: float | None = None,
     seed: int = 0,
+    require_runtime: bool = False,
     report: PathLike | None = None,
     save_inputs: PathLike | None = None,
 ) -> Conversion:
@@ -71,7 +72,7 @@ def convert(
     """
     path = Path(target)
     format_, _ = target_format(path)
-    checks = verify_options(atol, rtol, min_snr, seed, report, save_inputs)
+    checks = verify_options(atol, rtol, min_snr, seed, require_runtime, report, save_inputs)
     options = Options(
         read=read_options(shapes, constants, signature, keep_outputs, cut_inputs),
         state=state,
@@ -91,6 +92,11 @@ def convert(
         why = f"{Option('report')} and {Option('save_inputs')} need verification"
         raise UsageError(why, hint=Hint("leave {} out", Option("verify", False)))
     job = start_job(source, options)
+    given = {"inputs": inputs, "atol": atol, "rtol": rtol, "min_snr": min_snr}
+    given |= {"seed": seed or None, "require_runtime": require_runtime or None}
+    for keyword in (keyword for keyword in given if given[keyword] is not None and not verify):
+        text = f"{Option(keyword)} is ignored, because of {Option('verify', False)}"
+        job.diagnostics.note("option-ignored", text)
     with titled(f"cannot read {job.name}"):
         preload(job.format.runtime_for("litert") if verify and job.format else None)
     with titled(f"cannot convert {job.name} to {format_.title}"), staging(path) as folder:

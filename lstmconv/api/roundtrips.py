@@ -69,6 +69,7 @@ def roundtrip(
     rtol: float | None = None,
     min_snr: float | None = None,
     seed: int = 0,
+    require_runtime: bool = False,
     jobs: int | None = None,
     junit: PathLike | None = None,
 ) -> list[Trip]:
@@ -83,7 +84,13 @@ def roundtrip(
     check_choice("profile", profile, Profile)
     if jobs is not None and jobs < 1:
         raise UsageError(f"{jobs} is not a number of processes", at=str(Option("jobs")))
-    bounds: dict[str, Any] = {"atol": atol, "rtol": rtol, "min_snr": min_snr, "seed": seed}
+    bounds: dict[str, Any] = {
+        "atol": atol,
+        "rtol": rtol,
+        "min_snr": min_snr,
+        "seed": seed,
+        "require_runtime": require_runtime,
+    }
     VerifyOptions(**bounds)  # a wrong value is refused once, and not for each model
     options = bounds | {"state": state, "drop_cell_clip": drop_cell_clip}
     plan = _Plan(

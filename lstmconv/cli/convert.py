@@ -69,6 +69,7 @@ def convert(
     rtol: options.Rtol = None,
     min_snr: options.MinSnr = None,
     seed: options.Seed = 0,
+    require_runtime: options.RequireRuntime = False,
     report: options.Report = None,
     save_inputs: options.SaveInputs = None,
     as_json: options.Json = False,
@@ -101,6 +102,7 @@ def convert(
         rtol=rtol,
         min_snr=min_snr,
         seed=seed,
+        require_runtime=require_runtime,
         report=report,
         save_inputs=save_inputs,
     )

@@ -85,6 +85,10 @@ MinSnr = Annotated[
     ),
 ]
 Seed = Annotated[int, Option(help="The seed of the generated inputs.")]
+RequireRuntime = Annotated[
+    bool,
+    Option("--require-runtime", help="Exit 3 if the executor would stand in for a real runtime."),
+]
 Report = Annotated[Path | None, _file("--report", ".html", "Write the verification as one page.")]
 SaveInputs = Annotated[
     Path | None,

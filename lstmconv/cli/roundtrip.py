@@ -41,6 +41,7 @@ def roundtrip(
     rtol: options.Rtol = None,
     min_snr: options.MinSnr = None,
     seed: options.Seed = 0,
+    require_runtime: options.RequireRuntime = False,
     jobs: Annotated[int | None, Option(help="Processes. By default, one for each core.")] = None,
     junit: Annotated[
         Path | None, Option(metavar="FILE.xml", help="Write the results as JUnit XML.")
@@ -61,6 +62,7 @@ def roundtrip(
         rtol=rtol,
         min_snr=min_snr,
         seed=seed,
+        require_runtime=require_runtime,
         jobs=jobs,
         junit=junit,
     )

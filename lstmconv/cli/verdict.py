@@ -18,7 +18,8 @@ def show_verdict(verification: "Verification") -> None:
 
 def _lines(found: "Verification") -> Iterator[str]:
     if diagnosis := found.diagnosis:
-        yield f"{found.verdict}: {diagnosis.summary}"
+        word = found.verdict if diagnosis.kind in ("differs", "not-compared") else "failed"
+        yield f"{word}: {diagnosis.summary}"
         rows = {"at": diagnosis.place, "why": diagnosis.cause}
         yield from (f"  {label:<5} {text}" for label, text in rows.items() if text)
     elif found.gates:
@@ -33,10 +34,21 @@ def _lines(found: "Verification") -> Iterator[str]:
         yield f"  {theirs} against {ours}, over {max(check.calls for check in checks)} calls"
         if found.verdict != "equivalent":
             yield from (f"    {check.output}: {_figures(check)}" for check in checks)
+    yield from (f"  {line}" for line in _layer_lines(found))
     if found.verdict == "within-bound" and found.reference_bytes and found.other_bytes:
         yield f"  size: {found.reference_bytes:,} bytes before, {found.other_bytes:,} after"
     if found.arena_bytes:
         yield f"  arena: {found.arena_bytes:,} bytes on TFLite Micro"
+
+
+def _layer_lines(found: "Verification") -> Iterator[str]:
+    if found.parameters_match and not found.diagnosis:
+        rounded = any(layer.parameters == "rounded" for layer in found.layers)
+        how = ", to their rounding" if rounded else ""
+        yield f"every parameter of every layer matches{how}"
+    if any(check.bound.startswith("SNR") for check in found.gates):
+        for layer in (each for each in found.layers if each.name == found.lossiest_layer):
+            yield f"loses most: {layer.name}, {layer.origin}, with an SNR of {layer.snr_db:.1f} dB"
 
 
 def _figures(check: "Check") -> str:

@@ -28,6 +28,7 @@ def verify(
     rtol: options.Rtol = None,
     min_snr: options.MinSnr = None,
     seed: options.Seed = 0,
+    require_runtime: options.RequireRuntime = False,
     report: options.Report = None,
     save_inputs: options.SaveInputs = None,
     as_json: options.Json = False,
@@ -50,6 +51,7 @@ def verify(
         rtol=rtol,
         min_snr=min_snr,
         seed=seed,
+        require_runtime=require_runtime,
         report=report,
         save_inputs=save_inputs,
     )

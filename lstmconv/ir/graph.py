@@ -229,7 +229,7 @@ class Node(Generic[OpT]):
             value.define_sizes()
         largest = max((value.type.min_bytes for value in self.operands), default=0)
         for type_ in types:
-            check_type(type_, max(limits.TENSOR_BYTES, 4 * largest))
+            check_type(type_, max(limits.TENSOR_BYTES, limits.TENSOR_GROWTH * largest))
 
     @property
     def operands(self) -> list[Value]:

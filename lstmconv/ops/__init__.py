@@ -92,6 +92,7 @@ from lstmconv.ops.quantization import (
     expanded,
     is_constant,
     known_data,
+    real_data,
     stored_like,
 )
 from lstmconv.ops.recurrent import Bidirectional, Gru, Lstm, Operands, Recurrent, Rnn, operands_of

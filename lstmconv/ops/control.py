@@ -4,7 +4,7 @@ A body reads outer values directly. They follow its parameters in `Graph.inputs`
 inputs of the node as well, so that the outer graph sees what the body needs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -99,7 +99,7 @@ class Loop(Op):
             require(inputs[0] == TensorType(BOOL, ()), "a loop's condition must be one bool")
             if uniform_value(self.body.outputs[0]):
                 raise LimitError("this loop never ends", hint="check that the file is intact")
-        limits.check(self.min_steps, limits.LOOP_STEPS, "the number of a loop's steps")
+        _check_steps(self.min_steps, (each.min_bytes // each.dtype.itemsize for each in inputs))
         finals = enumerate(inputs[: self.carried])
         return (
             *(_with_fresh_axes(type_, k, self.varying) for k, type_ in finals),
@@ -129,7 +129,7 @@ class Loop(Op):
         trips = None if self.trips is None else dims.substitute(self.trips, env.sizes)
         rows: list[list[Array]] = []
         while state[0] if trips is None else not dims.at_least(len(rows), trips):
-            limits.check(len(rows) + 1, limits.LOOP_STEPS, "the number of a loop's steps")
+            _check_steps(len(rows) + 1, (each.size for each in outer))
             results = interpret(
                 self.body, [*state, *outer], env.with_sizes({self.counter: len(rows)})
             )
@@ -234,6 +234,10 @@ def trace_body(
     if changed <= varying:
         return parameters, outputs
     return trace_body(initial, step, varying | changed)
+
+
+def _check_steps(steps: int, sizes: Iterable[int]) -> None:
+    limits.check(steps, limits.LOOP_STEPS + max(sizes, default=0), "the number of a loop's steps")
 
 
 def _with_fresh_axes(type_: TensorType, index: int, axes: Axes) -> TensorType:

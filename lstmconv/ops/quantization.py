@@ -88,6 +88,12 @@ def known_data(x: Value) -> Array | None:
     return x.data
 
 
+def real_data(x: Value) -> Array | None:
+    """As `known_data`, with a quantized constant as the real numbers that it stands for."""
+    data, q = known_data(x), x.type.quantization
+    return real_values(data, q) if q and data is not None else data
+
+
 def expanded(x: Value) -> Value:
     """A compactly stored constant as a plain one; anything else as it is."""
     data = known_data(x)

@@ -53,8 +53,9 @@ class Job:
     """A job for each further signature that goes into the same file."""
     pending_shapes: Shapes = field(default_factory=dict)
     """Sizes that the file's own graph does not take, and that it is resized to instead."""
-    samples: Mapping[str, Any] | None = None
-    """The arrays that calibrated it."""
+    calibrated_on: Mapping[str, Any] | None = None
+    held_out: Mapping[str, Any] | None = None
+    """The samples that calibration left for verification."""
     staged: Path | None = None
     verification: Verification = field(default_factory=Verification)
     files: tuple[Path, ...] = ()

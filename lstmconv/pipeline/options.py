@@ -86,6 +86,7 @@ def verify_options(
     rtol: float | None,
     min_snr: float | None,
     seed: int,
+    require_runtime: bool = False,
     report: PathLike | None = None,
     save_inputs: PathLike | None = None,
 ) -> VerifyOptions:
@@ -94,6 +95,7 @@ def verify_options(
         rtol=rtol,
         min_snr=min_snr,
         seed=seed,
+        require_runtime=require_runtime,
         report=Path(report) if report else None,
         save_inputs=Path(save_inputs) if save_inputs else None,
     )

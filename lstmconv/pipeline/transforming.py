@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from lstmconv.errors import Error, UnsupportedError, UsageError
 from lstmconv.formats.arrays import named_arrays
 from lstmconv.hints import Hint, Option
@@ -45,17 +47,28 @@ def quantize(job: Job) -> Model | None:
         return precision.with_weights_in(model, options.quantize, job.target)
     named = {} if options.state in ("reset", "carry") else options.state_pairs
     pairs = list(modes.state_pairs(model, named).items())
-    job.samples = _calibration_arrays(model, pairs, options)
+    arrays = _calibration_arrays(model, pairs, options)
+    feeds = calibration.samples(model, calibration.as_real(job.model, arrays), pairs)
+    streams = bool(model.states) or len(feeds[0]) < len(model.inputs)
+    used, spared = calibration.split(len(feeds), streams, job.diagnostics)
+    job.calibrated_on, job.held_out = (
+        {name: np.asarray(array)[part] for name, array in arrays.items() if _is_fed(name, model)}
+        for part in (used, spared)
+    )
     return precision.in_integers(
         model,
         options.quantize,
         job.target,
-        calibration.samples(model, calibration.as_real(job.model, job.samples), pairs),
+        [feeds[k] for k in used],
         job.diagnostics,
         form=options.export.lstm,
         pairs=pairs,
         float_io=options.float_io,
     )
+
+
+def _is_fed(name: str, model: Model) -> bool:
+    return any(port.answers_to(name) for port in model.inputs)
 
 
 def _calibration_arrays(

@@ -27,7 +27,9 @@ def verify(job: Job) -> None:
         try:
             verification.raise_if_failed()
         except VerificationError as error:
-            error.title = f"{verification.failure}, so nothing was written"
+            if verification.diagnosis and verification.diagnosis.kind == "differs":
+                error.title = "the converted model differs from its source"
+            error.title += ", so nothing was written"
             notes = (*job.diagnostics.texts, *verification.notes)
             error.verification = replace(verification, notes=notes)
             raise
@@ -75,7 +77,10 @@ def _compare(
 
     options, changed = job.options, job.after[transforming.set_state]
     assert options.verify
-    inputs = job.samples if options.inputs is None else named_arrays(options.inputs, changed)
+    if options.inputs is None:
+        choices = replace(options.verify, inputs=job.held_out, background=job.calibrated_on)
+    else:
+        choices = replace(options.verify, inputs=named_arrays(options.inputs, changed))
     exported = _as_exported(job)
     recovered = exported.run([loading.read, loading.simplify, loading.recover])
     drops_clip = job.after[transforming.drop_cell_clip] is not job.after[loading.resize]
@@ -90,7 +95,7 @@ def _compare(
     tested = replace(
         tested, model=_with_aliases(tested.model, aliases), profile=other.options.export.profile
     )
-    return check(reference, tested, replace(options.verify, inputs=inputs), notes)
+    return check(reference, tested, choices, notes)
 
 
 def _with_aliases(model: Model, aliases: Mapping[str, str]) -> Model:

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+MAX_RESULT_SIZE = 1 << 24
+"""An output with more elements is compared on a sample of them."""
 
 
 class CallSequence(TypedDict):
@@ -70,14 +72,24 @@ def play(
     reset: Callable[[], object],
 ) -> list[list[Array]]:
     results: list[list[Array]] = []
+    last: Sequence[Array] = ()
     for number, given in enumerate(sequence["calls"]):
         if number < sequence["resets"]:
             reset()
         arrays = list(given)
         for place, output in sequence["feedback"].items() if results else ():
-            arrays[place] = results[-1][output].reshape(arrays[place].shape)
-        results.append(list(session(arrays)))
+            arrays[place] = last[output].reshape(arrays[place].shape)
+        last = session(arrays)
+        results.append(list(map(_thinned, last)))
     return results
+
+
+def _thinned(array: Array) -> Array:
+    """Evenly spaced places on the longest axis, down from its end."""
+    if array.size <= MAX_RESULT_SIZE:
+        return array
+    axis, stride = int(np.argmax(array.shape)), -(-array.size // MAX_RESULT_SIZE)
+    return np.take(array, range(array.shape[axis] - 1, -1, -stride)[::-1], axis)
 
 
 def constant_input(value: Any, dtype: Any, shape: Sequence[Any]) -> Array:

@@ -6,25 +6,29 @@ from functools import cached_property
 
 from lstmconv import progress
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.errors import UsageError
+from lstmconv.errors import Problem, UnsupportedError, UsageError
 from lstmconv.executor import bind_sizes
 from lstmconv.formats.arrays import save_arrays
-from lstmconv.hints import Option
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import Array, Model
 from lstmconv.ops import Opaque
 from lstmconv.passes.state.modes import initial_values, state_pairs
+from lstmconv.verification import remarks
 from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized, judge
 from lstmconv.verification.compare.matching import pair, pair_by_name
 from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.inputs import replay
 from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator, Probe, real
-from lstmconv.verification.inputs.sizing import affordable_calls
+from lstmconv.verification.inputs.sizing import affordable_calls, is_quick
+from lstmconv.verification.layers.evidence import failure_by_trace
+from lstmconv.verification.layers.review import Review
 from lstmconv.verification.models import ModelUnderTest, VerifyOptions
 from lstmconv.verification.result import Diagnosis, Purpose, Verdict, Verification
-from lstmconv.verification.runner import Runner
+from lstmconv.verification.runner import Runner, runs
 
 _MAX_EXECUTED_CALLS = 20
+_MAX_BACKGROUND_CALLS = 64
 
 
 def check(
@@ -54,6 +58,7 @@ class _Verifier:
         self.source_runner, self.other_runner = Runner.real(reference), Runner.real(other)
         self.diagnostics = Diagnostics()
         self.results: list[ComparisonResult] = []
+        self.review: Review | None = None
 
     def decide(self) -> Verification:
         reference = self.reference
@@ -61,8 +66,8 @@ class _Verifier:
         feedback = self._feedback(runner.recovered)
         pairing = pair(runner.model, self.other.model, feedback, self._starts, self.diagnostics)
         if fault := pairing.fault():
-            return self._verification("different", Diagnosis(summary=fault))
-        self._describe(pairing)
+            return self._verification("different", Diagnosis(summary=fault, kind="not-compared"))
+        remarks.on_pairing(pairing, self.reference, self.other, self.options, self.diagnostics)
         gate = self._compare(pairing, runner, "gate")
         if gate.passed:
             # A bound on quantization noise leaves room for a kernel to misread the file.
@@ -72,7 +77,14 @@ class _Verifier:
                 self._against_source(pairing)
             else:
                 self._against_executor(self.source_runner, gate, required=False)
+        self._require_runtimes()
         return self._conclude()
+
+    def _require_runtimes(self) -> None:
+        reasons = [note.text for note in self.diagnostics if note.code == "executor-used"]
+        if reasons and self.options.require_runtime:
+            hint = Hint("leave {} out, to accept the executor", Option("require_runtime", True))
+            raise UnsupportedError.of(Problem(why, hint=hint) for why in reasons)
 
     def _feedback(self, model: Model) -> dict[int, int]:
         named = {
@@ -93,36 +105,6 @@ class _Verifier:
             name: real(start, value.type) for name, (value, start) in found if name not in known
         }
 
-    def _describe(self, pairing: Pairing) -> None:
-        name = self.other.name
-        exposed = set(pairing.exposed.values())
-        ignored = [str(ref) for ref in pairing.spare_outputs[1] if ref.index not in exposed]
-        pinned = [f"{symbol} = {size}" for symbol, size in pairing.pinned.items()]
-        if ignored:
-            self.diagnostics.note(
-                "outputs-not-compared",
-                f"only {name} has these outputs, so they were not compared: {', '.join(ignored)}",
-            )
-        if pinned:
-            self.diagnostics.note(
-                "sizes-pinned", f"{name} fixes dynamic axes, so only {', '.join(pinned)} was tried"
-            )
-        if pairing.reference.states and not pairing.carries:
-            self.diagnostics.note(
-                "state-reset", f"{name} keeps no state, so the reference was reset before each call"
-            )
-        for tested in (self.reference, self.other):
-            if not tested.format or not tested.format.runtime_for(tested.profile):
-                why = "NNAPI has no runtime off Android" if tested.format else "there is no file"
-                self.diagnostics.note(
-                    "executor-used", f"{why}, so only the executor ran {tested.name}"
-                )
-        if is_quantized(pairing) and self.options.inputs is None:
-            self.diagnostics.note(
-                "random-inputs",
-                f"quantization was judged on random inputs; {Option('inputs')} gives real ones",
-            )
-
     def _compare(self, pairing: Pairing, runner: Runner, purpose: Purpose) -> ComparisonResult:
         state, given = pairing.state_inputs, self.options.inputs
         generator = InputGenerator(
@@ -135,10 +117,15 @@ class _Verifier:
         if given is None:
             probes = [generator.make(spec) for spec in generator.specs(is_quantized(pairing))]
         else:
-            usable = self._usable(given, pairing.reference)
-            probes = [replay.from_arrays(pairing.reference, usable, state, pairing.pinned)]
+            probes = [self._given(pairing, given)]
         comparison = Comparison(pairing, runner, self.other_runner, self.diagnostics)
+        comparison.has_same_gap = lambda: not self.source_runner.runtime or not runs(self.reference)
         comparison.run(probes, generator)
+        if self.options.background and comparison.trials:
+            some = {k: v[:_MAX_BACKGROUND_CALLS] for k, v in self.options.background.items()}
+            probe = self._given(pairing, some)
+            results = comparison.real(runner.run([pairing.reference_calls(probe)])[0], 0)
+            comparison.background = [] if isinstance(results, str) else results
         if given is not None and not comparison.trials:
             why = f"{self.reference.name} cannot run these inputs: {comparison.obstacle}"
             raise UsageError(why, at=str(Option("inputs")))
@@ -149,19 +136,43 @@ class _Verifier:
                 f"{dropped} of {len(probes)} probes were dropped, because the reference could not "
                 f"run them: {comparison.obstacle}",
             )
-        self.results.append(judge(comparison, self.options, purpose, purpose == "gate"))
-        return self.results[-1]
+        result = judge(comparison, self.options, purpose, purpose == "gate")
+        if not self.results and comparison.trials:
+            result = self._reviewed(result, generator)
+        if purpose == "gate":
+            remarks.on_comparison(result, self.diagnostics)
+        self.results.append(result)
+        return result
 
-    def _usable(self, arrays: Mapping[str, Array], model: Model) -> dict[str, Array]:
+    def _reviewed(self, result: ComparisonResult, generator: InputGenerator) -> ComparisonResult:
+        """The result, once the probes that the models' insides call for have run too."""
+        options, comparison = self.options, result.comparison
+        self.review = review = Review(result, generator, options)
+        if not result.passed:
+            return result
+        usual = len(comparison.trials)
+        if aimed := review.probes():
+            comparison.run(aimed, generator)
+            if not is_quantized(comparison.pairing):  # whose bound is for ordinary inputs
+                result = judge(comparison, options, "gate", required=True)
+        own_bound = (options.atol, options.rtol, options.min_snr) == (None, None, None)
+        for trial in comparison.trials if review.is_coarse and review.leads and own_bound else ():
+            result = failure_by_trace(result, review, trial) if result.passed else result
+        if result.passed and is_quantized(comparison.pairing):
+            del comparison.trials[usual:]
+        return result
+
+    def _given(self, pairing: Pairing, arrays: Mapping[str, Array]) -> Probe:
         """Without the inputs that options added to this model, or took from it."""
-        reference = self.reference
+        reference, model = self.reference, pairing.reference
         ports = (*reference.model.inputs, *(reference.changed or model).inputs)
         absent = [port for port in ports if port not in model.inputs]
-        return {
+        usable = {
             name: array
             for name, array in arrays.items()
             if name not in reference.constants and not any(p.answers_to(name) for p in absent)
         }
+        return replay.from_arrays(model, usable, pairing.state_inputs, pairing.pinned)
 
     def _against_source(self, gate: Pairing) -> None:
         """Options were applied to the IR, so the source's own file is heard as well."""
@@ -202,6 +213,8 @@ class _Verifier:
         pairing = pair_by_name(runner.model, runner.model, {}, {})
         generator = InputGenerator(runner.model, seed=self.options.seed)
         probe = self._first_probe(runner, gate) if gate else generator.make(TYPICAL)
+        if not required and not is_quick(runner.model, probe.calls[0]):
+            return
         comparison = Comparison(pairing, runner, runner.executed(), self.diagnostics)
         comparison.run([probe], generator)
         if runner.runtime and comparison.trials:
@@ -235,8 +248,16 @@ class _Verifier:
         return self._verification("equivalent" if exact else "within-bound")
 
     def _verification(self, verdict: Verdict, diagnosis: Diagnosis | None = None) -> Verification:
+        layers = self.review.checks() if self.review else ()
+        alike = all(layer.parameters in ("equal", "rounded") for layer in layers)
+        if verdict != "different":
+            remarks.on_layers(layers, self.diagnostics)
         return Verification(
             verdict=verdict,
+            layers=layers,
+            parameters_match=bool(
+                layers and alike and self.review and not self.review.spare_layers
+            ),
             notes=self.diagnostics.texts,
             checks=tuple(each.check for result in self.results for each in result.output_results),
             diagnosis=diagnosis,

@@ -55,11 +55,14 @@ class VerifyOptions:
 
     inputs: Mapping[str, Any] | None = None
     """Arrays to use in place of the generated probes: one call, or calls stacked."""
+    background: Mapping[str, Any] | None = None
+    """Further samples, which only show how much the reference's outputs vary."""
     atol: float | None = None
     rtol: float | None = None
     min_snr: float | None = None
     """In decibels, where the arithmetic changed."""
     seed: int = 0
+    require_runtime: bool = False
     report: Path | None = None
     save_inputs: Path | None = None
     """Where to write the inputs on which the models differ."""

@@ -11,6 +11,18 @@ from lstmconv.ir import Array
 
 Verdict = Literal["equivalent", "within-bound", "different", "unchecked"]
 Purpose = Literal["gate", "drift", "executor"]
+Failure = Literal["differs", "does-not-run", "runtime-too-old", "not-compared"]
+Agreement = Literal["equal", "rounded", "different", "unpaired"]
+
+_TITLES: dict[Failure, str] = {
+    "differs": "the models are different",
+    "does-not-run": "the model does not run",
+    "runtime-too-old": "the installed runtime is too old for the model",
+    "not-compared": "the models could not be compared",
+}
+_HINTS: dict[Failure, Hint] = {
+    "runtime-too-old": Hint("a newer runtime, or {} to write it unchecked", Option("verify", False))
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +46,24 @@ class Check:
     snr_db: float
     top_class_agreement: float | None = None
     """The share of rows whose largest element is in the same place, for class scores."""
+    reference_runtime: str = "executor"
+    other_runtime: str = "executor"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerCheck:
+    """One layer of the reference, beside the other model's. What was not measured is None."""
+
+    name: str
+    origin: str
+    counterpart: str | None
+    parameters: Agreement
+    """Over every element. `rounded` is as near as their types allow."""
+    max_error: float | None
+    """Of its results on the executor, with the errors of the layers before it."""
+    snr_db: float | None
+    checked: bool | None
+    """Whether damage to it would have moved the outputs beyond the bound."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +71,7 @@ class Diagnosis:
     """Where two models first differ, and why. What could not be found is None."""
 
     summary: str
+    kind: Failure = "differs"
     probe: str | None = None
     call: int | None = None
     output: str | None = None
@@ -66,6 +97,9 @@ class Verification:
     other_bytes: int | None = None
     arena_bytes: int | None = None
     """The tensor arena that TFLite Micro used for the other model."""
+    layers: tuple[LayerCheck, ...] = ()
+    parameters_match: bool = False
+    """Each layer of either model has a counterpart, whose parameters are equal or rounded."""
     failing_inputs: Mapping[str, Array] | None = field(default=None, repr=False, compare=False)
     """Pass these as `inputs` to see the failure again."""
 
@@ -84,17 +118,25 @@ class Verification:
         return min((check.snr_db for check in self.gates), default=None)
 
     @property
-    def failure(self) -> str:
-        """What kind of failure this is, in words."""
-        if not self.checks:
-            return "the models could not be compared"
-        return "the converted model differs from its source"
+    def lossiest_layer(self) -> str | None:
+        """The name of the one that adds the most noise to what the layers before it have."""
+        measured = {each.name: each.snr_db for each in self.layers if each.snr_db is not None}
+        noise = [10 ** (-max(snr_db, -100) / 10) for snr_db in measured.values()]
+        added = {name: noise[k] - max(noise[:k], default=0) for k, name in enumerate(measured)}
+        return max(added, key=added.__getitem__) if any(noise) else None
 
     def __and__(self, other: "Verification") -> "Verification":
         """Of two signatures that have passed."""
         verdict = other.verdict if self.verdict == "equivalent" else self.verdict
         notes = tuple(dict.fromkeys(self.notes + other.notes))
-        return replace(self, verdict=verdict, notes=notes, checks=self.checks + other.checks)
+        return replace(
+            self,
+            verdict=verdict,
+            notes=notes,
+            checks=self.checks + other.checks,
+            layers=self.layers + other.layers,
+            parameters_match=self.parameters_match and other.parameters_match,
+        )
 
     def raise_if_failed(self) -> None:
         if found := self.diagnosis:
@@ -104,20 +146,20 @@ class Verification:
                 Option("report", "report.html"),
                 Option("save_inputs", "inputs.npz"),
             )
-            error = VerificationError(why, at=found.place, hint=hint)
-            error.title = "the models are different"
+            error = VerificationError(why, at=found.place, hint=_HINTS.get(found.kind, hint))
+            error.title = _TITLES[found.kind]
             raise error
 
     def to_json(self) -> dict[str, Any]:
         """Plain data for `json.dumps`. A figure that is not finite becomes None."""
-        figures = {"verdict": self.verdict, "max_error": self.max_error, "snr_db": self.snr_db}
+        figures = ("verdict", "max_error", "snr_db", "lossiest_layer")
         document: dict[str, Any] = _plain(self)
         del document["failing_inputs"]
-        return {name: _plain(value) for name, value in figures.items()} | document
+        return {name: _plain(getattr(self, name)) for name in figures} | document
 
 
 def _plain(item: Any) -> Any:
-    if isinstance(item, Check | Diagnosis | Verification):
+    if isinstance(item, Check | Diagnosis | LayerCheck | Verification):
         return {each.name: _plain(getattr(item, each.name)) for each in fields(item)}
     if isinstance(item, tuple):
         return [_plain(each) for each in item]

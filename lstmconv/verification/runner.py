@@ -53,13 +53,20 @@ class Runner:
         return f"{self.tested.name}{changed} on {self.runtime or EXECUTOR}"
 
     @property
+    def runtime_name(self) -> str:
+        return str(self.runtime or "executor")
+
+    @property
     def recovered(self) -> Model:
         return self.tested.recovered if self.model is self.tested.model else self.model
 
+    def lacks_float64(self, refusal: str) -> bool:
+        doubles = any(node.output.dtype == F64 for node in self.model.graph.walk())
+        return doubles and ("double" in refusal or "NOT_IMPLEMENTED" in refusal)
+
     def known_gap(self, refusal: str) -> str | None:
         """Why a refusal is no fault of the file's."""
-        doubles = any(node.output.dtype == F64 for node in self.model.graph.walk())
-        if doubles and ("double" in refusal or "NOT_IMPLEMENTED" in refusal):
+        if self.lacks_float64(refusal):
             return "it has no float64 kernel for this model"
         return self.runtime.known_gap(refusal) if self.runtime else None
 

@@ -1,6 +1,6 @@
 """What ONNX supports: the standard's operators, on the types that onnxruntime has kernels for.
 
-float64 is the exception. It is written wherever the standard allows, as nothing else is exact.
+float64 is the exception. Where an op has no exact decomposition, the standard's word is taken.
 """
 
 from collections.abc import Iterable
@@ -60,14 +60,17 @@ def _kernels(opset: int, may_rise: bool) -> OpTable[Kernel]:
     def since(first: int, keys: Iterable[OpKey]) -> Iterable[OpKey]:
         return keys if opset >= first else ()
 
-    functions = "ceil cos elu exp floor log sigmoid sin softplus sqrt tanh"
+    functions = "ceil cos exp floor log sigmoid sin sqrt tanh"
     movers = [ops.Reshape, ops.Transpose, ops.Slice, ops.Concat, ops.Gather, ops.Scatter]
     return OpTable[Kernel].of(
         (Unary.variants(functions), Kernel(_FLOATS)),
         (since(9, Unary.variants("erf")), Kernel(_FLOATS)),
         (since(9, Unary.variants(" ".join(TRIGONOMETRY))), Kernel("f16 f32")),
         (since(11, Unary.variants("round")), Kernel(_FLOATS)),
-        (since(14, Unary.variants("hard_swish")), Kernel(_FLOATS)),
+        (
+            [*Unary.variants("elu softplus"), *since(14, Unary.variants("hard_swish"))],
+            Kernel("f16 f32"),
+        ),
         (since(20, Unary.variants("gelu gelu_tanh")), Kernel(_FLOATS)),
         ([*Unary.variants("abs neg"), *since(9, Unary.variants("sign"))], Kernel(_NUMBERS)),
         ([*Unary.variants("not"), *Binary.variants("and or")], Kernel("bool")),
@@ -76,7 +79,7 @@ def _kernels(opset: int, may_rise: bool) -> OpTable[Kernel]:
         (since(12, Binary.variants("less_equal")), Kernel(_NUMBERS)),
         (Binary.variants("equal"), Kernel(f"{_NUMBERS} bool")),
         (since(10, Binary.variants("mod")), Kernel(_NUMBERS)),
-        (Binary.variants("prelu"), Kernel(_FLOATS, when=(ONLY_SLOPE_BROADCASTS,))),
+        (Binary.variants("prelu"), Kernel("f16 f32", when=(ONLY_SLOPE_BROADCASTS,))),
         ([ops.Clip], Kernel(_FLOATS)),
         ([ops.Where], Kernel(f"{_NUMBERS} u8 qu8")),
         ([ops.Cast], Kernel(ANY)),

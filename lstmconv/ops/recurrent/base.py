@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
-from lstmconv import limits
 from lstmconv.errors import require
 from lstmconv.ir import Array, Dim, Node, Op, Shape, TensorType, Value, dims
 from lstmconv.ops.activation import Activation
@@ -145,8 +144,6 @@ class Recurrent(Op):
             require(not matrix or matrix.rank == 2, f"the {name} must be a matrix, not {matrix}")
         n = self.extents(o)
         require(0 not in (n.steps, n.batch, n.inputs, n.units, n.outputs), "a size is 0")
-        if isinstance(n.steps, int):
-            limits.check(n.steps, limits.LOOP_STEPS, "the length of the sequence")
         for name, type_, shape in self._expected_shapes(o, n):
             why = f"the {name} must have shape {list(shape)}, not {list(type_.shape)}"
             require(type_.rank == len(shape), why)

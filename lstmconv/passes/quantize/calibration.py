@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lstmconv import ops, progress
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UsageError, titled
 from lstmconv.executor import Executor, bind_sizes, checked_inputs
 from lstmconv.ir import Array, Model, Node, Value, dims
@@ -18,6 +19,10 @@ Pairs = Sequence[tuple[int, int]]
 """The positions of each state input, and of the output that feeds it."""
 
 _WIDEST_MOMENTS = 1024
+_MIN_SAMPLES_TO_SPLIT = 10
+_HELD_OUT = 5
+"""One sample in this many."""
+_BLOCKS = 8
 
 
 def layout(model: Model, pairs: Pairs = ()) -> str:
@@ -49,6 +54,20 @@ def samples(model: Model, arrays: Mapping[str, Any], pairs: Pairs = ()) -> list[
         why = error.problems[0].why
         with titled("the calibration data does not fit the model"):
             raise UsageError(why, hint=layout(model, pairs)) from error
+
+
+def split(count: int, streams: bool, diagnostics: Diagnostics) -> tuple[list[int], list[int]]:
+    """The samples to calibrate on, and those to judge the result on: the end, of a stream."""
+    everything = list(range(count))
+    if count < _MIN_SAMPLES_TO_SPLIT:
+        text = (
+            f"calibration has fewer than {_MIN_SAMPLES_TO_SPLIT} samples, so none is held out, "
+            "and a figure from them is too good"
+        )
+        diagnostics.note("few-samples", text)
+        return everything, everything
+    spared = everything[-(count // _HELD_OUT) :] if streams else everything[2::_HELD_OUT]
+    return sorted(set(everything) - set(spared)), spared
 
 
 def _samples(model: Model, arrays: Mapping[str, Any], carried: set[int]) -> list[Feed]:
@@ -110,12 +129,17 @@ class Statistics:
         """For each softmax, the lowest of its rows' maxima."""
         execute = Executor(model, self._observe)
         state: Feed = {}
-        for feed in progress.track(feeds, "Calibrating"):
+        self._blocks: list[dict[Hashable, Range]] = []
+        for number, feed in enumerate(progress.track(feeds, "Calibrating")):
+            if len(self._blocks) * len(feeds) <= number * min(_BLOCKS, len(feeds)):
+                self._blocks.append(defaultdict(Range))
             given = _with_fresh_state(model, state | feed)
             for value, array in zip(model.input_values, checked_inputs(model, given)):
                 self._see(value, array)
             results = execute(given)
             state = {model.inputs[i].name: results[model.outputs[o].name] for i, o in pairs}
+        for key in {key for block in self._blocks for key in block}:
+            self.ranges[key] = Range.expected([block[key] for block in self._blocks])
         for held, (before, after) in zip(model.states, model.state_values):
             self.ranges[before] = Range.of(held.initial) | self.ranges[after]
 
@@ -146,7 +170,7 @@ class Statistics:
 
     def _see(self, key: Hashable, array: Array) -> None:
         if array.dtype.kind == "f":
-            self.ranges[key] |= Range.of(array)
+            self._blocks[-1][key] |= Range.of(array)
 
     def _correlate(self, node: Node[Any], name: str, x: Array) -> None:
         if x.shape[-1] <= _WIDEST_MOMENTS:

@@ -1,5 +1,6 @@
 """Choosing scales, and rounding weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,6 +12,8 @@ from lstmconv.ops import Quantize
 
 HEADROOM = 2
 """16 bits can spare one for values beyond those that calibration saw."""
+_TAIL = 1
+"""In standard deviations of the extremes. By Gumbel's law, that serves 3.6 times the samples."""
 _MIN_SCALE = 2.0**-30
 _MIN_DAMPING = 0.01
 
@@ -26,6 +29,13 @@ class Range:
     def of(cls, x: Array) -> Self:
         finite = np.isfinite(x)
         return cls(float(x.min(initial=0, where=finite)), float(x.max(initial=0, where=finite)))
+
+    @classmethod
+    def expected(cls, blocks: Sequence["Range"]) -> Self:
+        """For samples yet to come: the more the blocks' extremes scatter, the more room it has."""
+        lows, highs = np.array([(each.low, each.high) for each in blocks]).T
+        low, high = lows.min() - _TAIL * lows.std(), highs.max() + _TAIL * highs.std()
+        return cls(float(low), float(high))
 
     def __or__(self, other: "Range") -> "Range":
         return Range(min(self.low, other.low), max(self.high, other.high))

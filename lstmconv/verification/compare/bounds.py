@@ -1,15 +1,17 @@
 """Choosing the rule that fits two models and the user's options, and applying it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lstmconv.passes.quantize import dequantized
-from lstmconv.verification.compare.comparator import Comparator, OutputResult, snr_db
+from lstmconv.verification.compare.comparator import Comparator, OutputResult
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.compare.tolerance import (
     FLOAT16_SNR_DB,
+    FLOOR_SNR_DB,
     KEPT_SNR_DB,
     NOISE_MARGIN_DB,
     QUANTIZED_SNR_DB,
@@ -26,19 +28,24 @@ from lstmconv.verification.result import Purpose
 from lstmconv.verification.runner import Outputs, execute
 
 _MAX_MEASURED_CALLS = 32
+_NOISIER_DB = 3
 
 
 @dataclass(frozen=True)
 class ComparisonResult:
-    comparison: Comparison
+    comparator: Comparator
     output_results: list[OutputResult]
     required: bool
     exact: bool
     """The same arithmetic, inside the default tolerance."""
 
     @property
+    def comparison(self) -> Comparison:
+        return self.comparator.comparison
+
+    @property
     def passed(self) -> bool:
-        return bool(self.output_results) and all(each.check.passed for each in self.output_results)
+        return bool(self.output_results) and _all_pass(self.output_results)
 
 
 def is_quantized(pairing: Pairing) -> bool:
@@ -50,52 +57,47 @@ def judge(
 ) -> ComparisonResult:
     pairing, comparator = comparison.pairing, Comparator(comparison, purpose, required)
     outputs = range(len(pairing.outputs) if comparison.trials else 0)
-    losses = coarser(pairing.other, pairing.reference)
     default = default_tolerance(pairing.reference, pairing.other)
     quantized = is_quantized(pairing)
-    strict = [
-        comparator.within(replace(default, perturbation=0) if quantized else default, k)
-        for k in outputs
-    ]
+    usual = replace(default, perturbation=0) if quantized else default
+    results = [comparator.within(usual, k) for k in outputs]
     formats = {runner.tested.format for runner in (comparison.reference, comparison.other)}
     same_kernels = len(formats) == 1 or not pairing.reference.graph.rounds
-    exact = (
-        same_kernels and not losses and all(output_result.check.passed for output_result in strict)
-    )
-    output_results = strict
+    exact = same_kernels and not coarser(pairing.other, pairing.reference) and _all_pass(results)
     if options.atol is not None or options.rtol is not None:
         stated = Tolerance(
             default.atol if options.atol is None else options.atol,
             default.rtol if options.rtol is None else options.rtol,
         )
-        output_results = [comparator.within(stated, k) for k in outputs]
+        results = [comparator.within(stated, k) for k in outputs]
     elif options.min_snr is not None:
-        output_results = [comparator.above(options.min_snr, k, strict=True) for k in outputs]
+        results = [comparator.above(options.min_snr, k, strict=True) for k in outputs]
     elif quantized and not exact:
-        most = _default_snr_db(losses, options)
-        output_results = [comparator.above(most, k) for k in outputs]
-        if pairing.reference.graph.rounds and not all(each.check.passed for each in output_results):
-            own = _own_bounds(comparison)
-            output_results = [
-                comparator.above(min(most, max(own[k], 0)), k, SPARED_CALLS) for k in outputs
+        most = least_snr_db(pairing, options)
+        results = [comparator.above(most, k) for k in outputs]
+        if pairing.reference.graph.rounds and not _all_pass(results):
+            own = _own_bounds(comparison, purpose)
+            results = [
+                comparator.above(min(most, max(own[k], FLOOR_SNR_DB)), k, SPARED_CALLS)
+                if results[k].failure
+                else results[k]
+                for k in outputs
             ]
-    elif comparator.chaotic_trials and purpose == "gate":
-        names = sorted(trial.probe.name for trial in comparator.chaotic_trials)
-        comparison.diagnostics.note(
-            "probes-dropped",
-            "rounding alone changes the reference so much that parts of these probes were not "
-            f"compared: {', '.join(names)}",
-        )
-    return ComparisonResult(comparison, output_results, required, exact)
+    return ComparisonResult(comparator, results, required, exact)
 
 
-def _default_snr_db(losses: set[str], options: VerifyOptions) -> float:
+def _all_pass(results: Iterable[OutputResult]) -> bool:
+    return all(each.check.passed for each in results)
+
+
+def least_snr_db(pairing: Pairing, options: VerifyOptions) -> float:
+    losses = coarser(pairing.other, pairing.reference)
     if losses - {"float16"}:
         return RANDOM_INPUTS_SNR_DB if options.inputs is None else QUANTIZED_SNR_DB
     return FLOAT16_SNR_DB if losses else KEPT_SNR_DB
 
 
-def _own_bounds(comparison: Comparison) -> dict[int, float]:
+def _own_bounds(comparison: Comparison, purpose: Purpose) -> dict[int, float]:
     """For each output of a quantized reference, a margin below its SNR against itself in floats.
 
     A runtime may be noisier than the executor. That is believed only down to the default bound,
@@ -118,9 +120,22 @@ def _own_bounds(comparison: Comparison) -> dict[int, float]:
             executed += [pairing.real_outputs(call, 0) for call in ours]
             ideal += [[np.atleast_1d(call[a.index]) for a, _ in pairing.outputs] for call in theirs]
 
-    def bound(calls: Outputs, output: int) -> float:
+    def snr_db(calls: Outputs, output: int) -> float:
         errors = [distance(a[output], b[output]) for a, b in zip(calls, ideal)]
-        return snr_db([call[output] for call in calls], errors) - NOISE_MARGIN_DB
+        return comparison.signal(output).snr_db(errors)
 
-    outputs = range(len(pairing.outputs))
-    return {k: min(bound(executed, k), max(bound(observed, k), QUANTIZED_SNR_DB)) for k in outputs}
+    bounds = {}
+    for k, (ref, _) in enumerate(pairing.outputs):
+        read, run = snr_db(executed, k), snr_db(observed, k)
+        bounds[k] = min(read - NOISE_MARGIN_DB, max(run - NOISE_MARGIN_DB, QUANTIZED_SNR_DB))
+        if run < read - _NOISIER_DB and purpose == "gate":
+            runner = comparison.reference
+            cause = (
+                f", as {runner.runtime.noise}" if runner.runtime and runner.runtime.noise else ""
+            )
+            comparison.diagnostics.note(
+                "reference-noisy",
+                f"the noisy side is {runner.name}{cause}: {ref} has an SNR of {run:.1f} dB "
+                f"there against the model in floats, and of {read:.1f} dB on the executor",
+            )
+    return bounds

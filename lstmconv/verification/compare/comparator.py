@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
-from lstmconv.ir import Array, Value, dims
+from lstmconv.ir import Array, Value
 from lstmconv.ops import Cast, Dense, Dequantize, MatMul, Quantize, Reshape, Softmax, add
 from lstmconv.ops.quantized import Quantized
 from lstmconv.verification.compare.drift import Drift, distance
@@ -53,20 +53,14 @@ class OutputResult:
     """The sample that shows best why the check failed."""
 
 
-def snr_db(expected: Sequence[Array], errors: Sequence[Array]) -> float:
-    with np.errstate(all="ignore"):
-        signal = sum(np.square(array[np.isfinite(array)]).sum() for array in expected)
-        noise = sum(np.square(array).sum() for array in errors)
-        return float(10 * np.log10(signal / noise)) if noise else math.inf
-
-
 class Comparator:
     """Applies a rule to each output of a comparison."""
 
     def __init__(self, comparison: Comparison, purpose: Purpose, required: bool) -> None:
         self.comparison, self.purpose, self.required = comparison, purpose, required
         self.chaotic_trials: set[Trial] = set()
-        self._drift = Drift(comparison)
+        self.drift = Drift(comparison)
+        self.signal = cache(comparison.signal)
 
     def samples(self, output: int) -> Iterator[Sample]:
         for trial in self.comparison.trials:
@@ -86,45 +80,48 @@ class Comparator:
         error, seen = sample.error, np.ones(sample.error.shape, bool)
         if not np.isfinite(error).all():
             return seen, False
-        allowed = tolerance.allowed(sample.expected, sample.trial.probe.steps)
+        steps, variation = sample.trial.probe.steps, self.signal(sample.output).variation
+        allowed = tolerance.allowed(sample.expected, steps, variation)
         if (inside := bool((error <= allowed).all())) or not patient:
             return seen, inside
         trial, peak = sample.trial, np.abs(sample.expected).max()
         if trial in self.chaotic_trials and self.comparison.pairing.remembers(trial.probe):
             return ~seen, True  # the state has gone its own way
-        for drift in self._drift.estimates(
-            trial, sample.call, sample.output, tolerance.perturbation
-        ):
-            seen = drift <= tolerance.max_drift_share * peak
+        drift = None
+        for drift in self.drift.estimates(trial, sample.call, sample.output, tolerance):
+            seen = drift <= max(tolerance.max_drift_share * peak, tolerance.atol)
             outside = seen & (error > allowed + drift)
             # Amid chaos, some elements keep still in every run by mere chance.
             if outside.sum() <= (0 if seen.all() else _CHANCE_SHARE * seen.sum()):
                 self.chaotic_trials |= set() if seen.all() else {trial}
                 return seen & ~outside, True
-        return seen, False
+        # Only drift tells a small signal from the rounding of larger numbers that went into it.
+        unscaled = tolerance.allowed(sample.expected, steps)
+        return seen, drift is None and bool((error <= unscaled).all())
 
     def above(
         self, least_db: float, output: int, spared: float = 0, *, strict: bool = False
     ) -> OutputResult:
         """The noise is low over all calls together, or no more than the output's own rounding.
 
-        The worst calls are left out, up to the share `spared`, but never one with a NaN. A `strict`
-        bound, which the user gave, makes no allowance for the output's rounding.
+        The worst calls are left out, up to the share `spared`, but never one with a NaN. Rounding
+        counts only where the reference has it too, and never against a user's `strict` bound.
         """
         samples = sorted(self.samples(output), key=lambda each: each.error.max(initial=0))
         kept = samples[: len(samples) - int(spared * len(samples))]
         errors = np.concatenate([sample.error.ravel() for sample in kept])
         refs = self.comparison.pairing.outputs[output]
         types = completed(refs[0].type, refs[1].type)
-        step = max((max(t.quantization.scales) for t in types if t.quantization), default=0)
-        if types[0].is_float or step:
+        if types[0].is_float or types[0].quantization:
             bound = f"SNR at least {least_db:.3g} dB"
-            quiet = snr_db([sample.expected for sample in kept], [errors]) >= least_db
-            passed = quiet or (not strict and errors.max(initial=0) < (ROUNDING_STEPS + 0.5) * step)
+            passed = self.signal(output).snr_db([errors]) >= least_db
+            step = 0 if strict else self.comparison.pairing.output_step(output)
+            if not passed and errors.max(initial=0) < (ROUNDING_STEPS + 0.5) * step:
+                bound, passed = f"at most {ROUNDING_STEPS} steps of the output's rounding", True
         else:
             share = 10 ** (-least_db / 20)
             bound = f"at most {share:.1%} of the values differ"
-            passed = np.count_nonzero(errors) <= share * errors.size
+            passed = int(np.count_nonzero(errors)) <= share * errors.size
         bound += f" on {1 - spared:.0%} of the calls" if spared else ""
         failure = None
         if not passed or not np.isfinite(samples[-1].error).all():
@@ -138,7 +135,7 @@ class Comparator:
     ) -> Check:
         comparison = self.comparison
         errors = [sample.error[seen] for sample, seen in compared]
-        expected = [s.expected[seen] for s, seen in compared if s.expected.size]
+        is_empty = not any(sample.expected.size for sample in self.samples(output))
         refs = comparison.pairing.outputs[output]
         scores = _holds_class_scores(comparison.reference.model.output_values[refs[0].index])
         return Check(
@@ -146,12 +143,14 @@ class Comparator:
             required=self.required,
             reference=comparison.reference.name,
             other=comparison.other.name,
+            reference_runtime=comparison.reference.runtime_name,
+            other_runtime=comparison.other.runtime_name,
             output=refs[0].port.name,
-            passed=passed and (bool(compared) or dims.may_be_zero(*refs[0].type.shape)),
+            passed=passed and (bool(compared) or is_empty),
             bound=bound,
             calls=len(compared),
             max_error=float(max((error.max() for error in errors), default=0)),
-            snr_db=snr_db(expected, errors),
+            snr_db=self.signal(output).snr_db(errors),
             top_class_agreement=_agreement([s for s, _ in compared]) if scores else None,
         )
 

@@ -8,16 +8,34 @@ from typing import Any
 
 import numpy as np
 
-from lstmconv.ir import Array, Graph, Inputs, Model, Node, Value, constant, replay
-from lstmconv.ops import Activation, Dequantize, Gru, Lstm, known_data
+from lstmconv.ir import (
+    Array,
+    Graph,
+    Inputs,
+    Model,
+    Node,
+    Op,
+    TensorType,
+    Value,
+    constant,
+    dims,
+    replay,
+)
+from lstmconv.ops import Activation, Dequantize, Gru, Lstm, MatMul, Unary, Weighted, known_data
 from lstmconv.runtimes.protocol import CallSequence
+from lstmconv.verification.compare.tolerance import Tolerance
 from lstmconv.verification.compare.trials import Comparison, Trial
+from lstmconv.verification.inputs.sizing import is_executable, number
 from lstmconv.verification.runner import Outputs, execute
 
 _PERTURBED_RUNS = 3
 _GATE_ERROR = 1 / 32
 """As a share of the noise: about two roundings of a gate that is open."""
 _MIN_SLICE = 8
+_USUAL_TERMS = 4
+_MAX_WHOLE = 2048
+_RELATIVELY_EXACT = {"abs", "ceil", "exp", "floor", "neg", "round", "rsqrt", "sign", "sqrt"}
+"""Runtimes compute the other functions to an absolute error, however small their results."""
 
 
 def distance(expected: Array, found: Array) -> Array:
@@ -28,36 +46,36 @@ def distance(expected: Array, found: Array) -> Array:
 
 
 class Drift:
-    """Runs the reference with noise on its weights, inputs and gates, on demand."""
+    """Runs the reference with noise on its weights, inputs and results, on demand."""
 
     def __init__(self, comparison: Comparison) -> None:
         self._comparison = comparison
         self._runs: dict[tuple[Trial, int], Outputs | str] = {}
 
     def estimates(
-        self, trial: Trial, call: int, output: int, perturbation: float
+        self, trial: Trial, call: int, output: int, tolerance: Tolerance
     ) -> Iterator[Array]:
-        """For each element, growing as more runs are made."""
+        """For each element, growing as more runs are made. None, if the executor cannot run it."""
         moved = np.zeros(trial.expected[call][output].shape)
-        for number in range(1, _PERTURBED_RUNS + 1) if perturbation else ():
-            plain, perturbed = (
-                self._run(trial, 0, perturbation),
-                self._run(trial, number, perturbation),
-            )
+        model = self._comparison.reference.recovered
+        if not tolerance.perturbation or not is_executable(model, trial.probe.calls[0]):
+            return
+        for run in range(1, _PERTURBED_RUNS + 1):
+            plain, perturbed = (self._run(trial, k, tolerance) for k in (0, run))
             if not isinstance(plain, str) and not isinstance(perturbed, str):
                 before, after = plain[call][output], perturbed[call][output]
                 if before.shape == after.shape == moved.shape:
                     moved = np.maximum(moved, distance(before, after))
                     yield _envelope(moved)
 
-    def _run(self, trial: Trial, number: int, perturbation: float) -> Outputs | str:
+    def _run(self, trial: Trial, run: int, tolerance: Tolerance) -> Outputs | str:
         """Run 0 has no noise."""
-        if (trial, number) not in self._runs:
+        if (trial, run) not in self._runs:
             comparison = self._comparison
             job = comparison.reference.recovered, comparison.pairing.reference_calls(trial.probe)
-            result = execute(*(_perturbed(*job, perturbation, number) if number else job))
-            self._runs[trial, number] = comparison.real(result, 0)
-        return self._runs[trial, number]
+            result = execute(*(_perturbed(*job, tolerance, run) if run else job))
+            self._runs[trial, run] = comparison.real(result, 0)
+        return self._runs[trial, run]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,32 +90,77 @@ class _Rough(Activation):
         return np.asarray(super().evaluate(x) + noise, x.dtype)
 
 
-def _perturbed(
-    model: Model, sequence: CallSequence, perturbation: float, seed: int
-) -> tuple[Model, CallSequence]:
-    rng = np.random.default_rng(seed)
+@dataclass(frozen=True)
+class _Rounded(Op):
+    """The result of an op, as another runtime might have rounded it."""
 
-    def noisy(array: Array) -> Array:
-        if array.dtype.kind != "f" or not array.ndim:
+    relative: float
+    absolute: float
+    rng: np.random.Generator
+
+    folds = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        return _shaken(x, self.relative * np.abs(x), self.rng) + _signs(x, self.rng) * self.absolute
+
+
+def _signs(x: Array, rng: np.random.Generator) -> Array:
+    return np.asarray(np.array([-1, 1], x.dtype)[rng.integers(0, 2, x.shape, np.uint8)])
+
+
+def _shaken(x: Array, amount: Array, rng: np.random.Generator) -> Array:
+    """Small whole numbers may be tokens, sizes or the marks of a mask, which nothing rounds."""
+    is_exact = (x == np.round(x)) & (np.abs(x) < _MAX_WHOLE) | ~np.isfinite(x)
+    return np.where(is_exact, x, x + _signs(x, rng) * amount).astype(x.dtype)
+
+
+def _terms(node: Node[Any]) -> float:
+    """About how many numbers are added up for one element of the result."""
+    if isinstance(node.op, Weighted):
+        return number(dims.product(node.operands[1].shape[1:]), {})
+    return number(node.input.shape[-1], {}) if isinstance(node.op, MatMul) else _USUAL_TERMS
+
+
+def _perturbed(
+    model: Model, sequence: CallSequence, tolerance: Tolerance, seed: int
+) -> tuple[Model, CallSequence]:
+    """Offsets get only a rounding's worth of noise, or their drift would hide the signal."""
+    rng, share = np.random.default_rng(seed), tolerance.perturbation
+
+    def noisy_weights(array: Array) -> Array:
+        is_matrix = array.dtype.kind == "f" and array.ndim > 1 and array.size > array.shape[-1]
+        return _shaken(array, share * np.abs(array), rng) if is_matrix else array
+
+    def noisy_input(array: Array) -> Array:
+        if array.dtype.kind != "f" or not array.size:
             return array
-        factors = np.array([1 - perturbation, 1 + perturbation], array.dtype)
-        perturbed = array * factors[rng.integers(0, 2, array.shape, np.uint8)]
-        # Whole numbers may be tokens, sizes or the marks of a mask, which nothing rounds.
-        return np.where(array == np.round(array), array, perturbed)
+        means = array.mean(tuple(range(array.ndim - 1)), np.float64)
+        return _shaken(array, share * np.minimum(np.abs(array), np.abs(array - means)), rng)
 
     def weight(value: Value) -> Value:
-        return value if value.data is None else Value(value.type, noisy(value.data))
+        return value if value.data is None else Value(value.type, noisy_weights(value.data))
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
-        if isinstance(node.op, Lstm | Gru):
-            gate = _Rough(**vars(node.op.gate), error=perturbation * _GATE_ERROR, rng=rng)
-            return replace(node.op, gate=gate).apply(*inputs)
-        data = known_data(node.output) if isinstance(node.op, Dequantize) else None
-        return None if data is None else [constant(noisy(data))]
+        op = node.op
+        if isinstance(op, Lstm | Gru):
+            gate = _Rough(**vars(op.gate), error=share * _GATE_ERROR, rng=rng)
+            return replace(op, gate=gate).apply(*inputs)
+        if isinstance(op, Dequantize) and (data := known_data(node.output)) is not None:
+            return [constant(noisy_weights(data))]
+        computes = node.operands and not (op.moves_only or op.graphs or op.selectors)
+        if not computes or len(node.outputs) > 1 or not node.output.type.is_float:
+            return None
+        is_rough = isinstance(op, Unary) and op.kind not in _RELATIVELY_EXACT
+        relative = tolerance.rounding * math.sqrt(max(_terms(node), _USUAL_TERMS))
+        rounded = _Rounded(relative, 2 * share * _GATE_ERROR * is_rough, rng)
+        return [rounded(*op.apply(*inputs))]
 
     inputs = model.graph.inputs
     outputs = replay(model.graph, inputs, visit=visit, constants=weight)
-    calls = [list(map(noisy, call)) for call in sequence["calls"]]
+    calls = [list(map(noisy_input, call)) for call in sequence["calls"]]
     return model.with_graph(Graph(inputs, outputs)), sequence | {"calls": calls}
 
 

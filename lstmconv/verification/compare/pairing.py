@@ -9,6 +9,7 @@ import numpy as np
 from lstmconv.executor import bind_sizes
 from lstmconv.hints import Option
 from lstmconv.ir import Array, Dim, Model, Symbol, TensorType, dims
+from lstmconv.ops import Dequantize
 from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare.ports import (
     Match,
@@ -84,6 +85,15 @@ class Pairing:
         graph = self.other.graph
         spans = {a.index: domain_of(graph, graph.inputs[b.index]).span for a, b in self.inputs}
         return {index: span for index, span in spans.items() if span}
+
+    def output_step(self, output: int) -> float:
+        """The step of an output that the reference rounds, which its twin may be off by."""
+        a, b = self.outputs[output]
+        value = self.reference.output_values[a.index]
+        while value.producer and (value.producer.op.moves_only or value.made_by(Dequantize)):
+            value = value.producer.input
+        own = value.type.quantization or completed(a.type, b.type)[0].quantization
+        return max(max(q.scales) for q in (own, b.type.quantization) if q) if own else 0
 
     def remembers(self, probe: Probe) -> bool:
         """Whether this probe's calls depend on the calls before them."""

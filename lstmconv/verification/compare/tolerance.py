@@ -1,5 +1,6 @@
 """How far two right models may differ. docs/verification.md states these rules."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,37 +14,44 @@ FLOAT16_SNR_DB = 30
 KEPT_SNR_DB = 40
 """For a model that was quantized to begin with, and is no coarser now."""
 NOISE_MARGIN_DB = 9
+FLOOR_SNR_DB = 10
+"""No bound of lstmconv's own choosing is lower."""
 ROUNDING_STEPS = 2
 SPARED_CALLS = 0.2
 """In a coarse integer model, one rounding that falls the other way can change a call wholly."""
+_MAX_ROUNDED_STEPS = 1024
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """|error| <= atol + (rtol + steps * rounding) * |expected| + drift."""
+    """How far one element may be off, before drift is added."""
 
     atol: float
     rtol: float
     rounding: float = 0
-    """What one time step can add."""
+    """The relative error of one operation."""
     perturbation: float = 0
     """The relative noise that measures drift. With none, no drift is allowed."""
     max_drift_share: float = 0
     """Where drift is more than this share of an output's peak, a comparison says nothing."""
+    underflow: float = 0
 
-    def allowed(self, expected: Array, steps: int) -> Array:
+    def allowed(self, expected: Array, steps: int, variation: Array | float = math.inf) -> Array:
+        """It shrinks with the element's `variation`, down to the rounding of its magnitude."""
         magnitude = np.abs(np.nan_to_num(expected, posinf=0, neginf=0))
-        return np.asarray(self.atol + (self.rtol + steps * self.rounding) * magnitude)
+        reach = 2 * variation if self.rounding else math.inf
+        relative = self.rtol + min(steps, _MAX_ROUNDED_STEPS) * self.rounding
+        signal = self.atol * np.minimum(reach, 1) + relative * np.minimum(reach, magnitude)
+        return np.asarray(signal + 2 * self.rounding * magnitude + self.underflow)
 
     def __str__(self) -> str:
+        scaled = ", scaled to the output's variation" if self.rounding else ""
         drift = ", plus rounding drift" if self.perturbation else ""
-        return f"atol {self.atol:g}, rtol {self.rtol:g}{drift}"
+        return f"atol {self.atol:g}, rtol {self.rtol:g}{scaled}{drift}"
 
 
-FLOAT32 = Tolerance(
-    atol=1e-5, rtol=1e-4, rounding=2**-23, perturbation=2**-17, max_drift_share=0.02
-)
-FLOAT16 = Tolerance(atol=4e-3, rtol=4e-3, rounding=2**-11, perturbation=2**-8, max_drift_share=0.25)
+FLOAT32 = Tolerance(1e-5, 1e-4, 2**-23, 2**-17, max_drift_share=0.02, underflow=2**-120)
+FLOAT16 = Tolerance(4e-3, 4e-3, 2**-11, 2**-8, max_drift_share=0.25, underflow=2**-23)
 
 
 def default_tolerance(*models: Model) -> Tolerance:

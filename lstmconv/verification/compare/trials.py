@@ -1,6 +1,6 @@
 """Running the probes on both models."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +9,7 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import RuntimeCrashError
 from lstmconv.ir import Array
 from lstmconv.verification.compare.pairing import Pairing
+from lstmconv.verification.compare.signal import Signal
 from lstmconv.verification.inputs.probes import InputGenerator, Probe
 from lstmconv.verification.runner import Outputs, Runner
 
@@ -37,26 +38,40 @@ class Comparison:
     trials: list[Trial] = field(default_factory=list)
     obstacle: str = ""
     """Why the reference could not run a probe."""
+    background: Outputs = field(default_factory=list)
+    """Further results of the reference, which only show how much its outputs vary."""
+    has_same_gap: Callable[[], bool] = lambda: True
+    """Whether the source's own file cannot be run either."""
 
     def run(self, probes: Sequence[Probe], generator: InputGenerator) -> None:
         try:
             answered = self._answered(probes, generator)
         except RuntimeCrashError as error:
             answered, self.obstacle = [], error.problems[0].why
-        if not answered and self.reference.runtime:
+        if not answered and not self.trials and self.reference.runtime:
             self._fall_back(self.reference, self.obstacle)
             answered = self._answered(probes, generator)
         sequences = [self.pairing.other_calls(probe) for probe, _ in answered]
         results = self.other.run(sequences) if sequences else []
         refusals = [result for result in results if isinstance(result, str)]
-        refused = self.other.runtime and len(refusals) == len(results) > 0
-        if refused and self.other.known_gap(refusals[0]):
+        refused = self.other.runtime and not self.trials and len(refusals) == len(results) > 0
+        if refused and self._is_excused(refusals[0]):
             self._fall_back(self.other, refusals[0])
             results = self.other.run(sequences)
-        self.trials = [
+        self.trials += [
             Trial(probe, expected, self.real(result, 1))
             for (probe, expected), result in zip(answered, results)
         ]
+
+    def signal(self, output: int) -> Signal:
+        calls = [call for trial in self.trials for call in trial.expected] + self.background
+        shape = self.pairing.outputs[output][0].type.shape
+        return Signal.of([call[output] for call in calls], shape)
+
+    def _is_excused(self, refusal: str) -> bool:
+        if self.other.lacks_float64(refusal):
+            return self.has_same_gap()
+        return bool(self.other.known_gap(refusal))
 
     def real(self, result: Outputs | str, side: int) -> Outputs | str:
         if isinstance(result, str):

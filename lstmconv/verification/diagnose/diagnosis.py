@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -27,7 +28,7 @@ from lstmconv.verification.diagnose.layers import (
     trace,
 )
 from lstmconv.verification.inputs import replay
-from lstmconv.verification.inputs.sizing import work
+from lstmconv.verification.inputs.sizing import is_executable, work
 from lstmconv.verification.result import Diagnosis
 from lstmconv.verification.runner import Outputs, execute
 
@@ -46,7 +47,9 @@ def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | No
         if not comparison.trials:
             why = f"the reference ran no probe ({comparison.obstacle or 'it has no output'})"
         return Diagnosis(
-            summary=f"nothing was compared: {why}", cause=f"give {Option('inputs')}"
+            summary=f"nothing was compared: {why}",
+            kind="not-compared",
+            cause=f"give {Option('inputs')}",
         ), None
     sample = min(failures, key=lambda each: (comparison.trials.index(each.trial), each.call))
     pairing, probe = comparison.pairing, sample.trial.probe
@@ -56,11 +59,15 @@ def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | No
     if check.bound.startswith("SNR") and math.isfinite(check.snr_db):
         summary += f", with an SNR of {check.snr_db:.1f} dB (the bound: {check.bound})"
     found = Diagnosis(summary=summary, probe=probe.name, output=output)
+    if isinstance(refusal := sample.trial.found, str):
+        runtime = comparison.other.runtime
+        too_old = runtime and runtime.too_old and re.search(runtime.too_old, refusal)
+        found = replace(found, kind="runtime-too-old" if too_old else "does-not-run")
     calls = len(probe.calls)
     if not isinstance(sample.trial.found, str):
         calls = sample.call + 1
         found = replace(found, call=sample.call)
-    if sample.found is not None:
+    if sample.found is not None and is_executable(pairing.reference, probe.calls[0]):
         found = _Diagnoser(comparison, sample).completed(found)
     return found, replay.to_arrays(pairing.reference, probe, calls, pairing.state_inputs)
 
@@ -68,7 +75,7 @@ def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | No
 def _summary(comparison: Comparison, sample: Sample, output: str) -> str:
     results, other = sample.trial.found, comparison.other
     if isinstance(results, str):
-        return f"{other.name} does not run: {results}"
+        return f"{other.name} does not {'load' if other.refusal else 'run'}: {results}"
     found = results[sample.call][sample.output]
     if sample.found is None:
         return f"output {output!r} has shape {list(found.shape)}, not {list(sample.expected.shape)}"

@@ -27,6 +27,7 @@ from lstmconv.ops import (
 )
 from lstmconv.ops.elementwise import COMPARISONS
 from lstmconv.ops.quantization import real_values
+from lstmconv.verification.inputs.levels import Level
 
 
 @dataclass
@@ -42,6 +43,9 @@ class Domain:
     is_weight: bool = False
     span: tuple[float, float] | None = None
     """The real numbers that its quantization can hold."""
+    level: Level | None = None
+    tables: dict[Node[Any], Dim] = field(default_factory=dict)
+    """The lookups that it is the index of, each with what is added to it on the way."""
 
 
 def domain_of(graph: Graph, value: Value) -> Domain:
@@ -83,6 +87,7 @@ def _observe(domain: Domain, node: Node[Any], value: Value, offset: Dim) -> None
             domain.steps.append(extent)
         else:
             domain.extents.append(extent - offset)
+            domain.tables[node] = offset
     elif isinstance(op, Quantize):
         domain.span = domain.span or span_of(node.output.type)
     elif isinstance(op, Binary) and op.kind in COMPARISONS:

@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from lstmconv.ir import Array, Bindings, Model, Shape, TensorType, dims
 from lstmconv.ops import Quantize
 from lstmconv.ops.quantization import real_values
 from lstmconv.verification.inputs.domains import Domain, domain_of
+from lstmconv.verification.inputs.levels import input_levels
 from lstmconv.verification.inputs.sizing import (
     Sizer,
     affordable_calls,
@@ -21,6 +23,7 @@ from lstmconv.verification.inputs.sizing import (
 )
 
 _SECONDS_A_LARGE_CALL = 0.3
+_SECONDS_A_HUGE_CALL = 60
 _MIN_STEPS = 16
 """A probe is never shortened below this, which is past a cell clip of 10."""
 _HELD_STEPS = 24
@@ -96,18 +99,24 @@ class InputGenerator:
         spans: Mapping[int, tuple[float, float]] | None = None,
     ) -> None:
         """`state_inputs` gives their initial values; `spans` bounds the values of inputs."""
-        self.model, self._seed, self._state_inputs = model, seed, state_inputs or {}
+        self.model, self.seed, self._state_inputs = model, seed, state_inputs or {}
         self.sizer = Sizer(model, pinned or {})
         self._stateful = bool(model.states or state_inputs)
         self._walks = step_counts(model.graph)
-        self._domains = [domain_of(model.graph, value) for value in model.input_values]
+        self.domains = [domain_of(model.graph, value) for value in model.input_values]
         for index, span in (spans or {}).items():
-            self._domains[index].span = self._domains[index].span or span
+            self.domains[index].span = self.domains[index].span or span
+        levels = input_levels(model.graph, self.sizer.choose(1, 1))
+        for index, (value, domain) in enumerate(zip(model.input_values, self.domains)):
+            domain.level = None if index in self._state_inputs else levels.get(value)
 
     def specs(self, quantized: bool) -> list[ProbeSpec]:
         """Quantized arithmetic is made for ordinary inputs, and is judged on many of them."""
         stream = [_STREAM] if self._stateful else []
-        if work(self.model.graph, self.sizer.choose(TYPICAL.steps, 1)) > _SECONDS_A_LARGE_CALL:
+        seconds = work(self.model.graph, self.sizer.choose(TYPICAL.steps, 1))
+        if seconds > _SECONDS_A_HUGE_CALL:
+            return [TYPICAL]
+        if seconds > _SECONDS_A_LARGE_CALL:
             return [TYPICAL, replace(_PADDED, calls=1), *([] if quantized else [_HELD_LARGE])]
         if quantized:
             return [replace(spec, calls=12, streams=True) for spec in (TYPICAL, _MILD, _PADDED)]
@@ -116,7 +125,7 @@ class InputGenerator:
     def make(self, spec: ProbeSpec) -> Probe:
         sizes, count = self._extent(spec)
         check_cost(self.model.graph, sizes)
-        rng = np.random.default_rng([self._seed, zlib.crc32(spec.name.encode()), spec.retries])
+        rng = np.random.default_rng([self.seed, zlib.crc32(spec.name.encode()), spec.retries])
         calls = [self._call(spec, sizes, rng)]
         hold = -(-_HELD_STEPS // self.sizer.steps(sizes)) if spec.held and self._stateful else 1
         while len(calls) < count:
@@ -147,7 +156,7 @@ class InputGenerator:
         first: list[Array] | None = None,
     ) -> list[Array]:
         arrays = []
-        for index, (value, domain) in enumerate(zip(self.model.input_values, self._domains)):
+        for index, (value, domain) in enumerate(zip(self.model.input_values, self.domains)):
             shape = tuple(number(dim, sizes) for dim in value.shape)
             if first and domain.is_weight:
                 arrays.append(first[index])
@@ -200,7 +209,7 @@ def _draw(
         lengths = np.asarray(rng.integers(steps if spec.held else 1, steps + 1, shape))
         lengths.flat[:1] = lengths.flat[:1] if spec.padded else steps
         return lengths
-    if domain.extents or not (type_.is_float or type_.quantization):
+    if domain.extents or not (type_.is_float or type_.quantization or domain.level):
         free = {"b": 2, "u": 256}.get(type_.dtype.kind, _FREE_INTEGERS)
         extent = min((number(dim, sizes) for dim in domain.extents), default=free)
         low = int(spec.retries == 1 and extent > 1)  # 0 may be a divisor or an empty length
@@ -209,12 +218,23 @@ def _draw(
     if domain.is_weight:
         return np.asarray(values / math.sqrt(max((*shape[-1:], 4))))
     values *= spec.magnitude
+    if domain.level and not spec.retries:
+        values = domain.level.centre + values * domain.level.spread
+        return np.asarray(np.clip(values, *bounds_of(type_, domain)))
     if domain.span:
         low_end, high_end = domain.span
         one_sided = min(-low_end, high_end) < (high_end - low_end) / 8
         middle = rng.uniform(0, sum(domain.span) / 2) if one_sided else 0
         values = np.clip(middle + values * (high_end - low_end) / 8, low_end, high_end)
     return np.asarray(abs(values) if spec.retries > 1 else values)  # for logarithms and roots
+
+
+def bounds_of(type_: TensorType, domain: Domain) -> tuple[float, float]:
+    """The real numbers that an input can hold."""
+    if type_.dtype.kind == "b":
+        return 0, 1
+    limits: Any = (np.finfo if type_.is_float else np.iinfo)(type_.dtype)
+    return domain.span or (float(limits.min), float(limits.max))
 
 
 def _shape_in_time(
@@ -226,7 +246,7 @@ def _shape_in_time(
     if spec.held:
         share = rng.uniform(0.5, 0.8) if len(by_time) >= _MIN_STEPS else 1
         turn = round(len(by_time) * share)
-        signed = by_time.dtype.kind == "f" and not domain.span and not spec.retries
+        signed = by_time.dtype.kind == "f" and not (domain.span or domain.level or spec.retries)
         by_time[:turn] = by_time[0]
         by_time[turn:] = -by_time[0] if signed else by_time[-1]
     if spec.padded:

@@ -1,14 +1,26 @@
 """Sizes for the dynamic axes that the graph can take, and what a call then costs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any
 
 from lstmconv.errors import InvalidModelError, LimitError
+from lstmconv.executor import bind_sizes
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import Bindings, DataSymbol, Dim, Graph, Model, Node, Symbol, TensorType, dims
+from lstmconv.ir import (
+    Array,
+    Bindings,
+    DataSymbol,
+    Dim,
+    Graph,
+    Model,
+    Node,
+    Symbol,
+    TensorType,
+    dims,
+)
 from lstmconv.ops import If, Loop, Pad, Recurrent
 
 # Every small size, then round ones, which suit strides, windows and reshapes.
@@ -23,6 +35,10 @@ _SECONDS_A_PRODUCT = 1e-10
 _SECONDS_A_PROBE = 0.15
 _MAX_SECONDS_A_CALL = 5
 _SECONDS_A_WEIGHT_BYTE = 5e-6
+_SECONDS_AN_INPUT = 5e-4
+"""For each element, which may be a time step of a few cells."""
+_MAX_EXECUTED_SECONDS = 20
+_MAX_QUICK_SECONDS = 3
 _ASSUMED_TRIPS = _ASSUMED_SIZE = 32
 
 
@@ -70,11 +86,27 @@ def affordable_calls(graph: Graph, sizes: Bindings) -> int:
     return int(_SECONDS_A_PROBE / (work(graph, sizes) or _SECONDS_A_NODE))
 
 
+def cost(model: Model, call: Sequence[Array]) -> float:
+    """About how many seconds the executor needs for this call."""
+    return work(model.graph, bind_sizes(model, call))
+
+
+def is_executable(model: Model, call: Sequence[Array]) -> bool:
+    """Whether the executor is fast enough to explain a result."""
+    return cost(model, call) < _MAX_EXECUTED_SECONDS
+
+
+def is_quick(model: Model, call: Sequence[Array]) -> bool:
+    """Whether it is fast enough for work that the verdict can do without."""
+    return cost(model, call) < _MAX_QUICK_SECONDS
+
+
 def check_cost(graph: Graph, sizes: Bindings) -> None:
     """A small file must not ask for hours of work."""
     constants = {v for node in graph.walk() for v in node.operands if v.data is not None}
     weight_bytes = sum(value.type.min_bytes for value in constants)
-    most = _MAX_SECONDS_A_CALL + _SECONDS_A_WEIGHT_BYTE * weight_bytes
+    given = sum(number(value.type.size, sizes) for value in graph.inputs)
+    most = _MAX_SECONDS_A_CALL + _SECONDS_A_WEIGHT_BYTE * weight_bytes + _SECONDS_AN_INPUT * given
     if (seconds := work(graph, sizes)) > most:
         why = f"one call would take about {seconds:,.0f} s, too long to verify a model of this size"
         raise LimitError(

@@ -20,7 +20,7 @@ from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.inputs.probes import InputGenerator
 from lstmconv.verification.models import ModelUnderTest
 from lstmconv.verification.report.plot import COLORS, plot
-from lstmconv.verification.result import Check, Verification
+from lstmconv.verification.result import Check, LayerCheck, Verification
 
 _MEANINGS = {
     "equivalent": "The same function, up to floating-point rounding.",
@@ -42,6 +42,7 @@ def write_report(
         "Where it went wrong": _diagnosis(verification),
         "Notes": _notes([*notes, *verification.notes]),
         "Recurrent layers": _layers(reference, other),
+        "Layer by layer": _layer_checks(verification),
         "Error against time": _plots(results[0].comparison) if results else [],
         "Checks": _checks(verification.checks),
     }
@@ -92,6 +93,8 @@ def _heading(
             "Reference": sized(reference.name, found.reference_bytes),
             "Other": sized(other.name, found.other_bytes),
             "Largest error": None if found.max_error is None else f"{found.max_error:.3g}",
+            "Parameters": "all match" if found.parameters_match else None,
+            "Loses most": found.lossiest_layer if found.verdict != "equivalent" else None,
             "Micro arena": found.arena_bytes and f"{found.arena_bytes:,} bytes",
         }
     )
@@ -111,6 +114,27 @@ def _layers(reference: ModelUnderTest, other: ModelUnderTest) -> Iterator[Elemen
     rows = itertools.zip_longest(_described(reference), _described(other), fillvalue="none")
     if listed := list(rows):
         yield _table((reference.name, other.name), listed)
+
+
+def _layer_checks(found: Verification) -> Iterator[Element]:
+    titles = ("Layer", "Counterpart", "Parameters", "Largest error", "SNR", "Damage would show")
+    if found.layers:
+        yield _table(titles, map(_layer_row, found.layers))
+
+
+def _layer_row(layer: LayerCheck) -> list[str]:
+    return [
+        ", ".join(filter(None, (layer.name, layer.origin))),
+        layer.counterpart or "none",
+        layer.parameters,
+        "" if layer.max_error is None else f"{layer.max_error:.3g}",
+        _decibels(layer.snr_db),
+        {True: "yes", False: "no", None: "not measured"}[layer.checked],
+    ]
+
+
+def _decibels(snr_db: float | None) -> str:
+    return f"{snr_db:.1f} dB" if snr_db is not None and math.isfinite(snr_db) else ""
 
 
 def _described(tested: ModelUnderTest) -> list[str]:
@@ -175,7 +199,7 @@ def _check_row(check: Check) -> list[Element | str]:
         check.output,
         _tag("span", result, kind=result),
         f"{check.max_error:.3g}",
-        f"{check.snr_db:.1f} dB" if math.isfinite(check.snr_db) else "",
+        _decibels(check.snr_db),
         "" if agreement is None else f"{agreement:.1%}",
         str(check.calls),
         check.bound,

@@ -138,16 +138,19 @@ def with_quantized_types(model: Model) -> Model:
 
 def _readings(graph: Graph, value: Value) -> set[Quantization | None]:
     """The scales that a tensor is read with, wherever it is moved. None stands for other uses."""
+    moved = [value]
+    for each in moved:
+        users = (user for user in graph.users.get(each, []) if user.op.moves_only)
+        moved += [
+            u.output for u in users if u.output not in moved and {*u.data_operands} <= {*moved}
+        ]
     found: set[Quantization | None] = set()
-    pending = [value]
-    for each in pending:
+    for each in moved:
         for user in graph.users.get(each, []):
             if isinstance(user.op, _Scaled):
                 q = user.op.quantization
                 found.add(q if each is value or q.axis is None else None)
-            elif user.op.moves_only and user.data_operands == [each]:
-                pending.append(user.output)
-            else:
+            elif user.output not in moved or each not in user.data_operands:
                 found.add(None)
     return found
 

@@ -1,0 +1,52 @@
+"""How much an output varies with the inputs. Whatever stays the same is no signal."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lstmconv.ir import Array
+
+_MIN_ROWS = 8
+"""With fewer, an element may keep still by chance, so all are taken together."""
+
+
+@dataclass(frozen=True)
+class Signal:
+    variation: Array | float
+    """From the least to the greatest value of each element, over calls and dynamic axes."""
+    power: float
+    """The mean square of the values, without their means."""
+
+    @classmethod
+    def of(cls, results: Sequence[Array], shape: Sequence[object]) -> "Signal":
+        """`results` are one output of many calls, and `shape` has a number for each fixed axis."""
+        finite = [np.nan_to_num(each, posinf=0, neginf=0) for each in results if each.size]
+        if not finite:
+            return cls(math.inf, 0)
+        distinct = {(each.shape, hash(each.tobytes())): each for each in finite}.values()
+        fixed = [size if isinstance(size, int) else 1 for size in shape or (1,)]
+        rows = [_as_rows(each, fixed) for each in distinct]
+        is_few = sum(map(len, rows)) < _MIN_ROWS
+        if is_few or any(each.shape[1] != math.prod(fixed) for each in rows):
+            values = np.concatenate([each.ravel() for each in distinct])
+            if values.size < _MIN_ROWS // 2:
+                return cls(math.inf, float(np.square(values).mean()))
+            return cls(float(np.ptp(values)), float(values.var()))
+        values = np.concatenate(rows)
+        return cls(np.ptp(values, 0).reshape(fixed), float(values.var(0).mean()))
+
+    def snr_db(self, errors: Sequence[Array]) -> float:
+        with np.errstate(all="ignore"):
+            noise = np.float64(sum(np.square(each).sum() for each in errors))
+            count = sum(each.size for each in errors)
+            return float(10 * np.log10(self.power * count / noise)) if noise else math.inf
+
+
+def _as_rows(array: Array, fixed: Sequence[int]) -> Array:
+    """A column for each element of the fixed axes; one column, if the array has other sizes."""
+    kept = [axis for axis, size in enumerate(fixed) if size != 1]
+    if array.ndim != len(fixed) or any(array.shape[axis] != fixed[axis] for axis in kept):
+        return array.reshape(-1, 1)
+    return np.moveaxis(array, kept, range(-len(kept), 0)).reshape(-1, math.prod(fixed))

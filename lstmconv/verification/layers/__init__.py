@@ -1,0 +1,1 @@
+"""Looking inside two models: their layers, and probes aimed at what those reveal."""

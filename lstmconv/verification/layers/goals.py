@@ -1,0 +1,111 @@
+"""What a search for inputs can aim at: a difference in the outputs, or a threshold inside."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.ir import Array, Model, Node, Value
+from lstmconv.verification.compare.drift import distance
+from lstmconv.verification.compare.trials import Comparison
+from lstmconv.verification.inputs.probes import Probe
+from lstmconv.verification.layers.results import watch
+from lstmconv.verification.runner import Outputs
+
+_NEAR = 0.02
+_NOTHING = 1e-12
+
+
+@dataclass(frozen=True)
+class Side:
+    """A model on the executor, called as the reference (0) or as the other model (1) is."""
+
+    comparison: Comparison
+    model: Model
+    index: int = 0
+
+    def watch(self, probe: Probe, values: Sequence[Value] = ()) -> tuple[Outputs | str, Any]:
+        pairing = self.comparison.pairing
+        sequence = (pairing.reference_calls, pairing.other_calls)[self.index](probe)
+        results, seen = watch(self.model, sequence, set(values))
+        return self.comparison.real(results, self.index), seen
+
+    def run(self, probe: Probe) -> Outputs | str:
+        return self.watch(probe)[0]
+
+
+Excess = Callable[[Outputs, Outputs], float]
+"""How many times the allowed error two runs are apart."""
+
+
+def showing(ours: Side, rival: Side, excess: Excess, wanted: float) -> Callable[[Probe], float]:
+    """Until the outputs differ at all, it is a gain that the ops which hide things open up."""
+    hiders = [node for node in ours.model.graph.nodes if _shut(node, np.zeros(())) is not None]
+
+    def goal(probe: Probe) -> float:
+        expected, seen = ours.watch(probe, [node.input for node in hiders])
+        found = rival.run(probe)
+        if isinstance(expected, str) or isinstance(found, str) or not _is_finite(expected):
+            return math.inf
+        if (reached := excess(expected, found)) >= wanted:
+            return 0
+        shut = sum(min((_shut(n, x) or 0 for x in seen[n.input]), default=0) for n in hiders)
+        return math.log(wanted / (reached + _NOTHING)) + shut
+
+    return goal
+
+
+def _is_finite(results: Outputs) -> bool:
+    return all(np.isfinite(array).all() for call in results for array in call)
+
+
+def _shut(node: Node[Any], x: Array) -> float | None:
+    """How far the nearest element is from where this op's result moves; None for other ops."""
+    op = getattr(node.op, "inner", None) or node.op
+    if isinstance(op, ops.ArgReduce | ops.Softmax):
+        if not x.ndim or x.shape[op.axis] < 2 or not x.size:
+            return 0
+        ranked = np.sort(np.moveaxis(x, op.axis, -1).astype(float))
+        return float(np.nan_to_num((ranked[..., -1] - ranked[..., -2]).min()))
+    if isinstance(op, ops.Clip):
+        return float(np.maximum(op.low - x, x - op.high).clip(0).min(initial=1e9))
+    if op in (ops.sigmoid, ops.tanh):
+        return float((np.abs(x) - 2).clip(0).min(initial=1e9))
+    return None
+
+
+class Threshold(NamedTuple):
+    value: Value
+    bound: float
+    decides: bool
+    """It is a comparison's, where otherwise it is a clip's."""
+
+    def is_crossed(self, arrays: Sequence[Array]) -> bool:
+        sides = [((x < self.bound).any(), (x > self.bound).any()) for x in arrays]
+        return all(map(any, zip(*sides)))
+
+
+def thresholds(model: Model) -> Iterator[Threshold]:
+    for node in model.graph.nodes:
+        op = node.op
+        if isinstance(op, ops.Clip) and node.input.type.is_float:
+            bounds = filter(math.isfinite, (op.low, op.high))
+            yield from (Threshold(node.input, float(np.float32(b)), False) for b in bounds)
+        elif isinstance(op, ops.Binary) and op.kind in ("less", "less_equal", "minimum", "maximum"):
+            for x, other in (node.operands, node.operands[::-1]):
+                bound = ops.uniform_value(other) if x.type.is_float else None
+                if bound is not None and math.isfinite(bound) and x.data is None:
+                    yield Threshold(x, float(np.float32(bound)), op.kind.startswith("less"))
+
+
+def reaching(side: Side, threshold: Threshold) -> Callable[[Probe], float]:
+    def goal(probe: Probe) -> float:
+        arrays = side.watch(probe, [threshold.value])[1][threshold.value]
+        gaps = [distance(np.float64(threshold.bound), x).min(initial=math.inf) for x in arrays]  # type: ignore[arg-type]
+        near = _NEAR * (abs(threshold.bound) or 1)
+        return math.log(min(gaps, default=math.inf) / near + _NOTHING)
+
+    return goal

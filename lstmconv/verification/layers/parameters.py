@@ -1,0 +1,193 @@
+"""Pairing the layers of two models, and comparing every element of their parameters."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.ir import F16, Array, Inputs, Model, Node, Value, transform
+from lstmconv.passes.state.slots import cell_names
+from lstmconv.verification.inputs.probes import stored
+from lstmconv.verification.result import Agreement
+
+_KINDS = {
+    ops.Dense: "dense",
+    ops.Weighted: "conv",
+    ops.MatMul: "matmul",
+    ops.Gather: "embedding",
+    ops.LayerNorm: "norm",
+}
+_CLIPS = ("cell_clip", "projection_clip", "gate_clip")
+_FLOAT32_ERROR, _FLOAT16_ERROR = 2**-21, 2**-10
+_MAX_STEPS = 2.5
+"""A quantizer may round a weight the wrong way, to make up for its neighbours."""
+_SAMPLES = 64
+_ALIKE = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A node with learned parameters."""
+
+    name: str
+    node: Node[Any]
+    parameters: Mapping[int, Value]
+    """By their positions among the node's inputs."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {self.node.origin}" if self.node.origin else self.name
+
+    @property
+    def key(self) -> object:
+        """The same for layers that may be one another, whatever axes of size 1 they have."""
+        position, first = next(iter(self.parameters.items()))
+        return position, len(self.node.outputs), tuple(n for n in first.shape if n != 1)
+
+    def real(self, position: int) -> Array:
+        data = ops.real_data(self.parameters[position])
+        assert data is not None
+        return data
+
+    @cached_property
+    def sample(self) -> Array:
+        first = self.real(next(iter(self.parameters)))
+        return np.asarray(np.nan_to_num(first.flat[:: first.size // _SAMPLES | 1]), float)
+
+
+def layers_of(model: Model) -> list[Layer]:
+    """In execution order. Nodes that share all their parameters are one layer."""
+    names: dict[Node[Any], str] = {**cell_names(model.graph)}
+    counts: Counter[str] = Counter()
+    layers: dict[object, Layer] = {}
+    for node in model.graph.walk():
+        op = getattr(node.op, "inner", None) or node.op
+        kind = next((name for base, name in _KINDS.items() if isinstance(op, base)), None)
+        parameters = {k: v for k, v in enumerate(node.inputs) if v and _is_learned(v)}
+        if (kind or node in names) and parameters and (*parameters.values(),) not in layers:
+            name = names.get(node) or f"{kind}{counts[str(kind)]}"
+            counts[str(kind)] += 1
+            layers[*parameters.values(),] = Layer(name, node, parameters)
+    return list(layers.values())
+
+
+def _is_learned(value: Value) -> bool:
+    is_real = value.type.is_float or value.type.quantization
+    return bool(is_real and value.type.size and ops.is_constant(value))
+
+
+@dataclass(frozen=True, eq=False)
+class LayerPair:
+    ours: Layer
+    theirs: Layer | None
+
+    @cached_property
+    def _agreements(self) -> dict[int, Agreement]:
+        assert self.theirs
+        positions = {*self.ours.parameters, *self.theirs.parameters}
+        return {k: self._compared(k)[0] for k in positions}
+
+    @property
+    def agreement(self) -> Agreement:
+        if not self.theirs:
+            return "unpaired"
+        found = set(self._agreements.values())
+        return "different" if "different" in found else "rounded" if "rounded" in found else "equal"
+
+    @property
+    def differing(self) -> dict[int, Array]:
+        """Their numbers for each of our parameters that differs, in our shape."""
+        wrong = [k for k, each in self._agreements.items() if each == "different"]
+        mine = self.ours.parameters
+        return {k: data for k in wrong if k in mine and (data := self._theirs(k)) is not None}
+
+    def differing_rows(self) -> Array:
+        """Of the first parameter, from the one that is furthest off."""
+        excess = self._compared(next(iter(self.ours.parameters)))[1]
+        rows = excess.reshape(len(excess), -1).max(1)
+        return np.argsort(-rows, kind="stable")[: np.count_nonzero(rows > 0)]
+
+    @property
+    def lost_clips(self) -> list[str]:
+        """Ours that they lack, unless the cell cannot get that far."""
+        op = self.ours.node.op
+        if not self.theirs or not isinstance(op, ops.Recurrent):
+            return []
+        o, other = ops.operands_of(self.ours.node), self.theirs.node.op
+        steps = op.extents(o).steps
+        reach = {"cell_clip": steps if isinstance(steps, int) and not o.c else np.inf}
+        clips = {name: getattr(op, name, None) for name in _CLIPS if not getattr(other, name, None)}
+        return [name for name, clip in clips.items() if clip and clip < reach.get(name, np.inf)]
+
+    def _theirs(self, position: int) -> Array | None:
+        """What they lack is zeros."""
+        assert self.theirs
+        shape = self.ours.parameters[position].type.static_shape
+        if position not in self.theirs.parameters:
+            return np.zeros(shape, np.float32)
+        data = self.theirs.real(position)
+        return data.reshape(shape) if data.size == np.prod(shape) else None
+
+    def _compared(self, position: int) -> tuple[Agreement, Array]:
+        """With how far each element is beyond the rounding of the two types."""
+        assert self.theirs
+        nothing = np.zeros(1)
+        if position not in self.ours.parameters:
+            return "different" if self.theirs.real(position).any() else "equal", nothing
+        a, b = self.ours.real(position), self._theirs(position)
+        if b is None or np.array_equal(a, b):
+            return "different" if b is None else "equal", nothing
+        error = np.abs(a.astype(np.float32) - b)
+        if (error <= _FLOAT32_ERROR * np.abs(a)).all():
+            return "equal", nothing
+        sides = self.ours.parameters[position], self.theirs.parameters.get(position)
+        excess = error - sum(_rounding(value, a) for value in sides if value)
+        return "different" if (excess > 0).any() else "rounded", excess
+
+
+def _rounding(value: Value, data: Array) -> Array:
+    """How far from `data` the way in which this parameter is stored may take it."""
+    held = value.producer.input if value.producer else value
+    if q := held.type.quantization:
+        steps = np.broadcast_to(q.arrays(held.rank)[0], held.type.static_shape)
+        return np.asarray(_MAX_STEPS * steps.reshape(data.shape))
+    share, least = (_FLOAT16_ERROR, 2**-24) if held.dtype == F16 else (_FLOAT32_ERROR, 0)
+    return np.asarray(share * np.abs(data) + least)
+
+
+def paired(ours: Sequence[Layer], theirs: Sequence[Layer]) -> list[LayerPair]:
+    """First those whose numbers are alike, and then the rest of each shape in order."""
+    free: defaultdict[object, list[Layer]] = defaultdict(list)
+    for layer in theirs:
+        free[layer.key].append(layer)
+    partners: dict[Layer, Layer] = {}
+    for layer in ours:
+        gaps = {each: np.linalg.norm(each.sample - layer.sample) for each in free[layer.key]}
+        nearest = min(gaps, key=gaps.__getitem__, default=None)
+        if nearest and gaps[nearest] <= _ALIKE * np.linalg.norm(layer.sample):
+            partners[layer] = nearest
+            free[layer.key].remove(nearest)
+    for layer in ours:
+        if layer not in partners and free[layer.key]:
+            partners[layer] = free[layer.key].pop(0)
+    return [LayerPair(layer, partners.get(layer)) for layer in ours]
+
+
+def with_changes(
+    model: Model, numbers: Mapping[Value, Array], unclipped: Mapping[Node[Any], list[str]] = {}
+) -> Model:
+    """The model with other real numbers in some parameters, and without some clips."""
+    new = {old: Value(old.type, stored(data, old.type)) for old, data in numbers.items()}
+
+    def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        if (node not in unclipped and new.keys().isdisjoint(node.operands)) or node.op.graphs:
+            return None
+        op = replace(node.op, **dict.fromkeys(unclipped.get(node, ())))
+        given = (new.get(old, value) if old else None for old, value in zip(node.inputs, inputs))
+        return op.apply(*given)  # type: ignore[no-any-return]
+
+    return model.with_graph(transform(model.graph, visit))

@@ -1,0 +1,94 @@
+"""The notes on what a verification assumed, and on what it could not show."""
+
+from collections.abc import Sequence
+
+from lstmconv.diagnostics import Diagnostics
+from lstmconv.executor import bind_sizes
+from lstmconv.hints import Option
+from lstmconv.runtimes.protocol import MAX_RESULT_SIZE
+from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized
+from lstmconv.verification.compare.pairing import Pairing
+from lstmconv.verification.inputs.sizing import number
+from lstmconv.verification.models import ModelUnderTest, VerifyOptions
+from lstmconv.verification.result import LayerCheck
+
+_MAX_NAMES = 6
+
+
+def on_pairing(
+    pairing: Pairing,
+    reference: ModelUnderTest,
+    other: ModelUnderTest,
+    options: VerifyOptions,
+    diagnostics: Diagnostics,
+) -> None:
+    name = other.name
+    exposed = set(pairing.exposed.values())
+    ignored = [str(ref) for ref in pairing.spare_outputs[1] if ref.index not in exposed]
+    pinned = [f"{symbol} = {size}" for symbol, size in pairing.pinned.items()]
+    if options.min_snr is not None and (options.atol, options.rtol) != (None, None):
+        stated = Option("rtol" if options.atol is None else "atol")
+        diagnostics.note("option-ignored", f"{Option('min_snr')} is ignored, because of {stated}")
+    if ignored:
+        diagnostics.note(
+            "outputs-not-compared",
+            f"only {name} has these outputs, so they were not compared: {', '.join(ignored)}",
+        )
+    if pinned:
+        diagnostics.note(
+            "sizes-pinned", f"{name} fixes dynamic axes, so only {', '.join(pinned)} was tried"
+        )
+    if pairing.reference.states and not pairing.carries:
+        diagnostics.note(
+            "state-reset", f"{name} keeps no state, so the reference was reset before each call"
+        )
+    for tested in (reference, other):
+        if not tested.format or not tested.format.runtime_for(tested.profile):
+            why = "NNAPI has no runtime off Android" if tested.format else "there is no file"
+            diagnostics.note("executor-used", f"{why}, so only the executor ran {tested.name}")
+    if is_quantized(pairing) and options.inputs is None:
+        diagnostics.note(
+            "random-inputs",
+            f"quantization was judged on random inputs; {Option('inputs')} gives real ones",
+        )
+
+
+def on_comparison(result: ComparisonResult, diagnostics: Diagnostics) -> None:
+    comparison = result.comparison
+    if chaotic := sorted(trial.probe.name for trial in result.comparator.chaotic_trials):
+        diagnostics.note(
+            "probes-chaotic",
+            "rounding alone changes the reference so much that parts of these probes were not "
+            f"compared: {', '.join(chaotic)}",
+        )
+    for (ref, _), each in zip(comparison.pairing.outputs, result.output_results):
+        sizes = bind_sizes(comparison.pairing.reference, comparison.trials[0].probe.calls[0])
+        size = number(ref.type.size, sizes)
+        if size and each.check.passed and not each.check.calls:
+            text = f"output {ref} was empty on every call; {Option('inputs')} can fill it"
+            diagnostics.note("outputs-empty", text)
+        elif size > MAX_RESULT_SIZE:
+            text = f"output {ref} has {size:,} values, of which an even sample was compared"
+            diagnostics.note("outputs-sampled", text)
+
+
+def on_layers(layers: Sequence[LayerCheck], diagnostics: Diagnostics) -> None:
+    if names := [each.name for each in layers if each.parameters == "different"]:
+        diagnostics.note(
+            "parameters-differ",
+            f"the parameters of {_listed(names)} differ, as they do when a converter folds or "
+            "reorders them; no input was found that shows it",
+        )
+    if unchecked := [each for each in layers if each.checked is False]:
+        alike = all(each.parameters in ("equal", "rounded") for each in unchecked)
+        remedy = "their parameters match" if alike else f"{Option('inputs')} may reach them"
+        diagnostics.note(
+            "layers-unchecked",
+            f"these layers went unchecked, as damage to them would not have shown in the outputs: "
+            f"{_listed([each.name for each in unchecked])}; {remedy}",
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(names[:_MAX_NAMES]) + more
