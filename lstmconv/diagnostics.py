@@ -35,7 +35,6 @@ Code = Literal[
     # Verifying
     "ports-paired",
     "outputs-not-compared",
-    "compared-in-parts",
     "sizes-pinned",
     "state-reset",
     "executor-used",

@@ -8,7 +8,7 @@ from lstmconv.errors import LimitError
 
 RANK = 16
 INPUT_BYTES = 1 << 28
-TENSOR_BYTES = 1 << 30
+TENSOR_BYTES = 1 << 32
 """Of a computed tensor. Weights are bounded by the file that holds them."""
 TENSOR_GROWTH = 256
 """Or this many times its largest operand: a sample of audio becomes the gates of a cell."""
@@ -24,7 +24,7 @@ FORMULA = 10_000
 """The characters in the formula for one size."""
 NESTING = 8
 CALLS = 48
-"""The nesting of functions, with loops and branches."""
+"""The nesting of functions."""
 NESTED_NODES = 100_000
 LOOP_STEPS = 1_000_000
 """Beyond one for each element of the largest operand."""

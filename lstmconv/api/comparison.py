@@ -69,7 +69,10 @@ def verify(
     ):
         ours.run(through(transforming.set_state))
         theirs = theirs.fork(options=replace(theirs.options, export=options.export))
-        return verifying.compare(ours, theirs, Path(folder))
+        found = verifying.compare(ours, theirs, Path(folder))
+    read = (*ours.diagnostics, *theirs.diagnostics)
+    choices = (note.text for note in read if note.code in ("signature-chosen", "option-ignored"))
+    return replace(found, notes=(*dict.fromkeys(choices), *found.notes))
 
 
 def _open_other(source: ModelLike, options: ReadOptions) -> Job:

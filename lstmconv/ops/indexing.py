@@ -173,13 +173,18 @@ def may_be_negative(indices: Value) -> bool:
 
     def is_origin(value: Value) -> bool:
         node = value.producer
-        return not node or not (node.op.moves_only or isinstance(node.op, Cast))
+        if node and isinstance(node.op, Cast):
+            return node.input.dtype.kind == "u" and not np.can_cast(node.input.dtype, value.dtype)
+        return not node or not node.op.moves_only
 
     def is_safe(value: Value) -> bool:
         if value.data is not None:
             return bool(np.all(value.data >= 0))
         if (known := value.contents) is not None:
-            return not any(dims.is_negative(index) != 0 for index in known.flat)
+            return all(
+                dims.is_negative(index) == 0 if dims.is_counted(index) else dims.at_least(index, 0)
+                for index in known.flat
+            )
         return (
             bool(value.producer and value in value.producer.found_positions)
             or value.dtype.kind in "bu"

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce as fold
 from typing import Literal
@@ -179,3 +179,14 @@ class GridSample(Composite):
         if self.padding == "zeros":
             taps = [(p, where(equal(p, padded(p)), weight, 0)) for p, weight in taps]
         return [(cast(padded(place), I32), broadcast(weight, at.shape)) for place, weight in taps]
+
+
+def nearest_by_product(x: Value, space: Sequence[Dim], aligned: bool, half_pixel: bool) -> Value:
+    """TFLite's and NNAPI's resizing. ONNX's divides, which in float32 can pick another element."""
+    for axis, size in enumerate(space, 1):
+        corner = int(aligned and size != 1)
+        old, new = sizes(x.shape[axis] - corner, F32), sizes(size - corner, F32)
+        centers = add(cast(Iota(size)(), F32), half_pixel / 2)
+        at = add(mul(centers, div(old, maximum(new, 1))), aligned / 2)
+        x = Gather(axis)(x, cast(clamped(at, x.shape[axis]), I32))
+    return x

@@ -11,14 +11,14 @@ from lstmconv.errors import LimitError, UnsupportedError
 from lstmconv.formats import files
 from lstmconv.hints import Option
 from lstmconv.ir import Model
-from lstmconv.ops import Recurrent, operands_of
+from lstmconv.ops import Opaque, Recurrent, operands_of
 from lstmconv.ops.quantized.lstm import IntegerLstm
 from lstmconv.ops.recurrent.base import present
 from lstmconv.passes import legalize as legalizer
 from lstmconv.passes.target import Form
+from lstmconv.pipeline import signatures
 from lstmconv.pipeline.job import Job
 from lstmconv.pipeline.options import Options
-from lstmconv.pipeline.signatures import written_as
 from lstmconv.pipeline.verifying import staged_job, under_test
 from lstmconv.verification.models import ModelUnderTest
 
@@ -32,7 +32,8 @@ def choose_form(job: Job) -> None:
         return
     graph, runtime = job.model.graph, job.to.format.runtime_for(job.options.export.profile)
     integer = graph.find(IntegerLstm)  # whose other forms compute in floats
-    if not runtime or integer or not graph.find(Recurrent):
+    unknown = graph.find(Opaque)
+    if not runtime or integer or unknown or not graph.find(Recurrent):
         job.options = _with_form(job.options, "auto")
         text = f"there is nothing to time here, so {Option('lstm', 'fastest')} acts as auto"
     else:
@@ -114,8 +115,5 @@ def _stage(job: Job, name: str) -> Path:
     """Write the model into a folder of its own, with the files that go beside it."""
     path = Path(tempfile.mkdtemp(dir=job.to.folder), name)
     with progress.step(f"Writing {job.to.path}"):
-        models = {written_as(job): job.model} | {
-            str(each.signature): each.model for each in job.others
-        }
-        job.to.format.write(models, path, job.options.export, job.diagnostics)
+        job.to.format.write(signatures.models(job), path, job.options.export, job.diagnostics)
     return path

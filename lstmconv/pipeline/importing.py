@@ -79,5 +79,10 @@ def _cut_around(job: Job, refused: set[Link]) -> Advice:
         if (kept or fed) and not unread(import_file(job.restarted(options), options | cut).graph):
             parts = {"keep_outputs": kept, "cut_inputs": fed, "shapes": shapes}
             flags = [Option(keyword, value) for keyword, value in parts.items() if value]
-            return Hint("{}, to convert the rest of the model", Together(*flags))
+            replaced = kept and options.keep_outputs
+            instead = f" in place of the {Option('keep_outputs')} given" if replaced else ""
+            return Hint("{}, to convert the rest of the model{}", Together(*flags), instead)
+    if shapes:
+        names = Option("cut_inputs", fed)
+        return Hint("{}, with {} for the sizes there", names, Option("shapes"))
     return ""

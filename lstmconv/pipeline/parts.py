@@ -8,11 +8,12 @@ from typing import NamedTuple
 from lstmconv.formats.cuts import Wiring
 from lstmconv.formats.options import ReadOptions
 from lstmconv.hints import Option
+from lstmconv.ir import Node, Value
 from lstmconv.ops import Opaque
 from lstmconv.pipeline import loading
 from lstmconv.pipeline.job import Job
 
-Pairs = Sequence[tuple[Opaque, Opaque]]
+Pairs = Sequence[tuple[Node[Opaque], Node[Opaque]]]
 _RANDOM = re.compile("random|multinomial|bernoulli", re.IGNORECASE)
 
 
@@ -27,38 +28,51 @@ class Parts(NamedTuple):
 def kept_operators(job: Job, other: Job) -> Pairs:
     """The operators that neither model's importer knows. Both must have the same ones."""
     ours, theirs = (
-        sorted(
-            (node.op for node in each.run([loading.read]).graph.find(Opaque)),
-            key=lambda op: op.kind,
-        )
+        sorted(each.run([loading.read]).graph.find(Opaque), key=lambda node: node.op.kind)
         for each in (job, other)
     )
-    if [op.settings for op in ours] != [op.settings for op in theirs]:
+    if [node.op.settings for node in ours] != [node.op.settings for node in theirs]:
         loading.refuse_unread(job)
         loading.refuse_unread(other)
     return list(zip(ours, theirs))
 
 
+def _are_fed_alike(job: Job, other: Job, kept: Pairs) -> bool:
+    """No part computes the constants and the inputs that go straight into those operators."""
+
+    def source(each: Job, value: Value) -> object:
+        model = each.run([loading.read])
+        if value in model.input_values:
+            return model.inputs[model.input_values.index(value)].name
+        return None if value.data is None else value.data.tobytes()
+
+    operands = (pair for a, b in kept for pair in zip(a.operands, b.operands))
+    sources = ((source(job, a), source(other, b)) for a, b in operands)
+    return all(a is None or b is None or a == b for a, b in sources)
+
+
 def is_random(kept: Pairs) -> bool:
-    return any(_RANDOM.search(op.kind) for op, _ in kept)
+    return any(_RANDOM.search(node.op.kind) for node, _ in kept)
 
 
 def around(job: Job, other: Job, kept: Pairs) -> Iterator[Parts]:
     """All but those operators. Then, in case made-up results will not do, what is before them."""
     assert job.reading and other.reading
+    if not _are_fed_alike(job, other, kept):
+        loading.refuse_unread(job)
     wirings = job.reading.wiring, other.reading.wiring
-    results = [pair for a, b in kept for pair in zip(a.output_names, b.output_names)]
+    results = [pair for a, b in kept for pair in zip(a.op.output_names, b.op.output_names)]
     arguments = [
         pair
         for a, b in kept
-        for pair in zip(a.input_names, b.input_names)
+        for pair in zip(a.op.input_names, b.op.input_names)
         if all(name in wiring.producers for name, wiring in zip(pair, wirings))
     ]
     aliases = {
         _port_name(wirings[1], theirs): _port_name(wirings[0], ours)
         for ours, theirs in results + arguments
     }
-    listed = ", ".join(dict.fromkeys(op.kind for op, _ in kept))
+    listed = ", ".join(dict.fromkeys(node.op.kind for node, _ in kept))
     ignored = f", and not on {Option('inputs')}" if job.options.inputs is not None else ""
     for goes_on, extent in ((True, "before and after"), (False, "before")):
         ours, theirs = (
@@ -66,7 +80,7 @@ def around(job: Job, other: Job, kept: Pairs) -> Iterator[Parts]:
             for side, (each, wiring) in enumerate(zip((job, other), wirings))
         )
         if ours and theirs:
-            note = f"{listed} was not compared: only what comes {extent} it was{ignored}"
+            note = f"only what comes {extent} {listed} was compared{ignored}"
             yield Parts(ours, theirs, aliases, note)
 
 

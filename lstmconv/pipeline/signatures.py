@@ -8,6 +8,7 @@ from lstmconv.errors import Problem, UnsupportedError, UsageError
 from lstmconv.formats.catalog import DEFAULT_SIGNATURE, SignatureInfo
 from lstmconv.formats.options import MICRO_PROFILES, ReadOptions
 from lstmconv.hints import Hint, Option
+from lstmconv.ir import Model
 from lstmconv.pipeline.job import Job
 
 
@@ -32,18 +33,11 @@ def choose(job: Job) -> ReadOptions:
             f"{Option('signature')} chooses"
         )
         job.diagnostics.note("signature-chosen", text)
-    job.signature = (
-        key
-        if key is not None
-        else DEFAULT_SIGNATURE
-        if DEFAULT_SIGNATURE in found
-        else next(iter(found), None)
-    )
-    return (
-        _options_for(job, job.signature)
-        if _keeps_all(job)
-        else replace(options, signature=job.signature)
-    )
+    usual = DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in found else next(iter(found), None)
+    job.signature = usual if key is None else key
+    if _keeps_all(job):
+        return _options_for(job, job.signature)
+    return replace(options, signature=job.signature)
 
 
 def add_others(job: Job) -> None:
@@ -77,6 +71,13 @@ def add_others(job: Job) -> None:
         job.diagnostics.note("signature-renamed", text)
 
 
+def models(job: Job) -> dict[str, Model]:
+    """What goes into the file, in the source's order."""
+    jobs = {each.signature: each for each in (job, *job.others)}
+    ordered = [jobs[key] for key in _signatures(job) if key in jobs] or [job]
+    return {written_as(job) if each is job else str(each.signature): each.model for each in ordered}
+
+
 def written_as(job: Job) -> str:
     """A signature that the user picked becomes the default one."""
     return DEFAULT_SIGNATURE if job.options.read.signature or not job.signature else job.signature
@@ -90,13 +91,12 @@ def _keeps_all(job: Job) -> bool:
     """Unless an option is about one signature's tensors. TFLite Micro runs only the first."""
     options, read = job.options, job.options.read
     narrowed = read.signature or read.keep_outputs or read.cut_inputs or options.state_pairs
-    has_arrays = options.inputs is not None or options.calibration is not None
     fits = (
         job.destination
         and job.to.format.has_signatures
         and options.export.profile not in MICRO_PROFILES
     )
-    return bool(fits and not narrowed and not has_arrays)
+    return bool(fits and not narrowed and options.calibration is None)
 
 
 def _options_for(job: Job, key: str | None) -> ReadOptions:
@@ -125,7 +125,7 @@ def _check_variables(found: Mapping[str, SignatureInfo]) -> None:
 
 def _converted(job: Job, key: str) -> Job:
     other = job.restarted(_options_for(job, key))
-    other.destination = job.destination
+    other.destination, other.options = job.destination, replace(other.options, inputs=None)
     try:
         other.run(list(job.after))
     except UnsupportedError as error:

@@ -92,17 +92,19 @@ def _compare(
         approximated_by=str(Option("drop_cell_clip", True)) if drops_clip else "",
     )
     tested = under_test(other, scratch)
-    tested = replace(
-        tested, model=_with_aliases(tested.model, aliases), profile=other.options.export.profile
-    )
+    model = _as_part(tested.model, aliases) if aliases else tested.model
+    tested = replace(tested, model=model, profile=other.options.export.profile)
     return check(reference, tested, choices, notes)
 
 
-def _with_aliases(model: Model, aliases: Mapping[str, str]) -> Model:
+def _as_part(model: Model, aliases: Mapping[str, str]) -> Model:
+    """It may have an input that the reference's part lacks, for the sake of its sizes alone."""
     inputs, outputs = (
         tuple(replace(port, alias=aliases.get(port.name, port.alias)) for port in side)
         for side in (model.inputs, model.outputs)
     )
+    uses = (model.graph.uses[value] for value in model.input_values)
+    inputs = tuple(replace(port, scratch=not count) for port, count in zip(inputs, uses))
     return replace(model, inputs=inputs, outputs=outputs)
 
 

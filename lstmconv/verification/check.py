@@ -156,7 +156,7 @@ class _Verifier:
             if not is_quantized(comparison.pairing):  # whose bound is for ordinary inputs
                 result = judge(comparison, options, "gate", required=True)
         own_bound = (options.atol, options.rtol, options.min_snr) == (None, None, None)
-        for trial in comparison.trials if review.is_coarse and review.leads and own_bound else ():
+        for trial in comparison.trials if review.leads and own_bound else ():
             result = failure_by_trace(result, review, trial) if result.passed else result
         if result.passed and is_quantized(comparison.pairing):
             del comparison.trials[usual:]

@@ -156,5 +156,6 @@ def time_call(tested: ModelUnderTest, feeds: Mapping[str, Any] | None = None) ->
         arrays = checked_inputs(model, feeds)
     reply = runner.ask([CallSequence(calls=[arrays], feedback={}, resets=0)], timed=True)
     if "seconds" not in reply:
-        raise UnsupportedError(f"{runner.runtime} cannot run {tested.name}: {reply['results'][0]}")
+        why = str(reply["results"][0]).replace(str(tested.path), tested.name)
+        raise UnsupportedError(f"{runner.runtime} cannot run {tested.name}: {why}")
     return reply["seconds"]

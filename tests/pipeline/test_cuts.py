@@ -173,7 +173,7 @@ def test_an_nnapi_operation_is_kept(tmp_path):
     (source,) = lstmconv.convert(
         model(tmp_path / "plain.onnx"), tmp_path / "source.nnapi.json"
     ).files
-    source.write_text(source.read_text().replace('"TANH"', '"LOCAL_RESPONSE_NORMALIZATION"'))
+    source.write_text(source.read_text().replace('"TANH"', '"CHANNEL_SHUFFLE"'))
     result = lstmconv.convert(source, tmp_path / "m.nnapi.json")
-    assert "LOCAL_RESPONSE_NORMALIZATION" in result.files[0].read_text()
+    assert "CHANNEL_SHUFFLE" in result.files[0].read_text()
     assert result.verification.gates

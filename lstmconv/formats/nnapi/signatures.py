@@ -142,6 +142,12 @@ def _windows(first: str, rest: str, last: str = "") -> tuple[str, str]:
     return f"input[efgh] {first} {explicit} {tail}", f"input[efgh] {first} scheme:int {tail}"
 
 
+def _resizing(break_: str) -> tuple[str, str]:
+    """To sizes, or by factors."""
+    tail = f"{break_} nchw:bool |4 align_corners:bool |4 half_pixel:bool -> output"
+    return f"input width:int height:int {tail}", f"input factor_w:real factor_h:real {tail}"
+
+
 _STATES = "output_state_in[BO] cell_state_in[BU]"
 _CLIPS = "activation:int cell_clip:real projection_clip:real"
 _NORM = _gates("{}_layer_norm_weights[U]", "all")
@@ -227,6 +233,22 @@ _TABLE = {
     "GROUPED_CONV_2D": Signature(_windows(_FILTER, "groups:int", "nchw:bool"), _REAL),
     "AVERAGE_POOL_2D MAX_POOL_2D": Signature(_POOL, _REAL),
     "L2_POOL_2D": Signature(_POOL, _FLOAT),
+    "TRANSPOSE_CONV_2D": Signature(
+        (
+            _windows(_FILTER, "", "nchw:bool")[0],
+            _windows(f"{_FILTER} shape:ints[n]", "", "nchw:bool")[1],
+        ),
+        _REAL,
+    ),
+    "RESIZE_BILINEAR": Signature(_resizing("|3"), _REAL | {U8: 3}),
+    "RESIZE_NEAREST_NEIGHBOR": Signature(_resizing(""), _REAL),
+    "DEPTH_TO_SPACE SPACE_TO_DEPTH": Signature(("input block:int |3 nchw:bool -> output",), _REAL),
+    "INSTANCE_NORMALIZATION": Signature(
+        ("input gain:real offset:real epsilon:real nchw:bool -> output",), _FLOAT
+    ),
+    "LOCAL_RESPONSE_NORMALIZATION": Signature(
+        ("input radius:int offset:real alpha:real exponent:real |3 axis:int -> output",), _FLOAT, 4
+    ),
     "ADD MUL": Signature(_FUSED, _REAL | {I32: 4}, 4),
     "SUB": Signature(_FUSED, _REAL | {U8: 3, I32: 4}, 4),
     "DIV": Signature(_FUSED, _FLOAT | {I32: 4}, 4),

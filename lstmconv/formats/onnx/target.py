@@ -120,6 +120,7 @@ def _kernels(opset: int, may_rise: bool) -> OpTable[Kernel]:
                 recurrent.Packed,
                 layers.ChannelsFirst,
                 opaque.OnnxNode,
+                quantized.Fence,
             ],
             Kernel(ANY),
         ),

@@ -44,12 +44,14 @@ def read(source: Source, reading: Reading) -> Model:
     variables = scope.context.variables.values()
     states = [(each.state, each.before, each.now) for each in variables if each.state]
     model = _without_constant_states(reading.model(value_of, states))
-    return metadata.attached(model.with_graph(fuse_qdq(model.graph)), source, document, graph)
+    return metadata.attached(model.with_graph(fuse_qdq(model.graph)), source, document)
 
 
 def signatures(source: Source) -> dict[str, SignatureInfo]:
+    """In the order of their graphs, the first of which a plain `invoke` runs."""
     document = source.parsed(decode)
-    return {key: _describe(document, signature) for key, signature in document.signatures.items()}
+    ordered = sorted(document.signatures.items(), key=lambda each: each[1].subgraph)
+    return {key: _describe(document, signature) for key, signature in ordered}
 
 
 def _describe(document: Document, signature: Signature) -> SignatureInfo:

@@ -13,7 +13,7 @@ from lstmconv import limits
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
 from lstmconv.formats.files import Source
-from lstmconv.formats.tflite.document import Document, Metadata, Subgraph
+from lstmconv.formats.tflite.document import Document, Metadata
 from lstmconv.ir import Model
 
 _PROPERTIES = "onnx_metadata_props"
@@ -26,7 +26,7 @@ _ENTRIES, _ARCHIVE, _PORTS = "metadata entries", "associated files", "_ports"
 _ZIP_END, _ZIP_END_REACH = b"PK\x05\x06", 1024
 
 
-def attached(model: Model, source: Source, document: Document, graph: Subgraph) -> Model:
+def attached(model: Model, source: Source, document: Document) -> Model:
     entries = {
         entry.name: b"" if entry.data is None else entry.data.tobytes()
         for entry in document.metadata
@@ -40,8 +40,9 @@ def attached(model: Model, source: Source, document: Document, graph: Subgraph) 
     with suppress(KeyError, ValueError, AttributeError):
         properties = {key: str(value) for key, value in json.loads(entries[_PROPERTIES]).items()}
         del entries[_PROPERTIES]
+    graph = document.subgraphs[0]
     tensors = ([graph.tensors[k] for k in side] for side in (graph.inputs, graph.outputs))
-    ports = [[(tensor.type.lower(), tensor.quantization) for tensor in side] for side in tensors]
+    ports = [[(t.name, t.type.lower(), t.quantization) for t in side] for side in tensors]
     annotations = {_ENTRIES: entries, _ARCHIVE: _archived(source), _PORTS: ports}
     return replace(model, metadata=properties, annotations=annotations)
 
@@ -58,8 +59,8 @@ def _archived(source: Source) -> dict[str, bytes]:
 def carried(model: Model, diagnostics: Diagnostics) -> tuple[list[Metadata], dict[str, bytes]]:
     """The entries and the archived files that still fit the model."""
     entries, files = (dict(model.annotations.get(key, {})) for key in (_ENTRIES, _ARCHIVE))
-    sides = model.input_values, model.output_values
-    ports = [[(value.dtype.name, value.type.quantization) for value in side] for side in sides]
+    sides = zip(model.inputs, model.input_values), zip(model.outputs, model.output_values)
+    ports = [[(p.alias or p.name, v.dtype.name, v.type.quantization) for p, v in s] for s in sides]
     lost = [name for name in entries if name in _OF_THE_GRAPH]
     if _OF_THE_PORTS in entries and ports != model.annotations[_PORTS]:
         lost, files = [*lost, _OF_THE_PORTS, *files], {}

@@ -109,10 +109,14 @@ class Pairing:
             "the other model has no input like {}": strict and self.spare_inputs[0],
             "the other model has no output like {}": strict and self.spare_outputs[0],
             "the other model has a further input, {}": [
-                ref for ref in self.spare_inputs[1] if ref.index not in self.exposed
+                ref
+                for ref in self.spare_inputs[1]
+                if ref.index not in self.exposed and not ref.port.scratch
             ],
             f"the other model takes state in {{}}, and the reference has none (see {state})": (
-                strict and not self.reference.states and self.spare_inputs[1]
+                strict
+                and not self.reference.states
+                and [r for r in self.spare_inputs[1] if not r.port.scratch]
             ),
         }
         return next((text.format(refs[0]) for text, refs in faults.items() if refs), None)

@@ -1,4 +1,4 @@
-"""Telling a parameter that differs from the noise of a coarse model, which a bound cannot do."""
+"""Telling a parameter that differs from rounding noise of the same size, which a bound cannot do."""
 
 from dataclasses import replace
 

@@ -27,6 +27,7 @@ _MAX_STEPS = 2.5
 """A quantizer may round a weight the wrong way, to make up for its neighbours."""
 _SAMPLES = 64
 _ALIKE = 0.1
+_MATERIAL = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,10 +101,16 @@ class LayerPair:
 
     @property
     def differing(self) -> dict[int, Array]:
-        """Their numbers for each of our parameters that differs, in our shape."""
+        """Their numbers, in our shape, wherever they differ by more than another order of sums."""
         wrong = [k for k, each in self._agreements.items() if each == "different"]
-        mine = self.ours.parameters
-        return {k: data for k in wrong if k in mine and (data := self._theirs(k)) is not None}
+        sides = (
+            (k, self.ours.real(k), self._theirs(k)) for k in wrong if k in self.ours.parameters
+        )
+        return {
+            k: b
+            for k, a, b in sides
+            if b is not None and np.abs(a - b).max() > _MATERIAL * np.abs(a).max()
+        }
 
     def differing_rows(self) -> Array:
         """Of the first parameter, from the one that is furthest off."""
@@ -156,7 +163,8 @@ def _rounding(value: Value, data: Array) -> Array:
         steps = np.broadcast_to(q.arrays(held.rank)[0], held.type.static_shape)
         return np.asarray(_MAX_STEPS * steps.reshape(data.shape))
     share, least = (_FLOAT16_ERROR, 2**-24) if held.dtype == F16 else (_FLOAT32_ERROR, 0)
-    return np.asarray(share * np.abs(data) + least)
+    sizes = np.abs(data)
+    return np.asarray(share * (sizes + np.median(sizes)) + least)
 
 
 def paired(ours: Sequence[Layer], theirs: Sequence[Layer]) -> list[LayerPair]:

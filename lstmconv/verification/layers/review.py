@@ -59,7 +59,7 @@ class Review:
         self.pairs = paired(layers_of(self.ours.model), theirs)
         self.spare_layers = len(theirs) - sum(bool(pair.theirs) for pair in self.pairs)
         self._quantized = is_quantized(pairing)
-        self.is_coarse = (
+        self._is_coarse = (
             self._quantized or default_tolerance(pairing.reference, pairing.other) != FLOAT32
         )
         trial = comparison.trials[0]
@@ -171,10 +171,10 @@ class Review:
         return _joined([probe, *(search.varied(probe, 0.05) for _ in range(count))])
 
     def _for_leads(self) -> Iterator[Probe]:
-        doubts = not self.is_coarse and False in self._checked.values()
+        doubts = not self._is_coarse and False in self._checked.values()
         if self.leads or doubts:
             name = self.leads[0].ours.name if self.leads else "the unchecked layers"
-            rival = self.suspect if self.is_coarse else self._theirs
+            rival = self.suspect if self._is_coarse else self._theirs
             seconds = _SECONDS_FOR_A_LEAD if self.leads else _SECONDS_FOR_A_DOUBT
             yield self._with_neighbours(self._climbed(rival, seconds, f"aimed at {name}"))
 

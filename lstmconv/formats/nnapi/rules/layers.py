@@ -1,5 +1,6 @@
-"""Matrix products, convolutions and pools."""
+"""Matrix products, convolutions, pools and other operations on images."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from lstmconv.formats.nnapi.reader import Reader, reads
 from lstmconv.formats.nnapi.rules.elementwise import activated
 from lstmconv.formats.nnapi.writer import Writer, numbers, writes
 from lstmconv.ir import F32, Node, Quantization, Shape, Value, constant, dims, sizes
-from lstmconv.ops import Conv, Dense, MatMul, Pool, Transpose, Window
+from lstmconv.ops import Conv, ConvTranspose, Dense, MatMul, Pool, Transpose, Window
+from lstmconv.ops.sampling import nearest_by_product
 
 _SAME = 1
 _TO_NHWC = Transpose((0, 2, 3, 1))
@@ -66,18 +68,18 @@ def _image(r: Reader) -> Value:
 
 
 def _finished(r: Reader, image: Value) -> Value:
-    image = activated(r, image)
+    image = activated(r, image) if r.call.has("fuse") else image
     return _TO_NHWC.inverse(image) if r.number("nchw") else image
 
 
-def _window(r: Reader, x: Value, kernel: tuple[int, ...]) -> dict[str, Any]:
+def _window(r: Reader, image: Shape, kernel: tuple[int, ...]) -> dict[str, Any]:
     strides = r.number("stride_h"), r.number("stride_w")
     dilations = r.number("dilation_h", 1), r.number("dilation_w", 1)
     before: Shape = r.number("top", 0), r.number("left", 0)
     after: Shape = r.number("bottom", 0), r.number("right", 0)
     if r.number("scheme") == _SAME:
         spans = Window(kernel, strides, dilations, before, after).spans
-        before, after = ops.same_padding(x.shape[1:3], spans, strides)
+        before, after = ops.same_padding(image[1:3], spans, strides)
     return vars(Window(kernel, strides, dilations, before, after))
 
 
@@ -91,7 +93,7 @@ def read_conv(r: Reader) -> Value:
     if r.call.type == "DEPTHWISE_CONV_2D":
         weights = _DEPTHWISE_LAYOUT(weights)
         groups = weights.type.static_shape[0] // max(1, r.number("multiplier"))
-    op = Conv(**_window(r, x, weights.type.static_shape[1:3]), groups=groups)
+    op = Conv(**_window(r, x.shape, weights.type.static_shape[1:3]), groups=groups)
     real_weights = ops.dequantize(weights) if weights.type.quantization else weights
     return _finished(r, op(x, real_weights, _real_bias(r)))
 
@@ -144,7 +146,7 @@ def write_conv(node: Node[Conv], w: Writer) -> None:
 @reads("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D")
 def read_pool(r: Reader) -> Value:
     x = _image(r)
-    window = _window(r, x, (r.number("filter_h"), r.number("filter_w")))
+    window = _window(r, x.shape, (r.number("filter_h"), r.number("filter_w")))
     pool = Pool(**window, kind="max" if r.call.type == "MAX_POOL_2D" else "average")
     return _finished(r, ops.sqrt(pool(ops.mul(x, x))) if r.call.type == "L2_POOL_2D" else pool(x))
 
@@ -152,3 +154,63 @@ def read_pool(r: Reader) -> Value:
 @writes(Pool)
 def write_pool(node: Node[Pool], w: Writer) -> None:
     _write_window(f"{node.op.kind.upper()}_POOL_2D", node, w, **_pair("filter", node.op.kernel))
+
+
+@reads("TRANSPOSE_CONV_2D")
+def read_conv_transpose(r: Reader) -> Value:
+    """SAME has the padding of the convolution that would take the output back to the input."""
+    x, weights = _image(r), r["filter"]
+    if not weights.type.is_static:
+        raise UnsupportedError("the filter needs known extents")
+    space = x.shape
+    if r.call.has("shape"):
+        space = tuple(r.numbers("shape"))
+        require(len(space) == 4, "the output's shape must have 4 sizes")
+        space = (space[0], *space[2:], space[1]) if r.number("nchw") else space
+    op = ConvTranspose(**_window(r, space, weights.type.static_shape[1:3]))
+    if r.number("scheme") == _SAME:
+        axes = zip(space[1:], op.strides, op.spans, op.before)
+        after = ((n - 1) // step * step + span - n - first for n, step, span, first in axes)
+        op = replace(op, after=tuple(after))
+    return _finished(r, op(x, weights, _real_bias(r)))
+
+
+@reads("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+def read_resize(r: Reader) -> Value:
+    x, aligned, half_pixel = _image(r), r.number("align_corners", 0), r.number("half_pixel", 0)
+    require(not (aligned and half_pixel), "corners cannot be aligned, with half-pixel centers")
+    if r.call.has("width"):
+        space: Shape = r.number("height"), r.number("width")
+    elif dims.is_static(x.shape[1:3]):
+        factors = np.array([r.number("factor_h"), r.number("factor_w")], F32)
+        require(np.isfinite(factors).all() and factors.min() > 0, "the factors must be positive")
+        space = tuple(map(int, factors * np.array(x.shape[1:3], F32)))
+    else:
+        hint = r.reading.hint_to_fix(sizes(x.shape[1:3]))
+        raise UnsupportedError("resizing by factors needs a known height and width", hint=hint)
+    if r.call.type == "RESIZE_NEAREST_NEIGHBOR":
+        return _finished(r, nearest_by_product(x, space, aligned, half_pixel))
+    mapping = "align_corners" if aligned else "half_pixel" if half_pixel else "asymmetric"
+    return _finished(r, ops.Resize((1, 2), space, "linear", mapping)(x))
+
+
+@reads("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
+def read_pixel_shuffle(r: Reader) -> Value:
+    move = ops.depth_to_space if r.call.type == "DEPTH_TO_SPACE" else ops.space_to_depth
+    return _finished(r, move(_image(r), [r.number("block")] * 2))
+
+
+@reads("INSTANCE_NORMALIZATION")
+def read_instance_norm(r: Reader) -> Value:
+    x = _image(r)
+    centered = ops.sub(x, ops.reduce("mean", x, (1, 2), keep=True))
+    variance = ops.reduce("mean", ops.mul(centered, centered), (1, 2), keep=True)
+    unit = ops.div(centered, ops.sqrt(ops.add(variance, r["epsilon"])))
+    return _finished(r, ops.add(ops.mul(unit, r["gain"]), r["offset"]))
+
+
+@reads("LOCAL_RESPONSE_NORMALIZATION")
+def read_local_response_norm(r: Reader) -> Value:
+    axis, names = r.number("axis", -1), ("radius", "radius", "offset", "alpha", "exponent")
+    x = ops.local_response_norm(ops.move_axis(r["input"], axis, -1), *map(r.number, names))
+    return ops.move_axis(x, -1, axis)

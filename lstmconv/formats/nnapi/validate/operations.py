@@ -17,7 +17,7 @@ _CHOICES = {
     "time_major": {0: "batch major", 1: "time major"},
 }
 _POSITIVE = (
-    *("beta", "count", "groups", "multiplier", "hidden_scale"),
+    *("beta", "block", "count", "height", "width", "groups", "multiplier", "hidden_scale"),
     *(f"{name}_{axis}" for name in ("stride", "dilation", "filter") for axis in "wh"),
 )
 _NOT_NEGATIVE = {"CONCATENATION": "axis", "PACK": "axis", "REVERSE": "axis"}

@@ -110,10 +110,14 @@ def read_is_infinite(node: SourceNode) -> Value:
     return reduce(ops.logical_or, tests) if tests else ops.zeros(x.shape, BOOL)
 
 
+def selu(node: SourceNode, x: Value, prefix: str = "") -> Value:
+    elu = Activation("elu", node.real(f"{prefix}alpha", 1.6732632))
+    return ops.mul(elu(x), node.real(f"{prefix}gamma", 1.050701))
+
+
 @reads("Selu")
 def read_selu(node: SourceNode) -> Value:
-    elu = Activation("elu", node.real("alpha", 1.6732632))
-    return ops.mul(elu(node.input()), node.real("gamma", 1.050701))
+    return selu(node, node.input())
 
 
 @reads("Celu")
@@ -141,10 +145,11 @@ def read_mean(node: SourceNode) -> Value:
 @reads("Pow")
 def read_pow(node: SourceNode) -> Value:
     x, exponent = node.input(0), node.input(1)
-    if x.type.is_float or not exponent.type.is_float:
+    powers = exponent.data
+    is_whole = powers is not None and np.array_equal(powers, np.abs(np.round(powers)))
+    if x.type.is_float or not exponent.type.is_float or is_whole:
         return Binary("pow")(x, ops.cast(exponent, x.dtype))
-    dtype = F64 if x.data is not None and exponent.data is not None else F32
-    return ops.cast(Binary("pow")(ops.cast(x, dtype), ops.cast(exponent, dtype)), x.dtype)
+    return ops.cast(Binary("pow")(ops.cast(x, F64), ops.cast(exponent, F64)), x.dtype)
 
 
 @reads("Mod")

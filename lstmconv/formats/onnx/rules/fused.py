@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError
 from lstmconv.formats.onnx.reader import SourceNode, reads
-from lstmconv.formats.onnx.rules.elementwise import ACTIVATIONS
+from lstmconv.formats.onnx.rules.elementwise import ACTIVATIONS, selu
 from lstmconv.ir import Value
 
 _GELUS = {"Gelu": "gelu", "BiasGelu": "gelu", "FastGelu": "gelu_tanh"}
@@ -40,7 +40,10 @@ def read_fused_conv(node: SourceNode) -> Value:
 def read_fused_gemm(node: SourceNode) -> Value:
     names = "activation_alpha", "activation_beta"
     parameters = [node.real(name) if name in node.attributes else None for name in names]
-    return _activated(node, node.read_as("Gemm", *map(node.optional, range(3))), parameters)
+    y = node.read_as("Gemm", *map(node.optional, range(3)))
+    if "activation" in node.attributes and node.string("activation") == "Selu":
+        return selu(node, y, "activation_")
+    return _activated(node, y, parameters)
 
 
 @reads(*contributed("FusedMatMul", "TransposeMatMul"))

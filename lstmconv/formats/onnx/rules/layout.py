@@ -13,7 +13,7 @@ from lstmconv.passes.legalize.idioms import Pick, Split
 
 _ENDLESS = (-(2**63) + 1, 2**63 - 1)
 """The stop of a slice that runs to the end: backwards, and forwards."""
-_FIX_THE_RANK = {"Reshape", "Gemm", "Conv", "LSTM", "GRU", "RNN", "Transpose", "Concat"}
+_FIX_THE_RANK = {"Reshape", "Gemm", "Conv", "LSTM", "GRU", "RNN"}
 """They ignore their input's rank, or fail on another."""
 
 

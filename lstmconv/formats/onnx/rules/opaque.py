@@ -1,8 +1,8 @@
 """Operators that lstmconv does not know. They go from ONNX to ONNX as they are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx
 
@@ -43,9 +43,14 @@ class MainNode(SourceNode):
         inferred = self._inferred(given)
 
         def best(name: str) -> Declared:
-            found = (each[name] for each in (inferred, types) if name in each)
-            read = (declared_type(each, lambda _, label: sizes.get(label, -1)) for each in found)
-            return max(read, key=_detail, default=Declared())
+            ours, theirs = (
+                declared_type(each[name], lambda _, label: sizes.get(label, -1))
+                if name in each
+                else Declared()
+                for each in (inferred, types)
+            )
+            options = (ours, _loosened(theirs, given.values()))
+            return max(options, key=_detail)
 
         return list(map(best, self.proto.output))
 
@@ -81,8 +86,20 @@ class MainNode(SourceNode):
         return OnnxNode(**vars(op), proto=self.proto, version=self._version).on(inputs)
 
 
-def _detail(declared: Declared) -> tuple[bool, int]:
-    return declared.shape is not None, sum(dim != -1 for dim in declared.shape or ())
+def _loosened(declared: Declared, inputs: Iterable[Declared]) -> Declared:
+    """A fixed size where an input's is dynamic may be left over from the export's example."""
+    shapes = (enumerate(each.shape or ()) for each in inputs)
+    free = {axis for shape in shapes for axis, dim in shape if not isinstance(dim, int)}
+    if not declared.shape:
+        return declared
+    axes = enumerate(declared.shape)
+    shape = tuple(-1 if axis in free and isinstance(dim, int) else dim for axis, dim in axes)
+    return replace(declared, shape=shape)
+
+
+def _detail(declared: Declared) -> tuple[bool, bool, int]:
+    known = sum(dim != -1 for dim in declared.shape or ())
+    return declared.dtype is not None, declared.shape is not None, known
 
 
 @writes(OnnxNode)

@@ -156,7 +156,11 @@ def _readings(graph: Graph, value: Value) -> set[Quantization | None]:
 
 
 def with_unsigned_weights(model: Model, diagnostics: Diagnostics) -> Model:
-    return simplify(model, [_use_unsigned_weights]) if model.graph.rounds else model
+    return (
+        simplify(model, [_use_unsigned_weights, _fence_float_layer])
+        if model.graph.rounds
+        else model
+    )
 
 
 @rule(ops.Weighted)
@@ -166,6 +170,32 @@ def _use_unsigned_weights(node: Node[ops.Weighted], uses: Uses) -> Replacement:
     if not x or x.dtype.itemsize > 1 or not weights or weights.dtype != I8 or weights.data is None:
         return None
     return node.op(node.input, ops.dequantize(with_sign_flipped(weights)), node.inputs[2])
+
+
+@dataclass(frozen=True)
+class Fence(Op):
+    """Its input as it is, where onnxruntime's optimizer does not look."""
+
+    folds = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+
+@rule(ops.Weighted)
+def _fence_float_layer(node: Node[ops.Weighted], uses: Uses) -> Replacement:
+    """onnxruntime would round float weights to int8, if the layer's input was just dequantized."""
+    source = node.input
+    while source.producer and source.producer.op.moves_only:
+        source = source.producer.input
+    if node.operands[1].data is None or not source.made_by(Dequantize):
+        return None
+    return node.op(Fence()(node.input), *node.inputs[1:])
+
+
+@writes(Fence)
+def write_fence(node: Node[Fence], w: Writer) -> None:
+    w.emit("Sum", node.inputs, node.outputs)
 
 
 @writes(Quantize, Dequantize)

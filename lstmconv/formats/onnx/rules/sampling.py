@@ -14,7 +14,7 @@ from lstmconv.ir import F32, I64, Dim, Node, Value, constant, dims, sizes
 from lstmconv.ops import GridSample, Resize
 from lstmconv.ops.sampling import MAPPINGS, ROUNDINGS
 from lstmconv.passes.kernels import Condition
-from lstmconv.passes.legalize.decompositions.sampling import expanded
+from lstmconv.passes.legalize.decompositions.sampling import by_definition
 
 _MODES: dict[str, Any] = {
     "nearest": "nearest", "linear": "linear", "cubic": "cubic",
@@ -106,7 +106,9 @@ def _has_own_form(node: Node[Resize]) -> bool:
     return planar and scaled and not op.antialias and op.mapping not in _NOT_IN_OPSET_13
 
 
-PLAIN_RESIZE = Condition("opset 13 has it in a form that onnxruntime runs", _has_own_form, expanded)
+PLAIN_RESIZE = Condition(
+    "opset 13 has it in a form that onnxruntime runs", _has_own_form, by_definition
+)
 
 
 @writes(Resize)
@@ -135,7 +137,7 @@ def read_grid_sample(node: SourceNode) -> Value:
 PLANAR_GRID = Condition(
     "it has two axes, and a grid of the same type",
     lambda node: node.input.rank == 4 and node.input.dtype == node.operands[1].dtype,
-    expanded,
+    by_definition,
 )
 
 

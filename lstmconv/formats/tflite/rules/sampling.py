@@ -1,12 +1,11 @@
 """Resizing."""
 
-from lstmconv import ops
 from lstmconv.errors import require
 from lstmconv.formats.tflite.reader import SourceNode, reads
 from lstmconv.formats.tflite.writer import Writer, writes
-from lstmconv.ir import F32, I32, Dim, Node, Value, sizes
+from lstmconv.ir import Dim, Node, Value
 from lstmconv.ops import Resize
-from lstmconv.ops.sampling import clamped
+from lstmconv.ops.sampling import nearest_by_product
 
 
 def _space(node: SourceNode) -> list[Dim]:
@@ -31,12 +30,5 @@ def write_bilinear(node: Node[Resize], w: Writer) -> None:
 
 @reads("RESIZE_NEAREST_NEIGHBOR")
 def read_nearest(node: SourceNode) -> Value:
-    """The kernel multiplies where ONNX's divides, and in float32 that can pick another element."""
-    x, aligned = node.input(), int(node.option("AlignCorners"))
-    for axis, size in enumerate(_space(node), 1):
-        corner = aligned if size != 1 else 0
-        old, new = sizes(x.shape[axis] - corner, F32), sizes(size - corner, F32)
-        centers = ops.add(ops.cast(ops.Iota(size)(), F32), node.option("HalfPixelCenters") / 2)
-        at = ops.add(ops.mul(centers, ops.div(old, ops.maximum(new, 1))), aligned / 2)
-        x = ops.Gather(axis)(x, ops.cast(clamped(at, x.shape[axis]), I32))
-    return x
+    options = map(node.option, ("AlignCorners", "HalfPixelCenters"))
+    return nearest_by_product(node.input(), _space(node), *options)

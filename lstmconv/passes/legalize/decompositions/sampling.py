@@ -10,13 +10,13 @@ from lstmconv.passes.legalize.decompositions.registry import decomposes
 from lstmconv.passes.target import Target
 
 
-def expanded(node: Node[Composite]) -> Value:
+def by_definition(node: Node[Composite]) -> Value:
     return node.op.expand(*node.operands)
 
 
 @decomposes(Composite)
 def expand(node: Node[Composite], target: Target) -> Value:
-    return expanded(node)
+    return by_definition(node)
 
 
 def space_from(first: int) -> Condition:
@@ -27,7 +27,7 @@ def space_from(first: int) -> Condition:
 
     def move_channels(node: Node[Resize]) -> Value:
         if node.op.axes != space(node, 3 - first):
-            return expanded(node)
+            return by_definition(node)
         old, new = (1, -1) if first == 1 else (-1, 1)
         resize = replace(node.op, axes=space(node, first))
         return ops.move_axis(resize(ops.move_axis(node.input, old, new)), new, old)
@@ -44,4 +44,4 @@ def _is_bilinear(node: Node[Resize]) -> bool:
     return op.mode == "linear" and len(op.axes) == 2 and plain and mapped
 
 
-BILINEAR = Condition("it is TensorFlow's bilinear resizing", _is_bilinear, expanded)
+BILINEAR = Condition("it is TensorFlow's bilinear resizing", _is_bilinear, by_definition)
