@@ -12,6 +12,8 @@ TENSOR_BYTES = 1 << 32
 """Of a computed tensor. Weights are bounded by the file that holds them."""
 TENSOR_GROWTH = 256
 """Or this many times its largest operand: a sample of audio becomes the gates of a cell."""
+STORED_BYTES = 1 << 30
+"""Of the constants that a file stands for, beyond its own size."""
 FOLD_BYTES = 1 << 20
 """A constant is expanded past this size only in proportion to what it is made from."""
 ARRAY_BYTES = 1 << 32

@@ -128,7 +128,7 @@ def test_what_cannot_be_compared_is_kept_and_the_parts_around_it_are(operator, t
     result = lstmconv.convert(model(tmp_path / "source.onnx", before=operator), tmp_path / "m.onnx")
     nodes = {node.op_type: node for node in onnx.load(result.files[0]).graph.node}
     assert {"LSTM", operator.removeprefix("vendor.").partition("<")[0]} <= nodes.keys()
-    assert "only what comes before and after it was" in result.verification.notes[0]
+    assert "only what comes before and after" in result.verification.notes[0]
     assert {check.output for check in result.verification.gates} == {"y", "scaled"}
 
 

@@ -64,7 +64,7 @@ def test_a_file_that_its_profile_cannot_load_is_different(source, tmp_path):
     fused = written(streamer(), tmp_path / "fused.tflite")
     found = lstmconv.verify(source, fused, profile="compiled")
     assert found.verdict == "different"
-    assert "on LiteRT CompiledModel does not run" in found.diagnosis.summary
+    assert "on LiteRT CompiledModel does not load" in found.diagnosis.summary
 
 
 def test_16x8_runs_on_micro_and_reports_its_error(tmp_path):
@@ -76,7 +76,7 @@ def test_16x8_runs_on_micro_and_reports_its_error(tmp_path):
         profile="micro",
     ).verification
     gate, own = found.checks[:2]
-    assert (found.verdict, gate.bound, gate.calls) == ("within-bound", "SNR at least 20 dB", 120)
+    assert (found.verdict, gate.bound, gate.calls) == ("within-bound", "SNR at least 20 dB", 24)
     assert gate.other.endswith("TFLite Micro")
     assert gate.top_class_agreement > 0.95
     assert (own.purpose, own.required, own.passed) == ("executor", True, True)

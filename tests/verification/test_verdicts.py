@@ -102,8 +102,11 @@ def test_a_senseless_setting_is_refused(setting):
 
 
 def test_a_tiny_model_that_asks_for_minutes_is_refused():
+    x = tensor(1, 1, 3)
+    _, h, _ = ops.Lstm().on(cell(ops.broadcast(x, (9_000_000, 1, 3))))
+    model = model_of({"x": x}, {"h": h})
     with pytest.raises(LimitError, match="too long to verify"):
-        compare(tagger(900_000, 1), tagger(900_000, 1))
+        compare(model, model)
 
 
 def test_other_names_and_orders_are_paired_aloud():

@@ -44,7 +44,7 @@ class _Pools:
             with located(name.place):
                 self._files.append(source.sidecar(name.text()))
         # Constants may overlap, so a small pool could otherwise stand for any amount of data.
-        self._max_bytes = limits.TENSOR_BYTES + sum(map(len, self._files))
+        self._max_bytes = limits.STORED_BYTES + sum(map(len, self._files))
         self._bytes = 0
 
     def elements(self, operand: Operand, location: Field) -> Array:

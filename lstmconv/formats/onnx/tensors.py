@@ -68,7 +68,7 @@ def read_tensor(tensor: TensorProto, source: Source, payload: memoryview | None 
         )
     require(len(payload) == size, f"{len(payload):,} bytes do not make {dtype}{list(shape)}")
     require(
-        size or math.prod(filter(None, shape)) < limits.TENSOR_BYTES,
+        size or math.prod(filter(None, shape)) < limits.STORED_BYTES,
         f"{list(shape)} is not a shape",
     )
     return np.frombuffer(payload, dtype).reshape(shape)

@@ -1,4 +1,4 @@
-"""Telling a parameter that differs from rounding noise of the same size, which a bound cannot do."""
+"""Telling a parameter that differs from rounding noise of its size, which a bound cannot do."""
 
 from dataclasses import replace
 

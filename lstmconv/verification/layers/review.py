@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from lstmconv.ir import Array, Value
+from lstmconv.ops import Opaque
 from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized, least_snr_db
 from lstmconv.verification.compare.tolerance import FLOAT32, default_tolerance
 from lstmconv.verification.inputs.probes import InputGenerator, Probe, ProbeSpec, filled, stored
@@ -66,12 +67,16 @@ class Review:
         least_db = least_snr_db(pairing, options) if self._quantized else None
         self._excess = power.Yardstick(result, trial, least_db)
         self._seconds = cost(self.ours.model, trial.probe.calls[0]) or 1e-6
-        self._can_execute = is_quick(self.ours.model, trial.probe.calls[0])
         remembers = pairing.remembers(trial.probe)
         calls = min(max(1 + remembers, int(_SECONDS_TO_WATCH / self._seconds)), _MAX_CALLS)
         self._probe = replace(trial.probe, calls=trial.probe.calls[:calls])
         self._start = replace(self._probe, calls=self._probe.calls[: 3 if remembers else 1])
         self._checked: dict[Layer, bool] = {}
+
+    @cached_property
+    def _can_execute(self) -> bool:
+        quick = is_quick(self.ours.model, self._start.calls[0])
+        return quick and not self.ours.model.graph.find(Opaque)
 
     # What is seen inside.
 
