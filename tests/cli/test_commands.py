@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -159,3 +160,28 @@ def test_keep_output_leaves_an_unsupported_operator_behind(command, tmp_path):
     onnx_file(tmp_path / "m.onnx", graph)
     assert command("convert", "m.onnx", "m.tflite", "--keep-output", "y").exit_code == 0
     assert operators(tmp_path / "m.tflite") == ["TANH"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ignored"),
+    [
+        (["--no-verify", "--inputs", "none.npz"], "--inputs"),
+        (["--min-snr", "30", "--atol", "0.1"], "--min-snr"),
+        (["--signature", "encode"], "--signature"),
+    ],
+)
+def test_an_option_that_is_ignored_gets_a_note(arguments, ignored, command):
+    result = command("convert", FIXTURES / "gestures.onnx", "m.tflite", *arguments)
+    assert result.exit_code == 0 and f"note: {ignored} is ignored" in result.stderr
+
+
+def test_a_runtime_can_be_required(command):
+    source = FIXTURES / "gestures.onnx"
+    checks = json.loads(
+        command("convert", source, "m.tflite", "--require-runtime", "--json").stdout
+    )
+    gate = checks["checks"][0]
+    assert (gate["reference_runtime"], gate["other_runtime"]) == ("onnxruntime", "LiteRT")
+    refusal = command("convert", source, "m.nnapi.json", "--require-runtime")
+    assert refusal.exit_code == 3 and "no runtime off Android" in refusal.stderr
+    assert not Path("m.nnapi.json").exists()
