@@ -27,6 +27,12 @@ def _check_indices(indices: Array, extent: int) -> None:
     require(inside, f"an index is outside an axis of size {extent}")
 
 
+def _has_known_sign(index: Dim) -> bool:
+    """A formula can tell it for one from the data, and a loop is trusted to stay on its axis."""
+    is_proved = dims.at_least(index, 0) or dims.at_least(-1, index)
+    return is_proved or dims.is_counted(index) or dims.depends_on_data(index)
+
+
 @dataclass(frozen=True)
 class Gather(Movement):
     """`np.take`."""
@@ -48,7 +54,7 @@ class Gather(Movement):
         if self.wraps and not may_be_negative(indices):
             return Gather(self.axis)(x, indices)
         known = indices.contents
-        if known is None:
+        if known is None or (self.wraps and not all(map(_has_known_sign, known.flat))):
             return None
         extent = x.shape[self.axis]
         places = [index + extent * dims.is_negative(index) for index in known.flat]
@@ -181,10 +187,7 @@ def may_be_negative(indices: Value) -> bool:
         if value.data is not None:
             return bool(np.all(value.data >= 0))
         if (known := value.contents) is not None:
-            return all(
-                dims.is_negative(index) == 0 if dims.is_counted(index) else dims.at_least(index, 0)
-                for index in known.flat
-            )
+            return all(_has_known_sign(n) and dims.is_negative(n) == 0 for n in known.flat)
         return (
             bool(value.producer and value in value.producer.found_positions)
             or value.dtype.kind in "bu"

@@ -81,7 +81,7 @@ def _cut_around(job: Job, refused: set[Link]) -> Advice:
             flags = [Option(keyword, value) for keyword, value in parts.items() if value]
             replaced = kept and options.keep_outputs
             instead = f" in place of the {Option('keep_outputs')} given" if replaced else ""
-            return Hint("{}, to convert the rest of the model{}", Together(*flags), instead)
+            return Hint("{}{}, to convert the rest of the model", Together(*flags), instead)
     if shapes:
         names = Option("cut_inputs", fed)
         return Hint("{}, with {} for the sizes there", names, Option("shapes"))

@@ -60,7 +60,8 @@ def compare(job: Job, other: Job, scratch: Path, notes: Sequence[str] = ()) -> V
     changed = job.after[transforming.set_state] is not job.after[loading.recover]
     if not kept or (not changed and not parts.is_random(kept) and runs(under_test(job, scratch))):
         return _compare(job, other, scratch, notes)
-    verification, done = Verification(), list(job.after)
+    nothing = "nothing was compared, as all of the model is behind or in an unknown operator"
+    verification, done = Verification(notes=(nothing,)), list(job.after)
     for ours, theirs, aliases, note in parts.around(job, other, kept):
         ours.run(done[: done.index(transforming.set_state) + 1])
         verification = _compare(ours, theirs, scratch, notes, aliases)

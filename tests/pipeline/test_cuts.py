@@ -177,3 +177,24 @@ def test_an_nnapi_operation_is_kept(tmp_path):
     result = lstmconv.convert(source, tmp_path / "m.nnapi.json")
     assert "CHANNEL_SHUFFLE" in result.files[0].read_text()
     assert result.verification.gates
+
+
+def test_a_kept_operator_before_a_dynamic_batch_whose_declared_size_is_stale(tmp_path):
+    graph = """(float[5, n, 3] x) => (float[] h) <float[5, 1, 3] a> {
+        a = vendor.Filter(x) "", h = LSTM<hidden_size=4>(a, W, R) }"""
+    source = onnx_file(tmp_path / "source.onnx", graph, **WEIGHTS)
+    assert lstmconv.convert(source, tmp_path / "m.onnx").outputs[0].shape == (1, "?", 4)
+
+
+def test_a_kept_operator_with_other_weights_is_not_taken_for_the_same(tmp_path):
+    graph = "(float[3] x) => (float[3] y) <float[3] a> { a = vendor.Filter(x, w) y = Tanh(a) }"
+    a, b = (onnx_file(tmp_path / f"{k}.onnx", graph, w=normal(3, seed=k)) for k in (0, 1))
+    with pytest.raises(lstmconv.UnsupportedError, match=r"vendor\.Filter"):
+        lstmconv.verify(a, b)
+
+
+def test_with_a_kept_operator_nothing_is_timed(tmp_path):
+    source = model(tmp_path / "source.onnx", before="vendor.Filter")
+    assert (
+        "nothing to time" in lstmconv.convert(source, tmp_path / "m.onnx", lstm="fastest").notes[0]
+    )

@@ -149,3 +149,21 @@ def test_an_input_with_a_default_is_noted_and_can_be_set(tmp_path):
     assert "'h0'" in lstmconv.convert(source, tmp_path / "m.tflite").notes[0]
     result = lstmconv.convert(source, tmp_path / "m.tflite", constants={"h0": [1, 2, 3]})
     assert_same(LiteRt(result.files[0])(np.zeros((2, 3))), [[[1, 2, 3]] * 2])
+
+
+def test_an_integer_power_stays_exact_under_a_float_exponent(tmp_path):
+    graph = "(int64[3] x) => (int64[3] y) { y = Pow(x, two) }"
+    source, x = (
+        onnx_file(tmp_path / "a.onnx", graph, two=np.float32(2)),
+        np.int64([4097, 10001, 46339]),
+    )
+    (target,) = lstmconv.convert(source, tmp_path / "m.onnx").files
+    assert OnnxRuntime(target)(x)[0].tolist() == (x * x).tolist()
+
+
+@pytest.mark.parametrize("operator", ["Gather", "GatherElements", "GatherND"])
+def test_an_index_that_is_computed_from_a_size_may_be_negative(operator, tmp_path):
+    graph = f"(float[t] x) => (float[] y) {{ n = Shape(x) k = Sub(one, n) y = {operator}(x, k) }}"
+    source = onnx_file(tmp_path / "a.onnx", graph, one=np.int64([1]))
+    (target,) = lstmconv.convert(source, tmp_path / "m.tflite").files
+    assert LiteRt(target)(np.float32([10, 20, 30, 40]))[0] == 20

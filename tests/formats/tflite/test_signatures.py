@@ -10,7 +10,7 @@ import lstmconv
 from lstmconv.formats.tflite.decoder import decode
 from lstmconv.formats.tflite.document import Metadata
 from tests.formats.tflite.graphs import Graph, save
-from tests.support import assert_same, normal
+from tests.support import LiteRt, assert_same, normal
 
 WEIGHTS = normal(200, 200, scale=0.1)
 
@@ -91,3 +91,17 @@ def test_what_describes_other_ports_is_dropped_with_a_note(described, tmp_path):
 def test_another_format_names_what_it_cannot_hold(described, tmp_path):
     (note,) = lstmconv.convert(described, tmp_path / "m.onnx").notes
     assert all(name in note for name in ("TFLITE_METADATA", "owner", "labels.txt"))
+
+
+def test_the_first_graph_stays_the_first_and_inputs_drop_nothing(tmp_path):
+    graphs = {"encode": layer(1, "TANH"), "serving_default": layer(3, "LOGISTIC")}
+    source, x = save(tmp_path / "source.tflite", **graphs), normal(1, 200)
+    result = lstmconv.convert(source, tmp_path / "m.tflite", inputs=normal(3, 200))
+    assert_same(LiteRt(result.files[0])(x), LiteRt(source)(x))
+    assert "'serving_default' is read" in lstmconv.verify(source, result.files[0]).notes[0]
+
+
+def test_labels_do_not_stay_with_another_output(described, tmp_path):
+    inner = lstmconv.inspect(described, tensors=True).tensors[0].name
+    result = lstmconv.convert(described, tmp_path / "m.tflite", keep_outputs=[inner])
+    assert "'labels.txt': dropped" in result.notes[0] and not zipfile.is_zipfile(result.files[0])
