@@ -42,13 +42,12 @@ def _lines(found: "Verification") -> Iterator[str]:
 
 
 def _layer_lines(found: "Verification") -> Iterator[str]:
-    if found.parameters_match and not found.diagnosis:
+    if found.parameters_match:
         rounded = any(layer.parameters == "rounded" for layer in found.layers)
         how = ", to their rounding" if rounded else ""
         yield f"every parameter of every layer matches{how}"
-    if any(check.bound.startswith("SNR") for check in found.gates):
-        for layer in (each for each in found.layers if each.name == found.lossiest_layer):
-            yield f"loses most: {layer.name}, {layer.origin}, with an SNR of {layer.snr_db:.1f} dB"
+    if found.lossiest_layer and any(check.bound.startswith("SNR") for check in found.gates):
+        yield f"the layer that loses most: {found.lossiest_layer}"
 
 
 def _figures(check: "Check") -> str:

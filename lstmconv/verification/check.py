@@ -118,8 +118,9 @@ class _Verifier:
             probes = [generator.make(spec) for spec in generator.specs(is_quantized(pairing))]
         else:
             probes = [self._given(pairing, given)]
-        comparison = Comparison(pairing, runner, self.other_runner, self.diagnostics)
-        comparison.has_same_gap = lambda: not self.source_runner.runtime or not runs(self.reference)
+        comparison = Comparison(
+            pairing, runner, self.other_runner, self.diagnostics, has_same_gap=self._source_fails
+        )
         comparison.run(probes, generator)
         if self.options.background and comparison.trials:
             some = {k: v[:_MAX_BACKGROUND_CALLS] for k, v in self.options.background.items()}
@@ -144,6 +145,9 @@ class _Verifier:
         self.results.append(result)
         return result
 
+    def _source_fails(self) -> bool:
+        return not self.source_runner.runtime or not runs(self.reference)
+
     def _reviewed(self, result: ComparisonResult, generator: InputGenerator) -> ComparisonResult:
         """The result, once the probes that the models' insides call for have run too."""
         options, comparison = self.options, result.comparison
@@ -153,12 +157,12 @@ class _Verifier:
         usual = len(comparison.trials)
         if aimed := review.probes():
             comparison.run(aimed, generator)
-            if not is_quantized(comparison.pairing):  # whose bound is for ordinary inputs
+            if not review.rounds:  # or else the bound is for ordinary inputs
                 result = judge(comparison, options, "gate", required=True)
         own_bound = (options.atol, options.rtol, options.min_snr) == (None, None, None)
         for trial in comparison.trials if review.leads and own_bound else ():
             result = failure_by_trace(result, review, trial) if result.passed else result
-        if result.passed and is_quantized(comparison.pairing):
+        if result.passed and review.rounds:
             del comparison.trials[usual:]
         return result
 
@@ -249,14 +253,13 @@ class _Verifier:
 
     def _verification(self, verdict: Verdict, diagnosis: Diagnosis | None = None) -> Verification:
         layers = self.review.checks() if self.review else ()
-        alike = all(layer.parameters in ("equal", "rounded") for layer in layers)
         if verdict != "different":
             remarks.on_layers(layers, self.diagnostics)
         return Verification(
             verdict=verdict,
             layers=layers,
             parameters_match=bool(
-                layers and alike and self.review and not self.review.spare_layers
+                self.review and verdict != "different" and self.review.parameters_match
             ),
             notes=self.diagnostics.texts,
             checks=tuple(each.check for result in self.results for each in result.output_results),

@@ -55,7 +55,7 @@ def on_pairing(
 
 def on_comparison(result: ComparisonResult, diagnostics: Diagnostics) -> None:
     comparison = result.comparison
-    if chaotic := sorted(trial.probe.name for trial in result.comparator.chaotic_trials):
+    if chaotic := sorted({trial.probe.name for trial in result.comparator.chaotic_trials}):
         diagnostics.note(
             "probes-chaotic",
             "rounding alone changes the reference so much that parts of these probes were not "
@@ -76,8 +76,8 @@ def on_layers(layers: Sequence[LayerCheck], diagnostics: Diagnostics) -> None:
     if names := [each.name for each in layers if each.parameters == "different"]:
         diagnostics.note(
             "parameters-differ",
-            f"the parameters of {_listed(names)} differ, as they do when a converter folds or "
-            "reorders them; no input was found that shows it",
+            f"the parameters of {_listed(names)} differ, and no input was found that shows it; "
+            "they may have been folded or reordered",
         )
     if unchecked := [each for each in layers if each.checked is False]:
         alike = all(each.parameters in ("equal", "rounded") for each in unchecked)

@@ -120,10 +120,10 @@ class Verification:
     @property
     def lossiest_layer(self) -> str | None:
         """The name of the one that adds the most noise to what the layers before it have."""
-        measured = {each.name: each.snr_db for each in self.layers if each.snr_db is not None}
-        noise = [10 ** (-max(snr_db, -100) / 10) for snr_db in measured.values()]
-        added = {name: noise[k] - max(noise[:k], default=0) for k, name in enumerate(measured)}
-        return max(added, key=added.__getitem__) if any(noise) else None
+        measured = [(each.name, each.snr_db) for each in self.layers if each.snr_db is not None]
+        noise = [10 ** (-max(snr_db, -100) / 10) for _, snr_db in measured]
+        added = [each - max(noise[:k], default=0) for k, each in enumerate(noise)]
+        return measured[added.index(max(added))][0] if any(noise) else None
 
     def __and__(self, other: "Verification") -> "Verification":
         """Of two signatures that have passed."""

@@ -32,11 +32,13 @@ def embedder(path, table):
     return onnx_file(path, graph, table=table, **LAYER)
 
 
-@pytest.mark.parametrize("damage", ["five rows are zero", "the last row is missing"])
+@pytest.mark.parametrize("damage", ["rows are zero", "rows are NaN", "the last row is missing"])
 def test_every_row_of_an_embedding_counts(damage, tmp_path):
     table = normal(30_000, 4)
     wrong = table[:-1] if "missing" in damage else table.copy()
-    wrong[[1, 99, 12_345, 20_000, 29_000] if "zero" in damage else []] = 0
+    wrong[[1, 99, 12_345, 20_000, 29_000] if "rows" in damage else []] = (
+        0 if "zero" in damage else np.nan
+    )
     found = lstmconv.verify(
         embedder(tmp_path / "a.onnx", table), embedder(tmp_path / "b.onnx", wrong)
     )

@@ -1,6 +1,7 @@
 """Each kind of damage, behind each way of hiding it."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -80,20 +81,58 @@ def test_damage_is_caught_and_a_right_model_passes(damage, hiding, tmp_path):
     assert found.parameters_match or damage != "none"
 
 
-def test_a_scale_that_moved_between_layers_is_a_lead_and_no_verdict(tmp_path):
-    def chain(factor):
-        x = tensor(1, 12, 3)
-        front = ops.relu(ops.dense(x, constant(weights(3, 5, 3).data * factor), None))
-        o = cell(front, UNITS)
-        o = replace(o, weights=tuple(constant(gate.data / factor) for gate in o.weights))
-        return model_of({"x": x}, {"y": scores(Lstm(time_major=False).on(o)[1])})
+def with_scale_moved(factor, seed):
+    x = tensor(1, 12, 3)
+    front = ops.relu(ops.dense(x, constant(weights(seed, 24, 3).data * factor), None))
+    o = cell(front, UNITS, seed, gain=0.3)
+    o = replace(o, weights=tuple(constant(gate.data / factor / 2) for gate in o.weights))
+    return model_of({"x": x}, {"y": scores(Lstm(time_major=False).on(o)[1])})
 
-    for write in (written, in_int8):
-        other = write(chain(4), tmp_path / "other.tflite")
-        found = lstmconv.verify(written(chain(1), tmp_path / "source.onnx"), other)
-        assert found.verdict != "different" and not found.parameters_match
-        assert [each.parameters for each in found.layers][:2] == ["different", "different"]
-        assert any("no input was found that shows it" in note for note in found.notes)
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("precision", ["float32", "float16", "dynamic", "int8"])
+def test_a_scale_that_moved_between_layers_is_a_lead_and_no_verdict(precision, seed, tmp_path):
+    write = in_int8 if precision == "int8" else partial(written, quantize=precision)
+    other = write(with_scale_moved(3, seed), tmp_path / "other.tflite")
+    found = lstmconv.verify(written(with_scale_moved(1, seed), tmp_path / "source.onnx"), other)
+    assert found.verdict != "different" and not found.parameters_match
+    assert [each.parameters for each in found.layers][:2] == ["different", "different"]
+    assert any("no input was found that shows it" in note for note in found.notes)
+
+
+FRONTS = {
+    "squashed": lambda x, k: ops.tanh(ops.div(ops.sub(x, k), 300)),
+    "subtracted from": lambda x, k: ops.div(ops.sub(k, x), 300),
+    "in logarithms": lambda x, k: ops.div(ops.sub(ops.log(x), np.log(k)), 0.003),
+    "clipped by feature": lambda x, k: ops.minimum(x, constant([40, 50, k / 2000], F32)),
+}
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_a_constant_before_the_layer_differs(front, tmp_path):
+    a, b = (
+        written(source(scores, partial(FRONTS[front], k=k)), tmp_path / f"{k}.onnx")
+        for k in (101_325, 101_025)
+    )
+    assert lstmconv.verify(a, b).verdict == "different"
+
+
+def test_a_clip_shows_behind_float16_weights(tmp_path):
+    a = written(source(scores), tmp_path / "a.onnx")
+    b = written(source(scores, ops.Clip(-40, 40)), tmp_path / "b.tflite", quantize="float16")
+    assert lstmconv.verify(a, b).verdict == "different"
+
+
+def test_a_large_column_does_not_hide_the_loss_of_a_small_one(tmp_path):
+    model = source(lambda h: ops.mul(scores(h, 2), constant([300, 0.01], F32)))
+    found = lstmconv.verify(
+        written(model, tmp_path / "a.onnx"), in_int8(model, tmp_path / "b.tflite")
+    )
+    assert found.snr_db > 20
+    assert (found.verdict, found.gates[0].bound) == (
+        "different",
+        "SNR at least 3 dB in each column",
+    )
 
 
 def test_layers_behind_a_head_that_never_opens_are_named_as_unchecked(tmp_path):

@@ -125,3 +125,8 @@ _MICRO_KERNELS = OpTable[dict[int, _Kernel]].of(
     ([Weighted], {1: _same(Multiplier.__call__), 2: _same(Multiplier.wide)}),
     ([Quantize], {1: _requantize}),
 )
+
+
+def unwrapped(op: Op) -> Op:
+    """The op that an integer one computes; any other as it is."""
+    return op.inner if isinstance(op, Quantized) and op.inner else op

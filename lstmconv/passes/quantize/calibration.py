@@ -61,12 +61,13 @@ def split(count: int, streams: bool, diagnostics: Diagnostics) -> tuple[list[int
     everything = list(range(count))
     if count < _MIN_SAMPLES_TO_SPLIT:
         text = (
-            f"calibration has fewer than {_MIN_SAMPLES_TO_SPLIT} samples, so none is held out, "
-            "and a figure from them is too good"
+            f"calibration has fewer than {_MIN_SAMPLES_TO_SPLIT} samples, so none is held out to "
+            "judge the result on"
         )
         diagnostics.note("few-samples", text)
         return everything, everything
-    spared = everything[-(count // _HELD_OUT) :] if streams else everything[2::_HELD_OUT]
+    order = everything if streams else np.random.default_rng(0).permutation(count).tolist()
+    spared = sorted(order[-(count // _HELD_OUT) :])
     return sorted(set(everything) - set(spared)), spared
 
 
@@ -139,7 +140,7 @@ class Statistics:
             results = execute(given)
             state = {model.inputs[i].name: results[model.outputs[o].name] for i, o in pairs}
         for key in {key for block in self._blocks for key in block}:
-            self.ranges[key] = Range.expected([block[key] for block in self._blocks])
+            self.ranges[key] = Range.expected([block[key] for block in self._blocks], len(feeds))
         for held, (before, after) in zip(model.states, model.state_values):
             self.ranges[before] = Range.of(held.initial) | self.ranges[after]
 

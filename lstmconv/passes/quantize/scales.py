@@ -1,5 +1,6 @@
 """Choosing scales, and rounding weights."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -12,8 +13,9 @@ from lstmconv.ops import Quantize
 
 HEADROOM = 2
 """16 bits can spare one for values beyond those that calibration saw."""
-_TAIL = 1
-"""In standard deviations of the extremes. By Gumbel's law, that serves 3.6 times the samples."""
+_GUMBEL_SCALE = 0.78
+"""Extremes grow by this many of their standard deviations for each factor of e more samples."""
+_USUAL_SAMPLES = 500
 _MIN_SCALE = 2.0**-30
 _MIN_DAMPING = 0.01
 
@@ -31,10 +33,11 @@ class Range:
         return cls(float(x.min(initial=0, where=finite)), float(x.max(initial=0, where=finite)))
 
     @classmethod
-    def expected(cls, blocks: Sequence["Range"]) -> Self:
-        """For samples yet to come: the more the blocks' extremes scatter, the more room it has."""
+    def expected(cls, blocks: Sequence["Range"], samples: int) -> Self:
+        """For samples yet to come. The fewer were seen, and the more they scatter, the wider."""
+        tail = max(1, _GUMBEL_SCALE * math.log(_USUAL_SAMPLES / samples))
         lows, highs = np.array([(each.low, each.high) for each in blocks]).T
-        low, high = lows.min() - _TAIL * lows.std(), highs.max() + _TAIL * highs.std()
+        low, high = lows.min() - tail * lows.std(), highs.max() + tail * highs.std()
         return cls(float(low), float(high))
 
     def __or__(self, other: "Range") -> "Range":

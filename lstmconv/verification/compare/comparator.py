@@ -7,16 +7,23 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from lstmconv.ir import Array, Value
-from lstmconv.ops import Cast, Dense, Dequantize, MatMul, Quantize, Reshape, Softmax, add
+from lstmconv.ir import Array, Op, Value
+from lstmconv.ops import Cast, Dense, Dequantize, MatMul, Quantize, Reshape, Softmax, add, mul
 from lstmconv.ops.quantized import Quantized
+from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.verification.compare.drift import Drift, distance
 from lstmconv.verification.compare.pairing import completed
-from lstmconv.verification.compare.tolerance import ROUNDING_STEPS, Tolerance
+from lstmconv.verification.compare.tolerance import (
+    COLUMN_SNR_DB,
+    FLOOR_SNR_DB,
+    ROUNDING_STEPS,
+    Tolerance,
+)
 from lstmconv.verification.compare.trials import Comparison, Trial
 from lstmconv.verification.result import Check, Purpose
 
 _CHANCE_SHARE = 0.25
+_MAX_QUANTITIES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,11 +120,7 @@ class Comparator:
         refs = self.comparison.pairing.outputs[output]
         types = completed(refs[0].type, refs[1].type)
         if types[0].is_float or types[0].quantization:
-            bound = f"SNR at least {least_db:.3g} dB"
-            passed = self.signal(output).snr_db([errors]) >= least_db
-            step = 0 if strict else self.comparison.pairing.output_step(output)
-            if not passed and errors.max(initial=0) < (ROUNDING_STEPS + 0.5) * step:
-                bound, passed = f"at most {ROUNDING_STEPS} steps of the output's rounding", True
+            bound, passed = self._judged_by_snr(least_db, output, kept, strict)
         else:
             share = 10 ** (-least_db / 20)
             bound = f"at most {share:.1%} of the values differ"
@@ -130,6 +133,35 @@ class Comparator:
         compared = [(s, np.ones(s.error.shape, bool)) for s in samples if s.error.size]
         return OutputResult(self._check(output, compared, not failure, bound), failure)
 
+    def _judged_by_snr(
+        self, least_db: float, output: int, samples: Sequence[Sample], strict: bool
+    ) -> tuple[str, bool]:
+        """The rule that decided, and whether it was met."""
+        signal, errors = self.signal(output), [sample.error for sample in samples]
+        bound, snr_db = f"SNR at least {least_db:.3g} dB", signal.snr_db(errors)
+        if strict:
+            return bound, snr_db >= least_db
+        pairing, model = self.comparison.pairing, self.comparison.reference.recovered
+        head = _head(model.output_values[pairing.outputs[output][0].index])
+        step = pairing.output_step(output)
+        is_few = head and not isinstance(head, Softmax) and errors[0].shape[-1] <= _MAX_QUANTITIES
+        worst_db = signal.worst_column_db(errors) if is_few and not step else math.inf
+        if snr_db >= FLOOR_SNR_DB and worst_db < COLUMN_SNR_DB:
+            return f"SNR at least {COLUMN_SNR_DB} dB in each column", False
+        if snr_db >= least_db:
+            return bound, True
+        if max(error.max(initial=0) for error in errors) < (ROUNDING_STEPS + 0.5) * step:
+            return f"at most {ROUNDING_STEPS} steps of the output's rounding", True
+        # The top class rests on the gaps between the scores, even where they are steady.
+        if (
+            head
+            and snr_db >= FLOOR_SNR_DB
+            and signal.snr_db(errors, with_contrast=True) >= least_db
+        ):
+            gaps = f"{least_db:.3g} dB with the gaps between its columns counted"
+            return f"SNR at least {FLOOR_SNR_DB} dB, and {gaps}", True
+        return bound, False
+
     def _check(
         self, output: int, compared: Sequence[tuple[Sample, Array]], passed: bool, bound: str
     ) -> Check:
@@ -137,7 +169,7 @@ class Comparator:
         errors = [sample.error[seen] for sample, seen in compared]
         is_empty = not any(sample.expected.size for sample in self.samples(output))
         refs = comparison.pairing.outputs[output]
-        scores = _holds_class_scores(comparison.reference.model.output_values[refs[0].index])
+        scores = _head(comparison.reference.model.output_values[refs[0].index])
         return Check(
             purpose=self.purpose,
             required=self.required,
@@ -155,18 +187,19 @@ class Comparator:
         )
 
 
-def _holds_class_scores(value: Value) -> bool:
-    """Whether a dense layer or a softmax makes it, with more than one column."""
+def _head(value: Value) -> Op | None:
+    """The dense layer or the softmax that makes it, if it has more than one column."""
     columns = value.shape[-1:]
     while value.producer and value.producer.operands:
-        op = value.producer.op
-        op = op.inner if isinstance(op, Quantized) and op.inner else op
+        op = unwrapped(value.producer.op)
         if isinstance(op, Dense | MatMul | Softmax):
-            return columns == value.shape[-1:] != (1,)
-        if not (isinstance(op, Reshape | Cast | Quantize | Dequantize | Quantized) or op == add):
+            return op if columns == value.shape[-1:] != (1,) else None
+        if not (
+            isinstance(op, Reshape | Cast | Quantize | Dequantize | Quantized) or op in (add, mul)
+        ):
             break
         value = max(value.producer.operands, key=lambda operand: operand.data is None)
-    return False
+    return None
 
 
 def _agreement(samples: Sequence[Sample]) -> float | None:

@@ -100,11 +100,13 @@ class _Rounded(Op):
 
     folds = False
 
-    def infer(self, x: TensorType) -> TensorType:
+    def infer(self, x: TensorType, bias: TensorType | None) -> TensorType:
         return x
 
-    def evaluate(self, x: Array) -> Array:
-        return _shaken(x, self.relative * np.abs(x), self.rng) + _signs(x, self.rng) * self.absolute
+    def evaluate(self, x: Array, bias: Array | None) -> Array:
+        sizes = np.abs(x) if bias is None else np.maximum(np.abs(x), np.abs(bias))
+        x = np.where(np.abs(x) < np.finfo(x.dtype).tiny, 0, x)  # fast kernels flush these to zero
+        return _shaken(x, self.relative * sizes, self.rng) + _signs(x, self.rng) * self.absolute
 
 
 def _signs(x: Array, rng: np.random.Generator) -> Array:
@@ -138,7 +140,8 @@ def _perturbed(
         if array.dtype.kind != "f" or not array.size:
             return array
         means = array.mean(tuple(range(array.ndim - 1)), np.float64)
-        return _shaken(array, share * np.minimum(np.abs(array), np.abs(array - means)), rng)
+        sizes = np.clip(np.abs(array - means), np.abs(array) * _GATE_ERROR, np.abs(array))
+        return _shaken(array, share * sizes, rng)
 
     def weight(value: Value) -> Value:
         return value if value.data is None else Value(value.type, noisy_weights(value.data))
@@ -156,7 +159,7 @@ def _perturbed(
         is_rough = isinstance(op, Unary) and op.kind not in _RELATIVELY_EXACT
         relative = tolerance.rounding * math.sqrt(max(_terms(node), _USUAL_TERMS))
         rounded = _Rounded(relative, 2 * share * _GATE_ERROR * is_rough, rng)
-        return [rounded(*op.apply(*inputs))]
+        return [rounded(*op.apply(*inputs), inputs[2] if isinstance(op, Weighted) else None)]
 
     inputs = model.graph.inputs
     outputs = replay(model.graph, inputs, visit=visit, constants=weight)

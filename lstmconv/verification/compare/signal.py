@@ -18,6 +18,10 @@ class Signal:
     """From the least to the greatest value of each element, over calls and dynamic axes."""
     power: float
     """The mean square of the values, without their means."""
+    contrast: float = 0
+    """The mean square by which the elements' own means lie apart."""
+    column_powers: Array | None = None
+    """The same for each place on the last axis, if there were enough rows to tell."""
 
     @classmethod
     def of(cls, results: Sequence[Array], shape: Sequence[object]) -> "Signal":
@@ -35,13 +39,26 @@ class Signal:
                 return cls(math.inf, float(np.square(values).mean()))
             return cls(float(np.ptp(values)), float(values.var()))
         values = np.concatenate(rows)
-        return cls(np.ptp(values, 0).reshape(fixed), float(values.var(0).mean()))
+        powers = values.var(0).reshape(-1, fixed[-1])
+        variation, contrast = np.ptp(values, 0).reshape(fixed), float(values.mean(0).var())
+        return cls(variation, float(powers.mean()), contrast, powers.mean(0))
 
-    def snr_db(self, errors: Sequence[Array]) -> float:
+    def snr_db(self, errors: Sequence[Array], with_contrast: bool = False) -> float:
+        power = self.power + self.contrast * with_contrast
         with np.errstate(all="ignore"):
             noise = np.float64(sum(np.square(each).sum() for each in errors))
             count = sum(each.size for each in errors)
-            return float(10 * np.log10(self.power * count / noise)) if noise else math.inf
+            return float(10 * np.log10(power * count / noise)) if noise else math.inf
+
+    def worst_column_db(self, errors: Sequence[Array]) -> float:
+        """The lowest SNR of a column that varies at all."""
+        powers = self.column_powers
+        if powers is None or any(each.shape[-1] != len(powers) for each in errors):
+            return math.inf
+        noise = np.square(np.concatenate([e.reshape(-1, len(powers)) for e in errors])).mean(0)
+        counts = (powers > 0) & (noise > 0)
+        with np.errstate(all="ignore"):
+            return float((10 * np.log10(powers / noise)).min(initial=math.inf, where=counts))
 
 
 def _as_rows(array: Array, fixed: Sequence[int]) -> Array:

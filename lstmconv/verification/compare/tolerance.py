@@ -16,6 +16,8 @@ KEPT_SNR_DB = 40
 NOISE_MARGIN_DB = 9
 FLOOR_SNR_DB = 10
 """No bound of lstmconv's own choosing is lower."""
+COLUMN_SNR_DB = 3
+"""For each quantity that a head predicts, or a large one would hide the loss of a small one."""
 ROUNDING_STEPS = 2
 SPARED_CALLS = 0.2
 """In a coarse integer model, one rounding that falls the other way can change a call wholly."""
@@ -50,8 +52,22 @@ class Tolerance:
         return f"atol {self.atol:g}, rtol {self.rtol:g}{scaled}{drift}"
 
 
-FLOAT32 = Tolerance(1e-5, 1e-4, 2**-23, 2**-17, max_drift_share=0.02, underflow=2**-120)
-FLOAT16 = Tolerance(4e-3, 4e-3, 2**-11, 2**-8, max_drift_share=0.25, underflow=2**-23)
+FLOAT32 = Tolerance(
+    atol=1e-5,
+    rtol=1e-4,
+    rounding=2**-23,
+    perturbation=2**-17,
+    max_drift_share=0.02,
+    underflow=2**-120,
+)
+FLOAT16 = Tolerance(
+    atol=4e-3,
+    rtol=4e-3,
+    rounding=2**-11,
+    perturbation=2**-8,
+    max_drift_share=0.25,
+    underflow=2**-23,
+)
 
 
 def default_tolerance(*models: Model) -> Tolerance:

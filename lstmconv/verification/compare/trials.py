@@ -40,7 +40,7 @@ class Comparison:
     """Why the reference could not run a probe."""
     background: Outputs = field(default_factory=list)
     """Further results of the reference, which only show how much its outputs vary."""
-    has_same_gap: Callable[[], bool] = lambda: True
+    has_same_gap: Callable[[], bool] = lambda: False
     """Whether the source's own file cannot be run either."""
 
     def run(self, probes: Sequence[Probe], generator: InputGenerator) -> None:

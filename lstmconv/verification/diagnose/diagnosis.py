@@ -58,6 +58,8 @@ def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | No
     check = result.output_results[sample.output].check
     if check.bound.startswith("SNR") and math.isfinite(check.snr_db):
         summary += f", with an SNR of {check.snr_db:.1f} dB (the bound: {check.bound})"
+    elif check.bound.startswith("no trace"):
+        summary += f", as the parameters predict (the bound: {check.bound})"
     found = Diagnosis(summary=summary, probe=probe.name, output=output)
     if isinstance(refusal := sample.trial.found, str):
         runtime = comparison.other.runtime

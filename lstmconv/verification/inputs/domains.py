@@ -126,7 +126,7 @@ def _onward(
             yield scope, node.output, offset
     elif op.moves_only or isinstance(op, Cast | Clip | TopK | Dequantize) or picks:
         yield scope, node.output, offset
-    elif isinstance(op, Binary) and op.kind in ("add", "sub", "minimum", "maximum"):
+    elif isinstance(op, Binary) and op.kind in ("add", "sub", "minimum", "maximum", "mod"):
         data = _partner(node, value).data
         if value.dtype.kind == "i":
             amount = int(data.max()) if data is not None and data.size else 0

@@ -8,6 +8,7 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.ir import Array, Bindings, Graph, Node, Value
 from lstmconv.ops.quantized import Quantized
+from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.ops.recurrent import present
 from lstmconv.verification.inputs.sizing import number
 
@@ -27,11 +28,22 @@ class Level(NamedTuple):
 
 STANDARD = Level(np.zeros(()), np.ones(()))
 # From the result's level and the constant, to the level of the other operand.
-_INVERSES: dict[str, Callable[[Level, Array], Level]] = {
+_OF_THE_LEFT: dict[str, Callable[[Level, Array], Level]] = {
     "add": lambda y, k: Level(y.centre - k, y.spread),
     "sub": lambda y, k: Level(y.centre + k, y.spread),
     "mul": lambda y, k: Level(y.centre / k, y.spread / np.abs(k)),
     "div": lambda y, k: Level(y.centre * k, y.spread * np.abs(k)),
+}
+_OF_THE_RIGHT = {
+    "add": _OF_THE_LEFT["add"],
+    "mul": _OF_THE_LEFT["mul"],
+    "sub": lambda y, k: Level(k - y.centre, y.spread),
+}
+_OF_THE_ARGUMENT: dict[str, Callable[[Level], Level]] = {
+    "neg": lambda y: Level(-y.centre, y.spread),
+    "log": lambda y: Level(np.exp(y.centre), np.exp(y.centre) * np.minimum(y.spread, 0.1)),
+    "sqrt": lambda y: Level(y.centre**2, y.spread * (2 * np.abs(y.centre) + y.spread)),
+    "exp": lambda y: STANDARD,
 }
 
 
@@ -46,23 +58,19 @@ def input_levels(graph: Graph, sizes: Bindings) -> dict[Value, Level]:
     return {x: level for x, level in found.items() if level}
 
 
-def _op(node: Node[Any]) -> Any:
-    return (node.op.inner or node.op) if isinstance(node.op, Quantized) else node.op
-
-
 def _front(graph: Graph) -> Iterator[tuple[Node[Any], Value]]:
     """The first layers and the nodes before them, each with the operand that is from an input."""
     reached = set(graph.inputs)
-    keepers = ops.Cast | ops.Clip | ops.Quantize | ops.Dequantize | Quantized | ops.Binary
+    keepers = ops.Cast | ops.Clip | ops.Quantize | ops.Dequantize | Quantized | ops.Elementwise
     for node in graph.nodes:
         fed = [value for value in node.data_operands if value in reached]
         yield from ((node, value) for value in fed)
-        if fed and (node.op.moves_only or isinstance(_op(node), keepers)):
+        if fed and (node.op.moves_only or isinstance(unwrapped(node.op), keepers)):
             reached.add(node.output)
 
 
 def _wanted(node: Node[Any], x: Value, result: Level | None, sizes: Bindings) -> Level | None:
-    op = _op(node)
+    op = unwrapped(node.op)
     if isinstance(op, ops.Recurrent) and x is node.input:
         o = ops.operands_of(node)
         return _of_layer(present(o.weights), present(o.bias), x)
@@ -70,10 +78,14 @@ def _wanted(node: Node[Any], x: Value, result: Level | None, sizes: Bindings) ->
         return _of_layer(node.operands[1:2], node.operands[2:], x)
     if isinstance(op, ops.Binary):
         first, second = map(ops.real_data, node.operands)
-        other = second if x is node.input else first if op.kind in ("add", "mul") else None
-        if other is None or op.kind not in _INVERSES or x.shape != node.output.shape:
+        other, inverses = (second, _OF_THE_LEFT) if x is node.input else (first, _OF_THE_RIGHT)
+        if other is None or op.kind not in inverses or x.shape != node.output.shape:
             return result if op.kind in ("add", "sub", "minimum", "maximum") else None
-        return result and _INVERSES[op.kind](result, other.astype(float))
+        return result and inverses[op.kind](result, other.astype(float))
+    if op in (ops.tanh, ops.sigmoid):
+        return STANDARD
+    if isinstance(op, ops.Unary):
+        return result and _OF_THE_ARGUMENT.get(op.kind, lambda y: y)(result)
     return _moved_back(node, x, result, sizes) if result and op.moves_only else result
 
 

@@ -1,9 +1,11 @@
 """Telling a parameter that differs from rounding noise of its size, which a bound cannot do."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from lstmconv.ir import Array
 from lstmconv.verification.compare.bounds import ComparisonResult
 from lstmconv.verification.compare.comparator import OutputResult, Sample
 from lstmconv.verification.compare.trials import Trial
@@ -11,32 +13,44 @@ from lstmconv.verification.layers.review import Review
 
 _MAX_CALLS = 16
 _MIN_CALLS = 4
-_UNEXPLAINED_SHARE = 0.5
+_MAX_NAMES = 3
+# Ratios of sums of squares.
+_UNEXPLAINED = 0.5
+_OVER_ROUNDING = 100
 
 
 def failure_by_trace(result: ComparisonResult, review: Review, trial: Trial) -> ComparisonResult:
     """The result as a failure, if the runtimes' error is mostly what the leads predict.
 
-    Where a converter only folded or reordered parameters, the prediction is far off.
+    Where a converter only folded or reordered parameters, the prediction is either far off, or no
+    more than the rounding of those parameters, which the control shows.
     """
     probe = replace(trial.probe, calls=trial.probe.calls[:_MAX_CALLS])
-    plain, predicted = review.ours.run(probe), review.suspect.run(probe)
-    if isinstance(plain, str) or isinstance(predicted, str) or isinstance(trial.found, str):
+    results = [trial.expected, trial.found]
+    results += (side.run(probe) for side in (review.ours, review.suspect, review.control))
+    runs = [run[: len(probe.calls)] for run in results if not isinstance(run, str)]
+    if len(runs) < len(results) or len(probe.calls) < _MIN_CALLS:
         return result
-    for output, old in enumerate(result.output_results if len(plain) >= _MIN_CALLS else ()):
-        runs = (trial.expected, trial.found, plain, predicted)
-        columns = [[call[output].ravel() for call in run[: len(plain)]] for run in runs]
-        if len({tuple(map(len, column)) for column in columns}) > 1:
-            continue
-        expected, found, before, after = map(np.concatenate, columns)
-        error = found - expected
-        if np.square(error - (after - before)).sum() < _UNEXPLAINED_SHARE * np.square(error).sum():
-            samples = (Sample(trial, call, output) for call in range(len(plain)))
+    for output, old in enumerate(result.output_results):
+        if _is_predicted([[call[output] for call in run] for run in runs]):
+            samples = (Sample(trial, call, output) for call in range(len(probe.calls)))
             worst = max(samples, key=lambda sample: sample.error.max(initial=0))
-            bound = f"no trace of the parameters that differ in {review.leads[0].ours.name}"
+            names = ", ".join(pair.ours.name for pair in review.leads[:_MAX_NAMES])
+            bound = f"no trace of the parameters that differ, in {names}"
             largest = max(old.check.max_error, float(worst.error.max()))
             check = replace(old.check, passed=False, bound=bound, max_error=largest)
-            results = [*result.output_results]
-            results[output] = OutputResult(check, worst)
-            return replace(result, output_results=results)
+            changed = [*result.output_results]
+            changed[output] = OutputResult(check, worst)
+            return replace(result, output_results=changed)
     return result
+
+
+def _is_predicted(runs: Sequence[Sequence[Array]]) -> bool:
+    if len({tuple(each.shape for each in run) for run in runs}) > 1:
+        return False
+    expected, found, plain, suspect, control = (
+        np.concatenate([each.ravel() for each in run]) for run in runs
+    )
+    error, predicted = found - expected, suspect - plain
+    is_material = predicted @ predicted > _OVER_ROUNDING * np.square(control - suspect).sum()
+    return bool(is_material and np.square(error - predicted).sum() < _UNEXPLAINED * error @ error)

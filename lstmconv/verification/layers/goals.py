@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.ir import Array, Model, Node, Value
+from lstmconv.ir import Array, Model, Op, Value
+from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.inputs.probes import Probe
-from lstmconv.verification.layers.results import watch
+from lstmconv.verification.layers.results import Watched, watch
 from lstmconv.verification.runner import Outputs
 
 _NEAR = 0.02
@@ -27,7 +28,7 @@ class Side:
     model: Model
     index: int = 0
 
-    def watch(self, probe: Probe, values: Sequence[Value] = ()) -> tuple[Outputs | str, Any]:
+    def watch(self, probe: Probe, values: Sequence[Value] = ()) -> tuple[Outputs | str, Watched]:
         pairing = self.comparison.pairing
         sequence = (pairing.reference_calls, pairing.other_calls)[self.index](probe)
         results, seen = watch(self.model, sequence, set(values))
@@ -43,16 +44,16 @@ Excess = Callable[[Outputs, Outputs], float]
 
 def showing(ours: Side, rival: Side, excess: Excess, wanted: float) -> Callable[[Probe], float]:
     """Until the outputs differ at all, it is a gain that the ops which hide things open up."""
-    hiders = [node for node in ours.model.graph.nodes if _shut(node, np.zeros(())) is not None]
+    hiders = [(op, n.input) for n in ours.model.graph.nodes if _hides(op := unwrapped(n.op))]
 
     def goal(probe: Probe) -> float:
-        expected, seen = ours.watch(probe, [node.input for node in hiders])
+        expected, seen = ours.watch(probe, [value for _, value in hiders])
         found = rival.run(probe)
         if isinstance(expected, str) or isinstance(found, str) or not _is_finite(expected):
             return math.inf
         if (reached := excess(expected, found)) >= wanted:
             return 0
-        shut = sum(min((_shut(n, x) or 0 for x in seen[n.input]), default=0) for n in hiders)
+        shut = sum(min((_shut(op, x) for x in seen[value]), default=0) for op, value in hiders)
         return math.log(wanted / (reached + _NOTHING)) + shut
 
     return goal
@@ -62,19 +63,20 @@ def _is_finite(results: Outputs) -> bool:
     return all(np.isfinite(array).all() for call in results for array in call)
 
 
-def _shut(node: Node[Any], x: Array) -> float | None:
-    """How far the nearest element is from where this op's result moves; None for other ops."""
-    op = getattr(node.op, "inner", None) or node.op
+def _hides(op: Op) -> bool:
+    hiders = ops.ArgReduce | ops.Softmax | ops.Clip
+    return isinstance(op, hiders) or op in (ops.sigmoid, ops.tanh)
+
+
+def _shut(op: Op, x: Array) -> float:
+    """How far the nearest element is from where this op's result moves."""
+    if not x.size:
+        return 0
     if isinstance(op, ops.ArgReduce | ops.Softmax):
-        if not x.ndim or x.shape[op.axis] < 2 or not x.size:
-            return 0
-        ranked = np.sort(np.moveaxis(x, op.axis, -1).astype(float))
-        return float(np.nan_to_num((ranked[..., -1] - ranked[..., -2]).min()))
-    if isinstance(op, ops.Clip):
-        return float(np.maximum(op.low - x, x - op.high).clip(0).min(initial=1e9))
-    if op in (ops.sigmoid, ops.tanh):
-        return float((np.abs(x) - 2).clip(0).min(initial=1e9))
-    return None
+        ranked = np.sort(np.moveaxis(x, op.axis, -1).astype(float))[..., -2:]
+        return float(np.nan_to_num((ranked[..., -1] - ranked[..., 0]).min()))
+    low, high = (op.low, op.high) if isinstance(op, ops.Clip) else (-2, 2)
+    return float(np.nan_to_num(np.maximum(low - x.astype(float), x - high).clip(0).min()))
 
 
 class Threshold(NamedTuple):
@@ -96,15 +98,16 @@ def thresholds(model: Model) -> Iterator[Threshold]:
             yield from (Threshold(node.input, float(np.float32(b)), False) for b in bounds)
         elif isinstance(op, ops.Binary) and op.kind in ("less", "less_equal", "minimum", "maximum"):
             for x, other in (node.operands, node.operands[::-1]):
-                bound = ops.uniform_value(other) if x.type.is_float else None
-                if bound is not None and math.isfinite(bound) and x.data is None:
-                    yield Threshold(x, float(np.float32(bound)), op.kind.startswith("less"))
+                data = ops.known_data(other)
+                if data is not None and data.size and x.type.is_float:
+                    ends = sorted({*filter(math.isfinite, map(float, (data.min(), data.max())))})
+                    yield from (Threshold(x, end, op.kind.startswith("less")) for end in ends)
 
 
 def reaching(side: Side, threshold: Threshold) -> Callable[[Probe], float]:
     def goal(probe: Probe) -> float:
         arrays = side.watch(probe, [threshold.value])[1][threshold.value]
-        gaps = [distance(np.float64(threshold.bound), x).min(initial=math.inf) for x in arrays]  # type: ignore[arg-type]
+        gaps = [distance(np.array(threshold.bound), x).min(initial=math.inf) for x in arrays]
         near = _NEAR * (abs(threshold.bound) or 1)
         return math.log(min(gaps, default=math.inf) / near + _NOTHING)
 

@@ -1,7 +1,7 @@
 """Pairing the layers of two models, and comparing every element of their parameters."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,9 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import F16, Array, Inputs, Model, Node, Value, transform
+from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.passes.state.slots import cell_names
+from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.inputs.probes import stored
 from lstmconv.verification.result import Agreement
 
@@ -27,6 +29,7 @@ _MAX_STEPS = 2.5
 """A quantizer may round a weight the wrong way, to make up for its neighbours."""
 _SAMPLES = 64
 _ALIKE = 0.1
+_RANKS = (0, 25, 50, 75, 100)
 _MATERIAL = 1e-3
 
 
@@ -66,7 +69,7 @@ def layers_of(model: Model) -> list[Layer]:
     counts: Counter[str] = Counter()
     layers: dict[object, Layer] = {}
     for node in model.graph.walk():
-        op = getattr(node.op, "inner", None) or node.op
+        op = unwrapped(node.op)
         kind = next((name for base, name in _KINDS.items() if isinstance(op, base)), None)
         parameters = {k: v for k, v in enumerate(node.inputs) if v and _is_learned(v)}
         if (kind or node in names) and parameters and (*parameters.values(),) not in layers:
@@ -99,18 +102,21 @@ class LayerPair:
         found = set(self._agreements.values())
         return "different" if "different" in found else "rounded" if "rounded" in found else "equal"
 
-    @property
-    def differing(self) -> dict[int, Array]:
-        """Their numbers, in our shape, wherever they differ by more than another order of sums."""
-        wrong = [k for k, each in self._agreements.items() if each == "different"]
-        sides = (
-            (k, self.ours.real(k), self._theirs(k)) for k in wrong if k in self.ours.parameters
-        )
-        return {
-            k: b
-            for k, a, b in sides
-            if b is not None and np.abs(a - b).max() > _MATERIAL * np.abs(a).max()
-        }
+    def changes(self, rng: np.random.Generator | None = None) -> dict[Value, Array]:
+        """Our parameters, with their numbers wherever those differ by more than a sum's order.
+
+        With `rng`, each such number is as if it had been rounded in another direction.
+        """
+        assert self.theirs
+        found = {}
+        for position, value in self.ours.parameters.items():
+            a = self.ours.real(position)
+            b = self._theirs(position) if self._agreements[position] == "different" else None
+            if b is not None and distance(a, b).max() > _MATERIAL * np.nanmax(np.abs(a)):
+                if rng and (held := self.theirs.parameters.get(position)):
+                    b = b + rng.choice([-0.2, 0.2], b.shape) * _rounding(held, b)
+                found[value] = np.where(self._compared(position)[1] > 0, b, a)
+        return found
 
     def differing_rows(self) -> Array:
         """Of the first parameter, from the one that is furthest off."""
@@ -146,9 +152,10 @@ class LayerPair:
         if position not in self.ours.parameters:
             return "different" if self.theirs.real(position).any() else "equal", nothing
         a, b = self.ours.real(position), self._theirs(position)
-        if b is None or np.array_equal(a, b):
+        if b is None or np.array_equal(a, b, equal_nan=True):
             return "different" if b is None else "equal", nothing
-        error = np.abs(a.astype(np.float32) - b)
+        error = np.where(np.isnan(a) & np.isnan(b), 0, distance(a.astype(np.float32), b))
+        a = np.nan_to_num(a, posinf=0, neginf=0)
         if (error <= _FLOAT32_ERROR * np.abs(a)).all():
             return "equal", nothing
         sides = self.ours.parameters[position], self.theirs.parameters.get(position)
@@ -183,6 +190,30 @@ def paired(ours: Sequence[Layer], theirs: Sequence[Layer]) -> list[LayerPair]:
         if layer not in partners and free[layer.key]:
             partners[layer] = free[layer.key].pop(0)
     return [LayerPair(layer, partners.get(layer)) for layer in ours]
+
+
+def have_same_constants(ours: Model, theirs: Model, is_coarse: bool) -> bool:
+    """Whether each constant of our arithmetic is in theirs, perhaps negated or inverted."""
+
+    def magnitudes(model: Model) -> Iterator[Array]:
+        nodes = (n for n in model.graph.walk() if isinstance(unwrapped(n.op), ops.Binary))
+        for value in {value for node in nodes for value in node.operands if _is_learned(value)}:
+            yield np.unique(np.abs(np.nan_to_num(np.asarray(ops.real_data(value), float))))
+
+    def is_near(a: Array, b: Array) -> bool:
+        if is_coarse:  # rounding merges numbers
+            return bool(
+                np.allclose(np.percentile(a, _RANKS), np.percentile(b, _RANKS), 0.02, a[-1] / 100)
+            )
+        return a.shape == b.shape and np.allclose(a, b, 2 * _FLOAT32_ERROR, 0)
+
+    offered = {each.tobytes(): each for each in magnitudes(theirs)}
+    with np.errstate(all="ignore"):
+        return all(
+            a.tobytes() in offered
+            or any(is_near(a, b) or is_near(a, 1 / b[::-1]) for b in offered.values())
+            for a in magnitudes(ours)
+        )
 
 
 def with_changes(

@@ -4,13 +4,14 @@ A lead is never a verdict, since converters fold and reorder. Only the real runt
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from lstmconv.ir import Array, Value
+from lstmconv.ir import Array
 from lstmconv.ops import Opaque
 from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized, least_snr_db
 from lstmconv.verification.compare.tolerance import FLOAT32, default_tolerance
@@ -22,6 +23,7 @@ from lstmconv.verification.layers.goals import Side
 from lstmconv.verification.layers.parameters import (
     Layer,
     LayerPair,
+    have_same_constants,
     layers_of,
     paired,
     with_changes,
@@ -35,13 +37,13 @@ _SECONDS_TO_WATCH = 0.02
 _SECONDS_FOR_POWER = 0.5
 _SECONDS_FOR_A_LEAD = 1.5
 _SECONDS_FOR_A_DOUBT = 0.25
-_SECONDS_FOR_A_TABLE = 20
+_SECONDS_FOR_A_TABLE = 5
 _MAX_TRIES = 3000
 _MAX_CALLS = 8
 _MAX_THRESHOLDS = 4
 _MAX_ROWS = 16
-# How many spreads from its centre a search may take an input.
-_QUANTIZED_REACH, _FLOAT_REACH, _THRESHOLD_REACH = 3, 64, 2**24
+# How many spreads from its centre a search may take an input. Integers get noisier far out.
+_QUANTIZED_REACHES, _FLOAT_REACH, _THRESHOLD_REACH = (1, 2, 3), 64, 2**24
 # How many times the allowed error a damaged layer must cause, and a search tries for.
 _ENOUGH, _PLENTY = 4, 30
 _AROUND_A_THRESHOLD = (0.9, 0.97, 1.03, 1.1, 1.5, 3)
@@ -58,8 +60,9 @@ class Review:
         self._theirs = Side(comparison, comparison.other.recovered, 1)
         theirs = layers_of(self._theirs.model)
         self.pairs = paired(layers_of(self.ours.model), theirs)
-        self.spare_layers = len(theirs) - sum(bool(pair.theirs) for pair in self.pairs)
+        self._spare_layers = len(theirs) - sum(bool(pair.theirs) for pair in self.pairs)
         self._quantized = is_quantized(pairing)
+        self.rounds = pairing.reference.graph.rounds or pairing.other.graph.rounds
         self._is_coarse = (
             self._quantized or default_tolerance(pairing.reference, pairing.other) != FLOAT32
         )
@@ -82,7 +85,7 @@ class Review:
 
     @cached_property
     def _thresholds(self) -> list[tuple[Side, goals.Threshold]]:
-        sides = () if self._quantized else (self.ours, self._theirs)
+        sides = () if self.rounds else (self.ours, self._theirs)
         return [(side, each) for side in sides for each in goals.thresholds(side.model)]
 
     @cached_property
@@ -116,13 +119,24 @@ class Review:
     @cached_property
     def suspect(self) -> Side:
         """The reference with those of the other model's parameters that differ."""
-        numbers: dict[Value, Array] = {
-            pair.ours.parameters[k]: data
-            for pair in self.leads
-            for k, data in pair.differing.items()
-        }
+        return self._changed(None)
+
+    @cached_property
+    def control(self) -> Side:
+        """As `suspect`, with those parameters rounded otherwise."""
+        return self._changed(np.random.default_rng(0))
+
+    def _changed(self, rng: np.random.Generator | None) -> Side:
+        numbers = {old: new for pair in self.leads for old, new in pair.changes(rng).items()}
         clips = {pair.ours.node: pair.lost_clips for pair in self.leads}
         return replace(self.ours, model=with_changes(self.ours.model, numbers, clips))
+
+    @cached_property
+    def parameters_match(self) -> bool:
+        alike = all(pair.agreement in ("equal", "rounded") for pair in self.pairs)
+        models = self.ours.model, self._theirs.model
+        is_whole = alike and not self._spare_layers and bool(self.pairs)
+        return is_whole and have_same_constants(*models, self._is_coarse)
 
     # Probes.
 
@@ -134,10 +148,6 @@ class Review:
         if self._may_aim and self._can_execute:
             aimed += [*self._for_leads(), *self._for_thresholds()]
         return aimed
-
-    def _search(self, reach: float | None = None) -> Search:
-        usual = _QUANTIZED_REACH if self._quantized else _FLOAT_REACH
-        return Search(self._generator, reach or usual)
 
     def _tries(self, seconds: float) -> int:
         return min(int(seconds / self._seconds / len(self._start.calls)), _MAX_TRIES)
@@ -159,21 +169,20 @@ class Review:
             shows = any(self._moves(rival, probe) for probe in probes)
             if not shows and searches:
                 searches -= 1
-                found = self._climbed(rival, _SECONDS_FOR_A_DOUBT, f"aimed at {layer.name}")
+                found = self._aimed(rival, layer.name, _SECONDS_FOR_A_DOUBT, _FLOAT_REACH)
                 if shows := self._moves(rival, found):
                     probes.append(found)
-                    yield self._with_neighbours(found)
+                    yield found
             self._checked |= dict.fromkeys([layer, *later[layer]] if shows else [layer], shows)
 
-    def _climbed(self, rival: Side, seconds: float, name: str) -> Probe:
+    def _aimed(self, rival: Side, name: str, seconds: float, reach: float) -> Probe:
+        """The input that shows the rival best, and several near it, so that chance counts less."""
+        search = Search(self._generator, reach)
         goal = goals.showing(self.ours, rival, self._excess, _PLENTY)
-        return replace(self._search().climb(self._start, goal, self._tries(seconds)), name=name)
-
-    def _with_neighbours(self, probe: Probe) -> Probe:
-        """Several like it, so that chance counts for less."""
-        search = self._search()
+        best = search.climb(search.changed(self._start, 1), goal, self._tries(seconds))
         count = min(_MAX_CALLS, self._tries(_SECONDS_FOR_A_DOUBT))
-        return _joined([probe, *(search.varied(probe, 0.05) for _ in range(count))])
+        near = (search.varied(best, 0.05) for _ in range(count))
+        return replace(_joined([best, *near]), name=f"aimed at {name}")
 
     def _for_leads(self) -> Iterator[Probe]:
         doubts = not self._is_coarse and False in self._checked.values()
@@ -181,19 +190,22 @@ class Review:
             name = self.leads[0].ours.name if self.leads else "the unchecked layers"
             rival = self.suspect if self._is_coarse else self._theirs
             seconds = _SECONDS_FOR_A_LEAD if self.leads else _SECONDS_FOR_A_DOUBT
-            yield self._with_neighbours(self._climbed(rival, seconds, f"aimed at {name}"))
+            reaches = _QUANTIZED_REACHES if self._quantized else [_FLOAT_REACH]
+            yield from (self._aimed(rival, name, seconds / len(reaches), each) for each in reaches)
 
     def _for_thresholds(self) -> Iterator[Probe]:
         """Those that only one model has, and the branches that no probe has taken both ways."""
-        bounds = [{t.bound for side, t in self._thresholds if side.index == k} for k in (0, 1)]
-        wanted: dict[float, tuple[Side, goals.Threshold]] = {}
+        counts = Counter((side.index, each.bound) for side, each in self._thresholds)
+        wanted = []
         for side, each in self._thresholds:
-            is_own = each.bound not in bounds[1 - side.index] and each.bound != 0
+            is_own = counts[side.index, each.bound] > counts[1 - side.index, each.bound]
+            is_own &= each.bound != 0
             is_crossed = each.is_crossed(self._seen.get(each.value, []))
-            if (is_own and each.decides) or ((is_own or each.decides) and not is_crossed):
-                wanted.setdefault(each.bound, (side, each))
-        search = self._search(_THRESHOLD_REACH)
-        for side, each in itertools.islice(wanted.values(), _MAX_THRESHOLDS):
+            is_branch = each.decides and (each.value.type.size == 1 or not self.parameters_match)
+            if (is_own and each.decides) or ((is_own or is_branch) and not is_crossed):
+                wanted.append((side, each))
+        search = Search(self._generator, _THRESHOLD_REACH)
+        for side, each in wanted[:_MAX_THRESHOLDS]:
             goal = goals.reaching(side, each)
             found = search.climb(self._start, goal, self._tries(_SECONDS_FOR_A_DOUBT / 2))
             if goal(found) < goal(self._start) or goal(found) <= 0:

@@ -87,7 +87,8 @@ def _heading(
         return name if size is None else f"{name} ({size:,} bytes)"
 
     yield _tag("h1", found.verdict, kind=found.verdict)
-    yield _tag("p", _MEANINGS[found.verdict])
+    if not found.diagnosis or found.diagnosis.kind == "differs":
+        yield _tag("p", _MEANINGS[found.verdict])
     yield _facts(
         {
             "Reference": sized(reference.name, found.reference_bytes),
