@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from lstmconv import ops
 from lstmconv.ir import Node
 from lstmconv.passes.recover.cells import CellMatch, Output, complete, outputs_of
-from lstmconv.passes.recover.masks import Mask, begins_at_zero, read_choice
+from lstmconv.passes.recover.masks import Flags, Lengths, Mask, begins_at_zero, read_choice
 from lstmconv.passes.recover.steps import StepMatch
 from lstmconv.passes.recover.tracing import Tracer, View
 
@@ -34,6 +34,8 @@ class LoopCell:
     states: Sequence[Carried]
     shown: Sequence[View]
     """The views of the body that are the recurrent op's output on each trip."""
+    held: Sequence[Carried]
+    """With flags: h, and whatever else the loop carries to repeat the last output in a gap."""
 
     @property
     def mask(self) -> Mask | None:
@@ -51,7 +53,9 @@ def carried_layer(step: StepMatch, node: Node[ops.Loop], tracer: Tracer) -> Loop
             if h and h.new == output.view and (cell := complete(step, [source])):
                 states = [h, other] if other and not is_gru else [h]
                 if all(state.mask == h.mask and state.after.is_whole for state in states):
-                    return LoopCell(cell, output, states, _shown(h, node, tracer))
+                    return LoopCell(
+                        cell, output, states, _shown(h, node, tracer), _held(h, node, tracer)
+                    )
     return None
 
 
@@ -63,9 +67,13 @@ def _carried(view: View, node: Node[ops.Loop], tracer: Tracer) -> Carried | None
     initial = tracer.origin(View(node.operands[index], view.pattern))
     after = tracer.origin(View(body.outputs[index], view.pattern))
     choice = read_choice(tracer, after, node.op.counter)
-    if not choice or choice.ended != view or not _is_outside(choice.mask.lengths, node):
+    if choice and choice.running == view:
+        choice = choice.turned_to([choice.ended])
+    mask = choice and choice.mask
+    is_inside = isinstance(mask, Lengths) and not _is_outside(mask.lengths, node)
+    if not choice or choice.ended != view or is_inside:
         return Carried(initial, after, after)
-    given = begins_at_zero(tracer, initial, choice.mask)
+    given = begins_at_zero(tracer, initial, mask) if isinstance(mask, Lengths) else None
     outlasts = not given and tracer.scalar(initial) != 0
     return Carried(given or initial, choice.running, after, choice.mask, outlasts)
 
@@ -77,16 +85,23 @@ def _is_outside(view: View, node: Node[ops.Loop]) -> bool:
     )
 
 
+def _held(h: Carried, node: Node[ops.Loop], tracer: Tracer) -> list[Carried]:
+    parameters = node.op.body.inputs[: node.op.carried] if isinstance(h.mask, Flags) else ()
+    found = (_carried(view, node, tracer) for each in parameters for view in tracer.wholes(each))
+    alike = (each for each in found if each and (each.mask, each.new) == (h.mask, h.new))
+    return [each for each in alike if each.after.is_whole]
+
+
 def _shown(h: Carried, node: Node[ops.Loop], tracer: Tracer) -> list[View]:
-    """With lengths, the op gives h only where it is blanked past the end."""
+    """With a mask, the op gives h only where it is blanked on the steps that are left out."""
     if not h.mask:
         return [h.new]
     views = (view for each in node.op.body.nodes for view in tracer.wholes(each.output))
     return [
         view
         for view in views
-        if (choice := read_choice(tracer, view, node.op.counter))
-        and choice.mask == h.mask
+        if (found := read_choice(tracer, view, node.op.counter))
+        and (choice := found.turned_to([h.new, h.after])).mask == h.mask
         and choice.running in (h.new, h.after)
         and tracer.scalar(choice.ended) == 0
     ]

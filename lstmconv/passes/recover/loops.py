@@ -11,11 +11,13 @@ from dataclasses import replace
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.ir import Bindings, Dim, Expr, Graph, Node, Value, dims, replay
+from lstmconv.ir import Bindings, Dim, Expr, Graph, Inputs, Node, Value, dims, replay
 from lstmconv.ir.graph import stamp
 from lstmconv.passes.recover.access_patterns import AccessPattern, Walk, backwards, extract, typical
 from lstmconv.passes.recover.building import LayerBuilder, joined, matrix_of
 from lstmconv.passes.recover.loop_state import LoopCell, carried_layer
+from lstmconv.passes.recover.masks import Flags, Lengths
+from lstmconv.passes.recover.packing import Packing
 from lstmconv.passes.recover.steps import StepMatch, find_steps
 from lstmconv.passes.recover.substitution import Fusion
 from lstmconv.passes.recover.tracing import Tracer, View, linear_in
@@ -61,18 +63,49 @@ class _Splitter:
         if not layer or not inputs:
             return False
         x, reverse = inputs
-        lengths = layer.mask and layer.mask.vector()
         initial = [matrix_of([state.initial]) for state in layer.states]
-        if None in initial or (layer.mask and not lengths):
+        if None in initial:
+            return False
+        if isinstance(layer.mask, Flags):
+            return self._fuse_packed(
+                layer, layer.mask, ops.reverse(x, 0) if reverse else x, initial
+            )
+        lengths = layer.mask and layer.mask.vector()
+        if layer.mask and not lengths:
             return False
         y, *finals = LayerBuilder().layer(layer.cell, layer.output, x, initial, reverse, lengths)
         y = ops.reverse(y, 0) if reverse else y
         self.sequences.update((view.value, view.filled(y)) for view in layer.shown)
+        self._set_finals(layer, initial, finals, lengths)
+        return True
+
+    def _fuse_packed(self, layer: LoopCell, mask: Flags, x: Value, initial: Inputs) -> bool:
+        """x is in the order of the trips."""
+        view = self._vectorized_view(mask.flags)
+        flags = view and _by_trip(view)
+        starts = [start for state in layer.held if (start := matrix_of([state.initial]))]
+        if not flags or len(starts) < len(layer.held):
+            return False
+        flags = ops.broadcast(ops.squeeze(flags, 2), x.shape[:2])
+        packing = Packing(flags if mask.wanted else ops.logical_not(flags))
+        y, *finals = LayerBuilder().layer(
+            layer.cell, layer.output, packing.packed(x), initial, False, packing.lengths
+        )
+        self.sequences.update((each.value, each.filled(packing.blanked(y))) for each in layer.shown)
+        self._set_finals(layer, initial, finals, packing.lengths)
+        for state, start in zip(layer.held, starts):
+            held = packing.held(y, start)
+            self.sequences[state.after.value] = state.after.filled(held)
+            self.finals[state.after.value] = state.after.filled(ops.pick(held, 0, self.trips - 1))
+        return True
+
+    def _set_finals(
+        self, layer: LoopCell, initial: Inputs, finals: Sequence[Value], lengths: Value | None
+    ) -> None:
         for state, first, final in zip(layer.states, initial, finals):
             if lengths and state.outlasts_empty_rows:
                 final = ops.where(ops.less(0, ops.unsqueeze(lengths, 1)), final, first)
             self.finals[state.after.value] = state.after.filled(final)
-        return True
 
     def _inputs(self, layer: LoopCell) -> tuple[Value, bool] | None:
         """x in the order in which it is stored, and whether the loop reads that backwards."""
@@ -80,7 +113,8 @@ class _Splitter:
         if len(views) < len(layer.cell.inputs):
             return None
         strides = (typical(view.pattern.steps.stride) for view in views)
-        reverse = layer.mask.reverse if layer.mask else next(filter(None, strides), 0) < 0
+        reverse = next(filter(None, strides), 0) < 0
+        reverse = layer.mask.reverse if isinstance(layer.mask, Lengths) else reverse
         x = joined(extract(value, backwards(w) if reverse else w) for value, w in views)
         return (x, reverse) if x else None
 
@@ -164,6 +198,13 @@ class _Splitter:
     ) -> tuple[Value, ...]:
         part = self._part(outputs, given)
         return replay(part, [given.get(value, value) for value in part.inputs], sizes)
+
+
+def _by_trip(view: View) -> Value | None:
+    if typical(view.pattern.steps.stride) >= 0:
+        return extract(*view)
+    stored = extract(view.value, backwards(view.pattern))
+    return stored and ops.reverse(stored, 0)
 
 
 def _reads(graph: Graph, values: Iterable[Value]) -> bool:

@@ -1,18 +1,20 @@
-"""Reading a choice between a new and an old state as a test of time against sequence lengths."""
+"""Reading a choice between a new and an old state as a mask: by sequence lengths, or by flags."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.ir import I32, Dim, Sizes, Symbol, Value, dims, sizes
+from lstmconv.ir import BOOL, I32, Dim, Sizes, Symbol, Value, dims, sizes
 from lstmconv.passes.recover.access_patterns import ONCE, extract
 from lstmconv.passes.recover.tracing import Tracer, View, linear_in
 
 
-class Mask(NamedTuple):
+class Lengths(NamedTuple):
     """Row b runs while its time, which may count down, is less than `lengths[b]`."""
 
     lengths: View
@@ -29,19 +31,59 @@ class Mask(NamedTuple):
         return ops.cast(lengths, I32)
 
 
+class Flags(NamedTuple):
+    """Row b takes each step on which its flag is `wanted`, as in Keras. There may be gaps."""
+
+    flags: View
+    wanted: bool
+
+
+Mask = Lengths | Flags
+
+
 class Choice(NamedTuple):
     mask: Mask
     running: View
     ended: View
 
+    def turned_to(self, running: Collection[View]) -> Choice:
+        if isinstance(self.mask, Flags) and self.ended in running:
+            return Choice(Flags(self.mask.flags, not self.mask.wanted), self.ended, self.running)
+        return self
+
 
 def read_choice(tracer: Tracer, view: View, counter: Symbol) -> Choice | None:
-    operands = tracer.operands(view, ops.where)
+    """Of a choice by flags, which branch is the running one is left to `turned_to`."""
+    operands = tracer.operands(view, ops.where) or _weighted_sum(tracer, view)
     if not operands:
         return None
     test, *branches = operands
     if negated := tracer.operands(test, ops.logical_not):
         test, branches = negated[0], branches[::-1]
+    if by_lengths := _by_lengths(tracer, test, branches, counter):
+        return by_lengths
+    if test.pattern.columns.stride:
+        return None
+    flags = View(test.value, test.pattern._replace(columns=ONCE))
+    return Choice(Flags(flags, True), *branches)
+
+
+def _weighted_sum(tracer: Tracer, view: View) -> list[View]:
+    """tf2onnx writes a choice as `a * test + b * not test`."""
+
+    def weighted(term: View) -> Iterator[tuple[View, View]]:
+        for x, weight in tracer.either_way(term, ops.mul):
+            tests = tracer.operands(weight) if isinstance(tracer.op(weight), ops.Cast) else []
+            yield from ((test, x) for test in tests if test.value.dtype == BOOL)
+
+    for first, second in tracer.either_way(view, ops.add):
+        for (test, a), (other, b) in itertools.product(weighted(first), weighted(second)):
+            if tracer.operands(other, ops.logical_not) == [test]:
+                return [test, a, b]
+    return []
+
+
+def _by_lengths(tracer: Tracer, test: View, branches: list[View], counter: Symbol) -> Choice | None:
     op, sides = tracer.op(test), tracer.operands(test)
     if op not in (ops.less, ops.less_equal) or not sides or sides[0].value.dtype.kind != "i":
         return None
@@ -52,8 +94,8 @@ def read_choice(tracer: Tracer, view: View, counter: Symbol) -> Choice | None:
         line, lengths = _read_clock(tracer, clock, counter), _per_row(bound)
         if line and lengths:
             start, slope = line[0] + shift, line[1]
-            if (start, slope) in ((0, 1), (view.pattern.steps.length - 1, -1)):
-                return Choice(Mask(lengths, slope != 1), *branches[::order])
+            if (start, slope) in ((0, 1), (test.pattern.steps.length - 1, -1)):
+                return Choice(Lengths(lengths, slope != 1), *branches[::order])
     return None
 
 
@@ -69,7 +111,7 @@ def _read_clock(tracer: Tracer, view: View, counter: Symbol) -> tuple[Dim, Dim] 
     return (offset, steps.stride) if counts or isinstance(op, ops.Iota) else None
 
 
-def begins_at_zero(tracer: Tracer, view: View, mask: Mask) -> View | None:
+def begins_at_zero(tracer: Tracer, view: View, mask: Lengths) -> View | None:
     """The s of `where(0 < lengths, s, 0)`, which is how a recurrent op reads its state anyway."""
     operands = tracer.operands(view, ops.where)
     sides = tracer.operands(operands[0], ops.less) if operands else []
