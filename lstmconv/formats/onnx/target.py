@@ -87,7 +87,10 @@ def _kernels(opset: int, may_rise: bool) -> OpTable[Kernel]:
             [*movers, ops.Broadcast, ops.Tile, idioms.Pick, *idioms.Split.variants("split")],
             Kernel(ANY),
         ),
-        (ops.Pad.variants("constant reflect edge"), Kernel(f"{_NUMBERS} i8 u8 qi8 qu8")),
+        (
+            ops.Pad.variants("constant reflect edge"),
+            Kernel(f"{_NUMBERS} i8 u8 qi8 qu8" if opset >= 11 else _FLOATS),
+        ),
         ([ops.Iota], Kernel("f32 f64 i32 i64")),
         ([ops.TopK], Kernel(_NUMBERS)),
         ([ops.NonZero], Kernel("bool")),

@@ -31,12 +31,18 @@ def fuse_loop(node: Node[ops.Loop], graph: Graph) -> Fusion | None:
     is_dynamic_axis = isinstance(trips, Expr) and any(trips in v.shape for v in node.operands)
     if not is_dynamic_axis and not dims.at_least(trips, 1):
         return None  # a recurrent op makes one step at least
-    return _Splitter(node, trips, graph).fuse()
+    splitter = _Splitter(node, trips, graph, packs=True)
+    fusion = splitter.fuse()
+    # A masked cell whose raw state is read must not keep the body's other cells from fusing.
+    return fusion or (
+        _Splitter(node, trips, graph, packs=False).fuse() if splitter.packed else None
+    )
 
 
 class _Splitter:
-    def __init__(self, node: Node[ops.Loop], trips: Dim, graph: Graph) -> None:
+    def __init__(self, node: Node[ops.Loop], trips: Dim, graph: Graph, packs: bool) -> None:
         self.node, self.trips = node, trips
+        self.packs, self.packed = packs, False
         self.body, self.counter = node.op.body, node.op.counter
         self.parameters = self.body.inputs[: node.op.carried]
         self.tracer = Tracer(graph.inputs, self.counter, trips)
@@ -84,8 +90,9 @@ class _Splitter:
         view = self._vectorized_view(mask.flags)
         flags = view and _by_trip(view)
         starts = [start for state in layer.held if (start := matrix_of([state.initial]))]
-        if not flags or len(starts) < len(layer.held):
+        if not self.packs or not flags or len(starts) < len(layer.held):
             return False
+        self.packed = True
         flags = ops.broadcast(ops.squeeze(flags, 2), x.shape[:2])
         packing = Packing(flags if mask.wanted else ops.logical_not(flags))
         y, *finals = LayerBuilder().layer(

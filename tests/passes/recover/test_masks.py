@@ -92,3 +92,10 @@ def test_what_tf2onnx_writes(tmp_path):
     tokens = np.int32([[3, 0, 5, 0, 0, 7, 0], [0] * 7])
     assert fused_count(target) == 1
     assert_same(OnnxRuntime(target)(tokens), source_runtime("keras_mask")(tokens))
+
+
+def test_in_an_opset_that_pads_no_integers(tmp_path):
+    source = tmp_path / "source.onnx"
+    exported(masked(Lstm(), ops.where, False, True, 6, 4), source)
+    target = converted(source, tmp_path / "m.onnx", opset=10)
+    assert_same(OnnxRuntime(target)(*FEEDS), OnnxRuntime(source)(*FEEDS))
