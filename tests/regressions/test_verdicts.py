@@ -169,3 +169,16 @@ def test_a_long_recording_is_verified_on_a_sample_of_its_output(tmp_path):
         "LiteRT",
     )
     assert any("an even sample" in note for note in found.verification.notes)
+
+
+def test_a_layer_whose_length_depends_on_the_data_can_be_diagnosed(tmp_path):
+    graph = """(float[12, 1, 4] x) => (float[1, 1, 4] y) {
+        m = ReduceMax<keepdims=0>(x, rest) keep = Greater(m, k) a = Compress<axis=0>(x, keep)
+        "", h = LSTM<hidden_size=4>(a, W, R) y = Max(h, k) }"""
+    a, b = (
+        onnx_file(tmp_path / f"{k}.onnx", graph, k=k, rest=np.int64([1, 2]), **LAYER)
+        for k in np.float32([0.5, 0.6])
+    )
+    calls = np.stack([np.full((12, 1, 4), 0.55), *normal(3, 12, 1, 4)])
+    calls[0, 0] = 9
+    assert lstmconv.verify(a, b, inputs=calls[::-1]).verdict == "different"

@@ -60,6 +60,7 @@ class Drift:
         model = self._comparison.reference.recovered
         if not tolerance.perturbation or not is_executable(model, trial.probe.calls[0]):
             return
+        reshaped = 0
         for run in range(1, _PERTURBED_RUNS + 1):
             plain, perturbed = (self._run(trial, k, tolerance) for k in (0, run))
             if not isinstance(plain, str) and not isinstance(perturbed, str):
@@ -67,6 +68,9 @@ class Drift:
                 if before.shape == after.shape == moved.shape:
                     moved = np.maximum(moved, distance(before, after))
                     yield _envelope(moved)
+                reshaped += before.shape == moved.shape != after.shape
+        if reshaped == _PERTURBED_RUNS:  # noise changes even a size that depends on the data
+            yield np.full(moved.shape, math.inf)
 
     def _run(self, trial: Trial, run: int, tolerance: Tolerance) -> Outputs | str:
         """Run 0 has no noise."""

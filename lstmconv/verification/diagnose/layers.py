@@ -61,7 +61,10 @@ def trace(model: Model, sequence: CallSequence) -> list[Trace]:
             states = [real(a, v.type) for v, a in zip(node.outputs[1:], results[1:])]
             seen.finals.append(np.concatenate(states, -1)[None])
 
-    return [] if isinstance(execute(model, sequence, observe), str) else list(traces.values())
+    if isinstance(execute(model, sequence, observe), str):
+        return []
+    # Calls are compared side by side, so a layer whose length depends on the data is left out.
+    return [each for each in traces.values() if len({x.shape for x in each.inputs}) == 1]
 
 
 def first_divergence(ours: list[Trace], theirs: list[Trace], share: float) -> Divergence | None:
