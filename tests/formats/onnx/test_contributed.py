@@ -39,7 +39,8 @@ FUSED = [
     'a = Reshape(x, rows) y = ms.FusedGemm<activation="Tanh", alpha=0.5>(a, matrix, five)',
     'a = Reshape(x, rows) y = ms.FusedGemm<activation="Elu", activation_alpha=0.7>(a, matrix)',
     """a = Reshape(x, rows)
-        y = ms.FusedGemm<activation="Selu", activation_gamma=1.1>(a, matrix)""",
+        y = ms.FusedGemm<activation="Selu", activation_alpha=1.5, activation_gamma=1.1>
+        (a, matrix)""",
     "y = ms.FusedMatMul<alpha=0.25, transB=1>(x, x)",
     "y = ms.FusedMatMul<transBatchA=1, transBatchB=1, transA=1>(x, x)",
     "y = ms.TransposeMatMul<transA=1>(x, x)",

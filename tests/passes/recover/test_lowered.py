@@ -105,4 +105,4 @@ def test_masked_loop_with_empty_and_overlong_rows(bench, test, clock):
         return [TESTS[test](t, lengths, new, old) for new, old in pairs]
 
     model = bench.recovered(model_of([x, lengths, *state], ops.loop(counter, 3, state, step)))
-    assert layers(model) == ([("LSTM", 3)] if test in ("less", "finished") else [])
+    assert layers(model) == ([] if test == "from_the_end" else [("LSTM", 3)])

@@ -60,7 +60,7 @@ def test_micro_output_runs_on_micro_call_after_call(source, form, tmp_path):
 
 @pytest.mark.parametrize("name", ["pytorch_gru.onnx", "keras2_masked.tflite"])
 def test_loops_that_slice_gates_or_read_a_mask_run_on_micro(name, tmp_path):
-    result = lstmconv.convert(FIXTURES / name, tmp_path / "m.tflite", profile="micro")
+    result = lstmconv.convert(FIXTURES / name, tmp_path / "m.tflite", profile="micro", lstm="loop")
     assert "WHILE" in operators(result.files[0])
     assert "Micro" in result.verification.gates[0].other
 
