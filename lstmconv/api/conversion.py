@@ -36,6 +36,8 @@ class Conversion:
     outputs: tuple[TensorInfo, ...]
     notes: tuple[str, ...]
     verification: Verification
+    delay: int | None = None
+    """Of a stream: by how many of its steps the first output is late."""
 
 
 def convert(
@@ -46,6 +48,7 @@ def convert(
     constants: Mapping[str, Any] | None = None,
     state: StateMode = "auto",
     state_pairs: Mapping[str, str] | None = None,
+    stream: int | None = None,
     keep_outputs: Sequence[str] = (),
     cut_inputs: Sequence[str] = (),
     signature: str | None = None,
@@ -77,6 +80,7 @@ def convert(
         read=read_options(shapes, constants, signature, keep_outputs, cut_inputs),
         state=state,
         state_pairs=dict(state_pairs or {}),
+        stream=stream,
         drop_cell_clip=drop_cell_clip,
         quantize=quantize,
         calibration=calibration,
@@ -110,6 +114,7 @@ def convert(
         outputs=summary.port_infos(model.outputs, model.output_values),
         notes=job.diagnostics.texts,
         verification=job.verification,
+        delay=job.streamed.delay if job.streamed else None,
     )
 
 

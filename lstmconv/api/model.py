@@ -94,6 +94,7 @@ def job_for(given: ModelLike, options: ReadOptions) -> Job:
 def start_job(given: ModelLike, options: Options) -> Job:
     """A job of its own."""
     job = job_for(given, options.read)
+    job = job.restarted(job.options.read) if options.stream else job  # to be read with time free
     return job.fork(options=replace(options, read=job.options.read))
 
 

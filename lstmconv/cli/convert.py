@@ -37,6 +37,7 @@ def convert(
     constant: options.Constants = None,
     state: options.State = options.StateMode.AUTO,
     state_pair: options.StatePairs = None,
+    stream: options.Stream = None,
     keep_output: options.KeptOutputs = None,
     cut_input: options.CutInputs = None,
     signature: options.Signature = None,
@@ -86,6 +87,7 @@ def convert(
         constants=options.parse_constants(constant),
         state=state.value,
         state_pairs=options.parse_state_pairs(state_pair),
+        stream=stream,
         keep_outputs=keep_output or (),
         cut_inputs=cut_input or (),
         signature=signature,
@@ -109,7 +111,12 @@ def convert(
     notes = (*result.notes, *result.verification.notes)
     terminal.show_notes(notes)
     if as_json:
-        described = {"files": result.files, "inputs": result.inputs, "outputs": result.outputs}
+        described = {
+            "files": result.files,
+            "inputs": result.inputs,
+            "outputs": result.outputs,
+            "delay": result.delay,
+        }
         terminal.show_json({**result.verification.to_json(), "notes": notes, **described})
         return
     show_verdict(result.verification)

@@ -1,7 +1,6 @@
 """The options that several commands share, and their parsing."""
 
 import json
-import re
 import shlex
 from collections.abc import Callable, Mapping
 from enum import StrEnum
@@ -39,7 +38,14 @@ def _file(flag: str, suffix: str, help: str) -> Any:
 
 
 Texts = list[str] | None
-Shapes = Annotated[Texts, _repeated("--shape", "NAME=1,50,8", "Fix or change an input's shape.")]
+Shapes = Annotated[
+    Texts,
+    _repeated(
+        "--shape",
+        "NAME=1,50,8",
+        "Fix or change an input's shape. A name or -1 makes an axis dynamic.",
+    ),
+]
 Constants = Annotated[Texts, _repeated("--set", "NAME=VALUE", "Replace an input by a constant.")]
 StatePairs = Annotated[
     Texts, _repeated("--state-pair", "INPUT=OUTPUT", "This input is state, fed from that output.")
@@ -57,6 +63,13 @@ State = Annotated[
         case_sensitive=False,
         help="reset: start every call afresh. carry: keep state inside. "
         "explicit: pass it in and out. auto: as the source does.",
+    ),
+]
+Stream = Annotated[
+    int | None,
+    Option(
+        metavar="FRAMES",
+        help="Take this many steps of time in each call, and keep the history as state.",
     ),
 ]
 Profile = Annotated[
@@ -112,14 +125,10 @@ def _assignments(flag: str, texts: Texts, example: str, parse: Callable[[str], T
     return parsed
 
 
-def _items(text: str, separator: str) -> list[str]:
-    return re.split(separator, text.strip("[](), ").lower())
-
-
 def _numbers(text: str) -> Any:
     numbers = [
         json.loads(item) if item in ("true", "false") else _number(item)
-        for item in _items(text, ",")
+        for item in text.strip("[](), ").lower().split(",")
     ]
     return numbers[0] if len(numbers) == 1 else numbers
 
@@ -128,10 +137,18 @@ def _number(text: str) -> float:
     return int(text) if text.strip().lstrip("+-").isdigit() else float(text)
 
 
-def parse_shapes(texts: Texts) -> dict[str, tuple[int, ...]]:
-    return _assignments(
-        "--shape", texts, "x=1,50,8", lambda text: tuple(map(int, _items(text, "[,x]")))
+def _sizes(text: str) -> tuple[int | str, ...]:
+    """An x separates numbers, as in 1x50x8, and may also be part of a name."""
+    items = (item.strip() for item in text.strip("[](), ").split(","))
+    return tuple(
+        size
+        for item in items
+        for size in ([item] if item.isidentifier() else [*map(int, item.lower().split("x"))])
     )
+
+
+def parse_shapes(texts: Texts) -> dict[str, tuple[int | str, ...]]:
+    return _assignments("--shape", texts, "x=1,50,8", _sizes)
 
 
 def parse_constants(texts: Texts) -> dict[str, Any]:

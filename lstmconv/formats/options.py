@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from lstmconv.passes.axes.resize import Shapes as Shapes
 from lstmconv.passes.target import Form
 
 Profile = Literal["litert", "compiled", "micro", "ethos-u"]
 MICRO_PROFILES = ("micro", "ethos-u")
-Shapes = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)

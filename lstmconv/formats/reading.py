@@ -43,6 +43,7 @@ from lstmconv.ir.model import find_port
 from lstmconv.ir.types import ELEMENT_NAMES
 from lstmconv.ops.control import Branch
 from lstmconv.passes import advice
+from lstmconv.passes.axes.resize import wanted_size
 
 
 class MissingInputError(Exception):
@@ -99,8 +100,8 @@ class Reading:
 
     diagnostics: Diagnostics = field(default_factory=Diagnostics, init=False)
     problems: list[Problem] = field(default_factory=list, init=False)
-    resized: bool = field(default=False, init=False)
-    """Whether the options changed a size that the file fixes."""
+    resized: dict[tuple[Port, int], int] = field(default_factory=dict, init=False)
+    """The input axes that the file fixes and the options changed, with the file's sizes."""
     wiring: Wiring = field(default_factory=lambda: Wiring({}, {}, ()), init=False)
     """Of the part that is read."""
     places: dict[str, Link] = field(default_factory=dict, init=False)
@@ -153,11 +154,11 @@ class Reading:
         pinned: dict[Symbol, Dim] = {}
         for port in filter(shapes.__contains__, types):
             with located(f"input {port.name!r}"):
-                types[port] = self._shaped(types[port], shapes[port], pinned)
+                types[port] = self._shaped(port, types[port], shapes[port], pinned)
         values = {}
         named: set[Symbol] = set()
         for port, type_ in types.items():
-            type_ = _with_own_axes(port, _bound(type_, pinned), named)
+            type_ = _with_own_axes(port, type_ if port in shapes else _bound(type_, pinned), named)
             for symbol, size in self.implied.items():
                 type_ = _bound(type_, {symbol: size})
             with located(f"input {port.name!r}"):
@@ -169,7 +170,7 @@ class Reading:
         """The shape of an input whose rank the file does not give."""
         for name, shape in self.options.shapes.items():
             if port.answers_to(name):
-                return tuple(shape)
+                return tuple(size if isinstance(size, int) else -1 for size in shape)
         why = "the file does not give this input's rank"
         raise UnsupportedError(
             why,
@@ -179,15 +180,17 @@ class Reading:
         )
 
     def _shaped(
-        self, type_: TensorType, shape: Sequence[int], pinned: dict[Symbol, Dim]
+        self, port: Port, type_: TensorType, shape: Sequence[int | str], pinned: dict[Symbol, Dim]
     ) -> TensorType:
         if len(shape) != type_.rank:
             raise UsageError(f"the shape {list(shape)} does not have the rank of {type_}")
-        for dim, size in zip(type_.shape, shape):
+        sizes = [wanted_size(port, k, *each) for k, each in enumerate(zip(shape, type_.shape))]
+        for axis, (dim, size) in enumerate(zip(type_.shape, sizes)):
             if symbol := dims.as_symbol(dim):
                 pinned.setdefault(symbol, size)
-            self.resized |= not symbol and dim != size
-        return type_.with_shape(shape)
+            elif isinstance(dim, int) and dim != size:
+                self.resized[port, axis] = dim
+        return type_.with_shape(sizes)
 
     def main_node(self, link: Link, place: str, node: SourceNode) -> Sequence[Value] | None:
         """As `node`. Where the file has the types of a refused node's outputs, go on with them."""

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, Literal
 
@@ -25,6 +25,8 @@ class Window(Op):
     dilations: tuple[int, ...]
     before: Shape
     after: Shape
+    same: bool = field(default=False, compare=False, kw_only=True)
+    """The file asked for SAME padding, which would be other numbers at another size."""
 
     @property
     def spans(self) -> list[int]:

@@ -14,6 +14,7 @@ from lstmconv.formats.options import ReadOptions, Shapes
 from lstmconv.formats.reading import Reading
 from lstmconv.formats.sniff import HEAD_BYTES, source_format
 from lstmconv.ir import Model
+from lstmconv.passes.stream.driver import Streamed
 from lstmconv.passes.target import Target
 from lstmconv.pipeline.options import Options
 from lstmconv.verification.result import Verification
@@ -53,6 +54,7 @@ class Job:
     """A job for each further signature that goes into the same file."""
     pending_shapes: Shapes = field(default_factory=dict)
     """Sizes that the file's own graph does not take, and that it is resized to instead."""
+    streamed: Streamed | None = None
     calibrated_on: Mapping[str, Any] | None = None
     held_out: Mapping[str, Any] | None = None
     """The samples that calibration left for verification."""

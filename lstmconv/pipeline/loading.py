@@ -4,17 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from lstmconv import progress
-from lstmconv.diagnostics import Diagnostics
-from lstmconv.errors import Error, UnsupportedError, UsageError, titled
+from lstmconv.errors import UnsupportedError, UsageError, titled
 from lstmconv.formats.files import Source, map_file
+from lstmconv.formats.options import ReadOptions
 from lstmconv.ir import Model
-from lstmconv.ops import Recurrent, unread
+from lstmconv.ops import unread
 from lstmconv.passes import prepare
 from lstmconv.passes import recover as recovery
-from lstmconv.passes import resize as resizing
 from lstmconv.passes import simplify as simplifier
-from lstmconv.pipeline import signatures
-from lstmconv.pipeline.importing import advising, import_file
+from lstmconv.passes.axes.time import TIME, with_time_named
+from lstmconv.pipeline import resizing, signatures
+from lstmconv.pipeline.importing import advising
 from lstmconv.pipeline.job import Job
 from lstmconv.pipeline.options import Options
 
@@ -25,7 +25,8 @@ def open_file(path: Path, options: Options) -> Job:
 
 
 def read(job: Job) -> Model:
-    """A shape that changes a fixed size goes to the file's own graph, if that can take it."""
+    if job.options.stream:
+        job.options = replace(job.options, read=with_time_free(job))
     options = job.options.read
     if job.built:
         if options.constants or options.signature or options.cut_inputs:
@@ -33,21 +34,29 @@ def read(job: Job) -> Model:
         job.pending_shapes = options.shapes
         return job.built
     with titled(f"cannot read {job.name}"), progress.step(f"Reading {job.name}"), advising(job):
-        options = signatures.choose(job)
-        try:
-            model = import_file(job, options)
-            takes_shapes = not (job.reading and job.reading.resized) or _has_own_layers(model)
-        except UsageError:
-            raise
-        except Error:
-            if not (job.reading and job.reading.resized):
-                raise
-            takes_shapes = False
-        if not takes_shapes:
-            model = import_file(job, replace(options, shapes={}))
-            job.pending_shapes = options.shapes
+        model = resizing.import_with_shapes(job, signatures.choose(job))
     job.diagnostics.extend(job.reading.diagnostics if job.reading else ())
     return model
+
+
+def with_time_free(job: Job) -> ReadOptions:
+    """The job's options, with shapes that name the axis of time."""
+    options = job.options.read
+    if any(TIME.name in shape for shape in options.shapes.values()):
+        return options
+    try:
+        model = load_again(job, resizing.exported_options(options))
+    except UnsupportedError:
+        model = load_again(job, options)
+    with titled(f"cannot find the axis of time in {job.name}"):
+        return replace(options, shapes=with_time_named(model, options.shapes))
+
+
+def load_again(job: Job, options: ReadOptions) -> Model:
+    """With other options for reading, and with no stream in mind."""
+    other = job.restarted(options)
+    other.options = replace(other.options, stream=None)
+    return other.run([read, simplify, recover, cut, resize])
 
 
 def refuse_unread(job: Job) -> None:
@@ -55,12 +64,6 @@ def refuse_unread(job: Job) -> None:
     if problems := unread(job.run([read]).graph):
         with titled(f"cannot read {job.name}"), advising(job):
             raise UnsupportedError.of(problems)
-
-
-def _has_own_layers(model: Model) -> bool:
-    """A loop or unrolled cell has its length built in, and would read part of a longer input."""
-    recovered = recovery.recover(simplifier.simplify(model), Diagnostics())
-    return len(model.graph.find(Recurrent)) >= len(recovered.graph.find(Recurrent))
 
 
 def simplify(job: Job) -> Model:
@@ -82,7 +85,10 @@ def cut(job: Job) -> Model | None:
 def resize(job: Job) -> Model | None:
     if not job.pending_shapes:
         return None
-    text = "the file's graph fixes other sizes, so its layers were resized"
-    job.diagnostics.note("resized", text)
     with titled(f"cannot give {job.name} these shapes"):
-        return simplifier.simplify(resizing.resize(job.model, job.pending_shapes))
+        model = resizing.resized(job, job.after[simplify])
+    outputs = zip(model.outputs, model.output_values)
+    listed = ", ".join(f"{port.name!r} {list(value.shape)}" for port, value in outputs)
+    text = f"the file's graph fixes other sizes, so its layers were resized, to give {listed}"
+    job.diagnostics.note("resized", text)
+    return model

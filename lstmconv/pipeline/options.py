@@ -24,6 +24,8 @@ class Options:
     state: StateMode = "auto"
     state_pairs: Mapping[str, str] = field(default_factory=dict)
     drop_cell_clip: bool = False
+    stream: int | None = None
+    """The frames that each call takes."""
     quantize: Precision | None = None
     calibration: Arrays | None = None
     float_io: bool = False
@@ -36,6 +38,8 @@ class Options:
         check_choice("lstm form", self.export.lstm, Form)
         check_choice("profile", self.export.profile, Profile)
         check_choice("state", self.state, StateMode)
+        if self.stream is not None:
+            self._check_stream()
         if self.quantize is not None:
             check_choice("precision", self.quantize, Precision)
         given = {"calibration": self.calibration is not None, "float_io": self.float_io}
@@ -45,6 +49,14 @@ class Options:
                 why = f"{Option(keyword)} needs {' or '.join(map(str, choices))}"
                 hint = Hint("leave it out; {} gives arrays to verify on", Option("inputs"))
                 raise UsageError(why, hint=hint)
+
+    def _check_stream(self) -> None:
+        if not isinstance(self.stream, int) or self.stream < 1:
+            why = f"a call cannot take {self.stream!r} frames"
+            raise UsageError(why, at=str(Option("stream")), hint=Option("stream", 1))
+        if self.state == "reset":
+            why = f"a stream needs state, which {Option('state', 'reset')} takes away"
+            raise UsageError(why, hint=Option("state", "explicit"))
 
     def check_for(self, format_: Format) -> None:
         """An option of another format must be left as it is."""
@@ -64,6 +76,12 @@ def check_choice(option: str, value: object, choices: Any) -> None:
         raise UsageError(f"there is no {option} {value!r}", hint=hint)
 
 
+def _is_size(size: object) -> bool:
+    if isinstance(size, str):
+        return size.isidentifier()
+    return isinstance(size, int | np.integer) and bool(size > 0 or size == -1)
+
+
 def read_options(
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
@@ -72,9 +90,13 @@ def read_options(
     cut_inputs: Sequence[str] = (),
 ) -> ReadOptions:
     for name, shape in (shapes or {}).items():
-        if not all(isinstance(size, int | np.integer) and size > 0 for size in shape):
-            raise UsageError(f"the sizes {list(shape)} are not all positive integers", at=name)
-    sizes = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
+        if not all(map(_is_size, shape)):
+            why = f"the sizes {list(shape)} are not all positive integers, names or -1"
+            raise UsageError(why, at=name)
+    sizes = {
+        name: tuple(size if isinstance(size, str) else int(size) for size in shape)
+        for name, shape in (shapes or {}).items()
+    }
     kept, cut = (
         (names,) if isinstance(names, str) else tuple(names) for names in (keep_outputs, cut_inputs)
     )

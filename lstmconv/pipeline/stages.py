@@ -1,6 +1,6 @@
 """The pipeline. Every command runs the start of this list, and `convert` all of it."""
 
-from lstmconv.pipeline import exporting, loading, signatures, transforming, verifying
+from lstmconv.pipeline import exporting, loading, signatures, streaming, transforming, verifying
 from lstmconv.pipeline.job import Stage
 
 STAGES: tuple[Stage, ...] = (
@@ -12,6 +12,7 @@ STAGES: tuple[Stage, ...] = (
     loading.resize,
     # These change what it computes, so verification takes its reference after them.
     transforming.drop_cell_clip,
+    streaming.stream,
     transforming.set_state,
     # These make it a file.
     transforming.quantize,

@@ -14,6 +14,7 @@ from lstmconv.passes import prepare
 from lstmconv.passes.quantize import calibration, precision
 from lstmconv.passes.simplify import simplify
 from lstmconv.passes.state import modes
+from lstmconv.pipeline import streaming
 from lstmconv.pipeline.job import Job
 from lstmconv.pipeline.options import Options
 
@@ -34,7 +35,9 @@ def set_state(job: Job) -> Model | None:
     elif job.destination and mode == "carry" and not job.target.hidden_state:
         why = f"{job.to.format.title} keeps no state between calls"
         raise UnsupportedError(why, hint=Option("state", "explicit"))
-    model = modes.apply_mode(job.model, mode, job.options.state_pairs)
+    model = modes.apply_mode(job.model, mode, job.options.state_pairs, bool(job.streamed))
+    if not job.streamed and (model.states or modes.state_pairs(model, {})):
+        streaming.note_lost_history(job)
     return None if model is job.model else simplify(model)
 
 
@@ -47,10 +50,20 @@ def quantize(job: Job) -> Model | None:
         return precision.with_weights_in(model, options.quantize, job.target)
     named = {} if options.state in ("reset", "carry") else options.state_pairs
     pairs = list(modes.state_pairs(model, named).items())
-    arrays = _calibration_arrays(model, pairs, options)
-    feeds = calibration.samples(model, calibration.as_real(job.model, arrays), pairs)
-    streams = bool(model.states) or len(feeds[0]) < len(model.inputs)
+    streamed = job.streamed
+    sampled = streamed.whole if streamed else job.model
+    own = list(modes.state_pairs(sampled, options.state_pairs).items()) if streamed else pairs
+    arrays = _calibration_arrays(sampled if streamed else model, own, options)
+    feeds = calibration.samples(
+        sampled if streamed else model, calibration.as_real(sampled, arrays), own
+    )
+    streams = not streamed and (bool(model.states) or len(feeds[0]) < len(model.inputs))
     used, spared = calibration.split(len(feeds), streams, job.diagnostics)
+    runs = (
+        [streaming.calls_of(streamed, feeds[k], model) for k in used]
+        if streamed
+        else [[feeds[k] for k in used]]
+    )
     job.calibrated_on, job.held_out = (
         {name: np.asarray(array)[part] for name, array in arrays.items() if _is_fed(name, model)}
         for part in (used, spared)
@@ -59,7 +72,7 @@ def quantize(job: Job) -> Model | None:
         model,
         options.quantize,
         job.target,
-        [feeds[k] for k in used],
+        runs,
         job.diagnostics,
         form=options.export.lstm,
         pairs=pairs,

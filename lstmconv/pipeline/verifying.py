@@ -10,7 +10,7 @@ from lstmconv.formats.arrays import named_arrays
 from lstmconv.formats.options import ReadOptions
 from lstmconv.hints import Option
 from lstmconv.ir import Model
-from lstmconv.pipeline import loading, parts, transforming
+from lstmconv.pipeline import loading, parts, resizing, transforming
 from lstmconv.pipeline.job import Job
 from lstmconv.pipeline.options import Options
 from lstmconv.pipeline.signatures import written_as
@@ -81,7 +81,10 @@ def _compare(
     if options.inputs is None:
         choices = replace(options.verify, inputs=job.held_out, background=job.calibrated_on)
     else:
-        choices = replace(options.verify, inputs=named_arrays(options.inputs, changed))
+        choices = replace(
+            options.verify,
+            inputs=named_arrays(options.inputs, job.streamed.whole if job.streamed else changed),
+        )
     exported = _as_exported(job)
     recovered = exported.run([loading.read, loading.simplify, loading.recover])
     drops_clip = job.after[transforming.drop_cell_clip] is not job.after[loading.resize]
@@ -89,6 +92,8 @@ def _compare(
         under_test(exported, scratch),
         prepared=recovered,
         changed=None if changed is recovered else changed,
+        streamed=job.streamed,
+        freed=None if job.streamed else _freed(job, recovered),
         state_pairs=options.state_pairs,
         approximated_by=str(Option("drop_cell_clip", True)) if drops_clip else "",
     )
@@ -134,8 +139,21 @@ def under_test(job: Job, scratch: Path) -> ModelUnderTest:
 def _as_exported(job: Job) -> Job:
     """With the sizes that the file fixes, which are the only ones that its runtime takes."""
     if job.reading and job.reading.resized:
-        exported = job.restarted(replace(job.reading.options, shapes={}))
+        exported = job.restarted(resizing.exported_options(job.reading.options))
+        exported.options = replace(exported.options, stream=None)
         with suppress(Error):
             exported.run([loading.read])
             return exported
     return job
+
+
+def _freed(job: Job, exported: Model) -> Model | None:
+    options = job.options.read
+    if changed := resizing.changed_axes(exported, options.shapes):
+        shapes = {
+            name: [-1 if (name, axis) in changed else size for axis, size in enumerate(shape)]
+            for name, shape in options.shapes.items()
+        }
+        with suppress(Error):
+            return loading.load_again(job, replace(options, shapes=shapes))
+    return None

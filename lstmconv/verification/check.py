@@ -13,10 +13,12 @@ from lstmconv.hints import Hint, Option
 from lstmconv.ir import Array, Model
 from lstmconv.ops import Opaque
 from lstmconv.passes.state.modes import initial_values, state_pairs
+from lstmconv.passes.stream.driver import Streamed
 from lstmconv.verification import remarks
+from lstmconv.verification.compare import overlap
 from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized, judge
 from lstmconv.verification.compare.matching import pair, pair_by_name
-from lstmconv.verification.compare.pairing import Pairing
+from lstmconv.verification.compare.pairing import ZERO, Pairing
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.inputs import replay
 from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator, Probe, real
@@ -29,6 +31,8 @@ from lstmconv.verification.runner import Runner, runs
 
 _MAX_EXECUTED_CALLS = 20
 _MAX_BACKGROUND_CALLS = 64
+_MAX_BACKGROUND_CLIPS = 8
+_STREAMED_STEPS = 48
 
 
 def check(
@@ -73,7 +77,9 @@ class _Verifier:
             # A bound on quantization noise leaves room for a kernel to misread the file.
             loose = self.other.model.graph.rounds and not gate.exact
             self._against_executor(self.other_runner, gate, required=loose)
-            if reference.changed:
+            if reference.streamed:
+                self._against_whole(pairing, reference.streamed)
+            elif reference.changed:
                 self._against_source(pairing)
             else:
                 self._against_executor(self.source_runner, gate, required=False)
@@ -117,16 +123,22 @@ class _Verifier:
         if given is None:
             probes = [generator.make(spec) for spec in generator.specs(is_quantized(pairing))]
         else:
-            probes = [self._given(pairing, given)]
+            probes = self._given(pairing, given)
         comparison = Comparison(
             pairing, runner, self.other_runner, self.diagnostics, has_same_gap=self._source_fails
         )
         comparison.run(probes, generator)
         if self.options.background and comparison.trials:
             some = {k: v[:_MAX_BACKGROUND_CALLS] for k, v in self.options.background.items()}
-            probe = self._given(pairing, some)
-            results = comparison.real(runner.run([pairing.reference_calls(probe)])[0], 0)
-            comparison.background = [] if isinstance(results, str) else results
+            played = runner.run(
+                [pairing.reference_calls(p) for p in self._given(pairing, some)][
+                    :_MAX_BACKGROUND_CLIPS
+                ]
+            )
+            results = (comparison.real(run, 0) for run in played)
+            comparison.background = [
+                c for calls in results if not isinstance(calls, str) for c in calls
+            ]
         if given is not None and not comparison.trials:
             why = f"{self.reference.name} cannot run these inputs: {comparison.obstacle}"
             raise UsageError(why, at=str(Option("inputs")))
@@ -166,34 +178,100 @@ class _Verifier:
             del comparison.trials[usual:]
         return result
 
-    def _given(self, pairing: Pairing, arrays: Mapping[str, Array]) -> Probe:
+    def _given(self, pairing: Pairing, arrays: Mapping[str, Array]) -> list[Probe]:
+        if streamed := self.reference.streamed:
+            clips = self._clips(streamed, arrays)
+            if isinstance(pairing, overlap.Joined):
+                return [
+                    overlap.as_probe(pairing, [clip], _clip_probe(streamed, clip)) for clip in clips
+                ]
+            return [
+                overlap.as_probe(pairing, streamed.calls(clip), _clip_probe(streamed, clip))
+                for clip in clips
+            ]
+        model = pairing.reference
+        return [
+            replay.from_arrays(
+                model, self._usable(model, arrays), pairing.state_inputs, pairing.pinned
+            )
+        ]
+
+    def _usable(self, model: Model, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """Without the inputs that options added to this model, or took from it."""
-        reference, model = self.reference, pairing.reference
+        reference = self.reference
         ports = (*reference.model.inputs, *(reference.changed or model).inputs)
         absent = [port for port in ports if port not in model.inputs]
-        usable = {
+        return {
             name: array
             for name, array in arrays.items()
             if name not in reference.constants and not any(p.answers_to(name) for p in absent)
         }
-        return replay.from_arrays(model, usable, pairing.state_inputs, pairing.pinned)
 
-    def _against_source(self, gate: Pairing) -> None:
-        """Options were applied to the IR, so the source's own file is heard as well."""
-        reference = self.reference
-        feedback = self._feedback(reference.recovered)
-        named = pair_by_name(reference.model, gate.reference, feedback, self._starts)
+    def _clips(self, streamed: Streamed, arrays: Mapping[str, Array]) -> list[dict[str, Array]]:
+        state = dict.fromkeys(self._feedback(streamed.whole), ZERO)
+        return replay.clips(streamed, self._usable(streamed.whole, arrays), state)
+
+    def _through(self, gate: Pairing, model: Model) -> Pairing:
+        """A form of the source with the other model, by way of the source as it was changed."""
+        named = pair_by_name(
+            model,
+            gate.reference,
+            self._feedback(
+                model if model is not self.reference.model else self.reference.recovered
+            ),
+            self._starts,
+        )
         inputs = {a.index: b for a, b in gate.inputs}
         outputs = {a.index: b for a, b in gate.outputs}
-        pairing = replace(
+        return replace(
             named,
             other=gate.other,
             inputs=[(a, inputs[b.index]) for a, b in named.inputs],
             outputs=[(a, outputs[b.index]) for a, b in named.outputs],
             restated=True,
         )
+
+    def _against_whole(self, gate: Pairing, streamed: Streamed) -> None:
+        """The source runs whole sequences. The executor stands in where it cannot take them."""
+        source, whole = (self._through(gate, m) for m in (self.reference.model, streamed.whole))
+        if self.options.inputs is None:
+            length = overlap.telling_length(streamed, _STREAMED_STEPS)
+        else:
+            length = streamed.length(self._clips(streamed, self.options.inputs)[0])
+        own = overlap.own_length(source, streamed, length)
+        is_fed = own == length or (own and self.options.inputs is None)
+        heard = (
+            overlap.joined(source, gate, streamed, own)
+            if is_fed and not self.reference.approximated_by
+            else None
+        )
+        if heard and heard.outputs:
+            self._compare(heard, self.source_runner, "gate")
+        is_heard = heard and len(heard.outputs) == len(source.outputs)
+        if not is_heard or own < length:
+            self._compare(
+                overlap.joined(whole, gate, streamed, length),
+                Runner(self.reference, streamed.whole),
+                "gate",
+            )
+        if not is_heard:
+            text = (
+                f"{self.reference.name} cannot give all that the stream is to match, so the "
+                "executor ran the whole sequences, and was itself compared with that file"
+            )
+            self.diagnostics.note("reference-changed", text)
+            self._against_executor(self.source_runner, None, required=True)
+
+    def _against_source(self, gate: Pairing) -> None:
+        """Options were applied to the IR, so the source's own file is heard as well."""
+        reference = self.reference
+        pairing = self._through(gate, reference.model)
+        is_same = not reference.approximated_by and self.options.inputs is None
+        shared = is_same and reference.freed and overlap.resized(pairing, gate, reference.freed)
+        if shared:
+            self._compare(shared, self.source_runner, "gate")
         drifts = reference.approximated_by and not is_quantized(gate)
-        if not pairing.fault():
+        if not pairing.fault() and self._fits(pairing):
             purpose: Purpose = "drift" if reference.approximated_by else "gate"
             result = self._compare(pairing, self.source_runner, purpose)
             if drifts and result.output_results:
@@ -207,6 +285,15 @@ class _Verifier:
             if purpose == "gate":
                 return
         self._against_executor(self.source_runner, None, required=True)
+
+    def _fits(self, pairing: Pairing) -> bool:
+        """Arrays for an axis that was freed may have a size that the source does not take."""
+        try:
+            if self.options.inputs is not None and self.reference.freed:
+                self._given(pairing, self.options.inputs)
+        except UsageError:
+            return False
+        return True
 
     def _against_executor(
         self, runner: Runner, gate: ComparisonResult | None, required: bool
@@ -268,3 +355,7 @@ class _Verifier:
             other_bytes=self.other.size,
             arena_bytes=self.other_runner.arena_bytes,
         )
+
+
+def _clip_probe(streamed: Streamed, clip: Mapping[str, Array]) -> Probe:
+    return Probe("given inputs", [], True, streamed.length(clip))

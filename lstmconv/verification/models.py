@@ -15,6 +15,7 @@ from lstmconv.hints import Option
 from lstmconv.ir import Model
 from lstmconv.passes.recover import recover
 from lstmconv.passes.simplify import simplify
+from lstmconv.passes.stream.driver import Streamed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,10 @@ class ModelUnderTest:
     """`model` simplified and with its cells recovered, if the caller has that already."""
     changed: Model | None = None
     """As the options changed it, quantization apart. Only a reference has this."""
+    streamed: Streamed | None = None
+    """How `changed` takes a sequence in several calls, if it does."""
+    freed: Model | None = None
+    """With a symbol for each fixed axis that the options changed."""
     approximated_by: str = ""
     """The option that made `changed` compute something else, so that drift is expected."""
 

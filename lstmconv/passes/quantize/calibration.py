@@ -123,7 +123,8 @@ def _with_fresh_state(model: Model, feed: Feed) -> Feed:
 class Statistics:
     """What calibration saw: of each value, and under (node, name) of the insides of ops."""
 
-    def __init__(self, model: Model, feeds: Sequence[Feed], pairs: Pairs) -> None:
+    def __init__(self, model: Model, runs: Sequence[Sequence[Feed]], pairs: Pairs) -> None:
+        """State is carried through each run of calls, and starts afresh with the next."""
         self.ranges: dict[Hashable, Range] = defaultdict(Range)
         self.moments: dict[tuple[Node[Any], str], Moments] = {}
         self.least_peaks: dict[Node[Any], float] = {}
@@ -131,7 +132,11 @@ class Statistics:
         execute = Executor(model, self._observe)
         state: Feed = {}
         self._blocks: list[dict[Hashable, Range]] = []
-        for number, feed in enumerate(progress.track(feeds, "Calibrating")):
+        feeds = [(feed, not call) for run in runs for call, feed in enumerate(run)]
+        for number, (feed, is_first) in enumerate(progress.track(feeds, "Calibrating")):
+            if is_first:
+                execute.reset()
+                state = {}
             if len(self._blocks) * len(feeds) <= number * min(_BLOCKS, len(feeds)):
                 self._blocks.append(defaultdict(Range))
             given = _with_fresh_state(model, state | feed)

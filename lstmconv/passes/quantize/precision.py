@@ -45,7 +45,7 @@ def in_integers(
     model: Model,
     precision: Precision,
     target: Target,
-    feeds: Sequence[Feed],
+    runs: Sequence[Sequence[Feed]],
     diagnostics: Diagnostics,
     *,
     form: Form = "auto",
@@ -64,7 +64,7 @@ def in_integers(
                 "float-fallback",
                 f"input {port.name!r} stays float32, as the model casts it to integers",
             )
-    seen = Statistics(model, feeds, pairs)
+    seen = Statistics(model, runs, pairs)
     model = Quantizer(model, seen, target, dtype, form).quantized(pairs, float_io)
     kinds = {
         node.op.label

@@ -54,7 +54,10 @@ def choose_mode(model: Model, keeps_state: bool, diagnostics: Diagnostics) -> St
     return "reset"
 
 
-def apply_mode(model: Model, mode: StateMode, named_pairs: Mapping[str, str]) -> Model:
+def apply_mode(
+    model: Model, mode: StateMode, named_pairs: Mapping[str, str], is_stream: bool = False
+) -> Model:
+    """A stream has its state already. Its other cells, as across frequency, must start afresh."""
     named = _named_pairs(model, named_pairs)  # checked in every mode
     if mode == "auto":
         return model
@@ -62,10 +65,12 @@ def apply_mode(model: Model, mode: StateMode, named_pairs: Mapping[str, str]) ->
     pairs = _merged(named, shown)
     if not (named_pairs or model.states):
         _refuse_cells_in_branches(model, mode)
+    if is_stream:
+        return _expose(model, pairs) if mode == "explicit" else _hide_ports(model, pairs, {})
     if mode == "explicit":
         return _expose(_name_states(_open_slots(model)), pairs)
     model = _hide_ports(model, pairs, shown)
-    return _freeze(model) if mode == "reset" else _open_slots(model)
+    return frozen(model) if mode == "reset" else _open_slots(model)
 
 
 def _refuse_cells_in_branches(model: Model, mode: StateMode) -> None:
@@ -82,7 +87,13 @@ def _refuse_cells_in_branches(model: Model, mode: StateMode) -> None:
 
 def state_pairs(model: Model, named: Mapping[str, str]) -> dict[int, int]:
     """Input and output positions: those that the user names, and those that the graph shows."""
-    return _merged(_named_pairs(model, named), find_pairs(model))
+    outputs = {port.name: index for index, port in enumerate(model.outputs)}
+    exposed = {
+        index: outputs[f"{port.name}_out"]
+        for index, port in enumerate(model.inputs)
+        if port.initial is not None and f"{port.name}_out" in outputs
+    }
+    return _merged(_named_pairs(model, named), find_pairs(model) | exposed)
 
 
 def _named_pairs(model: Model, named: Mapping[str, str]) -> dict[int, int]:
@@ -213,7 +224,8 @@ def _hide_ports(model: Model, pairs: Mapping[int, int], shown: Mapping[int, int]
     return model
 
 
-def _freeze(model: Model) -> Model:
+def frozen(model: Model) -> Model:
+    """Every call starts from the initial values of the hidden state."""
     starts = {value: state.initial for state, (value, _) in zip(model.states, model.state_values)}
     graph = _started_from(Graph(model.input_values, model.output_values), starts)
     return replace(model, graph=graph, states=())

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from lstmconv.passes.quantize import dequantized
 from lstmconv.verification.compare.comparator import Comparator, OutputResult
 from lstmconv.verification.compare.drift import distance
@@ -117,8 +115,11 @@ def _own_bounds(comparison: Comparison, purpose: Purpose) -> dict[int, float]:
         theirs = execute(twin, sequence | {"calls": reals})
         if not isinstance(ours, str) and not isinstance(theirs, str):
             observed += trial.expected[: len(ours)]
-            executed += [pairing.real_outputs(call, 0) for call in ours]
-            ideal += [[np.atleast_1d(call[a.index]) for a, _ in pairing.outputs] for call in theirs]
+            executed += pairing.results(ours, 0)
+            floats = [
+                (replace(a, type=twin.output_values[a.index].type), b) for a, b in pairing.outputs
+            ]
+            ideal += replace(pairing, outputs=floats).results(theirs, 0)
 
     def snr_db(calls: Outputs, output: int) -> float:
         errors = [distance(a[output], b[output]) for a, b in zip(calls, ideal)]

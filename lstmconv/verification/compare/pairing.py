@@ -40,6 +40,9 @@ class Pairing:
     restated: bool = False
     """An option changed which ports there are, or how state is held."""
 
+    manner: str = ""
+    """How the other model is called, if not as the reference is."""
+
     @cached_property
     def spare_inputs(self) -> tuple[list[PortRef], list[PortRef]]:
         return unmatched(inputs_of(self.reference), inputs_of(self.other), self.inputs)
@@ -161,6 +164,10 @@ class Pairing:
             shape = tuple(number(dim, sizes) for dim in ref.type.shape)
             arrays[ref.index] = filled(self.starts.get(ref.port.name, ZERO), shape, ref.type)
         return [arrays[index] for index in range(len(arrays))]
+
+    def results(self, calls: list[list[Array]], side: int) -> list[list[Array]]:
+        """What is compared of all the calls of one probe."""
+        return [self.real_outputs(call, side) for call in calls]
 
     def real_outputs(self, call: list[Array], side: int) -> list[Array]:
         """The paired outputs of the reference (side 0) or the other (1), as real numbers."""

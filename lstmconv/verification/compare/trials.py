@@ -76,7 +76,7 @@ class Comparison:
     def real(self, result: Outputs | str, side: int) -> Outputs | str:
         if isinstance(result, str):
             return result
-        return [self.pairing.real_outputs(call, side) for call in result]
+        return self.pairing.results(result, side)
 
     def _answered(
         self, probes: Sequence[Probe], generator: InputGenerator

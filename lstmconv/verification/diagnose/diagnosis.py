@@ -17,6 +17,7 @@ from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized
 from lstmconv.verification.compare.comparator import Sample
 from lstmconv.verification.compare.drift import distance
+from lstmconv.verification.compare.overlap import Overlap
 from lstmconv.verification.compare.tolerance import FLOAT32, default_tolerance
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.diagnose.hypotheses import hypotheses
@@ -69,7 +70,9 @@ def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | No
     if not isinstance(sample.trial.found, str):
         calls = sample.call + 1
         found = replace(found, call=sample.call)
-    if sample.found is not None and is_executable(pairing.reference, probe.calls[0]):
+    if isinstance(pairing, Overlap):
+        found = replace(found, call=None, cause=pairing.claim)
+    elif sample.found is not None and is_executable(pairing.reference, probe.calls[0]):
         found = _Diagnoser(comparison, sample).completed(found)
     return found, replay.to_arrays(pairing.reference, probe, calls, pairing.state_inputs)
 

@@ -10,6 +10,7 @@ from lstmconv.executor import bind_sizes, checked_inputs
 from lstmconv.hints import Option
 from lstmconv.ir import Array, Bindings, Model, Shape, dims
 from lstmconv.ir.model import find_port
+from lstmconv.passes.stream.driver import Streamed
 from lstmconv.verification.inputs.probes import Probe, filled, stored
 from lstmconv.verification.inputs.sizing import number, step_counts
 
@@ -78,3 +79,22 @@ def _call(model: Model, arrays: dict[int, Array], omitted: Mapping[int, Array]) 
         arrays[index] = filled(start, shape, values[index].type)
     feeds = {model.inputs[index].name: array for index, array in arrays.items()}
     return [np.asarray(array, order="C") for array in checked_inputs(model, feeds)]
+
+
+def clips(
+    streamed: Streamed, arrays: Mapping[str, Any], state: Mapping[int, Array]
+) -> list[dict[str, Array]]:
+    """Whole sequences, cut to whole calls. Arrays of one call each are the calls of one stream."""
+    model = streamed.whole
+    names = [port.name for port in model.inputs]
+    calls = from_arrays(model, arrays, state, {}).calls
+    found = [dict(zip(names, call)) for call in calls]
+    if streamed.length(found[0]) < streamed.frames:
+        why = f"the arrays have fewer steps than the {streamed.frames} of one call"
+        raise UsageError(why, at=str(Option("inputs")), hint="whole clips")
+    is_one_stream = streamed.length(found[0]) == streamed.frames
+    return [
+        run[0]
+        | {n: np.concatenate([call[n] for call in run], t.axis) for n, t in streamed.inputs.items()}
+        for run in ([found] if is_one_stream else map(streamed.calls, found))
+    ]

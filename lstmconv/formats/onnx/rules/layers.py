@@ -81,7 +81,7 @@ def read_window(node: SourceNode, x: Value, kernel: tuple[int, ...]) -> dict[str
     if mode.startswith("SAME"):
         sides = ops.same_padding(x.shape[1:-1], window.spans, window.strides)
         before, after = sides if mode == "SAME_UPPER" else sides[::-1]
-        window = replace(window, before=before, after=after)
+        window = replace(window, before=before, after=after, same=mode == "SAME_UPPER")
     return dict(vars(window))
 
 

@@ -67,7 +67,7 @@ def _read_window(node: SourceNode, kernel: tuple[int, ...], space: Shape = ()) -
     window = Window(kernel, strides, dilations, none, none)
     if node.option("Padding") == _SAME:
         before, after = ops.same_padding(space or node.input().shape[1:-1], window.spans, strides)
-        window = replace(window, before=before, after=after)
+        window = replace(window, before=before, after=after, same=True)
     return dict(vars(window))
 
 

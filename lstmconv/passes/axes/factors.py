@@ -1,0 +1,162 @@
+"""Where the followed axes are in each tensor, also after reshapes have merged them with others."""
+
+import itertools
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
+from lstmconv.errors import UnsupportedError
+from lstmconv.ir import Bindings, Dim, Shape, Value, constant, dims
+
+Factors: TypeAlias = tuple[Dim, ...]
+"""The sizes whose product is one axis, outermost first."""
+Layout: TypeAlias = tuple[Factors, ...]
+
+_OTHER_INPUTS = "the same change for each input that has this axis"
+
+
+class Layouts:
+    def __init__(self, exported: Bindings, diagnostics: Diagnostics) -> None:
+        """`exported` has a symbol for each followed axis, with the size that the file gives it."""
+        self.exported, self._diagnostics = exported, diagnostics
+        self._known: dict[Value, Layout] = {}
+
+    def old(self, dim: Dim) -> Dim:
+        return dims.substitute(dim, self.exported)
+
+    def follows(self, *sizes: Dim) -> bool:
+        return not self.exported.keys().isdisjoint(dims.symbols_in(sizes))
+
+    def of(self, x: Value) -> Layout:
+        return self._known.get(x) or tuple(self._merged([dim]) for dim in x.shape)
+
+    def given(self, x: Value, layout: Iterable[Iterable[Dim]]) -> Value:
+        self._known[x] = tuple(map(self._merged, layout))
+        return x
+
+    def _merged(self, factors: Iterable[Dim]) -> Factors:
+        groups = itertools.groupby((each for each in factors if each != 1), self.follows)
+        return tuple(
+            f for follows, run in groups for f in (run if follows else [dims.product(run)])
+        )
+
+    def units(self, x: Value) -> dict[Dim, int]:
+        """The followed factors that were 1, with their axes. No file shows where those belong."""
+        return {
+            factor: axis
+            for axis, factors in enumerate(self.of(x))
+            for factor in factors
+            if self.old(factor) == 1
+        }
+
+    def moved(self, x: Value, unit: Dim, axis: int) -> Value:
+        """With a unit as the outermost factor of this axis, which leaves the old order as it is."""
+        old = [factor for factors in self.of(x) for factor in factors]
+        layout = [[factor for factor in factors if factor != unit] for factors in self.of(x)]
+        place = sum(map(len, layout[:axis]))
+        layout[axis].insert(0, unit)
+        x = ops.move_axis(ops.reshape(x, old), old.index(unit), place)
+        return self.given(ops.reshape(x, map(dims.product, layout)), layout)
+
+    def reshaped(self, x: Value, shape: Shape, to_last: bool = False) -> Value:
+        """`shape` has the old sizes. Of several axes of size 1, `to_last` gives a unit the last."""
+        flat = [(factor, axis) for axis, factors in enumerate(self.of(x)) for factor in factors]
+        strides = [dims.product(shape[axis:]) for axis in range(len(shape) + 1)]
+        placed: list[list[tuple[Dim, Dim]]] = [[] for _ in shape]
+        axis = 0
+        for index, (factor, source) in enumerate(flat):
+            if not self.follows(factor):
+                continue
+            stride = self.old(dims.product(each for each, _ in flat[index + 1 :]))
+            top, is_unit = stride * self.old(factor), self.old(factor) == 1
+            fitting = [
+                k
+                for k in range(axis, len(shape))
+                if dims.divide(strides[k], top) and dims.divide(top, strides[k + 1])
+                if is_unit or top != strides[k + 1]
+            ]
+            if not fitting and is_unit and index:
+                return self.reshaped(self.moved(x, factor, 0), shape)
+            if not fitting:
+                raise UnsupportedError(f"the reshape to {list(shape)} leaves no axis to resize")
+            empty = [k for k in fitting if shape[k] == 1 and not placed[k]] or fitting[:1]
+            ones_before = len([*itertools.takewhile(lambda n: n == 1, x.shape[:source][::-1])])
+            axis = empty[-1 if to_last else min(ones_before, len(empty) - 1)]
+            if not dims.divide(stride, strides[axis + 1]):
+                factor = self._outer_part(factor, _quotient(strides[axis + 1], stride))
+                stride = strides[axis + 1]
+            placed[axis].append((factor, stride))
+        layout = [self._filled(*each) for each in zip(placed, strides, strides[1:])]
+        return self.given(ops.reshape(x, map(dims.product, layout)), layout)
+
+    def _outer_part(self, factor: Dim, inner: Dim) -> Dim:
+        if dims.divide(factor, inner) is None:
+            old = self.old(factor)
+            text = f"a reshape cuts an axis of {old} into pieces of {inner}, which keep their size"
+            self._diagnostics.note("size-assumed", text)
+        return factor // inner
+
+    def _filled(self, followed: list[tuple[Dim, Dim]], top: Dim, bottom: Dim) -> list[Dim]:
+        """The factors of one axis, given the followed ones with their old strides."""
+        factors = []
+        for factor, stride in followed:
+            factors += [_quotient(top, stride * self.old(factor)), factor]
+            top = stride
+        return [*factors, _quotient(top, bottom)]
+
+    def stretched(self, x: Value, axis: int, wanted: Factors, broadcasts: bool = False) -> Value:
+        """An axis of the old size, grown like another tensor's, unless the op `broadcasts`."""
+        layout, own = list(self.of(x)), self.of(x)[axis]
+        missing = [each for each in wanted if self.follows(each) and each not in own]
+        kept = self._merged(self.old(each) if each in missing else each for each in wanted)
+        if kept != own:
+            dims.unify(dims.product(own), dims.product(wanted), "two axes differ")
+            raise UnsupportedError("two tensors have the resized axes in different orders")
+        if not missing or (broadcasts and x.shape[axis] == 1):
+            return x
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        x = ops.reshape(x, (*before, *(self.old(f) if f in missing else f for f in wanted), *after))
+        for place, factor in enumerate(wanted, axis):
+            x = self._continued(x, place, factor, broadcasts) if factor in missing else x
+        if not broadcasts or len(wanted) > 1:
+            x = ops.broadcast(x, (*before, *wanted, *after))
+            layout[axis] = wanted
+            x = self.given(ops.reshape(x, map(dims.product, layout)), layout)
+        return x
+
+    def _continued(self, x: Value, axis: int, size: Dim, broadcasts: bool) -> Value:
+        """One position of an axis on which all are alike, or else a longer count."""
+        data, old = ops.known_data(x), self.old(size)
+        if ops.uniform_value(x) is not None or (old == 1 and (broadcasts or data is not None)):
+            return ops.narrow(x, axis, 0, 1)
+        if data is None:
+            why = f"an axis of {old} is resized in one tensor here, and not in another"
+            raise UnsupportedError(why, hint=_OTHER_INPUTS)
+        first, rises = data.take([0], axis), np.diff(data.astype(np.float64), axis=axis)
+        if not rises.any():
+            return ops.narrow(x, axis, 0, 1)
+        if np.ptp(rises) or data.dtype.kind == "b" or x.type.quantization or rises.flat[0] % 1:
+            raise UnsupportedError(f"a constant has a value for each of the {old} positions")
+        text = f"a constant that counts the {old} positions of a resized axis now counts them all"
+        self._diagnostics.note("size-assumed", text)
+        counts = ops.cast(
+            ops.positions((*x.shape[:axis], size, *x.shape[axis + 1 :]), axis), x.dtype
+        )
+        return ops.add(ops.mul(counts, rises.flat[0]), constant(first))
+
+    def conformed(self, x: Value, like: Value) -> Value:
+        """With the followed axes of a tensor that had the same shape."""
+        for unit, axis in self.units(like).items():
+            x = self.moved(x, unit, axis) if self.units(x).get(unit, axis) != axis else x
+        for axis, factors in enumerate(self.of(like)):
+            x = self.stretched(x, axis, factors)
+        return x
+
+
+def _quotient(size: Dim, part: Dim) -> Dim:
+    if (quotient := dims.divide(size, part)) is None:
+        raise UnsupportedError("a reshape mixes the resized axis with others")
+    return quotient

@@ -1,0 +1,219 @@
+"""Rebuilding a graph of fixed sizes on inputs that have symbols for some of their axes."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
+from lstmconv.errors import UnsupportedError
+from lstmconv.ir import (
+    Bindings,
+    Dim,
+    Graph,
+    Inputs,
+    Node,
+    Op,
+    Sizes,
+    Symbol,
+    Value,
+    dims,
+    replay,
+    sizes,
+)
+from lstmconv.ops.quantized.ordinary import unwrapped
+from lstmconv.passes.axes.attributes import ALONG, Axis
+from lstmconv.passes.axes.factors import Factors, Layouts
+from lstmconv.passes.axes.mapping import AxisMap, input_maps, output_maps, rewrapped, with_extents
+
+_REPEATS: dict[type[Op], str] = {ops.Broadcast: "shape", ops.Tile: "repeats"}
+_LEAST_TELLING_SIZE = 3
+"""A 2 or a half in a graph is no sign of a size."""
+
+
+class Follower:
+    """Each new tensor has the shape of the old one, once the symbols have their old sizes."""
+
+    def __init__(self, exported: Bindings, steps: Collection[Dim], repeats: bool) -> None:
+        """`steps` are the units that are time. With `repeats`, a repeat to an old size follows."""
+        self.diagnostics = Diagnostics()
+        self.layouts = Layouts(exported, self.diagnostics)
+        self._steps, self._repeats = steps, repeats
+        self._lengths: dict[Dim, Dim] = {n: s.dim for s, n in exported.items() if n != 1}
+        self._trips: dict[Symbol, Dim] = {}
+
+    def outputs(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        return [self._with_own_axes(value) for value in replay(graph, inputs, visit=self._visit)]
+
+    def _with_own_axes(self, x: Value) -> Value:
+        for unit, axis in self.layouts.units(x).items():
+            empty = [k for k, dim in enumerate(x.shape) if dim == 1]
+            x = self.layouts.moved(x, unit, empty[-1]) if empty and x.shape[axis] != unit else x
+        return x
+
+    def _visit(self, node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        op, operands = unwrapped(node.op), [value for value in inputs if value]
+        if not any(self.layouts.follows(*value.shape) for value in operands):
+            changed, given = self._repeated(op), self._with_numbers(node, inputs)
+            return None if (changed, given) == (op, list(inputs)) else changed.apply(*given)
+        if isinstance(op, ops.Reshape):
+            # ONNX puts an axis for the direction before the batch of a layer's results.
+            is_result = node.input.made_by(ops.Recurrent) and len(op.shape) > node.input.rank
+            return [self.layouts.reshaped(operands[0], op.shape, bool(is_result))]
+        if isinstance(op, ops.Loop):
+            return self._loop(node, operands)
+        if isinstance(op, ops.If):
+            return None
+        maps = input_maps(node)
+        given = self._with_units_placed(node, list(inputs), maps)
+        handed_on = self._align(node, given, maps)
+        op = with_extents(
+            self._repeated(self._adapted(node, given, maps)),
+            {k: dims.product(f) for k, f in handed_on.items()},
+        )
+        outputs = rewrapped(node.op, op).apply(*self._with_numbers(node, given))
+        for value, kept in zip(outputs, output_maps(node)):
+            axes = enumerate(value.shape)
+            self.layouts.given(value, (handed_on.get(kept.get(k, -1), (dim,)) for k, dim in axes))
+        if isinstance(op, ops.Window):
+            self._lengths |= {
+                self.layouts.old(dim): dim
+                for dim, stride in zip(outputs[0].shape[1:], op.strides)
+                if stride > 1 and self.layouts.follows(dim) and self.layouts.old(dim) != 1
+            }
+        return outputs
+
+    def _with_units_placed(
+        self, node: Node[Any], inputs: list[Value | None], maps: Sequence[AxisMap]
+    ) -> list[Value | None]:
+        """A unit goes to an axis that the op treats position by position, or to a layer's steps."""
+        layouts = self.layouts
+        for unit in dict.fromkeys(u for value in inputs if value for u in layouts.units(value)):
+            holders = {k: v for k, v in enumerate(inputs) if v and unit in layouts.units(v)}
+            if unit in self._steps and isinstance(node.op, ops.Recurrent):
+                axes = dict.fromkeys(holders, node.op.time_axis)
+                if any(value.rank != 3 for value in holders.values()):
+                    raise UnsupportedError("its state is computed from the step's own input")
+            else:
+                axes = self._common_axes(node, unit, holders, maps)
+            places = {
+                (layouts.units(v)[unit] == axes[k], layouts.of(v)[axes[k]])
+                for k, v in holders.items()
+            }
+            if len(places) > 1 or not places.pop()[0]:
+                for k, value in holders.items():
+                    inputs[k] = layouts.moved(value, unit, axes[k])
+        return inputs
+
+    def _common_axes(
+        self, node: Node[Any], unit: Dim, holders: dict[int, Value], maps: Sequence[AxisMap]
+    ) -> dict[int, int]:
+        """For each input that holds the unit, an axis; all of them are one axis of the output."""
+        sources = {k: {to: axis for axis, to in maps[k].items()} for k in holders}
+        common = set.intersection(*map(set, sources.values()))
+        if not common:
+            raise UnsupportedError("it would mix the rows or the steps of an axis that was 1")
+        now = [maps[k].get(self.layouts.units(value)[unit]) for k, value in holders.items()]
+        best = min(common, key=lambda to: (node.output.shape[to] != 1, to not in now, to))
+        return {k: each[best] for k, each in sources.items()}
+
+    def _align(
+        self, node: Node[Any], inputs: list[Value | None], maps: Sequence[AxisMap]
+    ) -> dict[int, Factors]:
+        """Give all inputs the resized axes that the op hands on, and say which those are."""
+        axes = [(k, a, to) for k, kept in enumerate(maps) if inputs[k] for a, to in kept.items()]
+        found = [(to, self.layouts.of(x)[a]) for k, a, to in axes if (x := inputs[k])]
+        found.sort(key=lambda each: sum(map(self.layouts.follows, each[1])))
+        handed_on = {to: factors for to, factors in found if self.layouts.follows(*factors)}
+        broadcasts = isinstance(unwrapped(node.op), ops.Elementwise | ops.MatMul)
+        for k, axis, to in axes:
+            if to in handed_on and (x := inputs[k]):
+                inputs[k] = self.layouts.stretched(x, axis, handed_on[to], broadcasts)
+        return handed_on
+
+    def _adapted(self, node: Node[Any], inputs: Inputs, maps: Sequence[AxisMap]) -> Op:
+        op = unwrapped(node.op)
+        for old, new, kept in zip(node.inputs, inputs, maps):
+            for index, dim in enumerate(new.shape if old and new else ()):
+                if index not in kept and self.layouts.follows(dim):
+                    size = self.layouts.old(dim)
+                    is_data = old is node.input or not isinstance(op, ops.Weighted)
+                    if not (rule := ALONG.find(op)) or not isinstance(size, int) or not is_data:
+                        raise UnsupportedError(f"{op.label} is tied to an axis of {size}")
+                    op = rule(
+                        op,
+                        Axis(node, index, size, dim, self._lengths, self.diagnostics, self._trips),
+                    )
+        return op
+
+    def _repeated(self, op: Op) -> Op:
+        """An op that repeats something as often as a resized axis was long goes with that axis."""
+        field = _REPEATS.get(type(op))
+        if not field or not self._repeats:
+            return op
+        counts = getattr(op, field)
+        inner = [self._lengths.get(count, count) for count in counts[:-1]]
+        for count in set(counts[:-1]) - set(inner):
+            text = f"what was repeated {count} times now goes with the resized axis of that size"
+            self.diagnostics.note("size-assumed", text)
+        return replace(op, **{field: (*inner, *counts[-1:])})
+
+    def _with_numbers(self, node: Node[Any], inputs: Inputs) -> Inputs:
+        """An integer's upper bound follows an axis whose size it is. Other numbers are kept."""
+        given = list(inputs)
+        for k, value in enumerate(inputs if isinstance(node.op, ops.Binary) else ()):
+            number = (
+                value.data.item()
+                if value and value.data is not None and value.data.size == 1
+                else 0
+            )
+            for old, new in self._lengths.items():
+                if not value or not isinstance(old, int) or old < _LEAST_TELLING_SIZE:
+                    continue
+                is_bound = node.op == ops.minimum and value.dtype.kind == "i" and number == old
+                if is_bound or number == old or math.isclose(number * old, 1, rel_tol=1e-6):
+                    given[k] = sizes(new, value.dtype) if is_bound else value
+                    reading = "now stands for the new one" if is_bound else "is unchanged"
+                    text = f"the number {number:g} may stand for the old size {old}, and {reading}"
+                    self.diagnostics.note("size-assumed", f"{node.place}: {text}")
+        return given
+
+    def _loop(self, node: Node[ops.Loop], inputs: Sequence[Value]) -> Sequence[Value]:
+        op, layouts = node.op, self.layouts
+        initial, outer = list(inputs[: op.carried]), inputs[op.carried :]
+
+        def body(state: Sequence[Value]) -> tuple[Value, ...]:
+            return replay(op.body, [*state, *outer], visit=self._visit)
+
+        def step(state: Sequence[Value]) -> list[Value]:
+            results = body([layouts.given(a, layouts.of(b)) for a, b in zip(state, initial)])
+            rows[:] = results[op.carried :]
+            return [*map(layouts.conformed, results, initial), *rows]
+
+        rows: list[Value] = []
+        for _ in range(op.carried + 1):  # one carried value may hand an axis to the next
+            for k, (start, after) in enumerate(zip(initial, body(initial))):
+                initial[k] = (
+                    start if layouts.follows(*start.shape) else layouts.conformed(start, after)
+                )
+        trips = self._trips.get(op.counter, op.trips)
+        if trips is not None and trips != op.trips:
+            self._check_walk(op, trips, dict(zip(op.body.inputs, inputs)))
+        outputs = ops.loop(op.counter, trips, initial, step, op.room, op.varying)
+        finals = [layouts.of(value) for value in initial]
+        stacks = [((v.shape[0],), *layouts.of(row)) for v, row in zip(outputs[op.carried :], rows)]
+        return [*map(layouts.given, outputs, finals + stacks)]
+
+    def _check_walk(self, op: ops.Loop, trips: Dim, inputs: dict[Value, Value]) -> None:
+        """A loop may take more steps only if all that it reads by its counter has them."""
+        counting = [node for node in op.body.walk() if op.counter in node.op.symbols]
+        fits = self.layouts.old(trips) == op.trips and all(
+            set(node.op.dims) == {op.counter.dim}
+            if isinstance(node.op, Sizes)
+            else isinstance(node.op, ops.Slice)
+            and trips in inputs.get(node.input, node.input).shape
+            for node in counting
+        )
+        if not fits:
+            raise UnsupportedError(f"this loop is built for {op.trips} steps")

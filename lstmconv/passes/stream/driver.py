@@ -1,0 +1,287 @@
+"""Streaming a whole graph: each sequence becomes a chunk, and each op is given what it needs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.errors import InvalidModelError, LimitError, UnsupportedError
+from lstmconv.hints import Option
+from lstmconv.ir import Array, Graph, Inputs, Model, Node, Value, constant, dims, replay, transform
+from lstmconv.ops.quantized.ordinary import unwrapped
+from lstmconv.passes import advice
+from lstmconv.passes.axes.attributes import changed
+from lstmconv.passes.axes.mapping import axes_with, input_maps, output_maps, rewrapped, with_extents
+from lstmconv.passes.axes.resize import bound
+from lstmconv.passes.axes.time import TIME
+from lstmconv.passes.state.slots import cell_names, sources
+from lstmconv.passes.stream import layers as layers  # which adds its rules
+from lstmconv.passes.stream.buffers import Buffers, Chunk, zero_of
+from lstmconv.passes.stream.rules import RULES, Results, refusal, sliding
+from lstmconv.passes.stream.site import Clock, Site, UnevenStrideError, needs_whole_sequence
+
+
+class Timeline(NamedTuple):
+    """Of an input or an output that is a sequence."""
+
+    axis: int
+    steps: int
+    """In each call."""
+    delay: int = 0
+
+
+@dataclass(frozen=True)
+class Streamed:
+    model: Model
+    """All its state is hidden, apart from the pairs that the source had."""
+    whole: Model
+    """What the calls give together: the source, unless `lags`."""
+    lags: bool
+    """An answer on the last step is for an earlier one, as the later ones need look-ahead."""
+    inputs: Mapping[str, Timeline]
+    outputs: Mapping[str, Timeline]
+    delay: int
+    """In steps of the first output that is a sequence, or else in calls."""
+
+    @property
+    def frames(self) -> int:
+        return next(iter(self.inputs.values())).steps
+
+    def length(self, clip: Mapping[str, Array]) -> int:
+        return min(int(clip[name].shape[each.axis]) for name, each in self.inputs.items())
+
+    def calls(self, clip: Mapping[str, Array]) -> list[dict[str, Array]]:
+        """Whole sequences as the inputs of each call. Steps that fill no call are left out."""
+        return [
+            {**clip}
+            | {
+                name: np.take(clip[name], range(start, start + self.frames), each.axis)
+                for name, each in self.inputs.items()
+            }
+            for start in range(0, self.length(clip) - self.frames + 1, self.frames)
+        ]
+
+
+def stream(model: Model, frames: int, pairs: Mapping[int, int]) -> Streamed:
+    """The model has `TIME` in its inputs, and no state but the `pairs` of its ports."""
+    named = [each for each in model.symbols if TIME.name in (each.name, each.declared_as)]
+    model = bound(model, dict.fromkeys(named, TIME.dim))
+    try:
+        return _Streamer(model, frames, pairs).streamed()
+    except UnevenStrideError as error:
+        least = fewest_frames(model, pairs)
+        why = f"its strides need a multiple of {least} frames in each call"
+        hint = Option("stream", -(-frames // least) * least)
+        raise UnsupportedError(why, at=error.problems[0].at, hint=hint) from error
+
+
+def fewest_frames(model: Model, pairs: Mapping[int, int], frames: int = 1) -> int:
+    try:
+        _Streamer(model, frames, pairs).streamed()
+    except UnevenStrideError as error:
+        return fewest_frames(model, pairs, frames * error.factor)
+    return frames
+
+
+class _Streamer:
+    def __init__(self, model: Model, frames: int, pairs: Mapping[int, int]) -> None:
+        self.model, self.clock, self.buffers = model, Clock(frames), Buffers()
+        self.paired = {model.input_values[index] for index in pairs}
+        self.names = cell_names(model.graph)
+        self.chunks: dict[Value, Chunk] = {}
+        self.answers: set[Value] = set()
+        """What depends on the last steps, and so is new in each call."""
+        self.lags: dict[Node[Any], int] = {}
+        self.late_calls = 0
+
+    def streamed(self) -> Streamed:
+        model, frames = self.model, self.clock.frames
+        inputs = []
+        for value in model.input_values:
+            shape = [dims.substitute(dim, {TIME: frames}) for dim in value.shape]
+            inputs.append(Value(value.type.with_shape(shape)))
+            for axis in axes_with(TIME, value.shape):
+                self.chunks[value] = Chunk(inputs[-1], axis, frames, frames)
+        results = replay(model.graph, inputs, visit=self._visit)
+        delayed = self._in_step()
+        outputs = [delayed[k].value if k in delayed else value for k, value in enumerate(results)]
+        states = self.buffers.finished()
+        graph = Graph((*inputs, *(s[1] for s in states)), (*outputs, *(s[2] for s in states)))
+        ports = zip(model.inputs, model.input_values)
+        timelines = {model.outputs[k].name: _timeline(chunk) for k, chunk in delayed.items()}
+        return Streamed(
+            replace(model, graph=graph, states=tuple(state for state, _, _ in states)),
+            model.with_graph(transform(model.graph, self._earlier)),
+            bool(self.lags),
+            {port.name: _timeline(self.chunks[v]) for port, v in ports if v in self.chunks},
+            timelines,
+            next((each.delay for each in timelines.values()), self.late_calls),
+        )
+
+    def _in_step(self) -> dict[int, Chunk]:
+        """The outputs that are sequences: all as late as the latest, and zeros until they begin."""
+        outputs = enumerate(self.model.output_values)
+        chunks = {k: self.chunks[value] for k, value in outputs if value in self.chunks}
+        ticks = math.gcd(*(chunk.stride for chunk in chunks.values()))
+        late = (math.ceil(Fraction(c.stride - c.end, c.stride) * ticks) for c in chunks.values())
+        delay = max([0, *late])
+        for k, chunk in chunks.items():
+            if (chunk.outer, chunk.inner) != (1, 1):
+                why = f"output {self.model.outputs[k].name!r} has time merged with another axis"
+                raise UnsupportedError(why, hint="a batch of 1")
+            first = -delay * chunk.stride // ticks
+            fill = zero_of(chunk.value) if first else None
+            chunks[k] = self.buffers.window(chunk, first, chunk.stride, fill)
+        return chunks
+
+    def _visit(self, node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        chunks = {k: self.chunks[v] for k, v in enumerate(node.inputs) if v in self.chunks}
+        is_late = not self.answers.isdisjoint(node.operands)
+        if not chunks and TIME not in node.op.symbols:
+            self.answers.update(node.outputs if is_late else ())
+            return None
+        if is_late:
+            raise needs_whole_sequence("using the last step's result on every step")
+        site = Site(node, list(inputs), chunks, self.buffers, self.clock, self._state_names(node))
+        try:
+            results = self._results(site) if chunks else [self._generated(site)]
+        except LimitError:
+            raise
+        except InvalidModelError as error:
+            raise UnsupportedError(f"it cannot stream: {error.problems[0].why}") from error
+        for old, new in zip(node.outputs, results, strict=True):
+            if isinstance(new, Chunk):
+                self.chunks[old] = new
+            else:
+                self.answers.add(old)
+                if site.lag and self.model.graph.uses[old]:
+                    self.lags[node] = site.lag
+                    self.late_calls = max(self.late_calls, -(-site.lag // site.chunk.stride))
+        return [new.value if isinstance(new, Chunk) else new for new in results]
+
+    def _state_names(self, node: Node[Any]) -> list[str | None]:
+        starts: dict[str, Value | None] = {}
+        if isinstance(node.op, ops.Recurrent):
+            o = ops.operands_of(node)
+            starts = {f"{self.names[node]}_{key}": getattr(o, key) for key in node.op.states}
+        elif isinstance(node.op, ops.Loop):
+            starts = {f"loop{{}}_{k}": node.inputs[k] for k in range(node.op.carried)}
+        return [None if v and sources(v) <= self.paired else name for name, v in starts.items()]
+
+    def _results(self, site: Site) -> Results:
+        node, op = site.node, unwrapped(site.node.op)
+        if isinstance(op, ops.Reshape):
+            return [_reshaped(site, op)]
+        if isinstance(op, ops.If):
+            hint = advice.deciding(node.input, advice.named_inputs(self.model))
+            raise UnsupportedError("a branch that reads the sequence cannot stream", hint=hint)
+        maps = input_maps(node)
+        axes = {maps[k].get(chunk.axis) for k, chunk in site.chunks.items()}
+        if None not in axes:
+            if len(axes) > 1:
+                raise needs_whole_sequence("comparing each step with every other, as in attention,")
+            return _step_by_step(site, axes.pop() or 0)
+        rule = RULES.find(op)
+        if not rule:
+            raise refusal(op)
+        if any((chunk.outer, chunk.inner) != (1, 1) for chunk in site.chunks.values()):
+            raise UnsupportedError("it works along an axis in which time is merged with another")
+        results = rule(op, site)
+        return [self._not_ahead(*each) for each in zip(results, node.outputs)]
+
+    def _not_ahead(self, result: Chunk | Value, whole: Value) -> Chunk | Value:
+        """A step that a sequence of the length so far would lack is held back."""
+        if not isinstance(result, Chunk):
+            return result
+        end = self.clock.at_first_call(whole.shape[result.axis])
+        if self.clock.growth(whole.shape[result.axis]) != result.stride:
+            raise needs_whole_sequence("a result that does not grow evenly with the length")
+        first = min(result.first, end - result.stride)
+        return result if end >= result.end else self.buffers.window(result, first, end - first)
+
+    def _generated(self, site: Site) -> Chunk:
+        """A sequence that is made from the length alone: a count, or one thing on each step."""
+        op, shape = site.node.op, site.node.output.shape
+        axes = axes_with(TIME, shape)
+        stride = self.clock.growth(shape[axes[0]]) if len(axes) == 1 else None
+        if not isinstance(stride, int) or not isinstance(op, ops.Iota | ops.Broadcast | ops.Tile):
+            raise needs_whole_sequence("a number that is computed from the length")
+        if isinstance(op, ops.Iota):
+            done = self.buffers.new("position{}", constant([0], op.dtype).type)
+            self.buffers.keep(done, ops.add(done, stride))
+            return Chunk(ops.add(done, ops.Iota(stride, op.dtype)()), 0, stride, stride)
+        (x,), (axis,) = [value for value in site.inputs if value], axes
+        if isinstance(op, ops.Tile):
+            x = replace(op, repeats=changed(op.repeats, axis, 1))(x)
+        return Chunk(ops.broadcast(x, changed(shape, axis, stride)), axis, stride, stride)
+
+    def _earlier(self, node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        """In the whole model, an answer on the step that the stream has reached."""
+        op, lag = node.op, self.lags.get(node)
+        if not lag:
+            return None
+        if isinstance(op, ops.Slice):
+            axis = self.chunks[node.input].axis
+            return replace(op, starts=changed(op.starts, axis, op.starts[axis] - lag)).apply(
+                *inputs
+            )
+        if isinstance(op, ops.Loop):
+            finals = replace(op, trips=(op.trips or 0) - lag).retrace(inputs, replay)
+            return *finals[: op.carried], *op.retrace(inputs, replay)[op.carried :]
+        steps = node.input.shape[op.time_axis] - lag
+        fewer = [
+            ops.narrow(new, op.time_axis, 0, steps) if new and old in self.chunks else new
+            for old, new in zip(node.inputs, inputs)
+        ]
+        return op(*inputs), *op.apply(*fewer)[1:]
+
+
+def _timeline(chunk: Chunk) -> Timeline:
+    return Timeline(chunk.axis, chunk.stride, -chunk.first)
+
+
+def _step_by_step(site: Site, axis: int) -> Results:
+    """An op that treats each step alone. Inputs that are early wait for the others."""
+    chunks = site.chunks.values()
+    if len({(chunk.stride, chunk.outer, chunk.inner) for chunk in chunks}) > 1:
+        raise UnsupportedError("its inputs do not keep step with each other")
+    end = min(chunk.end for chunk in chunks)
+    first = min(max(chunk.first for chunk in chunks), end - site.chunk.stride)
+    given = {k: site.buffers.window(c, first, end - first) for k, c in site.chunks.items()}
+    inputs = [given[k].value if k in given else value for k, value in enumerate(site.inputs)]
+    chunk, node = next(iter(given.values())), site.node
+    op = with_extents(unwrapped(node.op), {axis: chunk.value.shape[chunk.axis]})
+    if TIME in op.symbols:
+        raise needs_whole_sequence("comparing each step with every other, as in attention,")
+    return [
+        replace(chunk, value=value, axis=next(a for a, to in kept.items() if to == axis))
+        for value, kept in zip(rewrapped(node.op, op).apply(*inputs), output_maps(node))
+    ]
+
+
+def _reshaped(site: Site, op: ops.Reshape) -> Chunk:
+    """Time may take in the axis behind it, or be cut into frames."""
+    chunk, axes = site.chunk, axes_with(TIME, op.shape)
+    shape, axis = chunk.value.shape, axes[0] if len(axes) == 1 else 0
+    was, now = (
+        chunk.inner * dims.product(shape[chunk.axis + 1 :]),
+        dims.product(op.shape[axis + 1 :]),
+    )
+    outer = dims.divide(
+        chunk.outer * dims.product(shape[: chunk.axis]), dims.product(op.shape[:axis])
+    )
+    inner, frame = dims.divide(was, now), dims.divide(now, was)
+    if len(axes) != 1 or not outer or not (inner or isinstance(frame, int)):
+        raise needs_whole_sequence("a reshape that mixes time with other axes")
+    if not inner and isinstance(frame, int):
+        result, first, width = sliding(site, chunk, frame, frame)
+        chunk = result.holding(site.buffers.window(chunk, first, width).value)
+    if isinstance(inner, int):
+        stride, width, first = (inner * each for each in (chunk.stride, chunk.width, chunk.first))
+        chunk, inner = replace(chunk, stride=stride, width=width, first=first), 1
+    value = ops.reshape(chunk.value, changed(op.shape, axis, outer * chunk.width * (inner or 1)))
+    return replace(chunk, value=value, axis=axis, outer=outer, inner=inner or 1)

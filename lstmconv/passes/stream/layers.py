@@ -1,0 +1,107 @@
+"""Streaming the ops that walk time: recurrent layers, and loops that take a step on each trip."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+from lstmconv import ops
+from lstmconv.errors import UnsupportedError
+from lstmconv.ir import Inputs, Node, Value, replay
+from lstmconv.passes.axes.time import TIME
+from lstmconv.passes.stream.buffers import Chunk
+from lstmconv.passes.stream.rules import RULES, Results
+from lstmconv.passes.stream.site import Site, needs_whole_sequence
+
+Walk: TypeAlias = Callable[[Inputs, Sequence[Value], int], tuple[Sequence[Value], Sequence[Value]]]
+"""From the node's inputs, its states and a number of steps, to its sequences and final states."""
+
+
+@RULES.register(ops.Recurrent)
+def _recurrent(op: ops.Recurrent, site: Site) -> Results:
+    o = op.name(site.inputs)
+    if op.reverse:
+        raise needs_whole_sequence(f"a backward {op.label} layer")
+    if o.lengths:
+        raise needs_whole_sequence("a layer that is given the lengths of its rows")
+
+    def walk(inputs: Inputs, states: Sequence[Value], steps: int) -> Any:
+        starts: dict[str, Any] = dict(zip(op.states, states))
+        y, *finals = op.on(replace(op.name(inputs), **starts))
+        return [y], finals
+
+    initial = [getattr(o, state) for state in op.states]
+    steps = site.node.input.shape[op.time_axis]
+    (y,), finals = _scan(site, walk, initial, site.node.outputs[1:], op.time_axis, steps)
+    return y, *finals
+
+
+@RULES.register(ops.Loop)
+def _loop(op: ops.Loop, site: Site) -> Results:
+    if not op.trips or op.varying or not _takes_one_step(site.node, site.chunks):
+        raise needs_whole_sequence("a loop that does not walk time step by step")
+
+    def walk(inputs: Inputs, states: Sequence[Value], steps: int) -> Any:
+        results = replace(op, trips=steps).retrace([*states, *inputs[op.carried :]], replay)
+        return results[op.carried :], results[: op.carried]
+
+    carried = slice(op.carried)
+    stacks, finals = _scan(
+        site, walk, site.inputs[carried], site.node.outputs[carried], 0, op.trips
+    )
+    return *finals, *stacks
+
+
+def _takes_one_step(node: Node[ops.Loop], chunks: dict[int, Chunk]) -> bool:
+    op = node.op
+    readers = {
+        user: chunk.axis
+        for k, chunk in chunks.items()
+        for user in op.body.users.get(op.body.inputs[k], ())
+    }
+    return (
+        min(chunks) >= op.carried
+        and TIME not in op.body.free_symbols
+        and all(each in readers for each in op.body.nodes if op.counter in each.op.symbols)
+        and all(
+            isinstance(user.op, ops.Slice)
+            and (user.op.starts[axis], user.op.counts[axis]) == (op.counter.dim, 1)
+            for user, axis in readers.items()
+        )
+    )
+
+
+def _scan(
+    site: Site, walk: Walk, initial: Inputs, finals: Sequence[Value], axis: int, steps: Any
+) -> tuple[list[Chunk], Sequence[Value]]:
+    """Steps before 0 must leave the state alone, so a call is cut where step 0 falls in it."""
+    buffers, stride = site.buffers, site.chunk.stride
+    if any(chunk.stride != site.clock.growth(steps) for chunk in site.chunks.values()):
+        raise UnsupportedError("it does not take each step of its input once")
+    length = site.clock.at_first_call(steps)
+    end = min(length, stride, *(chunk.end for chunk in site.chunks.values()))
+    first, site.lag = end - stride, length - end
+    windows = {k: buffers.window(chunk, first, stride) for k, chunk in site.chunks.items()}
+    held, states = {}, []
+    for k, (name, start, final) in enumerate(zip(site.state_names, initial, finals)):
+        state = held[k] = buffers.new(name, final.type) if name else start
+        assert state
+        states.append(
+            buffers.once_begun(-1, 1, state, start)
+            if name and start and not ops.is_zero(start)
+            else state
+        )
+    parts = []
+    cuts = sorted({first, first + -first % stride, end})
+    for step, stop in pairwise(cuts):
+        given = {k: window.narrowed(step, stop - step).value for k, window in windows.items()}
+        inputs = [given.get(k, value) for k, value in enumerate(site.inputs)]
+        sequences, after = walk(inputs, states, stop - step)
+        states = [buffers.once_begun(step, stride, *each) for each in zip(after, states)]
+        parts.append(sequences)
+    for k, name in enumerate(site.state_names):
+        if name and (before := held[k]):
+            buffers.keep(before, states[k])
+    return [
+        Chunk(ops.concat(each, axis), axis, stride, stride, first) for each in zip(*parts)
+    ], states

@@ -1,0 +1,208 @@
+"""How each op that works along time is done a chunk at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.errors import UnsupportedError
+from lstmconv.ir import F32, Op, OpTable, Value, constant
+from lstmconv.passes.axes.attributes import changed
+from lstmconv.passes.stream.buffers import Chunk, farthest_mirrored, zero_of
+from lstmconv.passes.stream.site import Site, needs_whole_sequence
+
+Results: TypeAlias = Sequence[Chunk | Value]
+"""A plain value is no sequence, but the answer for the steps so far."""
+
+RULES: OpTable[Callable[[Any, Site], Results]] = OpTable()
+
+
+def sliding(
+    site: Site, chunk: Chunk, span: int, step: int, before: int = 0
+) -> tuple[Chunk, int, int]:
+    """For an op whose step k reads `span` steps from `k * step - before` on.
+
+    Gives the chunk of its results, still without its value, and the window that those read.
+    """
+    stride = site.divided(chunk.stride, step)
+    end = (chunk.end - span + before) // step + 1
+    first = min(end - stride, 0)
+    result = replace(chunk, stride=stride, first=first, width=end - first)
+    return result, first * step - before, (result.width - 1) * step + span
+
+
+def _spreading(site: Site, span: int, step: int, before: int) -> tuple[Chunk, Chunk, int]:
+    """For an op whose input k adds to `span` steps from `k * step - before` on.
+
+    Gives the chunk of its finished results, the inputs for them, and how many results precede it.
+    """
+    chunk = site.chunk
+    stride, end = chunk.stride * step, chunk.end * step - before
+    first = min(end - stride, 0)
+    earliest = min((first + before - span) // step + 1, (first + before) // step)
+    inputs = site.buffers.window(chunk, earliest, chunk.end - earliest, zero_of(chunk.value))
+    result = replace(chunk, stride=stride, first=first, width=end - first)
+    return result, inputs, first + before - earliest * step
+
+
+@RULES.register(ops.Conv, ops.Pool)
+def _window(op: ops.Conv | ops.Pool, site: Site) -> Results:
+    chunk, buffers, k = site.chunk, site.buffers, site.chunk.axis - 1
+    if k == len(op.kernel) or len(site.chunks) > 1 or 0 not in site.chunks:
+        raise needs_whole_sequence("a convolution with time as its channels or weights")
+    before = site.clock.at_first_call(op.before[k])
+    result, first, width = sliding(site, chunk, op.spans[k], op.strides[k], before)
+    valid = replace(op, before=changed(op.before, k, 0), after=changed(op.after, k, 0))
+    if before and op.variant == "max":
+        # Repeating step 0 changes no maximum, and keeps the tensor's range fit for quantizing.
+        is_dense = op.dilations[k] == 1
+        seen = (
+            buffers.mirrored(chunk, first, width, "edge")
+            if is_dense
+            else buffers.window(chunk, first, width, -np.inf)
+        )
+    else:
+        seen = buffers.window(chunk, first, width, zero_of(chunk.value) if before else None)
+    y = site.apply(valid, seen.value)
+    if before and op.variant == "average":
+        y = ops.mul(y, _share_inverse(site, op, result, before))
+    return [result.holding(y)]
+
+
+def _share_inverse(site: Site, op: ops.Window, result: Chunk, before: int) -> Value:
+    """What makes up for the zeros in each window, as the padding takes no part in an average."""
+    k, x = result.axis - 1, site.chunk.value
+    calls = -((result.first * op.strides[k] - before) // site.chunk.stride)
+    steps = np.arange(calls + 1)[:, None] * result.stride + np.arange(result.first, result.end)
+    taps = steps[..., None] * op.strides[k] - before + np.arange(op.kernel[k]) * op.dilations[k]
+    factors = constant(op.kernel[k] / np.maximum((taps >= 0).sum(-1), 1), x.dtype)
+    row = ops.Gather(0)(factors, ops.minimum(site.buffers.calls(calls), calls))
+    return ops.reshape(row, [result.width if a == result.axis else 1 for a in range(x.rank)])
+
+
+@RULES.register(ops.Frames)
+def _frames(op: ops.Frames, site: Site) -> Results:
+    result, first, width = sliding(site, site.chunk, op.length, op.step)
+    return [result.holding(op(site.buffers.window(site.chunk, first, width).value))]
+
+
+@RULES.register(ops.ConvTranspose)
+def _transposed(op: ops.ConvTranspose, site: Site) -> Results:
+    k = site.chunk.axis - 1
+    span, step = op.spans[k], op.strides[k]
+    result, inputs, before = _spreading(site, span, step, site.clock.at_first_call(op.before[k]))
+    after = (inputs.width - 1) * step + span - before - result.width
+    cropped = replace(op, before=changed(op.before, k, before), after=changed(op.after, k, after))
+    return [result.holding(site.apply(cropped, inputs.value))]
+
+
+@RULES.register(ops.OverlapAdd)
+def _overlap_add(op: ops.OverlapAdd, site: Site) -> Results:
+    length = site.chunk.value.shape[-1]
+    if site.chunk.axis != site.chunk.value.rank - 2 or not isinstance(length, int):
+        raise needs_whole_sequence("adding up frames that are as long as the input")
+    result, inputs, before = _spreading(site, length, op.step, 0)
+    return [result.holding(ops.window_of(op(inputs.value), -1, before, before + result.width))]
+
+
+@RULES.register(ops.Resize)
+def _repeating(op: ops.Resize, site: Site) -> Results:
+    chunk, k = site.chunk, op.axes.index(site.chunk.axis)
+    times, steps = site.clock.at_first_call(op.sizes[k]) // chunk.stride, np.arange(4, dtype=F32)
+    alone = replace(op, axes=(0,), sizes=(4 * max(times, 1),), scales=op.scales[k : k + 1])
+    is_whole = op.sizes[k] == site.node.input.shape[chunk.axis] * times
+    if not is_whole or not np.array_equal(alone.evaluate(steps), steps.repeat(times)):
+        raise UnsupportedError("only a resize that repeats each step can stream")
+    y = site.apply(replace(op, sizes=changed(op.sizes, k, chunk.width * times)), chunk.value)
+    return [Chunk(y, chunk.axis, chunk.stride * times, chunk.width * times, chunk.first * times)]
+
+
+def _padded(site: Site, before: int, mode: str, fill: float) -> Chunk:
+    """A stream has no end, so padding there is never reached."""
+    chunk, buffers = site.chunk, site.buffers
+    if not before:
+        return chunk
+    first = min(chunk.first, -before)
+    if mode == "constant":
+        seen = buffers.window(chunk, first, chunk.end - first, fill)
+    elif mode == "wrap":
+        raise needs_whole_sequence("padding that wraps around")
+    else:
+        waited = (farthest_mirrored(mode, before) - chunk.end) // chunk.stride + 1
+        end = chunk.end if waited <= 0 else -before - (waited - 1) * chunk.stride
+        first = min(first, end - chunk.stride)
+        seen = buffers.mirrored(chunk, first, end - first, mode)
+    return replace(seen, first=first + before)
+
+
+@RULES.register(ops.Pad)
+def _pad(op: ops.Pad, site: Site) -> Results:
+    axis = site.chunk.axis
+    if site.clock.growth(op.before[axis]) != 0:
+        raise needs_whole_sequence("padding up to a length")
+    padded = _padded(site, site.clock.at_first_call(op.before[axis]), op.mode, op.value)
+    others = replace(op, before=changed(op.before, axis, 0), after=changed(op.after, axis, 0))
+    return [padded.holding(others(padded.value))]
+
+
+@RULES.register(ops.Concat)
+def _concat(op: ops.Concat, site: Site) -> Results:
+    leading = [value for value in site.inputs[: min(site.chunks)] if value]
+    fills = {ops.uniform_value(value) for value in leading} or {0}
+    if len(site.chunks) > 1 or len(fills) > 1 or (fill := fills.pop()) is None:
+        raise UnsupportedError("it joins sequences end to end, which a stream has no way to do")
+    before = site.clock.at_first_call(sum(value.shape[op.axis] for value in leading))
+    return [_padded(site, before, "constant", fill)]
+
+
+@RULES.register(ops.Slice)
+def _slice(op: ops.Slice, site: Site) -> Results:
+    chunk, clock, axis = site.chunk, site.clock, site.chunk.axis
+    start, count, step = op.starts[axis], op.counts[axis], op.steps[axis]
+
+    def taken(seen: Chunk, count: int) -> Value:
+        counts = changed(op.counts, axis, count)
+        return replace(op, starts=changed(op.starts, axis, 0), counts=counts)(seen.value)
+
+    if step < 0:
+        raise needs_whole_sequence("a backward layer, or any other reversal of time,")
+    if clock.growth(start) == 0:
+        result, first, width = sliding(site, chunk, 1, step, -clock.at_first_call(start))
+        if clock.growth(count) != result.stride:
+            raise UnsupportedError(
+                "it takes only the first steps, which a stream soon leaves behind"
+            )
+        return [result.holding(taken(site.buffers.window(chunk, first, width), result.width))]
+    if (clock.growth(start), clock.growth(count)) != (chunk.stride, 0):
+        raise needs_whole_sequence("a slice whose place is a share of the length")
+    first, count = clock.at_first_call(start), clock.at_first_call(count)
+    width = (count - 1) * step + 1
+    site.lag = max(first + width - chunk.end, 0)
+    return [taken(site.buffers.window(chunk, first - site.lag, width, zero_of(chunk.value)), count)]
+
+
+@RULES.register(ops.CumSum)
+def _cumulative(op: ops.CumSum, site: Site) -> Results:
+    chunk = site.chunk
+    seen = site.buffers.window(chunk, min(chunk.end - chunk.stride, 0), chunk.stride, 0)
+    total = site.buffers.new("sum{}", ops.narrow(seen.value, op.axis, 0, 1).type)
+    sums = ops.add(op(seen.value) if seen.width > 1 else seen.value, total)
+    site.buffers.keep(total, ops.narrow(sums, op.axis, seen.width - 1, 1))
+    return [seen.holding(sums)]
+
+
+_WHOLE = {
+    ops.Softmax: "a softmax over time, as in attention,",
+    ops.MatMul: "a product that sums over time, as in attention,",
+    ops.Dense: "a dense layer across time",
+    ops.LayerNorm: "a normalization over time",
+    ops.ArgReduce: "a search over all time",
+}
+
+
+def refusal(op: Op) -> UnsupportedError:
+    if isinstance(op, ops.Reduce):
+        return needs_whole_sequence(f"a {op.kind} over all time")
+    return needs_whole_sequence(_WHOLE.get(type(op), f"{op.label} along time"))

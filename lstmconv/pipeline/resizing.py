@@ -1,0 +1,102 @@
+"""Giving the shapes that are asked for to the file's own graph, or else resizing its layers."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from lstmconv.diagnostics import Diagnostics
+from lstmconv.errors import Error, UnsupportedError, UsageError
+from lstmconv.formats.options import ReadOptions
+from lstmconv.ir import Model, Symbol, dims
+from lstmconv.ir.model import find_port
+from lstmconv.ops import Loop
+from lstmconv.passes.axes.resize import Shapes, has_old_sizes, resize
+from lstmconv.passes.recover import recover
+from lstmconv.passes.simplify import simplify
+from lstmconv.pipeline.importing import import_file
+from lstmconv.pipeline.job import Job
+
+
+def import_with_shapes(job: Job, options: ReadOptions) -> Model:
+    """The file's own graph knows best what its sizes mean, unless it has the old ones built in."""
+    try:
+        model = import_file(job, options)
+    except UsageError:
+        raise
+    except Error:
+        reading = job.reading
+        with suppress(Error):
+            if options.shapes and changed_axes(model := _as_exported(job, options), options.shapes):
+                return model
+        job.reading, job.pending_shapes = reading, {}
+        raise
+    assert job.reading
+    is_refixed = changed_axes(model, options.shapes)
+    return _as_exported(job, options) if is_refixed or _has_old_sizes(job, options) else model
+
+
+def exported_options(options: ReadOptions) -> ReadOptions:
+    """Only a cut needs a shape in order to be read."""
+    return replace(
+        options, shapes={k: v for k, v in options.shapes.items() if k in options.cut_inputs}
+    )
+
+
+def _as_exported(job: Job, options: ReadOptions) -> Model:
+    model = import_file(job, exported_options(options))
+    job.pending_shapes = {
+        name: shape
+        for name, shape in options.shapes.items()
+        if any(p.answers_to(name) for p in model.inputs)
+    }
+    return model
+
+
+def changed_axes(model: Model, shapes: Shapes) -> list[tuple[str, int]]:
+    """The axes that are fixed in the model, and for which the shapes ask something else."""
+    return [
+        (name, axis)
+        for name, shape in shapes.items()
+        if any(port.answers_to(name) for port in model.inputs)
+        for axis, dim in enumerate(model.input_values[find_port(model.inputs, name, "input")].shape)
+        if isinstance(dim, int) and axis < len(shape) and dim != shape[axis]
+    ]
+
+
+def _has_old_sizes(job: Job, options: ReadOptions) -> bool:
+    """With symbols in their place, a size that was built in stands out as a number."""
+    assert job.reading
+    if not (resized := job.reading.resized):
+        return False
+    shapes = {
+        name: [
+            -1 if any(p.answers_to(name) and a == axis for p, a in resized) else size
+            for axis, size in enumerate(shape)
+        ]
+        for name, shape in options.shapes.items()
+    }
+    try:
+        model = import_file(job.restarted(options), replace(options, shapes=shapes))
+    except UnsupportedError:
+        return False
+    except Error:
+        return True
+    values = dict(zip(model.inputs, model.input_values))
+    old: dict[Symbol, int] = {}
+    for (port, axis), size in resized.items():
+        if port in values:
+            if not (symbol := dims.as_symbol(values[port].shape[axis])):
+                return True
+            old[symbol] = size
+    return has_old_sizes(model, old)
+
+
+def resized(job: Job, unrecovered: Model) -> Model:
+    """A masked loop is resized before it is recovered, as fusing it computes with its sizes."""
+    try:
+        return simplify(resize(job.model, job.pending_shapes, job.diagnostics))
+    except UnsupportedError:
+        with suppress(UnsupportedError):
+            if unrecovered.graph.find(Loop):
+                model = resize(unrecovered, job.pending_shapes, job.diagnostics)
+                return recover(simplify(model), Diagnostics())
+        raise

@@ -1,0 +1,249 @@
+"""Comparing a source with a model that takes other sizes, on the part that both must agree on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lstmconv.errors import UnsupportedError
+from lstmconv.ir import Array, Dim, Model, Symbol, dims
+from lstmconv.passes.axes.mapping import axes_with, is_independent
+from lstmconv.passes.axes.resize import bound
+from lstmconv.passes.axes.time import TIME
+from lstmconv.passes.state.modes import frozen, state_pairs
+from lstmconv.passes.stream.driver import Streamed, fewest_frames, stream
+from lstmconv.runtimes.protocol import CallSequence
+from lstmconv.verification.compare.pairing import ZERO, Pairing
+from lstmconv.verification.inputs.probes import Probe, filled
+from lstmconv.verification.inputs.sizing import Sizer, number
+
+Feed = dict[str, Array]
+Region = dict[int, slice]
+"""For some axes of an output, the part that is compared."""
+
+_MORE_ROWS = 2
+_MORE_CALLS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overlap(Pairing):
+    """One call of the source, from its initial state, beside the calls that stand for it."""
+
+    gate: Pairing
+    """Of the other model with the source as the options changed it."""
+    regions: Mapping[str, tuple[Region, Region]]
+    """For each output that is compared: in the source's, and in the other's."""
+    claim: str
+    """What must hold, in words."""
+
+    def feeds(self, whole: Feed) -> Sequence[Feed]:
+        raise NotImplementedError
+
+    def joined(self, output: str, arrays: Sequence[Array]) -> Array:
+        return arrays[-1]
+
+    def fault(self) -> str | None:
+        return None
+
+    @cached_property
+    def carries(self) -> bool:
+        return False
+
+    def reference_calls(self, probe: Probe) -> CallSequence:
+        return super().reference_calls(replace(probe, calls=probe.calls[:1]))
+
+    def other_calls(self, probe: Probe) -> CallSequence:
+        (call,) = self.reference_calls(probe)["calls"]
+        whole = {port.name: array for port, array in zip(self.reference.inputs, call)}
+        return self.gate.other_calls(as_probe(self.gate, self.feeds(whole), probe))
+
+    def results(self, calls: list[list[Array]], side: int) -> list[list[Array]]:
+        names = [ref.port.name for ref, _ in self.outputs]
+        columns = zip(*super().results(calls, side))
+        arrays = (self.joined(name, column) for name, column in zip(names, columns))
+        return [[_part(array, self.regions[name][side]) for name, array in zip(names, arrays)]]
+
+
+def as_probe(gate: Pairing, feeds: Sequence[Feed], like: Probe) -> Probe:
+    """Calls of the changed model, in which each state that `feeds` lacks is fed back."""
+    model, starts = gate.reference, gate.state_inputs
+    sizes = {
+        symbol: size
+        for port, value in zip(model.inputs, model.input_values)
+        for dim, size in zip(value.shape, np.shape(feeds[0].get(port.name, 0)))
+        if (symbol := dims.as_symbol(dim))
+    }
+    fresh = {
+        port.name: filled(starts.get(k, ZERO), tuple(number(d, sizes) for d in v.shape), v.type)
+        for k, (port, v) in enumerate(zip(model.inputs, model.input_values))
+    }
+    calls = [[feed.get(name, array) for name, array in fresh.items()] for feed in feeds]
+    return replace(like, calls=calls, streams=True, spec=None)
+
+
+def _part(array: Array, region: Region) -> Array:
+    return array[tuple(region.get(axis, slice(None)) for axis in range(array.ndim))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Joined(Overlap):
+    """A stream's calls, put together."""
+
+    streamed: Streamed
+    length: int
+
+    @cached_property
+    def pinned(self) -> dict[Symbol, Dim]:
+        pinned: dict[Symbol, Dim] = {}
+        for ours, theirs in self.inputs:
+            timeline = self.streamed.inputs.get(ours.port.name)
+            for axis, (dim, size) in enumerate(zip(ours.type.shape, theirs.type.shape)):
+                if (symbol := dims.as_symbol(dim)) and isinstance(size, int):
+                    pinned[symbol] = self.length if timeline and timeline.axis == axis else size
+        return pinned
+
+    def feeds(self, whole: Feed) -> Sequence[Feed]:
+        return self.streamed.calls(whole)
+
+    def joined(self, output: str, arrays: Sequence[Array]) -> Array:
+        timeline = self.streamed.outputs.get(output)
+        return np.concatenate(arrays, timeline.axis) if timeline and len(arrays) > 1 else arrays[-1]
+
+
+def joined(base: Pairing, gate: Pairing, streamed: Streamed, length: int) -> Joined:
+    """Without the outputs that the base's reference gives for no call of the stream."""
+    calls, rest = divmod(length, streamed.frames)
+    has_answers = not rest and (not streamed.lags or base.reference is streamed.whole)
+    regions: dict[str, tuple[Region, Region]] = {}
+    for name in (ref.port.name for ref, _ in base.outputs):
+        if timeline := streamed.outputs.get(name):
+            axis, steps, delay = timeline
+            if calls * steps > delay:
+                regions[name] = {axis: slice(calls * steps - delay)}, {axis: slice(delay, None)}
+        elif has_answers:
+            regions[name] = {}, {}
+    claim = "the calls, put together, do not give what the whole sequence gives"
+    return Joined(
+        **_fields(base, regions, ", with its calls put together,"),
+        gate=gate,
+        claim=claim,
+        streamed=streamed,
+        length=length,
+    )
+
+
+def telling_length(streamed: Streamed, steps: int) -> int:
+    """Whole calls that fill all the history, and then give the layers this many steps."""
+    whole, frames = streamed.whole, streamed.frames
+    sizer = Sizer(whole, {})
+    least = number(TIME.dim, sizer.choose(steps, 1))
+    late = (-(-each.delay // each.steps) for each in streamed.outputs.values())
+    return (-(-least // frames) + max(late, default=streamed.delay) + _MORE_CALLS) * frames
+
+
+def own_length(source: Pairing, streamed: Streamed, wanted: int) -> int:
+    """The length to run the source at, or 0 if another of its fixed axes was changed."""
+    for ours, theirs in source.inputs:
+        timeline = streamed.inputs.get(ours.port.name)
+        for axis, (dim, size) in enumerate(zip(ours.type.shape, theirs.type.shape)):
+            if isinstance(dim, int) and timeline and timeline.axis == axis:
+                wanted = dim
+            elif isinstance(dim, int) and isinstance(size, int) and dim != size:
+                return 0
+    return wanted if wanted >= streamed.frames else 0
+
+
+def _fields(
+    base: Pairing, regions: Mapping[str, tuple[Region, Region]], manner: str
+) -> dict[str, Any]:
+    own = {each.name: getattr(base, each.name) for each in fields(base)}
+    outputs = [pair for pair in base.outputs if pair[0].port.name in regions]
+    return own | {"outputs": outputs, "regions": regions, "manner": manner}
+
+
+class _Change(NamedTuple):
+    old: int
+    new: int
+    is_batch: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resized(Overlap):
+    """The source's rows are the last of the other's batch, and its steps are the first."""
+
+    changes: Mapping[tuple[str, int], _Change]
+
+    def feeds(self, whole: Feed) -> Sequence[Feed]:
+        feed = dict(whole)
+        for (name, axis), (old, new, is_batch) in self.changes.items():
+            # Further rows and steps must be valid and yet differ, as the same ones backwards are.
+            own, more = feed[name], np.arange(max(new - old, 0)) % old
+            others = np.take(np.flip(own), more, axis)
+            both = np.concatenate([others, own] if is_batch else [own, others], axis)
+            feed[name] = _part(both, {axis: slice(-new, None) if is_batch else slice(new)})
+        return [feed]
+
+
+def resized(base: Pairing, gate: Pairing, freed: Model) -> Resized | None:
+    """None if nothing must hold at the new sizes, as with a backward layer at another length."""
+    shapes = {port.name: value.shape for port, value in zip(freed.inputs, freed.input_values)}
+    sizes: dict[Symbol, tuple[int, Dim]] = {}
+    places = {}
+    for ours, theirs in base.inputs:
+        axes = zip(shapes.get(ours.port.name, ()), ours.type.shape, theirs.type.shape)
+        for axis, (dim, old, new) in enumerate(axes):
+            if (symbol := dims.as_symbol(dim)) and isinstance(old, int):
+                sizes[symbol], places[ours.port.name, axis] = (old, new), symbol
+    changes: dict[Symbol, _Change] = {}
+    regions: dict[str, Region] = {port.name: {} for port in freed.outputs}
+    for symbol, (old, new) in sizes.items():
+        change, parts = _rows(freed, symbol, old, new) or _prefix(freed, symbol, old, new)
+        if not parts and isinstance(new, int):
+            return None
+        if parts:
+            changes[symbol] = change
+            regions = {name: each | parts[name] for name, each in regions.items() if name in parts}
+    batch = any(change.is_batch for change in changes.values())
+    claim = "a row depends on the others of its batch" if batch else "a step depends on later ones"
+    pairing = Resized(
+        **_fields(
+            base, {name: (each, each) for name, each in regions.items()}, ", at other sizes,"
+        ),
+        gate=gate,
+        claim=f"{claim}, or on the new sizes",
+        changes={place: changes[symbol] for place, symbol in places.items() if symbol in changes},
+    )
+    return pairing if changes and pairing.outputs else None
+
+
+def _rows(
+    model: Model, symbol: Symbol, old: int, new: Dim
+) -> tuple[_Change, dict[str, Region]] | None:
+    if not is_independent(model.graph, symbol):
+        return None
+    change = _Change(old, new if isinstance(new, int) else old + _MORE_ROWS, is_batch=True)
+    return change, {
+        port.name: dict.fromkeys(axes_with(symbol, value.shape), slice(-min(change[:2]), None))
+        for port, value in zip(model.outputs, model.output_values)
+        if all(value.shape[axis] == symbol.dim for axis in axes_with(symbol, value.shape))
+    }
+
+
+def _prefix(model: Model, symbol: Symbol, old: int, new: Dim) -> tuple[_Change, dict[str, Region]]:
+    """The steps that a stream of the shorter length would have given."""
+    named = {each: Symbol(f"other {each}").dim for each in model.symbols} | {symbol: TIME.dim}
+    model = bound(frozen(model), named)
+    try:
+        frames = fewest_frames(model, pairs := state_pairs(model, {}))
+        timelines = stream(model, frames, pairs).outputs
+    except UnsupportedError:
+        frames, timelines = 1, {}
+    change = _Change(old, new if isinstance(new, int) else old + _MORE_CALLS * frames, False)
+    calls = min(old, change.new) // frames * (old % frames == change.new % frames == 0)
+    return change, {
+        name: {axis: slice(calls * steps - delay)}
+        for name, (axis, steps, delay) in timelines.items()
+        if calls * steps > delay
+    }
