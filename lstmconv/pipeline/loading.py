@@ -48,7 +48,7 @@ def with_time_free(job: Job) -> ReadOptions:
         model = load_again(job, resizing.exported_options(options))
     except UnsupportedError:
         model = load_again(job, options)
-    with titled(f"cannot find the axis of time in {job.name}"):
+    with titled(f"cannot stream {job.name}"):
         return replace(options, shapes=with_time_named(model, options.shapes))
 
 

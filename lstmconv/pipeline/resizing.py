@@ -9,7 +9,8 @@ from lstmconv.formats.options import ReadOptions
 from lstmconv.ir import Model, Symbol, dims
 from lstmconv.ir.model import find_port
 from lstmconv.ops import Loop
-from lstmconv.passes.axes.resize import Shapes, has_old_sizes, resize
+from lstmconv.passes.axes.built_in import has_old_sizes
+from lstmconv.passes.axes.resize import Shapes, resize
 from lstmconv.passes.recover import recover
 from lstmconv.passes.simplify import simplify
 from lstmconv.pipeline.importing import import_file
@@ -87,7 +88,7 @@ def _has_old_sizes(job: Job, options: ReadOptions) -> bool:
             if not (symbol := dims.as_symbol(values[port].shape[axis])):
                 return True
             old[symbol] = size
-    return has_old_sizes(model, old)
+    return has_old_sizes(model.graph, old)
 
 
 def resized(job: Job, unrecovered: Model) -> Model:

@@ -4,14 +4,17 @@ from contextlib import suppress
 from dataclasses import replace
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Error, UnsupportedError, UsageError
 from lstmconv.hints import Option
 from lstmconv.ir import Model, dims, transform
 from lstmconv.ir.model import find_port
 from lstmconv.passes import advice
 from lstmconv.passes.axes.mapping import axes_with
+from lstmconv.passes.axes.resize import resize
 from lstmconv.passes.axes.time import TIME
 from lstmconv.passes.quantize.calibration import Feed
+from lstmconv.passes.recover import recover
 from lstmconv.passes.simplify import simplify
 from lstmconv.passes.state import modes
 from lstmconv.passes.stream import driver as streamer
@@ -26,14 +29,31 @@ def stream(job: Job) -> Model | None:
     options = job.options
     if not options.stream:
         return None
-    model = _with_settled_padding(job, modes.frozen(job.model))
-    pairs = modes.state_pairs(model, options.state_pairs)
-    job.streamed = streamed = streamer.stream(model, options.stream, pairs)
-    named = {model.inputs[k].name: model.outputs[v].name for k, v in pairs.items()}
+    try:
+        streamed = _streamed(job, job.model, options.stream)
+        model = simplify(streamed.model)
+    except UnsupportedError as refusal:
+        # A fused mask moves steps about, so its loop is streamed first, and fused afterwards.
+        loops = job.after[loading.simplify]
+        if not loops.graph.find(ops.Loop) or job.model is not job.after[loading.resize]:
+            raise
+        try:
+            loops = simplify(resize(loops, job.pending_shapes, job.diagnostics))
+            streamed = _streamed(job, loops, options.stream)
+        except UnsupportedError:
+            raise refusal from None
+        model = recover(simplify(streamed.model), Diagnostics())
+    job.streamed, whole = streamed, streamed.whole
+    named = {whole.inputs[k].name: whole.outputs[v].name for k, v in streamed.pairs.items()}
     mode = "explicit" if options.state == "auto" else options.state
     job.options = replace(options, state=mode, state_pairs=named)
-    job.diagnostics.note("streamed", _described(streamed, len(pairs)))
-    return simplify(streamed.model)
+    job.diagnostics.note("streamed", _described(streamed))
+    return model
+
+
+def _streamed(job: Job, model: Model, frames: int) -> Streamed:
+    model = _with_settled_padding(job, modes.frozen(model))
+    return streamer.stream(model, frames, modes.state_pairs(model, job.options.state_pairs))
 
 
 def _with_settled_padding(job: Job, model: Model) -> Model:
@@ -58,7 +78,7 @@ def _with_settled_padding(job: Job, model: Model) -> Model:
     return model
 
 
-def _described(streamed: Streamed, pairs: int) -> str:
+def _described(streamed: Streamed) -> str:
     taken = ", ".join(f"axis {each.axis} of {name!r}" for name, each in streamed.inputs.items())
     parts = [f"each call takes {_steps(streamed.frames)} on {taken}"]
     late = [f"{name!r} by {_steps(t.delay)}" for name, t in streamed.outputs.items() if t.delay]
@@ -70,7 +90,7 @@ def _described(streamed: Streamed, pairs: int) -> str:
         parts += ["there is no delay"]
     size = sum(value.type.size for value, _ in streamed.model.state_values)
     numbers = f"{size:,}" if isinstance(size, int) else dims.as_declared(size)
-    kind = "further state" if pairs else "state"
+    kind = "further state" if streamed.pairs else "state"
     return "; ".join([*parts, f"the {kind} is {numbers} numbers, and starts as zeros"])
 
 
@@ -87,13 +107,12 @@ def note_lost_history(job: Job) -> None:
     with suppress(Error):
         whole = modes.frozen(loading.load_again(job, loading.with_time_free(job)))
         pairs = modes.state_pairs(whole, job.options.state_pairs)
-        least = streamer.fewest_frames(whole, pairs)
-        streamed = streamer.stream(whole, least, pairs)
+        streamed = streamer.finest_stream(whole, pairs)
         name, timeline = next(iter(streamed.inputs.items()))
         steps = advice.named_inputs(job.model)[name].shape[timeline.axis]
         has_history = any(s.name.startswith(("history", "sum")) for s in streamed.model.states)
         if has_history and isinstance(steps, int):
-            option = Option("stream", -(-steps // least) * least)
+            option = Option("stream", -(-steps // streamed.frames) * streamed.frames)
             text = (
                 "only the cells keep state, so the convolutions or other operators along time "
                 f"lose their history between calls; {option} keeps it"

@@ -52,7 +52,7 @@ def quantize(job: Job) -> Model | None:
     pairs = list(modes.state_pairs(model, named).items())
     streamed = job.streamed
     sampled = streamed.whole if streamed else job.model
-    own = list(modes.state_pairs(sampled, options.state_pairs).items()) if streamed else pairs
+    own = list(streamed.pairs.items()) if streamed else pairs
     arrays = _calibration_arrays(sampled if streamed else model, own, options)
     feeds = calibration.samples(
         sampled if streamed else model, calibration.as_real(sampled, arrays), own

@@ -208,7 +208,7 @@ class _Verifier:
         }
 
     def _clips(self, streamed: Streamed, arrays: Mapping[str, Array]) -> list[dict[str, Array]]:
-        state = dict.fromkeys(self._feedback(streamed.whole), ZERO)
+        state = dict.fromkeys(streamed.pairs, ZERO)
         return replay.clips(streamed, self._usable(streamed.whole, arrays), state)
 
     def _through(self, gate: Pairing, model: Model) -> Pairing:

@@ -19,6 +19,7 @@ from lstmconv.ir import Bindings, Dim, Graph, Model, Port, Symbol, Value, dims, 
 from lstmconv.ir.dims import ImpliedSizeError
 from lstmconv.ir.model import find_port
 from lstmconv.passes.axes.follow import Follower
+from lstmconv.passes.axes.framing import with_gathers_explained
 from lstmconv.passes.state.slots import find_pairs
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
@@ -48,7 +49,7 @@ def resize(model: Model, shapes: Shapes, diagnostics: Diagnostics) -> Model:
     changes, sizes = _changes(model, shapes)
     try:
         if changes:
-            model = _freed(model, changes, diagnostics)
+            model = _freed(with_gathers_explained(model), changes, diagnostics)
         for change in changes:
             other = sizes.setdefault(change.symbol, change.new)
             if other != change.new and not (dims.as_symbol(other) and dims.as_symbol(change.new)):
@@ -158,47 +159,3 @@ def _followed(
         )
         diagnostics.note("size-assumed", text)
     return replace(model, graph=Graph(tuple(inputs), tuple(outputs)))
-
-
-def has_old_sizes(model: Model, old: Bindings) -> bool:
-    """Whether a graph that was read with symbols for fixed axes has their sizes built in."""
-    longer = {symbol: 4 * size + 64 for symbol, size in old.items()}
-
-    def reaches_end(op: ops.Slice, shape: Sequence[Dim], axis: int, sizes: Bindings) -> bool:
-        """Or comes as near to it as to the start."""
-        start, count, extent = (
-            dims.substitute(d[axis], sizes) for d in (op.starts, op.counts, shape)
-        )
-        return any(
-            dims.at_least(2 * end + 1, extent)
-            for end in (start, start + (count - 1) * op.steps[axis])
-        )
-
-    for node in model.graph.walk():
-        op = node.op
-        resized = [
-            (v, k)
-            for v in node.operands
-            for k, dim in enumerate(v.shape)
-            if old.keys() & dims.symbols_in([dim])
-        ]
-        for value, axis in resized:
-            size = dims.substitute(value.shape[axis], old)
-            if isinstance(op, ops.Slice) and size != 1:
-                was, now = (reaches_end(op, value.shape, axis, each) for each in (old, longer))
-                is_built_in = was and not now
-            elif isinstance(op, ops.Slice):
-                is_built_in = dims.substitute(op.counts[axis], longer) == 1 and op.starts[axis] == 0
-            elif isinstance(op, ops.Loop):
-                is_built_in = (
-                    op.trips is not None and dims.substitute(op.trips, longer) == size != 1
-                )
-            else:
-                is_built_in = (
-                    isinstance(op, ops.Gather)
-                    and op.axis == axis
-                    and ops.is_constant(node.operands[1])
-                )
-            if is_built_in:
-                return True
-    return False

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import Dim, Model, Symbol, dims
 from lstmconv.passes.axes.mapping import axes_with, is_independent
 from lstmconv.passes.axes.resize import Shapes, is_single_step, resize
@@ -16,20 +17,14 @@ TIME = Symbol("time")
 
 def with_time_named(model: Model, shapes: Shapes) -> Shapes:
     """The shapes, with `TIME` on the axis that the layers walk: forwards only, if there is one."""
-    best, refusal = None, None
-    for axes in _candidates(model):
-        try:
-            rank = _likelihood(resize(model, _named(model, {}, axes), Diagnostics()))
-        except UnsupportedError as error:
-            refusal = refusal or error
-            continue
-        if not best or rank > best[0]:
-            best = rank, axes
-    if refusal and not (best and best[0][0]):
-        raise refusal
-    if not best:
+    candidates = list(_candidates(model))
+    if not candidates:
         raise UnsupportedError("no input has an axis of time", hint="a model that takes a sequence")
-    return _named(model, shapes, best[1])
+    best = max(candidates, key=lambda axes: _likelihood(model, axes))
+    if {steps for steps, _ in _walks(model)} == {1} and not _likelihood(model, best)[0]:
+        hint = Hint("leave {} out; {} keeps its state", Option("stream"), Option("state"))
+        raise UnsupportedError("it takes one step a call already, and cannot take more", hint=hint)
+    return _named(model, shapes, best)
 
 
 def _candidates(model: Model) -> Iterator[dict[int, int]]:
@@ -64,11 +59,16 @@ def _walks(model: Model) -> list[tuple[Dim, bool]]:
     ]
 
 
-def _likelihood(model: Model) -> tuple[bool, bool]:
+def _likelihood(model: Model, axes: dict[int, int]) -> tuple[bool, bool]:
+    """Whether the model walks these axes, and whether only forwards."""
+    try:
+        model = resize(model, _named(model, {}, axes), Diagnostics())
+    except UnsupportedError:
+        return False, False
     walks = _walks(model)
     backwards = [reverse for steps, reverse in walks if axes_with(TIME, (steps,))]
     is_walked = bool(backwards) if walks else not is_independent(model.graph, TIME)
-    return is_walked, not any(backwards)
+    return is_walked, is_walked and not any(backwards)
 
 
 def _named(model: Model, shapes: Shapes, axes: dict[int, int]) -> Shapes:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.errors import InvalidModelError, LimitError, UnsupportedError
+from lstmconv.errors import InvalidModelError, LimitError, UnsupportedError, located
 from lstmconv.hints import Option
 from lstmconv.ir import Array, Graph, Inputs, Model, Node, Value, constant, dims, replay, transform
 from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.passes import advice
 from lstmconv.passes.axes.attributes import changed
+from lstmconv.passes.axes.framing import with_gathers_explained
 from lstmconv.passes.axes.mapping import axes_with, input_maps, output_maps, rewrapped, with_extents
 from lstmconv.passes.axes.resize import bound
 from lstmconv.passes.axes.time import TIME
@@ -38,6 +39,7 @@ class Timeline(NamedTuple):
 class Streamed:
     model: Model
     """All its state is hidden, apart from the pairs that the source had."""
+    pairs: Mapping[int, int]
     whole: Model
     """What the calls give together: the source, unless `lags`."""
     lags: bool
@@ -68,28 +70,38 @@ class Streamed:
 
 def stream(model: Model, frames: int, pairs: Mapping[int, int]) -> Streamed:
     """The model has `TIME` in its inputs, and no state but the `pairs` of its ports."""
-    named = [each for each in model.symbols if TIME.name in (each.name, each.declared_as)]
-    model = bound(model, dict.fromkeys(named, TIME.dim))
+    model = _prepared(model)
     try:
         return _Streamer(model, frames, pairs).streamed()
     except UnevenStrideError as error:
-        least = fewest_frames(model, pairs)
+        least = _fewest_frames(model, pairs)
         why = f"its strides need a multiple of {least} frames in each call"
         hint = Option("stream", -(-frames // least) * least)
         raise UnsupportedError(why, at=error.problems[0].at, hint=hint) from error
 
 
-def fewest_frames(model: Model, pairs: Mapping[int, int], frames: int = 1) -> int:
+def finest_stream(model: Model, pairs: Mapping[int, int]) -> Streamed:
+    """With as few frames in a call as the strides allow."""
+    return stream(model, _fewest_frames(_prepared(model), pairs), pairs)
+
+
+def _prepared(model: Model) -> Model:
+    named = [each for each in model.symbols if TIME.name in (each.name, each.declared_as)]
+    return with_gathers_explained(bound(model, dict.fromkeys(named, TIME.dim)))
+
+
+def _fewest_frames(model: Model, pairs: Mapping[int, int], frames: int = 1) -> int:
     try:
         _Streamer(model, frames, pairs).streamed()
     except UnevenStrideError as error:
-        return fewest_frames(model, pairs, frames * error.factor)
+        return _fewest_frames(model, pairs, frames * error.factor)
     return frames
 
 
 class _Streamer:
     def __init__(self, model: Model, frames: int, pairs: Mapping[int, int]) -> None:
         self.model, self.clock, self.buffers = model, Clock(frames), Buffers()
+        self.pairs = pairs
         self.paired = {model.input_values[index] for index in pairs}
         self.names = cell_names(model.graph)
         self.chunks: dict[Value, Chunk] = {}
@@ -100,6 +112,10 @@ class _Streamer:
 
     def streamed(self) -> Streamed:
         model, frames = self.model, self.clock.frames
+        for node in model.graph.find(ops.Recurrent):  # before whatever follows from it
+            if node.op.reverse and axes_with(TIME, (node.input.shape[node.op.time_axis],)):
+                with located(node.place):
+                    raise needs_whole_sequence(f"a backward {node.op.label} layer")
         inputs = []
         for value in model.input_values:
             shape = [dims.substitute(dim, {TIME: frames}) for dim in value.shape]
@@ -115,6 +131,7 @@ class _Streamer:
         timelines = {model.outputs[k].name: _timeline(chunk) for k, chunk in delayed.items()}
         return Streamed(
             replace(model, graph=graph, states=tuple(state for state, _, _ in states)),
+            self.pairs,
             model.with_graph(transform(model.graph, self._earlier)),
             bool(self.lags),
             {port.name: _timeline(self.chunks[v]) for port, v in ports if v in self.chunks},
@@ -278,7 +295,7 @@ def _reshaped(site: Site, op: ops.Reshape) -> Chunk:
     if len(axes) != 1 or not outer or not (inner or isinstance(frame, int)):
         raise needs_whole_sequence("a reshape that mixes time with other axes")
     if not inner and isinstance(frame, int):
-        result, first, width = sliding(site, chunk, frame, frame)
+        result, first, width = sliding(chunk, frame, frame)
         chunk = result.holding(site.buffers.window(chunk, first, width).value)
     if isinstance(inner, int):
         stride, width, first = (inner * each for each in (chunk.stride, chunk.width, chunk.first))

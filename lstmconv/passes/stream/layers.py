@@ -20,8 +20,6 @@ Walk: TypeAlias = Callable[[Inputs, Sequence[Value], int], tuple[Sequence[Value]
 @RULES.register(ops.Recurrent)
 def _recurrent(op: ops.Recurrent, site: Site) -> Results:
     o = op.name(site.inputs)
-    if op.reverse:
-        raise needs_whole_sequence(f"a backward {op.label} layer")
     if o.lengths:
         raise needs_whole_sequence("a layer that is given the lengths of its rows")
 

@@ -1,5 +1,6 @@
 """How each op that works along time is done a chunk at a time."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -11,7 +12,7 @@ from lstmconv.errors import UnsupportedError
 from lstmconv.ir import F32, Op, OpTable, Value, constant
 from lstmconv.passes.axes.attributes import changed
 from lstmconv.passes.stream.buffers import Chunk, farthest_mirrored, zero_of
-from lstmconv.passes.stream.site import Site, needs_whole_sequence
+from lstmconv.passes.stream.site import Site, UnevenStrideError, needs_whole_sequence
 
 Results: TypeAlias = Sequence[Chunk | Value]
 """A plain value is no sequence, but the answer for the steps so far."""
@@ -19,14 +20,14 @@ Results: TypeAlias = Sequence[Chunk | Value]
 RULES: OpTable[Callable[[Any, Site], Results]] = OpTable()
 
 
-def sliding(
-    site: Site, chunk: Chunk, span: int, step: int, before: int = 0
-) -> tuple[Chunk, int, int]:
+def sliding(chunk: Chunk, span: int, step: int, before: int = 0) -> tuple[Chunk, int, int]:
     """For an op whose step k reads `span` steps from `k * step - before` on.
 
     Gives the chunk of its results, still without its value, and the window that those read.
     """
-    stride = site.divided(chunk.stride, step)
+    stride, rest = divmod(chunk.stride, step)
+    if rest:
+        raise UnevenStrideError.by(step // math.gcd(step, chunk.stride))
     end = (chunk.end - span + before) // step + 1
     first = min(end - stride, 0)
     result = replace(chunk, stride=stride, first=first, width=end - first)
@@ -53,7 +54,7 @@ def _window(op: ops.Conv | ops.Pool, site: Site) -> Results:
     if k == len(op.kernel) or len(site.chunks) > 1 or 0 not in site.chunks:
         raise needs_whole_sequence("a convolution with time as its channels or weights")
     before = site.clock.at_first_call(op.before[k])
-    result, first, width = sliding(site, chunk, op.spans[k], op.strides[k], before)
+    result, first, width = sliding(chunk, op.spans[k], op.strides[k], before)
     valid = replace(op, before=changed(op.before, k, 0), after=changed(op.after, k, 0))
     if before and op.variant == "max":
         # Repeating step 0 changes no maximum, and keeps the tensor's range fit for quantizing.
@@ -84,7 +85,7 @@ def _share_inverse(site: Site, op: ops.Window, result: Chunk, before: int) -> Va
 
 @RULES.register(ops.Frames)
 def _frames(op: ops.Frames, site: Site) -> Results:
-    result, first, width = sliding(site, site.chunk, op.length, op.step)
+    result, first, width = sliding(site.chunk, op.length, op.step)
     return [result.holding(op(site.buffers.window(site.chunk, first, width).value))]
 
 
@@ -169,7 +170,7 @@ def _slice(op: ops.Slice, site: Site) -> Results:
     if step < 0:
         raise needs_whole_sequence("a backward layer, or any other reversal of time,")
     if clock.growth(start) == 0:
-        result, first, width = sliding(site, chunk, 1, step, -clock.at_first_call(start))
+        result, first, width = sliding(chunk, 1, step, -clock.at_first_call(start))
         if clock.growth(count) != result.stride:
             raise UnsupportedError(
                 "it takes only the first steps, which a stream soon leaves behind"

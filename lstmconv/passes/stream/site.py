@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import Dim, Node, Op, Value, dims
@@ -11,14 +11,21 @@ from lstmconv.passes.axes.mapping import rewrapped
 from lstmconv.passes.axes.time import TIME
 from lstmconv.passes.stream.buffers import Buffers, Chunk
 
-_MANY_CALLS = 1 << 20
-"""Formulas in the length are judged this far on, where no clamp acts any more."""
+_LONGEST_STRIDE = 4097
+_MANY_CALLS = math.lcm(*range(1, _LONGEST_STRIDE))
+"""Formulas in the length are judged this far on, where every stride fits and no clamp acts."""
 
 
 class UnevenStrideError(UnsupportedError):
     """A call must take `factor` times as many frames."""
 
     factor: int
+
+    @classmethod
+    def by(cls, factor: int) -> Self:
+        error = cls("a stride does not divide the frames of a call")
+        error.factor = factor
+        return error
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,16 @@ class Clock:
     frames: int
 
     def growth(self, dim: Dim) -> Dim:
-        return self._after(dim, _MANY_CALLS + 1) - self._after(dim, _MANY_CALLS)
+        """With each call. A stride may make that uneven, and then calls must be longer."""
+        start = self._after(dim, _MANY_CALLS)
+        total = self._after(dim, 2 * _MANY_CALLS) - start
+        for calls in range(1, _LONGEST_STRIDE):
+            growth = self._after(dim, _MANY_CALLS + calls) - start
+            if growth * _MANY_CALLS == total * calls:
+                if calls > 1:
+                    raise UnevenStrideError.by(calls)
+                return growth
+        raise needs_whole_sequence(f"a size of {dim}, which does not grow evenly,")
 
     def at_first_call(self, dim: Dim) -> int:
         """Had it always grown as it does later on."""
@@ -61,13 +77,6 @@ class Site:
     def apply(self, op: Op, x: Value) -> Value:
         """The node's op with other attributes, and with another first input."""
         return rewrapped(self.node.op, op)(x, *self.inputs[1:])
-
-    def divided(self, stride: int, step: int) -> int:
-        if stride % step:
-            error = UnevenStrideError(f"it moves {step} steps at a time, and a call has {stride}")
-            error.factor = step // math.gcd(step, stride)
-            raise error
-        return stride // step
 
 
 def needs_whole_sequence(what: str) -> UnsupportedError:

@@ -13,7 +13,7 @@ from lstmconv.passes.axes.mapping import axes_with, is_independent
 from lstmconv.passes.axes.resize import bound
 from lstmconv.passes.axes.time import TIME
 from lstmconv.passes.state.modes import frozen, state_pairs
-from lstmconv.passes.stream.driver import Streamed, fewest_frames, stream
+from lstmconv.passes.stream.driver import Streamed, finest_stream
 from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare.pairing import ZERO, Pairing
 from lstmconv.verification.inputs.probes import Probe, filled
@@ -236,8 +236,8 @@ def _prefix(model: Model, symbol: Symbol, old: int, new: Dim) -> tuple[_Change, 
     named = {each: Symbol(f"other {each}").dim for each in model.symbols} | {symbol: TIME.dim}
     model = bound(frozen(model), named)
     try:
-        frames = fewest_frames(model, pairs := state_pairs(model, {}))
-        timelines = stream(model, frames, pairs).outputs
+        streamed = finest_stream(model, state_pairs(model, {}))
+        frames, timelines = streamed.frames, streamed.outputs
     except UnsupportedError:
         frames, timelines = 1, {}
     change = _Change(old, new if isinstance(new, int) else old + _MORE_CALLS * frames, False)

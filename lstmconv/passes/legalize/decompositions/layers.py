@@ -69,7 +69,8 @@ def _in_two_dimensions(node: Node[Conv | Pool]) -> Replacement:
 
 
 def _on_axes(op: WindowT, axes: slice) -> WindowT:
-    attributes: Any = {each.name: getattr(op, each.name)[axes] for each in fields(Window)}
+    names = (each.name for each in fields(Window) if not each.kw_only)
+    attributes: Any = {name: getattr(op, name)[axes] for name in names}
     return replace(op, **attributes)
 
 

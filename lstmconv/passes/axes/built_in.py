@@ -1,0 +1,70 @@
+"""The signs that a graph has an old size built in, though it reads with a symbol in its place."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lstmconv import ops
+from lstmconv.ir import Bindings, Dim, Graph, Node, OpTable, dims
+from lstmconv.passes.axes.mapping import axes_with
+
+_SIGNS: OpTable[Callable[[Node[Any], int, Bindings], bool]] = OpTable()
+"""Each is asked about one resized axis of a node's first input."""
+
+
+def has_old_sizes(graph: Graph, old: Bindings) -> bool:
+    return any(
+        sign(node, axis, old)
+        for node in graph.walk()
+        if (sign := _SIGNS.find(node.op))
+        for symbol in old
+        for axis in axes_with(symbol, node.input.shape)
+    ) or any(_has_old_trips(node, old) for node in graph.find(ops.Loop))
+
+
+def _longer(dim: Dim, old: Bindings) -> Dim:
+    return dims.substitute(dim, {symbol: 4 * size + 64 for symbol, size in old.items()})
+
+
+def _has_old_trips(node: Node[ops.Loop], old: Bindings) -> bool:
+    resized = (d for v in node.operands for d in v.shape if d != _longer(d, old))
+    return any(dims.substitute(dim, old) == node.op.trips for dim in resized)
+
+
+@_SIGNS.register(ops.Slice)
+def _stops_short(node: Node[ops.Slice], axis: int, old: Bindings) -> bool:
+    """It reached into the later half of the axis, and no longer does."""
+    op, extent = node.op, node.input.shape[axis]
+    ends = (op.starts[axis], op.starts[axis] + (op.counts[axis] - 1) * op.steps[axis])
+    gaps = [2 * end + 1 - extent for end in ends]
+    was = any(dims.at_least(dims.substitute(gap, old), 0) for gap in gaps)
+    return was and not any(dims.at_least(_longer(gap, old), 0) for gap in gaps)
+
+
+@_SIGNS.register(ops.Gather)
+def _has_fixed_indices(node: Node[ops.Gather], axis: int, old: Bindings) -> bool:
+    return axis == node.op.axis and ops.is_constant(node.operands[1])
+
+
+@_SIGNS.register(ops.Recurrent)
+def _walks_the_batch(node: Node[ops.Recurrent], axis: int, old: Bindings) -> bool:
+    steps = node.input.shape[node.op.time_axis]
+    has_unit = any(old.get(symbol) == 1 for symbol in dims.symbols_in([steps]))
+    return has_unit and dims.substitute(steps, old) != 1
+
+
+@_SIGNS.register(ops.Reshape)
+def _moves_the_axis(node: Node[ops.Reshape], axis: int, old: Bindings) -> bool:
+    """A -1 took up the change, on another axis than the one that holds the same elements."""
+    shape, target = node.input.shape, node.op.shape
+    symbols = [each for each in dims.symbols_in([shape[axis]]) if each in old]
+    holders = [k for symbol in symbols for k in axes_with(symbol, target)]
+    if not holders or dims.divide(shape[axis], symbols[0].dim) not in (None, 1):
+        return not holders
+    outside, size = (dims.substitute(d, old) for d in (dims.product(shape[:axis]), shape[axis]))
+    spans = ([dims.substitute(dims.product(target[:n]), old) for n in (k, k + 1)] for k in holders)
+    return not any(
+        dims.divide(outside, before)
+        and dims.divide(through, outside)
+        and (size == 1 or through != outside)
+        for before, through in spans
+    )
