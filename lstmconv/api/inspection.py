@@ -15,6 +15,7 @@ from lstmconv.formats.catalog import FORMATS, Format
 from lstmconv.formats.options import ExportOptions, Profile, Shapes
 from lstmconv.hints import Advice
 from lstmconv.passes.quantize.expansion import expand_unsupported
+from lstmconv.passes.recover.leftovers import unrecovered_loops
 from lstmconv.passes.recurrent.placement import plan
 from lstmconv.passes.state.slots import cell_names
 from lstmconv.pipeline import exporting, loading, transforming
@@ -111,6 +112,7 @@ def _support(loaded: Job, format_: Format, profile: Profile | None) -> TargetSup
     lowered = [
         _explained(f"{name}: {p.why}", p.hint) for name, p in plans.items() if p.form != "fused"
     ]
+    lowered += [f"{loop.at}: {loop.why}" for loop in unrecovered_loops(model.graph)]
     return TargetSupport(
         format=format_.name,
         profile=profile,

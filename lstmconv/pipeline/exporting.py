@@ -15,6 +15,7 @@ from lstmconv.ops import Opaque, Recurrent, operands_of
 from lstmconv.ops.quantized.lstm import IntegerLstm
 from lstmconv.ops.recurrent.base import present
 from lstmconv.passes import legalize as legalizer
+from lstmconv.passes.recover.leftovers import unrecovered_loops
 from lstmconv.passes.target import Form
 from lstmconv.pipeline import signatures
 from lstmconv.pipeline.job import Job
@@ -82,6 +83,8 @@ def _other_forms(model: Model) -> list[Form]:
 
 
 def legalize(job: Job) -> Model:
+    if job.options.export.lstm == "fused" and (loops := [*unrecovered_loops(job.model.graph)]):
+        raise UnsupportedError.of(loops)
     with progress.step(f"Legalizing for {job.target.name}"):
         return legalizer.legalize(job.model, job.target, job.options.export.lstm, job.diagnostics)
 

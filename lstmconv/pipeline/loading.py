@@ -12,7 +12,9 @@ from lstmconv.ops import unread
 from lstmconv.passes import prepare
 from lstmconv.passes import recover as recovery
 from lstmconv.passes import simplify as simplifier
-from lstmconv.passes.axes.time import TIME, with_time_named
+from lstmconv.passes.axes.mapping import TIME
+from lstmconv.passes.axes.time import with_time_named
+from lstmconv.passes.recover.leftovers import unrecovered_loops
 from lstmconv.pipeline import resizing, signatures
 from lstmconv.pipeline.importing import advising
 from lstmconv.pipeline.job import Job
@@ -73,7 +75,10 @@ def simplify(job: Job) -> Model:
 
 def recover(job: Job) -> Model:
     with titled(f"cannot read {job.name}"), progress.step("Recovering layers"):
-        return recovery.recover(job.model, job.diagnostics)
+        model = recovery.recover(job.model, job.diagnostics)
+    for loop in unrecovered_loops(model.graph):
+        job.diagnostics.note("loop-kept", f"{loop.at}: {loop.why}")
+    return model
 
 
 def cut(job: Job) -> Model | None:
@@ -84,9 +89,11 @@ def cut(job: Job) -> Model | None:
 
 def resize(job: Job) -> Model | None:
     if not job.pending_shapes:
+        resizing.note_readings(job, job.after[read], job.model)
         return None
     with titled(f"cannot give {job.name} these shapes"):
         model = resizing.resized(job, job.after[simplify])
+    resizing.note_readings(job, job.after[read], model)
     outputs = zip(model.outputs, model.output_values)
     listed = ", ".join(f"{port.name!r} {list(value.shape)}" for port, value in outputs)
     text = f"the file's graph fixes other sizes, so its layers were resized, to give {listed}"

@@ -8,8 +8,9 @@ from lstmconv.errors import Error, UnsupportedError, UsageError
 from lstmconv.formats.options import ReadOptions
 from lstmconv.ir import Model, Symbol, dims
 from lstmconv.ir.model import find_port
-from lstmconv.ops import Loop
-from lstmconv.passes.axes.built_in import has_old_sizes
+from lstmconv.ops import Loop, Recurrent, operands_of
+from lstmconv.passes.axes.built_in import has_old_sizes, note_old_numbers
+from lstmconv.passes.axes.mapping import TIME
 from lstmconv.passes.axes.resize import Shapes, resize
 from lstmconv.passes.recover import recover
 from lstmconv.passes.simplify import simplify
@@ -70,7 +71,9 @@ def _has_old_sizes(job: Job, options: ReadOptions) -> bool:
         return False
     shapes = {
         name: [
-            -1 if any(p.answers_to(name) and a == axis for p, a in resized) else size
+            -1
+            if isinstance(size, int) and any(p.answers_to(name) and a == axis for p, a in resized)
+            else size
             for axis, size in enumerate(shape)
         ]
         for name, shape in options.shapes.items()
@@ -101,3 +104,25 @@ def resized(job: Job, unrecovered: Model) -> Model:
                 model = resize(unrecovered, job.pending_shapes, job.diagnostics)
                 return recover(simplify(model), Diagnostics())
         raise
+
+
+def note_readings(job: Job, read: Model, model: Model) -> None:
+    """On what the file leaves open, whichever way the model came by its new sizes."""
+    old = list(job.reading.resized.values()) if job.reading else []
+    inputs = {
+        name: read.input_values[find_port(read.inputs, name, "input")]
+        for name in job.pending_shapes
+    }
+    old += dims.static(
+        inputs[name].shape[axis] for name, axis in changed_axes(read, job.pending_shapes)
+    )
+    note_old_numbers(read.graph, set(old), job.diagnostics)
+    layers = (node.op.extents(operands_of(node)) for node in model.graph.find(Recurrent))
+    if (
+        1 in old
+        and (first := next(layers, None))
+        and first.steps == 1 != first.batch
+        and not job.options.stream
+    ):
+        text = f"the axis of size 1 is taken to be the batch; if it is not, name it {TIME}"
+        job.diagnostics.note("size-assumed", text)

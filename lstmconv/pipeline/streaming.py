@@ -10,9 +10,8 @@ from lstmconv.hints import Option
 from lstmconv.ir import Model, dims, transform
 from lstmconv.ir.model import find_port
 from lstmconv.passes import advice
-from lstmconv.passes.axes.mapping import axes_with
+from lstmconv.passes.axes.mapping import TIME, axes_with
 from lstmconv.passes.axes.resize import resize
-from lstmconv.passes.axes.time import TIME
 from lstmconv.passes.quantize.calibration import Feed
 from lstmconv.passes.recover import recover
 from lstmconv.passes.simplify import simplify

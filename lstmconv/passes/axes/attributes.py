@@ -113,11 +113,12 @@ def _walked(start: Dim, axis: Axis) -> Dim:
 def _part(start: int, count: int, step: int, axis: Axis) -> tuple[Dim, Dim]:
     """The first position stays the first, and the last the last. Other parts have two readings."""
     rest = axis.old - 1 - (start + (count - 1) * step)
-    if count == 1 and start and rest:
+    if count == 1 and 4 * min(start, rest) >= axis.old:
         raise UnsupportedError(f"it takes position {start} of {axis.old}, which is at neither end")
+    symbols = dims.symbols_in([axis.new])
+    lengths = {old for old, new in axis.lengths.items() if dims.symbols_in([new]) == symbols}
     is_crop = count > 1 and (
-        count in axis.lengths
-        or (count * step > start + rest and {start, rest}.isdisjoint(axis.lengths))
+        count in lengths or (count * step > start + rest and {start, rest}.isdisjoint(lengths))
     )
     taken = f"a slice of {count} out of {axis.old} positions"
     if is_crop:
@@ -125,7 +126,7 @@ def _part(start: int, count: int, step: int, axis: Axis) -> tuple[Dim, Dim]:
         if max(start, rest) >= step:
             axis.assume(f"{taken} still leaves out the first {start} and the last {rest}")
         return start, (axis.new - start - rest + step - 1) // step
-    if count > 1:
+    if count > 1 or (start and rest) or axis.old == 2:
         axis.assume(
             f"{taken} keeps its size, and its place from the {'end' if rest < start else 'start'}"
         )

@@ -1,12 +1,17 @@
 """The signs that a graph has an old size built in, though it reads with a symbol in its place."""
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Collection
 from typing import Any
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.ir import Bindings, Dim, Graph, Node, OpTable, dims
-from lstmconv.passes.axes.mapping import axes_with
+from lstmconv.passes.axes.mapping import TIME, axes_with
 
+_LEAST_TELLING_SIZE = 3
+"""A 2 or a half is no sign of a size."""
 _SIGNS: OpTable[Callable[[Node[Any], int, Bindings], bool]] = OpTable()
 """Each is asked about one resized axis of a node's first input."""
 
@@ -19,6 +24,17 @@ def has_old_sizes(graph: Graph, old: Bindings) -> bool:
         for symbol in old
         for axis in axes_with(symbol, node.input.shape)
     ) or any(_has_old_trips(node, old) for node in graph.find(ops.Loop))
+
+
+def note_old_numbers(graph: Graph, old: Collection[int], diagnostics: Diagnostics) -> None:
+    """A number may equal a size by chance, so it is left as it is."""
+    for node in graph.find(ops.Binary):
+        numbers = (v.data.item() for v in node.operands if v.data is not None and v.data.size == 1)
+        for number, size in itertools.product(numbers, old):
+            is_like = number == size or math.isclose(number * size, 1, rel_tol=1e-3)
+            if is_like and size >= _LEAST_TELLING_SIZE and node.output.type.is_float:
+                text = f"the number {number:g} may stand for the old size {size}, and is unchanged"
+                diagnostics.note("size-assumed", f"{node.place}: {text}")
 
 
 def _longer(dim: Dim, old: Bindings) -> Dim:
@@ -46,8 +62,10 @@ def _has_fixed_indices(node: Node[ops.Gather], axis: int, old: Bindings) -> bool
 
 
 @_SIGNS.register(ops.Recurrent)
-def _walks_the_batch(node: Node[ops.Recurrent], axis: int, old: Bindings) -> bool:
+def _confuses_time_and_batch(node: Node[ops.Recurrent], axis: int, old: Bindings) -> bool:
     steps = node.input.shape[node.op.time_axis]
+    if old.get(TIME) == 1 and steps == 1 and axes_with(TIME, node.input.shape):
+        return True
     has_unit = any(old.get(symbol) == 1 for symbol in dims.symbols_in([steps]))
     return has_unit and dims.substitute(steps, old) != 1
 

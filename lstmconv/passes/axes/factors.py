@@ -84,7 +84,8 @@ class Layouts:
                 raise UnsupportedError(f"the reshape to {list(shape)} leaves no axis to resize")
             empty = [k for k in fitting if shape[k] == 1 and not placed[k]] or fitting[:1]
             ones_before = len([*itertools.takewhile(lambda n: n == 1, x.shape[:source][::-1])])
-            axis = empty[-1 if to_last else min(ones_before, len(empty) - 1)]
+            choices = [k for k in empty if k < len(shape) - 1] or empty  # the last has features
+            axis = choices[-1 if to_last else min(ones_before, len(choices) - 1)]
             if not dims.divide(stride, strides[axis + 1]):
                 factor = self._outer_part(factor, _quotient(strides[axis + 1], stride))
                 stride = strides[axis + 1]

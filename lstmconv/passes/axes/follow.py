@@ -1,6 +1,5 @@
 """Rebuilding a graph of fixed sizes on inputs that have symbols for some of their axes."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,8 +27,6 @@ from lstmconv.passes.axes.factors import Factors, Layouts
 from lstmconv.passes.axes.mapping import AxisMap, input_maps, output_maps, rewrapped, with_extents
 
 _REPEATS: dict[type[Op], str] = {ops.Broadcast: "shape", ops.Tile: "repeats"}
-_LEAST_TELLING_SIZE = 3
-"""A 2 or a half in a graph is no sign of a size."""
 
 
 class Follower:
@@ -48,15 +45,15 @@ class Follower:
 
     def _with_own_axes(self, x: Value) -> Value:
         for unit, axis in self.layouts.units(x).items():
-            empty = [k for k, dim in enumerate(x.shape) if dim == 1]
+            empty = [k for k, dim in enumerate(x.shape[:-1]) if dim == 1]
             x = self.layouts.moved(x, unit, empty[-1]) if empty and x.shape[axis] != unit else x
         return x
 
     def _visit(self, node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         op, operands = unwrapped(node.op), [value for value in inputs if value]
         if not any(self.layouts.follows(*value.shape) for value in operands):
-            changed, given = self._repeated(op), self._with_numbers(node, inputs)
-            return None if (changed, given) == (op, list(inputs)) else changed.apply(*given)
+            changed, given = self._repeated(op), self._with_bound(node, inputs)
+            return None if changed == op and given is inputs else changed.apply(*given)
         if isinstance(op, ops.Reshape):
             # ONNX puts an axis for the direction before the batch of a layer's results.
             is_result = node.input.made_by(ops.Recurrent) and len(op.shape) > node.input.rank
@@ -65,6 +62,8 @@ class Follower:
             return self._loop(node, operands)
         if isinstance(op, ops.If):
             return None
+        if isinstance(op, ops.Recurrent):
+            node = self._in_layout_of_input(node, operands[0])
         maps = input_maps(node)
         given = self._with_units_placed(node, list(inputs), maps)
         handed_on = self._align(node, given, maps)
@@ -72,7 +71,7 @@ class Follower:
             self._repeated(self._adapted(node, given, maps)),
             {k: dims.product(f) for k, f in handed_on.items()},
         )
-        outputs = rewrapped(node.op, op).apply(*self._with_numbers(node, given))
+        outputs = rewrapped(node.op, op).apply(*self._with_bound(node, given))
         for value, kept in zip(outputs, output_maps(node)):
             axes = enumerate(value.shape)
             self.layouts.given(value, (handed_on.get(kept.get(k, -1), (dim,)) for k, dim in axes))
@@ -159,25 +158,27 @@ class Follower:
             self.diagnostics.note("size-assumed", text)
         return replace(op, **{field: (*inner, *counts[-1:])})
 
-    def _with_numbers(self, node: Node[Any], inputs: Inputs) -> Inputs:
-        """An integer's upper bound follows an axis whose size it is. Other numbers are kept."""
-        given = list(inputs)
-        for k, value in enumerate(inputs if isinstance(node.op, ops.Binary) else ()):
-            number = (
-                value.data.item()
-                if value and value.data is not None and value.data.size == 1
-                else 0
-            )
-            for old, new in self._lengths.items():
-                if not value or not isinstance(old, int) or old < _LEAST_TELLING_SIZE:
-                    continue
-                is_bound = node.op == ops.minimum and value.dtype.kind == "i" and number == old
-                if is_bound or number == old or math.isclose(number * old, 1, rel_tol=1e-6):
-                    given[k] = sizes(new, value.dtype) if is_bound else value
-                    reading = "now stands for the new one" if is_bound else "is unchanged"
-                    text = f"the number {number:g} may stand for the old size {old}, and {reading}"
-                    self.diagnostics.note("size-assumed", f"{node.place}: {text}")
-        return given
+    def _with_bound(self, node: Node[Any], inputs: Inputs) -> Inputs:
+        """Lengths are often limited to the number of steps."""
+        bound = node.operands[1].contents if node.op == ops.minimum else None
+        if bound is None or bound.size != 1 or node.output.dtype.kind != "i":
+            return inputs
+        new = self._lengths.get(old := bound.item())
+        if not new:
+            return inputs
+        text = f"{node.place}: the limit of {old} now stands for the size of the resized axis"
+        self.diagnostics.note("size-assumed", text)
+        return [inputs[0], sizes(new, node.output.dtype)]
+
+    def _in_layout_of_input(self, node: Node[Any], x: Value) -> Node[Any]:
+        """With one row and one step, a layer's layout says nothing, and its input's counts."""
+        op, units = node.op, self.layouts.units(x)
+        if node.input.shape[:2] != (1, 1) or all(
+            (axis == op.time_axis) == (unit in self._steps) for unit, axis in units.items()
+        ):
+            return node
+        flipped = replace(op, time_major=not op.time_major)
+        return Node(flipped, node.inputs, [value.type for value in node.outputs])
 
     def _loop(self, node: Node[ops.Loop], inputs: Sequence[Value]) -> Sequence[Value]:
         op, layouts = node.op, self.layouts

@@ -28,6 +28,8 @@ def _explained(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
     if not np.array_equal(rows, first + step * np.arange(len(rows))[:, None] + np.arange(length)):
         return None
     count = node.operands[1].shape[0]
+    if indices.ndim == 1 and not step and isinstance(count, int):
+        return [ops.concat([ops.narrow(x, axis, first, 1)] * count, axis)]
     if indices.ndim == 1 and step and (step > 0 or isinstance(count, int)):
         return [ops.narrow(x, axis, first, count, step)]
     if step <= 0:

@@ -13,6 +13,9 @@ from lstmconv.ops.quantized.ordinary import unwrapped
 AxisMap: TypeAlias = dict[int, int]
 """From the axes of a tensor to those of the op's first output. The op works along the others."""
 
+TIME = Symbol("time")
+"""The user may name an axis so, which settles what it is."""
+
 _MAPS: OpTable[Callable[[Any, Node[Any]], list[AxisMap]]] = OpTable()
 
 

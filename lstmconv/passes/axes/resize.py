@@ -20,6 +20,7 @@ from lstmconv.ir.dims import ImpliedSizeError
 from lstmconv.ir.model import find_port
 from lstmconv.passes.axes.follow import Follower
 from lstmconv.passes.axes.framing import with_gathers_explained
+from lstmconv.passes.axes.mapping import TIME
 from lstmconv.passes.state.slots import find_pairs
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
@@ -75,17 +76,24 @@ def bound(model: Model, sizes: Bindings) -> Model:
     return model.with_graph(Graph(inputs, replay(model.graph, inputs, sizes)))
 
 
-def is_single_step(model: Model, value: Value, axis: int) -> bool:
+def is_single_step(model: Model, value: Value, axis: int, is_no_batch: bool = False) -> bool:
     """Whether an input's axis of size 1 is time. Of two such axes, the batch comes first."""
     layers = [node.op.extents(ops.operands_of(node)) for node in model.graph.find(ops.Recurrent)]
     return any(
-        each.steps == 1 and value.rank > 1 and (each.batch != 1 or 1 in value.shape[:axis])
+        each.steps == 1
+        and value.rank > 1
+        and (is_no_batch or each.batch != 1 or 1 in value.shape[:axis])
         for each in layers[:1]
     )
 
 
 def _changes(model: Model, shapes: Shapes) -> tuple[list[_Change], dict[Symbol, Dim]]:
     """Those of fixed axes, and the new sizes of dynamic ones."""
+    keeps_batch = any(
+        tuple(shape) == model.input_values[index].shape
+        for name, shape in shapes.items()
+        if (index := find_port(model.inputs, name, "input")) in find_pairs(model)
+    )
     changes: list[_Change] = []
     sizes: dict[Symbol, Dim] = {}
     for name, shape in shapes.items():
@@ -100,7 +108,8 @@ def _changes(model: Model, shapes: Shapes) -> tuple[list[_Change], dict[Symbol, 
                 sizes.setdefault(symbol, new)
             elif isinstance(old, int) and new != old:
                 # Nothing in a graph ties axes of size 1, so their roles do.
-                role = "steps" if is_single_step(model, value, axis) else "rows"
+                is_time = is_single_step(model, value, axis, keeps_batch or size == TIME.name)
+                role = "steps" if is_time else "rows"
                 symbol = Symbol(f"<{role}>" if old == 1 else f"<{port.name} {axis}>")
                 if any((each.index, each.symbol) == (index, symbol) for each in changes):
                     why = f"only one of the axes of size 1 in {port.name!r} can be its {role}"

@@ -6,13 +6,10 @@ from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import Dim, Model, Symbol, dims
-from lstmconv.passes.axes.mapping import axes_with, is_independent
+from lstmconv.ir import Dim, Model, dims
+from lstmconv.passes.axes.mapping import TIME, axes_with, is_independent
 from lstmconv.passes.axes.resize import Shapes, is_single_step, resize
 from lstmconv.passes.state.slots import state_inputs
-
-TIME = Symbol("time")
-"""Naming an axis so in the shapes settles the question."""
 
 
 def with_time_named(model: Model, shapes: Shapes) -> Shapes:

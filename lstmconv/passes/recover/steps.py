@@ -120,9 +120,11 @@ def _lstm_steps(
 
 def _read_gru(tracer: Tracer, view: View) -> Iterator[StepMatch]:
     for state_update in read_state_updates(tracer, view):
-        candidate = read_activation(tracer, state_update.new)
-        if candidate and (state_update.is_coupled or not state_update.keep):
-            yield from _gru_steps(tracer, view, ~state_update.write, candidate, state_update.old)
+        if state_update.is_coupled or not state_update.keep:
+            for candidate in _activations(tracer, state_update.new):
+                yield from _gru_steps(
+                    tracer, view, ~state_update.write, candidate, state_update.old
+                )
 
 
 def _gru_steps(
@@ -151,7 +153,8 @@ def _gru_steps(
             return
         gates["reset"], op = reset, replace(op, reset_after=weights.ndim == 1)
         held = _held_form(tracer, x, weights, is_leaf)
-    if held:
+    # With no activation and no reset gate, it is a highway layer or a minGRU.
+    if held and (candidate.function != ops.IDENTITY or "reset" in gates):
         inner = tuple(each.core.value for each in activated.values())
         yield StepMatch(op, {**gates, HELD: Gate(held)}, view, view, old, inner)
 
@@ -181,7 +184,7 @@ _READERS = (_read_lstm, _read_gru, _read_rnn)
 
 
 def _activations(tracer: Tracer, view: View) -> list[Activated]:
-    """An LSTM may also have no activation on its candidate or its cell."""
+    """A candidate, or an LSTM's cell, may also have no activation."""
     found = read_activation(tracer, view)
     return [*([found] if found else []), Activated(ops.IDENTITY, view, view)]
 

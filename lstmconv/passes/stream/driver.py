@@ -16,9 +16,15 @@ from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.passes import advice
 from lstmconv.passes.axes.attributes import changed
 from lstmconv.passes.axes.framing import with_gathers_explained
-from lstmconv.passes.axes.mapping import axes_with, input_maps, output_maps, rewrapped, with_extents
+from lstmconv.passes.axes.mapping import (
+    TIME,
+    axes_with,
+    input_maps,
+    output_maps,
+    rewrapped,
+    with_extents,
+)
 from lstmconv.passes.axes.resize import bound
-from lstmconv.passes.axes.time import TIME
 from lstmconv.passes.state.slots import cell_names, sources
 from lstmconv.passes.stream import layers as layers  # which adds its rules
 from lstmconv.passes.stream.buffers import Buffers, Chunk, zero_of

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import Inputs, Node, Value, replay
-from lstmconv.passes.axes.time import TIME
+from lstmconv.passes.axes.mapping import TIME
 from lstmconv.passes.stream.buffers import Chunk
 from lstmconv.passes.stream.rules import RULES, Results
 from lstmconv.passes.stream.site import Site, needs_whole_sequence

@@ -7,8 +7,7 @@ from typing import Any, Self
 
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import Dim, Node, Op, Value, dims
-from lstmconv.passes.axes.mapping import rewrapped
-from lstmconv.passes.axes.time import TIME
+from lstmconv.passes.axes.mapping import TIME, rewrapped
 from lstmconv.passes.stream.buffers import Buffers, Chunk
 
 _LONGEST_STRIDE = 4097

@@ -9,9 +9,8 @@ import numpy as np
 
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import Array, Dim, Model, Symbol, dims
-from lstmconv.passes.axes.mapping import axes_with, is_independent
+from lstmconv.passes.axes.mapping import TIME, axes_with, is_independent
 from lstmconv.passes.axes.resize import bound
-from lstmconv.passes.axes.time import TIME
 from lstmconv.passes.state.modes import frozen, state_pairs
 from lstmconv.passes.stream.driver import Streamed, finest_stream
 from lstmconv.runtimes.protocol import CallSequence

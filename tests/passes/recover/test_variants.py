@@ -61,6 +61,14 @@ def test_first_step_that_lost_its_gates(bench, kind, gate):
     assert not leftovers(model)
 
 
+@pytest.mark.parametrize("kind", ["gru", "gru_reset_before"])
+@each_walk
+def test_a_gru_with_a_linear_candidate(bench, walk, kind):
+    model = bench.recovered(layer(Cell(Style(kind, squash=lambda x: x)), walk, steps=3))
+    assert layers(model) == [("GRU", 3)]
+    assert not leftovers(model)
+
+
 @pytest.mark.parametrize("how", ["given", "learned"])
 @pytest.mark.parametrize("kind", LABELS)
 @each_walk

@@ -1,0 +1,60 @@
+"""Loops that look like recurrent layers and were not recovered, and why not."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lstmconv import ops
+from lstmconv.errors import Problem
+from lstmconv.hints import Hint, Option
+from lstmconv.ir import Graph, Node, Value
+from lstmconv.ir.graph import ancestors
+from lstmconv.ops.quantized.ordinary import unwrapped
+from lstmconv.passes.recover.loop_state import carried_layer
+from lstmconv.passes.recover.steps import find_steps
+from lstmconv.passes.recover.tracing import Tracer
+
+
+def unrecovered_loops(graph: Graph) -> Iterator[Problem]:
+    for outer in graph.with_nested():
+        for node in outer.nodes:
+            if isinstance(node.op, ops.Loop) and (products := _recurrent_products(node.op)):
+                why = (
+                    f"this loop looks recurrent, and stays a loop, as {_why(node, outer, products)}"
+                )
+                yield Problem(why, node.place, Hint("{}, which keeps it", Option("lstm", "auto")))
+
+
+def _recurrent_products(loop: ops.Loop) -> list[Node[Any]]:
+    """The layers with weights on the way from a carried value to its next value."""
+    body = loop.body
+    if body.find(ops.Recurrent):
+        return []
+    products = []
+    for before, after in zip(body.inputs[: loop.carried], body.outputs):
+        reached: set[Value] = (
+            {before} if before.type.is_float or before.type.quantization else set()
+        )
+        for node in ancestors([after], set(body.inputs).__contains__):
+            if not reached.isdisjoint(node.operands):
+                reached.update(node.outputs)
+                products += [node] * isinstance(unwrapped(node.op), ops.Weighted | ops.MatMul)
+    return products
+
+
+def _why(node: Node[ops.Loop], graph: Graph, products: list[Node[Any]]) -> str:
+    op = node.op
+    if op.trips is None:
+        return "it stops on a condition, and not after a number of steps"
+    if op.varying or op.body.defined_symbols:
+        return "sizes in it depend on the data"
+    if any(isinstance(unwrapped(each.op), ops.Window) for each in products):
+        return "its gates are convolutions"
+    if op.body.rounds:
+        return "it computes in integers, in another way than the fused operators do"
+    tracer = Tracer(graph.inputs, op.counter, op.trips)
+    steps = [step for step in find_steps(op.body, tracer) if step.before or len(step.gates) == 1]
+    if any(carried_layer(step, node, tracer) for step in steps):
+        return "the cell's input, or something that follows it, needs the state of each step"
+    if any(step.before for step in steps):
+        return "the cell's state is changed between one step and the next"
+    return "its equations are not those of an LSTM, a GRU or a plain RNN"
