@@ -97,5 +97,6 @@ def resize(job: Job) -> Model | None:
     outputs = zip(model.outputs, model.output_values)
     listed = ", ".join(f"{port.name!r} {list(value.shape)}" for port, value in outputs)
     text = f"the file's graph fixes other sizes, so its layers were resized, to give {listed}"
-    job.diagnostics.note("resized", text)
+    if not job.options.stream:
+        job.diagnostics.note("resized", text)
     return model

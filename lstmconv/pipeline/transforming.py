@@ -50,24 +50,7 @@ def quantize(job: Job) -> Model | None:
         return precision.with_weights_in(model, options.quantize, job.target)
     named = {} if options.state in ("reset", "carry") else options.state_pairs
     pairs = list(modes.state_pairs(model, named).items())
-    streamed = job.streamed
-    sampled = streamed.whole if streamed else job.model
-    own = list(streamed.pairs.items()) if streamed else pairs
-    arrays = _calibration_arrays(sampled if streamed else model, own, options)
-    feeds = calibration.samples(
-        sampled if streamed else model, calibration.as_real(sampled, arrays), own
-    )
-    streams = not streamed and (bool(model.states) or len(feeds[0]) < len(model.inputs))
-    used, spared = calibration.split(len(feeds), streams, job.diagnostics)
-    runs = (
-        [streaming.calls_of(streamed, feeds[k], model) for k in used]
-        if streamed
-        else [[feeds[k] for k in used]]
-    )
-    job.calibrated_on, job.held_out = (
-        {name: np.asarray(array)[part] for name, array in arrays.items() if _is_fed(name, model)}
-        for part in (used, spared)
-    )
+    runs = _calibration_runs(job, model, pairs)
     return precision.in_integers(
         model,
         options.quantize,
@@ -78,6 +61,25 @@ def quantize(job: Job) -> Model | None:
         pairs=pairs,
         float_io=options.float_io,
     )
+
+
+def _calibration_runs(
+    job: Job, model: Model, pairs: calibration.Pairs
+) -> list[list[calibration.Feed]]:
+    """The calls to calibrate on: all samples in a row, or for a stream each clip on its own."""
+    streamed = job.streamed
+    sampled, pairs = (streamed.whole, [*streamed.pairs.items()]) if streamed else (model, pairs)
+    arrays = _calibration_arrays(sampled, pairs, job.options)
+    feeds = calibration.samples(sampled, calibration.as_real(job.model, arrays), pairs)
+    carries = not streamed and (bool(model.states) or len(feeds[0]) < len(model.inputs))
+    used, spared = calibration.split(len(feeds), carries, job.diagnostics)
+    job.calibrated_on, job.held_out = (
+        {name: np.asarray(array)[part] for name, array in arrays.items() if _is_fed(name, sampled)}
+        for part in (used, spared)
+    )
+    if streamed:
+        return [streaming.calls_of(streamed, feeds[k], model) for k in used]
+    return [[feeds[k] for k in used]]
 
 
 def _is_fed(name: str, model: Model) -> bool:

@@ -18,9 +18,9 @@ from lstmconv.verification import remarks
 from lstmconv.verification.compare import overlap
 from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized, judge
 from lstmconv.verification.compare.matching import pair, pair_by_name
-from lstmconv.verification.compare.pairing import ZERO, Pairing
+from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.compare.trials import Comparison
-from lstmconv.verification.inputs import replay
+from lstmconv.verification.given import GivenInputs
 from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator, Probe, real
 from lstmconv.verification.inputs.sizing import affordable_calls, is_quick
 from lstmconv.verification.layers.evidence import failure_by_trace
@@ -32,7 +32,6 @@ from lstmconv.verification.runner import Runner, runs
 _MAX_EXECUTED_CALLS = 20
 _MAX_BACKGROUND_CALLS = 64
 _MAX_BACKGROUND_CLIPS = 8
-_STREAMED_STEPS = 48
 
 
 def check(
@@ -60,6 +59,7 @@ class _Verifier:
     ) -> None:
         self.reference, self.other, self.options = reference, other, options
         self.source_runner, self.other_runner = Runner.real(reference), Runner.real(other)
+        self.given = None if options.inputs is None else GivenInputs(reference, options.inputs)
         self.diagnostics = Diagnostics()
         self.results: list[ComparisonResult] = []
         self.review: Review | None = None
@@ -104,7 +104,7 @@ class _Verifier:
     @cached_property
     def _starts(self) -> Mapping[str, Array]:
         known = {port.name for port in self.reference.model.inputs}
-        if all(port.name in known for port in self.other.model.inputs):
+        if self.reference.streamed or all(port.name in known for port in self.other.model.inputs):
             return {}
         found = initial_values(self.reference.recovered).items()
         return {
@@ -112,7 +112,7 @@ class _Verifier:
         }
 
     def _compare(self, pairing: Pairing, runner: Runner, purpose: Purpose) -> ComparisonResult:
-        state, given = pairing.state_inputs, self.options.inputs
+        state, given = pairing.state_inputs, self.given
         generator = InputGenerator(
             runner.recovered,
             seed=self.options.seed,
@@ -123,22 +123,13 @@ class _Verifier:
         if given is None:
             probes = [generator.make(spec) for spec in generator.specs(is_quantized(pairing))]
         else:
-            probes = self._given(pairing, given)
+            probes = given.probes(pairing)
         comparison = Comparison(
             pairing, runner, self.other_runner, self.diagnostics, has_same_gap=self._source_fails
         )
         comparison.run(probes, generator)
         if self.options.background and comparison.trials:
-            some = {k: v[:_MAX_BACKGROUND_CALLS] for k, v in self.options.background.items()}
-            played = runner.run(
-                [pairing.reference_calls(p) for p in self._given(pairing, some)][
-                    :_MAX_BACKGROUND_CLIPS
-                ]
-            )
-            results = (comparison.real(run, 0) for run in played)
-            comparison.background = [
-                c for calls in results if not isinstance(calls, str) for c in calls
-            ]
+            self._add_background(comparison, self.options.background)
         if given is not None and not comparison.trials:
             why = f"{self.reference.name} cannot run these inputs: {comparison.obstacle}"
             raise UsageError(why, at=str(Option("inputs")))
@@ -156,6 +147,14 @@ class _Verifier:
             remarks.on_comparison(result, self.diagnostics)
         self.results.append(result)
         return result
+
+    def _add_background(self, comparison: Comparison, arrays: Mapping[str, Array]) -> None:
+        most = _MAX_BACKGROUND_CLIPS if self.reference.streamed else _MAX_BACKGROUND_CALLS
+        some = GivenInputs(self.reference, {name: each[:most] for name, each in arrays.items()})
+        sequences = map(comparison.pairing.reference_calls, some.probes(comparison.pairing))
+        for run in comparison.reference.run([*sequences]):
+            results = comparison.real(run, 0)
+            comparison.background += [] if isinstance(results, str) else results
 
     def _source_fails(self) -> bool:
         return not self.source_runner.runtime or not runs(self.reference)
@@ -178,49 +177,10 @@ class _Verifier:
             del comparison.trials[usual:]
         return result
 
-    def _given(self, pairing: Pairing, arrays: Mapping[str, Array]) -> list[Probe]:
-        if streamed := self.reference.streamed:
-            clips = self._clips(streamed, arrays)
-            if isinstance(pairing, overlap.Joined):
-                return [
-                    overlap.as_probe(pairing, [clip], _clip_probe(streamed, clip)) for clip in clips
-                ]
-            return [
-                overlap.as_probe(pairing, streamed.calls(clip), _clip_probe(streamed, clip))
-                for clip in clips
-            ]
-        model = pairing.reference
-        return [
-            replay.from_arrays(
-                model, self._usable(model, arrays), pairing.state_inputs, pairing.pinned
-            )
-        ]
-
-    def _usable(self, model: Model, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """Without the inputs that options added to this model, or took from it."""
-        reference = self.reference
-        ports = (*reference.model.inputs, *(reference.changed or model).inputs)
-        absent = [port for port in ports if port not in model.inputs]
-        return {
-            name: array
-            for name, array in arrays.items()
-            if name not in reference.constants and not any(p.answers_to(name) for p in absent)
-        }
-
-    def _clips(self, streamed: Streamed, arrays: Mapping[str, Array]) -> list[dict[str, Array]]:
-        state = dict.fromkeys(streamed.pairs, ZERO)
-        return replay.clips(streamed, self._usable(streamed.whole, arrays), state)
-
-    def _through(self, gate: Pairing, model: Model) -> Pairing:
+    def _through(self, gate: Pairing, runner: Runner) -> Pairing:
         """A form of the source with the other model, by way of the source as it was changed."""
-        named = pair_by_name(
-            model,
-            gate.reference,
-            self._feedback(
-                model if model is not self.reference.model else self.reference.recovered
-            ),
-            self._starts,
-        )
+        feedback = self._feedback(runner.recovered)
+        named = pair_by_name(runner.model, gate.reference, feedback, self._starts)
         inputs = {a.index: b for a, b in gate.inputs}
         outputs = {a.index: b for a, b in gate.outputs}
         return replace(
@@ -233,27 +193,22 @@ class _Verifier:
 
     def _against_whole(self, gate: Pairing, streamed: Streamed) -> None:
         """The source runs whole sequences. The executor stands in where it cannot take them."""
-        source, whole = (self._through(gate, m) for m in (self.reference.model, streamed.whole))
-        if self.options.inputs is None:
-            length = overlap.telling_length(streamed, _STREAMED_STEPS)
-        else:
-            length = streamed.length(self._clips(streamed, self.options.inputs)[0])
-        own = overlap.own_length(source, streamed, length)
-        is_fed = own == length or (own and self.options.inputs is None)
-        heard = (
-            overlap.joined(source, gate, streamed, own)
-            if is_fed and not self.reference.approximated_by
-            else None
-        )
-        if heard and heard.outputs:
-            self._compare(heard, self.source_runner, "gate")
-        is_heard = heard and len(heard.outputs) == len(source.outputs)
+        source = self._through(gate, self.source_runner)
+        length = overlap.telling_length(streamed)
+        length = streamed.length(self.given.clips(streamed)[0]) if self.given else length
+        own, is_heard = overlap.own_length(source, streamed, length), False
+        if own and (own == length or not self.given) and not self.reference.approximated_by:
+            joined = overlap.joined(source, gate, streamed, own)
+            is_heard = len(joined.outputs) == len(source.outputs)
+            if joined.outputs:
+                self._compare(joined, self.source_runner, "gate")
         if not is_heard or own < length:
-            self._compare(
-                overlap.joined(whole, gate, streamed, length),
-                Runner(self.reference, streamed.whole),
-                "gate",
-            )
+            runner = Runner(self.reference, streamed.whole)
+            joined = overlap.joined(self._through(gate, runner), gate, streamed, length)
+            if not joined.outputs:
+                why = f"the clips end before the stream's delay of {streamed.delay} steps does"
+                raise UsageError(why, at=str(Option("inputs")), hint="longer clips")
+            self._compare(joined, runner, "gate")
         if not is_heard:
             text = (
                 f"{self.reference.name} cannot give all that the stream is to match, so the "
@@ -264,14 +219,14 @@ class _Verifier:
 
     def _against_source(self, gate: Pairing) -> None:
         """Options were applied to the IR, so the source's own file is heard as well."""
-        reference = self.reference
-        pairing = self._through(gate, reference.model)
-        is_same = not reference.approximated_by and self.options.inputs is None
-        shared = is_same and reference.freed and overlap.resized(pairing, gate, reference.freed)
-        if shared:
+        reference, given = self.reference, self.given
+        pairing = self._through(gate, self.source_runner)
+        freed = None if reference.approximated_by or given else reference.freed
+        if shared := freed and overlap.resized(pairing, gate, freed):
             self._compare(shared, self.source_runner, "gate")
         drifts = reference.approximated_by and not is_quantized(gate)
-        if not pairing.fault() and self._fits(pairing):
+        # Arrays for an axis that was freed may have a size that the source does not take.
+        if not pairing.fault() and not (given and reference.freed and not given.fits(pairing)):
             purpose: Purpose = "drift" if reference.approximated_by else "gate"
             result = self._compare(pairing, self.source_runner, purpose)
             if drifts and result.output_results:
@@ -285,15 +240,6 @@ class _Verifier:
             if purpose == "gate":
                 return
         self._against_executor(self.source_runner, None, required=True)
-
-    def _fits(self, pairing: Pairing) -> bool:
-        """Arrays for an axis that was freed may have a size that the source does not take."""
-        try:
-            if self.options.inputs is not None and self.reference.freed:
-                self._given(pairing, self.options.inputs)
-        except UsageError:
-            return False
-        return True
 
     def _against_executor(
         self, runner: Runner, gate: ComparisonResult | None, required: bool
@@ -355,7 +301,3 @@ class _Verifier:
             other_bytes=self.other.size,
             arena_bytes=self.other_runner.arena_bytes,
         )
-
-
-def _clip_probe(streamed: Streamed, clip: Mapping[str, Array]) -> Probe:
-    return Probe("given inputs", [], True, streamed.length(clip))

@@ -22,6 +22,7 @@ Feed = dict[str, Array]
 Region = dict[int, slice]
 """For some axes of an output, the part that is compared."""
 
+_STEPS = 48
 _MORE_ROWS = 2
 _MORE_CALLS = 3
 
@@ -133,11 +134,11 @@ def joined(base: Pairing, gate: Pairing, streamed: Streamed, length: int) -> Joi
     )
 
 
-def telling_length(streamed: Streamed, steps: int) -> int:
-    """Whole calls that fill all the history, and then give the layers this many steps."""
+def telling_length(streamed: Streamed) -> int:
+    """Whole calls that outlast the delay, and give the layers enough steps to show a fault."""
     whole, frames = streamed.whole, streamed.frames
     sizer = Sizer(whole, {})
-    least = number(TIME.dim, sizer.choose(steps, 1))
+    least = number(TIME.dim, sizer.choose(_STEPS, 1))
     late = (-(-each.delay // each.steps) for each in streamed.outputs.values())
     return (-(-least // frames) + max(late, default=streamed.delay) + _MORE_CALLS) * frames
 
