@@ -33,5 +33,10 @@ def _lines(graph: Graph, names: dict[Value, str]) -> Iterator[str]:
 def _attributes(op: Op) -> Iterator[str]:
     for field in fields(op):
         value = getattr(op, field.name)
-        if field.name != "kind" and not isinstance(value, Graph) and value != field.default:
+        if (
+            field.repr
+            and field.name != "kind"
+            and not isinstance(value, Graph)
+            and value != field.default
+        ):
             yield f"{field.name}={value}"

@@ -88,6 +88,7 @@ from lstmconv.ops.opaque import Opaque, unread
 from lstmconv.ops.quantization import (
     Dequantize,
     Quantize,
+    alike,
     dequantize,
     expanded,
     is_constant,

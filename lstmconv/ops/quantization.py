@@ -1,5 +1,6 @@
 """Moving between real numbers and their compact forms."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from lstmconv.ir import (
     Value,
 )
 from lstmconv.ir.graph import Op, constant
+from lstmconv.ops.elementwise import Cast, cast
 
 
 def real_values(stored: Array, q: Quantization | None) -> Array:
@@ -116,3 +118,11 @@ def stored_like(new: Value, old: Value) -> Value:
     repeats = len(new.data) // len(q.scales) if q.axis == 0 else 1
     rows = Quantization.of(np.repeat(q.scales, repeats), np.repeat(q.zero_points, repeats), 0)
     return dequantize(Quantize(dtype, rows)(new))
+
+
+def alike(values: Sequence[Value]) -> list[Value]:
+    """For joining stored numbers: with their quantization if they all have one, or else without."""
+    casts = (value.made_by(Cast) for value in values)
+    typed = [c.input if c and c.input.dtype == v.dtype else v for c, v in zip(casts, values)]
+    is_mixed = len({value.type.quantization is None for value in typed}) > 1
+    return [cast(value, value.dtype) for value in typed] if is_mixed else typed

@@ -2,10 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from lstmconv.errors import require
 from lstmconv.ir import Array, Dim, Op, Shape, TensorType, dims
 from lstmconv.ir.graph import check_type
 from lstmconv.ops.linear import Weighted, check_operands
+
+Padding = Callable[[Shape], tuple[Shape, Shape]]
+"""From the sizes of space to the padding before and after."""
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,8 @@ class Window(Op):
     dilations: tuple[int, ...]
     before: Shape
     after: Shape
-    same: bool = field(default=False, compare=False, kw_only=True)
-    """The file asked for SAME padding, which would be other numbers at another size."""
+    padding: Padding | None = field(default=None, compare=False, repr=False, kw_only=True)
+    """The file's rule, such as SAME, if `before` and `after` are others at other sizes."""
 
     @property
     def spans(self) -> list[int]:
@@ -36,9 +39,16 @@ class Window(Op):
     def is_padded(self) -> bool:
         return any(pad != 0 for pad in self.before + self.after)
 
+    def padded_by(self, padding: Padding, space: Shape) -> Self:
+        before, after = padding(space)
+        return replace(self, before=before, after=after, padding=padding)
+
+    def same(self, space: Shape) -> tuple[Shape, Shape]:
+        return same_padding(space, self.spans, self.strides)
+
     def is_same_padded(self, shape: Shape) -> bool:
         """Whether the padding is what TensorFlow's SAME gives for an input of this shape."""
-        return (self.before, self.after) == same_padding(shape[1:-1], self.spans, self.strides)
+        return (self.before, self.after) == self.same(shape[1:-1])
 
     def _space(self, shape: Shape) -> list[Dim]:
         padded = (a + dim + b for a, dim, b in zip(self.before, shape[1:-1], self.after))

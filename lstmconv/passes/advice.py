@@ -12,7 +12,9 @@ _MAX_SETTINGS = 8
 
 
 def named_inputs(model: Model) -> dict[str, Value]:
-    return {port.name: value for port, value in zip(model.inputs, model.input_values)}
+    """Those that the source has, and so that an option can name."""
+    ports = zip(model.inputs, model.input_values)
+    return {port.name: value for port, value in ports if port.initial is None}
 
 
 def pinning(model: Model) -> Advice:

@@ -1,12 +1,14 @@
 """The stage that makes a stream, and the note for those who may have meant to ask for one."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.errors import Error, UnsupportedError, UsageError
-from lstmconv.hints import Option
+from lstmconv.errors import Error, Problem, UnsupportedError, UsageError
+from lstmconv.formats.options import ReadOptions
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import Model, dims, transform
 from lstmconv.ir.model import find_port
 from lstmconv.passes import advice
@@ -21,27 +23,27 @@ from lstmconv.passes.stream.driver import Streamed
 from lstmconv.pipeline import loading, resizing
 from lstmconv.pipeline.job import Job
 
-_WITH_HISTORY = (ops.Window, ops.Frames, ops.OverlapAdd, ops.CumSum, ops.Pad)
-
 
 def stream(job: Job) -> Model | None:
     options = job.options
     if not options.stream:
         return None
+    # A fused mask moves steps about, so its loop is streamed first, and fused afterwards.
+    loops = job.after[loading.simplify]
+    is_masked = bool(job.model.graph.find(ops.Scatter)) and loops.graph.find(ops.Loop)
     try:
-        streamed = _streamed(job, job.model, options.stream)
-        model = simplify(streamed.model)
-    except UnsupportedError as refusal:
-        # A fused mask moves steps about, so its loop is streamed first, and fused afterwards.
-        loops = job.after[loading.simplify]
-        if not loops.graph.find(ops.Loop) or job.model is not job.after[loading.resize]:
-            raise
-        try:
+        if is_masked and job.model is job.after[loading.resize]:
             loops = simplify(resize(loops, job.pending_shapes, job.diagnostics))
             streamed = _streamed(job, loops, options.stream)
-        except UnsupportedError:
-            raise refusal from None
-        model = recover(simplify(streamed.model), Diagnostics())
+            model = recover(simplify(streamed.model), Diagnostics())
+        else:
+            streamed = _streamed(job, job.model, options.stream)
+            model = simplify(streamed.model)
+    except UnsupportedError as error:
+        hint = Hint("leave {} out, and give it whole sequences", Option("stream"))
+        raise UnsupportedError.of(
+            Problem(p.why, p.at, p.hint or hint) for p in error.problems
+        ) from error
     job.streamed, whole = streamed, streamed.whole
     named = {whole.inputs[k].name: whole.outputs[v].name for k, v in streamed.pairs.items()}
     mode = "explicit" if options.state == "auto" else options.state
@@ -60,21 +62,26 @@ def _with_settled_padding(job: Job, model: Model) -> Model:
     windows = [node for node in model.graph.find(ops.Window) if axes_with(TIME, node.op.before)]
     if not windows:
         return model
-    name, shape = next(each for each in job.options.read.shapes.items() if TIME.name in each[1])
-    with suppress(UnsupportedError):
-        exported = loading.load_again(job, resizing.exported_options(job.options.read))
-        length = exported.input_values[find_port(exported.inputs, name, "input")].shape[
-            shape.index(TIME.name)
-        ]
-        if isinstance(length, int):
-            settled = {node: node.op.bound({TIME: length}) for node in windows}
-            graph = transform(
-                model.graph, lambda n, x: settled[n].apply(*x) if n in settled else None
-            )
-            return model.with_graph(graph)
+    if length := _exported_length(job, job.options.read):
+        settled = {node: node.op.bound({TIME: length}) for node in windows}
+        graph = transform(model.graph, lambda n, x: settled[n].apply(*x) if n in settled else None)
+        return model.with_graph(graph)
     text = "SAME padding is taken as it is for a length that the strides divide"
     job.diagnostics.note("size-assumed", text)
     return model
+
+
+def _exported_length(job: Job, options: ReadOptions) -> int | None:
+    """Of the axis that the options name time, if the file fixes it."""
+    name, shape = next(each for each in options.shapes.items() if TIME.name in each[1])
+    try:
+        model = loading.load_again(job, resizing.exported_options(options))
+    except UnsupportedError:
+        return None
+    length = model.input_values[find_port(model.inputs, name, "input")].shape[
+        shape.index(TIME.name)
+    ]
+    return length if isinstance(length, int) else None
 
 
 def _described(streamed: Streamed) -> str:
@@ -99,18 +106,19 @@ def _steps(count: int) -> str:
 
 def note_lost_history(job: Job) -> None:
     """Keeping only the cells' state is no stream, if other ops look at neighbouring steps."""
-    if not job.options.read.shapes or not any(
-        isinstance(n.op, _WITH_HISTORY) for n in job.model.graph.nodes
-    ):
+    if not job.options.read.shapes:
         return
     with suppress(Error):
-        whole = modes.frozen(loading.load_again(job, loading.with_time_free(job)))
-        pairs = modes.state_pairs(whole, job.options.state_pairs)
-        streamed = streamer.finest_stream(whole, pairs)
+        options = loading.with_time_free(job)
+        whole = modes.frozen(loading.load_again(job, options))
+        streamed = streamer.finest_stream(whole, modes.state_pairs(whole, job.options.state_pairs))
         name, timeline = next(iter(streamed.inputs.items()))
         steps = advice.named_inputs(job.model)[name].shape[timeline.axis]
-        has_history = any(s.name.startswith(("history", "sum")) for s in streamed.model.states)
-        if has_history and isinstance(steps, int):
+        if (
+            streamed.has_history
+            and isinstance(steps, int)
+            and steps < (_exported_length(job, options) or math.inf)
+        ):
             option = Option("stream", -(-steps // streamed.frames) * streamed.frames)
             text = (
                 "only the cells keep state, so the convolutions or other operators along time "

@@ -55,7 +55,7 @@ def test_what_is_not_a_model_is_exit_2(content, message, command):
     [
         (["m.json"], ".nnapi.json"),
         (["nowhere/m.onnx"], "no such folder"),
-        (["m.onnx", "--shape", "x=1,a"], "--shape x=1,50,8"),
+        (["m.onnx", "--shape", "x=1,2.5"], "--shape x=1,50,8"),
         (["m.onnx", "--shape", "x=1,0,3"], "positive"),
         (["m.onnx", "--shape", "y=1"], "one of 'x'"),
         (["m.onnx", "--shape", "x=1,2"], "rank"),

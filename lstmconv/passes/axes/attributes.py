@@ -8,6 +8,7 @@ from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import Dim, Node, Op, OpTable, Symbol, dims
+from lstmconv.ops.quantized.ordinary import unwrapped
 
 T = TypeVar("T")
 
@@ -76,11 +77,16 @@ def _window(op: ops.Conv | ops.Pool, axis: Axis) -> Op:
     k = axis.index - 1
     if k == len(op.kernel):
         return _weighted(op, axis)
-    window = [op.spans[k]], [op.strides[k]]
-    sides = (op.before[k],), (op.after[k],)
-    if sides == ops.same_padding((axis.old,), *window) and (op.same or sides[0] != sides[1]):
-        (before,), (after,) = ops.same_padding((axis.new,), *window)
+    space = axis.node.input.shape[1:-1]
+    own: Any = unwrapped(axis.node.op)
+    if op.padding and op.padding(space) == (own.before, own.after):
+        before, after = (side[k] for side in op.padding(changed(space, k, axis.new)))
         return replace(op, before=changed(op.before, k, before), after=changed(op.after, k, after))
+    if op.strides[k] > 1 and op.after[k] != 0 and op.before[k] != op.after[k]:
+        sides = f"{op.before[k]} and {op.after[k]}"
+        axis.assume(
+            f"the padding stays {sides}, though it may have been chosen for {axis.old} steps"
+        )
     if axis.node.output.shape[axis.index] == 1:
         axis.assume(f"a window over all {axis.old} positions keeps its size, and now slides")
     return op

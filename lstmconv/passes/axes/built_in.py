@@ -8,6 +8,7 @@ from typing import Any
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.ir import Bindings, Dim, Graph, Node, OpTable, dims
+from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.passes.axes.mapping import TIME, axes_with
 
 _LEAST_TELLING_SIZE = 3
@@ -17,13 +18,18 @@ _SIGNS: OpTable[Callable[[Node[Any], int, Bindings], bool]] = OpTable()
 
 
 def has_old_sizes(graph: Graph, old: Bindings) -> bool:
-    return any(
+    signs = (
         sign(node, axis, old)
         for node in graph.walk()
-        if (sign := _SIGNS.find(node.op))
+        if (sign := _SIGNS.find(unwrapped(node.op)))
         for symbol in old
         for axis in axes_with(symbol, node.input.shape)
-    ) or any(_has_old_trips(node, old) for node in graph.find(ops.Loop))
+    )
+    return (
+        any(signs)
+        or any(_counts_to_old_size(node, old) for node in graph.walk())
+        or _has_strayed(graph, old)
+    )
 
 
 def note_old_numbers(graph: Graph, old: Collection[int], diagnostics: Diagnostics) -> None:
@@ -41,19 +47,53 @@ def _longer(dim: Dim, old: Bindings) -> Dim:
     return dims.substitute(dim, {symbol: 4 * size + 64 for symbol, size in old.items()})
 
 
-def _has_old_trips(node: Node[ops.Loop], old: Bindings) -> bool:
-    resized = (d for v in node.operands for d in v.shape if d != _longer(d, old))
-    return any(dims.substitute(dim, old) == node.op.trips for dim in resized)
+def _counts_to_old_size(node: Node[Any], old: Bindings) -> bool:
+    """A loop's trips, or the number of times that something is repeated."""
+    op = node.op
+    if isinstance(op, ops.Loop):
+        resized = (d for v in node.operands for d in v.shape if d != _longer(d, old))
+        return any(dims.substitute(dim, old) == op.trips for dim in resized)
+    if isinstance(op, ops.Broadcast | ops.Tile):
+        grown = set(node.output.shape[:-1]) - set(node.input.shape)
+        return not grown.isdisjoint(set(old.values()) - {1})
+    return False
+
+
+def _has_strayed(graph: Graph, old: Bindings) -> bool:
+    """Axes of size 1 were swapped, so that an output has its batch far from the inputs' place."""
+    for symbol in (symbol for symbol, size in old.items() if size == 1 and symbol != TIME):
+        home = next(axis for value in graph.inputs for axis in axes_with(symbol, value.shape))
+        for output in graph.outputs:
+            axes = axes_with(symbol, output.shape)
+            if (
+                axes
+                and output.shape[home : home + 1] == (1,)
+                and (axes[0] > home + 1 or axes[0] == output.rank - 1)
+            ):
+                return True
+    return False
 
 
 @_SIGNS.register(ops.Slice)
 def _stops_short(node: Node[ops.Slice], axis: int, old: Bindings) -> bool:
-    """It reached into the later half of the axis, and no longer does."""
-    op, extent = node.op, node.input.shape[axis]
-    ends = (op.starts[axis], op.starts[axis] + (op.counts[axis] - 1) * op.steps[axis])
-    gaps = [2 * end + 1 - extent for end in ends]
-    was = any(dims.at_least(dims.substitute(gap, old), 0) for gap in gaps)
-    return was and not any(dims.at_least(_longer(gap, old), 0) for gap in gaps)
+    """Unless it takes just the first position of several, it should move or grow with the axis."""
+    start, count = node.op.starts[axis], node.op.counts[axis]
+    if (start, count) == (0, 1) and dims.substitute(node.input.shape[axis], old) != 1:
+        return False
+    longer = {symbol: 4 * size + 64 for symbol, size in old.items()}
+    is_fixed = all(dims.substitute(dim, longer) == _longer(dim, longer) for dim in (start, count))
+    return is_fixed and not dims.is_counted(start)
+
+
+@_SIGNS.register(ops.Resize, ops.ConvTranspose)
+def _has_fixed_result(node: Node[Any], axis: int, old: Bindings) -> bool:
+    return dims.substitute(size := node.output.shape[axis], old) == _longer(size, old)
+
+
+@_SIGNS.register(ops.Pool)
+def _covered_the_axis(node: Node[ops.Pool], axis: int, old: Bindings) -> bool:
+    was, now = (dims.substitute(v.shape[axis], old) for v in (node.input, node.output))
+    return now == 1 != was and node.output.shape[axis] != 1
 
 
 @_SIGNS.register(ops.Gather)

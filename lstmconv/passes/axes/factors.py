@@ -61,8 +61,8 @@ class Layouts:
         x = ops.move_axis(ops.reshape(x, old), old.index(unit), place)
         return self.given(ops.reshape(x, map(dims.product, layout)), layout)
 
-    def reshaped(self, x: Value, shape: Shape, to_last: bool = False) -> Value:
-        """`shape` has the old sizes. Of several axes of size 1, `to_last` gives a unit the last."""
+    def reshaped(self, x: Value, shape: Shape) -> Value:
+        """`shape` has the old sizes."""
         flat = [(factor, axis) for axis, factors in enumerate(self.of(x)) for factor in factors]
         strides = [dims.product(shape[axis:]) for axis in range(len(shape) + 1)]
         placed: list[list[tuple[Dim, Dim]]] = [[] for _ in shape]
@@ -85,7 +85,7 @@ class Layouts:
             empty = [k for k in fitting if shape[k] == 1 and not placed[k]] or fitting[:1]
             ones_before = len([*itertools.takewhile(lambda n: n == 1, x.shape[:source][::-1])])
             choices = [k for k in empty if k < len(shape) - 1] or empty  # the last has features
-            axis = choices[-1 if to_last else min(ones_before, len(choices) - 1)]
+            axis = choices[min(ones_before, len(choices) - 1)]
             if not dims.divide(stride, strides[axis + 1]):
                 factor = self._outer_part(factor, _quotient(strides[axis + 1], stride))
                 stride = strides[axis + 1]
@@ -136,9 +136,10 @@ class Layouts:
         if data is None:
             why = f"an axis of {old} is resized in one tensor here, and not in another"
             raise UnsupportedError(why, hint=_OTHER_INPUTS)
-        first, rises = data.take([0], axis), np.diff(data.astype(np.float64), axis=axis)
-        if not rises.any():
+        first = data.take([0], axis)
+        if (data == first).all():
             return ops.narrow(x, axis, 0, 1)
+        rises = np.diff(np.nan_to_num(data).astype(np.float64), axis=axis)
         if np.ptp(rises) or data.dtype.kind == "b" or x.type.quantization or rises.flat[0] % 1:
             raise UnsupportedError(f"a constant has a value for each of the {old} positions")
         text = f"a constant that counts the {old} positions of a resized axis now counts them all"

@@ -25,7 +25,10 @@ from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.passes.axes.attributes import ALONG, Axis
 from lstmconv.passes.axes.factors import Factors, Layouts
 from lstmconv.passes.axes.mapping import AxisMap, input_maps, output_maps, rewrapped, with_extents
+from lstmconv.passes.state.slots import sources
 
+_LEAST_GLOBAL = 4
+"""A smaller pool may cover its axis by chance."""
 _REPEATS: dict[type[Op], str] = {ops.Broadcast: "shape", ops.Tile: "repeats"}
 
 
@@ -41,12 +44,21 @@ class Follower:
         self._trips: dict[Symbol, Dim] = {}
 
     def outputs(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        return [self._with_own_axes(value) for value in replay(graph, inputs, visit=self._visit)]
+        homes = {u: k for value in inputs[::-1] for u, k in self.layouts.units(value).items()}
+        results = replay(graph, inputs, visit=self._visit)
+        return [self._at_home(new, old, homes) for new, old in zip(results, graph.outputs)]
 
-    def _with_own_axes(self, x: Value) -> Value:
+    def _at_home(self, x: Value, old: Value, homes: dict[Dim, int]) -> Value:
+        """A unit gets an axis of its own: where the inputs have it, or where ONNX's layers do."""
         for unit, axis in self.layouts.units(x).items():
-            empty = [k for k, dim in enumerate(x.shape[:-1]) if dim == 1]
-            x = self.layouts.moved(x, unit, empty[-1]) if empty and x.shape[axis] != unit else x
+            free = [k for k, dim in enumerate(x.shape[:-1]) if dim in (1, unit)]
+            if free and unit not in self._steps and _has_directions(old):
+                place = free[-1]
+            elif homes[unit] in free or x.shape[axis] == unit or not free:
+                place = homes[unit] if homes[unit] in free else axis
+            else:
+                place = free[-1]
+            x = x if place == axis else self.layouts.moved(x, unit, place)
         return x
 
     def _visit(self, node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
@@ -55,9 +67,9 @@ class Follower:
             changed, given = self._repeated(op), self._with_bound(node, inputs)
             return None if changed == op and given is inputs else changed.apply(*given)
         if isinstance(op, ops.Reshape):
-            # ONNX puts an axis for the direction before the batch of a layer's results.
-            is_result = node.input.made_by(ops.Recurrent) and len(op.shape) > node.input.rank
-            return [self.layouts.reshaped(operands[0], op.shape, bool(is_result))]
+            return [self.layouts.reshaped(operands[0], op.shape)]
+        if isinstance(node.op, ops.Pool) and (pooled := self._global_pool(node, operands[0])):
+            return [pooled]
         if isinstance(op, ops.Loop):
             return self._loop(node, operands)
         if isinstance(op, ops.If):
@@ -83,6 +95,19 @@ class Follower:
             }
         return outputs
 
+    def _global_pool(self, node: Node[ops.Pool], x: Value) -> Value | None:
+        op, space = node.op, node.input.shape[1:-1]
+        axes = [k for k, size in enumerate(op.kernel, 1) if size > 1]
+        is_whole = not op.is_padded and all(op.kernel[k - 1] == space[k - 1] for k in axes)
+        resized = [op.kernel[k - 1] for k in axes if self.layouts.follows(x.shape[k])]
+        if not is_whole or max(resized, default=0) < _LEAST_GLOBAL:
+            return None
+        if any(node.output.shape[k] != x.shape[k] for k in range(1, x.rank - 1) if k not in axes):
+            return None
+        text = f"{node.place}: a pool over all {max(resized)} positions still takes them all"
+        self.diagnostics.note("size-assumed", text)
+        return ops.reduce("max" if op.kind == "max" else "mean", x, axes, keep=True)
+
     def _with_units_placed(
         self, node: Node[Any], inputs: list[Value | None], maps: Sequence[AxisMap]
     ) -> list[Value | None]:
@@ -90,7 +115,7 @@ class Follower:
         layouts = self.layouts
         for unit in dict.fromkeys(u for value in inputs if value for u in layouts.units(value)):
             holders = {k: v for k, v in enumerate(inputs) if v and unit in layouts.units(v)}
-            if unit in self._steps and isinstance(node.op, ops.Recurrent):
+            if unit in self._steps and _takes_one_step(node):
                 axes = dict.fromkeys(holders, node.op.time_axis)
                 if any(value.rank != 3 for value in holders.values()):
                     raise UnsupportedError("its state is computed from the step's own input")
@@ -189,10 +214,8 @@ class Follower:
 
         def step(state: Sequence[Value]) -> list[Value]:
             results = body([layouts.given(a, layouts.of(b)) for a, b in zip(state, initial)])
-            rows[:] = results[op.carried :]
-            return [*map(layouts.conformed, results, initial), *rows]
+            return [*map(layouts.conformed, results, initial), *results[op.carried :]]
 
-        rows: list[Value] = []
         for _ in range(op.carried + 1):  # one carried value may hand an axis to the next
             for k, (start, after) in enumerate(zip(initial, body(initial))):
                 initial[k] = (
@@ -202,6 +225,7 @@ class Follower:
         if trips is not None and trips != op.trips:
             self._check_walk(op, trips, dict(zip(op.body.inputs, inputs)))
         outputs = ops.loop(op.counter, trips, initial, step, op.room, op.varying)
+        rows = body(initial)[op.carried :]
         finals = [layouts.of(value) for value in initial]
         stacks = [((v.shape[0],), *layouts.of(row)) for v, row in zip(outputs[op.carried :], rows)]
         return [*map(layouts.given, outputs, finals + stacks)]
@@ -218,3 +242,18 @@ class Follower:
         )
         if not fits:
             raise UnsupportedError(f"this loop is built for {op.trips} steps")
+
+
+def _takes_one_step(node: Node[Any]) -> bool:
+    return isinstance(node.op, ops.Recurrent) and node.input.shape[node.op.time_axis] == 1
+
+
+def _has_directions(output: Value) -> bool:
+    """ONNX's layers give [direction, batch, units], and [time, direction, batch, units]."""
+    return all(
+        (layer := each.made_by(ops.Recurrent))
+        and output.rank == each.rank + 1
+        and output.shape[-1] == each.shape[-1]
+        and (each is not layer.output or output.shape[0] == each.shape[layer.op.time_axis])
+        for each in sources(output)
+    )

@@ -79,11 +79,10 @@ def bound(model: Model, sizes: Bindings) -> Model:
 def is_single_step(model: Model, value: Value, axis: int, is_no_batch: bool = False) -> bool:
     """Whether an input's axis of size 1 is time. Of two such axes, the batch comes first."""
     layers = [node.op.extents(ops.operands_of(node)) for node in model.graph.find(ops.Recurrent)]
-    return any(
-        each.steps == 1
-        and value.rank > 1
-        and (is_no_batch or each.batch != 1 or 1 in value.shape[:axis])
-        for each in layers[:1]
+    ones = [k for k, dim in enumerate(value.shape) if dim == 1]
+    return value.rank > 1 and any(
+        each.steps == 1 and (is_no_batch or ones[0] < axis or (each.batch != 1 and len(ones) == 1))
+        for each in layers
     )
 
 
@@ -108,7 +107,9 @@ def _changes(model: Model, shapes: Shapes) -> tuple[list[_Change], dict[Symbol, 
                 sizes.setdefault(symbol, new)
             elif isinstance(old, int) and new != old:
                 # Nothing in a graph ties axes of size 1, so their roles do.
-                is_time = is_single_step(model, value, axis, keeps_batch or size == TIME.name)
+                is_time = old == 1 and is_single_step(
+                    model, value, axis, keeps_batch or size == TIME.name
+                )
                 role = "steps" if is_time else "rows"
                 symbol = Symbol(f"<{role}>" if old == 1 else f"<{port.name} {axis}>")
                 if any((each.index, each.symbol) == (index, symbol) for each in changes):

@@ -18,9 +18,11 @@ def with_time_named(model: Model, shapes: Shapes) -> Shapes:
     if not candidates:
         raise UnsupportedError("no input has an axis of time", hint="a model that takes a sequence")
     best = max(candidates, key=lambda axes: _likelihood(model, axes))
-    if {steps for steps, _ in _walks(model)} == {1} and not _likelihood(model, best)[0]:
+    if 1 in (steps for steps, _ in _walks(model)) and not _likelihood(model, best)[0]:
         hint = Hint("leave {} out; {} keeps its state", Option("stream"), Option("state"))
-        raise UnsupportedError("it takes one step a call already, and cannot take more", hint=hint)
+        raise UnsupportedError(
+            "it streams already, and cannot take more steps in a call", hint=hint
+        )
     return _named(model, shapes, best)
 
 
@@ -43,7 +45,9 @@ def _candidates(model: Model) -> Iterator[dict[int, int]]:
             if k != index and dims.as_declared(d) == dims.as_declared(dim)
         ]
         if alike:
-            yield dict(sorted(alike, key=lambda each: each[1] == axis)) | {index: axis}
+            # Of an input's axes that have the size, the last is the likeliest to be its features.
+            alike.sort(key=lambda each: (each[1] < values[each[0]].rank - 1, each[1] == axis))
+            yield dict(alike) | {index: axis}
         yield {index: axis}
 
 

@@ -37,7 +37,8 @@ def _recurrent_products(loop: ops.Loop) -> list[Node[Any]]:
         for node in ancestors([after], set(body.inputs).__contains__):
             if not reached.isdisjoint(node.operands):
                 reached.update(node.outputs)
-                products += [node] * isinstance(unwrapped(node.op), ops.Weighted | ops.MatMul)
+                if isinstance(unwrapped(node.op), ops.Weighted | ops.MatMul):
+                    products.append(node)
     return products
 
 

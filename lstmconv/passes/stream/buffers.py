@@ -71,6 +71,10 @@ class Buffers:
             self.keep(self._calls, ops.minimum(ops.add(self._calls, 1), self._last_call))
         return [(state, before, self._next[before]) for before, state in self._held.items()]
 
+    @property
+    def counts_calls(self) -> bool:
+        return self._calls is not None
+
     def calls(self, limit: int) -> Value:
         """The number of this call. It counts only as far as is needed, so it never overflows."""
         self._calls = self._calls or self.new("calls", TensorType(I32, (1,)))

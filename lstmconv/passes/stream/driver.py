@@ -26,8 +26,8 @@ from lstmconv.passes.axes.mapping import (
 )
 from lstmconv.passes.axes.resize import bound
 from lstmconv.passes.state.slots import cell_names, sources
-from lstmconv.passes.stream import layers as layers  # which adds its rules
 from lstmconv.passes.stream.buffers import Buffers, Chunk, zero_of
+from lstmconv.passes.stream.layers import LAYER_RULES
 from lstmconv.passes.stream.rules import RULES, Results, refusal, sliding
 from lstmconv.passes.stream.site import Clock, Site, UnevenStrideError, needs_whole_sequence
 
@@ -50,6 +50,8 @@ class Streamed:
     """What the calls give together: the source, unless `lags`."""
     lags: bool
     """An answer on the last step is for an earlier one, as the later ones need look-ahead."""
+    has_history: bool
+    """Other ops than the cells need state too."""
     inputs: Mapping[str, Timeline]
     outputs: Mapping[str, Timeline]
     delay: int
@@ -114,7 +116,7 @@ class _Streamer:
         self.answers: set[Value] = set()
         """What depends on the last steps, and so is new in each call."""
         self.lags: dict[Node[Any], int] = {}
-        self.late_calls = 0
+        self.late_calls = self.cell_states = 0
 
     def streamed(self) -> Streamed:
         model, frames = self.model, self.clock.frames
@@ -140,6 +142,7 @@ class _Streamer:
             self.pairs,
             model.with_graph(transform(model.graph, self._earlier)),
             bool(self.lags),
+            len(states) > self.cell_states + self.buffers.counts_calls,
             {port.name: _timeline(self.chunks[v]) for port, v in ports if v in self.chunks},
             timelines,
             next((each.delay for each in timelines.values()), self.late_calls),
@@ -170,6 +173,7 @@ class _Streamer:
         if is_late:
             raise needs_whole_sequence("using the last step's result on every step")
         site = Site(node, list(inputs), chunks, self.buffers, self.clock, self._state_names(node))
+        self.cell_states += len([name for name in site.state_names if name])
         try:
             results = self._results(site) if chunks else [self._generated(site)]
         except LimitError:
@@ -208,7 +212,7 @@ class _Streamer:
             if len(axes) > 1:
                 raise needs_whole_sequence("comparing each step with every other, as in attention,")
             return _step_by_step(site, axes.pop() or 0)
-        rule = RULES.find(op)
+        rule = RULES.find(op) or LAYER_RULES.find(op)
         if not rule:
             raise refusal(op)
         if any((chunk.outer, chunk.inner) != (1, 1) for chunk in site.chunks.values()):

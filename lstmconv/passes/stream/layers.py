@@ -7,17 +7,19 @@ from typing import Any, TypeAlias
 
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError
-from lstmconv.ir import Inputs, Node, Value, replay
+from lstmconv.ir import Inputs, Node, OpTable, Value, replay
 from lstmconv.passes.axes.mapping import TIME
 from lstmconv.passes.stream.buffers import Chunk
-from lstmconv.passes.stream.rules import RULES, Results
+from lstmconv.passes.stream.rules import Results
 from lstmconv.passes.stream.site import Site, needs_whole_sequence
 
 Walk: TypeAlias = Callable[[Inputs, Sequence[Value], int], tuple[Sequence[Value], Sequence[Value]]]
 """From the node's inputs, its states and a number of steps, to its sequences and final states."""
 
+LAYER_RULES: OpTable[Callable[[Any, Site], Results]] = OpTable()
 
-@RULES.register(ops.Recurrent)
+
+@LAYER_RULES.register(ops.Recurrent)
 def _recurrent(op: ops.Recurrent, site: Site) -> Results:
     o = op.name(site.inputs)
     if o.lengths:
@@ -34,7 +36,7 @@ def _recurrent(op: ops.Recurrent, site: Site) -> Results:
     return y, *finals
 
 
-@RULES.register(ops.Loop)
+@LAYER_RULES.register(ops.Loop)
 def _loop(op: ops.Loop, site: Site) -> Results:
     if not op.trips or op.varying or not _takes_one_step(site.node, site.chunks):
         raise needs_whole_sequence("a loop that does not walk time step by step")

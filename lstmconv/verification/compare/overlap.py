@@ -241,7 +241,8 @@ def _prefix(model: Model, symbol: Symbol, old: int, new: Dim) -> tuple[_Change, 
     except UnsupportedError:
         frames, timelines = 1, {}
     change = _Change(old, new if isinstance(new, int) else old + _MORE_CALLS * frames, False)
-    calls = min(old, change.new) // frames * (old % frames == change.new % frames == 0)
+    is_even = old % frames == change.new % frames == 0  # or else SAME padding may differ
+    calls = min(old, change.new) // frames if is_even else 0
     return change, {
         name: {axis: slice(calls * steps - delay)}
         for name, (axis, steps, delay) in timelines.items()

@@ -79,7 +79,9 @@ def _wanted(node: Node[Any], x: Value, result: Level | None, sizes: Bindings) ->
     if isinstance(op, ops.Binary):
         first, second = map(ops.real_data, node.operands)
         other, inverses = (second, _OF_THE_LEFT) if x is node.input else (first, _OF_THE_RIGHT)
-        if other is None or op.kind not in inverses or x.shape != node.output.shape:
+        if x.shape != node.output.shape:
+            return None
+        if other is None or op.kind not in inverses:
             return result if op.kind in ("add", "sub", "minimum", "maximum") else None
         return result and inverses[op.kind](result, other.astype(float))
     if op in (ops.tanh, ops.sigmoid):
@@ -124,17 +126,20 @@ def _moved_back(node: Node[Any], x: Value, result: Level, sizes: Bindings) -> Le
     size = int(np.prod(shapes[x]))
     traceable = all(v.data is not None or v in node.data_operands for v in node.operands)
     if not traceable or size > _MAX_TRACED_SIZE or set(node.op.symbols) - set(sizes):
-        return Level(*(np.nanmedian(each) for each in result))
+        return Level(
+            *(np.ravel(each)[0] if np.isnan(each).all() else np.nanmedian(each) for each in result)
+        )
 
     def positions(value: Value) -> Array | None:
         if value is x:
-            return np.arange(1, size + 1).reshape(shapes[x])
-        return np.zeros(shapes[value], int) if value in node.data_operands else value.data
+            return np.arange(1.0, size + 1).reshape(shapes[x])
+        return np.zeros(shapes[value]) if value in node.data_operands else value.data
 
-    places = np.asarray(node.op.bound(sizes).evaluate(*map(positions, node.operands))).astype(int)
+    moved = node.op.bound(sizes).evaluate(*map(positions, node.operands))
+    places = np.clip(np.nan_to_num(moved), 0, size).astype(int)
     arrays = np.full((2, size + 1), np.nan)
     for array, part in zip(arrays, result):
-        array[np.clip(places, 0, size)] = part
+        array[places] = part
     return Level(*arrays[:, 1:].reshape(2, *shapes[x]))
 
 

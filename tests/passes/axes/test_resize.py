@@ -169,3 +169,65 @@ def test_what_is_no_size(size, tmp_path):
     stack = Stack()
     with pytest.raises(UsageError, match="names or -1"):
         lstmconv.load(stack.file(tmp_path / "m.onnx", "x"), shapes={"x": (size, WIDTH, 4)})
+
+
+def baked(stack, shape):
+    """The input behind a reshape to its own fixed shape, so that the graph takes no other."""
+    return stack.node("Reshape", "x", list(shape))
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        "MaxPool <kernel_shape = [2], strides = [2], ceil_mode = 1>",
+        "AveragePool <kernel_shape = [3], strides = [2], ceil_mode = 1>",
+        'Conv <strides = [2], auto_pad = "SAME_LOWER">',
+        "Conv <strides = [2], pads = [0, 1]>",
+    ],
+)
+def test_padding_keeps_the_meaning_that_the_file_gives_it(window, tmp_path):
+    files = []
+    for shape in ((1, WIDTH, 12), (1, WIDTH, 17)):
+        stack = Stack()
+        weights = [normal(WIDTH, WIDTH, 3)] if "Conv" in window else []
+        y = stack.cell(stack.node(window, baked(stack, shape), *weights))
+        files.append(stack.file(tmp_path / f"{shape[2]}.onnx", y, shape))
+    x = normal(1, WIDTH, 17)
+    target = converted(files[0], tmp_path / "o.onnx", shapes={"x": x.shape})
+    assert_same(runtime(target)(x), OnnxRuntime(files[1])(x))
+
+
+@pytest.mark.parametrize("suffix", ["tflite", "onnx"])
+@pytest.mark.parametrize(
+    ("head", "rank"),
+    [
+        (lambda s, y: s.node("ReduceMean", y, [2]), 3),
+        (lambda s, y: s.node("GlobalMaxPool", y), 3),
+        (lambda s, y: s.node("Slice", y, [-1], [1 << 40], [2]), 3),
+        (lambda s, y: s.node("Resize", y, '""', np.float32([1, 1, 2])), 3),
+    ],
+)
+def test_an_output_has_its_batch_where_the_input_has(head, rank, suffix, tmp_path):
+    stack = Stack()
+    original, source = fixed(
+        stack, head(stack, stack.cell("x")), tmp_path, (1, WIDTH, 12), suffix, rank
+    )
+    x = normal(2, WIDTH, 12)
+    assert_same(
+        runtime(converted(source, tmp_path / "o.onnx", shapes={"x": x.shape}))(x), original(x)
+    )
+
+
+@pytest.mark.parametrize(
+    ("after", "shape"),
+    [
+        (lambda s, y: s.node("Resize", y, '""', '""', [1, WIDTH, 24]), (2, WIDTH, 40)),
+        (lambda s, y: s.node("AveragePool <kernel_shape = [12]>", y), (2, WIDTH, 1)),
+        (lambda s, y: s.node("Slice", y, [0], [3], [2]), (2, WIDTH, 3)),
+    ],
+)
+def test_a_size_in_an_attribute_is_not_passed_over(after, shape, tmp_path):
+    stack = Stack()
+    source = stack.file(tmp_path / "m.onnx", after(stack, stack.cell("x")), (1, WIDTH, 12))
+    result = lstmconv.convert(source, tmp_path / "o.onnx", shapes={"x": (2, WIDTH, 20)})
+    assert result.outputs[0].shape == shape and len(result.notes) == 2

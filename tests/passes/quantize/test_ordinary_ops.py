@@ -93,7 +93,7 @@ def test_layer(name, route, precision, tmp_path):
     samples = np.random.default_rng(1).uniform(-2, 2, (8, *SHAPE)).astype(F32)
     target = FORMATS[file.split(".")[1]].target(ExportOptions(profile=profile))
     integer = in_integers(
-        model, precision, target, [{"x": each} for each in samples], Diagnostics()
+        model, precision, target, [[{"x": each} for each in samples]], Diagnostics()
     )
     path = written(integer, tmp_path / file, profile=profile)
 

@@ -205,3 +205,29 @@ def test_a_stream_that_loses_its_history_does_not_pass(monkeypatch, tmp_path):
     monkeypatch.setattr(Buffers, "keep", keep)
     with pytest.raises(lstmconv.VerificationError, match="put together"):
         lstmconv.convert(convolved(tmp_path / "m.onnx", [2, 0]), tmp_path / "s.onnx", stream=1)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int16x8"])
+def test_integer_history_in_onnx(precision, tmp_path):
+    source, clips = convolved(tmp_path / "m.onnx", [1, 1]), normal(20, WIDTH, 12)
+    options = {"stream": 2, "quantize": precision, "calibration": {"x": clips}}
+    result = lstmconv.convert(source, tmp_path / "s.onnx", **options)
+    assert result.verification.verdict == "within-bound"
+
+
+def test_a_hint_names_no_input_that_the_stream_added(tmp_path):
+    source = convolved(tmp_path / "m.onnx", [2, 0], ("B", WIDTH, "T"))
+    with pytest.raises(UnsupportedError) as refusal:
+        lstmconv.convert(source, tmp_path / "s.nnapi.json", stream=2)
+    shapes = {"x": (1, WIDTH, 2)}
+    assert f"shapes={shapes}," in refusal.value.problems[0].hint
+    assert lstmconv.convert(source, tmp_path / "s.nnapi.json", stream=2, shapes=shapes).delay == 0
+
+
+@pytest.mark.parametrize(("shape", "is_noted"), [((1, WIDTH, 2), True), ((2, WIDTH, 12), False)])
+def test_fewer_steps_with_state_get_a_note(shape, is_noted, tmp_path):
+    stack = Stack()
+    rises = stack.node("Sub", *(stack.node("Slice", "x", [k], [11 + k], [2]) for k in (1, 0)))
+    source = stack.file(tmp_path / "m.onnx", stack.cell(rises), (1, WIDTH, 12))
+    result = lstmconv.convert(source, tmp_path / "o.onnx", shapes={"x": shape}, state="explicit")
+    assert any("stream=2" in note for note in result.notes) == is_noted

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import lstmconv
 from lstmconv import ops
 from lstmconv.errors import UsageError
 from lstmconv.executor import Executor
@@ -8,6 +9,7 @@ from lstmconv.ir import I8, I32, I64, Quantization, TensorType, Value
 from lstmconv.ops import Conv, Gather, Lstm, Pad
 from lstmconv.verification.inputs import replay
 from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator
+from tests.passes.stream.stacks import Stack
 from tests.verification.models import BATCH, TIME, cell, model_of, streamer, tagger, tensor, weights
 
 
@@ -111,3 +113,17 @@ def test_stacks_of_different_lengths_are_refused():
     arrays = {"x": np.ones((2, 1, 1, 3)), "h": np.ones((3, 1, 4)), "c": np.ones((1, 4))}
     with pytest.raises(UsageError, match="2 and 3 calls"):
         replay.from_arrays(streamer(), arrays, {}, {})
+
+
+@pytest.mark.parametrize(
+    "front",
+    [
+        lambda s: s.node("Sub", "x", s.node("Slice", "x", [0], [1], [2])),
+        lambda s: s.node("Pad", "x", [0, 0, 1, 0, 0, 0], np.float32("-inf")),
+    ],
+)
+def test_levels_are_found_behind_a_broadcast_or_an_infinite_padding(front, tmp_path):
+    stack = Stack()
+    y = stack.cell(stack.node("Relu", front(stack)))
+    source = stack.file(tmp_path / "m.onnx", y, (1, 3, 6))
+    assert lstmconv.convert(source, tmp_path / "o.onnx").verification.verdict == "equivalent"

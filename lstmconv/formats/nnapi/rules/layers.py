@@ -77,10 +77,10 @@ def _window(r: Reader, image: Shape, kernel: tuple[int, ...]) -> dict[str, Any]:
     dilations = r.number("dilation_h", 1), r.number("dilation_w", 1)
     before: Shape = r.number("top", 0), r.number("left", 0)
     after: Shape = r.number("bottom", 0), r.number("right", 0)
-    if same := r.number("scheme") == _SAME:
-        spans = Window(kernel, strides, dilations, before, after).spans
-        before, after = ops.same_padding(image[1:3], spans, strides)
-    return vars(Window(kernel, strides, dilations, before, after, same=same))
+    window = Window(kernel, strides, dilations, before, after)
+    return vars(
+        window.padded_by(window.same, image[1:3]) if r.number("scheme") == _SAME else window
+    )
 
 
 @reads("CONV_2D", "DEPTHWISE_CONV_2D", "GROUPED_CONV_2D")

@@ -185,7 +185,7 @@ def write_clip(node: Node[Clip], w: Writer) -> None:
 
 @reads("Where")
 def read_where(node: SourceNode) -> Value:
-    return ops.where(*map(node.input, range(3)))
+    return ops.where(node.input(0), *ops.alike([node.input(1), node.input(2)]))
 
 
 @writes(Where)

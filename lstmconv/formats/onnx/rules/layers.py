@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.onnx.reader import SourceNode, in_float32, reads
 from lstmconv.formats.onnx.writer import Writer, writes
-from lstmconv.ir import F32, Dim, Node, Op, Replacement, TensorType, Uses, Value, dims, rule
+from lstmconv.ir import F32, Dim, Node, Op, Replacement, Shape, TensorType, Uses, Value, dims, rule
 from lstmconv.ops import Conv, ConvTranspose, Dense, MatMul, Pad, Pool, Transpose, Window
 from lstmconv.passes.kernels import Condition
 from lstmconv.passes.legalize.decompositions.layers import conv_by_phases
@@ -79,10 +80,14 @@ def read_window(node: SourceNode, x: Value, kernel: tuple[int, ...]) -> dict[str
     """The attributes of a `Window` over `x`, which is channels-last."""
     window, mode = Window(**_explicit_window(node, kernel)), _auto_pad(node)
     if mode.startswith("SAME"):
-        sides = ops.same_padding(x.shape[1:-1], window.spans, window.strides)
-        before, after = sides if mode == "SAME_UPPER" else sides[::-1]
-        window = replace(window, before=before, after=after, same=mode == "SAME_UPPER")
-    return dict(vars(window))
+        rule = window.same if mode == "SAME_UPPER" else partial(_same_lower, window)
+        window = window.padded_by(rule, x.shape[1:-1])
+    return {each.name: getattr(window, each.name) for each in fields(window)}
+
+
+def _same_lower(window: Window, space: Shape) -> tuple[Shape, Shape]:
+    after, before = window.same(space)
+    return before, after
 
 
 def read_convolution(node: SourceNode, x: Value, weights: Value, bias: Value | None) -> Value:
@@ -148,23 +153,36 @@ def _pool(node: SourceNode, x: Value, counts_all: bool = False) -> Value:
     window = read_window(node, x, node.integers("kernel_shape"))
     op = Pool(**window, kind="max" if node.kind == "MaxPool" else "average")
     op.check_attributes(x.type)
-    overhang = _overhang(op, x) if node.integer("ceil_mode", 0) else [0] * len(op.kernel)
+    if not node.integer("ceil_mode", 0):
+        is_counted = counts_all or (op.kind == "average" and node.integer("count_include_pad", 0))
+        return channels_first(_bare(op)(_padded(op, x)) if is_counted else op(x))
+    space = x.shape[1:-1]
     if counts_all:
-        op = replace(op, after=tuple(map(sum, zip(op.after, overhang))))
-        overhang = [0] * len(overhang)
-    if counts_all or (op.kind == "average" and node.integer("count_include_pad", 0)):
-        x = Pad((0, *op.before, 0), (0, *op.after, 0))(x)
-        op = replace(op, before=(0,) * len(overhang), after=(0,) * len(overhang))
-    after = tuple(pad + extra for pad, extra in zip(op.after, overhang))
-    return channels_first(replace(op, after=after)(x))
+        return channels_first(_bare(op)(_padded(op.padded_by(partial(_ceiled, op), space), x)))
+    if op.kind == "average" and node.integer("count_include_pad", 0):
+        overhang = tuple(_overhang(op, space))
+        return channels_first(replace(_bare(op), after=overhang)(_padded(op, x)))
+    return channels_first(op.padded_by(partial(_ceiled, op), space)(x))
 
 
-def _overhang(op: Pool, x: Value) -> list[Dim]:
+def _padded(op: Pool, x: Value) -> Value:
+    return Pad((0, *op.before, 0), (0, *op.after, 0))(x)
+
+
+def _bare(op: Pool) -> Pool:
+    none = (0,) * len(op.kernel)
+    return replace(op, before=none, after=none, padding=None) if op.is_padded else op
+
+
+def _ceiled(op: Pool, space: Shape) -> tuple[Shape, Shape]:
+    op = op.padded_by(op.padding, space) if op.padding else op
+    return op.before, tuple(pad + extra for pad, extra in zip(op.after, _overhang(op, space)))
+
+
+def _overhang(op: Pool, space: Shape) -> list[Dim]:
     """How far `ceil_mode` reaches past the padding. A window must start before that padding."""
     extras = []
-    for size, before, after, span, step in zip(
-        x.shape[1:], op.before, op.after, op.spans, op.strides
-    ):
+    for size, before, after, span, step in zip(space, op.before, op.after, op.spans, op.strides):
         padded = before + size + after
         last = dims.minimum((padded - span + step - 1) // step, (before + size - 1) // step)
         extras.append(dims.maximum(last * step + span - padded, 0))

@@ -182,7 +182,7 @@ def write_split(node: Node[Split], w: Writer) -> None:
 
 @reads("Concat")
 def read_concat(node: SourceNode) -> Value:
-    return ops.concat(node.inputs, node.integer("axis"))
+    return ops.concat(ops.alike(node.inputs), node.integer("axis"))
 
 
 @writes(Concat)

@@ -125,6 +125,9 @@ def with_quantized_types(model: Model) -> Model:
             and all(u.moves_only or isinstance(u, _Scaled) for u in users)
         ):
             return [quantized] if (quantized := _as_quantize(x)) else None
+        if isinstance(node.op, ops.Concat | ops.Where) and node.output.dtype.kind in "iu":
+            given, chosen = [value for value in inputs if value], len(node.op.selectors)
+            return node.op.apply(*given[:chosen], *ops.alike(given[chosen:]))
         if not x or not isinstance(node.op, _Scaled):
             return None
         if x.type.quantization == node.op.quantization:
@@ -141,9 +144,7 @@ def _readings(graph: Graph, value: Value) -> set[Quantization | None]:
     moved = [value]
     for each in moved:
         users = (user for user in graph.users.get(each, []) if user.op.moves_only)
-        moved += [
-            u.output for u in users if u.output not in moved and {*u.data_operands} <= {*moved}
-        ]
+        moved += [u.output for u in users if u.output not in moved and _only_moves(u, each, moved)]
     found: set[Quantization | None] = set()
     for each in moved:
         for user in graph.users.get(each, []):
@@ -153,6 +154,11 @@ def _readings(graph: Graph, value: Value) -> set[Quantization | None]:
             elif user.output not in moved or each not in user.data_operands:
                 found.add(None)
     return found
+
+
+def _only_moves(node: Node[Any], value: Value, moved: Sequence[Value]) -> bool:
+    joins = isinstance(node.op, ops.Concat | ops.Where) and value in node.data_operands
+    return joins or {*node.data_operands} <= {*moved}
 
 
 def with_unsigned_weights(model: Model, diagnostics: Diagnostics) -> Model:

@@ -66,8 +66,7 @@ def _read_window(node: SourceNode, kernel: tuple[int, ...], space: Shape = ()) -
     dilations = tuple(node.option(f"Dilation{axis}Factor", 1) for axis in axes)
     window = Window(kernel, strides, dilations, none, none)
     if node.option("Padding") == _SAME:
-        before, after = ops.same_padding(space or node.input().shape[1:-1], window.spans, strides)
-        window = replace(window, before=before, after=after, same=True)
+        window = window.padded_by(window.same, space or node.input().shape[1:-1])
     return dict(vars(window))
 
 
