@@ -11,11 +11,15 @@ def originals(tmp_path_factory):
 
 
 @pytest.mark.parametrize("suffix", fuzzing.SUFFIXES)
-def test_a_damaged_file_is_converted_or_cleanly_turned_down(suffix, originals):
+def test_a_damaged_file_is_converted_or_cleanly_turned_down(suffix, originals, thorough):
     outcomes = set()
 
     @settings(
-        derandomize=True, max_examples=250, deadline=None, database=None, phases=[Phase.generate]
+        derandomize=True,
+        max_examples=250 if thorough else 80,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
     )
     @given(st.randoms(use_true_random=True))
     def attempt(random):

@@ -21,8 +21,8 @@ from tests.passes.quantize.support import litert, micro, model_of, operators, re
     ],
     ids=["int8", "uint8", "16x8", "int8 on Micro"],
 )
-def test_integer_lstm_is_bit_exact(dtype, profile, runtime, count, tmp_path):
-    for seed in range(count):
+def test_integer_lstm_is_bit_exact(dtype, profile, runtime, count, thorough, tmp_path):
+    for seed in range(count if thorough else count // 3):
         rng = np.random.default_rng(seed)
         model = integer_cell(rng, dtype, optional=profile == "litert")
         path = written(model, tmp_path / f"{seed}.tflite", profile=profile)

@@ -29,6 +29,7 @@ _LARGEST = 1 << 17
 
 # Rough costs in the executor. Estimates, and not timings, keep the probes reproducible.
 _SECONDS_A_NODE = 2e-5
+_SECONDS_AN_INTEGER_STEP = 2e-4
 _SECONDS_AN_ELEMENT = 3e-9
 _SECONDS_A_WEIGHT = 5e-10
 _SECONDS_A_PRODUCT = 1e-10
@@ -74,7 +75,9 @@ def work(graph: Graph, sizes: Bindings) -> float:
             trips = _ASSUMED_TRIPS
         weights = sum(size(value.shape) for value in node.operands[1:] if value.rank > 1)
         rows = size(node.output.shape[:-1]) if len(node.inputs) > 2 else 1
-        seconds += trips * (_SECONDS_A_NODE + sum(work(body, sizes) for body in node.op.graphs))
+        is_integer_cell = isinstance(node.op, Recurrent) and node.op.rounds
+        overhead = _SECONDS_AN_INTEGER_STEP if is_integer_cell else _SECONDS_A_NODE
+        seconds += trips * (overhead + sum(work(body, sizes) for body in node.op.graphs))
         seconds += _SECONDS_AN_ELEMENT * size(node.output.shape)
         if not node.op.graphs and not node.op.moves_only:
             seconds += weights * (trips * _SECONDS_A_WEIGHT + rows * _SECONDS_A_PRODUCT)

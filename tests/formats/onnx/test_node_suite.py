@@ -102,9 +102,9 @@ def runs(case, folder):
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_operator(operator, tmp_path):
-    faults = []
-    for case in cases_by_operator().get(operator, ()):
+def test_operator(operator, thorough, tmp_path):
+    faults, cases = [], cases_by_operator().get(operator, [])
+    for case in cases[:: 1 if thorough else len(cases) // 10 + 1]:
         for name, run in () if re.search("|".join(EXCLUSIONS), case.name) else runs(case, tmp_path):
             try:
                 check(case, run())

@@ -106,7 +106,7 @@ def written_types(model, target, kernel):
 
 @pytest.mark.parametrize("name", TARGETS)
 @pytest.mark.parametrize("key", EXAMPLES, ids=name_of)
-def test_an_op_is_right_in_every_type_or_refused(key, name, tmp_path):
+def test_an_op_is_right_in_every_type_or_refused(key, name, thorough, tmp_path):
     format_, profile = TARGETS[name]
     target = format_.target(ExportOptions(profile=profile))
     kernel = target.kernels.get(key) or target.kernels.get(getattr(key, "op", key))
@@ -115,13 +115,22 @@ def test_an_op_is_right_in_every_type_or_refused(key, name, tmp_path):
     for short, type_ in ELEMENT_TYPES.items():
         if type_.dtype in target.substitutes or (name, type_.dtype.name) in CANNOT_BE_FED:
             continue
-        for rank in {2, limit, *[limit + 1, HIGH_RANK] * (short in ("f32", "i32"))}:
+        beyond = (
+            {limit + 1, HIGH_RANK} if short == "f32" or (thorough and short == "i32") else set()
+        )
+        for rank in dict.fromkeys([limit, *sorted(beyond), 2]):
+            is_settled = (
+                type_ in written or not kernel or not kernel.takes(type_) or kernel.types == ANY
+            )
+            if rank == 2 and not thorough and type_ in tried and is_settled:
+                continue
             if made := example(key, type_, rank):
                 tried.add(type_)
                 with suppress(UnsupportedError):
                     path = tmp_path / f"{short}{rank}{format_.suffix}"
                     faults[f"{short} at rank {rank}"] = fault_in(*made, format_, profile, path)
-                    written |= written_types(made[0], target, kernel)
+                    if kernel and kernel.types != ANY and type_ not in written:
+                        written |= written_types(made[0], target, kernel)
     assert tried
     assert not any(faults.values()), "\n".join(f"{k}: {v}" for k, v in faults.items() if v)
     if kernel and kernel.types != ANY and key not in PARTLY_NATIVE:
