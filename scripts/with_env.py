@@ -20,7 +20,7 @@ EXTRAS = {"lstmconv": "", "ruff": "[lint]", "mypy": "[lint]", "lint-imports": "[
 def prepare(extras: str) -> None:
     requirements = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
     stamp = ENVIRONMENT / f"installed{extras}-{requirements[:16]}"
-    if stamp.exists():
+    if stamp.exists() or (not extras and any(ENVIRONMENT.glob(f"installed*-{requirements[:16]}"))):
         return
     print(f"Installing lstmconv{extras} into {ENVIRONMENT}", file=sys.stderr)
     if not any(PROGRAMS.glob("pip*")):
