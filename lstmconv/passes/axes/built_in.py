@@ -54,7 +54,7 @@ def _counts_to_old_size(node: Node[Any], old: Bindings) -> bool:
         resized = (d for v in node.operands for d in v.shape if d != _longer(d, old))
         return any(dims.substitute(dim, old) == op.trips for dim in resized)
     if isinstance(op, ops.Broadcast | ops.Tile):
-        grown = set(node.output.shape[:-1]) - set(node.input.shape)
+        grown = set(node.output.shape) - set(node.input.shape)
         return not grown.isdisjoint(set(old.values()) - {1})
     return False
 

@@ -177,11 +177,10 @@ class Follower:
         if not field or not self._repeats:
             return op
         counts = getattr(op, field)
-        inner = [self._lengths.get(count, count) for count in counts[:-1]]
-        for count in set(counts[:-1]) - set(inner):
+        for count in self._lengths.keys() & counts:
             text = f"what was repeated {count} times now goes with the resized axis of that size"
             self.diagnostics.note("size-assumed", text)
-        return replace(op, **{field: (*inner, *counts[-1:])})
+        return replace(op, **{field: tuple(self._lengths.get(count, count) for count in counts)})
 
     def _with_bound(self, node: Node[Any], inputs: Inputs) -> Inputs:
         """Lengths are often limited to the number of steps."""

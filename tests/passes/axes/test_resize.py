@@ -225,6 +225,7 @@ def test_an_output_has_its_batch_where_the_input_has(head, rank, suffix, tmp_pat
         (lambda s, y: s.node("Resize", y, '""', '""', [1, WIDTH, 24]), (2, WIDTH, 40)),
         (lambda s, y: s.node("AveragePool <kernel_shape = [12]>", y), (2, WIDTH, 1)),
         (lambda s, y: s.node("Slice", y, [0], [3], [2]), (2, WIDTH, 3)),
+        (lambda s, y: s.node("Expand", s.node("ReduceMax", y, [2]), [1, 1, 12]), (2, WIDTH, 20)),
     ],
 )
 def test_a_size_in_an_attribute_is_not_passed_over(after, shape, tmp_path):
