@@ -19,6 +19,9 @@ class Session(BaseSession):
         options.log_severity_level = 4
         # By default, a product with 8-bit weights rounds its input, which the file never asked for.
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        options.add_session_config_entry(
+            "session.x64quantprecision", "1" if file.get("precise") else "0"
+        )
         path: Any = Path(file["path"])
         if path.parent != Path(
             file["folder"]

@@ -34,6 +34,8 @@ class File(TypedDict):
     """The most elements that each output will have."""
     constants: Mapping[str, Any]
     """Values for the file's further inputs."""
+    precise: NotRequired[bool]
+    """The runtime is to use its slower integer kernels, where the usual ones are noisy."""
 
 
 class Request(TypedDict):

@@ -141,6 +141,18 @@ class _Verifier:
                 f"run them: {comparison.obstacle}",
             )
         result = judge(comparison, self.options, purpose, purpose == "gate")
+        is_noisy = any(note.code == "reference-noisy" for note in self.diagnostics)
+        if (
+            is_noisy
+            and not result.passed
+            and runner.runtime
+            and runner.runtime.noise
+            and not runner.precise
+        ):
+            runner.precise = True
+            text = f"{runner.name} was run again, with slower kernels that do not saturate"
+            self.diagnostics.note("reference-noisy", text)
+            return self._compare(pairing, runner, purpose)
         if not self.results and comparison.trials:
             result = self._reviewed(result, generator)
         if purpose == "gate":

@@ -35,6 +35,8 @@ class Runner:
     refusal: str = ""
     """Why the runtime did not load the file."""
     arena_bytes: int | None = None
+    precise: bool = False
+    """The runtime uses its slower kernels, which lack its `noise`."""
     imitates: Runtime | None = None
     """The runtime whose integer roundings the executor is to follow."""
 
@@ -98,6 +100,7 @@ class Runner:
             outputs=[port.name for port in model.outputs],
             room=self._output_sizes(sequences, sizes),
             constants=dict(tested.constants),
+            precise=self.precise,
         )
         seconds = sum(
             len(s["calls"]) * work(model.graph, each) for s, each in zip(sequences, sizes)

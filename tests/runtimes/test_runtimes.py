@@ -15,7 +15,7 @@ from lstmconv.runtimes import processes
 from lstmconv.verification.check import check
 from lstmconv.verification.models import ModelUnderTest, VerifyOptions
 from lstmconv.verification.runner import time_call
-from tests.support import FIXTURES
+from tests.support import FIXTURES, normal, onnx_file
 from tests.verification.models import model_of, read, streamer, tagger, tensor, written
 
 
@@ -176,3 +176,18 @@ def test_a_call_can_be_timed(tmp_path):
     timed = under_test(written(tagger(), tmp_path / "m.tflite"))
     assert time_call(timed) > 0
     assert time_call(timed, {"x": np.zeros((2, 1, 3))}) > 0
+
+
+def test_a_source_that_saturates_on_onnxruntime_raises_no_alarm(tmp_path):
+    """Large int8 weights times large uint8 inputs overflow 16 bits, on x86 without VNNI."""
+    source = onnx_file(
+        tmp_path / "m.onnx",
+        """(float[4, 32] x) => (float[4, 8] y) {
+            y = com.microsoft.DynamicQuantizeMatMul(x, weights, scale)
+        }""",
+        weights=(np.sign(normal(32, 8)) * 127).astype("int8"),
+        scale=np.float32(0.01),
+    )
+    verification = lstmconv.convert(source, tmp_path / "m.tflite").verification
+    assert verification.snr_db > 20
+    assert {check.reference_runtime for check in verification.gates} == {"onnxruntime"}
