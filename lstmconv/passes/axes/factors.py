@@ -44,12 +44,12 @@ class Layouts:
         )
 
     def units(self, x: Value) -> dict[Dim, int]:
-        """The followed factors that were 1, with their axes. No file shows where those belong."""
+        """The symbols for axes that were 1, with their places, which no file shows."""
         return {
             factor: axis
             for axis, factors in enumerate(self.of(x))
             for factor in factors
-            if self.old(factor) == 1
+            if dims.as_symbol(factor) and self.old(factor) == 1
         }
 
     def moved(self, x: Value, unit: Dim, axis: int) -> Value:

@@ -17,8 +17,11 @@ def with_time_named(model: Model, shapes: Shapes) -> Shapes:
     candidates = list(_candidates(model))
     if not candidates:
         raise UnsupportedError("no input has an axis of time", hint="a model that takes a sequence")
-    best = max(candidates, key=lambda axes: _likelihood(model, axes))
-    if 1 in (steps for steps, _ in _walks(model)) and not _likelihood(model, best)[0]:
+    best, likelihood = candidates[0], (False, False)
+    for axes in candidates:
+        if not all(likelihood) and (found := _likelihood(model, axes)) > likelihood:
+            best, likelihood = axes, found
+    if 1 in (steps for steps, _ in _walks(model)) and not any(likelihood):
         hint = Hint("leave {} out; {} keeps its state", Option("stream"), Option("state"))
         raise UnsupportedError(
             "it streams already, and cannot take more steps in a call", hint=hint

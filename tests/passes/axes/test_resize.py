@@ -5,10 +5,21 @@ import pytest
 
 import lstmconv
 from lstmconv import UnsupportedError, UsageError, ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.passes.axes.factors import Layouts
+from lstmconv.passes.axes.resize import resize
 from tests.passes.recover.cells import INPUTS, Cell, Style, layer, looped
 from tests.passes.stream.stacks import WIDTH, Stack
-from tests.support import OnnxRuntime, assert_same, converted, exported, normal, onnx_file, runtime
+from tests.support import (
+    OnnxRuntime,
+    assert_same,
+    converted,
+    exported,
+    loaded,
+    normal,
+    onnx_file,
+    runtime,
+)
 
 ANY = ("B", WIDTH, "T")
 FREE = {"x": ("batch", WIDTH, "time")}
@@ -233,3 +244,14 @@ def test_a_size_in_an_attribute_is_not_passed_over(after, shape, tmp_path):
     source = stack.file(tmp_path / "m.onnx", after(stack, stack.cell("x")), (1, WIDTH, 12))
     result = lstmconv.convert(source, tmp_path / "o.onnx", shapes={"x": (2, WIDTH, 20)})
     assert result.outputs[0].shape == shape and len(result.notes) == 2
+
+
+def test_an_axis_that_strides_bring_down_to_1_is_no_batch(tmp_path):
+    stack = Stack()
+    y = stack.node("Conv <strides = [2]>", "x", stack.weight(WIDTH, WIDTH, 3))
+    original, source = fixed(stack, stack.node("CumSum", y, 2), tmp_path, (1, WIDTH, 3), "onnx")
+    x = normal(1, WIDTH, 9)
+    model = loaded(source)
+    target = tmp_path / "o.onnx"
+    exported(resize(model, {"x": x.shape}, Diagnostics()), target)
+    assert_same(runtime(target)(x), original(x))
