@@ -67,6 +67,16 @@ def bind_sizes(model: Model, arrays: Sequence[Array]) -> dict[Symbol, Dim]:
     return sizes
 
 
+def sizes_shown(model: Model, feeds: Mapping[str, Any]) -> dict[Symbol, Dim]:
+    """As `bind_sizes`, for some of the inputs, and unchecked."""
+    return {
+        symbol: size
+        for port, value in zip(model.inputs, model.input_values)
+        for dim, size in zip(value.shape, np.shape(feeds.get(port.name, 0)))
+        if (symbol := dims.as_symbol(dim))
+    }
+
+
 def _converted(port: Port, type_: TensorType, array: Array) -> Array:
     if array.size == 1 == type_.size:
         array = array.reshape(type_.static_shape)

@@ -81,6 +81,7 @@ from lstmconv.ops.layout import (
     transpose,
     uniform_value,
     unsqueeze,
+    zero_of,
     zeros,
 )
 from lstmconv.ops.linear import Dense, MatMul, Weighted, dense, matmul

@@ -294,6 +294,10 @@ def is_filled_with(x: Value, size: Dim) -> bool:
     return uniform_value(x) == size or (contents is not None and set(contents.flat) == {size})
 
 
+def zero_of(x: Value) -> int:
+    """The stored number that stands for 0."""
+    return x.type.quantization.zero_point if x.type.quantization else 0
+
+
 def is_zero(x: Value) -> bool:
-    q = x.type.quantization
-    return uniform_value(x) == (q.zero_point if q else 0)
+    return uniform_value(x) == zero_of(x)

@@ -96,6 +96,12 @@ class Job:
         }
         return replace(self, **own | changes)
 
+    def unstreamed(self, read: ReadOptions) -> Job:
+        """As `restarted`, but the model is read as it is, and not with its time made dynamic."""
+        return Job(
+            self.name, replace(self.options, read=read, stream=None), self.source, self.built
+        )
+
     def restarted(self, read: ReadOptions) -> Job:
         """A job that reads the same model again, with these options."""
         return Job(self.name, replace(self.options, read=read), self.source, self.built)

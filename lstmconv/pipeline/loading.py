@@ -55,10 +55,7 @@ def with_time_free(job: Job) -> ReadOptions:
 
 
 def load_again(job: Job, options: ReadOptions) -> Model:
-    """With other options for reading, and with no stream in mind."""
-    other = job.restarted(options)
-    other.options = replace(other.options, stream=None)
-    return other.run([read, simplify, recover, cut, resize])
+    return job.unstreamed(options).run([read, simplify, recover, cut, resize])
 
 
 def refuse_unread(job: Job) -> None:

@@ -116,6 +116,8 @@ def note_readings(job: Job, read: Model, model: Model) -> None:
     old += dims.static(
         inputs[name].shape[axis] for name, axis in changed_axes(read, job.pending_shapes)
     )
+    if not old:
+        return
     note_old_numbers(read.graph, set(old), job.diagnostics)
     layers = (node.op.extents(operands_of(node)) for node in model.graph.find(Recurrent))
     if (

@@ -106,8 +106,6 @@ def _steps(count: int) -> str:
 
 def note_lost_history(job: Job) -> None:
     """Keeping only the cells' state is no stream, if other ops look at neighbouring steps."""
-    if not job.options.read.shapes:
-        return
     with suppress(Error):
         options = loading.with_time_free(job)
         whole = modes.frozen(loading.load_again(job, options))

@@ -139,8 +139,7 @@ def under_test(job: Job, scratch: Path) -> ModelUnderTest:
 def _as_exported(job: Job) -> Job:
     """With the sizes that the file fixes, which are the only ones that its runtime takes."""
     if job.reading and job.reading.resized:
-        exported = job.restarted(resizing.exported_options(job.reading.options))
-        exported.options = replace(exported.options, stream=None)
+        exported = job.unstreamed(resizing.exported_options(job.reading.options))
         with suppress(Error):
             exported.run([loading.read])
             return exported

@@ -43,8 +43,12 @@ def note_old_numbers(graph: Graph, old: Collection[int], diagnostics: Diagnostic
                 diagnostics.note("size-assumed", f"{node.place}: {text}")
 
 
+def _grown(sizes: Bindings) -> Bindings:
+    return {symbol: 4 * size + 64 for symbol, size in sizes.items()}
+
+
 def _longer(dim: Dim, old: Bindings) -> Dim:
-    return dims.substitute(dim, {symbol: 4 * size + 64 for symbol, size in old.items()})
+    return dims.substitute(dim, _grown(old))
 
 
 def _counts_to_old_size(node: Node[Any], old: Bindings) -> bool:
@@ -80,8 +84,7 @@ def _stops_short(node: Node[ops.Slice], axis: int, old: Bindings) -> bool:
     start, count = node.op.starts[axis], node.op.counts[axis]
     if (start, count) == (0, 1) and dims.substitute(node.input.shape[axis], old) != 1:
         return False
-    longer = {symbol: 4 * size + 64 for symbol, size in old.items()}
-    is_fixed = all(dims.substitute(dim, longer) == _longer(dim, longer) for dim in (start, count))
+    is_fixed = all(_longer(dim, old) == _longer(dim, _grown(old)) for dim in (start, count))
     return is_fixed and not dims.is_counted(start)
 
 

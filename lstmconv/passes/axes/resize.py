@@ -88,10 +88,11 @@ def is_single_step(model: Model, value: Value, axis: int, is_no_batch: bool = Fa
 
 def _changes(model: Model, shapes: Shapes) -> tuple[list[_Change], dict[Symbol, Dim]]:
     """Those of fixed axes, and the new sizes of dynamic ones."""
+    pairs = find_pairs(model)
     keeps_batch = any(
         tuple(shape) == model.input_values[index].shape
         for name, shape in shapes.items()
-        if (index := find_port(model.inputs, name, "input")) in find_pairs(model)
+        if (index := find_port(model.inputs, name, "input")) in pairs
     )
     changes: list[_Change] = []
     sizes: dict[Symbol, Dim] = {}

@@ -9,7 +9,7 @@ import numpy as np
 from lstmconv import ops, progress
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UsageError, titled
-from lstmconv.executor import Executor, bind_sizes, checked_inputs
+from lstmconv.executor import Executor, bind_sizes, checked_inputs, sizes_shown
 from lstmconv.ir import Array, Model, Node, Value, dims
 from lstmconv.ops.quantization import real_values
 from lstmconv.passes.quantize.scales import Moments, Range
@@ -105,13 +105,7 @@ def _stack(name: str, array: Array, value: Value) -> Array:
 
 
 def _with_fresh_state(model: Model, feed: Feed) -> Feed:
-    sizes = {
-        symbol: size
-        for port, value in zip(model.inputs, model.input_values)
-        for dim, size in zip(value.shape, np.shape(feed.get(port.name, 0)))
-        if (symbol := dims.as_symbol(dim))
-    }
-    sizes = dict.fromkeys(model.symbols, 1) | sizes
+    sizes = dict.fromkeys(model.symbols, 1) | sizes_shown(model, feed)
     fresh = {
         port.name: np.zeros(dims.static(dims.substitute(d, sizes) for d in v.shape), v.dtype)
         for port, v in zip(model.inputs, model.input_values)

@@ -123,8 +123,7 @@ def initial_values(model: Model) -> dict[str, tuple[Value, Array]]:
 
 
 def _zero(value: Value) -> Array:
-    q = value.type.quantization
-    return np.array(q.zero_point if q else 0, value.dtype)
+    return np.array(ops.zero_of(value), value.dtype)
 
 
 def _known_start(slot: Slot) -> Array | None:

@@ -56,8 +56,8 @@ class Buffers:
 
     def new(self, name: str, type_: TensorType) -> Value:
         """What `keep` was given in the call before. A `{}` in the name takes a number."""
-        before, q = Value(type_), type_.quantization
-        zero = np.array(q.zero_point if q else 0, type_.dtype)
+        before = Value(type_)
+        zero = np.array(ops.zero_of(before), type_.dtype)
         self._held[before] = State(name.format(self._names[name]), zero, streams=True)
         self._names[name] += 1
         return before
@@ -95,7 +95,7 @@ class Buffers:
         if (chunk.outer, chunk.inner) != (1, 1):
             return self._merged_window(chunk, first, width, fill)
         seen = self._with_history(chunk, chunk.first - first).narrowed(first, width)
-        is_blank = chunk.first == 0 and fill == zero_of(chunk.value)
+        is_blank = chunk.first == 0 and fill == ops.zero_of(chunk.value)
         return seen if fill is None or first >= 0 or is_blank else self._masked(seen, fill)
 
     def _merged_window(self, chunk: Chunk, first: int, width: int, fill: float | None) -> Chunk:
@@ -141,8 +141,3 @@ def farthest_mirrored(mode: str, padding: int) -> int:
     """The step that the first one of the padding repeats."""
     slope, offset = _MIRRORS[mode]
     return offset - slope * padding
-
-
-def zero_of(x: Value) -> int:
-    """The stored number that stands for 0."""
-    return x.type.quantization.zero_point if x.type.quantization else 0

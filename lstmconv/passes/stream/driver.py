@@ -26,7 +26,7 @@ from lstmconv.passes.axes.mapping import (
 )
 from lstmconv.passes.axes.resize import bound
 from lstmconv.passes.state.slots import cell_names, sources
-from lstmconv.passes.stream.buffers import Buffers, Chunk, zero_of
+from lstmconv.passes.stream.buffers import Buffers, Chunk
 from lstmconv.passes.stream.layers import LAYER_RULES
 from lstmconv.passes.stream.rules import RULES, Results, refusal, sliding
 from lstmconv.passes.stream.site import Clock, Site, UnevenStrideError, needs_whole_sequence
@@ -82,7 +82,7 @@ def stream(model: Model, frames: int, pairs: Mapping[int, int]) -> Streamed:
     try:
         return _Streamer(model, frames, pairs).streamed()
     except UnevenStrideError as error:
-        least = _fewest_frames(model, pairs)
+        least = _finest(model, pairs).frames
         why = f"its strides need a multiple of {least} frames in each call"
         hint = Option("stream", -(-frames // least) * least)
         raise UnsupportedError(why, at=error.problems[0].at, hint=hint) from error
@@ -90,7 +90,7 @@ def stream(model: Model, frames: int, pairs: Mapping[int, int]) -> Streamed:
 
 def finest_stream(model: Model, pairs: Mapping[int, int]) -> Streamed:
     """With as few frames in a call as the strides allow."""
-    return stream(model, _fewest_frames(_prepared(model), pairs), pairs)
+    return _finest(_prepared(model), pairs)
 
 
 def _prepared(model: Model) -> Model:
@@ -98,12 +98,11 @@ def _prepared(model: Model) -> Model:
     return with_gathers_explained(bound(model, dict.fromkeys(named, TIME.dim)))
 
 
-def _fewest_frames(model: Model, pairs: Mapping[int, int], frames: int = 1) -> int:
+def _finest(model: Model, pairs: Mapping[int, int], frames: int = 1) -> Streamed:
     try:
-        _Streamer(model, frames, pairs).streamed()
+        return _Streamer(model, frames, pairs).streamed()
     except UnevenStrideError as error:
-        return _fewest_frames(model, pairs, frames * error.factor)
-    return frames
+        return _finest(model, pairs, frames * error.factor)
 
 
 class _Streamer:
@@ -160,7 +159,7 @@ class _Streamer:
                 why = f"output {self.model.outputs[k].name!r} has time merged with another axis"
                 raise UnsupportedError(why, hint="a batch of 1")
             first = -delay * chunk.stride // ticks
-            fill = zero_of(chunk.value) if first else None
+            fill = ops.zero_of(chunk.value) if first else None
             chunks[k] = self.buffers.window(chunk, first, chunk.stride, fill)
         return chunks
 

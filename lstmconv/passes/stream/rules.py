@@ -11,7 +11,7 @@ from lstmconv import ops
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import F32, Op, OpTable, Value, constant
 from lstmconv.passes.axes.attributes import changed
-from lstmconv.passes.stream.buffers import Chunk, farthest_mirrored, zero_of
+from lstmconv.passes.stream.buffers import Chunk, farthest_mirrored
 from lstmconv.passes.stream.site import Site, UnevenStrideError, needs_whole_sequence
 
 Results: TypeAlias = Sequence[Chunk | Value]
@@ -43,7 +43,7 @@ def _spreading(site: Site, span: int, step: int, before: int) -> tuple[Chunk, Ch
     stride, end = chunk.stride * step, chunk.end * step - before
     first = min(end - stride, 0)
     earliest = min((first + before - span) // step + 1, (first + before) // step)
-    inputs = site.buffers.window(chunk, earliest, chunk.end - earliest, zero_of(chunk.value))
+    inputs = site.buffers.window(chunk, earliest, chunk.end - earliest, ops.zero_of(chunk.value))
     result = replace(chunk, stride=stride, first=first, width=end - first)
     return result, inputs, first + before - earliest * step
 
@@ -65,7 +65,7 @@ def _window(op: ops.Conv | ops.Pool, site: Site) -> Results:
             else buffers.window(chunk, first, width, -np.inf)
         )
     else:
-        seen = buffers.window(chunk, first, width, zero_of(chunk.value) if before else None)
+        seen = buffers.window(chunk, first, width, ops.zero_of(chunk.value) if before else None)
     y = site.apply(valid, seen.value)
     if before and op.variant == "average":
         y = ops.mul(y, _share_inverse(site, op, result, before))
@@ -181,7 +181,9 @@ def _slice(op: ops.Slice, site: Site) -> Results:
     first, count = clock.at_first_call(start), clock.at_first_call(count)
     width = (count - 1) * step + 1
     site.lag = max(first + width - chunk.end, 0)
-    return [taken(site.buffers.window(chunk, first - site.lag, width, zero_of(chunk.value)), count)]
+    return [
+        taken(site.buffers.window(chunk, first - site.lag, width, ops.zero_of(chunk.value)), count)
+    ]
 
 
 @RULES.register(ops.CumSum)

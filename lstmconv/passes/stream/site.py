@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 from lstmconv.errors import UnsupportedError
@@ -11,8 +12,12 @@ from lstmconv.passes.axes.mapping import TIME, rewrapped
 from lstmconv.passes.stream.buffers import Buffers, Chunk
 
 _LONGEST_STRIDE = 4097
-_MANY_CALLS = math.lcm(*range(1, _LONGEST_STRIDE))
-"""Formulas in the length are judged this far on, where every stride fits and no clamp acts."""
+
+
+@cache
+def _many_calls() -> int:
+    """Formulas in the length are judged this far on, where every stride fits and no clamp acts."""
+    return math.lcm(*range(1, _LONGEST_STRIDE))
 
 
 class UnevenStrideError(UnsupportedError):
@@ -35,11 +40,11 @@ class Clock:
 
     def growth(self, dim: Dim) -> Dim:
         """With each call. A stride may make that uneven, and then calls must be longer."""
-        start = self._after(dim, _MANY_CALLS)
-        total = self._after(dim, 2 * _MANY_CALLS) - start
+        start = self._after(dim, _many_calls())
+        total = self._after(dim, 2 * _many_calls()) - start
         for calls in range(1, _LONGEST_STRIDE):
-            growth = self._after(dim, _MANY_CALLS + calls) - start
-            if growth * _MANY_CALLS == total * calls:
+            growth = self._after(dim, _many_calls() + calls) - start
+            if growth * _many_calls() == total * calls:
                 if calls > 1:
                     raise UnevenStrideError.by(calls)
                 return growth
@@ -47,7 +52,7 @@ class Clock:
 
     def at_first_call(self, dim: Dim) -> int:
         """Had it always grown as it does later on."""
-        size = self._after(dim, _MANY_CALLS) - (_MANY_CALLS - 1) * self.growth(dim)
+        size = self._after(dim, _many_calls()) - (_many_calls() - 1) * self.growth(dim)
         if not isinstance(size, int):
             raise UnsupportedError(f"its place in time, {dim}, depends on more than the length")
         return size

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lstmconv.errors import UnsupportedError
+from lstmconv.executor import sizes_shown
 from lstmconv.ir import Array, Dim, Model, Symbol, dims
 from lstmconv.passes.axes.mapping import TIME, axes_with, is_independent
 from lstmconv.passes.axes.resize import bound
+from lstmconv.passes.quantize.calibration import Feed
 from lstmconv.passes.state.modes import frozen, state_pairs
 from lstmconv.passes.stream.driver import Streamed, finest_stream
 from lstmconv.runtimes.protocol import CallSequence
@@ -18,7 +20,6 @@ from lstmconv.verification.compare.pairing import ZERO, Pairing
 from lstmconv.verification.inputs.probes import Probe, filled
 from lstmconv.verification.inputs.sizing import Sizer, number
 
-Feed = dict[str, Array]
 Region = dict[int, slice]
 """For some axes of an output, the part that is compared."""
 
@@ -69,12 +70,7 @@ class Overlap(Pairing):
 def as_probe(gate: Pairing, feeds: Sequence[Feed], like: Probe) -> Probe:
     """Calls of the changed model, in which each state that `feeds` lacks is fed back."""
     model, starts = gate.reference, gate.state_inputs
-    sizes = {
-        symbol: size
-        for port, value in zip(model.inputs, model.input_values)
-        for dim, size in zip(value.shape, np.shape(feeds[0].get(port.name, 0)))
-        if (symbol := dims.as_symbol(dim))
-    }
+    sizes = sizes_shown(model, feeds[0])
     fresh = {
         port.name: filled(starts.get(k, ZERO), tuple(number(d, sizes) for d in v.shape), v.type)
         for k, (port, v) in enumerate(zip(model.inputs, model.input_values))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lstmconv.errors import UsageError
-from lstmconv.executor import bind_sizes, checked_inputs
+from lstmconv.executor import bind_sizes, checked_inputs, sizes_shown
 from lstmconv.hints import Option
 from lstmconv.ir import Array, Bindings, Model, Shape, dims
 from lstmconv.ir.model import find_port
@@ -65,12 +65,7 @@ def _as_stack(array: Array, shape: Shape) -> Array:
 
 def _call(model: Model, arrays: dict[int, Array], omitted: Mapping[int, Array]) -> list[Array]:
     values = model.input_values
-    sizes = {
-        symbol: size
-        for index, array in arrays.items()
-        for dim, size in zip(values[index].shape, array.shape)
-        if (symbol := dims.as_symbol(dim))
-    }
+    sizes = sizes_shown(model, {model.inputs[index].name: each for index, each in arrays.items()})
     for index, array in arrays.items():
         if values[index].type.quantization and array.dtype.kind == "f":
             arrays[index] = stored(array, values[index].type)

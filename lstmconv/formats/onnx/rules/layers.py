@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -82,7 +82,7 @@ def read_window(node: SourceNode, x: Value, kernel: tuple[int, ...]) -> dict[str
     if mode.startswith("SAME"):
         rule = window.same if mode == "SAME_UPPER" else partial(_same_lower, window)
         window = window.padded_by(rule, x.shape[1:-1])
-    return {each.name: getattr(window, each.name) for each in fields(window)}
+    return dict(vars(window))
 
 
 def _same_lower(window: Window, space: Shape) -> tuple[Shape, Shape]:
