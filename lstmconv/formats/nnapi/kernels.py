@@ -8,8 +8,9 @@ from lstmconv.formats.nnapi.codes import OperandType
 from lstmconv.formats.nnapi.rules import elementwise, reduction
 from lstmconv.formats.nnapi.rules.opaque import NnapiOperation
 from lstmconv.formats.nnapi.signatures import SIGNATURES
+from lstmconv.formats.nnapi.validate.faults import ACCUMULATORS
 from lstmconv.formats.nnapi.writer import MAX_RANK
-from lstmconv.ir import I8, I32, Node, OpTable, Quantization, Value
+from lstmconv.ir import I8, I32, Node, OpTable, Quantization, Value, dims
 from lstmconv.ir.graph import ancestors
 from lstmconv.ops import Binary, Reduce, Softmax, Unary
 from lstmconv.ops.quantized import Quantized
@@ -21,6 +22,7 @@ from lstmconv.passes.legalize.decompositions.layers import (
     SAME_BATCHES,
     UNDILATED,
     UNDILATED_GROUPS,
+    padded_apart,
 )
 from lstmconv.passes.legalize.decompositions.quantization import SAME_SCALE, scales
 from lstmconv.passes.legalize.element_types import moved_in_floats
@@ -44,7 +46,8 @@ def _kernel(name: str, *when: Condition, only: str = ANY, moves: bool = False) -
     """
     signature = SIGNATURES[name]
     taken = [*(_TYPES[each] for each in signature.types if each in _TYPES), *["u8"] * moves]
-    types = " ".join(each for each in taken if each in only.split())
+    faulty = ["f16"] * (name in ACCUMULATORS)
+    types = " ".join(each for each in taken if each in only.split() and each not in faulty)
     high = Kernel(types, signature.rank, when=(*when, _HIGH_INPUT))
     return Kernel(types, MAX_RANK, when=when, otherwise=high)
 
@@ -89,6 +92,11 @@ _NO_MATRIX = Condition(
     lambda node: node.operands[1].rank > 2 or not node.input.type.is_float,
     lambda node: ops.dense(node.input, ops.transpose(node.operands[1], (1, 0))),
 )
+_NARROW_PADDING = Condition(
+    "its padding is narrower than its dilated window",
+    lambda node: not any(map(dims.at_least, node.op.before + node.op.after, node.op.spans * 2)),
+    padded_apart,
+)
 _ENDS_ON_DATA = Condition("a condition ends it", lambda node: node.op.trips is None)
 _AT_MOST_PLANAR = replace(PLANAR, holds=lambda node: len(node.op.kernel) <= 2)
 _UNARY = {
@@ -129,8 +137,8 @@ KERNELS = OpTable[Kernel].of(
     ([ops.TopK], _in_place("TOPK_V2")),
     ([ops.Dense], _in_place("FULLY_CONNECTED", _ONE_WEIGHT_SCALE)),
     ([ops.MatMul], _kernel("BATCH_MATMUL", _NO_MATRIX, SAME_BATCHES)),
-    ([ops.Conv], _in_place("CONV_2D", _AT_MOST_PLANAR, UNDILATED_GROUPS)),
-    ([ops.Pool], _in_place("MAX_POOL_2D", _AT_MOST_PLANAR, UNDILATED)),
+    ([ops.Conv], _in_place("CONV_2D", _AT_MOST_PLANAR, UNDILATED_GROUPS, _NARROW_PADDING)),
+    ([ops.Pool], _in_place("MAX_POOL_2D", _AT_MOST_PLANAR, UNDILATED, _NARROW_PADDING)),
     ([ops.Quantize], Kernel(_FLOATS, outputs=_INTEGER)),
     ([ops.Dequantize], Kernel(f"f16 {_INTEGER}", when=(_PLAIN_SCALES,))),
     ([Quantized], Kernel(_INTEGER, outputs=_INTEGER)),

@@ -1,6 +1,8 @@
 """Rewrites that only NNAPI needs."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
@@ -8,15 +10,31 @@ from lstmconv.errors import Problem, UnsupportedError
 from lstmconv.formats.nnapi.rules.elementwise import SaturatingCast
 from lstmconv.formats.nnapi.rules.reduction import take_in_scale
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import I16, I32, U8, Model, Node, Replacement, Uses, rewrite, rule
-from lstmconv.ops import Dequantize, Lstm, Quantize, operands_of
+from lstmconv.ir import (
+    F16,
+    F32,
+    I16,
+    I32,
+    U8,
+    Graph,
+    Model,
+    Node,
+    Replacement,
+    Uses,
+    Value,
+    rewrite,
+    rule,
+)
+from lstmconv.ir.graph import ancestors
+from lstmconv.ops import Dequantize, Lstm, Quantize, Rnn, operands_of
 from lstmconv.ops.quantized import IntegerLstm
-from lstmconv.passes.quantize.qdq import on_reals
-from lstmconv.passes.simplify import simplify
+from lstmconv.passes.quantize.qdq import on_reals, to_qdq
+from lstmconv.passes.simplify import simplify, tidy
 
 
 def without_int16(model: Model, diagnostics: Diagnostics) -> Model:
     """Only the integer LSTMs take 16-bit tensors. Between other operations they become floats."""
+    model = _with_float_cells(model, diagnostics)
     graph = rewrite(model.graph, [_skip_rounding]) if model.graph.find(Dequantize) else model.graph
     if len(graph.find(Quantize)) < len(model.graph.find(Quantize)):
         diagnostics.note(
@@ -42,6 +60,46 @@ def without_int16(model: Model, diagnostics: Diagnostics) -> Model:
     if problems:
         raise UnsupportedError.of(problems)
     return model
+
+
+def _with_float_cells(model: Model, diagnostics: Diagnostics) -> Model:
+    """Nothing turns a 16-bit cell state into floats or back, so such a layer computes in floats."""
+    while layers := set(_layers_with_real_cells(model.graph)):
+        for place in sorted(node.place for node in layers):
+            why = "NNAPI cannot convert its 16-bit cell state to or from floats"
+            text = f"{place} keeps 8-bit weights but computes in floats, because {why}"
+            diagnostics.note("float-fallback", text)
+        model = tidy(model.with_graph(to_qdq(model.graph, lambda node: node not in layers)))
+    return model
+
+
+def _layers_with_real_cells(graph: Graph) -> Iterator[Node[Any]]:
+    def origins(c: Value | None) -> list[Node[Any]]:
+        """The nodes that computed a cell state, before it was moved."""
+        nodes = ancestors([c] if c else [], lambda v: not (v.producer and v.producer.op.moves_only))
+        moved = [c, *(value for node in nodes for value in node.data_operands)]
+        return [v.producer for v in moved if v and v.dtype == I16 and v.producer]
+
+    for node in graph.walk():
+        if isinstance(node.op, Dequantize):
+            yield from (each for each in origins(node.input) if isinstance(each.op, IntegerLstm))
+        elif isinstance(node.op, IntegerLstm):
+            starts = origins(operands_of(node).c)
+            yield from (node for each in starts if isinstance(each.op, Quantize))
+
+
+def with_float32_rnns(model: Model, diagnostics: Diagnostics) -> Model:
+    """Android's RNN kernels, unlike its LSTM kernels, add up float16 in float16."""
+    is_needed = any(node.input.dtype == F16 for node in model.graph.find(Rnn))
+    return simplify(model, [_widen_rnn]) if is_needed else model
+
+
+@rule(Rnn)
+def _widen_rnn(node: Node[Rnn], uses: Uses) -> Replacement:
+    if node.input.dtype != F16:
+        return None
+    inputs = (ops.cast(v, F32) if v and v.dtype == F16 else v for v in node.inputs)
+    return [ops.cast(each, F16) for each in node.op.apply(*inputs)]
 
 
 def with_scaled_softmax(model: Model, diagnostics: Diagnostics) -> Model:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from lstmconv import ops
-from lstmconv.formats.nnapi import lowering
+from lstmconv.formats.nnapi import lowering, positions
 from lstmconv.formats.nnapi.kernels import KERNELS
 from lstmconv.formats.options import ExportOptions
 from lstmconv.ir import F32, F64, I8, I16, I32, I64, DType, Node, Replacement, Uses, Value, rule
@@ -12,6 +12,7 @@ from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.ops.recurrent.base import present
 from lstmconv.ops.recurrent.features import Feature, features
 from lstmconv.passes.legalize.decompositions.indexing import rank_by_counting
+from lstmconv.passes.quantize.fusion import quantizer_of
 from lstmconv.passes.target import Integers, Target
 
 _SHARED = frozenset({Feature.BATCH_MAJOR, Feature.RELU, Feature.RELU6, Feature.SIGMOID})
@@ -61,7 +62,12 @@ def _pairs(forward: Node[Recurrent], backward: Node[Recurrent]) -> bool:
 @rule(ops.TopK)
 def _keep_order_of_ties(node: Node[ops.TopK], uses: Uses) -> Replacement:
     """TOPK_V2 leaves it open, which shows only in the indices."""
-    return rank_by_counting(node, _TARGET) if uses[node.outputs[1]] else None
+    if not uses[node.outputs[1]]:
+        return None
+    if node.input.type.quantization:
+        values, indices = node.op.apply(ops.dequantize(node.input))
+        return quantizer_of(node.input)(values), indices
+    return rank_by_counting(node, _TARGET)
 
 
 _TARGET = Target(
@@ -69,8 +75,13 @@ _TARGET = Target(
     cells={Lstm: _LSTM, Rnn: _SHARED | {Feature.IDENTITY}, IntegerLstm: _INTEGER_LSTM},
     kernels=KERNELS,
     substitutes={I64: I32, F64: F32},
-    preparations=(lowering.without_int16, lowering.with_scaled_softmax),
-    lowerings=(lowering.last_step_for_final_state, lowering.wrap_bytes_round, _keep_order_of_ties),
+    preparations=(lowering.without_int16, lowering.with_float32_rnns, lowering.with_scaled_softmax),
+    lowerings=(
+        lowering.last_step_for_final_state,
+        lowering.wrap_bytes_round,
+        _keep_order_of_ties,
+        *positions.RULES,
+    ),
     integer_lowerings=(lowering.one_step_each,),
     integers=Integers(objection=_objection, int16=False, per_channel=False),
     pairs=_pairs,

@@ -18,6 +18,7 @@ from lstmconv.formats.nnapi.builder import Builder
 from lstmconv.formats.nnapi.codes import Lifetime, OperandType
 from lstmconv.formats.nnapi.document import ChannelQuant, Operand, Subgraph
 from lstmconv.formats.nnapi.signatures import BOOL8, F16, F32, I8, I32, PER_CHANNEL, SYMM16, U8
+from lstmconv.formats.nnapi.validate.faults import reread_results
 from lstmconv.ir import Dim, Graph, Node, OpTable, TensorType, Value, constant, dims
 from lstmconv.ir.graph import Kind, ancestors
 from lstmconv.ops import broadcast, reshape
@@ -145,6 +146,7 @@ class Writer:
         marks = scratch or [False] * len(self.graph.outputs)
         with located(self.builder.place):
             outputs = [self._output(value, mark) for value, mark in zip(self.graph.outputs, marks)]
+            outputs = self._apart_from_control_flow(outputs)
         return self.builder.subgraph(self._inputs, outputs)
 
     def _output(self, value: Value, scratch: bool) -> Operand:
@@ -153,14 +155,24 @@ class Writer:
         spares = [each for each in self.scratch if scratch and str(each) == str(operand)]
         choices = [*spares, operand, self.twins.get(operand, operand)]
         output = next((c for c in choices if c.lifetime is Lifetime.TEMPORARY_VARIABLE), None)
-        if output is None:
-            output = _like(operand, operand.dimensions)
-            if operand.type in (F32, F16, U8, I8) and len(operand.dimensions) <= MAX_RANK:
-                self.emit("RESHAPE", output, input=operand, shape=operand.dimensions)
-            else:
-                self.emit("CAST", output, input=operand)
+        output = output or self._copy(operand)
         output.lifetime = Lifetime.SUBGRAPH_OUTPUT
         return output
+
+    def _apart_from_control_flow(self, outputs: list[Operand]) -> list[Operand]:
+        """Android aborts on a result of IF or WHILE that is an output and is also read."""
+        copies = {each: self._copy(each) for _, each in reread_results(self.builder.operations)}
+        for result, copy in copies.items():
+            result.lifetime, copy.lifetime = copy.lifetime, result.lifetime
+        return [copies.get(each, each) for each in outputs]
+
+    def _copy(self, operand: Operand) -> Operand:
+        copy = _like(operand, operand.dimensions)
+        if operand.type in (F32, F16, U8, I8) and len(operand.dimensions) <= MAX_RANK:
+            self.emit("RESHAPE", copy, input=operand, shape=operand.dimensions)
+        else:
+            self.emit("CAST", copy, input=operand)
+        return copy
 
     def _reshaped(self, operand: Operand, shape: tuple[int, ...]) -> Operand:
         result = _like(operand, shape)

@@ -6,7 +6,7 @@ from lstmconv import ops
 from lstmconv.errors import require
 from lstmconv.formats.nnapi.reader import Reader, reads
 from lstmconv.formats.nnapi.writer import Writer, writes
-from lstmconv.ir import F16, F32, U8, Array, Node, Value
+from lstmconv.ir import BOOL, F16, F32, U8, Array, Node, Value
 from lstmconv.ops import Binary, Cast, Clip, Dequantize, Quantize, Unary, Where
 
 UNARY = {
@@ -37,6 +37,7 @@ BINARY = _WITH_ACTIVATION | {
     "PRELU": "prelu",
 }
 _SWAPPED = {"GREATER": "less", "GREATER_EQUAL": "less_equal"}
+_ORDER_OF_FLAGS = {"less": "and", "less_equal": "or"}
 _CLIPS = {"RELU": ops.relu, "RELU1": ops.relu1, "RELU6": ops.relu6}
 _FUSED = (Clip(), *_CLIPS.values())
 NAMES = {kind: name for name, kind in (UNARY | BINARY).items()} | {"elu": "ELU", "floor_div": "DIV"}
@@ -83,12 +84,19 @@ def read_binary(r: Reader) -> Value:
     a, b = r["a"], r["b"]
     if r.call.type == "DIV" and not a.type.is_float:
         return ops.floor_divide(a, b)
-    return activated(r, Binary(BINARY[r.call.type])(a, b))
+    return activated(r, _binary(BINARY[r.call.type], a, b))
 
 
 @reads(*_SWAPPED)
 def read_greater(r: Reader) -> Value:
-    return Binary(_SWAPPED[r.call.type])(r["b"], r["a"])
+    return _binary(_SWAPPED[r.call.type], r["b"], r["a"])
+
+
+def _binary(kind: str, a: Value, b: Value) -> Value:
+    """NNAPI orders booleans too: false comes before true."""
+    if a.dtype == BOOL and kind in _ORDER_OF_FLAGS:
+        return Binary(_ORDER_OF_FLAGS[kind])(Unary("not")(a), b)
+    return Binary(kind)(a, b)
 
 
 @writes(Binary)

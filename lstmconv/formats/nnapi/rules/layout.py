@@ -94,7 +94,11 @@ def read_strided_slice(r: Reader) -> Value:
     spans = zip(*(_per_axis(r, name) for name in ("begin", "end", "strides")))
     for axis, (begin, end, stride) in enumerate(spans):
         start = None if axis in flagged("begin_mask") else begin
-        x = ops.python_slice(x, axis, start, None if axis in flagged("end_mask") else end, stride)
+        stop = None if axis in flagged("end_mask") else end
+        if axis in flagged("shrink_mask"):  # the element at `begin`, wherever `end` is
+            start = start or 0
+            stop, stride = start + 1 or None, 1
+        x = ops.python_slice(x, axis, start, stop, stride)
     return ops.squeeze(x, *flagged("shrink_mask"))
 
 
@@ -128,7 +132,8 @@ def read_gather(r: Reader) -> Value:
 @writes(Gather)
 def write_gather(node: Node[Gather], w: Writer) -> None:
     (x, indices), axis = node.operands, node.op.axis
-    places = w.first(indices)
+    is_known = indices.data is not None
+    places = w.first(ops.from_start(indices, x.shape[axis]) if is_known else indices)
     shape = (*x.shape[:axis], *places.dimensions, *x.shape[axis + 1 :])
     w.emit("GATHER", w.result(node.output, shape), input=x, axis=axis, indices=places)
 

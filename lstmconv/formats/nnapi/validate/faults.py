@@ -3,15 +3,21 @@
 Such a form is read with a note, and is never written.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from lstmconv.errors import Problem
 from lstmconv.formats.nnapi.call import Call
-from lstmconv.formats.nnapi.document import Document
-from lstmconv.formats.nnapi.signatures import GATES
+from lstmconv.formats.nnapi.codes import Lifetime
+from lstmconv.formats.nnapi.document import Document, Operand, Operation
+from lstmconv.formats.nnapi.signatures import F16, GATES
 from lstmconv.formats.nnapi.validate.recurrent import is_cross_linked, sides
 
-_FLOAT_LSTMS = ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", "BIDIRECTIONAL_SEQUENCE_LSTM")
+ACCUMULATORS = (
+    *("BATCH_MATMUL", "LOG_SOFTMAX", "REDUCE_PROD", "REDUCE_SUM"),
+    *("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_RNN"),
+)
+"""Their kernels keep a running total in the tensors' type. The others widen float16 first."""
 _SWITCHES = (
     "input_to_input_weights",
     "cell_to_forget_weights",
@@ -24,10 +30,26 @@ Faults = Iterator[tuple[str, str]]
 
 def kernel_faults(document: Document) -> Iterator[Problem]:
     for operation in document.operations():
-        if operation.type in (*_FLOAT_LSTMS, "QUANTIZED_LSTM"):
+        if faults := _FAULTS.get(operation.type):
             call = Call.of(operation)
-            faults = _float_faults if operation.type in _FLOAT_LSTMS else _quantized_faults
             yield from (call.problem(name, f"Android's kernel {why}") for name, why in faults(call))
+    for graph in document.subgraphs.values():
+        for operation, result in reread_results(graph.operations):
+            position = len(operation.inputs) + operation.outputs.index(result)
+            why = "Android's runtime aborts on a result that is an output and is also read"
+            yield Call.of(operation).problem(position, why)
+
+
+def reread_results(operations: Sequence[Operation]) -> list[tuple[Operation, Operand]]:
+    """The results of IF and WHILE that are outputs of their graph, and are read in it too."""
+    read = {operand for each in operations for operand in each.inputs}
+    return [
+        (each, result)
+        for each in operations
+        if each.type in ("IF", "WHILE")
+        for result in each.outputs
+        if result.lifetime is Lifetime.SUBGRAPH_OUTPUT and result in read
+    ]
 
 
 def _float_faults(call: Call) -> Faults:
@@ -65,3 +87,51 @@ def _quantized_faults(call: Call) -> Faults:
             yield "projection_clip", "quantizes this clip with the wrong scale"
     elif call.known("hidden_zero_point"):
         yield "hidden_zero_point", "gives this the wrong sign unless there is a projection"
+
+
+def _float16_faults(call: Call) -> Faults:
+    if call.data_type is F16:
+        yield call.slots[0].name, "accumulates in float16, which loses digits with each term"
+
+
+def _padding_faults(call: Call) -> Faults:
+    if call.has("filter"):
+        kernel = (*call["filter"].dimensions[1:3], 0, 0)[:2]
+    else:
+        kernel = call.known("filter_h"), call.known("filter_w")
+    for size, axis, ends in zip(kernel, "hw", [("top", "bottom"), ("left", "right")]):
+        gap = call.known(f"dilation_{axis}") if call.has(f"dilation_{axis}") else 1
+        for name in ends if size and gap else ():
+            if (call.known(name) or 0) > (size - 1) * gap:
+                yield name, "fails on padding that is as wide as the window"
+
+
+def _index_faults(call: Call) -> Faults:
+    if (indices := call["indices"].data) is not None and indices.min() < 0:
+        yield "indices", "fails on a negative index"
+
+
+def _shrink_faults(call: Call) -> Faults:
+    spans: list[Any] = [call[name].data for name in ("begin", "end", "strides")]
+    masks = [call.known(name) for name in ("begin_mask", "end_mask", "shrink_mask")]
+    if any(each is None for each in spans + masks):
+        return
+    for axis, (size, *span) in enumerate(zip(call["input"].dimensions, *spans)):
+        *bounds, stride = map(int, span)
+        begin, end = (None if mask >> axis & 1 else at for at, mask in zip(bounds, masks))
+        is_shrunk = size and masks[2] >> axis & 1
+        if is_shrunk and (stride <= 0 or len(range(size)[begin:end:stride]) != 1):
+            yield "end", "fails unless a shrunk axis runs forwards over exactly one element"
+
+
+_KINDS: dict[Callable[[Call], Faults], str] = {
+    _float_faults: "LSTM UNIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_LSTM",
+    _quantized_faults: "QUANTIZED_LSTM",
+    _float16_faults: " ".join(ACCUMULATORS),
+    _padding_faults: """
+        CONV_2D DEPTHWISE_CONV_2D GROUPED_CONV_2D AVERAGE_POOL_2D L2_POOL_2D MAX_POOL_2D
+    """,
+    _index_faults: "GATHER EMBEDDING_LOOKUP",
+    _shrink_faults: "STRIDED_SLICE",
+}
+_FAULTS = {name: faults for faults, names in _KINDS.items() for name in names.split()}

@@ -1,0 +1,105 @@
+"""Counters and positions that change at run time. NNAPI has only tensors to hold them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.ir import (
+    I32,
+    AsSize,
+    DataSymbol,
+    Dim,
+    Node,
+    Replacement,
+    Sizes,
+    Uses,
+    Value,
+    constant,
+    dims,
+    replay,
+    rule,
+)
+from lstmconv.ir.graph import defined_size
+from lstmconv.ops import Loop, Slice
+
+
+def _is_held(sizes: Sequence[Dim]) -> bool:
+    """Whether every symbol in these stands for the element of some tensor."""
+    return all(
+        isinstance(each, DataSymbol) and each.definition.value.made_by(AsSize)
+        for each in dims.symbols_in(sizes)
+    )
+
+
+def _tensor(size: Dim) -> Value:
+    """A size that `_is_held`, as an int32 scalar."""
+    if isinstance(size, int):
+        return constant(size, I32)
+    products = (
+        reduce(ops.mul, [*map(_atom, atoms), *[_tensor(factor)] * (factor != 1 or not atoms)])
+        for atoms, factor in size.terms
+    )
+    return reduce(ops.add, products)
+
+
+def _atom(atom: dims.Atom) -> Value:
+    if isinstance(atom, dims.Symbol):
+        assert isinstance(atom, DataSymbol)
+        return ops.cast(atom.definition.value.producer.input, I32)
+    left, right = _tensor(atom.left), _tensor(atom.right)
+    if isinstance(atom, dims.Quotient):
+        return (ops.div if atom.truncates else ops.floor_divide)(left, right)
+    if isinstance(atom, dims.Min):
+        return ops.minimum(left, right)
+    return ops.where(ops.equal(left, 1), right, left)
+
+
+@rule(Loop)
+def _carry_counter(node: Node[Loop], uses: Uses) -> Replacement:
+    """WHILE counts nothing, so the number of the trip becomes one more value that it carries."""
+    op, trips = node.op, node.op.trips
+    is_counted = trips is not None or op.counter in op.body.free_symbols
+    if not is_counted or len(node.outputs) > op.carried or not _is_held([trips or 0]):
+        return None
+    initial, outer = node.operands[: op.carried], node.operands[op.carried :]
+    limit = None if trips is None else _tensor(trips)
+
+    def state_at(count: Value, values: Sequence[Value]) -> list[Value]:
+        return [*([ops.less(count, limit)] if limit else []), *values, count]
+
+    def step(state: Sequence[Value]) -> Sequence[Value]:
+        *values, count = state[bool(limit) :]
+        trip = {op.counter: defined_size(AsSize(0)(count))}
+        return state_at(ops.add(count, 1), replay(op.body, [*values, *outer], trip))
+
+    results = ops.loop(ops.new_counter(), None, state_at(constant(0, I32), initial), step)
+    return results[bool(limit) : -1]
+
+
+@rule(Sizes)
+def _compute_sizes(node: Node[Sizes], uses: Uses) -> Replacement:
+    op = node.op
+    if not _is_held(op.dims):
+        return None
+    return ops.cast(ops.reshape(ops.stack(list(map(_tensor, op.dims)), 0), op.shape), op.dtype)
+
+
+@rule(Slice)
+def _gather_slice(node: Node[Slice], uses: Uses) -> Replacement:
+    """With a start that moves. Unlike SLICE's, GATHER's result has a shape known beforehand."""
+    op, x = node.op, node.input
+    if dims.is_static(op.starts) or not dims.is_static(op.counts) or not _is_held(op.starts):
+        return None
+    starts, steps = list(op.starts), list(op.steps)
+    for axis, (start, count) in enumerate(zip(op.starts, dims.static(op.counts))):
+        if not isinstance(start, int):
+            offsets = constant(np.arange(count) * op.steps[axis], I32)
+            x = ops.Gather(axis)(x, ops.add(_tensor(start), offsets))
+            starts[axis], steps[axis] = 0, 1
+    return replace(op, starts=tuple(starts), steps=tuple(steps))(x)
+
+
+RULES = (_carry_counter, _compute_sizes, _gather_slice)
