@@ -88,9 +88,13 @@ class Format:
         path: Path,
         options: ExportOptions,
         diagnostics: Diagnostics,
-    ) -> None:
-        """Write legal models, by signature, into an empty folder, with any files beside them."""
-        self._module("exporter").write(models, path, options, diagnostics)
+    ) -> str | None:
+        """Write legal models, by signature, into an empty folder, with any files beside them.
+
+        It gives the oldest release of the runtime that loads the file, if the format records one.
+        """
+        oldest: str | None = self._module("exporter").write(models, path, options, diagnostics)
+        return oldest
 
     def _module(self, name: str) -> Any:
         return import_module(f"lstmconv.formats.{self.name}.{name}")

@@ -118,5 +118,7 @@ def _stage(job: Job, name: str) -> Path:
     """Write the model into a folder of its own, with the files that go beside it."""
     path = Path(tempfile.mkdtemp(dir=job.to.folder), name)
     with progress.step(f"Writing {job.to.path}"):
-        job.to.format.write(signatures.models(job), path, job.options.export, job.diagnostics)
+        job.min_runtime_version = job.to.format.write(
+            signatures.models(job), path, job.options.export, job.diagnostics
+        )
     return path

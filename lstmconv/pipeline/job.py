@@ -59,6 +59,7 @@ class Job:
     held_out: Mapping[str, Any] | None = None
     """The samples that calibration left for verification."""
     staged: Path | None = None
+    min_runtime_version: str | None = None
     verification: Verification = field(default_factory=Verification)
     files: tuple[Path, ...] = ()
 
