@@ -66,6 +66,11 @@ def _atan2(y: Value, x: Value) -> Value:
     return ops.where(is_negative(y), ops.neg(angle), angle)
 
 
+def _acos(x: Value) -> Value:
+    """The roots come before the quotient, as LiteRT 1.0 takes the root of infinity for NaN."""
+    return ops.mul(Unary("atan")(ops.div(ops.sqrt(ops.sub(1, x)), ops.sqrt(ops.add(x, 1)))), 2)
+
+
 def _asinh(x: Value) -> Value:
     size, inverse = ops.absolute(x), ops.div(1, ops.absolute(x))
     root = ops.sqrt(ops.add(ops.mul(inverse, inverse), 1))
@@ -94,7 +99,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     ),
     "tan": lambda x: ops.div(Unary("sin")(x), Unary("cos")(x)),
     "asin": lambda x: Unary("atan")(ops.div(x, ops.sqrt(ops.mul(ops.sub(1, x), ops.add(x, 1))))),
-    "acos": lambda x: ops.mul(Unary("atan")(ops.sqrt(ops.div(ops.sub(1, x), ops.add(x, 1)))), 2),
+    "acos": _acos,
     "sinh": lambda x: ops.mul(ops.tanh(x), Unary("cosh")(x)),
     "cosh": lambda x: ops.mul(ops.add(ops.exp(x), ops.exp(ops.neg(x))), 0.5),
     "asinh": _asinh,
