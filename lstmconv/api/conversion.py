@@ -38,6 +38,8 @@ class Conversion:
     verification: Verification
     delay: int | None = None
     """Of a stream: by how many of its steps the first output is late."""
+    min_runtime_version: str | None = None
+    """Of a TFLite file: the oldest release of TensorFlow Lite that has all its operators."""
 
 
 def convert(
@@ -115,6 +117,7 @@ def convert(
         notes=job.diagnostics.texts,
         verification=job.verification,
         delay=job.streamed.delay if job.streamed else None,
+        min_runtime_version=job.min_runtime_version,
     )
 
 

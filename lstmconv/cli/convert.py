@@ -116,6 +116,7 @@ def convert(
             "inputs": result.inputs,
             "outputs": result.outputs,
             "delay": result.delay,
+            "min_runtime_version": result.min_runtime_version,
         }
         terminal.show_json({**result.verification.to_json(), "notes": notes, **described})
         return
@@ -123,5 +124,7 @@ def convert(
     for kind, tensors in (("input", result.inputs), ("output", result.outputs)):
         for tensor in (each for each in tensors if each.scale is not None):
             terminal.echo(f"{kind} {tensor.name}: {describe_tensor(tensor)}")
+    if result.min_runtime_version and profile in ("litert", "compiled"):
+        terminal.echo(f"needs TFLite {result.min_runtime_version} or later")
     for file in result.files:
         terminal.echo(f"wrote {file} ({file.stat().st_size:,} bytes)")

@@ -12,9 +12,9 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import InvalidModelError, UnsupportedError
 from lstmconv.formats.catalog import TFLITE
 from lstmconv.formats.options import ExportOptions, Profile
-from lstmconv.formats.tflite import metadata, operators, rules, variables  # noqa: F401 (importing the rules registers them)
+from lstmconv.formats.tflite import delegates, metadata, rules, variables, versions  # noqa: F401 (importing the rules registers them)
 from lstmconv.formats.tflite.c_array import write_c_array
-from lstmconv.formats.tflite.document import ABSENT, Document, Signature
+from lstmconv.formats.tflite.document import Document, Signature
 from lstmconv.formats.tflite.encoder import encode
 from lstmconv.formats.tflite.rules.control import resource_handle
 from lstmconv.formats.tflite.rules.recurrent import state_ends
@@ -29,16 +29,19 @@ _CANDIDATE_SIZES = (1, 2, 4, 12, 60, 240, 960, 3840, 20160)  # rich in divisors,
 
 def write(
     models: Mapping[str, Model], path: Path, options: ExportOptions, diagnostics: Diagnostics
-) -> None:
+) -> str:
     entries, archived = metadata.carried(next(iter(models.values())), diagnostics)
     document = Document(metadata=entries)
     for key, model in models.items():
         _add_signature(document, key, model, options.profile, diagnostics)
+    oldest = versions.min_runtime_version(document)
+    document.metadata.insert(0, metadata.runtime_entry(oldest))
     with BytesIO() if TFLITE.is_code(path) else path.open("wb") as file:
         encode(document, file)
         metadata.append_archive(file, archived)
         if isinstance(file, BytesIO):
             write_c_array(file.getvalue(), path)
+    return oldest
 
 
 def _add_signature(
@@ -69,6 +72,8 @@ def _add_signature(
     w.end(model.output_values)
     if context.problems:
         raise UnsupportedError.of(context.problems)
+    if profile == "litert" and model.symbols:
+        delegates.guard_resizing(w)
     for each in context.writers:
         _finish(each)
     document.signatures[key] = _named_ports(w, model, diagnostics)
@@ -78,8 +83,7 @@ def _finish(w: Writer) -> None:
     if w.dynamic_variables:
         variables.size_first(w, w.dynamic_variables)
     for operator in w.graph.operators:
-        present = [w.graph.tensors[index] for index in operator.inputs if index != ABSENT]
-        operator.version = max(operator.version, operators.version(operator, present))
+        operator.version = max(operator.version, versions.version(w.graph, operator))
 
 
 def _is_plain(model: Model, state: State, before: Value, after: Value) -> bool:

@@ -59,7 +59,8 @@ LITERT = OpTable[Kernel].of(
     (Unary.variants("neg"), Kernel("f32 i32 i64")),
     (Unary.variants("not"), Kernel("bool")),
     (Binary.variants("and or"), Kernel("bool", rank=4)),
-    (Binary.variants("add sub mul"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=5)),
+    (Binary.variants("add sub"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=5)),
+    (Binary.variants("mul"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=4)),  # 2.14 aborts above
     (Binary.variants("maximum minimum"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=5)),
     (Binary.variants("div"), Kernel("f32 i32", rank=5)),
     (Binary.variants("atan2"), Kernel("f32", when=(SAME_SHAPES,))),

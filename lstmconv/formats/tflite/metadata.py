@@ -18,7 +18,8 @@ from lstmconv.ir import Model
 
 _PROPERTIES = "onnx_metadata_props"
 """The entry that holds a model's metadata, as a JSON object."""
-_OF_THE_CONVERTER = {"min_runtime_version", "CONVERSION_METADATA", "keep_stablehlo_constant"}
+_RUNTIME, _RUNTIME_BYTES = "min_runtime_version", 16
+_OF_THE_CONVERTER = {_RUNTIME, "CONVERSION_METADATA", "keep_stablehlo_constant"}
 _OF_THE_GRAPH = {"OfflineMemoryAllocation", "model_control_dependencies"}
 """They number its tensors or operators."""
 _OF_THE_PORTS = "TFLITE_METADATA"
@@ -70,6 +71,13 @@ def carried(model: Model, diagnostics: Diagnostics) -> tuple[list[Metadata], dic
     entries |= {_PROPERTIES: json.dumps(dict(model.metadata)).encode()} if model.metadata else {}
     kept = (each for each in entries.items() if each[0] not in lost)
     return [Metadata(name, np.frombuffer(data, np.uint8)) for name, data in kept], files
+
+
+def runtime_entry(version: str) -> Metadata:
+    """Padded with zeros, as TFLite's converter writes it."""
+    return Metadata(
+        _RUNTIME, np.frombuffer(version.encode().ljust(_RUNTIME_BYTES, b"\0"), np.uint8)
+    )
 
 
 def append_archive(file: BinaryIO, files: dict[str, bytes]) -> None:

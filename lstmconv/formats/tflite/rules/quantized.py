@@ -27,6 +27,7 @@ from lstmconv.ir import (
     Uses,
     Value,
     constant,
+    dims,
     rule,
     transform,
 )
@@ -140,7 +141,24 @@ def use_hybrid_kernel(node: Node[Weighted], uses: Uses) -> Replacement:
         per_channel = quantizer_of(weights).quantization.axis is not None
         if not (per_channel and is_depthwise(node)):  # type: ignore[arg-type]
             return None
-    return Hybrid(node.op, rounded.op.rounding != "symmetric")(node.input, weights, node.inputs[2])
+    op, bias = Hybrid(node.op, rounded.op.rounding != "symmetric"), node.inputs[2]
+    scaled = _scaled_afterwards(op, node.input, weights, bias) if type(node.op) is Dense else None
+    return scaled or op(node.input, weights, bias)
+
+
+def _scaled_afterwards(op: Hybrid, x: Value, weights: Value, bias: Value | None) -> Value | None:
+    """A scale for each row needs TFLite 2.17. One scale, and a MUL for the ratios, needs 2.3."""
+    scales = np.array(quantizer_of(weights).quantization.scales, F32)
+    offsets = ops.known_data(bias) if bias else np.zeros(())
+    if len(set(scales)) == 1 or offsets is None:
+        return None
+    with np.errstate(all="ignore"):
+        ratios = scales / scales.max()
+        offsets = offsets / ratios
+    if not np.isfinite(offsets).all():
+        return None
+    shared = constant(weights.data, q=Quantization.of(scales.max()))
+    return ops.mul(op(x, shared, bias and constant(offsets, F32)), constant(ratios))
 
 
 @rule(ops.Slice)
@@ -183,9 +201,44 @@ def write_hybrid(node: Node[Hybrid], w: Writer) -> None:
         options["AsymmetricQuantizeInputs"] = node.op.asymmetric
 
 
+def _needs_rows(x: Value, weights: Value) -> bool:
+    """Up to LiteRT 1.0, the reference kernel for channel scales takes any output for a matrix.
+
+    It reads only the first two sizes, and so computes garbage. 16x8 with a bias always runs on it.
+    """
+    return x.rank != 2 and quantizer_of(weights).quantization.axis is not None
+
+
+def _write_as_rows(node: Node[Quantized], w: Writer) -> dict[str, Any]:
+    *batch, units = shape = node.output.shape
+    rows = Value(node.output.type.with_shape((dims.product(batch), units)))
+    product = w.emit("FULLY_CONNECTED", node.inputs, [rows], FusedActivationFunction=0)
+    w.emit("RESHAPE", [rows, w.reshape_target(shape)], node.outputs)
+    return product.options
+
+
+def _is_too_new(node: Node[Quantized]) -> bool:
+    """Whether LiteRT 1.0 fails on this operator, or miscomputes it, whatever its version says."""
+    inner, x, y = node.op.inner, node.input, node.output
+    if isinstance(inner, ops.Reduce):  # it would add the raw integers, and let them wrap
+        return inner.kind == "sum" and quantizer_of(x) == quantizer_of(y)
+    if isinstance(inner, ops.Softmax):
+        return x.dtype == I16 and x.rank > 4
+    return not inner and x.dtype.itemsize < y.dtype.itemsize
+
+
+def _write_in_floats(node: Node[Quantized], w: Writer) -> None:
+    real = Value(TensorType(F32, node.input.shape))
+    w.emit("DEQUANTIZE", [node.input], [real])
+    w.emit("QUANTIZE", [node.op.inner(real) if node.op.inner else real], node.outputs)
+
+
 @writes(Quantized)
 def write_quantized(node: Node[Quantized], w: Writer) -> None:
     op, inputs, x = node.op, list(node.inputs), node.input
+    if not w.context.micro and _is_too_new(node):
+        _write_in_floats(node, w)
+        return
     if isinstance(op.inner, Conv) and not inputs[2]:
         zeros = ops.zeros(node.output.shape[-1:], F32)
         inputs[2] = integer_bias(zeros, product_scales(*node.operands), x.dtype)
@@ -194,7 +247,10 @@ def write_quantized(node: Node[Quantized], w: Writer) -> None:
     if op.inner == ops.prelu and node.operands[1].type.size == 1:
         slope = ops.dequantize(node.operands[1])
         inputs[1] = slope if ops.is_constant(slope) else inputs[1]  # it becomes an option
-    options = _write_as(op.inner or op.result, inputs, node, w)
+    if isinstance(op.inner, Dense) and _needs_rows(*node.operands[:2]):
+        options = _write_as_rows(node, w)
+    else:
+        options = _write_as(op.inner or op.result, inputs, node, w)
     if op.activation in CLIPS:
         options["FusedActivationFunction"] = list(CLIPS).index(op.activation) + 1
     if op.inner in (ops.add, ops.sub) and x.dtype == I16:
