@@ -30,6 +30,7 @@ Code = Literal[
     "range-assumed",
     "float-fallback",
     "few-samples",
+    "source-scales",
     "form-timed",
     # Writing
     "output-renamed",

@@ -7,7 +7,8 @@ import numpy as np
 
 from lstmconv.errors import UsageError
 from lstmconv.ir import Array, Dim, Environment, Model, Port, Symbol, TensorType, dims
-from lstmconv.ir.interpret import Observer, interpret
+from lstmconv.ir.graph import Observer
+from lstmconv.ir.interpret import interpret
 from lstmconv.ir.model import find_port
 
 
@@ -15,10 +16,10 @@ class Executor:
     """Calls a model again and again. Hidden state is carried, until `reset`."""
 
     def __init__(
-        self, model: Model, observe: Observer | None = None, *, micro_rounding: bool = False
+        self, model: Model, observe: Observer | None = None, environment: Environment | None = None
     ) -> None:
         self.model = model
-        self._environment = Environment(micro_rounding=micro_rounding)
+        self._environment = environment or Environment()
         self._observe = observe
         self.reset()
 

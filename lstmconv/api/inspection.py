@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lstmconv import ir
 from lstmconv.api import summary
 from lstmconv.api.model import Model, ModelLike, job_for
 from lstmconv.api.summary import InnerTensorInfo, LayerInfo, StateInfo, TensorInfo
@@ -14,10 +15,11 @@ from lstmconv.errors import LimitError, UnsupportedError
 from lstmconv.formats.catalog import FORMATS, Format
 from lstmconv.formats.options import ExportOptions, Profile, Shapes
 from lstmconv.hints import Advice
-from lstmconv.passes.quantize.expansion import expand_unsupported
+from lstmconv.passes.quantize.expansion import expand_unsupported, integer_loop_plan
 from lstmconv.passes.recover.leftovers import unrecovered_loops
-from lstmconv.passes.recurrent.placement import plan
+from lstmconv.passes.recurrent.placement import Plan, plan
 from lstmconv.passes.state.slots import cell_names
+from lstmconv.passes.target import Target
 from lstmconv.pipeline import exporting, loading, transforming
 from lstmconv.pipeline.importing import advising
 from lstmconv.pipeline.job import Destination, Job
@@ -106,9 +108,7 @@ def _support(loaded: Job, format_: Format, profile: Profile | None) -> TargetSup
         job = loaded.fork(options=options, destination=destination)
         model = job.run(through(transforming.set_state))
         refusals = _refusals(job)
-    model = expand_unsupported(model, job.target, "auto", Diagnostics())
-    names = cell_names(model.graph)
-    plans = {name: plan(model, node, job.target, "auto") for node, name in names.items()}
+    plans = _plans(model, job.target)
     lowered = [
         _explained(f"{name}: {p.why}", p.hint) for name, p in plans.items() if p.form != "fused"
     ]
@@ -120,6 +120,16 @@ def _support(loaded: Job, format_: Format, profile: Profile | None) -> TargetSup
         layers={name: each.form for name, each in plans.items()},
         reasons=tuple(refusals or lowered),
     )
+
+
+def _plans(model: ir.Model, target: Target) -> dict[str, Plan]:
+    """Integer loops leave the graph before the other layers are placed."""
+    expanded = expand_unsupported(model, target, "auto", Diagnostics())
+    others = (plan(expanded, node, target, "auto") for node in cell_names(expanded.graph))
+    return {
+        name: integer_loop_plan(model, node, target) or next(others)
+        for node, name in cell_names(model.graph).items()
+    }
 
 
 def _refusals(job: Job) -> list[str]:

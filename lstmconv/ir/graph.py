@@ -83,6 +83,8 @@ class Value:
 
 Inputs: TypeAlias = Sequence[Value | None]
 Trace: TypeAlias = Callable[["Graph", Sequence[Value]], Sequence[Value]]
+Observer: TypeAlias = Callable[["Node[Any]", Sequence[Array | None], Sequence[Array]], None]
+"""Sees a node with its input and output arrays."""
 
 
 @dataclass(frozen=True)
@@ -92,9 +94,11 @@ class Environment:
     sizes: Bindings = field(default_factory=dict)
     micro_rounding: bool = False
     """Integer ops round as TFLite Micro's kernels do, where those differ from LiteRT's."""
+    observe_nested: Observer | None = None
+    """Sees the nodes of loop bodies and branches."""
 
     def with_sizes(self, sizes: Bindings) -> Environment:
-        return Environment({**self.sizes, **sizes}, self.micro_rounding)
+        return Environment({**self.sizes, **sizes}, self.micro_rounding, self.observe_nested)
 
 
 class Variant(NamedTuple):

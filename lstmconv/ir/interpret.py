@@ -1,14 +1,11 @@
 """Evaluating a graph with NumPy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from lstmconv.errors import InvalidModelError, LimitError, located
-from lstmconv.ir.graph import Environment, Graph, Node, Value
+from lstmconv.ir.graph import Environment, Graph, Node, Observer, Value
 from lstmconv.ir.types import Array
-
-Observer = Callable[[Node[Any], Sequence[Array | None], Sequence[Array]], None]
-"""Sees a node with its input and output arrays."""
 
 
 def interpret(

@@ -130,9 +130,8 @@ class Loop(Op):
         rows: list[list[Array]] = []
         while state[0] if trips is None else not dims.at_least(len(rows), trips):
             _check_steps(len(rows) + 1, (each.size for each in outer))
-            results = interpret(
-                self.body, [*state, *outer], env.with_sizes({self.counter: len(rows)})
-            )
+            now = env.with_sizes({self.counter: len(rows)})
+            results = interpret(self.body, [*state, *outer], now, env.observe_nested)
             state = results[: self.carried]
             rows.append(results[self.carried :])
         if rows:
@@ -186,7 +185,8 @@ class If(Op):
         return _if(condition, first, second, lambda value: value in given or not value.producer)
 
     def run(self, node: Node[Any], arrays: Any, env: Environment) -> list[Array]:
-        return interpret(self.then if arrays[0] else self.otherwise, arrays[1:], env)
+        taken = self.then if arrays[0] else self.otherwise
+        return interpret(taken, arrays[1:], env, env.observe_nested)
 
 
 def new_counter() -> Symbol:

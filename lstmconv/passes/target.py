@@ -34,8 +34,10 @@ class Integers:
     """Dense layers and convolutions can round a float input as it arrives."""
     per_channel: bool = True
     """Each row of a dense layer's weights may have its own scale."""
-    unrolls: bool = False
-    """A cell with no integer operator is better unrolled than left in floats."""
+    other_cells: Literal["floats", "unrolled", "loop"] = "floats"
+    """What becomes of a cell with no integer operator. Loops compute in 16 bits."""
+    state_fault: str = ""
+    """Why its integer LSTM operator must start from zeros and keep no state, if it must."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +60,8 @@ class Target:
     merges: Pair = lambda forward, backward: True
     """Whether that operator can also join the two output sequences."""
     loops: bool = True
+    low_memory: bool = False
+    """Its loops are to save memory rather than time."""
     whiles: bool = False
     """Even without `loops`, a loop that ends on a condition is kept."""
     branches: bool = True

@@ -46,7 +46,7 @@ def quantize(job: Job) -> Model | None:
     options = job.options
     if options.quantize is None:
         return None
-    model = precision.in_float32(job.model, job.diagnostics)
+    model = precision.in_float32(job.model, options.quantize, job.diagnostics)
     if options.quantize not in precision.INTEGERS:
         return precision.with_weights_in(model, options.quantize, job.target)
     named = {} if options.state in ("reset", "carry") else options.state_pairs

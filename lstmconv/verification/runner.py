@@ -8,7 +8,7 @@ from lstmconv.errors import InvalidModelError, LimitError, UnsupportedError, Usa
 from lstmconv.executor import Executor, bind_sizes, checked_inputs
 from lstmconv.formats.catalog import TFLITE
 from lstmconv.ir import F64, I16, Array, Bindings, Model, dims
-from lstmconv.ir.interpret import Observer
+from lstmconv.ir.graph import Environment, Observer
 from lstmconv.ops import Recurrent
 from lstmconv.runtimes import processes
 from lstmconv.runtimes.catalog import COMPILED_MODEL, MICRO, Runtime
@@ -127,7 +127,7 @@ def execute(
     observe: Observer | None = None,
     micro_rounding: bool = False,
 ) -> Outputs | str:
-    executor = Executor(model, observe, micro_rounding=micro_rounding)
+    executor = Executor(model, observe, Environment(micro_rounding=micro_rounding))
     names = [port.name for port in model.inputs]
 
     def call(arrays: Sequence[Array]) -> list[Array]:

@@ -5,7 +5,7 @@ import pytest
 
 from lstmconv import ops
 from lstmconv.executor import Executor
-from lstmconv.ir import F32, I8, I16, U8, Quantization, TensorType, Value, constant
+from lstmconv.ir import F32, I8, I16, U8, Environment, Quantization, TensorType, Value, constant
 from lstmconv.ops.quantized import HybridLstm, HybridRnn
 from tests.passes.quantize.cells import integer_cell, random_feeds
 from tests.passes.quantize.support import litert, micro, model_of, operators, read, written
@@ -16,8 +16,8 @@ from tests.passes.quantize.support import litert, micro, model_of, operators, re
     [
         (I8, "litert", litert, 40),
         (U8, "litert", litert, 6),
-        (I16, "micro", micro, 15),
-        (I8, "micro", micro, 15),
+        (I16, "ethos-u", micro, 15),
+        (I8, "ethos-u", micro, 15),
     ],
     ids=["int8", "uint8", "16x8", "int8 on Micro"],
 )
@@ -31,7 +31,7 @@ def test_integer_lstm_is_bit_exact(dtype, profile, runtime, count, thorough, tmp
         for _ in range(2):
             feeds = random_feeds(rng, model)
             for ours in readings:
-                executor = Executor(ours, micro_rounding=profile == "micro")
+                executor = Executor(ours, None, Environment(micro_rounding=runtime is micro))
                 np.testing.assert_equal(executor(feeds), real(feeds), f"seed {seed}")
 
 

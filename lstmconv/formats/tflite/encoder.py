@@ -65,6 +65,7 @@ class _Encoder:
         self.builder.Prep(_ALIGNMENT, 0)
         self.buffers = {id(array): index for index, (_, array) in enumerate(weights, 1)}
         self.codes: dict[tuple[str, int], int] = {}
+        self.quantizations: dict[Quantization, int] = {}
 
     def table(self, kind: str, **fields: Any) -> int:
         """Strings and arrays are stored first; a list stands for tables that were stored before."""
@@ -160,12 +161,14 @@ class _Encoder:
         )
 
     def quantization(self, q: Quantization) -> int:
-        return self.table(
-            "QuantizationParameters",
-            Scale=np.array(q.scales, np.float32),
-            ZeroPoint=np.array(q.zero_points, np.int64),
-            QuantizedDimension=q.axis,
-        )
+        if q not in self.quantizations:
+            self.quantizations[q] = self.table(
+                "QuantizationParameters",
+                Scale=np.array(q.scales, np.float32),
+                ZeroPoint=np.array(q.zero_points, np.int64),
+                QuantizedDimension=q.axis,
+            )
+        return self.quantizations[q]
 
     def operator(self, op: Operator) -> int:
         return self.table(

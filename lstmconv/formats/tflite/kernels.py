@@ -11,7 +11,8 @@ from lstmconv.formats.tflite.rules.opaque import TfliteOperator
 from lstmconv.formats.tflite.rules.quantized import Hybrid
 from lstmconv.formats.tflite.rules.quantized_cells import BasicStep
 from lstmconv.formats.tflite.rules.recurrent import OneStep
-from lstmconv.ir import I16, AsSize, OpTable, Sizes
+from lstmconv.formats.tflite.rules.slicing import MICRO_GATHERS
+from lstmconv.ir import I16, AsSize, OpTable, Sizes, dims
 from lstmconv.ops import Binary, Pad, Reduce, Softmax, Unary
 from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.kernels import ANY, Condition, Kernel
@@ -23,7 +24,7 @@ from lstmconv.passes.legalize.decompositions.elementwise import (
 )
 from lstmconv.passes.legalize.decompositions.indexing import DISTINCT_INDICES, FROM_START
 from lstmconv.passes.legalize.decompositions.layers import PLANAR, SAME_OR_VALID, UNDILATED
-from lstmconv.passes.legalize.decompositions.layout import STEP_APART, fixed_starts
+from lstmconv.passes.legalize.decompositions.layout import FIXED_STARTS, STEP_APART
 from lstmconv.passes.legalize.decompositions.quantization import (
     CENTERED,
     ONE_SCALE,
@@ -112,7 +113,10 @@ LITERT = OpTable[Kernel].of(
 )
 
 _MICRO_INTEGER = "qi8 qi16"
-_MICRO_GATHER = Kernel("f32 i8 qi8", when=(FROM_START,))
+_FIXED_OR_GATHERED = Condition(
+    "it is at a fixed place, or GATHER takes its type",
+    lambda node: dims.is_static(node.op.indices) or node.input.dtype in MICRO_GATHERS,
+)
 _ONE_RESULT_SCALE = Condition("it has one scale", lambda node: node.op.quantization.axis is None)
 _RELU6_KEEPS_SCALE = Condition(
     "a ReLU6 keeps the scale", lambda node: node.op != ops.relu6 or SAME_SCALE.holds(node)
@@ -147,15 +151,15 @@ MICRO = OpTable[Kernel].of(
         Kernel(
             f"f32 bool i8 i16 i32 {_MICRO_INTEGER}",
             rank=4,
-            when=(STEP_APART, fixed_starts(_MICRO_GATHER)),
+            when=(STEP_APART, FIXED_STARTS),
         ),
     ),
-    ([Pick], Kernel(f"f32 bool i8 i16 i32 {_MICRO_INTEGER}", rank=4)),
+    ([Pick], Kernel(f"f32 bool i8 i16 i32 {_MICRO_INTEGER}", rank=4, when=(_FIXED_OR_GATHERED,))),
     (
         [ops.Concat],
         Kernel(f"f32 bool i8 i16 i32 {_MICRO_INTEGER}", rank=5, operands=10, when=(CENTERED,)),
     ),
-    ([ops.Gather], _MICRO_GATHER),
+    ([ops.Gather], Kernel("f32 i8 qi8", when=(FROM_START,))),
     ([ops.Broadcast], Kernel(f"f32 bool i8 i16 i32 {_MICRO_INTEGER}", rank=5)),
     ([Stack, Split], Kernel(f"f32 i8 i16 i32 {_MICRO_INTEGER}", rank=5)),
     (Pad.variants("constant"), Kernel(f"f32 i32 {_MICRO_INTEGER}", rank=5, when=(CENTERED,))),

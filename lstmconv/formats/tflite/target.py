@@ -49,7 +49,7 @@ _COMPILED = Target(
     preparations=(quantized.with_signed_activations,),
     lowerings=(blocks.stack_in_blocks,),
     integer_lowerings=(quantized.use_hybrid_kernel,),
-    integers=Integers(hybrid=True, unrolls=True),
+    integers=Integers(hybrid=True, other_cells="unrolled"),
     hidden_state=True,
     data_batches=False,
 )
@@ -67,10 +67,11 @@ _LITERT = replace(
         recurrent.use_step_operator,
         blocks.stack_in_blocks,
     ),
-    integers=Integers(objection=quantized_cells.litert_objection, hybrid=True, unrolls=True),
+    integers=replace(_COMPILED.integers, objection=quantized_cells.litert_objection),
     pairs=recurrent.can_pair,
     merges=recurrent.can_merge,
 )
+_MICRO_INTEGERS = Integers(objection=quantized_cells.micro_objection, per_channel=False)
 _MICRO = replace(
     _COMPILED,
     name="TFLite Micro",
@@ -78,7 +79,12 @@ _MICRO = replace(
     kernels=kernels.MICRO,
     substitutes={F64: None, F16: F32, I64: I32},
     integer_lowerings=(),
-    integers=Integers(objection=quantized_cells.micro_objection, per_channel=False, unrolls=True),
+    integers=replace(
+        _MICRO_INTEGERS,
+        other_cells="loop",
+        state_fault="TFLite Micro's integer LSTM operator ignores its state on CMSIS-NN",
+    ),
+    low_memory=True,
     dynamic_shapes=False,
     absorbs_projection=True,
     float16_weights=False,
@@ -87,6 +93,7 @@ _ETHOS_U = replace(
     _MICRO,
     name="Ethos-U",
     integer_lowerings=(quantized.reverse_by_parts,),
+    integers=replace(_MICRO_INTEGERS, other_cells="unrolled"),
     loops=False,
     branches=False,
 )

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from lstmconv import ops, progress
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UsageError, titled
 from lstmconv.executor import Executor, bind_sizes, checked_inputs, sizes_shown
-from lstmconv.ir import Array, Model, Node, Value, dims
+from lstmconv.ir import Array, Environment, Graph, Model, Node, Value, dims
+from lstmconv.ir.interpret import interpret
 from lstmconv.ops.quantization import real_values
 from lstmconv.passes.quantize.scales import Moments, Range
 
@@ -117,13 +119,25 @@ def _with_fresh_state(model: Model, feed: Feed) -> Feed:
 class Statistics:
     """What calibration saw: of each value, and under (node, name) of the insides of ops."""
 
-    def __init__(self, model: Model, runs: Sequence[Sequence[Feed]], pairs: Pairs) -> None:
-        """State is carried through each run of calls, and starts afresh with the next."""
+    def __init__(
+        self,
+        model: Model,
+        runs: Sequence[Sequence[Feed]],
+        pairs: Pairs,
+        lowered: Mapping[Node[Any], Graph] | None = None,
+    ) -> None:
+        """State is carried through each run of calls, and starts afresh with the next.
+
+        With `lowered`, the values inside loops are seen too, and those of each such cell's graph.
+        """
+        self.lowered = lowered or {}
+        self._environment = Environment(observe_nested=None if lowered is None else self._observe)
         self.ranges: dict[Hashable, Range] = defaultdict(Range)
-        self.moments: dict[tuple[Node[Any], str], Moments] = {}
+        self._moments: dict[Hashable, Moments] = {}
+        self._contents = cache(_contents)
         self.least_peaks: dict[Node[Any], float] = {}
         """For each softmax, the lowest of its rows' maxima."""
-        execute = Executor(model, self._observe)
+        execute = Executor(model, self._observe, self._environment)
         state: Feed = {}
         self._blocks: list[dict[Hashable, Range]] = []
         feeds = [(feed, not call) for run in runs for call, feed in enumerate(run)]
@@ -147,13 +161,20 @@ class Statistics:
         data = ops.known_data(value)
         return self.ranges[value] if data is None else Range.of(data)
 
+    def moments(self, matrix: Value) -> Moments | None:
+        """Of the rows that it multiplied, wherever it is used, so that it is rounded only once."""
+        return self._moments.get(self._contents(matrix))
+
     def _observe(self, node: Node[Any], inputs: Sequence[Any], outputs: Sequence[Array]) -> None:
         for value, array in zip(node.outputs, outputs):
             self._see(value, array)
+        if graph := self.lowered.get(node):
+            given = dict(zip(node.inputs, inputs))
+            interpret(graph, [given[v] for v in graph.inputs], self._environment, self._observe)
         if type(node.op) is ops.Lstm:
             self._look_inside(node, node.op.name(inputs))
         elif isinstance(node.op, ops.Dense):
-            self._correlate(node, "x", inputs[0])
+            self._correlate(node.operands[1:2], inputs[0])
         elif isinstance(node.op, ops.Softmax):
             peak = float(inputs[0].max(node.op.axis).min())
             self.least_peaks[node] = min(self.least_peaks.get(node, peak), peak)
@@ -163,16 +184,23 @@ class Statistics:
         y, _, _ = node.op.walk(o, node.op.stepper(o, lambda name, x: seen[name].append(x)))
         for name, steps in seen.items():
             self._see((node, name), np.array(steps))
-        self._correlate(node, "x", o.x)
-        self._correlate(node, "h", y)
+        matrices = ops.operands_of(node)
+        self._correlate(matrices.weights, o.x)
+        self._correlate(matrices.recurrent, y)
         if o.projection is not None:
-            self._correlate(node, "m", np.array(seen["m"]))
+            self._correlate([matrices.projection], np.array(seen["m"]))
 
     def _see(self, key: Hashable, array: Array) -> None:
         if array.dtype.kind == "f":
             self._blocks[-1][key] |= Range.of(array)
 
-    def _correlate(self, node: Node[Any], name: str, x: Array) -> None:
+    def _correlate(self, matrices: Sequence[Value | None], x: Array) -> None:
         if x.shape[-1] <= _WIDEST_MOMENTS:
-            new, old = Moments.of(x), self.moments.get((node, name))
-            self.moments[node, name] = old + new if old else new
+            new, sums = Moments.of(x), cache(lambda old: old + new if old else new)
+            for key in {self._contents(matrix) for matrix in matrices if matrix}:
+                self._moments[key] = sums(self._moments.get(key))
+
+
+def _contents(matrix: Value) -> Hashable:
+    data = ops.known_data(matrix)
+    return matrix if data is None else (data.shape, hash(data.tobytes()))

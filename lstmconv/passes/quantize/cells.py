@@ -27,10 +27,13 @@ from lstmconv.ir import (
 from lstmconv.ops import Operands, Quantize
 from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.ops.quantized.lstm import CELL_SCALES, NORM_BIAS_SCALE
+from lstmconv.ops.recurrent import present
+from lstmconv.ops.recurrent.base import Gates
 from lstmconv.passes.quantize.calibration import Statistics
 from lstmconv.passes.quantize.fusion import integer_bias, product_scales, quantizer_of
 from lstmconv.passes.quantize.qdq import recast
 from lstmconv.passes.quantize.scales import HEADROOM, Range, min_scale, symmetric_weights
+from lstmconv.passes.quantize.trained import rounded_weights
 from lstmconv.passes.recurrent import lower
 from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
 from lstmconv.passes.recurrent.lower import unroll_counted
@@ -38,6 +41,13 @@ from lstmconv.passes.simplify import tidy
 from lstmconv.passes.target import Form, Target
 
 _NEARLY_FULL = 1.8
+_ALIKE = 1.25
+"""A scale that is this much coarser than need be costs 2 dB."""
+FATES = {
+    "floats": "computes in floats",
+    "unrolled": "is unrolled",
+    "loop": "is written in ordinary integer operators",
+}
 
 
 def why_not_integer(layer: PendingLayer, target: Target, dtype: DType) -> str:
@@ -47,53 +57,74 @@ def why_not_integer(layer: PendingLayer, target: Target, dtype: DType) -> str:
     if missing := layer.features - target.cells[IntegerLstm]:
         listed = ", ".join(sorted(feature.value for feature in missing))
         return f"{target.name}'s integer LSTM operator does not support: {listed}"
-    return target.integers.objection(layer.op, layer.o, dtype)
+    starts = any(state and not ops.is_zero(state) for state in (layer.o.h, layer.o.c))
+    fault = target.integers.state_fault if starts or layer.cell_is_read else ""
+    return target.integers.objection(layer.op, layer.o, dtype) or fault
 
 
 def prepared(
     model: Model, target: Target, dtype: DType, form: Form, diagnostics: Diagnostics
 ) -> Model:
-    """Each cell fits the integer LSTM operator, or is unrolled, or will compute in floats."""
+    """Each cell fits the integer LSTM operator, is unrolled, or awaits a loop or floats."""
     refusals: list[Problem] = []
+    own = target.integers.other_cells
+    fate = own if own == "loop" else {"unrolled": "unrolled", "loop": "floats"}.get(form, own)
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         if not isinstance(node.op, ops.Recurrent) or node not in top:
             return None
         layer = replace(PendingLayer.of(node, model.graph.uses), o=node.op.name(inputs))
         plainer = adapted(layer, target.cells.get(IntegerLstm, layer.features))
-        why = why_not_integer(plainer, target, dtype) or _why_not_constant(plainer.o)
-        if not why and form not in ("loop", "unrolled"):
+        why = _why_not_fused(plainer, target, dtype, form)
+        if not why:
             return plainer.build()
-        static = isinstance(node.op.extents(layer.o).steps, int)
-        if form == "fused" and target.integers.unrolls:
+        if form == "fused" and fate != "floats":
             refusals.append(Problem(why, node.place, Option("lstm", "auto")))
-        why = why or f"{Option('lstm', form)} asks"
-        fate = "is unrolled" if unrolls and static else "computes in floats"
-        diagnostics.note("layer-lowered", f"{node.place} {fate}, as {why}")
-        return lower.as_loop(layer.op, layer.o) if unrolls and static else None
+        ends_as = fate if isinstance(node.op.extents(layer.o).steps, int) else "floats"
+        diagnostics.note("layer-lowered", f"{node.place} {FATES[ends_as]}, as {why}")
+        return lower.as_loop(layer.op, layer.o) if ends_as == "unrolled" else None
 
-    unrolls = form == "unrolled" or (target.integers.unrolls and form != "loop")
     top = set(model.graph.nodes)
     changed = model.with_graph(transform(model.graph, visit))
     if refusals:
         raise UnsupportedError.of(refusals)
-    return tidy(unroll_counted(changed) if unrolls or not target.loops else changed)
+    return tidy(unroll_counted(changed) if fate == "unrolled" or not target.loops else changed)
 
 
-def integer_cells(graph: Graph, target: Target, dtype: DType) -> set[Node[Any]]:
-    layers = {
-        n: PendingLayer.of(n, graph.uses) for n in graph.nodes if isinstance(n.op, ops.Recurrent)
-    }
-    return {
-        node
-        for node, layer in layers.items()
-        if not why_not_integer(layer, target, dtype) and not _why_not_constant(layer.o)
-    }
+def fused_cells(graph: Graph, target: Target, dtype: DType, form: Form) -> set[Node[Any]]:
+    """Those that become the integer LSTM operator."""
+    layers = {n: PendingLayer.of(n, graph.nested_uses) for n in graph.find(ops.Recurrent)}
+    return {n for n, layer in layers.items() if not _why_not_fused(layer, target, dtype, form)}
 
 
-def _why_not_constant(o: Operands[Value]) -> str:
-    parameters = replace(o, h=None, c=None, aux=None, lengths=None).flat()[1:]
-    return "" if all(not v or v.data is not None for v in parameters) else "its weights are inputs"
+def lowered_cells(graph: Graph, fused: set[Node[Any]]) -> dict[Node[Any], Graph]:
+    """Each other cell as a loop, from those of its operands that are not constants."""
+
+    def as_loop(node: Node[ops.Recurrent]) -> Graph:
+        o = ops.operands_of(node)
+        packs = _are_alike(o.weights) and _are_alike(o.recurrent)
+        inputs = dict.fromkeys(value for value in node.operands if not ops.is_constant(value))
+        return Graph(tuple(inputs), tuple(lower.as_loop(node.op, o, hoists=False, packs=packs)))
+
+    others = (node for node in graph.find(ops.Recurrent) if node not in fused)
+    return {node: as_loop(node) for node in others if node.input.type.is_static}
+
+
+def _are_alike(matrices: Gates[Value]) -> bool:
+    """Whether the gates' weights lose little by sharing one scale, and so one dense layer."""
+    if any(matrix.data is None for matrix in present(matrices)):
+        return False
+    peaks = [np.abs(_data(matrix)).max() for matrix in present(matrices)]
+    return bool(max(peaks) <= _ALIKE * min(peaks))
+
+
+def _why_not_fused(layer: PendingLayer, target: Target, dtype: DType, form: Form) -> str:
+    parameters = replace(layer.o, h=None, c=None, aux=None, lengths=None).flat()[1:]
+    if why := why_not_integer(layer, target, dtype):
+        return why
+    if not all(ops.is_constant(value) for value in parameters if value):
+        return "its weights are inputs"
+    return f"{Option('lstm', form)} asks" if form in ("loop", "unrolled") else ""
 
 
 def hidden_quantizer(seen: Range, dtype: DType, bounded: bool) -> Quantize:
@@ -115,9 +146,10 @@ def integer_lstm(
     """`o` holds a quantized x, real states, and constant float parameters."""
     x_scale, dtype = quantizer_of(o.x).quantization.scale, o.x.dtype
 
-    def matrix(value: Value, source: str, least: Any = 0) -> Value:
-        moments = seen.moments.get((node, source))
-        return symmetric_weights(_data(value), min_scale=least, moments=moments)
+    def matrix(value: Value, least: Any = 0) -> Value:
+        return rounded_weights(
+            value, per_channel=False, min_scale=least, moments=seen.moments(value)
+        )
 
     def gate(k: int) -> tuple[Value | None, ...]:
         weights, recurrent, bias, peephole, norm = (
@@ -128,15 +160,15 @@ def integer_lstm(
         if norm:
             least = min_scale(_data(bias), NORM_BIAS_SCALE, dtype)
             weights, norm = (
-                matrix(weights, "x"),
+                matrix(weights),
                 symmetric_weights(_data(norm), I16, min_scale=least),
             )
             q = Quantization.of(quantizer_of(norm).quantization.scale * NORM_BIAS_SCALE)
         else:
-            weights = matrix(weights, "x", min_scale(_data(bias), x_scale, dtype))
+            weights = matrix(weights, min_scale(_data(bias), x_scale, dtype))
             q = product_scales(o.x, weights)
         peephole = peephole and symmetric_weights(_data(peephole), I16)
-        return weights, matrix(recurrent, "h"), integer_bias(bias, q, dtype), peephole, norm
+        return weights, matrix(recurrent), integer_bias(bias, q, dtype), peephole, norm
 
     weights, recurrent, bias, peephole, norm = zip(*map(gate, range(4)))
     stored = Operands(
@@ -150,7 +182,7 @@ def integer_lstm(
         # With no zero point, since the kernels disagree on its sign.
         product = seen.ranges[node, "m"].symmetric.quantizer(I8).quantization
         offset = o.projection_bias or ops.zeros(o.projection.shape[:1], o.projection.dtype)
-        projection = matrix(o.projection, "m", min_scale(_data(offset), product.scale, dtype))
+        projection = matrix(o.projection, min_scale(_data(offset), product.scale, dtype))
         q = Quantization.of(product.scale * quantizer_of(projection).quantization.scale)
         projection_bias = o.projection_bias and integer_bias(offset, q, dtype)
         op = replace(op, product=product)
@@ -159,4 +191,4 @@ def integer_lstm(
 
 
 def _data(value: Value) -> Array:
-    return np.asarray(value.data)
+    return np.asarray(ops.known_data(value))

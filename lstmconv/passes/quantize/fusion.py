@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ def fuse_qdq(graph: Graph, takes: Takes = lambda node: True) -> Graph:
 @rule(ops.ArgReduce)
 def _argument_of_stored(node: Node[ops.ArgReduce], uses: Uses) -> Replacement:
     x = stored(node.input)
-    return node.op(x) if x and x.dtype.itemsize == 1 and _is_uniform(x) else None
+    return node.op(x) if x and x.dtype.itemsize == 1 and is_uniform(x) else None
 
 
 @rule(Quantized)
@@ -72,6 +73,37 @@ def _skip_zero(node: Node[Quantized], uses: Uses) -> Replacement:
     if op.inner == ops.mul:
         return ops.zeros(result.shape, result.dtype, result.quantization)
     return x if x.type == result else None
+
+
+@rule(Quantized)
+def round_once(node: Node[Quantized], uses: Uses) -> Replacement:
+    """What is requantized is made in its final scale, where that takes no further op."""
+    chain, result = [node.input], node.op.result
+    while (made := chain[-1].producer) and isinstance(made.op, ops.Reshape | ops.Transpose):
+        chain.append(made.input)
+    if not made or not _only_rescales(node.op):
+        return None
+    is_alone, own = max(uses[each] for each in chain) <= 1, chain[-1].dtype
+    is_detour = is_alone or own.itemsize < result.dtype.itemsize
+    if isinstance(made.op, Quantize) and is_detour:
+        x = result(made.input)
+    elif _only_rescales(made.op) and is_detour:
+        x = requantized(made.input, result)
+    elif is_alone and own == result.dtype and _takes_any_scale(made.op, own):
+        x = replace(made.op, result=result)(*made.inputs)
+    else:
+        return None
+    moves = [each.producer.op for each in chain[:-1] if each.producer]
+    return reduce(lambda value, move: move(value), reversed(moves), x)
+
+
+def _only_rescales(op: Op) -> bool:
+    return isinstance(op, Quantized) and not op.inner and op.activation == UNBOUNDED
+
+
+def _takes_any_scale(op: Op, dtype: DType) -> bool:
+    kernel = isinstance(op, Quantized) and op.inner and kernel_of(op.inner, dtype)
+    return bool(kernel and kernel.rescales and not kernel.outputs)
 
 
 def stored(x: Value) -> Value | None:
@@ -109,7 +141,7 @@ def requantized(x: Value, result: Quantize) -> Value:
     return x if quantizer_of(x) == result else Quantized(None, result)(x)
 
 
-def _is_uniform(x: Value) -> bool:
+def is_uniform(x: Value) -> bool:
     return bool(x.type.quantization and x.type.quantization.axis is None)
 
 
@@ -126,7 +158,7 @@ def _quantized(result: Quantize, x: Value, uses: Uses) -> Value | None:
     if not node or result.quantization.axis is not None or result.dtype not in (I8, U8, I16):
         return None
     if source := stored(x):
-        return requantized(source, result) if _is_uniform(source) else None
+        return requantized(source, result) if is_uniform(source) else None
     if node.op.moves_only:
         parts = [v for v in node.operands if v.type.is_float]
         if any(uses[part] > 1 and part.producer and not stored(part) for part in parts):
@@ -203,7 +235,7 @@ def _fit_together(inputs: Sequence[Value], weighted: bool) -> bool:
     x, last = inputs[0], inputs[-1]
     q = last.type.quantization
     assert q
-    if not _is_uniform(x) or (x.dtype == I16 and any(quantizer_of(x).quantization.zero_points)):
+    if not is_uniform(x) or (x.dtype == I16 and any(quantizer_of(x).quantization.zero_points)):
         return False
     if not weighted:
         return last.dtype == x.dtype and q.axis is None and (x.dtype != I16 or not q.zero_point)

@@ -1,16 +1,19 @@
 """`--quantize`: from any model to one of the five precisions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Literal
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
 from lstmconv.hints import Option
-from lstmconv.ir import F16, F32, F64, I8, I16, Model
-from lstmconv.passes.quantize import cells, weights
+from lstmconv.ir import F16, F32, F64, I8, I16, DType, Graph, Model
+from lstmconv.ops.quantized import IntegerLstm
+from lstmconv.passes.quantize import cells, trained, weights
 from lstmconv.passes.quantize.calibration import Feed, Pairs, Statistics
-from lstmconv.passes.quantize.integer import Quantizer, holds_indices
+from lstmconv.passes.quantize.integer import Quantizer
+from lstmconv.passes.quantize.ports import holds_indices, quantized
 from lstmconv.passes.quantize.qdq import dequantized
 from lstmconv.passes.recover import recover
 from lstmconv.passes.retype import retype
@@ -21,12 +24,35 @@ Precision = Literal["float32", "float16", "dynamic", "int8", "int16x8"]
 INTEGERS = {"int8": I8, "int16x8": I16}
 
 
-def in_float32(model: Model, diagnostics: Diagnostics) -> Model:
+def in_float32(model: Model, precision: Precision, diagnostics: Diagnostics) -> Model:
     """The start of every change of precision. Cells that rounding hid may now be recovered."""
     for dtype in (F16, F64):
         model = retype(model, dtype, F32, diagnostics, f"{Option('quantize')} starts from float32")
     plain = simplify(dequantized(model))
-    return recover(plain, diagnostics) if model.graph.rounds else plain
+    if not model.graph.rounds and not model.graph.find(ops.Dequantize):
+        return plain
+    plain = recover(plain, diagnostics)
+    if precision not in INTEGERS or model.graph.find(IntegerLstm):
+        return plain
+    return _with_trained_scales(model, plain, INTEGERS[precision], diagnostics)
+
+
+def _with_trained_scales(
+    model: Model, plain: Model, dtype: DType, diagnostics: Diagnostics
+) -> Model:
+    kept = simplify(dequantized(model, partial(trained.usable, dtype=dtype)))
+    if not kept.graph.find(ops.Dequantize):
+        return plain
+    if len(kept.graph.find(ops.Recurrent)) < len(plain.graph.find(ops.Recurrent)):
+        text = "the source's scales are replaced, as some of them lie inside a recovered cell"
+        diagnostics.note("source-scales", text)
+        return plain
+    text = (
+        "the source's scales are kept where the kernels take them, and the samples give the "
+        f"others; to replace them all, first convert with {Option('quantize', 'float32')}"
+    )
+    diagnostics.note("source-scales", text)
+    return kept
 
 
 def with_weights_in(model: Model, precision: Precision, target: Target) -> Model:
@@ -64,17 +90,26 @@ def in_integers(
                 "float-fallback",
                 f"input {port.name!r} stays float32, as the model casts it to integers",
             )
-    seen = Statistics(model, runs, pairs)
-    model = Quantizer(model, seen, target, dtype, form).quantized(pairs, float_io)
-    kinds = {
-        node.op.label
-        for node in model.graph.nodes
-        if any(value.type.is_float for value in node.outputs)
-        and not (node.op.moves_only or isinstance(node.op, ops.Dequantize | ops.Recurrent))
-    }
+    fused = cells.fused_cells(model.graph, target, dtype, form)
+    loops = target.integers.other_cells == "loop"
+    seen = Statistics(
+        model, runs, pairs, cells.lowered_cells(model.graph, fused) if loops else None
+    )
+    model = quantized(model, Quantizer(model.graph, seen, target, dtype, fused), pairs, float_io)
+    kinds = set(_float_kinds(model.graph, loops))
     if kinds:
         diagnostics.note(
             "float-fallback",
             f"these have no {dtype} kernel, and compute in floats: {', '.join(sorted(kinds))}",
         )
     return model
+
+
+def _float_kinds(graph: Graph, in_loops: bool) -> Iterator[str]:
+    for node in graph.nodes:
+        if in_loops and isinstance(node.op, ops.Loop):
+            yield from _float_kinds(node.op.body, in_loops)
+        elif any(value.type.is_float for value in node.outputs) and not (
+            node.op.moves_only or isinstance(node.op, ops.Dequantize | ops.Recurrent)
+        ):
+            yield node.op.label

@@ -1,5 +1,6 @@
 """From integer and hybrid ops to float ones, between Dequantize and Quantize."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeVar
@@ -26,16 +27,18 @@ from lstmconv.ops.quantized.lstm import NORM_BIAS_SCALE
 from lstmconv.passes.quantize.fusion import product_scales, quantizer_of
 
 RecurrentT = TypeVar("RecurrentT", bound=ops.Recurrent)
+Expand = Callable[[Node[Any], Inputs], Sequence[Value] | None]
+"""Gives the real results of a node that rounds, or None to keep the node."""
 _PLAIN = {hybrid: plain for plain, hybrid in HYBRIDS.items()}
 
 
-def to_qdq(graph: Graph, keeps: Callable[[Node[Any]], bool] = lambda node: False) -> Graph:
+def to_qdq(graph: Graph, expand: Expand | None = None) -> Graph:
     """Every tensor keeps its quantization, but the ops between them compute in float32."""
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
-        if not isinstance(node.op, _ROUNDING) or keeps(node):
+        results = isinstance(node.op, _ROUNDING) and (expand or in_floats)(node, inputs)
+        if not results:
             return None
-        results = _in_floats(node.op, inputs)
         return [
             quantizer_of(old)(new) if old.type.quantization else new
             for old, new in zip(node.outputs, results)
@@ -46,18 +49,30 @@ def to_qdq(graph: Graph, keeps: Callable[[Node[Any]], bool] = lambda node: False
     )
 
 
-def dequantized(model: Model) -> Model:
-    """float32 inputs, outputs, state and weights, with no rounding in between."""
+def dequantized(
+    model: Model, kept: Callable[[Value], ops.Quantize | None] = lambda value: None
+) -> Model:
+    """float32 inputs, outputs, state and weights, with no rounding in between.
+
+    Only where `kept` gives a quantized tensor's `Quantize` do its real numbers pass through that.
+    """
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         x = inputs[0] if inputs else None
-        if x and isinstance(node.op, ops.Quantize | ops.Dequantize):
-            return [ops.cast(x, F32)]
+        if x and isinstance(node.op, ops.Quantize):
+            return [rounded(node.output, ops.cast(x, F32))]
+        if x and isinstance(node.op, ops.Dequantize):
+            is_new = not node.input.producer
+            return [rounded(node.input, x) if is_new and x.dtype == F32 else ops.cast(x, F32)]
         if isinstance(node.op, ops.Pad):
             return [on_reals(node)(x)]
         if x and isinstance(node.op, ops.Cast) and node.input.type.quantization:
             return [node.op(quantizer_of(node.input)(x))]
         return None
+
+    def rounded(old: Value, x: Value) -> Value:
+        quantize = kept(old)
+        return dequantize(quantize(x)) if quantize else x
 
     def real(value: Value) -> Value:
         q = value.type.quantization
@@ -83,6 +98,14 @@ def dequantized(model: Model) -> Model:
     return replace(model, graph=Graph(inputs, outputs), inputs=ports, states=states)
 
 
+def clipped(op: ops.Clip, quantize: ops.Quantize, x: Value) -> Value:
+    """No kernel clips at any bounds, but the maximum and the minimum have kernels."""
+    for bound, limit in ((op.low, ops.maximum), (op.high, ops.minimum)):
+        if math.isfinite(bound):
+            x = limit(dequantize(quantize(x)), dequantize(quantize(constant(bound, F32))))
+    return dequantize(quantize(x))
+
+
 def on_reals(node: Node[Any]) -> Op:
     """The op that moves real values as this node moves stored ones."""
     op: Op = node.op
@@ -100,7 +123,8 @@ def recast(op: ops.Recurrent, kind: type[RecurrentT], **changes: Any) -> Recurre
     return kind(**shared | changes)
 
 
-def _in_floats(op: Op, inputs: Inputs) -> Sequence[Value]:
+def in_floats(node: Node[Any], inputs: Inputs) -> Sequence[Value]:
+    op = node.op
     if isinstance(op, IntegerLstm):
         return _float_lstm(op, op.name(inputs))
     if isinstance(op, HybridCell):
@@ -113,6 +137,12 @@ def _in_floats(op: Op, inputs: Inputs) -> Sequence[Value]:
 
 
 def _float_lstm(op: IntegerLstm, o: Operands[Value]) -> Sequence[Value]:
+    # A cell that is clipped anyway may as well saturate where the int16 one does.
+    cell_clip = op.cell_clip and min(op.cell_clip, op.cell_scale * 2**15)
+    return recast(op, ops.Lstm, cell_clip=cell_clip).on(real_operands(op, o))
+
+
+def real_operands(op: IntegerLstm, o: Operands[Value]) -> Operands[Value]:
     """The kernels take a bias to be in its accumulator's scale, whatever the file says."""
 
     def bias(value: Value | None, q: Quantization) -> Value | None:
@@ -136,9 +166,7 @@ def _float_lstm(op: IntegerLstm, o: Operands[Value]) -> Sequence[Value]:
     if o.projection:
         scale = (op.product or op.hidden).scale * quantizer_of(o.projection).quantization.scale
         real = replace(real, projection_bias=bias(o.projection_bias, Quantization.of(scale)))
-    # A cell that is clipped anyway may as well saturate where the int16 one does.
-    cell_clip = op.cell_clip and min(op.cell_clip, op.cell_scale * 2**15)
-    return recast(op, ops.Lstm, cell_clip=cell_clip).on(real)
+    return real
 
 
 _ROUNDING = (Quantized, IntegerLstm, HybridCell, Rounded)

@@ -10,6 +10,7 @@ import numpy as np
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import F32, F64, I8, I16, Array, DType, Quantization, Value, constant
 from lstmconv.ops import Quantize
+from lstmconv.ops.quantization import real_values
 
 HEADROOM = 2
 """16 bits can spare one for values beyond those that calibration saw."""
@@ -53,6 +54,11 @@ class Range:
         """For what calibration saw, which later inputs may exceed."""
         return (self * HEADROOM if dtype == I16 else self).quantizer(dtype)
 
+    def fits(self, quantize: Quantize) -> bool:
+        ends = np.array([np.iinfo(quantize.dtype).min - 1, np.iinfo(quantize.dtype).max + 1])
+        low, high = real_values(ends, quantize.quantization)
+        return bool(low <= self.low and self.high <= high)
+
     @property
     def peak(self) -> float:
         return max(-self.low, self.high)
@@ -72,7 +78,7 @@ class Range:
         return Quantize(dtype, Quantization.of(scale, round(-self.low / scale) - 128))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Moments:
     """The sum of the outer products of the rows that a matrix was multiplied by."""
 

@@ -1,42 +1,99 @@
 """The one lowering: any recurrent op as a loop of ordinary ops, and any loop unrolled."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from lstmconv import limits, ops
 from lstmconv.errors import UnsupportedError
-from lstmconv.ir import F16, F32, Inputs, Model, Node, Value, replay, sizes, transform
+from lstmconv.ir import F16, F32, Dim, Inputs, Model, Node, Value, replay, sizes, transform
 from lstmconv.ops import Gru, Loop, Lstm, Operands, Recurrent, Rnn
 from lstmconv.ops.recurrent import CELL, FORGET, GATE_NORM, INPUT, OUTPUT, present
-
-StepRule = Callable[[Any, Operands[Value], Value, Sequence[Value]], Sequence[Value]]
-"""From the op, its operands, one step's input terms and the states, to the next states."""
+from lstmconv.ops.recurrent.base import Gates
 
 
-def as_loop(op: Recurrent, o: Operands[Value]) -> list[Value]:
+@dataclass(frozen=True)
+class StepProducts:
+    """The matrix products of one step."""
+
+    op: Recurrent
+    o: Operands[Value]
+    time: Dim
+    hoists: bool = True
+    """Multiply the inputs of all steps before the loop, which is faster and takes more memory."""
+    packs: bool = True
+    """One matrix serves several gates, which then share a scale if it is quantized."""
+
+    def of_input(self, gates: Sequence[int]) -> Value:
+        """With the bias, unless layer norm adds that later."""
+        o = self.o
+        bias = _packed(o.bias, gates) if o.has("bias") and not o.has("norm") else None
+
+        def terms(x: Value, aux: Value | None) -> Value:
+            own = ops.dense(x, _packed(o.weights, gates), bias)
+            return ops.add(own, ops.dense(aux, _packed(o.aux_weights, gates))) if aux else own
+
+        def now(sequence: Value) -> Value:
+            return ops.pick(sequence, self.op.time_axis, self.time)
+
+        return now(terms(o.x, o.aux)) if self.hoists else terms(now(o.x), o.aux and now(o.aux))
+
+    def of_state(self, h: Value, gates: Sequence[int], bias: Value | None = None) -> Value:
+        recurrent = _packed(self.o.recurrent, gates)
+        if recurrent.rank == 1:
+            return ops.mul(ops.concat([h] * len(gates), 1), recurrent)
+        return ops.dense(h, recurrent, bias)
+
+    def sums(
+        self, h: Value, gates: Sequence[int], then: Callable[[Value], Value] = lambda z: z
+    ) -> list[Value]:
+        """`then` of both products' sum, for each of these gates."""
+        if not self.packs and len(gates) > 1:
+            return [self.sums(h, [k], then)[0] for k in gates]
+        return ops.split(
+            then(ops.add(self.of_input(gates), self.of_state(h, gates))), 1, len(gates)
+        )
+
+
+StepRule = Callable[[Any, StepProducts, Sequence[Value]], Sequence[Value]]
+"""From the op, one step's products and the states, to the next states."""
+
+
+def as_loop(
+    op: Recurrent, o: Operands[Value], *, hoists: bool = True, packs: bool = True
+) -> list[Value]:
     if o.x.dtype == F16:  # the operators carry their state in float32, so the loop must too
         wide = o.map(lambda value: _widened(value) if value.dtype == F16 else value)
-        return [ops.cast(result, F16) for result in as_loop(op, wide)]
+        return [ops.cast(result, F16) for result in as_loop(op, wide, hoists=hoists, packs=packs)]
     n = op.extents(o)
-    terms = _input_terms(o)
     lengths = o.lengths and ops.unsqueeze(o.lengths, 1)
     initial = []
     for state, width in [(o.h, n.outputs), (o.c, n.units)][: len(op.states)]:
         if state and lengths:
             state = ops.where(ops.less(0, lengths), state, 0)
         initial.append(state or ops.zeros((n.batch, width), o.x.dtype))
-    counter = ops.new_counter()
-    time = n.steps - 1 - counter.dim if op.reverse else counter.dim
 
-    def step(before: Sequence[Value]) -> Sequence[Value]:
-        after = CELLS[type(op)](op, o, ops.pick(terms, op.time_axis, time), before)
+    def step(time: Dim, before: Sequence[Value]) -> Sequence[Value]:
+        after = CELLS[type(op)](op, StepProducts(op, o, time, hoists, packs), before)
         if not lengths:
             return *after, after[0]
         running = ops.less(sizes(time, lengths.dtype), lengths)
         held = (ops.where(running, new, old) for new, old in zip(after, before))
         return *held, ops.where(running, after[0], 0)
 
-    *states, y = ops.loop(counter, n.steps, initial, step)
+    return over_time(op, n.steps, initial, step)
+
+
+def over_time(
+    op: Recurrent,
+    steps: Dim,
+    initial: Sequence[Value],
+    step: Callable[[Dim, Sequence[Value]], Sequence[Value]],
+) -> list[Value]:
+    """The op's outputs. `step` takes a time and the states, and gives the next ones and a row."""
+    counter = ops.new_counter()
+    time = steps - 1 - counter.dim if op.reverse else counter.dim
+    *states, y = ops.loop(counter, steps, initial, lambda state: step(time, state))
     y = ops.reverse(y, 0) if op.reverse else y
     return [ops.move_axis(y, 0, op.time_axis), *states]
 
@@ -60,30 +117,18 @@ def _widened(value: Value) -> Value:
     return ops.cast(value, F32) if value.data is None else ops.dequantize(value)
 
 
-def _packed(gates: Sequence[Value | None]) -> Value:
-    return ops.concat(present(tuple(gates)), 0)
-
-
-def _input_terms(o: Operands[Value]) -> Value:
-    """The products of all steps at once. Layer norm adds the bias later."""
-    bias = _packed(o.bias) if o.has("bias") and not o.has("norm") else None
-    terms = ops.dense(o.x, _packed(o.weights), bias)
-    return ops.add(terms, ops.dense(o.aux, _packed(o.aux_weights))) if o.aux else terms
+def _packed(operand: Gates[Value], gates: Sequence[int]) -> Value:
+    return ops.concat(present(tuple(operand[k] for k in gates)), 0)
 
 
 def _clip(x: Value, bound: float | None) -> Value:
     return x if bound is None else ops.Clip(-bound, bound)(x)
 
 
-def _lstm(op: Lstm, o: Operands[Value], terms: Value, state: Sequence[Value]) -> Sequence[Value]:
-    h, c = state
+def _lstm(op: Lstm, products: StepProducts, state: Sequence[Value]) -> Sequence[Value]:
+    (h, c), o = state, products.o
     active = [k for k in range(4) if o.weights[k]]
-    recurrent = _packed(o.recurrent)
-    if recurrent.rank == 2:
-        fed = ops.dense(h, recurrent)
-    else:
-        fed = ops.mul(ops.concat([h] * len(active), 1), recurrent)
-    arguments = dict(zip(active, ops.split(ops.add(terms, fed), 1, len(active))))
+    arguments = dict(zip(active, products.sums(h, active)))
 
     def gate(k: int, c: Value) -> Value:
         z = arguments[k]
@@ -101,22 +146,19 @@ def _lstm(op: Lstm, o: Operands[Value], terms: Value, state: Sequence[Value]) ->
     return h, c
 
 
-def _gru(op: Gru, o: Operands[Value], terms: Value, state: Sequence[Value]) -> Sequence[Value]:
+def _gru(op: Gru, products: StepProducts, state: Sequence[Value]) -> Sequence[Value]:
     (h,) = state
-    *gate_terms, candidate_term = ops.split(terms, 1, 3)
-    fed = ops.split(ops.dense(h, _packed(o.recurrent[: 2 + op.reset_after])), 1, 2 + op.reset_after)
-    update, reset = (op.gate(_clip(ops.add(*pair), op.gate_clip)) for pair in zip(gate_terms, fed))
+    update, reset = products.sums(h, [0, 1], lambda z: op.gate(_clip(z, op.gate_clip)))
     if op.reset_after:
-        memory = ops.mul(reset, ops.add(fed[2], o.reset_bias) if o.reset_bias else fed[2])
+        memory = ops.mul(reset, products.of_state(h, [2], products.o.reset_bias))
     else:
-        memory = ops.dense(ops.mul(reset, h), _packed(o.recurrent[2:]))
-    candidate = op.candidate(_clip(ops.add(candidate_term, memory), op.gate_clip))
-    return (ops.add(ops.mul(update, h), ops.mul(ops.sub(1, update), candidate)),)
+        memory = products.of_state(ops.mul(reset, h), [2])
+    candidate = op.candidate(_clip(ops.add(products.of_input([2]), memory), op.gate_clip))
+    return (ops.add(candidate, ops.mul(update, ops.sub(h, candidate))),)
 
 
-def _rnn(op: Rnn, o: Operands[Value], terms: Value, state: Sequence[Value]) -> Sequence[Value]:
-    fed = ops.dense(state[0], _packed(o.recurrent))
-    return (op.candidate(_clip(ops.add(terms, fed), op.gate_clip)),)
+def _rnn(op: Rnn, products: StepProducts, state: Sequence[Value]) -> Sequence[Value]:
+    return products.sums(state[0], [0], lambda z: op.candidate(_clip(z, op.gate_clip)))
 
 
 CELLS: dict[type[Recurrent], StepRule] = {Lstm: _lstm, Gru: _gru, Rnn: _rnn}

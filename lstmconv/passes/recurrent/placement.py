@@ -47,7 +47,8 @@ def place_layers(model: Model, target: Target, form: Form, diagnostics: Diagnost
         )
         if plans[node].form == "fused":
             return adapted(layer, _kept(node, target) | _PAIR_FEATURES).build()
-        return lower.as_loop(layer.op, layer.o)
+        hoists = plans[node].form != "loop" or not target.low_memory
+        return lower.as_loop(layer.op, layer.o, hoists=hoists)
 
     def finish(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         if isinstance(node.op, Recurrent):
@@ -57,7 +58,9 @@ def place_layers(model: Model, target: Target, form: Form, diagnostics: Diagnost
         return None
 
     inlining = () if form == "loop" else (loops.inline_single_trip,)
-    model = simplify(model.with_graph(transform(model.graph, place)), (*RULES, *inlining))
+    model = simplify(
+        model.with_graph(transform(model.graph, place)), (*RULES, loops.drop_idle_values, *inlining)
+    )
     return model.with_graph(transform(paired(model.graph, target), finish))
 
 

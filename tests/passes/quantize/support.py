@@ -49,6 +49,7 @@ def micro(path):
         interpreter.invoke()
         return {port.name: interpreter.get_output(k) for k, port in enumerate(model.outputs)}
 
+    run.reset = interpreter.reset
     return run
 
 

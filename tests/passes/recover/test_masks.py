@@ -7,7 +7,7 @@ import lstmconv
 from lstmconv import ops
 from lstmconv.ir import BOOL, F32
 from lstmconv.ops import Gru, Lstm, Recurrent
-from lstmconv.passes.recurrent.lower import CELLS
+from lstmconv.passes.recurrent.lower import CELLS, StepProducts
 from tests.regressions.support import FILES, source_runtime
 from tests.support import (
     LiteRt,
@@ -52,8 +52,8 @@ def masked(op, choose, backwards, repeats, steps=TIME, batch=BATCH):
 
     def step(carried):
         last, *state = carried
-        terms = ops.dense(ops.pick(x, 0, time), ops.concat(o.weights, 0), ops.concat(o.bias, 0))
-        new, keep = CELLS[type(op)](op, o, terms, state), ops.unsqueeze(ops.pick(mask, 0, time), 1)
+        new = CELLS[type(op)](op, StepProducts(op, o, time, hoists=False), state)
+        keep = ops.unsqueeze(ops.pick(mask, 0, time), 1)
         shown = choose(keep, new[0], last if repeats else ops.zeros(last.shape, F32))
         return shown, *(choose(keep, a, b) for a, b in zip(new, state)), shown
 

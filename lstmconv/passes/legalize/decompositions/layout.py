@@ -6,9 +6,8 @@ from dataclasses import replace
 from lstmconv import ops
 from lstmconv.ir import I32, Dim, Node, Replacement, Value, constant, dims, sizes
 from lstmconv.ops import Pad, Slice, Tile
-from lstmconv.passes.kernels import Condition, Kernel, element_type
+from lstmconv.passes.kernels import Condition
 from lstmconv.passes.legalize.decompositions.registry import decomposes
-from lstmconv.passes.legalize.element_types import moved_in_floats
 from lstmconv.passes.target import Target
 
 # For each mode: the place that a position outside an axis of n elements is read from.
@@ -82,8 +81,6 @@ STEP_APART = Condition(
 
 def _slice_by_gathering(node: Node[Slice]) -> Value:
     op, x = node.op, node.input
-    if picked_axes(op):
-        return moved_in_floats(node)
     for axis in op.axes(x.shape):
         start, count, step = op.starts[axis], op.counts[axis], op.steps[axis]
         places = ops.add(ops.mul(ops.Iota(count)(), step), sizes(start, I32))
@@ -92,13 +89,8 @@ def _slice_by_gathering(node: Node[Slice]) -> Value:
     return x
 
 
-def fixed_starts(gather: Kernel) -> Condition:
-    """For a target that slices at constant places, and takes a step with this gather."""
-    return Condition(
-        "it starts at a fixed place",
-        lambda node: (
-            dims.is_static(node.op.starts)
-            or (picked_axes(node.op) and gather.takes(element_type(node)))
-        ),
-        _slice_by_gathering,
-    )
+FIXED_STARTS = Condition(
+    "it starts at a fixed place, or takes one step",
+    lambda node: dims.is_static(node.op.starts) or picked_axes(node.op),
+    _slice_by_gathering,
+)

@@ -1,0 +1,78 @@
+"""How the states of cells are quantized."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+from lstmconv import ops
+from lstmconv.ir import I8, I16, DType, Graph, Node, Value
+from lstmconv.ops import Quantize
+from lstmconv.ops.recurrent.features import Feature, features
+from lstmconv.passes.quantize import cells
+from lstmconv.passes.quantize.calibration import Statistics
+from lstmconv.passes.quantize.scales import Range
+from lstmconv.passes.target import Target
+
+
+def readers(graph: Graph, values: Sequence[Value]) -> Iterator[Node[Any]]:
+    """The nodes that read these values, at once or after they were moved."""
+    pending, seen = list(values), set()
+    for user in (user for value in pending for user in graph.users.get(value, [])):
+        if user not in seen:
+            seen.add(user)
+            pending += user.outputs if user.op.moves_only else ()
+            yield user
+
+
+def owner(graph: Graph, node: Node[Any], name: str) -> Hashable:
+    """Cells share a state's scale if they start from one input, hand it on or are joined."""
+    start: Value | None = getattr(ops.operands_of(node), name)
+    while start and start.producer and start.producer.op.moves_only:
+        start = start.producer.input
+    if start in graph.inputs:
+        return start
+    earlier = start and start.made_by(ops.Recurrent)
+    if earlier and start is dict(zip(earlier.op.states, earlier.outputs[1:])).get(name):
+        return owner(graph, earlier, name)
+    ends = node.outputs[:2] if name == "h" else node.outputs[2:]
+    return next((user for user in readers(graph, ends) if isinstance(user.op, ops.Concat)), node)
+
+
+def state_quantizers(
+    graph: Graph,
+    seen: Statistics,
+    target: Target,
+    dtype: DType,
+    fused: set[Node[Any]],
+    pinned: Mapping[Value, Quantize],
+) -> dict[tuple[Hashable, str], Quantize]:
+    """By owner and name."""
+
+    def quantizer(shared_by: Hashable, name: str, nodes: list[Node[Any]]) -> Quantize:
+        range_ = Range()
+        for node in nodes:
+            start = getattr(ops.operands_of(node), name)
+            range_ |= seen.ranges[node.output if name == "h" else (node, "c")]
+            range_ |= seen.range(start) if start else Range()
+        if name == "h":
+            projects = any(ops.operands_of(node).projection for node in nodes)
+            # The kernels clip around the stored 0, and Android's, which needs layer norm, has none.
+            if any(
+                features(node) & {Feature.PROJECTION_CLIP, Feature.LAYER_NORM} for node in nodes
+            ):
+                range_ = range_.symmetric
+            elif (given := pinned.get(nodes[0].output)) and range_.fits(given):
+                return given
+            return cells.hidden_quantizer(range_, dtype, not projects and range_.peak <= 1)
+        range_ |= seen.ranges[shared_by]
+        if fused.isdisjoint(nodes):
+            return range_.roomy(I16 if target.integers.int16 else I8)
+        clips = [node.op.cell_clip or math.inf for node in nodes]
+        return cells.cell_quantizer(range_, max(*clips, range_.peak))
+
+    layers: dict[tuple[Hashable, str], list[Node[Any]]] = defaultdict(list)
+    for node in (node for node in graph.nodes if isinstance(node.op, ops.Recurrent)):
+        for name in node.op.states:
+            layers[owner(graph, node, name), name].append(node)
+    return {key: quantizer(*key, nodes) for key, nodes in layers.items()}

@@ -1,0 +1,46 @@
+"""The scales that a quantization-aware model already has, in pairs of Quantize and Dequantize."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.ir import I8, U8, Array, DType, Graph, Quantization, Value
+from lstmconv.ops import Quantize
+from lstmconv.passes.quantize.fusion import quantizer_of, stored
+from lstmconv.passes.quantize.scales import Moments, symmetric_weights
+
+
+def usable(x: Value, dtype: DType) -> Quantize | None:
+    """What gives the same real numbers as x's quantization, if the kernels of `dtype` take that."""
+    if not (q := x.type.quantization):
+        return None
+    if x.dtype == U8:
+        q = Quantization.of(q.scales, np.subtract(q.zero_points, 128), q.axis)
+    own = Quantize(I8 if x.dtype == U8 else x.dtype, q)
+    if x.data is not None:
+        fits = own.dtype == I8 and x.rank > 1 and not any(q.zero_points)
+    else:
+        fits = own.dtype == dtype and q.axis is None and (dtype == I8 or not q.zero_point)
+    return own if fits and all(q.scales) else None
+
+
+def activations(graph: Graph) -> Iterator[tuple[Value, Quantize]]:
+    """Each value that is read only to be quantized, and how."""
+    for node in graph.nodes:
+        if isinstance(node.op, Quantize) and graph.uses[node.input] == 1:
+            yield node.input, node.op
+
+
+def rounded_weights(
+    value: Value, *, per_channel: bool, min_scale: float | Array, moments: Moments | None
+) -> Value:
+    """As they are stored, if a kernel can take that. Otherwise they are rounded afresh."""
+    if kept := stored(value):
+        q = quantizer_of(kept).quantization
+        if (q.axis is None or (per_channel and q.axis == 0)) and np.all(
+            np.array(q.scales) >= min_scale
+        ):
+            return kept
+    data = np.asarray(ops.known_data(value))
+    return symmetric_weights(data, per_channel=per_channel, min_scale=min_scale, moments=moments)
