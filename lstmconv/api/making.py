@@ -14,7 +14,7 @@ from lstmconv.executor import Executor
 from lstmconv.formats.arrays import PathLike, save_arrays
 from lstmconv.formats.catalog import target_format
 from lstmconv.formats.files import make_folder, publish, staging
-from lstmconv.formats.options import ExportOptions
+from lstmconv.formats.options import VERBATIM, ExportOptions
 from lstmconv.hints import Option
 from lstmconv.ir import Array
 from lstmconv.maker.choices import ActivationName, FeatureName, Kind
@@ -107,6 +107,7 @@ def _write(
 def _write_case(recipe: Recipe, stem: Path, suffix: str, verify: bool) -> Case:
     """The paths in the result are bare names."""
     model, feeds = recipe.cook()
+    model = replace(model, annotations={**model.annotations, VERBATIM: True})
     file, inputs, expected = (Path(stem.name + k) for k in (suffix, ".inputs.npz", ".expected.npz"))
     written = save(Model(Job(stem.name, built=model)), stem.parent / file, verify=verify)
     save_arrays(_typed(feeds, written.inputs), stem.parent / inputs)

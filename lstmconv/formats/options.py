@@ -9,6 +9,8 @@ from lstmconv.passes.target import Form
 
 Profile = Literal["litert", "compiled", "micro", "ethos-u"]
 MICRO_PROFILES = ("micro", "ethos-u")
+VERBATIM = "_verbatim"
+"""An annotation of a test model: its operators have just the inputs and options that it has."""
 
 
 @dataclass(frozen=True)
