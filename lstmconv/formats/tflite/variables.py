@@ -56,6 +56,7 @@ def _wait_for(w: Writer, variable: int, start: int) -> None:
     w.emit("STRIDED_SLICE", [start, *bounds], [corner], ShrinkAxisMask=(1 << rank) - 1)
     if tensors[corner].type != tensors[x].type:
         tensors += [replace(tensors[x], name=f"wait_{len(tensors)}", shape=(), signature=())]
-        corner = w.emit("CAST", [corner], [len(tensors) - 1]).outputs[0]
+        convert = "QUANTIZE" if tensors[x].quantization else "CAST"
+        corner = w.emit(convert, [corner], [len(tensors) - 1]).outputs[0]
     w.emit("SELECT_V2", [constant(True), x, corner], [reader.inputs[0]])
     operators[place:] = operators[known:] + operators[place:known]

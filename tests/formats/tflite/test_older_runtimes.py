@@ -135,3 +135,11 @@ def test_the_runtime_version_is_reported_and_never_stale(command, tmp_path):
         assert (
             json.loads(command(*convert, name, "--json").stdout)["min_runtime_version"] == version
         )
+
+
+def test_integer_state_of_dynamic_size_beside_a_reshape_is_read_back(tmp_path):
+    source, x = tagger(tmp_path / "m.onnx", "time,batch,3"), normal(8, 6, 2, 3)
+    options = {"quantize": "int8", "calibration": x, "state": "explicit"}
+    target = converted(source, tmp_path / "m.tflite", **options)
+    assert {"SELECT_V2", "UNIDIRECTIONAL_SEQUENCE_LSTM"} <= versions(target).keys()
+    assert [layer.dtype for layer in lstmconv.load(target).lstms] == ["int8"]
