@@ -56,7 +56,9 @@ def test_float16_weights_stay_float16(name, tmp_path):
     target, (x,) = converted(source, tmp_path / name), inputs_for(source)
     if name == "m.onnx":
         types = [
-            each.data_type for each in onnx.load(target).graph.initializer if len(each.dims) > 1
+            each.data_type
+            for each in onnx.load(target).graph.initializer
+            if np.prod(each.dims) > 64
         ]
         assert set(types) == {onnx.TensorProto.FLOAT16}
     else:

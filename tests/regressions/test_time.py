@@ -43,4 +43,4 @@ def test_a_masked_layer_is_fused_at_any_size(tmp_path):
     source, target = FILES / "keras_mask" / "m.onnx", tmp_path / "o.onnx"
     (port,) = lstmconv.load(source).inputs
     lstmconv.convert(source, target, lstm="fused", shapes={port.name: ("b", "t", *port.shape[2:])})
-    assert "LSTM" in operators(target) and "Loop" not in operators(target)
+    assert "LSTM" in operators(target) and "Scan" not in operators(target)

@@ -8,13 +8,13 @@ from onnx import TensorProto, helper
 
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
-from lstmconv.formats.onnx import rules, wire  # noqa: F401 (importing the rules registers them)
+from lstmconv.formats.onnx import readers, rules, wire  # noqa: F401 (importing the rules registers them)
 from lstmconv.formats.onnx.rules.opaque import OnnxNode
 from lstmconv.formats.onnx.rules.quantized import min_opset
 from lstmconv.formats.onnx.target import DEFAULT_OPSET
 from lstmconv.formats.onnx.tensors import CODES, HEADER, value_info
 from lstmconv.formats.onnx.writer import Document, Writer
-from lstmconv.formats.options import ExportOptions
+from lstmconv.formats.options import VERBATIM, ExportOptions
 from lstmconv.formats.writing import output_names, write_array
 from lstmconv.hints import Option
 from lstmconv.ir import Array, Model, TensorType
@@ -47,6 +47,8 @@ def write(
         )
     if opset < DEFAULT_OPSET and not document.domains:
         _check_old_opset(proto, document.weights)
+    if document.portable:
+        readers.note_faults(model, diagnostics)
     _save(proto, document.weights, path, diagnostics)
 
 
@@ -88,7 +90,9 @@ def _check_old_opset(proto: onnx.ModelProto, weights: dict[str, Array]) -> None:
 def _build(model: Model, names: Sequence[str], opset: int) -> tuple[onnx.ModelProto, Document]:
     """The model without its weights, which are in the document."""
     inputs = [(port.name, value) for port, value in zip(model.inputs, model.input_values)]
-    document = Document(opset, {*names, *(name for name, _ in inputs)})
+    document = Document(
+        opset, {*names, *(name for name, _ in inputs)}, VERBATIM not in model.annotations
+    )
     writer = Writer(document)
     writer.sources = list(model.input_values)
     graph = writer.graph("main", inputs, list(zip(names, model.output_values)))

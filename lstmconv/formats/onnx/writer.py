@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,8 @@ class Document:
 
     opset: int
     taken: set[str]
+    portable: bool = True
+    """Recurrent operators do without the defaults and options that some readers get wrong."""
     needed_opset: int = 0
     problems: list[Problem] = field(default_factory=list)
     weights: dict[str, Array] = field(default_factory=dict)
@@ -134,14 +136,13 @@ class Writer(GraphWriter[str]):
         graph: Graph,
         parameters: Sequence[Value],
         outputs: Sequence[Value],
-        counter: Symbol | None = None,
+        counters: Mapping[Symbol, Value] = {},
     ) -> onnx.GraphProto:
-        """A nested graph. A loop's first parameter is the value of its `counter`."""
+        """A nested graph. `counters` names the parameter that holds the number of a loop's trip."""
         inner, name = Writer(self.document, self), self.document.name
         inner.refs = {value: self.ref(value) for value in graph.inputs if value not in parameters}
         inner.own_sizes = graph.defined_symbols | {s for v in parameters for s in v.defines}
-        if counter:
-            inner.given_sizes[counter] = parameters[0]
+        inner.given_sizes.update(counters)
         return inner.graph(
             name("body"), [(name("in"), v) for v in parameters], [(name("out"), v) for v in outputs]
         )

@@ -29,7 +29,7 @@ PROFILED = [FIXTURES / "keras3_state_io.tflite", FIXTURES / "pytorch_streaming.o
 
 def test_a_cell_clip_that_can_act_makes_a_loop_and_the_note_names_the_way_out(tmp_path):
     result = lstmconv.convert(LONG_MEMORY, tmp_path / "m.onnx")
-    assert "Loop" in operators(result.files[0])
+    assert "Scan" in operators(result.files[0])
     assert any("cell clip" in note and "drop_cell_clip=True" in note for note in result.notes)
     with pytest.raises(lstmconv.UnsupportedError, match="drop_cell_clip=True"):
         converted(LONG_MEMORY, tmp_path / "m.onnx", lstm="fused")

@@ -16,6 +16,7 @@ from lstmconv.formats.onnx.rules import (
     recurrent,
     reduction,
     sampling,
+    scan,
     scatter,
     sequences,
     spectral,

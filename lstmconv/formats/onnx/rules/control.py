@@ -1,17 +1,18 @@
 """Loops and branches."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import onnx
 
 from lstmconv import ops
-from lstmconv.errors import UnsupportedError, require
+from lstmconv.errors import require
 from lstmconv.formats.loops import Iteration, as_condition, read_while
 from lstmconv.formats.onnx.reader import SourceNode, reads
+from lstmconv.formats.onnx.rules.scan import write_as_scan
 from lstmconv.formats.onnx.rules.sequences import EMPTY
 from lstmconv.formats.onnx.wiring import readers_of
 from lstmconv.formats.onnx.writer import Writer, writes
-from lstmconv.ir import BOOL, I64, Node, TensorType, Value, constant, dims
+from lstmconv.ir import BOOL, I64, Node, TensorType, Value, constant
 from lstmconv.ops import If, Loop
 
 _TRUE = constant(True)
@@ -82,45 +83,14 @@ def _links(graph: onnx.GraphProto) -> set[tuple[str, str, str]]:
     return {(kind, source, result) for result, (kind, source) in made.items()}
 
 
-@reads("Scan")
-def read_scan(node: SourceNode) -> Sequence[Value]:
-    if node.opset < 9:
-        raise UnsupportedError("opset 8's Scan is not supported", hint="export with a later opset")
-    count = len(node.inputs) - node.integer("num_scan_inputs")
-    require(0 <= count < len(node.inputs), "num_scan_inputs does not fit the inputs")
-
-    def walks(side: str, length: int) -> Iterable[tuple[int, int]]:
-        axes, backwards = (
-            node.integers(f"scan_{side}_{key}", [0] * length) for key in ("axes", "directions")
-        )
-        require(len(axes) == len(backwards) == length, f"the scan's {side} axes do not fit")
-        return zip(axes, backwards)
-
-    scanned = node.inputs[count:]
-    sequences = [
-        ops.move_axis(ops.reverse(x, axis) if backwards else x, axis, 0)
-        for x, (axis, backwards) in zip(scanned, walks("input", len(scanned)))
-    ]
-    for x in sequences:
-        dims.unify(sequences[0].shape[0], x.shape[0], "the scanned inputs differ in length")
-    counter = ops.new_counter()
-
-    def step(state: Sequence[Value]) -> Sequence[Value]:
-        return node.call("body", [*state, *(ops.pick(x, 0, counter.dim) for x in sequences)])
-
-    results = ops.loop(counter, sequences[0].shape[0], node.inputs[:count], step)
-    return *results[:count], *(
-        ops.move_axis(ops.reverse(y, 0) if backwards else y, 0, axis)
-        for y, (axis, backwards) in zip(results[count:], walks("output", len(results) - count))
-    )
-
-
 @writes(Loop)
 def write_loop(node: Node[Loop], w: Writer) -> None:
+    if write_as_scan(node, w):
+        return
     op = node.op
     trip, running = Value(TensorType(I64, ())), Value(TensorType(BOOL, ()))
     go_on = op.body.outputs[0] if op.trips is None else running
     parameters = [trip, running, *op.body.inputs[: op.carried]]
-    body = w.body(op.body, parameters, [go_on, *op.body.outputs], op.counter)
+    body = w.body(op.body, parameters, [go_on, *op.body.outputs], {op.counter: trip})
     control = [None, node.input] if op.trips is None else [w.scalar(op.trips), _TRUE]
     w.emit("Loop", [*control, *node.inputs[: op.carried]], node.outputs, body=body)

@@ -36,6 +36,10 @@ _KINDS = {
 _NAMES = {kind.op: name for name, kind in _KINDS.items()}
 _WITHOUT_DEFAULTS = ("thresholded_relu", "affine", "scaled_tanh")
 _PEEPHOLE_ORDER = (0, 3, 1)
+LENGTHS_INPUT, _STATE_INPUTS = 4, (5, 6)
+_MAX_STORED_ZEROS = 1024
+"""In bytes. More are made at run time."""
+_EXPAND_OPSET, _STRIDES_OPSET = 8, 10
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _ACTIVATION_NAMES = {kind: name for name, (kind, _) in ACTIVATIONS.items()}
 
@@ -238,6 +242,20 @@ def _packed(layers: list[PendingLayer]) -> Sequence[Value]:
     )
 
 
+def _with_zero_states(node: Node[Packed], w: Writer) -> list[Value | None]:
+    """tract and OpenCV do not always take an absent initial state for zeros."""
+    inputs, state = list(node.inputs), node.outputs[1].type
+    if state.is_static and state.min_bytes <= _MAX_STORED_ZEROS:
+        zeros = ops.zeros(state.shape, state.dtype)
+    elif w.opset >= _EXPAND_OPSET:
+        zeros = ops.Broadcast(state.shape).unfolded(ops.zeros((), state.dtype))
+    else:
+        return inputs
+    for place in _STATE_INPUTS[: len(node.outputs) - 1]:
+        inputs[place] = inputs[place] or zeros
+    return inputs
+
+
 @writes(Packed)
 def write_recurrent(node: Node[Packed], w: Writer) -> None:
     halves, first = node.op.halves, node.op.halves[0]
@@ -257,5 +275,15 @@ def write_recurrent(node: Node[Packed], w: Writer) -> None:
         "activation_alpha": [float(a.alpha) for a, count in zip(activations, counts) if count > 0],
         "activation_beta": [float(a.beta) for a, count in zip(activations, counts) if count > 1],
     }
+    inputs = _with_zero_states(node, w) if w.document.portable else list(node.inputs)
     outputs = [value if w.uses[value] else None for value in node.outputs]
-    w.emit(name, node.inputs, outputs, **{k: v for k, v in attributes.items() if v})
+    if w.document.portable:  # OpenCV mixes up its tensors if an output is skipped
+        last = max((place for place, value in enumerate(outputs) if value), default=0)
+        outputs = [*node.outputs[: last + 1]]
+    can_turn = w.document.portable and not inputs[LENGTHS_INPUT] and w.opset >= _STRIDES_OPSET
+    if turns := can_turn and direction == "reverse":  # tract would run it forwards
+        inputs[0], outputs[0] = ops.reverse(node.input, 0), (y := Value(node.output.type))
+        del attributes["direction"]
+    w.emit(name, inputs, outputs, **{k: v for k, v in attributes.items() if v})
+    if turns and w.uses[node.output]:
+        w.refs[node.output] = w.ref(ops.reverse(y, 0))

@@ -1,0 +1,57 @@
+"""Standard ONNX that tract 0.23 or OpenCV 5.1 loads, and then computes wrongly in silence."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
+from lstmconv.formats.onnx.rules.recurrent import LENGTHS_INPUT, Packed
+from lstmconv.hints import Hint, Option
+from lstmconv.ir import Graph, Model, Node, OpTable
+
+_LOOP = Hint("; {} avoids that", Option("lstm", "loop"))
+
+
+def _layer(node: Node[Packed], graph: Graph) -> str | None:
+    if node.op.halves[0].gate_clip:
+        return f"tract and OpenCV ignore the clip of {node.op.label}{_LOOP}"
+    if node.inputs[LENGTHS_INPUT] and any(graph.uses[state] for state in node.outputs[1:]):
+        return f"OpenCV ignores sequence_lens for the final state of {node.op.label}{_LOOP}"
+    return None
+
+
+def _quantized(reader: str) -> Callable[[Node[Any], Graph], str | None]:
+    def fault(node: Node[Any], graph: Graph) -> str | None:
+        readers = graph.users.get(node.output, [])
+        rounded = any(isinstance(each.op, ops.Quantize) for each in readers)
+        if rounded and any(value.made_by(ops.Dequantize) for value in node.operands):
+            return f"{reader} miscomputes a quantized {node.op.label}"
+        return None
+
+    return fault
+
+
+def _mean(node: Node[ops.Reduce], graph: Graph) -> str | None:
+    return None if node.input.type.is_float else "OpenCV rounds a mean of integers wrongly"
+
+
+def _cast(node: Node[ops.Cast], graph: Graph) -> str | None:
+    before, after = node.input.dtype, node.output.dtype
+    narrows = {before.kind, after.kind} <= {"i", "u"} and after.itemsize < min(before.itemsize, 4)
+    return f"OpenCV saturates a cast to {after} that should wrap around" if narrows else None
+
+
+_FAULTS = OpTable[Callable[[Node[Any], Graph], str | None]].of(
+    ([Packed], _layer),
+    ([ops.Softmax], _quantized("tract")),
+    (ops.Binary.variants("sub div pow maximum minimum prelu"), _quantized("OpenCV")),
+    (ops.Reduce.variants("mean"), _mean),
+    ([ops.Cast], _cast),
+)
+
+
+def note_faults(model: Model, diagnostics: Diagnostics) -> None:
+    for graph in model.graph.with_nested():
+        for node in graph.nodes:
+            if (find := _FAULTS.find(node.op)) and (fault := find(node, graph)):
+                diagnostics.note("runtime-needed", f"onnxruntime runs this file, but {fault}")
