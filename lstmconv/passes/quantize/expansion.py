@@ -11,7 +11,7 @@ from lstmconv.ir import U8, Inputs, Model, Node, Uses, Value
 from lstmconv.ops.quantized import HybridCell, IntegerLstm, Rounded
 from lstmconv.passes.quantize.cells import FATES, why_not_integer
 from lstmconv.passes.quantize.integer_loop import as_integer_loop
-from lstmconv.passes.quantize.qdq import in_floats, to_qdq
+from lstmconv.passes.quantize.qdq import expanded, in_floats
 from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
 from lstmconv.passes.recurrent.placement import Plan
 from lstmconv.passes.simplify import tidy
@@ -42,7 +42,7 @@ def expand_unsupported(model: Model, target: Target, form: Form, diagnostics: Di
         diagnostics.note("layer-lowered", text)
         return as_integer_loop(node.op, node.op.name(inputs))
 
-    graph = to_qdq(model.graph, expand)
+    graph = expanded(model.graph, expand)
     return model if graph is model.graph else tidy(model.with_graph(graph))
 
 

@@ -32,11 +32,14 @@ Expand = Callable[[Node[Any], Inputs], Sequence[Value] | None]
 _PLAIN = {hybrid: plain for plain, hybrid in HYBRIDS.items()}
 
 
-def to_qdq(graph: Graph, expand: Expand | None = None) -> Graph:
+def to_qdq(graph: Graph, keeps: Callable[[Node[Any]], bool] = lambda node: False) -> Graph:
     """Every tensor keeps its quantization, but the ops between them compute in float32."""
+    return expanded(graph, lambda node, inputs: None if keeps(node) else in_floats(node, inputs))
 
+
+def expanded(graph: Graph, expand: Expand) -> Graph:
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
-        results = isinstance(node.op, _ROUNDING) and (expand or in_floats)(node, inputs)
+        results = isinstance(node.op, _ROUNDING) and expand(node, inputs)
         if not results:
             return None
         return [
