@@ -5,17 +5,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lstmconv import progress
+from lstmconv import ir, progress
 from lstmconv.api.conversion import save
 from lstmconv.api.model import Model
 from lstmconv.api.summary import TensorInfo
 from lstmconv.errors import UsageError, titled
 from lstmconv.executor import Executor
 from lstmconv.formats.arrays import PathLike, save_arrays
-from lstmconv.formats.catalog import target_format
-from lstmconv.formats.files import make_folder, publish, staging
+from lstmconv.formats.catalog import NNAPI, target_format
+from lstmconv.formats.files import Source, make_folder, publish, staging
+from lstmconv.formats.nnapi.c_suite import Vector, write_program
+from lstmconv.formats.nnapi.json_reader import parse
 from lstmconv.formats.options import VERBATIM, ExportOptions
-from lstmconv.hints import Option
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import Array
 from lstmconv.maker.choices import ActivationName, FeatureName, Kind
 from lstmconv.maker.layer import Layer, layer_model
@@ -62,7 +64,8 @@ def make(
     """Write a model with random weights, and beside it inputs and the expected outputs.
 
     With `all`, write one for every combination of optional inputs that the format's operators
-    take, and an index. Their names start with the target's.
+    take, and an index. Their names start with the target's. If the target is NNAPI's C, it becomes
+    a program that runs them all on a device and checks their outputs.
     """
     path = Path(target)
     format_, suffix = target_format(path)
@@ -79,6 +82,10 @@ def make(
             outputs=projection_size,
             seed=seed,
         )
+        if recipe.integer and format_ is not NNAPI:
+            why = f"{recipe.integer} stands for an operation of NNAPI, not of {format_.title}"
+            hint = Hint("make a float model, and convert it with {}", Option("quantize", "int8"))
+            raise UsageError(why, hint=hint)
         if not all:
             return _write({stem: recipe}, path, path.name[len(stem) :], verify)
         if recipe.features or (kind, activation) != ("sequence", "tanh"):
@@ -87,27 +94,35 @@ def make(
         recipes = suite(recipe, format_.name, format_.target(ExportOptions()))
         named = {"-".join([stem, each.kind, *names]): each for names, each in recipes}
         make_folder(path.parent)
-        return _write(named, path.with_name(f"{stem}.index.json"), suffix, verify)
+        program = path.name if format_ is NNAPI and NNAPI.is_code(path) else None
+        return _write(named, path.with_name(f"{stem}.index.json"), suffix, verify, program)
 
 
 def _write(
-    recipes: Mapping[str, Recipe], main: Path, suffix: str, verify: bool
+    recipes: Mapping[str, Recipe], main: Path, suffix: str, verify: bool, program: str | None = None
 ) -> tuple[Case, ...]:
     """All of the files, or none. `main` is the only model, or else the index."""
     with staging(main) as folder:
         items = progress.track(recipes.items(), "Making models")
         cases = [_write_case(recipe, folder / name, suffix, verify) for name, recipe in items]
         if not (folder / main.name).exists():
-            index = {"schema": 1, "cases": [vars(case) for case in cases]}
+            index: dict[str, object] = {"schema": 1, "cases": [vars(case) for case in cases]}
+            if program:
+                _write_program(recipes, folder / program)
+                index["program"] = program
             (folder / main.name).write_text(json.dumps(index, indent=2, default=str) + "\n")
         publish(folder / main.name, main)
     return tuple(_placed(case, main.parent) for case in cases)
 
 
+def _cooked(recipe: Recipe) -> tuple[ir.Model, dict[str, Array]]:
+    model, feeds = recipe.cook()
+    return replace(model, annotations={**model.annotations, VERBATIM: True}), feeds
+
+
 def _write_case(recipe: Recipe, stem: Path, suffix: str, verify: bool) -> Case:
     """The paths in the result are bare names."""
-    model, feeds = recipe.cook()
-    model = replace(model, annotations={**model.annotations, VERBATIM: True})
+    model, feeds = _cooked(recipe)
     file, inputs, expected = (Path(stem.name + k) for k in (suffix, ".inputs.npz", ".expected.npz"))
     written = save(Model(Job(stem.name, built=model)), stem.parent / file, verify=verify)
     save_arrays(_typed(feeds, written.inputs), stem.parent / inputs)
@@ -122,6 +137,20 @@ def _write_case(recipe: Recipe, stem: Path, suffix: str, verify: bool) -> Case:
         seed=recipe.seed,
         notes=written.notes,
     )
+
+
+def _write_program(recipes: Mapping[str, Recipe], path: Path) -> None:
+    with staging(path) as folder:
+        items = progress.track(recipes.items(), f"Writing {path.name}")
+        write_program([_vector(recipe, folder / name) for name, recipe in items], path)
+
+
+def _vector(recipe: Recipe, stem: Path) -> Vector:
+    """C cannot be read back, so the model is written again, as the graph file that its C holds."""
+    (model, feeds), file = _cooked(recipe), stem.with_name(stem.name + NNAPI.suffix)
+    save(Model(Job(stem.name, built=model)), file, verify=False)
+    document = parse(Source(memoryview(file.read_bytes()), file))
+    return Vector(stem.name, document, feeds, Executor(model)(feeds))
 
 
 def _typed(arrays: Mapping[str, Array], ports: Sequence[TensorInfo]) -> dict[str, Array]:

@@ -58,6 +58,8 @@ def make(
         terminal.show_json({"cases": cases})
     elif everything:
         terminal.echo(f"wrote {len(cases)} models, their arrays and an index to {target.parent}")
+        if cases[0].model.suffix.lower() == ".c":
+            terminal.echo(f"wrote {target}, a program that runs and checks them all on a device")
     else:
         for file in (cases[0].model, cases[0].inputs, cases[0].expected):
             terminal.echo(f"wrote {file}")

@@ -27,4 +27,6 @@ FeatureName = Literal[
     "merged",
     "float16",
     "relaxed",
+    "int8",
+    "uint8",
 ]

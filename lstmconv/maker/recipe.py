@@ -9,13 +9,20 @@ import numpy as np
 from lstmconv import limits
 from lstmconv.errors import UsageError
 from lstmconv.hints import Option
-from lstmconv.ir import F32, Array, Model
+from lstmconv.ir import F32, I8, U8, Array, DType, Model
 from lstmconv.maker.choices import ActivationName, FeatureName, Gate, Kind
+from lstmconv.maker.integers import in_integers
 from lstmconv.maker.layer import Cell, Layer, layer_model, parameters
 
 # Low enough to act on the values that these weights give, and exact in float16.
 _CLIPS = {"cell_clip": 0.25, "projection_clip": 0.125, "gate_clip": 0.5}
 _NEEDS_PROJECTION = frozenset({"projection", "projection-bias", "projection-clip"})
+_STATES = frozenset({"h-input", "c-input", "state-outputs", "no-bias"})
+INTEGERS: dict[FeatureName, tuple[DType, frozenset[str]]] = {
+    "int8": (I8, _STATES | {"cifg", "projection", "projection-bias", "layer-norm", "cell-clip"}),
+    "uint8": (U8, _STATES),
+}
+"""NNAPI's integer operations, each with the features that Android's kernel computes rightly."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +52,25 @@ class Recipe:
             )
         widest = max(self.inputs, self.units, self.outputs)
         limits.check(self.units * widest * F32.itemsize, limits.TENSOR_BYTES, "a matrix's size")
+        if self.integer:
+            self._check_integer(self.integer)
+
+    def _check_integer(self, name: FeatureName) -> None:
+        taken = INTEGERS[name][1]
+        if self.kind != "step":
+            raise UsageError(f"the {name} LSTM runs a single step", hint=Option("kind", "step"))
+        if self.activation != "tanh":
+            raise UsageError(f"the {name} LSTM has only tanh", hint=Option("activation", "tanh"))
+        for other in sorted(self.features - taken - {name}):
+            why = f"the {name} LSTM cannot have {other}"
+            raise UsageError(why, hint=f"any of {', '.join(sorted(taken))}")
+        if name == "int8" and self.features.isdisjoint({"layer-norm", "no-bias"}):
+            why = "Android's int8 LSTM drops the biases unless there is layer norm"
+            raise UsageError(why, hint="add the feature layer-norm or no-bias")
+
+    @property
+    def integer(self) -> FeatureName | None:
+        return next((name for name in INTEGERS if name in self.features), None)
 
     @property
     def listed(self) -> list[FeatureName]:
@@ -76,7 +102,9 @@ class Recipe:
         for port, value in zip(model.inputs, model.input_values):
             drawn = given.get(port.name, rng.uniform(-1, 1, value.type.static_shape))
             feeds[port.name] = np.asarray(drawn).astype(value.dtype)
-        return model, feeds
+        return (
+            in_integers(model, feeds, INTEGERS[self.integer][0]) if self.integer else (model, feeds)
+        )
 
     def _cell(self, rng: np.random.Generator) -> Cell:
         has, units = self.features.__contains__, self.units

@@ -42,11 +42,25 @@ _OPTIONS: list[Choice] = [
     ("reverse",),
     ("merged",),
 ]
+_CHANCE = 0.4
+_STATE_INPUTS: Choice = ("h-input", "c-input")
 _FORMAT_OPTIONS: dict[str, list[Choice]] = {
     "onnx": [("float16",)],
-    "tflite": [("h-input", "c-input")],
-    "nnapi": [("h-input", "c-input"), ("float16",), ("relaxed",)],
+    "tflite": [_STATE_INPUTS],
+    "nnapi": [_STATE_INPUTS, ("float16",), ("relaxed",)],
 }
+
+_INTEGER_INPUTS: dict[str, list[list[list[Choice]]]] = {
+    "nnapi": [
+        [
+            [("int8", "no-bias"), ("int8", "layer-norm")],
+            [(), ("cifg",)],
+            [(), ("projection", "projection-bias")],  # the kernel crashes with no bias
+        ],
+        [[("uint8",)]],
+    ]
+}
+"""For each integer operation, lines of which one member each is chosen."""
 
 
 def suite(base: Recipe, format_: str, target: Target) -> Iterator[tuple[list[FeatureName], Recipe]]:
@@ -64,6 +78,13 @@ def suite(base: Recipe, format_: str, target: Target) -> Iterator[tuple[list[Fea
         if all(map(is_native, singles)) and is_native(recipe):
             recipe = replace(recipe, seed=int(rng.integers(2**31)))
             yield recipe.listed, _varied(recipe, _OPTIONS + _FORMAT_OPTIONS[format_], target, rng)
+    for lines in _INTEGER_INPUTS.get(format_, []):
+        for chosen in itertools.product(*lines):
+            names, seed = frozenset(itertools.chain(*chosen)), int(rng.integers(2**31))
+            recipe = replace(base, kind="step", features=names, seed=seed)
+            clips = "int8" in names and rng.random() < _CHANCE
+            extras: Choice = ("state-outputs", "cell-clip") if clips else ("state-outputs",)
+            yield recipe.listed, recipe.plus(*_STATE_INPUTS, *extras)
 
 
 def _varied(
@@ -73,7 +94,9 @@ def _varied(
         # These would bring in a projection, or make the other meaningless.
         clashes = option == ("projection-clip",) and "projection" not in recipe.features
         clashes |= option == ("relaxed",) and "float16" in recipe.features
-        if rng.random() < 0.4 and not clashes and _is_native(recipe.plus(*option), target):
+        # From a zero state, one step would use neither its forget gate nor its recurrent weights.
+        is_drawn = rng.random() < _CHANCE or (recipe.kind, option) == ("step", _STATE_INPUTS)
+        if is_drawn and not clashes and _is_native(recipe.plus(*option), target):
             recipe = recipe.plus(*option)
     other = replace(recipe, activation=rng.choice([*get_args(ActivationName), "tanh"]).item())
     return other if _is_native(other, target) else recipe

@@ -1,6 +1,7 @@
 """Made models, judged by the real runtimes and by the LSTM's equations."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 from typing import get_args
 
@@ -10,8 +11,12 @@ from typer.testing import CliRunner
 
 import lstmconv
 from lstmconv.cli import app
+from lstmconv.formats.catalog import NNAPI
+from lstmconv.formats.options import ExportOptions
 from lstmconv.maker.choices import FeatureName
-from tests.formats.nnapi.graphs import assert_same, floats, operations
+from lstmconv.maker.recipe import Recipe
+from lstmconv.maker.suite import suite
+from tests.formats.nnapi.graphs import assert_same, floats, operations, read
 from tests.support import fused_count, runtime
 
 GATES = ("input", "forget", "cell", "output")
@@ -40,7 +45,7 @@ CELL = lstmconv.Cell(weights=by_gate(4, 3), recurrent=by_gate(4, 4), bias=by_gat
 
 
 @pytest.mark.parametrize(
-    ("suffix", "count"), [(".onnx", 80), (".tflite", 84), (".nnapi.json", 108)]
+    ("suffix", "count"), [(".onnx", 80), (".tflite", 84), (".nnapi.json", 117)]
 )
 @pytest.mark.sampled(3)
 def test_every_model_of_a_suite_is_one_operator_and_gives_its_outputs(suffix, count, tmp_path):
@@ -63,6 +68,14 @@ def test_every_model_of_a_suite_is_one_operator_and_gives_its_outputs(suffix, co
             assert ("input_gate" in layer.present) != ("cifg" in case.features), case
 
 
+def test_nnapi_suite_has_the_integer_lstms_and_no_step_from_a_zero_state():
+    sizes = dict.fromkeys(["batch", "steps", "inputs", "units", "outputs"], 2)
+    base = Recipe(kind="sequence", features=frozenset(), activation="tanh", seed=0, **sizes)
+    recipes = [recipe for _, recipe in suite(base, "nnapi", NNAPI.target(ExportOptions()))]
+    assert Counter(each.integer for each in recipes) == {None: 108, "int8": 8, "uint8": 1}
+    assert all({"h-input", "c-input"} <= each.features for each in recipes if each.kind == "step")
+
+
 @pytest.mark.parametrize("feature", [each for each in get_args(FeatureName) if "clip" in each])
 def test_clips_are_low_enough_to_act(feature, tmp_path):
     free, clipped = (
@@ -70,6 +83,31 @@ def test_clips_are_low_enough_to_act(feature, tmp_path):
         for k, more in enumerate([[], [feature]])
     )
     assert np.abs(arrays(free.expected)["y"] - arrays(clipped.expected)["y"]).max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("features", "operation"),
+    [
+        (["int8", "no-bias", "cifg", "cell-clip"], "QUANTIZED_LSTM"),
+        (["int8", "layer-norm", "projection-bias"], "QUANTIZED_LSTM"),
+        (["uint8"], "QUANTIZED_16BIT_LSTM"),
+    ],
+)
+@pytest.mark.parametrize("states", [[], ["h-input", "c-input", "state-outputs"]])
+def test_integer_case_is_the_float_case_rounded(features, operation, states, tmp_path):
+    integer, real = (
+        lstmconv.make(
+            tmp_path / f"{k}.nnapi.json", kind="step", features=features[k:] + states, verify=False
+        )[0]
+        for k in (0, 1)
+    )
+    assert operations(integer.model) == [operation]
+    got = lstmconv.run(integer.model, arrays(integer.inputs))
+    assert_same(got.values(), arrays(integer.expected).values())
+    for value, (name, steps) in zip(read(integer.model).output_values, got.items(), strict=True):
+        reals = arrays(real.expected)[name]
+        q = value.type.quantization
+        np.testing.assert_allclose((steps.astype(int) - q.zero_point) * q.scale, reals, atol=0.03)
 
 
 def test_a_case_can_be_made_again_byte_for_byte(tmp_path):
@@ -92,6 +130,11 @@ def test_a_case_can_be_made_again_byte_for_byte(tmp_path):
         (["--activation", "gelu"], "activation must be one of"),
         (["--units", "0"], "must be positive"),
         (["--units", "99999999"], "over the limit"),
+        (["--with", "int8,layer-norm"], "runs a single step"),
+        (["--kind", "step", "--with", "int8"], "drops the biases"),
+        (["--kind", "step", "--with", "uint8,cifg"], "cannot have cifg"),
+        (["--kind", "step", "--with", "uint8", "--activation", "relu"], "only tanh"),
+        (["--kind", "step", "--with", "uint8"], "an operation of NNAPI, not of ONNX"),
         (["--all", "--with", "cifg"], "--all chooses"),
     ],
 )

@@ -5,7 +5,7 @@ Names from the model appear only inside string literals.
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from string import Template, ascii_letters, digits
@@ -42,14 +42,15 @@ def write_c(document: Document, path: Path) -> None:
         "NAME": name.upper(),
         "header": header.name,
         "level": feature_level(document),
-        "weights_file": _string(weights.name if offsets else ""),
+        "weights_file": c_string(weights.name if offsets else ""),
         "weights_bytes": weights.stat().st_size if offsets else 0,
         "ports": "\n".join(_ports(name.upper(), main)).rstrip(),
-        "relaxed": int(document.relaxed),
-        "channels": int(any(operand.channels for operand in document.operands())),
-        "subgraphs": int(bool(document.referenced)),
-        "tables": "\n".join(line for k, g in enumerate(graphs) for line in _tables(k, g, offsets)),
-        "graphs": "\n".join(map(_graph, range(len(graphs)), graphs)),
+        "builder": builder_source([document]),
+        "loops": int(any(each.type == "WHILE" for each in document.operations())),
+        "tables": "\n".join(line for k, g in enumerate(graphs) for line in tables(k, g, offsets)),
+        "graphs": "\n".join(
+            f"    {graph_entry(k, g, document.relaxed)}," for k, g in enumerate(graphs)
+        ),
         "input_bytes": _joined(operand.nbytes for operand in main.inputs),
         "output_bytes": _joined(operand.nbytes for operand in main.outputs),
     }
@@ -57,12 +58,22 @@ def write_c(document: Document, path: Path) -> None:
         file.write_text(c_source(template, **values), "utf-8", "surrogateescape", newline="\n")
 
 
+def builder_source(documents: Sequence[Document]) -> str:
+    """The types of the tables, and the code that builds these models from them."""
+    return c_source(
+        "builder.c",
+        relaxed=int(any(each.relaxed for each in documents)),
+        channels=int(any(operand.channels for each in documents for operand in each.operands())),
+        subgraphs=int(any(each.referenced for each in documents)),
+    )
+
+
 def _identifier(stem: str) -> str:
     name = re.sub(r"\W", "_", stem, flags=re.ASCII)
     return name if name[0].isalpha() else f"model_{name}"
 
 
-def _string(text: str) -> str:
+def c_string(text: str) -> str:
     encoded = text.encode(errors="replace")
     return '"' + "".join(chr(k) if k in _PLAIN_CHARACTERS else f"\\{k:03o}" for k in encoded) + '"'
 
@@ -76,7 +87,7 @@ def _ports(prefix: str, graph: Subgraph) -> Iterator[str]:
         yield f"#define {prefix}_{kind}S {len(operands)}"
         for k, operand in enumerate(operands):
             type_ = f"{operand}, {operand.quantization}" if operand.quantization else operand
-            yield f"#define {prefix}_{kind}_{k}_NAME {_string(operand.name)}"
+            yield f"#define {prefix}_{kind}_{k}_NAME {c_string(operand.name)}"
             yield f"#define {prefix}_{kind}_{k}_BYTES {operand.nbytes}u /* {type_} */"
         yield ""
 
@@ -85,14 +96,14 @@ def _list(operands: list[Operand], indexes: Mapping[Operand, int]) -> str:
     return f"LIST({_joined(indexes[operand] for operand in operands)})"
 
 
-def _graph(number: int, graph: Subgraph) -> str:
+def graph_entry(number: int, graph: Subgraph, relaxed: bool) -> str:
     indexes = graph.indexes()
-    tables = (f"COUNT({table}_{number}), {table}_{number}" for table in ("operands", "operations"))
+    lists = (f"COUNT({table}_{number}), {table}_{number}" for table in ("operands", "operations"))
     ports = (_list(operands, indexes) for operands in (graph.inputs, graph.outputs))
-    return f"    {{{_joined([*tables, *ports])}}},"
+    return f"{{{_joined([*lists, *ports, str(relaxed).lower()])}}}"
 
 
-def _tables(number: int, graph: Subgraph, offsets: Mapping[Operand, int]) -> Iterator[str]:
+def tables(number: int, graph: Subgraph, offsets: Mapping[Operand, int]) -> Iterator[str]:
     indexes = graph.indexes()
     yield f"static const struct operand operands_{number}[] = {{"
     for operand, index in indexes.items():
@@ -116,9 +127,9 @@ def _members(operand: Operand, offset: int | None) -> Iterator[str]:
     elif offset is not None:
         yield f".source = WEIGHTS, .place = {offset}u, .length = {operand.nbytes}u"
     elif operand.data is not None:
-        yield f".source = INLINE, .value = {_array(operand.data)}, .length = {operand.nbytes}"
+        yield f".source = INLINE, .value = {c_array(operand.data)}, .length = {operand.nbytes}"
     if channels := operand.channels:
-        scales = _array(np.array(channels.scales, F32))
+        scales = c_array(np.array(channels.scales, F32))
         yield f".channel_axis = {channels.axis}, .channel_scales = {scales}"
 
 
@@ -126,7 +137,7 @@ def _float(number: np.floating) -> str:
     return f"{number!s}f" if math.isfinite(number) else _NON_FINITE[str(number)]
 
 
-def _array(data: Array) -> str:
+def c_array(data: Array) -> str:
     """C has no portable float16, so those are given by their bits."""
     if data.dtype == F32:
         return f"(const float[]){{{_joined(map(_float, data.flat))}}}"

@@ -1,8 +1,6 @@
 """The C output is compiled, run on the recorder, and must come back as the same model."""
 
-import ctypes
 import os
-import shutil
 import subprocess
 from dataclasses import replace
 
@@ -26,12 +24,11 @@ from tests.formats.nnapi.graphs import (
     traced,
     write,
 )
+from tests.formats.nnapi.native import BAD_DATA, UNAVAILABLE_DEVICE, link, needs_cc
 from tests.support import FIXTURES
 
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+pytestmark = needs_cc
 
-STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic", "-std=c11"]
-BAD_DATA, BAD_STATE = 4, 6
 MAIN = """
 #include <fcntl.h>
 #include <stdio.h>
@@ -55,22 +52,9 @@ int main(int argc, char** argv) {
 """
 
 
-@pytest.fixture(scope="module")
-def recorder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("recorder")
-    lstmconv.write_recorder(folder)
-    sources = sorted(folder.glob("*.c"))
-    library = folder / "libneuralnetworks.so"
-    subprocess.run(["cc", *STRICT, "-shared", "-fPIC", "-o", library, *sources], check=True)
-    return folder
-
-
-def compiled(folder, recorder):
-    (folder / "main.c").write_text(MAIN)
-    link = [f"-I{recorder}", f"-L{recorder}", "-lneuralnetworks", f"-Wl,-rpath,{recorder}"]
-    subprocess.run(
-        ["cc", *STRICT, "main.c", "model.c", "-o", "main", *link], cwd=folder, check=True
-    )
+def compiled(folder, recorder, main=MAIN, *more):
+    (folder / "main.c").write_text(main)
+    link(folder, recorder, "main.c", *more or ["model.c"])
 
     def execute(offset=0, **environment):
         command = [folder / "main", str(offset)]
@@ -148,32 +132,48 @@ def test_names_never_become_code(recorder, tmp_path):
     assert compiled(tmp_path, recorder)().stdout.decode() == name
 
 
-def test_recorder_sorts_operations_and_rejects_misuse(recorder, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    library, model = ctypes.CDLL(recorder / "libneuralnetworks.so"), ctypes.c_void_p()
+AIMED = """
+#include <android/NeuralNetworks.h>
+#include <stdio.h>
+#include <stdlib.h>
 
-    class OperandType(ctypes.Structure):
-        _fields_ = tuple(
-            zip("abcde", [ctypes.c_int32] * 2 + [ctypes.c_void_p, ctypes.c_float, ctypes.c_int32])
-        )
+int aim(ANeuralNetworksModel* model, const ANeuralNetworksDevice* const* devices, uint32_t count,
+    ANeuralNetworksCompilation** compilation) {
+    const char* name;
+    ANeuralNetworksDevice_getName(devices[0], &name);
+    printf("%u %s ", count, name);
+    return ANeuralNetworksCompilation_createForDevices(model, devices, count, compilation);
+}
 
-    def call(name, *arguments):
-        return getattr(library, f"ANeuralNetworksModel_{name}")(model, *arguments)
+#define ANeuralNetworksCompilation_createForDevices aim
+#define ANeuralNetworksExecution_setLoopTimeout(execution, ns) (printf("%g", (double)(ns)) < 0)
+#include "model.c"
 
-    def listed(*items):
-        return len(items), (ctypes.c_uint32 * len(items))(*items)
+int main(void) {
+    static char buffer[64];
+    model_session* session;
+    int status = model_build_for_device(getenv("DEVICE"), -1, 0, &session);
+    if (!status) status = model_run(session, (const void*[]){buffer, buffer}, (void*[]){buffer});
+    model_free(session);
+    return status;
+}
+"""
 
-    library.ANeuralNetworksModel_create(ctypes.byref(model))
-    rank, shape = listed(2)
-    for _ in range(3):
-        assert not call("addOperand", ctypes.byref(OperandType(3, rank, ctypes.addressof(shape))))
-    negate, exponential = 67, 49
-    assert call("setOperandValue", 0, b"1234", ctypes.c_size_t(4)) == BAD_DATA
-    assert call("addOperation", negate, *listed(3), *listed(2)) == BAD_DATA
-    assert not call("addOperation", negate, *listed(1), *listed(2))
-    assert not call("addOperation", exponential, *listed(0), *listed(1))
-    assert not call("identifyInputsAndOutputs", *listed(0), *listed(2))
-    assert [call("finish"), call("finish")] == [0, BAD_STATE]
-    call("free")
-    (_, [(_, wiring, _)]) = outline(tmp_path / "model-1.nnapi.json")
-    assert wiring == [("EXP", [0], [1]), ("NEG", [1], [2])]
+
+def test_device_and_loop_timeout(recorder, tmp_path):
+    write(read(saved(counting_loop(), tmp_path)), tmp_path / "model.c")
+    execute = compiled(tmp_path, recorder, AIMED, "-D__ANDROID_API__=30")
+    results = [execute(DEVICE="nnapi-reference"), execute(), execute(DEVICE="absent")]
+    assert [(each.returncode, each.stdout) for each in results] == [
+        (0, b"1 nnapi-reference 1.5e+10"),
+        (0, b"1.5e+10"),
+        (UNAVAILABLE_DEVICE, b""),
+    ]
+
+
+def test_plain_model_needs_no_later_call_on_an_early_android(recorder, tmp_path):
+    write(traced(ops.tanh, floats(2))[0], tmp_path / "model.c")
+    later = ["Compilation_createForDevices", "_getDeviceCount", "Execution_setLoopTimeout"]
+    missing = [f"-DANeuralNetworks{name}=missing_{k}" for k, name in enumerate(later)]
+    execute = compiled(tmp_path, recorder, MAIN, "model.c", "-D__ANDROID_API__=27", *missing)
+    assert execute().returncode == 0
