@@ -21,6 +21,7 @@ _SHAPE_INPUTS = {
     **dict.fromkeys(["STRIDED_SLICE", "SCATTER_ND"], slice(1, None)),
     **dict.fromkeys([f"UNSORTED_SEGMENT_{k}" for k in ("PROD", "MAX", "MIN")], slice(1, None)),
     "RESIZE_BILINEAR": slice(1, 2),
+    "FILL": slice(0, 1),
     **dict.fromkeys(["WHILE", "IF", "WHERE"], slice(None)),
 }
 

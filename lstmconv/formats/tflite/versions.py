@@ -44,7 +44,11 @@ _TYPE_VERSIONS = _each({
     "DYNAMIC_UPDATE_SLICE": {"INT16": 4},
     "UNIDIRECTIONAL_SEQUENCE_LSTM": {"INT16": 5},
 })  # fmt: skip
-_OUTPUT_TYPE_VERSIONS = {"CAST": _TYPE_VERSIONS["CAST"], "QUANTIZE": {"INT16": 2}}
+_OUTPUT_TYPE_VERSIONS = {
+    "CAST": _TYPE_VERSIONS["CAST"],
+    "FILL": {"BOOL": 2, "INT8": 3, "INT16": 3},
+    "QUANTIZE": {"INT16": 2},
+}
 # From these ranks on.
 _RANK_VERSIONS = {
     **dict.fromkeys(["PAD", "PADV2", "STRIDED_SLICE"], ((5, 4),)),

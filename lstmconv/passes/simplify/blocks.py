@@ -11,7 +11,7 @@ from lstmconv import ops
 from lstmconv.ir import Dim, Graph, Node, Replacement, Uses, Value, dims, replay, rule
 from lstmconv.ops import Concat, Loop
 
-_DYNAMIC_BLOCK = 48
+_DYNAMIC_BLOCK = 32
 _WORTH_BLOCKING_BYTES = 1 << 16
 
 

@@ -129,7 +129,9 @@ def write_loop(node: Node[Loop], w: Writer) -> None:
     results = [Value(value.type) for value in given]
     results[first : first + op.carried] = node.outputs[: op.carried]
     graphs = {"CondSubgraphIndex": test.number, "BodySubgraphIndex": body.number}
-    w.emit("WHILE", [*given, *map(_blank, stacks)], [*results, *stacks], **graphs)
+    w.emit(
+        "WHILE", [*given, *(_blank(w, stack) for stack in stacks)], [*results, *stacks], **graphs
+    )
     for roomy, stack in zip(stacks, node.outputs[op.carried :]):
         w.refs[stack] = w.ref(ops.narrow(roomy, 0, 0, stack.shape[0]))
 
@@ -144,9 +146,13 @@ def _unforeseeable(w: Writer, x: Value, counter: Value) -> Value:
     return result
 
 
-def _blank(stack: Value) -> Value:
-    """Zeros that are made at run time, and take no room in the file."""
-    return ops.Broadcast(stack.shape).unfolded(ops.zeros((), stack.dtype, stack.type.quantization))
+def _blank(w: Writer, stack: Value) -> Value:
+    """Zeros that are made at run time. BROADCAST_TO would copy them one by one."""
+    blank, zero = Value(stack.type), ops.zeros((), stack.dtype, stack.type.quantization)
+    if w.context.micro:  # whose FILL takes no int16
+        return ops.Broadcast(stack.shape).unfolded(zero)
+    w.emit("FILL", [w.vector(stack.shape), zero], [blank])
+    return blank
 
 
 @reads("CALL_ONCE", stored=True)
