@@ -24,6 +24,8 @@ def size_first(w: Writer, variables: dict[int, TensorType]) -> None:
         if writer.name == "BROADCAST_TO" and graph.tensors[writer.inputs[0]].data is not None:
             first += _with_ancestors(w, writer)
         elif at_risk:
+            if writer.name == "QUANTIZE":  # it only copies, and a delegate might do so too late
+                writer.name = "CAST"
             _wait_for(w, variable, writer.inputs[0])
             zero = ops.zeros((), type_.dtype, type_.quantization)
             first += _with_ancestors(

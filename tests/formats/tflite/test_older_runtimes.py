@@ -137,9 +137,13 @@ def test_the_runtime_version_is_reported_and_never_stale(command, tmp_path):
         )
 
 
-def test_integer_state_of_dynamic_size_beside_a_reshape_is_read_back(tmp_path):
+def test_integer_state_of_dynamic_size_is_set_before_its_layer_runs(tmp_path):
+    """The RESHAPE behind the last product is unforeseeable, so each variable has two writers."""
     source, x = tagger(tmp_path / "m.onnx", "time,batch,3"), normal(8, 6, 2, 3)
     options = {"quantize": "int8", "calibration": x, "state": "explicit"}
     target = converted(source, tmp_path / "m.tflite", **options)
     assert {"SELECT_V2", "UNIDIRECTIONAL_SEQUENCE_LSTM"} <= versions(target).keys()
-    assert [layer.dtype for layer in lstmconv.load(target).lstms] == ["int8"]
+    feeds = [normal(*shape, scale=30).astype(I8) for shape in [(6, 2, 3), (2, 16), (2, 16)]]
+    names = [port.name for port in lstmconv.load(target).inputs]
+    expected = lstmconv.run(target, dict(zip(names, feeds))).values()
+    assert_same(LiteRt(target)(*feeds), expected, 0)
