@@ -1,5 +1,7 @@
 """The commands, gathered into one program."""
 
+import gc
+import os
 import signal
 import sys
 from typing import Annotated
@@ -15,6 +17,7 @@ from lstmconv.cli.roundtrip import roundtrip
 from lstmconv.cli.run import run
 from lstmconv.cli.verify import verify
 
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 COMMANDS = (convert, verify, roundtrip, run, inspect, make, recorder)
 
 app = typer.Typer(
@@ -47,7 +50,9 @@ def _options(
 
 
 def main() -> None:
-    signal.signal(
-        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-    )  # so that staged files are removed
+    # The runtimes work on the other cores meanwhile, and BLAS threads would wait for each other.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # An exit, unlike the default, removes the staged files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     app(prog_name="lstmconv")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, reduce
@@ -96,9 +96,11 @@ class Expr:
     terms: tuple[Term, ...]
 
     def __add__(self, other: Dim) -> Dim:
-        return _sum([*self.terms, *_terms(other)])
+        return self if other == 0 else _sum([*self.terms, *_terms(other)])
 
     def __mul__(self, other: Dim) -> Dim:
+        if other == 1:
+            return self
         return _sum((a + b, m * n) for a, m in self.terms for b, n in _terms(other))
 
     __radd__ = __add__
@@ -156,13 +158,15 @@ def _atoms(dim: Dim) -> list[Atom]:
 
 
 def _sum(terms: Iterable[Term]) -> Dim:
-    factors: Counter[tuple[Atom, ...]] = Counter()
+    factors: dict[tuple[Atom, ...], int] = defaultdict(int)
     for atoms, factor in terms:
-        factors[tuple(sorted(atoms, key=str))] += factor
+        factors[tuple(sorted(atoms, key=str)) if len(atoms) > 1 else atoms] += factor
     kept = [term for term in factors.items() if term[1]]
     if not any(atoms for atoms, _ in kept):
         return factors[()]
-    result = Expr(tuple(sorted(kept, key=lambda term: (not term[0], [*map(str, term[0])]))))
+    if len(kept) > 1:
+        kept.sort(key=lambda term: (not term[0], [*map(str, term[0])]))
+    result = Expr(tuple(kept))
     limits.check(len(str(result)), limits.FORMULA, "the length of a size's formula")
     return result
 
@@ -171,6 +175,8 @@ def divide(left: Dim, right: Dim) -> Dim | None:
     """The quotient, if the division provably leaves no remainder."""
     if right == 0:
         return None
+    if isinstance(left, int) and isinstance(right, int):
+        return None if left % right else left // right
     right_atoms, right_factor = _terms(right)[0]
     parts = [
         (tuple((Counter(atoms) - Counter(right_atoms)).elements()), factor // right_factor)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -73,7 +73,7 @@ class TensorType:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def size(self) -> Dim:
         return product(self.shape)
 
@@ -85,7 +85,7 @@ class TensorType:
     def static_shape(self) -> tuple[int, ...]:
         return static(self.shape)
 
-    @property
+    @cached_property
     def min_bytes(self) -> int:
         """The size in memory, with each dynamic axis at its smallest."""
         size = self.dtype.itemsize
@@ -98,7 +98,7 @@ class TensorType:
         return self.dtype.kind == "f"
 
     def with_shape(self, shape: Iterable[Dim]) -> TensorType:
-        return replace(self, shape=tuple(shape))
+        return TensorType(self.dtype, tuple(shape), self.quantization)
 
     def __str__(self) -> str:
         quantization = f" ({self.quantization})" if self.quantization else ""

@@ -1,6 +1,14 @@
 """The pipeline. Every command runs the start of this list, and `convert` all of it."""
 
-from lstmconv.pipeline import exporting, loading, signatures, streaming, transforming, verifying
+from lstmconv.pipeline import (
+    exporting,
+    loading,
+    signatures,
+    streaming,
+    timing,
+    transforming,
+    verifying,
+)
 from lstmconv.pipeline.job import Stage
 
 STAGES: tuple[Stage, ...] = (
@@ -16,7 +24,7 @@ STAGES: tuple[Stage, ...] = (
     transforming.set_state,
     # These make it a file.
     transforming.quantize,
-    exporting.choose_form,
+    timing.choose_form,
     exporting.legalize,
     signatures.add_others,
     exporting.write,

@@ -1,8 +1,8 @@
 """The ways to run a model: on the executor, or as a file on its real runtime."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from lstmconv.errors import InvalidModelError, LimitError, UnsupportedError, UsageError
 from lstmconv.executor import Executor, bind_sizes, checked_inputs
@@ -13,7 +13,7 @@ from lstmconv.ops import Recurrent
 from lstmconv.runtimes import processes
 from lstmconv.runtimes.catalog import COMPILED_MODEL, MICRO, Runtime
 from lstmconv.runtimes.protocol import CallSequence, File, Reply, Request, play
-from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator, ProbeSpec
+from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator
 from lstmconv.verification.inputs.sizing import number, work
 from lstmconv.verification.models import ModelUnderTest
 
@@ -148,15 +148,12 @@ def runs(tested: ModelUnderTest) -> bool:
     return not isinstance(runner.run([CallSequence(calls=calls, feedback={}, resets=0)])[0], str)
 
 
-def time_call(tested: ModelUnderTest, feeds: Mapping[str, Any] | None = None) -> float:
+def time_call(tested: ModelUnderTest, call: Sequence[Array]) -> float:
     """The seconds that one call takes on the real runtime, at best."""
     runner, model = Runner.real(tested), tested.model
     if not runner.runtime:
         raise UnsupportedError(f"no runtime here can time {tested.name}")
-    if feeds is None:
-        arrays = InputGenerator(model).make(ProbeSpec("timed", steps=50, batch=1, calls=1)).calls[0]
-    else:
-        arrays = checked_inputs(model, feeds)
+    arrays = checked_inputs(model, dict(zip((port.name for port in model.inputs), call)))
     reply = runner.ask([CallSequence(calls=[arrays], feedback={}, resets=0)], timed=True)
     if "seconds" not in reply:
         why = str(reply["results"][0]).replace(str(tested.path), tested.name)

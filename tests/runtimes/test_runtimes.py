@@ -175,8 +175,7 @@ def test_a_fork_has_children_of_its_own(source):
 
 def test_a_call_can_be_timed(tmp_path):
     timed = under_test(written(tagger(), tmp_path / "m.tflite"))
-    assert time_call(timed) > 0
-    assert time_call(timed, {"x": np.zeros((2, 1, 3))}) > 0
+    assert time_call(timed, [np.zeros((2, 1, 3))]) > 0
 
 
 def test_a_source_that_saturates_on_onnxruntime_raises_no_alarm(tmp_path):

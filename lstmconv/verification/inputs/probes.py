@@ -74,7 +74,7 @@ _HELD_LARGE = replace(_HELD, name="sustained and large", magnitude=4)
 _STREAM = ProbeSpec("stream", steps=3, batch=1, streams=True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Probe:
     """Calls to make in order. Each has an array for every input of the reference."""
 

@@ -7,7 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -74,6 +74,7 @@ class Review:
         calls = min(max(1 + remembers, int(_SECONDS_TO_WATCH / self._seconds)), _MAX_CALLS)
         self._probe = replace(trial.probe, calls=trial.probe.calls[:calls])
         self._start = replace(self._probe, calls=self._probe.calls[: 3 if remembers else 1])
+        self._expected = cache(self.ours.run)
         self._checked: dict[Layer, bool] = {}
 
     @cached_property
@@ -153,7 +154,7 @@ class Review:
         return min(int(seconds / self._seconds / len(self._start.calls)), _MAX_TRIES)
 
     def _moves(self, rival: Side, probe: Probe) -> bool:
-        expected, found = self.ours.run(probe), rival.run(probe)
+        expected, found = self._expected(probe), rival.run(probe)
         if isinstance(expected, str) or isinstance(found, str):
             return not isinstance(expected, str)
         return self._excess(expected, found) >= (1 if self._quantized else _ENOUGH)

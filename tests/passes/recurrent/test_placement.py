@@ -18,6 +18,7 @@ from tests.support import (
     assert_same,
     converted,
     fused_count,
+    normal,
     onnx_file,
     operators,
     runtime,
@@ -136,3 +137,20 @@ def test_fastest_times_every_form_and_keeps_a_right_one(name, tmp_path):
     result = lstmconv.convert(FIXTURES / "gestures.onnx", tmp_path / name, lstm="fastest")
     assert any(note.count(" ms") == 3 for note in result.notes)
     assert result.verification.verdict == "equivalent"
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({}, "at the made-up sizes x [50, 1, 3] (inputs"),
+        ({"inputs": {"x": np.ones((4, 2, 1, 3))}}, "at x [2, 1, 3]:"),
+        ({"shapes": {"x": (3, 1, 3)}}, "at x [3, 1, 3]:"),
+    ],
+)
+def test_fastest_names_the_sizes_that_it_timed(options, sizes, tmp_path):
+    text = "(float[T, 1, 3] x) => (float[T, 1, 1, 2] y) { y = LSTM<hidden_size = 2>(x, w, r) }"
+    source = onnx_file(tmp_path / "m.onnx", text, w=normal(1, 8, 3), r=normal(1, 8, 2))
+    result = lstmconv.convert(
+        source, tmp_path / "m.tflite", lstm="fastest", verify=False, **options
+    )
+    assert any(sizes in note for note in result.notes), result.notes
