@@ -142,7 +142,7 @@ def test_fastest_times_every_form_and_keeps_a_right_one(name, tmp_path):
 @pytest.mark.parametrize(
     ("options", "sizes"),
     [
-        ({}, "at the made-up sizes x [50, 1, 3] (inputs"),
+        ({}, "at the made-up sizes x [50, 1, 3] (`inputs`"),
         ({"inputs": {"x": np.ones((4, 2, 1, 3))}}, "at x [2, 1, 3]:"),
         ({"shapes": {"x": (3, 1, 3)}}, "at x [3, 1, 3]:"),
     ],
