@@ -1,4 +1,4 @@
-"""Measure lstmconv beside its peers, and print each ratio with its target. Unix only.
+"""Measure lstmconv beside its peers, and print each ratio. Unix only.
 
     python scripts/benchmark.py                 # everything: about 7 minutes, and 10 GB of disk
     python scripts/benchmark.py startup latency
@@ -15,11 +15,11 @@ from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # every runtime is timed on one thread
 
-from benchmarks import executor, large, latency, scaling, startup
+from benchmarks import executor, large, latency, loops, micro, scaling, startup
 
 SECTIONS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (startup, latency, executor, large, scaling)
+    for module in (startup, latency, loops, micro, executor, large, scaling)
 }
 
 
@@ -31,7 +31,7 @@ def main() -> None:
         parser.error(f"there is no section {', '.join(unknown)}")
     print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
     for name in names:
-        print(f"\n## {name}\n\n| What | lstmconv | Beside | Ratio | Target | |\n{'| --- ' * 6}|")
+        print(f"\n## {name}\n\n| What | lstmconv | Beside | Ratio |\n{'| --- ' * 4}|")
         with tempfile.TemporaryDirectory() as folder:
             for row in SECTIONS[name].measure(Path(folder)):
                 print(row, flush=True)

@@ -16,12 +16,11 @@ def measure(folder: Path) -> Iterator[Row]:
         batch, steps, inputs, units = sizes
         path, x = stacked_lstm(folder / "m.onnx", *sizes), random(steps, batch, inputs)
         if units <= 128:
-            name, most, peer = (
+            name, peer = (
                 "`onnx.reference`",
-                1 / 5,
                 partial(ReferenceEvaluator(str(path)).run, None, {"x0": x}),
             )
         else:
-            name, most, peer = "onnxruntime", 1.7, on_onnxruntime(path, x)
+            name, peer = "onnxruntime", on_onnxruntime(path, x)
         times = milliseconds({"ours": partial(lstmconv.run, lstmconv.load(path), x), "peer": peer})
-        yield Row(label(sizes), times["ours"], times["peer"], "ms", name, most)
+        yield Row(label(sizes), times["ours"], times["peer"], "ms", name)

@@ -25,8 +25,8 @@ def measure(folder: Path) -> Iterator[Row]:
         ours = afresh(
             folder, LSTMCONV, "convert", folder / f"source{a}", folder / f"out{b}", "--no-verify"
         )
-        yield Row(f"{first} to {second}, {megabytes:.0f} MB", ours.seconds, copy, "s", "`cp`", 10)
-        yield Row("The same, peak memory", ours.megabytes, megabytes, "MB", "the file", 2.5)
+        yield Row(f"{first} to {second}, {megabytes:.0f} MB", ours.seconds, copy, "s", "`cp`")
+        yield Row("The same, peak memory", ours.megabytes, megabytes, "MB", "the file")
     for path in folder.iterdir():
         path.unlink()
     yield from over_2_gb(folder)

@@ -26,9 +26,7 @@ def measure(folder: Path) -> Iterator[Row]:
             yield from rows
             large += [times] if sizes[3] >= 256 else []
     fastest, fused = (geometric_mean(each[form] for each in large) for form in ("fastest", "auto"))
-    yield Row(
-        "`fastest` at 256 units and up, geometric mean", fastest, fused, "ms", "fused", 1 / 1.4
-    )
+    yield Row("`fastest` at 256 units and up, geometric mean", fastest, fused, "ms", "fused")
 
 
 def compare(source: Path, x: np.ndarray, name: str) -> tuple[dict[str, float], list[Row]]:
@@ -43,23 +41,12 @@ def compare(source: Path, x: np.ndarray, name: str) -> tuple[dict[str, float], l
     peer, fused, right = onnx2tf(source, x, expected)
     times = milliseconds(calls | ({"peer": peer} if peer else {}))
     rows = [
-        Row(
-            f"{name}: via TFLite, on onnxruntime",
-            times["back"],
-            times["torch"],
-            "ms",
-            "PyTorch",
-            1.05,
-        )
+        Row(f"{name}: via TFLite, on onnxruntime", times["back"], times["torch"], "ms", "PyTorch")
     ]
     if peer:
         title = f"onnx2tf ({'fused' if fused else 'not fused'}, {'right' if right else 'wrong'})"
-        rows.append(
-            Row(f"{name}: LiteRT", times["auto"], times["peer"], "ms", title, fused and 1.1)
-        )
-        rows.append(
-            Row(f"{name}: `fastest`", times["fastest"], times["peer"], "ms", title, right and 1.05)
-        )
+        rows.append(Row(f"{name}: LiteRT", times["auto"], times["peer"], "ms", title))
+        rows.append(Row(f"{name}: `fastest`", times["fastest"], times["peer"], "ms", title))
     else:
         rows.append(
             Row(

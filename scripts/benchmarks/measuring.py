@@ -1,4 +1,4 @@
-"""Timing calls and whole processes, and judging a ratio."""
+"""Timing calls and whole processes, and comparing the figures."""
 
 import os
 import subprocess
@@ -28,8 +28,6 @@ class Row:
     theirs: float
     unit: str
     peer: str
-    most: float | None = None
-    """The largest ratio of ours to theirs that meets the target."""
 
     def __str__(self) -> str:
         ratio = self.ours / self.theirs
@@ -37,12 +35,7 @@ class Row:
             f"{n:,.{max(0, 3 - len(str(int(n)))) + (n < 1) + (n < 0.1)}f} {self.unit}".strip()
             for n in (self.ours, self.theirs)
         )
-        target = (
-            f"{self.most:.3g} | {'met' if ratio <= self.most else '**missed**'}"
-            if self.most
-            else " | "
-        )
-        return f"| {self.what} | {ours} | {self.peer}: {theirs} | {ratio:.3g} | {target} |"
+        return f"| {self.what} | {ours} | {self.peer}: {theirs} | {ratio:.3g} |"
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,42 @@ def stacked_lstm(
     return path
 
 
+def from_text(path: Path, graph: str, **weights: np.ndarray) -> Path:
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> graph {graph}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in weights.items())
+    onnx.save(model, path)
+    return path
+
+
+def gru(path: Path, steps: int | str, inputs: int, units: int, every_step: bool = True) -> Path:
+    outputs, shape = ("all", f"{steps}, 1, {units}") if every_step else ("rest, all", f"1, {units}")
+    graph = f"""(float[{steps}, 1, {inputs}] x) => (float[{shape}] y) {{
+        {outputs} = GRU<hidden_size = {units}, linear_before_reset = 1>(x, w, r, b)
+        y = Squeeze(all, axis)
+    }}"""
+    shapes = {"w": (1, 3 * units, inputs), "r": (1, 3 * units, units), "b": (1, 6 * units)}
+    weights = {name: random(*shape, scale=units**-0.5) for name, shape in shapes.items()}
+    return from_text(path, graph, axis=np.int64([int(every_step)]), **weights)
+
+
+def many_branches(path: Path, count: int = 125, width: int = 16) -> Path:
+    """An LSTM behind residual blocks of eight nodes, with the shape arithmetic of exporters."""
+    blocks = (
+        f"""s{k} = Shape(x{k})  n{k} = Slice(s{k}, zero, two)  t{k} = Concat<axis = 0>(n{k}, rest)
+        p{k} = MatMul(x{k}, m{k})  q{k} = Reshape(p{k}, t{k})  a{k} = Tanh(q{k})
+        u{k} = Mul(a{k}, share)  x{k + 1} = Add(x{k}, u{k})"""
+        for k in range(count)
+    )
+    graph = f"""(float[T, B, {width}] x0) => (float[T, 1, B, {width}] y) {{
+        {" ".join(blocks)}  y = LSTM<hidden_size = {width}>(x{count}, w, r)
+    }}"""
+    matrices = random(count, width, width, scale=width**-0.5)
+    weights = {f"m{k}": matrix for k, matrix in enumerate(matrices)}
+    weights |= dict(zip("wr", random(2, 1, 4 * width, width, scale=width**-0.5)))
+    sizes = {"zero": np.int64([0]), "two": np.int64([2]), "rest": np.int64([-1])}
+    return from_text(path, graph, share=np.array(0.1, "float32"), **sizes, **weights)
+
+
 def on_onnxruntime(path: Path, x: np.ndarray) -> Call:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -57,11 +93,13 @@ def on_onnxruntime(path: Path, x: np.ndarray) -> Call:
 
 def on_litert(path: Path, x: np.ndarray) -> Call:
     interpreter = Interpreter(str(path), num_threads=1)
-    interpreter.allocate_tensors()
     given, result = (
         interpreter.get_input_details()[0]["index"],
         interpreter.get_output_details()[0]["index"],
     )
+
+    interpreter.resize_tensor_input(given, x.shape)
+    interpreter.allocate_tensors()
 
     def call() -> np.ndarray:
         interpreter.set_tensor(given, x)

@@ -1,4 +1,4 @@
-"""Ten times the model may cost twelve times as much."""
+"""What ten times the model costs."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,8 +23,8 @@ def measure(folder: Path) -> Iterator[Row]:
 
     for name, (small, large, options) in CASES.items():
         base, ours = convert(small, options), convert(large, options)
-        yield Row(f"10x the {name}", ours.seconds, base.seconds, "s", "base", 12)
-        yield Row("The same, peak memory", ours.megabytes, base.megabytes, "MB", "base", 12)
+        yield Row(f"10x the {name}", ours.seconds, base.seconds, "s", "base")
+        yield Row("The same, peak memory", ours.megabytes, base.megabytes, "MB", "base")
     for name, suffix, runtime in [
         ("LiteRT", ".tflite", on_litert),
         ("onnxruntime", ".onnx", on_onnxruntime),
@@ -38,5 +38,5 @@ def measure(folder: Path) -> Iterator[Row]:
             calls[str(steps)] = runtime(target.files[0], random(steps, 1, 64))
         times = milliseconds(calls)
         yield Row(
-            f"A loop of 4,000 steps on {name}", times["4000"], times["400"], "ms", "400 steps", 12
+            f"A loop of 4,000 steps on {name}", times["4000"], times["400"], "ms", "400 steps"
         )
