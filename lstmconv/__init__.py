@@ -9,17 +9,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lstmconv.api.comparison import verify
-    from lstmconv.api.conversion import Conversion, convert, save
-    from lstmconv.api.inspection import Inspection, inspect
+    from lstmconv.api.conversion import Conversion, convert
+    from lstmconv.api.inspection import Inspection, TargetSupport, inspect
     from lstmconv.api.making import Case, build, make
-    from lstmconv.api.model import Model, load, run
+    from lstmconv.api.model import Model, load
+    from lstmconv.api.parameters import Parameters
     from lstmconv.api.recording import write_recorder
     from lstmconv.api.roundtrips import roundtrip
+    from lstmconv.api.running import Session, run
+    from lstmconv.api.saving import save
+    from lstmconv.api.summary import InnerTensorInfo, LayerInfo, StateInfo, TensorInfo
     from lstmconv.api.trip import Trip
+    from lstmconv.diagnostics import Note
     from lstmconv.errors import (
         Error,
         InvalidModelError,
         LimitError,
+        Problem,
         RuntimeCrashError,
         UnsupportedError,
         UsageError,
@@ -36,13 +42,22 @@ __all__ = [
     "Conversion",
     "Diagnosis",
     "Error",
+    "InnerTensorInfo",
     "Inspection",
     "InvalidModelError",
     "Layer",
     "LayerCheck",
+    "LayerInfo",
     "LimitError",
     "Model",
+    "Note",
+    "Parameters",
+    "Problem",
     "RuntimeCrashError",
+    "Session",
+    "StateInfo",
+    "TargetSupport",
+    "TensorInfo",
     "Trip",
     "UnsupportedError",
     "UsageError",
@@ -63,13 +78,18 @@ __all__ = [
 
 _HOMES = {
     "api.comparison": ("verify",),
-    "api.conversion": ("Conversion", "convert", "save"),
-    "api.inspection": ("Inspection", "inspect"),
+    "api.conversion": ("Conversion", "convert"),
+    "api.inspection": ("Inspection", "TargetSupport", "inspect"),
     "api.making": ("Case", "build", "make"),
-    "api.model": ("Model", "load", "run"),
+    "api.model": ("Model", "load"),
+    "api.parameters": ("Parameters",),
     "api.recording": ("write_recorder",),
     "api.roundtrips": ("roundtrip",),
+    "api.running": ("Session", "run"),
+    "api.saving": ("save",),
+    "api.summary": ("InnerTensorInfo", "LayerInfo", "StateInfo", "TensorInfo"),
     "api.trip": ("Trip",),
+    "diagnostics": ("Note",),
     "maker.layer": ("Cell", "Layer"),
     "verification.result": ("Check", "Diagnosis", "LayerCheck", "Verification"),
 }

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypedDict
 
 Code = Literal[
     # Reading
     "option-ignored",
+    "data-ignored",
+    "operator-unsupported",
     "signature-chosen",
     "signature-renamed",
     "signature-dropped",
@@ -40,6 +42,7 @@ Code = Literal[
     # Verifying
     "ports-paired",
     "outputs-not-compared",
+    "part-compared",
     "sizes-pinned",
     "state-reset",
     "executor-used",
@@ -57,10 +60,42 @@ Code = Literal[
 ]
 
 
+_NAMED_PLACES = 3
+
+
 @dataclass(frozen=True)
 class Note:
+    """Something that was dropped, assumed or changed. The code is stable, and the text is not."""
+
     code: Code
     text: str
+    places: tuple[str, ...] = ()
+    """The nodes that it is about, if it is about some."""
+
+
+class NoteFields(TypedDict):
+    """How every result holds its notes."""
+
+    notes: tuple[str, ...]
+    diagnostics: tuple[Note, ...]
+
+
+def note_fields(notes: Iterable[Note]) -> NoteFields:
+    """Notes that differ only in their places become one."""
+    groups: dict[object, list[Note]] = {}
+    for note in dict.fromkeys(notes):
+        key = note.text.replace(note.places[0], "", 1) if len(note.places) == 1 else note.text
+        groups.setdefault((note.code, key), []).append(note)
+    merged = tuple(_merged(*group) for group in groups.values())
+    return {"notes": tuple(note.text for note in merged), "diagnostics": merged}
+
+
+def _merged(first: Note, *rest: Note) -> Note:
+    others = [place for note in rest for place in note.places]
+    if not others:
+        return first
+    listed = ", ".join(others) if len(others) < _NAMED_PLACES else f"{len(others)} more nodes"
+    return Note(first.code, f"{first.text}; likewise for {listed}", (*first.places, *others))
 
 
 class Diagnostics:
@@ -69,8 +104,9 @@ class Diagnostics:
     def __init__(self, notes: Iterable[Note] = ()) -> None:
         self._notes = dict.fromkeys(notes)
 
-    def note(self, code: Code, text: str) -> None:
-        self._notes[Note(code, text)] = None
+    def note(self, code: Code, text: str, at: str = "") -> None:
+        """`at` is the place that the text names."""
+        self._notes[Note(code, text, (at,) if at else ())] = None
 
     def extend(self, notes: Iterable[Note]) -> None:
         self._notes.update(dict.fromkeys(notes))
@@ -80,4 +116,4 @@ class Diagnostics:
 
     @property
     def texts(self) -> tuple[str, ...]:
-        return tuple(note.text for note in self)
+        return note_fields(self)["notes"]

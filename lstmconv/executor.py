@@ -10,6 +10,7 @@ from lstmconv.ir import Array, Dim, Environment, Model, Port, Symbol, TensorType
 from lstmconv.ir.graph import Observer
 from lstmconv.ir.interpret import interpret
 from lstmconv.ir.model import find_port
+from lstmconv.ops import zero_of
 
 
 class Executor:
@@ -76,6 +77,19 @@ def sizes_shown(model: Model, feeds: Mapping[str, Any]) -> dict[Symbol, Dim]:
         for dim, size in zip(value.shape, np.shape(feeds.get(port.name, 0)))
         if (symbol := dims.as_symbol(dim))
     }
+
+
+def with_zeros_for_rest(model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    """The inputs that are left out are fresh state."""
+    sizes = dict.fromkeys(model.symbols, 1) | sizes_shown(model, feeds)
+    fresh = {
+        port.name: np.full(
+            dims.static(dims.substitute(d, sizes) for d in v.shape), zero_of(v), v.dtype
+        )
+        for port, v in zip(model.inputs, model.input_values)
+        if port.name not in feeds
+    }
+    return {**fresh, **feeds}
 
 
 def _converted(port: Port, type_: TensorType, array: Array) -> Array:

@@ -39,6 +39,11 @@ class Together(Hint):
         super().__init__(separator.join(["{}"] * len(options)), *options)
 
 
+def worded(*, library: str, shell: str) -> str:
+    """Where more than the options' names differs between the two callers."""
+    return library if syntax() is as_keyword else shell
+
+
 Advice: TypeAlias = str | Option | Hint
 Syntax: TypeAlias = Callable[[Option], str]
 

@@ -18,6 +18,8 @@ FOLD_BYTES = 1 << 20
 """A constant is expanded past this size only in proportion to what it is made from."""
 ARRAY_BYTES = 1 << 32
 """Of all the arrays in an `.npz` file, unpacked."""
+SAMPLES = 10**6
+"""That an iterator gives, as one may never end."""
 FOLDED_BYTES = 1 << 28
 """Of all the constants computed while a model is read, beyond 8 times the size of its files."""
 WINDOW = 1 << 16

@@ -17,7 +17,9 @@ from lstmconv.pipeline.job import Job
 from lstmconv.pipeline.options import Options, read_options, verify_options
 from lstmconv.pipeline.stages import through
 from lstmconv.runtimes.processes import preload
-from lstmconv.verification.result import Verification
+from lstmconv.verification.result import Verification, with_notes_first
+
+_CHOICES = ("signature-chosen", "option-ignored", "data-ignored")
 
 
 def verify(
@@ -73,8 +75,8 @@ def verify(
         theirs = theirs.fork(options=replace(theirs.options, export=options.export))
         found = verifying.compare(ours, theirs, Path(folder))
     read = (*ours.diagnostics, *theirs.diagnostics)
-    choices = (note.text for note in read if note.code in ("signature-chosen", "option-ignored"))
-    return replace(found, notes=(*dict.fromkeys(choices), *found.notes))
+    choices = (note for note in read if note.code in _CHOICES)
+    return with_notes_first(choices, found)
 
 
 def _open_other(source: ModelLike, options: ReadOptions) -> Job:

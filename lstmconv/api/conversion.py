@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lstmconv.api import summary
-from lstmconv.api.model import Model, ModelLike, start_job
+from lstmconv.api.model import ModelLike, start_job
 from lstmconv.api.summary import TensorInfo
+from lstmconv.diagnostics import Note, note_fields
 from lstmconv.errors import UsageError, titled
 from lstmconv.formats.arrays import Arrays, PathLike
 from lstmconv.formats.catalog import target_format
@@ -35,6 +36,8 @@ class Conversion:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     notes: tuple[str, ...]
+    diagnostics: tuple[Note, ...] = ()
+    """The notes, with their codes."""
     verification: Verification
     delay: int | None = None
     """Of a stream: by how many of its steps the first output is late."""
@@ -114,13 +117,8 @@ def convert(
         files=job.files,
         inputs=summary.port_infos(model.inputs, model.input_values),
         outputs=summary.port_infos(model.outputs, model.output_values),
-        notes=job.diagnostics.texts,
+        **note_fields(job.diagnostics),
         verification=job.verification,
         delay=job.streamed.delay if job.streamed else None,
         min_runtime_version=job.min_runtime_version,
     )
-
-
-def save(model: Model, target: PathLike, **options: Any) -> Conversion:
-    """Write a loaded or made model. This is `convert`, and takes its keywords."""
-    return convert(model, target, **options)

@@ -10,8 +10,8 @@ from lstmconv import ir
 from lstmconv.api import summary
 from lstmconv.api.model import Model, ModelLike, job_for
 from lstmconv.api.summary import InnerTensorInfo, LayerInfo, StateInfo, TensorInfo
-from lstmconv.diagnostics import Diagnostics
-from lstmconv.errors import LimitError, UnsupportedError
+from lstmconv.diagnostics import Diagnostics, Note, note_fields
+from lstmconv.errors import LimitError, Problem, UnsupportedError
 from lstmconv.formats.catalog import FORMATS, Format
 from lstmconv.formats.options import ExportOptions, Profile, Shapes
 from lstmconv.hints import Advice
@@ -49,6 +49,8 @@ class Inspection:
     lstms: tuple[LayerInfo, ...]
     targets: tuple[TargetSupport, ...]
     notes: tuple[str, ...]
+    diagnostics: tuple[Note, ...] = ()
+    """The notes, with their codes."""
     tensors: tuple[InnerTensorInfo, ...] = ()
     """Only if they were asked for."""
 
@@ -80,7 +82,7 @@ def inspect(
             state=(),
             lstms=(),
             targets=(),
-            notes=tuple(f"{each.at}: {_explained(each.why, each.hint)}" for each in error.problems),
+            **note_fields(map(_as_note, error.problems)),
             tensors=summary.inner_tensor_infos(job.reading),
         )
     model = Model(job)
@@ -95,7 +97,7 @@ def inspect(
             for format_ in FORMATS.values()
             for profile in tuple(format_.profiles) or (None,)
         ),
-        notes=job.diagnostics.texts,
+        **note_fields(job.diagnostics),
         tensors=summary.inner_tensor_infos(job.reading) if tensors and job.reading else (),
     )
 
@@ -139,6 +141,11 @@ def _refusals(job: Job) -> list[str]:
     except (UnsupportedError, LimitError) as error:
         return list(dict.fromkeys(_explained(each.why, each.hint) for each in error.problems))
     return []
+
+
+def _as_note(problem: Problem) -> Note:
+    text = f"{problem.at}: {_explained(problem.why, problem.hint)}"
+    return Note("operator-unsupported", text, (problem.at,))
 
 
 def _explained(why: str, hint: Advice) -> str:

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from lstmconv import ir, progress
-from lstmconv.api.conversion import save
 from lstmconv.api.model import Model
+from lstmconv.api.saving import save
 from lstmconv.api.summary import TensorInfo
+from lstmconv.diagnostics import Note, note_fields
 from lstmconv.errors import UsageError, titled
 from lstmconv.executor import Executor
 from lstmconv.formats.arrays import PathLike, save_arrays
@@ -38,6 +39,8 @@ class Case:
     activation: ActivationName
     seed: int
     notes: tuple[str, ...]
+    diagnostics: tuple[Note, ...] = ()
+    """The notes, with their codes."""
 
 
 def build(layer: Layer) -> Model:
@@ -106,7 +109,7 @@ def _write(
         items = progress.track(recipes.items(), "Making models")
         cases = [_write_case(recipe, folder / name, suffix, verify) for name, recipe in items]
         if not (folder / main.name).exists():
-            index: dict[str, object] = {"schema": 1, "cases": [vars(case) for case in cases]}
+            index: dict[str, object] = {"schema": 1, "cases": [asdict(case) for case in cases]}
             if program:
                 _write_program(recipes, folder / program)
                 index["program"] = program
@@ -135,7 +138,7 @@ def _write_case(recipe: Recipe, stem: Path, suffix: str, verify: bool) -> Case:
         features=tuple(recipe.listed),
         activation=recipe.activation,
         seed=recipe.seed,
-        notes=written.notes,
+        **note_fields(written.diagnostics),
     )
 
 

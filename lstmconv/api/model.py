@@ -9,12 +9,10 @@ from typing import Any, Protocol, runtime_checkable
 from lstmconv import ir
 from lstmconv.api import summary
 from lstmconv.api.summary import LayerInfo, StateInfo, TensorInfo
-from lstmconv.errors import UsageError, titled
-from lstmconv.executor import Executor
-from lstmconv.formats.arrays import Arrays, PathLike, named_arrays
+from lstmconv.errors import UsageError
+from lstmconv.formats.arrays import PathLike
 from lstmconv.formats.files import Source
 from lstmconv.formats.options import ReadOptions, Shapes
-from lstmconv.ir import Array
 from lstmconv.pipeline import loading
 from lstmconv.pipeline.job import Job
 from lstmconv.pipeline.options import Options, read_options
@@ -111,21 +109,3 @@ def load(
     return Model(
         open_model(source, read_options(shapes, constants, signature, keep_outputs, cut_inputs))
     )
-
-
-def run(
-    model: ModelLike,
-    inputs: Arrays,
-    *,
-    shapes: Shapes | None = None,
-    constants: Mapping[str, Any] | None = None,
-    signature: str | None = None,
-    keep_outputs: Sequence[str] = (),
-    cut_inputs: Sequence[str] = (),
-) -> dict[str, Array]:
-    """One call of the NumPy executor, from initial state. Outputs are in the model's order."""
-    job = open_model(model, read_options(shapes, constants, signature, keep_outputs, cut_inputs))
-    loaded, fixed = job.run(LOADING), job.options.read.constants
-    with titled(f"cannot run {job.name}"):
-        feeds = {k: v for k, v in named_arrays(inputs, loaded).items() if k not in fixed}
-        return {name: array.copy() for name, array in Executor(loaded)(feeds).items()}

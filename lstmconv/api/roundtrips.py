@@ -17,6 +17,7 @@ from lstmconv.api.conversion import convert
 from lstmconv.api.junit import write_junit
 from lstmconv.api.model import Model, load
 from lstmconv.api.trip import Outcome, Trip
+from lstmconv.diagnostics import Note, note_fields
 from lstmconv.errors import (
     Error,
     InvalidModelError,
@@ -186,7 +187,8 @@ def _with_sizes(path: Path, source: Model, via: FormatName, plan: _Plan) -> Trip
     shapes = {p.name: [number(d, sizes) for d in v.shape] for p, v in ports if not v.type.is_static}
     trip = _there_and_back(path, load(source, shapes=shapes), via, plan)
     listed = ", ".join(f"{symbol} = {size}" for symbol, size in sizes.items())
-    return replace(trip, notes=(f"dynamic axes were fixed, at {listed}", *trip.notes))
+    pinned = Note("sizes-pinned", f"dynamic axes were fixed, at {listed}")
+    return replace(trip, **note_fields([pinned, *trip.diagnostics]))
 
 
 def _there_and_back(path: Path, source: Model, via: FormatName, plan: _Plan) -> Trip:
@@ -208,5 +210,5 @@ def _there_and_back(path: Path, source: Model, via: FormatName, plan: _Plan) -> 
         model=path,
         outcome="equivalent" if all(v.verdict == "equivalent" for v in both) else "within-bound",
         max_error=max(each.max_error or 0 for each in both),
-        notes=first.notes,
+        **note_fields(first.diagnostics),
     )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lstmconv import ir
+from lstmconv.api.parameters import Parameters, StoredParameters
 from lstmconv.formats.reading import Reading
 from lstmconv.ir import dims
 from lstmconv.ops import Recurrent, operands_of
@@ -85,6 +86,12 @@ class LayerInfo:
     cell_clip: float | None
     projection_clip: float | None
     gate_clip: float | None
+
+    @property
+    def parameters(self) -> Parameters | None:
+        """None if the model takes them as inputs, or computes them."""
+        stored: StoredParameters | None = vars(self).get("_stored")
+        return stored.read() if stored else None
 
 
 def _size(dim: ir.Dim) -> Size:
@@ -169,7 +176,7 @@ def _layer_info(node: ir.Node[Recurrent], name: str, partner: str | None) -> Lay
     present = {label for operand, label in _OPTIONAL.items() if o.has(operand)}
     if isinstance(op, Lstm):
         present |= {f"{op.gates[k]}_gate" for k in (INPUT, FORGET) if o.weights[k]}
-    return LayerInfo(
+    info = LayerInfo(
         name=name,
         kind=name.rstrip("0123456789").upper(),
         origin=node.place,
@@ -188,3 +195,5 @@ def _layer_info(node: ir.Node[Recurrent], name: str, partner: str | None) -> Lay
         projection_clip=getattr(op, "projection_clip", None),
         gate_clip=op.gate_clip,
     )
+    vars(info)["_stored"] = StoredParameters.of(node)  # no field, so that `asdict` stays plain data
+    return info

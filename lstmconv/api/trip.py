@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from lstmconv.diagnostics import Note
 from lstmconv.formats.catalog import FormatName
 
 Outcome = Literal["equivalent", "within-bound", "different", "invalid", "refused", "error"]
@@ -21,6 +22,8 @@ class Trip:
     message: str = ""
     """What went wrong, if anything did."""
     notes: tuple[str, ...] = ()
+    diagnostics: tuple[Note, ...] = ()
+    """The notes, with their codes."""
     seconds: float = 0
 
     @property

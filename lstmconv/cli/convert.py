@@ -112,13 +112,15 @@ def convert(
     terminal.show_notes(notes)
     if as_json:
         described = {
+            "notes": notes,
+            "diagnostics": (*result.diagnostics, *result.verification.diagnostics),
             "files": result.files,
             "inputs": result.inputs,
             "outputs": result.outputs,
             "delay": result.delay,
             "min_runtime_version": result.min_runtime_version,
         }
-        terminal.show_json({**result.verification.to_json(), "notes": notes, **described})
+        terminal.show_json({**result.verification.to_json(), **described})
         return
     show_verdict(result.verification)
     for kind, tensors in (("input", result.inputs), ("output", result.outputs)):

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import lstmconv
 from lstmconv.cli import options, terminal
+from lstmconv.diagnostics import Diagnostics, note_fields
 
 
 def run(
@@ -31,19 +32,21 @@ def run(
     from lstmconv.formats.arrays import save_arrays
 
     shapes, constants = options.parse_shapes(shape), options.parse_constants(constant)
-    results = lstmconv.run(
+    session = lstmconv.Session(
         model,
-        inputs,
         shapes=shapes,
         constants=constants,
         signature=signature,
         keep_outputs=keep_output or (),
         cut_inputs=cut_input or (),
     )
+    diagnostics = Diagnostics()
+    results = session._call(inputs, diagnostics)
     save_arrays(results, output)
+    terminal.show_notes(diagnostics.texts)
     if as_json:
         listed = [{"name": k, "dtype": v.dtype.name, "shape": v.shape} for k, v in results.items()]
-        terminal.show_json({"files": [output], "outputs": listed})
+        terminal.show_json({"files": [output], "outputs": listed, **note_fields(diagnostics)})
         return
     for name, array in results.items():
         terminal.echo(f"{name}: {array.dtype}{list(array.shape)}")

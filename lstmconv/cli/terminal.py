@@ -40,7 +40,7 @@ def show_json(document: Mapping[str, Any]) -> None:
 
 def _plain(item: Any) -> Any:
     if dataclasses.is_dataclass(item):
-        item = vars(item)
+        item = {each.name: getattr(item, each.name) for each in dataclasses.fields(item)}
     if isinstance(item, Mapping):
         return {key: _plain(value) for key, value in item.items()}
     if isinstance(item, tuple | list | frozenset):

@@ -1,24 +1,27 @@
-"""NumPy's `.npz` and `.npy` files. Nothing in them is ever unpickled."""
+"""Files of arrays: NumPy's `.npz` and `.npy`, and ONNX's tensors. Nothing is ever unpickled."""
 
 import os
+import shlex
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lstmconv import limits
 from lstmconv.errors import UsageError, located
 from lstmconv.formats.files import publish, staging
-from lstmconv.ir import Array, Model
+from lstmconv.hints import worded
+from lstmconv.ir import Array
 
 PathLike = str | os.PathLike[str]
-Arrays = Mapping[str, Any] | np.ndarray[Any, Any] | PathLike
-"""Arrays by name, one array for a model with one input, or a `.npz` or `.npy` file."""
+Arrays = Mapping[str, Any] | ArrayLike | PathLike | Iterable[Any] | Callable[[], Iterable[Any]]
+"""Arrays by name, one array, a file or a folder of them, or samples one by one."""
+
 _UNREADABLE = (
-    OSError,
     ValueError,
     EOFError,
     MemoryError,
@@ -27,17 +30,28 @@ _UNREADABLE = (
     NotImplementedError,
     RuntimeError,
 )
-
-
-def named_arrays(given: Arrays, model: Model) -> Mapping[str, Any]:
-    arrays = load_arrays(Path(given)) if isinstance(given, str | os.PathLike) else given
-    if isinstance(arrays, Mapping):
-        return arrays
-    names = [port.name for port in model.inputs]
-    if len(names) != 1:
-        why = f"one array was given, and the model's inputs are {', '.join(map(repr, names))}"
-        raise UsageError(why, hint="an .npz file with an array for each name")
-    return {names[0]: arrays}
+_PICKLED = ("pickled Python objects", "pickle", "pickle.load(open({}, 'rb'))")
+_RAW = ("raw bytes, with no type or shape", "numpy", "numpy.fromfile({}, 'float32')")
+_TORCH = ("PyTorch's tensors", "torch", "torch.load({}).detach().numpy()")
+_HDF5 = ("HDF5", "h5py", "next(iter(h5py.File({}).values()))[:]")
+# What else people keep samples in: what it is, and the module and the call that give an array.
+_OTHER_FORMS = {
+    ".csv": ("comma-separated text", "pandas", "pandas.read_csv({}, header=None).to_numpy('f')"),
+    ".txt": ("text", "numpy", "numpy.loadtxt({})"),
+    ".json": ("JSON", "json", "json.load(open({}, 'rb'))"),
+    ".parquet": ("a Parquet table", "pandas", "pandas.read_parquet({}).to_numpy('f')"),
+    ".wav": ("audio", "soundfile", "soundfile.read({}, dtype='float32')[0][None]"),
+    ".mat": ("MATLAB's arrays", "scipy.io", "[*scipy.io.loadmat({}).values()][-1]"),
+    ".safetensors": (
+        "safetensors",
+        "safetensors.numpy",
+        "[*safetensors.numpy.load_file({}).values()][0]",
+    ),
+    **dict.fromkeys([".pt", ".pth"], _TORCH),
+    **dict.fromkeys([".h5", ".hdf5"], _HDF5),
+    **dict.fromkeys([".pkl", ".pickle"], _PICKLED),
+    **dict.fromkeys([".bin", ".raw"], _RAW),
+}
 
 
 def load_arrays(path: Path) -> dict[str, Array] | Array:
@@ -49,13 +63,53 @@ def load_arrays(path: Path) -> dict[str, Array] | Array:
                 return loaded
             unpacked = sum(member.file_size for member in loaded.zip.infolist())
             limits.check(unpacked, limits.ARRAY_BYTES, "the size of the arrays in bytes")
-            return {name: np.asarray(loaded[name]) for name in loaded.files}
+            arrays = {name: loaded[name] for name in loaded.files}
+            if not all(isinstance(each, np.ndarray) for each in arrays.values()):
+                raise ValueError("an archive of other files")
+            return arrays
+    except OSError as error:
+        raise UsageError((error.strerror or str(error)).lower(), at=str(path)) from error
     except _UNREADABLE as error:
-        why = (
-            getattr(error, "strerror", None) or "this is not an intact NumPy file of plain numbers"
-        )
-        hint = "write it with numpy.savez(file, name=array, ...)"
-        raise UsageError(why[0].lower() + why[1:], at=str(path), hint=hint) from error
+        raise _not_numpy(path, error) from error
+
+
+def _not_numpy(path: Path, error: Exception) -> UsageError:
+    if "Object arrays" in str(error):
+        why = "this holds Python objects, as samples of different lengths do in one array"
+        loaded = "numpy.load({}, allow_pickle=True)"
+        samples = loaded if path.suffix.lower() == ".npy" else f"[*{loaded}.values()][0]"
+        hint = _converting(path, "numpy", samples, "*")
+        return UsageError(why, at=str(path), hint=f"if you trust the file, {hint}")
+    if form := _OTHER_FORMS.get(path.suffix.lower()):
+        what, module, call = form
+        why = f"this is {what}, and not a NumPy file"
+        return UsageError(why, at=str(path), hint=_converting(path, module, call))
+    why = "this is not an intact NumPy file of plain numbers"
+    return UsageError(why, at=str(path), hint="write it with numpy.savez(file, name=array, ...)")
+
+
+def _converting(path: Path, module: str, call: str, star: str = "") -> str:
+    """The line that makes arrays of a file."""
+    modules = ", ".join(dict.fromkeys(["sys", "numpy", module]))
+    saving = f"numpy.savez(sys.argv[1] + '.npz', {star}{call.format('sys.argv[1]')})"
+    return worded(
+        library=f"pass {call.format(repr(str(path)))}",
+        shell=f'python -c "import {modules}; {saving}" {shlex.quote(str(path))}',
+    )
+
+
+def load_tensor(path: Path) -> tuple[str, Array]:
+    """The name and the elements of an ONNX `TensorProto`."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        tensor = onnx.TensorProto.FromString(path.read_bytes())
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            raise ValueError("its elements are in another file")
+        return tensor.name, onnx.numpy_helper.to_array(tensor)
+    except (OSError, DecodeError, KeyError, TypeError, ValueError) as error:
+        raise UsageError("this is not an intact ONNX tensor", at=str(path)) from error
 
 
 def save_arrays(arrays: Mapping[str, Array], path: Path) -> None:

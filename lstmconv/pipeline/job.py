@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,6 +12,7 @@ from lstmconv.formats.catalog import Format
 from lstmconv.formats.files import Source
 from lstmconv.formats.options import ReadOptions, Shapes
 from lstmconv.formats.reading import Reading
+from lstmconv.formats.samples import Batch
 from lstmconv.formats.sniff import HEAD_BYTES, source_format
 from lstmconv.ir import Model
 from lstmconv.passes.stream.driver import Streamed
@@ -55,8 +56,8 @@ class Job:
     pending_shapes: Shapes = field(default_factory=dict)
     """Sizes that the file's own graph does not take, and that it is resized to instead."""
     streamed: Streamed | None = None
-    calibrated_on: Mapping[str, Any] | None = None
-    held_out: Mapping[str, Any] | None = None
+    calibrated_on: Sequence[Batch] = ()
+    held_out: Sequence[Batch] | None = None
     """The samples that calibration left for verification."""
     staged: Path | None = None
     min_runtime_version: str | None = None

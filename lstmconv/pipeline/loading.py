@@ -74,7 +74,7 @@ def recover(job: Job) -> Model:
     with titled(f"cannot read {job.name}"), progress.step("Recovering layers"):
         model = recovery.recover(job.model, job.diagnostics)
     for loop in unrecovered_loops(model.graph):
-        job.diagnostics.note("loop-kept", f"{loop.at}: {loop.why}")
+        job.diagnostics.note("loop-kept", f"{loop.at}: {loop.why}", loop.at)
     return model
 
 

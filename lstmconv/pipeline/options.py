@@ -7,10 +7,11 @@ from typing import Any, get_args
 
 import numpy as np
 
-from lstmconv.errors import UsageError
+from lstmconv.errors import UsageError, located
 from lstmconv.formats.arrays import Arrays, PathLike
 from lstmconv.formats.catalog import FORMATS, Format
 from lstmconv.formats.options import ExportOptions, Profile, ReadOptions, Shapes
+from lstmconv.formats.samples import drawn
 from lstmconv.hints import Hint, Option
 from lstmconv.passes.quantize.precision import INTEGERS, Precision
 from lstmconv.passes.state.modes import StateMode
@@ -35,6 +36,9 @@ class Options:
     """To verify on."""
 
     def __post_init__(self) -> None:
+        for keyword in ("calibration", "inputs"):
+            with located(str(Option(keyword))):
+                object.__setattr__(self, keyword, drawn(getattr(self, keyword)))
         check_choice("lstm form", self.export.lstm, Form)
         check_choice("profile", self.export.profile, Profile)
         check_choice("state", self.state, StateMode)

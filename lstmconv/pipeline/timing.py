@@ -9,7 +9,6 @@ import numpy as np
 
 from lstmconv import progress
 from lstmconv.errors import LimitError, UnsupportedError
-from lstmconv.formats.arrays import named_arrays
 from lstmconv.hints import Option
 from lstmconv.ir import Array, Model
 from lstmconv.ops import Opaque, Recurrent, operands_of
@@ -17,6 +16,7 @@ from lstmconv.ops.quantized.lstm import IntegerLstm
 from lstmconv.ops.recurrent.base import present
 from lstmconv.passes.target import Form
 from lstmconv.pipeline import exporting
+from lstmconv.pipeline.given import given_inputs
 from lstmconv.pipeline.job import Job
 from lstmconv.pipeline.options import Options
 from lstmconv.pipeline.verifying import staged_job, under_test
@@ -61,7 +61,7 @@ def _sample_call(job: Job) -> list[Array]:
             .make(probes.ProbeSpec("timed", steps=50, batch=1, calls=1))
             .calls[0]
         )
-    given = named_arrays(job.options.inputs or {}, model).items()
+    given = (given_inputs(job) or [{}])[0].items()
     arrays = {name: each for name, each in given if any(p.answers_to(name) for p in model.inputs)}
     zeros = dict.fromkeys(range(len(model.inputs)), np.zeros(()))
     return replay.from_arrays(model, arrays, zeros, {}).calls[0]

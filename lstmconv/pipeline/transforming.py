@@ -1,13 +1,9 @@
 """The stages that change a model as the options ask."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
-
-from lstmconv.errors import Error, UnsupportedError, UsageError
-from lstmconv.formats.arrays import named_arrays
+from lstmconv.errors import UnsupportedError, UsageError, titled
+from lstmconv.formats.samples import read_samples, stacked
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import Model
 from lstmconv.passes import prepare
@@ -16,7 +12,6 @@ from lstmconv.passes.simplify import simplify
 from lstmconv.passes.state import modes
 from lstmconv.pipeline import streaming
 from lstmconv.pipeline.job import Job
-from lstmconv.pipeline.options import Options
 
 
 def drop_cell_clip(job: Job) -> Model | None:
@@ -70,33 +65,20 @@ def _calibration_runs(
     """The calls to calibrate on: all samples in a row, or for a stream each clip on its own."""
     streamed = job.streamed
     sampled, pairs = (streamed.whole, [*streamed.pairs.items()]) if streamed else (model, pairs)
-    arrays = _calibration_arrays(sampled, pairs, job.options)
-    feeds = calibration.samples(sampled, calibration.as_real(job.model, arrays), pairs)
+    if job.options.calibration is None:
+        why = f"{Option('quantize', job.options.quantize)} needs samples of the model's inputs"
+        layout = calibration.layout(sampled, dict(pairs))
+        raise UsageError(why, hint=Hint("{} with {}", Option("calibration"), layout))
+    with titled("the calibration data does not fit the model"):
+        known = job.options.read.constants
+        batches = read_samples(
+            job.options.calibration, sampled, dict(pairs), job.diagnostics, known
+        )
+        reals = (calibration.as_real(job.model, batch) for batch in batches)
+        feeds = [feed for batch in reals for feed in calibration.samples(sampled, batch, pairs)]
     carries = not streamed and (bool(model.states) or len(feeds[0]) < len(model.inputs))
     used, spared = calibration.split(len(feeds), carries, job.diagnostics)
-    job.calibrated_on, job.held_out = (
-        {name: np.asarray(array)[part] for name, array in arrays.items() if _is_fed(name, sampled)}
-        for part in (used, spared)
-    )
+    job.calibrated_on, job.held_out = (stacked(feeds[k] for k in part) for part in (used, spared))
     if streamed:
         return [streaming.calls_of(streamed, feeds[k], model) for k in used]
     return [[feeds[k] for k in used]]
-
-
-def _is_fed(name: str, model: Model) -> bool:
-    return any(port.answers_to(name) for port in model.inputs)
-
-
-def _calibration_arrays(
-    model: Model, pairs: calibration.Pairs, options: Options
-) -> Mapping[str, Any]:
-    layout = calibration.layout(model, pairs)
-    needed = tuple(port for k, port in enumerate(model.inputs) if k not in dict(pairs))
-    if options.calibration is None:
-        why = f"{Option('quantize', options.quantize)} needs samples of the model's inputs"
-        raise UsageError(why, hint=Hint("{} with {}", Option("calibration"), layout))
-    try:
-        return named_arrays(options.calibration, replace(model, inputs=needed))
-    except Error as error:
-        error.problems = [replace(problem, hint=layout) for problem in error.problems]
-        raise

@@ -5,17 +5,18 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from lstmconv.diagnostics import Note
 from lstmconv.errors import Error, Problem, VerificationError
-from lstmconv.formats.arrays import named_arrays
 from lstmconv.formats.options import ReadOptions
 from lstmconv.hints import Option
 from lstmconv.ir import Model
 from lstmconv.pipeline import loading, parts, resizing, transforming
+from lstmconv.pipeline.given import given_inputs
 from lstmconv.pipeline.job import Job
 from lstmconv.pipeline.options import Options
 from lstmconv.pipeline.signatures import written_as
 from lstmconv.verification.models import ModelUnderTest
-from lstmconv.verification.result import Verification
+from lstmconv.verification.result import Verification, with_notes_first
 
 
 def verify(job: Job) -> None:
@@ -30,8 +31,7 @@ def verify(job: Job) -> None:
             if verification.diagnosis and verification.diagnosis.kind == "differs":
                 error.title = "the converted model differs from its source"
             error.title += ", so nothing was written"
-            notes = (*job.diagnostics.texts, *verification.notes)
-            error.verification = replace(verification, notes=notes)
+            error.verification = with_notes_first(job.diagnostics, verification)
             raise
         job.verification = verification if each is job else job.verification & verification
 
@@ -61,11 +61,12 @@ def compare(job: Job, other: Job, scratch: Path, notes: Sequence[str] = ()) -> V
     if not kept or (not changed and not parts.is_random(kept) and runs(under_test(job, scratch))):
         return _compare(job, other, scratch, notes)
     nothing = "nothing was compared, as all of the model is behind or in an unknown operator"
-    verification, done = Verification(notes=(nothing,)), list(job.after)
+    verification = with_notes_first([Note("part-compared", nothing)], Verification())
+    done = list(job.after)
     for ours, theirs, aliases, note in parts.around(job, other, kept):
         ours.run(done[: done.index(transforming.set_state) + 1])
         verification = _compare(ours, theirs, scratch, notes, aliases)
-        verification = replace(verification, notes=(note, *verification.notes))
+        verification = with_notes_first([Note("part-compared", note)], verification)
         if verification.checks:
             break
     return verification
@@ -78,13 +79,10 @@ def _compare(
 
     options, changed = job.options, job.after[transforming.set_state]
     assert options.verify
-    if options.inputs is None:
-        choices = replace(options.verify, inputs=job.held_out, background=job.calibrated_on)
+    if given := given_inputs(job):
+        choices = replace(options.verify, inputs=given)
     else:
-        choices = replace(
-            options.verify,
-            inputs=named_arrays(options.inputs, job.streamed.whole if job.streamed else changed),
-        )
+        choices = replace(options.verify, inputs=job.held_out, background=job.calibrated_on)
     exported = _as_exported(job)
     recovered = exported.run([loading.read, loading.simplify, loading.recover])
     drops_clip = job.after[transforming.drop_cell_clip] is not job.after[loading.resize]

@@ -1,14 +1,16 @@
 """The whole of one verification: which runs are compared, and the verdict."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from lstmconv import progress
-from lstmconv.diagnostics import Diagnostics
+from lstmconv.diagnostics import Diagnostics, note_fields
 from lstmconv.errors import Problem, UnsupportedError, UsageError
 from lstmconv.executor import bind_sizes
 from lstmconv.formats.arrays import save_arrays
+from lstmconv.formats.samples import Batch, stacked
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import Array, Model
 from lstmconv.ops import Opaque
@@ -160,9 +162,10 @@ class _Verifier:
         self.results.append(result)
         return result
 
-    def _add_background(self, comparison: Comparison, arrays: Mapping[str, Array]) -> None:
+    def _add_background(self, comparison: Comparison, batches: Sequence[Batch]) -> None:
         most = _MAX_BACKGROUND_CLIPS if self.reference.streamed else _MAX_BACKGROUND_CALLS
-        some = GivenInputs(self.reference, {name: each[:most] for name, each in arrays.items()})
+        calls = (dict(zip(batch, call)) for batch in batches for call in zip(*batch.values()))
+        some = GivenInputs(self.reference, stacked(itertools.islice(calls, most)))
         sequences = map(comparison.pairing.reference_calls, some.probes(comparison.pairing))
         for run in comparison.reference.run([*sequences]):
             results = comparison.real(run, 0)
@@ -306,7 +309,7 @@ class _Verifier:
             parameters_match=bool(
                 self.review and verdict != "different" and self.review.parameters_match
             ),
-            notes=self.diagnostics.texts,
+            **note_fields(self.diagnostics),
             checks=tuple(each.check for result in self.results for each in result.output_results),
             diagnosis=diagnosis,
             reference_bytes=self.reference.size,

@@ -1,9 +1,10 @@
 """The user's own arrays as probes, for each pair of models that a verification compares."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lstmconv.errors import UsageError
+from lstmconv.formats.samples import Batch
 from lstmconv.ir import Array, Model
 from lstmconv.passes.stream.driver import Streamed
 from lstmconv.verification.compare.overlap import Joined, as_probe
@@ -16,14 +17,14 @@ from lstmconv.verification.models import ModelUnderTest
 @dataclass(frozen=True)
 class GivenInputs:
     reference: ModelUnderTest
-    arrays: Mapping[str, Array]
+    batches: Sequence[Batch]
 
     def probes(self, pairing: Pairing) -> list[Probe]:
-        """One, or for a stream one for each clip."""
+        """One for each batch, or for a stream one for each clip."""
         model, streamed = pairing.reference, self.reference.streamed
         if not streamed:
-            arrays = self._usable(model)
-            return [replay.from_arrays(model, arrays, pairing.state_inputs, pairing.pinned)]
+            state, pinned = pairing.state_inputs, pairing.pinned
+            return [replay.from_arrays(model, each, state, pinned) for each in self._usable(model)]
         return [
             as_probe(
                 pairing,
@@ -35,7 +36,8 @@ class GivenInputs:
 
     def clips(self, streamed: Streamed) -> list[dict[str, Array]]:
         state = dict.fromkeys(streamed.pairs, ZERO)
-        return replay.clips(streamed, self._usable(streamed.whole), state)
+        batches = self._usable(streamed.whole)
+        return [clip for each in batches for clip in replay.clips(streamed, each, state)]
 
     def fits(self, pairing: Pairing) -> bool:
         try:
@@ -43,13 +45,13 @@ class GivenInputs:
         except UsageError:
             return False
 
-    def _usable(self, model: Model) -> dict[str, Array]:
+    def _usable(self, model: Model) -> list[Batch]:
         """Without the inputs that options added to this model, or took from it."""
         reference = self.reference
         ports = (*reference.model.inputs, *(reference.changed or model).inputs)
         absent = [port for port in ports if port not in model.inputs]
-        return {
-            name: array
-            for name, array in self.arrays.items()
-            if name not in reference.constants and not any(p.answers_to(name) for p in absent)
-        }
+
+        def is_usable(name: str) -> bool:
+            return name not in reference.constants and not any(p.answers_to(name) for p in absent)
+
+        return [{name: batch[name] for name in filter(is_usable, batch)} for batch in self.batches]

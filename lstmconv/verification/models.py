@@ -1,7 +1,7 @@
 """What verification is given."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UsageError
 from lstmconv.formats.catalog import Format
 from lstmconv.formats.options import Profile
+from lstmconv.formats.samples import Batch
 from lstmconv.hints import Option
 from lstmconv.ir import Model
 from lstmconv.passes.recover import recover
@@ -58,9 +59,9 @@ class ModelUnderTest:
 class VerifyOptions:
     """The user's choices. A tolerance of None follows the models' precision."""
 
-    inputs: Mapping[str, Any] | None = None
-    """Arrays to use in place of the generated probes: one call, or calls stacked."""
-    background: Mapping[str, Any] | None = None
+    inputs: Sequence[Batch] | None = None
+    """Arrays to use in place of the generated probes. State starts afresh with each batch."""
+    background: Sequence[Batch] = ()
     """Further samples, which only show how much the reference's outputs vary."""
     atol: float | None = None
     rtol: float | None = None

@@ -1,10 +1,11 @@
 """What verification finds."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
+from lstmconv.diagnostics import Note, note_fields
 from lstmconv.errors import VerificationError
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import Array
@@ -91,6 +92,8 @@ class Verification:
 
     verdict: Verdict = "unchecked"
     notes: tuple[str, ...] = ()
+    diagnostics: tuple[Note, ...] = ()
+    """The notes, with their codes."""
     checks: tuple[Check, ...] = ()
     diagnosis: Diagnosis | None = None
     reference_bytes: int | None = None
@@ -128,11 +131,10 @@ class Verification:
     def __and__(self, other: "Verification") -> "Verification":
         """Of two signatures that have passed."""
         verdict = other.verdict if self.verdict == "equivalent" else self.verdict
-        notes = tuple(dict.fromkeys(self.notes + other.notes))
         return replace(
             self,
             verdict=verdict,
-            notes=notes,
+            **note_fields(self.diagnostics + other.diagnostics),
             checks=self.checks + other.checks,
             layers=self.layers + other.layers,
             parameters_match=self.parameters_match and other.parameters_match,
@@ -158,8 +160,12 @@ class Verification:
         return {name: _plain(getattr(self, name)) for name in figures} | document
 
 
+def with_notes_first(notes: Iterable[Note], found: Verification) -> Verification:
+    return replace(found, **note_fields([*notes, *found.diagnostics]))
+
+
 def _plain(item: Any) -> Any:
-    if isinstance(item, Check | Diagnosis | LayerCheck | Verification):
+    if isinstance(item, Check | Diagnosis | LayerCheck | Note | Verification):
         return {each.name: _plain(getattr(item, each.name)) for each in fields(item)}
     if isinstance(item, tuple):
         return [_plain(each) for each in item]

@@ -28,7 +28,7 @@ def read(source: Source, reading: Reading) -> Model:
     if problems := violations(document):
         raise InvalidModelError.of(problems[:_MAX_PROBLEMS])
     for fault in kernel_faults(document):
-        reading.diagnostics.note("kernel-quirk", f"{fault.at}: {fault.why}")
+        reading.diagnostics.note("kernel-quirk", f"{fault.at}: {fault.why}", fault.at)
     model = _Importer(document, reading).model()
     return model.with_graph(fuse_qdq(model.graph))
 

@@ -68,7 +68,7 @@ def _with_float_cells(model: Model, diagnostics: Diagnostics) -> Model:
         for place in sorted(node.place for node in layers):
             why = "NNAPI cannot convert its 16-bit cell state to or from floats"
             text = f"{place} keeps 8-bit weights but computes in floats, because {why}"
-            diagnostics.note("float-fallback", text)
+            diagnostics.note("float-fallback", text, place)
         model = tidy(model.with_graph(to_qdq(model.graph, lambda node: node not in layers)))
     return model
 

@@ -28,7 +28,7 @@ class Axis:
     """For the counter of each loop that walks a resized axis, that axis's size."""
 
     def assume(self, reading: str) -> None:
-        self.diagnostics.note("size-assumed", f"{self.node.place}: {reading}")
+        self.diagnostics.note("size-assumed", f"{self.node.place}: {reading}", self.node.place)
 
 
 ALONG: OpTable[Callable[[Any, Axis], Op]] = OpTable()

@@ -40,7 +40,7 @@ def note_old_numbers(graph: Graph, old: Collection[int], diagnostics: Diagnostic
             is_like = number == size or math.isclose(number * size, 1, rel_tol=1e-3)
             if is_like and size >= _LEAST_TELLING_SIZE and node.output.type.is_float:
                 text = f"the number {number:g} may stand for the old size {size}, and is unchanged"
-                diagnostics.note("size-assumed", f"{node.place}: {text}")
+                diagnostics.note("size-assumed", f"{node.place}: {text}", node.place)
 
 
 def _grown(sizes: Bindings) -> Bindings:

@@ -105,7 +105,7 @@ class Follower:
         if any(node.output.shape[k] != x.shape[k] for k in range(1, x.rank - 1) if k not in axes):
             return None
         text = f"{node.place}: a pool over all {max(resized)} positions still takes them all"
-        self.diagnostics.note("size-assumed", text)
+        self.diagnostics.note("size-assumed", text, node.place)
         return ops.reduce("max" if op.kind == "max" else "mean", x, axes, keep=True)
 
     def _with_units_placed(
@@ -191,7 +191,7 @@ class Follower:
         if not new:
             return inputs
         text = f"{node.place}: the limit of {old} now stands for the size of the resized axis"
-        self.diagnostics.note("size-assumed", text)
+        self.diagnostics.note("size-assumed", text, node.place)
         return [inputs[0], sizes(new, node.output.dtype)]
 
     def _in_layout_of_input(self, node: Node[Any], x: Value) -> Node[Any]:

@@ -44,7 +44,7 @@ def as_last_resort(node: Node[Any], diagnostics: Diagnostics) -> Replacement:
     else:
         return None
     text = f"{node.place} computes in {narrow}, so its numbers must stay within 2^{bits}"
-    diagnostics.note("range-assumed", text)
+    diagnostics.note("range-assumed", text, node.place)
     return _computed_in(narrow, node)
 
 

@@ -1,7 +1,7 @@
 """Running the float model on the user's samples, to see what its tensors hold."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,9 +9,10 @@ import numpy as np
 
 from lstmconv import ops, progress
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.errors import UsageError, titled
-from lstmconv.executor import Executor, bind_sizes, checked_inputs, sizes_shown
-from lstmconv.ir import Array, Environment, Graph, Model, Node, Value, dims
+from lstmconv.errors import UsageError
+from lstmconv.executor import Executor, bind_sizes, checked_inputs, with_zeros_for_rest
+from lstmconv.hints import worded
+from lstmconv.ir import Array, Environment, Graph, Model, Node, Shape, Value
 from lstmconv.ir.interpret import interpret
 from lstmconv.ops.quantization import real_values
 from lstmconv.passes.quantize.scales import Moments, Range
@@ -27,15 +28,15 @@ _HELD_OUT = 5
 _BLOCKS = 8
 
 
-def layout(model: Model, pairs: Pairs = ()) -> str:
-    """The arrays that calibration expects, in words."""
-    carried = {index for index, _ in pairs}
+def layout(model: Model, state: Collection[int] = ()) -> str:
+    """The arrays that are expected, in words."""
     parts = [
         f"{port.name!r} of shape [{', '.join(map(str, ('N', *value.shape)))}]"
-        + (" (or leave it out, to carry the state)" if index in carried else "")
+        + (" (or leave it out, to carry the state)" if index in state else "")
         for index, (port, value) in enumerate(zip(model.inputs, model.input_values))
     ]
-    return f"an .npz file of N samples, with {', '.join(parts)}; N may replace a batch of 1"
+    holder = worded(library="a dict", shell="an .npz file")
+    return f"{holder} of N samples, with {', '.join(parts)}; N may replace a batch of 1"
 
 
 def as_real(model: Model, arrays: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,8 +55,7 @@ def samples(model: Model, arrays: Mapping[str, Any], pairs: Pairs = ()) -> list[
         return _samples(model, arrays, {index for index, _ in pairs})
     except UsageError as error:
         why = error.problems[0].why
-        with titled("the calibration data does not fit the model"):
-            raise UsageError(why, hint=layout(model, pairs)) from error
+        raise UsageError(why, hint=layout(model, dict(pairs))) from error
 
 
 def split(count: int, streams: bool, diagnostics: Diagnostics) -> tuple[list[int], list[int]]:
@@ -85,7 +85,7 @@ def _samples(model: Model, arrays: Mapping[str, Any], carried: set[int]) -> list
     if len(set(counts.values())) != 1:
         raise UsageError(f"the arrays must hold equally many samples, not {counts}")
     feeds = [dict(zip(stacks, sample)) for sample in zip(*stacks.values())]
-    bind_sizes(model, checked_inputs(model, _with_fresh_state(model, feeds[0])))
+    bind_sizes(model, checked_inputs(model, with_zeros_for_rest(model, feeds[0])))
     return feeds
 
 
@@ -96,24 +96,24 @@ def _stack(name: str, array: Array, value: Value) -> Array:
         raise UsageError(f"{name!r} holds values that are not finite numbers")
     if value.type.is_float and float(np.abs(array).max()) > float(np.finfo(value.dtype).max):
         raise UsageError(f"{name!r} holds values that are too large for {value.dtype}")
-    shapes = [array.shape[1:]]
-    if array.ndim == value.rank:
-        shapes = [(*array.shape[1 : k + 1], 1, *array.shape[k + 1 :]) for k in range(value.rank)]
-    for shape in shapes:
-        sizes = zip(value.shape, shape)
-        if len(shape) == value.rank and all(a == b or not isinstance(a, int) for a, b in sizes):
-            return array.reshape(len(array), *shape)
-    raise UsageError(f"{name!r} has shape {list(array.shape)}")
+    stack = fitted_stack(array, value.shape)
+    if stack is None:
+        raise UsageError(f"{name!r} has shape {list(array.shape)}")
+    return stack
 
 
-def _with_fresh_state(model: Model, feed: Feed) -> Feed:
-    sizes = dict.fromkeys(model.symbols, 1) | sizes_shown(model, feed)
-    fresh = {
-        port.name: np.zeros(dims.static(dims.substitute(d, sizes) for d in v.shape), v.dtype)
-        for port, v in zip(model.inputs, model.input_values)
-        if port.name not in feed
-    }
-    return fresh | feed
+def fitted_stack(array: Array, shape: Shape) -> Array | None:
+    """Samples of this shape along a first axis, which may stand in for an axis of size 1."""
+    candidates = [array.shape[1:]] if array.ndim else []
+    if array.ndim == len(shape):
+        candidates = [
+            (*array.shape[1 : k + 1], 1, *array.shape[k + 1 :]) for k in range(array.ndim)
+        ]
+    for sizes in candidates:
+        pairs = zip(shape, sizes)
+        if len(sizes) == len(shape) and all(a == b or not isinstance(a, int) for a, b in pairs):
+            return array.reshape(len(array), *sizes)
+    return None
 
 
 class Statistics:
@@ -147,7 +147,7 @@ class Statistics:
                 state = {}
             if len(self._blocks) * len(feeds) <= number * min(_BLOCKS, len(feeds)):
                 self._blocks.append(defaultdict(Range))
-            given = _with_fresh_state(model, state | feed)
+            given = with_zeros_for_rest(model, state | feed)
             for value, array in zip(model.input_values, checked_inputs(model, given)):
                 self._see(value, array)
             results = execute(given)

@@ -81,7 +81,7 @@ def prepared(
         if form == "fused" and fate != "floats":
             refusals.append(Problem(why, node.place, Option("lstm", "auto")))
         ends_as = fate if isinstance(node.op.extents(layer.o).steps, int) else "floats"
-        diagnostics.note("layer-lowered", f"{node.place} {FATES[ends_as]}, as {why}")
+        diagnostics.note("layer-lowered", f"{node.place} {FATES[ends_as]}, as {why}", node.place)
         return lower.as_loop(layer.op, layer.o) if ends_as == "unrolled" else None
 
     top = set(model.graph.nodes)

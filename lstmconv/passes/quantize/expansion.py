@@ -34,12 +34,12 @@ def expand_unsupported(model: Model, target: Target, form: Form, diagnostics: Di
             return None
         if not (isinstance(node.op, IntegerLstm) and _is_integer_loop(node, target)):
             text = f"{node.place} keeps 8-bit weights but computes in floats, as {why}"
-            diagnostics.note("float-fallback", text)
+            diagnostics.note("float-fallback", text, node.place)
             return in_floats(node, inputs)
         if form == "fused":
             raise UnsupportedError(why, hint=Option("lstm", "auto"))
         text = f"{node.place} {FATES['loop']}, as {why}"
-        diagnostics.note("layer-lowered", text)
+        diagnostics.note("layer-lowered", text, node.place)
         return as_integer_loop(node.op, node.op.name(inputs))
 
     graph = expanded(model.graph, expand)

@@ -8,7 +8,7 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.ir import Node, Value
 from lstmconv.ops.recurrent import FORGET, INPUT, PER_GATE
-from lstmconv.passes.recover.substitution import Fusion
+from lstmconv.passes.recover.substitution import Fusion, recovered
 
 
 def couple_gates(node: Node[Any]) -> Fusion | None:
@@ -23,7 +23,9 @@ def couple_gates(node: Node[Any]) -> Fusion | None:
     if ops.is_zero(ops.expanded(groups["weights"][FORGET])):
         return None  # zeros negate one another by chance
     groups = {name: (None, *gates[FORGET:]) for name, gates in groups.items()}
-    note = f"{node.place}: the input gate is 1 minus the forget gate, so the two are coupled"
+    note = recovered(
+        node.place, "the input gate is 1 minus the forget gate, so the two are coupled"
+    )
     return Fusion(dict(zip(node.outputs, node.op.on(replace(o, **groups)))), [note])
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.diagnostics import Diagnostics, Note
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.ir import Graph, Model, Node, replay
 from lstmconv.passes.recover.coupling import couple_gates
 from lstmconv.passes.recover.loops import fuse_loop
@@ -27,7 +27,7 @@ def _recover(graph: Graph, diagnostics: Diagnostics, singles: bool) -> Graph:
         result = substitute(graph, fusions)
         assert isinstance(result, Graph)
         graph = result
-        diagnostics.extend(Note("layer-recovered", n) for fusion in fusions for n in fusion.notes)
+        diagnostics.extend(note for fusion in fusions for note in fusion.notes)
     return fuse_unrolled(graph, diagnostics, singles)
 
 
@@ -41,4 +41,4 @@ def _fuse_nested(node: Node[Any], graph: Graph, singles: bool) -> Fusion | None:
     if not found.texts:
         return None
     results = node.op.retrace(node.inputs, lambda body, inputs: replay(bodies[body], inputs))
-    return Fusion(dict(zip(node.outputs, results)), found.texts)
+    return Fusion(dict(zip(node.outputs, results)), [*found])

@@ -19,7 +19,7 @@ from lstmconv.passes.recover.loop_state import LoopCell, carried_layer
 from lstmconv.passes.recover.masks import Flags, Lengths
 from lstmconv.passes.recover.packing import Packing
 from lstmconv.passes.recover.steps import StepMatch, find_steps
-from lstmconv.passes.recover.substitution import Fusion
+from lstmconv.passes.recover.substitution import Fusion, recovered
 from lstmconv.passes.recover.tracing import Tracer, View, linear_in
 from lstmconv.passes.recover.vectorize import vectorize, vectorize_slices
 
@@ -60,7 +60,7 @@ class _Splitter:
             return None
         place = self.node.place
         stamp(results, place)
-        notes = [f"{place}: {label} recovered from a loop" for label in labels]
+        notes = [recovered(place, f"{label} recovered from a loop") for label in labels]
         return Fusion(dict(zip(self.node.outputs, results)), notes)
 
     def _fuse_step(self, step: StepMatch) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
 
+from lstmconv.diagnostics import Note
 from lstmconv.ir import Dim, Graph, Symbol, Value, redefined, replay
 from lstmconv.ir.graph import stamp
 
@@ -15,9 +16,13 @@ from lstmconv.ir.graph import stamp
 class Fusion:
     replaced: Mapping[Value, Value]
     """New values for old ones. They are built on the old graph."""
-    notes: Sequence[str]
+    notes: Sequence[Note]
     inner: Collection[Value] = ()
     """Old values that must fall out of use, or the cell would be computed twice."""
+
+
+def recovered(place: str, text: str) -> Note:
+    return Note("layer-recovered", f"{place}: {text}", (place,))
 
 
 def substitute(graph: Graph, fusions: Sequence[Fusion]) -> Graph | list[Fusion]:

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.diagnostics import Diagnostics, Note
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.ir import Graph, Value, constant
 from lstmconv.ir.graph import stamp
 from lstmconv.passes.recover.access_patterns import evenly_spaced, extract, typical
 from lstmconv.passes.recover.building import LayerBuilder, joined, matrix_of
 from lstmconv.passes.recover.runs import Run, RunFinder
 from lstmconv.passes.recover.steps import find_steps
-from lstmconv.passes.recover.substitution import Fusion, substitute
+from lstmconv.passes.recover.substitution import Fusion, recovered, substitute
 from lstmconv.passes.recover.tracing import Tracer, View
 
 _MAX_SINGLE_USES = 32
@@ -31,8 +31,7 @@ def fuse_unrolled(graph: Graph, diagnostics: Diagnostics, singles: bool) -> Grap
         fusions = {run: _fuse(run, tracer, builder, replaced) for run in runs}
         result = substitute(graph, [fusion for fusion in fusions.values() if fusion])
         if isinstance(result, Graph) and all(fusions.values()):
-            texts = (text for fusion in fusions.values() if fusion for text in fusion.notes)
-            diagnostics.extend(Note("layer-recovered", text) for text in texts)
+            diagnostics.extend(note for each in fusions.values() if each for note in each.notes)
             return result
         failed = {None} if isinstance(result, Graph) else {None, *result}
         runs = [part for run in runs for part in (_split(run) if fusions[run] in failed else [run])]
@@ -77,7 +76,7 @@ def _fuse(
     replaced.update(new)
     what = "one step" if count == 1 else f"{count} unrolled steps"
     inner = [value for cell in run.cells for value in cell.step.inner]
-    return Fusion(new, [f"{place}: {last.op.label} recovered from {what}"], inner)
+    return Fusion(new, [recovered(place, f"{last.op.label} recovered from {what}")], inner)
 
 
 def _goes_backwards(pieces: Sequence[Sequence[View]]) -> bool:

@@ -122,4 +122,4 @@ def _note_lowered(plans: dict[Node[Recurrent], Plan], diagnostics: Diagnostics) 
         if plan.why:
             hint = f"; try {plan.hint}" if plan.hint else ""
             text = f"{node.place} is {phrases[plan.form]}, as {plan.why}{hint}"
-            diagnostics.note("layer-lowered", text)
+            diagnostics.note("layer-lowered", text, node.place)

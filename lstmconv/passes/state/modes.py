@@ -96,6 +96,18 @@ def state_pairs(model: Model, named: Mapping[str, str]) -> dict[int, int]:
     return _merged(_named_pairs(model, named), find_pairs(model) | exposed)
 
 
+def fed_back(model: Model, named: Mapping[str, str]) -> dict[int, int]:
+    """As `state_pairs`, with those that an earlier conversion named so: a stream's history."""
+    outputs = {port.name: index for index, port in enumerate(model.outputs)}
+    by_name = {
+        index: position
+        for index, port in enumerate(model.inputs[1:], 1)
+        if (position := outputs.get(f"{port.name}_out")) is not None
+        and model.input_values[index].type == model.output_values[position].type
+    }
+    return _merged(state_pairs(model, named), by_name)
+
+
 def _named_pairs(model: Model, named: Mapping[str, str]) -> dict[int, int]:
     pairs = {}
     for source, sink in named.items():
