@@ -7,7 +7,20 @@ from typing import Any
 import numpy as np
 
 from lstmconv.errors import UnsupportedError, require
-from lstmconv.ir import BOOL, I32, Array, Dim, DType, Op, Shape, TensorType, Value, dims, sizes
+from lstmconv.ir import (
+    BOOL,
+    I32,
+    Array,
+    Dim,
+    DType,
+    LoopCounter,
+    Op,
+    Shape,
+    TensorType,
+    Value,
+    dims,
+    sizes,
+)
 from lstmconv.ir.graph import ancestors
 from lstmconv.ops.elementwise import Cast, add, cast, less, maximum, minimum, mul, sub, where
 from lstmconv.ops.layout import (
@@ -28,9 +41,11 @@ def _check_indices(indices: Array, extent: int) -> None:
 
 
 def _has_known_sign(index: Dim) -> bool:
-    """A formula can tell it for one from the data, and a loop is trusted to stay on its axis."""
+    """A formula can tell it for one from the data. A loop that starts on its axis stays there."""
     is_proved = dims.at_least(index, 0) or dims.at_least(-1, index)
-    return is_proved or dims.is_counted(index) or dims.depends_on_data(index)
+    counters = [s for s in dims.symbols_in([index]) if isinstance(s, LoopCounter)]
+    starts_outside = dims.at_least(-1, dims.substitute(index, dict.fromkeys(counters, 0)))
+    return is_proved or bool(counters and not starts_outside) or dims.depends_on_data(index)
 
 
 @dataclass(frozen=True)

@@ -166,8 +166,8 @@ class _Verifier:
         most = _MAX_BACKGROUND_CLIPS if self.reference.streamed else _MAX_BACKGROUND_CALLS
         calls = (dict(zip(batch, call)) for batch in batches for call in zip(*batch.values()))
         some = GivenInputs(self.reference, stacked(itertools.islice(calls, most)))
-        sequences = map(comparison.pairing.reference_calls, some.probes(comparison.pairing))
-        for run in comparison.reference.run([*sequences]):
+        sequences = [*map(comparison.pairing.reference_calls, some.probes(comparison.pairing))]
+        for run in comparison.reference.run(sequences) if sequences else ():
             results = comparison.real(run, 0)
             comparison.background += [] if isinstance(results, str) else results
 
@@ -210,7 +210,7 @@ class _Verifier:
         """The source runs whole sequences. The executor stands in where it cannot take them."""
         source = self._through(gate, self.source_runner)
         length = overlap.telling_length(streamed)
-        length = streamed.length(self.given.clips(streamed)[0]) if self.given else length
+        length = max(map(streamed.length, self.given.clips(streamed))) if self.given else length
         own, is_heard = overlap.own_length(source, streamed, length), False
         if own and (own == length or not self.given) and not self.reference.approximated_by:
             joined = overlap.joined(source, gate, streamed, own)

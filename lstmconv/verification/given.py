@@ -20,7 +20,7 @@ class GivenInputs:
     batches: Sequence[Batch]
 
     def probes(self, pairing: Pairing) -> list[Probe]:
-        """One for each batch, or for a stream one for each clip."""
+        """One for each batch, or for a stream for each clip of the length that is compared."""
         model, streamed = pairing.reference, self.reference.streamed
         if not streamed:
             state, pinned = pairing.state_inputs, pairing.pinned
@@ -32,6 +32,7 @@ class GivenInputs:
                 Probe("given inputs", [], True, streamed.length(clip)),
             )
             for clip in self.clips(streamed)
+            if not isinstance(pairing, Joined) or streamed.length(clip) == pairing.length
         ]
 
     def clips(self, streamed: Streamed) -> list[dict[str, Array]]:

@@ -154,7 +154,7 @@ def test_arrays_are_never_unpickled(command):
     np.savez("x.npz", x=np.array([{}], object))
     result = command("run", GESTURES, "--inputs", "x.npz", "--output", "y.npz")
     assert result.exit_code == 2
-    assert "plain numbers" in result.stderr
+    assert "holds Python objects" in result.stderr
 
 
 def test_a_name_cannot_steer_the_terminal(command):

@@ -172,3 +172,16 @@ def test_a_long_loop_stacks_in_blocks_and_still_comes_back_fused(width, tmp_path
         x = normal(1, 1, 16, size)
         for path in (looped, back):
             assert_same(LiteRt(path)(x), runtime(source)(x))
+
+
+@pytest.mark.parametrize("target", ["o.tflite", "o.onnx", "o.nnapi.json"])
+def test_step_before_the_first_is_the_last(target, tmp_path):
+    text = """(float[4, 2] x) => (float[4, 2] y) {
+        y = Loop(trips, go) <body = body (int64 t, bool on) => (bool still, float[2] row) {
+            still = Identity(on)  before = Sub(t, one)  row = Gather(x, before)
+        }>
+    }"""
+    numbers = {"trips": np.array(4), "go": np.array(True), "one": np.array(1)}
+    source, x = onnx_file(tmp_path / "m.onnx", text, **numbers), normal(4, 2)
+    (path,) = lstmconv.convert(source, tmp_path / target).files[:1]
+    assert_same(lstmconv.run(path, x).values(), [np.roll(x, 1, 0)])

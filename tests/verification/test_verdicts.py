@@ -183,7 +183,7 @@ def test_saved_inputs_replay_the_failure(tmp_path):
         )
     )
     first = compare(model, capped, save_inputs=tmp_path / "in.npz")
-    again = compare(model, capped, inputs=dict(np.load(tmp_path / "in.npz")))
+    again = compare(model, capped, inputs=[dict(np.load(tmp_path / "in.npz"))])
     assert first.verdict == again.verdict == "different"
     assert (again.diagnosis.summary, again.diagnosis.call) == (
         first.diagnosis.summary,

@@ -1,7 +1,7 @@
 """Running the float model on the user's samples, to see what its tensors hold."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -26,6 +26,7 @@ _MIN_SAMPLES_TO_SPLIT = 10
 _HELD_OUT = 5
 """One sample in this many."""
 _BLOCKS = 8
+_SMALL = 4096
 
 
 def layout(model: Model, state: Collection[int] = ()) -> str:
@@ -134,6 +135,7 @@ class Statistics:
         self._environment = Environment(observe_nested=None if lowered is None else self._observe)
         self.ranges: dict[Hashable, Range] = defaultdict(Range)
         self._moments: dict[Hashable, Moments] = {}
+        self._waiting: dict[tuple[Any, Hashable], list[Array]] = defaultdict(list)
         self._contents = cache(_contents)
         self.least_peaks: dict[Node[Any], float] = {}
         """For each softmax, the lowest of its rows' maxima."""
@@ -151,6 +153,9 @@ class Statistics:
             for value, array in zip(model.input_values, checked_inputs(model, given)):
                 self._see(value, array)
             results = execute(given)
+            while self._waiting:
+                (use, key), parts = self._waiting.popitem()
+                use(key, np.concatenate(parts))
             state = {model.inputs[i].name: results[model.outputs[o].name] for i, o in pairs}
         for key in {key for block in self._blocks for key in block}:
             self.ranges[key] = Range.expected([block[key] for block in self._blocks], len(feeds))
@@ -192,13 +197,27 @@ class Statistics:
 
     def _see(self, key: Hashable, array: Array) -> None:
         if array.dtype.kind == "f":
-            self._blocks[-1][key] |= Range.of(array)
+            self._gather(self._widen, key, array.reshape(-1))
 
     def _correlate(self, matrices: Sequence[Value | None], x: Array) -> None:
         if x.shape[-1] <= _WIDEST_MOMENTS:
-            new, sums = Moments.of(x), cache(lambda old: old + new if old else new)
-            for key in {self._contents(matrix) for matrix in matrices if matrix}:
-                self._moments[key] = sums(self._moments.get(key))
+            self._gather(self._add_moments, tuple(matrices), x.reshape(-1, x.shape[-1]))
+
+    def _gather(self, use: Callable[[Any, Array], None], key: Hashable, rows: Array) -> None:
+        """The small arrays of a loop's trips wait for the end of the call, and are used at once."""
+        if rows.size > _SMALL:
+            use(key, rows)
+        else:
+            self._waiting[use, key].append(rows)
+
+    def _widen(self, key: Hashable, numbers: Array) -> None:
+        self._blocks[-1][key] |= Range.of(numbers)
+
+    def _add_moments(self, matrices: Sequence[Value | None], rows: Array) -> None:
+        new = Moments.of(rows)
+        sums = cache(lambda old: old + new if old else new)
+        for key in {self._contents(matrix) for matrix in matrices if matrix}:
+            self._moments[key] = sums(self._moments.get(key))
 
 
 def _contents(matrix: Value) -> Hashable:

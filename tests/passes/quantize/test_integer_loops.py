@@ -59,7 +59,7 @@ def keyword_spotter(tmp_path):
 def test_gru_is_a_small_loop(precision, most_bytes, most_arena, least_snr, tmp_path):
     source, path = keyword_spotter(tmp_path), tmp_path / "m.tflite"
     options = {"float_io": True} if precision else {}
-    samples = normal(60, 49, 10) if precision else None
+    samples = normal(40, 49, 10) if precision else None
     result = for_micro(source, path, samples, quantize=precision, verify=True, **options)
     assert path.stat().st_size <= most_bytes
     assert result.verification.arena_bytes <= most_arena
@@ -143,11 +143,11 @@ def test_stream_does_not_rest_on_the_operator_and_loses_under_3_db(steps, precis
 
 
 def test_state_keeps_its_types_and_fused_is_refused(tmp_path):
-    result = for_micro(GESTURES, tmp_path / "m.tflite", CALIBRATION, state="explicit")
+    result = for_micro(GESTURES, tmp_path / "m.tflite", WINDOWS[:4], state="explicit")
     assert [port.dtype for port in result.inputs] == ["int8", "int8", "int16"]
     assert any("CMSIS-NN" in note for note in result.notes)
     with pytest.raises(lstmconv.UnsupportedError, match="CMSIS-NN"):
-        for_micro(GESTURES, tmp_path / "m.tflite", CALIBRATION, state="explicit", lstm="fused")
+        for_micro(GESTURES, tmp_path / "m.tflite", WINDOWS[:4], state="explicit", lstm="fused")
 
 
 @pytest.mark.parametrize("dtype", [I8, I16])

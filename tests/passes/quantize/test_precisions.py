@@ -206,7 +206,7 @@ def test_batch_and_length_stay_dynamic(precision, tmp_path):
     [
         (None, "needs samples"),
         ({}, "no array named 'x'"),
-        ({"input": SAMPLES[:2]}, "found 'input'"),
+        ({"input": SAMPLES[:2], "label": 1}, "found 'input'"),
         ({"x": SAMPLES[:0]}, "no samples"),
         ({"x": SAMPLES[:2] * np.nan}, "not finite"),
         ({"x": np.full((2, 24, 3), 1e300)}, "too large"),
