@@ -95,16 +95,19 @@ def test_operator_versions(key, type_, rank, expected, tmp_path):
     assert versions(tmp_path / "m.tflite") == expected
 
 
-@pytest.mark.parametrize("dtype", [I8, I16])
-def test_a_sum_that_keeps_its_scale_is_not_left_to_wrap(dtype, tmp_path):
-    rounded, x = ops.Quantize(dtype, Quantization.of(4 / np.iinfo(dtype).max)), tensor(3)
-    y = ops.dequantize(rounded(ops.reduce("sum", ops.dequantize(rounded(x)), [0])))
+@pytest.mark.parametrize(("dtype", "reach"), [(I8, 4), (I16, 4), (I16, 8)])
+def test_a_sum_that_would_wrap_or_fail_is_in_floats(dtype, reach, tmp_path):
+    def rounded(x, reach):
+        return ops.dequantize(ops.Quantize(dtype, Quantization.of(reach / np.iinfo(dtype).max))(x))
+
+    x = tensor(3)
+    y = rounded(ops.reduce("sum", rounded(x, 4), [0]), reach)
     exported(model_of({"x": x}, {"y": y}), path := tmp_path / "m.tflite")
     (graph,) = document(path).subgraphs
     assert [graph.tensors[op.inputs[0]].type for op in graph.operators if op.name == "SUM"] == [
         "FLOAT32"
     ]
-    assert_same(LiteRt(path)([3, 3, 3]), [4])
+    assert_same(LiteRt(path)([3, 3, 3]), [reach])
 
 
 @pytest.mark.parametrize("options", [{"lstm": "loop"}, {"quantize": "float16"}, {}])

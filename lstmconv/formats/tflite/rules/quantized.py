@@ -220,8 +220,8 @@ def _write_as_rows(node: Node[Quantized], w: Writer) -> dict[str, Any]:
 def _is_too_new(node: Node[Quantized]) -> bool:
     """Whether LiteRT 1.0 fails on this operator, or miscomputes it, whatever its version says."""
     inner, x, y = node.op.inner, node.input, node.output
-    if isinstance(inner, ops.Reduce):  # it would add the raw integers, and let them wrap
-        return inner.kind == "sum" and quantizer_of(x) == quantizer_of(y)
+    if isinstance(inner, ops.Reduce):  # it adds the raw integers, and can rescale only 8 bits
+        return inner.kind == "sum" and (x.dtype == I16 or quantizer_of(x) == quantizer_of(y))
     if isinstance(inner, ops.Softmax):
         return x.dtype == I16 and x.rank > 4
     return not inner and x.dtype.itemsize < y.dtype.itemsize
