@@ -116,6 +116,8 @@ def outcome(folder: Path, runtime: str) -> tuple[str, str]:
     got = np.load(results) if results.exists() else {}
     for key in (key for key in calls if key[0] == "y" and (key in got or not message.exists())):
         call, output = key[1:].split("_")
+        if any(np.isnan(calls[each]).any() for each in calls if each.startswith(f"y{call}_")):
+            continue  # such as a softmax with everything masked, for which no result is right
         if fault := _fault(got.get(key), calls[key], calls[f"bound{output}"]):
             warned = runtime in (folder / "notes.txt").read_text()
             return "warned" if warned else "wrong", f"output {output} of call {call} {fault}"
@@ -129,7 +131,7 @@ def _fault(got: Array | None, expected: Array, bound: Array) -> str:
     if np.squeeze(got).shape != np.squeeze(expected).shape:  # OpenCV pads shapes with 1s
         return f"has the shape {got.shape}, not {expected.shape}"
     ours, theirs = (each.ravel().astype(np.longdouble) for each in (got, expected))
-    close = np.allclose(ours, theirs, 0, bound, equal_nan=True)
+    close = np.allclose(ours, theirs, 0, bound)
     return "" if close else f"is off by {np.abs(ours - theirs).max():.3g}, over {bound:.3g}"
 
 
