@@ -1,5 +1,6 @@
 """Small models, and the real runtimes called directly, with none of lstmconv in between."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import lstmconv
 from lstmconv.formats.catalog import target_format
-from lstmconv.formats.files import staging
+from lstmconv.formats.files import publish, staging
 from lstmconv.formats.options import ExportOptions, ReadOptions
 from lstmconv.pipeline import exporting, loading
 from lstmconv.pipeline.job import Destination, Job
@@ -21,6 +22,9 @@ from lstmconv.pipeline.stages import LOADING
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "fixtures"
 onnxruntime.set_default_logger_severity(4)
+
+posix_only = pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes or signals")
+needs_links = pytest.mark.skipif(os.name == "nt", reason="on Windows, links need a privilege")
 
 
 def normal(*shape, seed=0, scale=1.0):
@@ -138,7 +142,8 @@ def exported(model, path, **options):
             built=model,
             destination=destination,
         )
-        job.run([loading.read, exporting.legalize, exporting.write, exporting.publish])
+        job.run([loading.read, exporting.legalize, exporting.write, exporting.write_code])
+        publish(job.staged, path)
     return job.diagnostics.texts
 
 

@@ -15,9 +15,11 @@ from lstmconv.cli.make import make
 from lstmconv.cli.recorder import recorder
 from lstmconv.cli.roundtrip import roundtrip
 from lstmconv.cli.run import run
+from lstmconv.cli.terminal import ending_on_closed_pipe
 from lstmconv.cli.verify import verify
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_ENDINGS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP", "SIGBREAK")]
 COMMANDS = (convert, verify, roundtrip, run, inspect, make, recorder)
 
 app = typer.Typer(
@@ -53,6 +55,15 @@ def main() -> None:
     # The runtimes work on the other cores meanwhile, and BLAS threads would wait for each other.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    # An exit, unlike the default, removes the staged files.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    app(prog_name="lstmconv")
+    for number in _ENDINGS:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _exit)
+    with ending_on_closed_pipe():
+        app(prog_name="lstmconv")
+
+
+def _exit(number: int, _: object) -> None:
+    """An exit, unlike the default, removes the staged files. A second signal must not stop that."""
+    for each in _ENDINGS:
+        signal.signal(each, signal.SIG_IGN)
+    sys.exit(128 + number)

@@ -1,8 +1,10 @@
 """Output. Names come from models, so nothing that is printed may steer the terminal."""
 
 import dataclasses
+import errno
 import json
 import math
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,13 +18,31 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 SCHEMA = 1
+CLOSED_PIPE = 141
+"""The exit code that shells give for SIGPIPE."""
+_PIPE_ERROR = errno.EINVAL if os.name == "nt" else errno.EPIPE
 _display: "Progress | None" = None
+
+
+@contextmanager
+def ending_on_closed_pipe() -> Iterator[None]:
+    """Typer and Rich would exit with 1, which here means that two models differ."""
+    try:
+        yield
+    except (OSError, SystemExit) as error:
+        cause = error.__context__ if isinstance(error, SystemExit) else error
+        if not isinstance(cause, OSError) or cause.errno not in (errno.EPIPE, _PIPE_ERROR):
+            raise
+        for stream in (1, 2):  # Python flushes them once more as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        sys.exit(CLOSED_PIPE)
 
 
 def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+@ending_on_closed_pipe()
 def echo(text: str = "", err: bool = False) -> None:
     stream = sys.stderr if err else sys.stdout
     encoding = stream.encoding or "utf-8"
@@ -34,6 +54,7 @@ def show_notes(notes: Iterable[str]) -> None:
         echo(f"note: {note}", err=True)
 
 
+@ending_on_closed_pipe()
 def show_json(document: Mapping[str, Any]) -> None:
     typer.echo(json.dumps({"schema": SCHEMA, **_plain(document)}, indent=2))
 
@@ -50,6 +71,7 @@ def _plain(item: Any) -> Any:
     return item if isinstance(item, str | int | float | None) else str(item)
 
 
+@ending_on_closed_pipe()
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     from rich.console import Console
     from rich.table import Column, Table

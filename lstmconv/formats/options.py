@@ -38,3 +38,5 @@ class ExportOptions:
     lstm: Form = "auto"
     profile: Profile = "litert"
     opset: int | None = None
+    single_file: bool = False
+    """Nothing may be written beside the model."""

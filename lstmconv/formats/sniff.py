@@ -1,6 +1,7 @@
 """Telling a source's format from its content."""
 
 import re
+from pathlib import Path
 
 from lstmconv.errors import InvalidModelError
 from lstmconv.formats.catalog import FORMATS, ONNX, Format
@@ -30,13 +31,32 @@ _STRANGERS = {
     rb"\s*<(!|html|\?xml)": ("a web page", "download the raw file"),
 }
 
+_FROM_TEXT = "import onnx; onnx.save(onnx.load('{{source}}', '{}'), '{{source}}.onnx')"
+_FROM_C = (
+    "import re, pathlib; text = pathlib.Path('{source}').read_text('latin-1'); "
+    "digits = re.findall('0[xX](..)(?=[^0-9A-Za-z]*(?:0[xX]|[}}]))', text.partition('{{')[2]); "
+    "pathlib.Path('{source}.tflite').write_bytes(bytes.fromhex(' '.join(digits)))"
+)
+# Models that are written as text: how each starts, what it is, and Python that makes it a model.
+_TEXTS = {
+    rb'\s*\{\s*"ir_?[vV]ersion"': ("ONNX as JSON", _FROM_TEXT.format("json")),
+    rb"(\s|#[^\n]*\n)*ir_version\s*:": ("ONNX as protobuf text", _FROM_TEXT.format("textproto")),
+    rb"(\s|#[^\n]*\n)*<\s*ir_version\s*:": ("ONNX in text syntax", _FROM_TEXT.format("onnxtxt")),
+    rb"(?i)[^\0]*0x54,\s*0x46,\s*0x4c,\s*0x33,": ("a TFLite model as a C array", _FROM_C),
+}
 
-def source_format(head: bytes) -> Format:
+
+def source_format(head: bytes, path: Path | None = None) -> Format:
     """ONNX has no magic number of its own, so it is what is left when nothing else matches."""
 
     def starts_with(pattern: bytes) -> bool:
         return bool(re.match(pattern, head, re.DOTALL))
 
+    for pattern, (what, code) in _TEXTS.items():
+        if starts_with(pattern):
+            line = f'python -c "{code.format(source=_escaped(path or Path("model")))}"'
+            hint = line if path else f"write it to a file named model, and run {line}"
+            raise InvalidModelError(f"this file is {what}, not a binary model", hint=hint)
     for format_ in FORMATS.values():
         if format_ is not ONNX and starts_with(format_.magic):
             return format_
@@ -46,3 +66,8 @@ def source_format(head: bytes) -> Format:
     if not starts_with(ONNX.magic):
         raise InvalidModelError("this is not an ONNX, TFLite or NNAPI model", hint=_NOT_A_SOURCE)
     return ONNX
+
+
+def _escaped(path: Path) -> str:
+    """For a Python string inside double quotes, in any shell."""
+    return re.sub(r"""['"`$%!\\\x00-\x1f]""", lambda m: f"\\x{ord(m[0]):02x}", path.as_posix())

@@ -1,6 +1,5 @@
-"""The stages from a model to a file in its place."""
+"""The stages from a model to a staged file."""
 
-import tempfile
 from pathlib import Path
 
 from lstmconv import progress
@@ -39,15 +38,14 @@ def _note_annotations(job: Job) -> None:
         job.diagnostics.note("metadata-dropped", text)
 
 
-def publish(job: Job) -> None:
-    staged = _stage(job, job.to.path.name) if job.to.format.is_code(job.to.path) else job.staged
-    assert staged
-    job.files = tuple(files.publish(staged, job.to.path))
+def write_code(job: Job) -> None:
+    if job.to.format.is_code(job.to.path):
+        job.staged = _stage(job, job.to.path.name)
 
 
 def _stage(job: Job, name: str) -> Path:
     """Write the model into a folder of its own, with the files that go beside it."""
-    path = Path(tempfile.mkdtemp(dir=job.to.folder), name)
+    path = files.new_folder(job.to.folder) / name
     with progress.step(f"Writing {job.to.path}"):
         job.min_runtime_version = job.to.format.write(
             signatures.models(job), path, job.options.export, job.diagnostics

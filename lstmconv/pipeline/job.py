@@ -62,7 +62,6 @@ class Job:
     staged: Path | None = None
     min_runtime_version: str | None = None
     verification: Verification = field(default_factory=Verification)
-    files: tuple[Path, ...] = ()
 
     @property
     def model(self) -> Model:
@@ -71,7 +70,8 @@ class Job:
     @property
     def format(self) -> Format | None:
         """Of the source."""
-        return source_format(bytes(self.source.data[:HEAD_BYTES])) if self.source else None
+        source = self.source
+        return source_format(bytes(source.data[:HEAD_BYTES]), source.path) if source else None
 
     @property
     def to(self) -> Destination:
@@ -97,6 +97,10 @@ class Job:
             "others": [],
         }
         return replace(self, **own | changes)
+
+    def in_memory(self) -> Job:
+        """A job that reads the same model again, from a copy that leaves its files free."""
+        return Job(self.name, self.options, self.source and self.source.in_memory(), self.built)
 
     def unstreamed(self, read: ReadOptions) -> Job:
         """As `restarted`, but the model is read as it is, and not with its time made dynamic."""

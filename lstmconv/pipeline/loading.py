@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lstmconv import progress
 from lstmconv.errors import UnsupportedError, UsageError, titled
-from lstmconv.formats.files import Source, map_file
+from lstmconv.formats.files import Source
 from lstmconv.formats.options import ReadOptions
 from lstmconv.ir import Model
 from lstmconv.ops import unread
@@ -23,7 +23,7 @@ from lstmconv.pipeline.options import Options
 
 def open_file(path: Path, options: Options) -> Job:
     with titled(f"cannot read {path}"):
-        return Job(str(path), options, Source(map_file(path), path))
+        return Job(str(path), options, Source.open(path))
 
 
 def read(job: Job) -> Model:

@@ -28,9 +28,9 @@ STAGES: tuple[Stage, ...] = (
     exporting.legalize,
     signatures.add_others,
     exporting.write,
-    # Nothing reaches the user's folder until it has passed.
+    # `convert` puts the staged file in the user's folder only after these.
     verifying.verify,
-    exporting.publish,
+    exporting.write_code,
 )
 
 

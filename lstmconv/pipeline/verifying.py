@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lstmconv.diagnostics import Note
 from lstmconv.errors import Error, Problem, VerificationError
+from lstmconv.formats.mapping import releasing
 from lstmconv.formats.options import ReadOptions
 from lstmconv.hints import Option
 from lstmconv.ir import Model
@@ -19,6 +20,7 @@ from lstmconv.verification.models import ModelUnderTest
 from lstmconv.verification.result import Verification, with_notes_first
 
 
+@releasing
 def verify(job: Job) -> None:
     if job.options.verify is None:
         return
@@ -115,18 +117,17 @@ def _as_part(model: Model, aliases: Mapping[str, str]) -> Model:
 def under_test(job: Job, scratch: Path) -> ModelUnderTest:
     """Runtimes need a file, so a part of a source, or one that came as bytes, goes to `scratch`."""
     model, source, format_, read = job.run([loading.read]), job.source, job.format, job.options.read
-    path = source.path if source else None
+    path = whole = source.path if source else None
     if source and format_ and job.reading and format_.runtime_for("litert"):
-        copy = scratch / f"source{id(job)}{format_.suffix}"
+        path = whole = source.on_disk(scratch, format_.suffix)
         if read.keep_outputs or read.cut_inputs:
-            format_.extract(source, job.signature, job.reading.wiring, model, path := copy)
-        elif not path:
-            (path := copy).write_bytes(source.data)
+            path = scratch / f"source{id(job)}{format_.suffix}"
+            format_.extract(source, job.signature, job.reading.wiring, model, path)
     return ModelUnderTest(
         name=job.name,
         format=format_,
         path=path,
-        folder=source.path.parent if source and source.path else None,
+        folder=whole.parent if whole else None,
         model=model,
         size=source.size() if source else None,
         signature=job.signature,

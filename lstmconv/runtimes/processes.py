@@ -23,14 +23,17 @@ if TYPE_CHECKING:
     from lstmconv.runtimes.protocol import Reply, Request
 
 # This very copy of the package, and then this process's other paths behind the installed ones.
+# It leaves the working folder, which Windows would not let anyone remove.
 _BOOTSTRAP = """
-import sys
+import os, sys
 sys.path.insert(0, sys.argv[2])
 from lstmconv import runtimes
-sys.path[:] = sys.path[1:] + sys.argv[3:]
+sys.path[:] = map(os.path.abspath, sys.path[1:] + sys.argv[3:])
+os.chdir(os.sep)
 from lstmconv.runtimes.child import serve
 serve(sys.argv[1])
 """
+_WINDOWS_CRASH = 0xC0000000
 # By process id too: a fork must not talk to its parent's children.
 _idle: defaultdict[tuple[int, Runtime], list[subprocess.Popen[bytes]]] = defaultdict(list)
 
@@ -48,7 +51,7 @@ def ask(runtime: Runtime, request: Request) -> Reply:
         pickle.dump(request, child.stdin, pickle.HIGHEST_PROTOCOL)
         child.stdin.flush()
         reply: Reply = pickle.load(child.stdout)
-    except (BrokenPipeError, EOFError, pickle.UnpicklingError) as error:
+    except (OSError, EOFError, pickle.UnpicklingError) as error:  # Windows has no EPIPE
         fate = _fate(child.wait(), request)
         _stop(child)
         raise RuntimeCrashError(f"{runtime} {fate}") from error
@@ -81,11 +84,13 @@ def _start(runtime: Runtime) -> subprocess.Popen[bytes]:
 def _fate(status: int, request: Request) -> str:
     if status < 0:
         return f"crashed ({signal.strsignal(-status)})"
+    if status >= _WINDOWS_CRASH:
+        return f"crashed (exception {status:#x})"
     return f"stopped with status {status}, or took over {request['deadline']:.0f} s"
 
 
 def _stop(child: subprocess.Popen[bytes]) -> None:
-    with suppress(BrokenPipeError), child:
+    with suppress(OSError), child:
         child.kill()
 
 

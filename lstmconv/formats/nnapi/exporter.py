@@ -34,7 +34,10 @@ def write(
     android = ANDROID_VERSIONS.get(level, "12 with an updated NNAPI module")
     text = f"the graph needs NNAPI feature level {level} (Android {android})"
     diagnostics.note("runtime-needed", text)
-    (write_c if NNAPI.is_code(path) else write_json)(document, path)
+    if NNAPI.is_code(path):
+        write_c(document, path)
+    else:
+        write_json(document, path, pooled=not options.single_file)
 
 
 def _build(model: Model, diagnostics: Diagnostics) -> Document:

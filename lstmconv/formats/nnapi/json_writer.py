@@ -16,9 +16,9 @@ from lstmconv.formats.nnapi.pool import write_pool
 from lstmconv.ir import F32, Array
 
 
-def write_json(document: Document, path: Path) -> None:
+def write_json(document: Document, path: Path, pooled: bool = True) -> None:
     pool = path.with_suffix(".bin")
-    offsets = write_pool(document, pool)
+    offsets = write_pool(document, pool) if pooled else {}
     members = {
         "format": json.dumps(FORMAT),
         "version": json.dumps(VERSION),

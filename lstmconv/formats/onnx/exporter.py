@@ -49,6 +49,9 @@ def write(
         _check_old_opset(proto, document.weights)
     if document.portable:
         readers.note_faults(model, diagnostics)
+    if options.single_file and _is_too_large(document.weights):
+        why = "an ONNX file holds 2 GB at most, so these weights need a second file"
+        raise UnsupportedError(why, hint=Option("target", "model.onnx"))
     _save(proto, document.weights, path, diagnostics)
 
 
@@ -110,6 +113,10 @@ def _build(model: Model, names: Sequence[str], opset: int) -> tuple[onnx.ModelPr
     return proto, document
 
 
+def _is_too_large(weights: dict[str, Array]) -> bool:
+    return sum(array.nbytes for array in weights.values()) > LARGEST_FILE
+
+
 def _save(
     proto: onnx.ModelProto, weights: dict[str, Array], path: Path, diagnostics: Diagnostics
 ) -> None:
@@ -117,7 +124,7 @@ def _save(
         (TensorProto(name=name, data_type=CODES[array.dtype], dims=array.shape), array)
         for name, array in weights.items()
     ]
-    if sum(array.nbytes for array in weights.values()) > LARGEST_FILE:
+    if _is_too_large(weights):
         sidecar = path.with_name(f"{path.name}.data")
         large = [each for each in tensors if each[1].nbytes > _INLINE_BYTES]
         tensors = [each for each in tensors if each[1].nbytes <= _INLINE_BYTES]
