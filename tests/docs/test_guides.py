@@ -1,0 +1,53 @@
+"""Each walk-through works from top to bottom. A fixture stands in for its export."""
+
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+
+import pytest
+
+from tests.support import FIXTURES, ROOT, operators
+
+GUIDES = ROOT / "docs" / "guides"
+EXPORTS = re.compile(r"^import (torch|keras)$", re.MULTILINE)
+
+
+def follow(name, command):
+    """Run its shell and Python blocks, in the current folder."""
+    text, names = (GUIDES / name).read_text("utf-8"), {}
+    shutil.copy(FIXTURES / re.search(r"`fixtures/(.+?)`", text)[1], ".")
+    for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
+        if language == "python" and not EXPORTS.search(block):
+            exec(block, names)
+        elif language == "sh" and re.fullmatch(r"lstmconv .*\n", block):
+            assert command(*block.split()[1:]).exit_code == 0, block
+        elif language == "sh":
+            path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+            subprocess.run(["sh", "-ec", block], check=True, env=os.environ | {"PATH": path})
+    return text, names
+
+
+def test_pytorch_to_phone(command):
+    _, names = follow("pytorch-to-phone.md", command)
+    assert names["logits"].shape == (1, 6)
+
+
+def test_keras_to_microcontroller(command, tmp_path):
+    pytest.importorskip("tflite_micro", reason="no wheel for this platform")
+    text, _ = follow("keras-to-microcontroller.md", command)
+    registered = {name.upper() for name in re.findall(r"resolver\.Add(\w+)", text)}
+    assert registered == {name.replace("_", "") for name in operators(tmp_path / "model.tflite")}
+    assert "model_tflite[" in (tmp_path / "model.tflite.h").read_text()
+
+
+def test_denoiser_to_stream(command):
+    _, names = follow("denoiser-to-stream.md", command)
+    assert names["streamed"].shape == (1, 100, 16)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
+def test_leaving_nnapi(command):
+    _, names = follow("leaving-nnapi.md", command)
+    assert names["logits"].shape == (1, 6)
