@@ -9,6 +9,7 @@ from typing import Any
 from lstmconv.api.model import ModelLike, job_for, start_job
 from lstmconv.errors import Error, UnsupportedError, UsageError, titled
 from lstmconv.formats.arrays import Arrays, PathLike
+from lstmconv.formats.mapping import releasing
 from lstmconv.formats.options import ExportOptions, Profile, ReadOptions, Shapes
 from lstmconv.hints import Option
 from lstmconv.passes.state.modes import StateMode
@@ -22,6 +23,7 @@ from lstmconv.verification.result import Verification, with_notes_first
 _CHOICES = ("signature-chosen", "option-ignored", "data-ignored")
 
 
+@releasing
 def verify(
     reference: ModelLike,
     other: ModelLike,

@@ -13,6 +13,7 @@ from lstmconv.api.summary import InnerTensorInfo, LayerInfo, StateInfo, TensorIn
 from lstmconv.diagnostics import Diagnostics, Note, note_fields
 from lstmconv.errors import LimitError, Problem, UnsupportedError
 from lstmconv.formats.catalog import FORMATS, Format
+from lstmconv.formats.mapping import releasing
 from lstmconv.formats.options import ExportOptions, Profile, Shapes
 from lstmconv.hints import Advice
 from lstmconv.passes.quantize.expansion import expand_unsupported, integer_loop_plan
@@ -55,6 +56,7 @@ class Inspection:
     """Only if they were asked for."""
 
 
+@releasing
 def inspect(
     source: ModelLike,
     *,

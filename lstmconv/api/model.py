@@ -1,6 +1,7 @@
 """Loading a model, and running it on the NumPy executor."""
 
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from lstmconv.api.summary import LayerInfo, StateInfo, TensorInfo
 from lstmconv.errors import UsageError
 from lstmconv.formats.arrays import PathLike
 from lstmconv.formats.files import Source
+from lstmconv.formats.mapping import release, releasing
 from lstmconv.formats.options import ReadOptions, Shapes
 from lstmconv.pipeline import loading
 from lstmconv.pipeline.job import Job
@@ -26,7 +28,20 @@ class Message(Protocol):
     def SerializeToString(self) -> bytes: ...  # noqa: N802
 
 
-class Model:
+class Holder:
+    """Has a job, whose files it unmaps as soon as it goes, and not at the next collection."""
+
+    _job: Job
+
+    def __del__(self) -> None:
+        if hasattr(self, "_job") and self._job.source:
+            job, files = weakref.ref(self._job), self._job.source.files()
+            vars(self).clear()
+            if job() is None:
+                release(files)
+
+
+class Model(Holder):
     """A loaded model, to look at or to pass to the other calls. Get one from `load`."""
 
     def __init__(self, job: Job) -> None:
@@ -96,6 +111,7 @@ def start_job(given: ModelLike, options: Options) -> Job:
     return job.fork(options=replace(options, read=job.options.read))
 
 
+@releasing
 def load(
     source: ModelLike,
     *,

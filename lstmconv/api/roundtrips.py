@@ -28,7 +28,6 @@ from lstmconv.errors import (
 from lstmconv.formats.arrays import PathLike
 from lstmconv.formats.catalog import FORMATS, FormatName
 from lstmconv.formats.files import publish, staging
-from lstmconv.formats.mapping import releasing
 from lstmconv.formats.options import Profile, ReadOptions, Shapes
 from lstmconv.hints import Option
 from lstmconv.passes.state.modes import StateMode
@@ -144,7 +143,6 @@ def _in_pool(models: Sequence[Path], plan: _Plan, jobs: int) -> Iterator[tuple[P
         pool.shutdown(cancel_futures=True)
 
 
-@releasing
 def _quietly(path: Path, plan: _Plan) -> list[Trip]:
     """A fork inherits the listener to progress, which only the parent may use."""
     return contextvars.Context().run(hints.using(plan.syntax)(_trips), path, plan)

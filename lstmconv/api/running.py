@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from lstmconv.api.model import Model, ModelLike, open_model
+from lstmconv.api.model import Holder, Model, ModelLike, open_model
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UsageError, titled
 from lstmconv.executor import Executor, with_zeros_for_rest
 from lstmconv.formats.arrays import Arrays
+from lstmconv.formats.mapping import releasing
 from lstmconv.formats.options import Shapes
 from lstmconv.formats.samples import read_samples
 from lstmconv.ir import Array
@@ -19,13 +20,14 @@ from lstmconv.pipeline.options import read_options
 from lstmconv.pipeline.stages import LOADING
 
 
-class Session:
+class Session(Holder):
     """Calls a model again and again on the NumPy executor, as a stream is run.
 
     Hidden state is kept. A state input that is left out starts as zeros, and is then fed from its
     output. `state_pairs` names any pairs that the graph does not show.
     """
 
+    @releasing
     def __init__(
         self,
         model: ModelLike,
@@ -83,6 +85,7 @@ class Session:
         return feeds
 
 
+@releasing
 def run(
     model: ModelLike,
     inputs: Arrays,

@@ -19,12 +19,12 @@ from lstmconv.runtimes import processes
 from lstmconv.verification.compare.comparator import Comparator
 from tests.support import assert_same, converted, needs_links, normal, onnx_file, posix_only
 
-GRAPH = "(float[3,1,3] x) => (float[3,1,1,4] y) { a = Tanh(x) y = LSTM<hidden_size=4>(a, W, R) }"
+GRAPH = "(float[3,1,3] x) => (float[3,1,1,8] y) { a = Tanh(x) y = LSTM<hidden_size=8>(a, W, R) }"
 X = normal(3, 1, 3)
 
 
 def small_model(path, seed=0):
-    return onnx_file(path, GRAPH, W=normal(1, 16, 3, seed=seed), R=normal(1, 16, 4))
+    return onnx_file(path, GRAPH, W=normal(1, 32, 3, seed=seed), R=normal(1, 32, 8))
 
 
 def with_weights_beside(path):
