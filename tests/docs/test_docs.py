@@ -3,12 +3,13 @@
 import re
 import runpy
 import shlex
+import shutil
 
 import pytest
 
 from tests.support import FIXTURES, ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def blocks(page, language):
@@ -17,7 +18,7 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("name", ["README.md", "docs/state.md", "docs/time.md", "docs/forms.md"])
 def test_the_commands_run(name, command, tmp_path):
-    (tmp_path / "fixtures").symlink_to(FIXTURES)
+    shutil.copytree(FIXTURES, tmp_path / "fixtures")
     script = "".join(blocks(ROOT / name, "sh")).replace("python3 scripts/with_env.py ", "")
     lines = [
         shlex.split(line, comments=True)
@@ -28,7 +29,7 @@ def test_the_commands_run(name, command, tmp_path):
 
 
 def test_the_library_example_runs(tmp_path, monkeypatch):
-    (tmp_path / "fixtures").symlink_to(FIXTURES)
+    shutil.copytree(FIXTURES, tmp_path / "fixtures")
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(blocks(ROOT / "docs" / "library.md", "python")[0], names)
