@@ -122,7 +122,8 @@ def returned_by(public):
     members = (m for name, m in vars(public).items() if name == "__call__" or name[0] != "_")
     methods = (getattr(m, "fget", m) for m in members)
     returned = [typing.get_type_hints(m)["return"] for m in methods if inspect.isfunction(m)]
-    return [*returned, *typing.get_type_hints(public).values()]
+    fields = (kind for name, kind in typing.get_type_hints(public).items() if name[0] != "_")
+    return [*returned, *fields]
 
 
 @pytest.mark.parametrize("name", lstmconv.__all__)

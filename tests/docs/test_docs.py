@@ -4,9 +4,11 @@ import re
 import runpy
 import shlex
 import shutil
+from typing import get_args
 
 import pytest
 
+from lstmconv.diagnostics import Code
 from tests.support import FIXTURES, ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -28,12 +30,17 @@ def test_the_commands_run(name, command, tmp_path):
     assert {command(*line[1:]).exit_code for line in lines} == {0}
 
 
-def test_the_library_example_runs(tmp_path, monkeypatch):
+def test_the_library_examples_run(tmp_path, monkeypatch):
     shutil.copytree(FIXTURES, tmp_path / "fixtures")
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec(blocks(ROOT / "docs" / "library.md", "python")[0], names)
+    exec("".join(blocks(ROOT / "docs" / "library.md", "python")), names)
     assert names["outputs"]["logits"].shape == (1, 6)
+
+
+def test_every_code_of_a_note_is_listed():
+    page = (ROOT / "docs" / "library.md").read_text(encoding="utf-8")
+    assert [code for code in get_args(Code) if f"`{code}`" not in page] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
