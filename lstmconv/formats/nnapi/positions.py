@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 
 import numpy as np
 
 from lstmconv import ops
+from lstmconv.formats.writing import GraphWriter
 from lstmconv.ir import (
     I32,
     AsSize,
@@ -15,6 +15,7 @@ from lstmconv.ir import (
     Node,
     Replacement,
     Sizes,
+    Symbol,
     Uses,
     Value,
     constant,
@@ -34,27 +35,18 @@ def _is_held(sizes: Sequence[Dim]) -> bool:
     )
 
 
+class _Formulas(GraphWriter[None]):
+    """Computes sizes that are `_is_held` as the other formats do, in int32."""
+
+    size_type = I32
+
+    def read_size(self, symbol: Symbol) -> Value:
+        assert isinstance(symbol, DataSymbol)
+        return ops.cast(symbol.definition.value.producer.input, I32)
+
+
 def _tensor(size: Dim) -> Value:
-    """A size that `_is_held`, as an int32 scalar."""
-    if isinstance(size, int):
-        return constant(size, I32)
-    products = (
-        reduce(ops.mul, [*map(_atom, atoms), *[_tensor(factor)] * (factor != 1 or not atoms)])
-        for atoms, factor in size.terms
-    )
-    return reduce(ops.add, products)
-
-
-def _atom(atom: dims.Atom) -> Value:
-    if isinstance(atom, dims.Symbol):
-        assert isinstance(atom, DataSymbol)
-        return ops.cast(atom.definition.value.producer.input, I32)
-    left, right = _tensor(atom.left), _tensor(atom.right)
-    if isinstance(atom, dims.Quotient):
-        return (ops.div if atom.truncates else ops.floor_divide)(left, right)
-    if isinstance(atom, dims.Min):
-        return ops.minimum(left, right)
-    return ops.where(ops.equal(left, 1), right, left)
+    return _Formulas([]).scalar(size)
 
 
 @rule(Loop)
