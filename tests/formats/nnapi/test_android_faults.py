@@ -295,7 +295,10 @@ def test_signed_depthwise_convolution_whose_weights_are_inputs(tmp_path):
 
 @pytest.mark.parametrize(
     ("begin", "end", "stride", "is_fault"),
-    [(-1, 0, 1, True), (1, 3, 1, True), (2, 1, -1, True), (-2, -1, 1, False), (0, 3, 5, False)],
+    [
+        *((-1, 0, 1, True), (1, 3, 1, True), (2, 1, -1, True)),
+        *((-2, -1, 1, False), (0, 3, 5, False), (-9, 1, 1, False)),
+    ],
 )
 def test_shrunk_axis_takes_the_element_at_begin(begin, end, stride, is_fault, tmp_path):
     spans = [tensor(2, type="INT32", value=[k, 1]) for k in (begin, end, stride)]
@@ -303,4 +306,4 @@ def test_shrunk_axis_takes_the_element_at_begin(begin, end, stride, is_fault, tm
     content = document(operands, [("STRIDED_SLICE", [0, 1, 2, 3, 4, 4, 5], [6])], [0], [6])
     notes, path = rewritten(content, tmp_path)
     assert ("shrunk axis" in notes) == is_fault
-    assert_same(run(read(path), {"x": floats(3, 2)}), [floats(3, 2)[begin]])
+    assert_same(run(read(path), {"x": floats(3, 2)}), [floats(3, 2)[begin:][0]])

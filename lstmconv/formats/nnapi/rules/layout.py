@@ -96,8 +96,7 @@ def read_strided_slice(r: Reader) -> Value:
         start = None if axis in flagged("begin_mask") else begin
         stop = None if axis in flagged("end_mask") else end
         if axis in flagged("shrink_mask"):  # the element at `begin`, wherever `end` is
-            start = start or 0
-            stop, stride = start + 1 or None, 1
+            x, (start, stop, stride) = ops.python_slice(x, axis, start, None, 1), (0, 1, 1)
         x = ops.python_slice(x, axis, start, stop, stride)
     return ops.squeeze(x, *flagged("shrink_mask"))
 
