@@ -113,7 +113,8 @@ def _write(
             if program:
                 _write_program(recipes, folder / program)
                 index["program"] = program
-            (folder / main.name).write_text(json.dumps(index, indent=2, default=str) + "\n")
+            text = json.dumps(index, indent=2, default=str)
+            (folder / main.name).write_text(text + "\n", "utf-8")
         publish(folder / main.name, main)
     return tuple(_placed(case, main.parent) for case in cases)
 

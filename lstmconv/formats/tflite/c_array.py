@@ -27,7 +27,7 @@ def write_c_array(data: bytes, path: Path) -> None:
     name = re.sub(r"\W", "_", path.stem.lower(), flags=re.ASCII)
     name = name if name[0].isalpha() else f"model_{name}"
     header = path.with_name(re.sub(r'["\\\n?]', "_", path.stem) + ".h")
-    header.write_text(_HEADER.format(name=name, guard=f"{name.upper()}_H_"))
+    header.write_text(_HEADER.format(name=name, guard=f"{name.upper()}_H_"), "utf-8")
     with path.open("w", encoding="utf-8") as file:
         file.write(_OPENING.format(header=header.name, name=name))
         for start in range(0, len(data), _BYTES_PER_LINE):
