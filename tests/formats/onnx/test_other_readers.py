@@ -39,7 +39,7 @@ def node_of(path, kind):
 
 @pytest.mark.parametrize(("shape", "batch"), [("5,2", 2), ("5,900", 900), ("time,batch", 3)])
 @pytest.mark.parametrize("kind", GATES)
-def test_zero_states_are_spelt_out_and_read_back_as_absent(kind, shape, batch, tmp_path):
+def test_zero_states_are_written_and_read_back_as_absent(kind, shape, batch, tmp_path):
     source, x = layer(tmp_path, kind, shape, outputs="h"), normal(5, batch, 3)
     target = converted(source, tmp_path / "out.onnx")
     node = node_of(target, kind)
