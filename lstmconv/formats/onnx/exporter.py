@@ -48,7 +48,7 @@ def write(
     if opset < DEFAULT_OPSET and not document.domains:
         _check_old_opset(proto, document.weights)
     if document.portable:
-        readers.note_faults(model, diagnostics)
+        readers.note_faults(model, document.opset, diagnostics)
     if options.single_file and _is_too_large(document.weights):
         why = "an ONNX file holds 2 GB at most, so these weights need a second file"
         raise UnsupportedError(why, hint=Option("target", "model.onnx"))

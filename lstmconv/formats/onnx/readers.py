@@ -1,11 +1,11 @@
 """Standard ONNX that tract 0.23 or OpenCV 5.1 loads, and then computes wrongly in silence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.formats.onnx.rules.recurrent import LENGTHS_INPUT, Packed
+from lstmconv.formats.onnx.rules.recurrent import LENGTHS_INPUT, STRIDES_OPSET, Packed
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import Graph, Model, Node, OpTable
 
@@ -50,8 +50,16 @@ _FAULTS = OpTable[Callable[[Node[Any], Graph], str | None]].of(
 )
 
 
-def note_faults(model: Model, diagnostics: Diagnostics) -> None:
+def _faults(graph: Graph, opset: int) -> Iterator[str]:
+    for node in graph.nodes:
+        if (find := _FAULTS.find(node.op)) and (fault := find(node, graph)):
+            yield fault
+        if opset < STRIDES_OPSET and isinstance(node.op, Packed) and node.op.halves[0].reverse:
+            newer = Option("opset", STRIDES_OPSET)
+            yield f"tract runs a backward {node.op.label} forwards; {newer} avoids that"
+
+
+def note_faults(model: Model, opset: int, diagnostics: Diagnostics) -> None:
     for graph in model.graph.with_nested():
-        for node in graph.nodes:
-            if (find := _FAULTS.find(node.op)) and (fault := find(node, graph)):
-                diagnostics.note("runtime-needed", f"onnxruntime runs this file, but {fault}")
+        for fault in _faults(graph, opset):
+            diagnostics.note("runtime-needed", f"onnxruntime runs this file, but {fault}")

@@ -92,6 +92,26 @@ def test_an_opset_without_range_keeps_the_loop(tmp_path):
     assert_same(OnnxRuntime(target)(x), OnnxRuntime(source)(x))
 
 
+def test_a_loop_that_a_single_step_skips_is_no_scan(tmp_path):
+    graph = """(float[2] a, float[time,2] x) => (float[2] y) {
+        shape = Shape(x)  steps = Gather(shape, zero)  pairs = Sub(steps, one)
+        y = Loop(pairs, "", a) <body = b (int64 i, bool go, float[2] p) => (bool m, float[2] q) {
+            m = Identity(go)  row = Gather(x, i)  q = Mul(p, row)
+        }>
+    }"""
+    source = onnx_file(tmp_path / "m.onnx", graph, zero=0, one=1)
+    target = OnnxRuntime(converted(source, tmp_path / "out.onnx"))
+    for x in (normal(1, 2), normal(3, 2)):
+        assert_same(target(normal(2), x), OnnxRuntime(source)(normal(2), x))
+
+
+@pytest.mark.parametrize(("opset", "notes"), [(9, 1), (10, 0)])
+def test_a_backward_layer_that_cannot_be_turned_has_a_note(opset, notes, tmp_path):
+    source = layer(tmp_path, attributes=', direction="reverse"')
+    result = lstmconv.convert(source, tmp_path / "out.onnx", opset=opset, verify=False)
+    assert ["tract runs" in note and "opset=10" in note for note in result.notes] == [True] * notes
+
+
 @pytest.mark.parametrize(
     ("options", "warned"),
     [

@@ -39,7 +39,7 @@ _PEEPHOLE_ORDER = (0, 3, 1)
 LENGTHS_INPUT, _STATE_INPUTS = 4, (5, 6)
 _MAX_STORED_ZEROS = 1024
 """In bytes. More are made at run time."""
-_EXPAND_OPSET, _STRIDES_OPSET = 8, 10
+_EXPAND_OPSET, STRIDES_OPSET = 8, 10
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _ACTIVATION_NAMES = {kind: name for name, (kind, _) in ACTIVATIONS.items()}
 
@@ -280,7 +280,7 @@ def write_recurrent(node: Node[Packed], w: Writer) -> None:
     if w.document.portable:  # OpenCV mixes up its tensors if an output is skipped
         last = max((place for place, value in enumerate(outputs) if value), default=0)
         outputs = [*node.outputs[: last + 1]]
-    can_turn = w.document.portable and not inputs[LENGTHS_INPUT] and w.opset >= _STRIDES_OPSET
+    can_turn = w.document.portable and not inputs[LENGTHS_INPUT] and w.opset >= STRIDES_OPSET
     if turns := can_turn and direction == "reverse":  # tract would run it forwards
         inputs[0], outputs[0] = ops.reverse(node.input, 0), (y := Value(node.output.type))
         del attributes["direction"]

@@ -103,7 +103,7 @@ def write_gemm(node: Node[Gemm], w: Writer) -> None:
 def write_as_scan(node: Node[Loop], w: Writer) -> bool:
     """Write the loop if `Scan` can, which takes no empty sequence and no changing size."""
     op = node.op
-    if op.trips is None or w.opset < _OPSET or dims.may_be_zero(op.trips) or op.varying:
+    if op.trips is None or w.opset < _OPSET or _may_be_skipped(node, op.trips) or op.varying:
         return False
     if op.body.defined_symbols or not (walks := _walks(op)):
         return False
@@ -125,6 +125,12 @@ def write_as_scan(node: Node[Loop], w: Writer) -> bool:
         scan_input_directions=directions if any(directions) else None,
     )
     return True
+
+
+def _may_be_skipped(node: Node[Loop], trips: Dim) -> bool:
+    """An axis is never empty, but a count such as one trip for each pair of steps can be 0."""
+    is_extent = any(trips in each.shape for each in node.operands)
+    return dims.may_be_zero(trips) or not (is_extent or dims.at_least(trips, 1))
 
 
 def _walks(op: Loop) -> dict[Value, _Walk]:
