@@ -9,6 +9,8 @@ import pytest
 import lstmconv
 from lstmconv import ops
 from lstmconv.formats.tflite import decoder, encoder
+from lstmconv.formats.tflite.document import Operator
+from lstmconv.formats.tflite.versions import min_runtime_version
 from lstmconv.ir import I8, I16, Quantization, Variant
 from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.kernels import ELEMENT_TYPES
@@ -122,6 +124,15 @@ def test_only_the_graphs_that_old_xnnpack_cannot_resize_are_guarded(batch, optio
 def test_the_runtime_version_is_that_which_googles_converter_writes(tmp_path):
     source = FIXTURES / "keras2_float16.tflite"
     assert recorded(converted(source, tmp_path / "m.tflite")) == recorded(source) != []
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "release"), [("STABLEHLO_ADD", 1, "2.16.0"), ("PAD", 5, "2.20.0")]
+)
+def test_the_runtime_version_covers_operators_that_are_only_handed_on(name, version, release):
+    source = document(FIXTURES / "keras2_float16.tflite")
+    source.subgraphs[0].operators.append(Operator(name, [], [], version=version))
+    assert min_runtime_version(source) == release
 
 
 def test_the_runtime_version_is_reported_and_never_stale(command, tmp_path):
