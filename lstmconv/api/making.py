@@ -22,7 +22,7 @@ from lstmconv.hints import Hint, Option
 from lstmconv.ir import Array
 from lstmconv.maker.choices import ActivationName, FeatureName, Kind
 from lstmconv.maker.layer import Layer, layer_model
-from lstmconv.maker.recipe import Recipe
+from lstmconv.maker.recipe import INTEGERS, Recipe
 from lstmconv.maker.suite import suite
 from lstmconv.pipeline.job import Job
 
@@ -70,13 +70,21 @@ def make(
     take, and an index. Their names start with the target's. If the target is NNAPI's C, it becomes
     a program that runs them all on a device and checks their outputs.
     """
-    path = Path(target)
+    path, wanted = Path(target), frozenset(features)
     format_, suffix = target_format(path)
     stem = path.name[: -len(suffix)]
     with titled(f"cannot make {path}"):
+        # Before the recipe's own checks, whose hints would not help in these cases.
+        if all and (wanted or (kind, activation) != ("sequence", "tanh")):
+            why = f"{Option('all', True)} chooses the kind, the features and the activation itself"
+            raise UsageError(why, hint="give only sizes and a seed")
+        if format_ is not NNAPI and (integers := wanted.intersection(INTEGERS)):
+            why = f"{min(integers)} stands for an operation of NNAPI, not of {format_.title}"
+            hint = Hint("make a float model, and convert it with {}", Option("quantize", "int8"))
+            raise UsageError(why, hint=hint)
         recipe = Recipe(
             kind=kind,
-            features=frozenset(features),
+            features=wanted,
             activation=activation,
             batch=batch,
             steps=steps,
@@ -85,15 +93,8 @@ def make(
             outputs=projection_size,
             seed=seed,
         )
-        if recipe.integer and format_ is not NNAPI:
-            why = f"{recipe.integer} stands for an operation of NNAPI, not of {format_.title}"
-            hint = Hint("make a float model, and convert it with {}", Option("quantize", "int8"))
-            raise UsageError(why, hint=hint)
         if not all:
             return _write({stem: recipe}, path, path.name[len(stem) :], verify)
-        if recipe.features or (kind, activation) != ("sequence", "tanh"):
-            why = f"{Option('all', True)} chooses the kind, the features and the activation itself"
-            raise UsageError(why, hint="give only sizes and a seed")
         recipes = suite(recipe, format_.name, format_.target(ExportOptions()))
         named = {"-".join([stem, each.kind, *names]): each for names, each in recipes}
         make_folder(path.parent)

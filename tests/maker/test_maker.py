@@ -134,12 +134,14 @@ def test_a_case_can_be_made_again_byte_for_byte(tmp_path):
         (["--kind", "step", "--with", "int8"], "drops the biases"),
         (["--kind", "step", "--with", "uint8,cifg"], "cannot have cifg"),
         (["--kind", "step", "--with", "uint8", "--activation", "relu"], "only tanh"),
-        (["--kind", "step", "--with", "uint8"], "an operation of NNAPI, not of ONNX"),
+        (["--with", "uint8"], "an operation of NNAPI, not of ONNX"),
         (["--all", "--with", "cifg"], "--all chooses"),
+        (["--all", "--with", "int8"], "--all chooses"),
     ],
 )
 def test_wrong_options_write_nothing(options, why, tmp_path):
-    result = command("make", tmp_path / "model.onnx", *options)
+    name = "model.onnx" if "ONNX" in why else "model.nnapi.json"
+    result = command("make", tmp_path / name, *options)
     assert result.exit_code == 2
     assert why in result.stderr
     assert not list(tmp_path.iterdir())
