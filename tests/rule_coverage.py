@@ -49,10 +49,11 @@ class RuleCoverage:
         narrowed = (
             config.args_source != config.ArgsSource.TESTPATHS or option.keyword or option.markexpr
         )
-        if not (narrowed or option.collectonly or session.exitstatus) and (
-            unused := self.registered - self.exercised
-        ):
-            reporter = config.pluginmanager.get_plugin("terminalreporter")
+        reporter = config.pluginmanager.get_plugin("terminalreporter")
+        partial = (
+            narrowed or option.collectonly or session.exitstatus or "skipped" in reporter.stats
+        )
+        if not partial and (unused := self.registered - self.exercised):
             reporter.write_line(
                 f"\nFAILED: no test uses these rules: {', '.join(sorted(unused))}", red=True
             )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ class Session(BaseSession):
         super().__init__(file)
         if not all(hasattr(CompiledModel, name) for name in _NEWER_CALLS):
             raise ImportError(f"ai-edge-litert is older than {COMPILED_MODEL_SINCE}")
-        self.model = CompiledModel.from_file(file["path"])
+        self.model = CompiledModel.from_buffer(Path(file["path"]).read_bytes())
         self.key = file["signature"] or self.model.get_signature_by_index(0)["key"]
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:

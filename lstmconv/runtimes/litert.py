@@ -1,6 +1,7 @@
 """LiteRT's Interpreter."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,19 @@ from ai_edge_litert.interpreter import Interpreter
 from lstmconv.runtimes.protocol import Array, BaseSession, File, constant_input
 
 
+def _load(path: str) -> Interpreter:
+    """On Windows, LiteRT opens only ASCII paths. Those it maps, which spares a copy."""
+    if path.isascii():
+        return Interpreter(path, num_threads=1)
+    return Interpreter(model_content=Path(path).read_bytes(), num_threads=1)
+
+
 class Session(BaseSession):
     """LiteRT as an app gets it: default delegates, and strict resizing."""
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
-        self.interpreter = interpreter = Interpreter(file["path"], num_threads=1)
+        self.interpreter = interpreter = _load(file["path"])
         interpreter.allocate_tensors()
         keys = list(interpreter.get_signature_list())
         key = file["signature"] or ("serving_default" if "serving_default" in keys else None)

@@ -13,7 +13,7 @@ import onnx
 import pytest
 
 from lstmconv.formats.files import publish, staging
-from tests.support import FIXTURES, onnx_file
+from tests.support import FIXTURES, needs_links, onnx_file
 
 GESTURES = FIXTURES / "gestures.onnx"
 KERAS = FIXTURES / "keras3_last_step.tflite"
@@ -28,7 +28,7 @@ def archive(name):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "no such file"),
+        (None, "check the path"),
         (b"", "is empty"),
         (b"just some words", "not an ONNX"),
         (GESTURES.read_bytes()[:5000], "cut short"),
@@ -132,7 +132,9 @@ def test_a_small_file_cannot_ask_for_much(name, command):
     assert MESSAGES.get(name, "over the limit") in result.stderr
 
 
-@pytest.mark.parametrize("location", ["weights", "../secret", "link", "{outside}"])
+@pytest.mark.parametrize(
+    "location", ["weights", "../secret", pytest.param("link", marks=needs_links), "{outside}"]
+)
 def test_external_data_stays_inside_the_models_folder(location, command, tmp_path):
     folder, model = tmp_path / "model", onnx.load(GESTURES)
     folder.mkdir()
@@ -140,7 +142,8 @@ def test_external_data_stays_inside_the_models_folder(location, command, tmp_pat
         model, folder / "m.onnx", save_as_external_data=True, location="weights", size_threshold=0
     )
     (tmp_path / "secret").write_bytes((folder / "weights").read_bytes())
-    (folder / "link").symlink_to(tmp_path / "secret")
+    if location == "link":
+        (folder / "link").symlink_to(tmp_path / "secret")
     for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
         if entry.key == "location":
             entry.value = location.format(outside=tmp_path / "secret")

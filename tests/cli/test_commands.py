@@ -112,7 +112,8 @@ def test_odd_paths_and_names(command, tmp_path):
         command("convert", "my modèl.BIN", "Ünï code.TFLITE", "--shape", "wejście:0=3x2").exit_code
         == 0
     )
-    signature = Interpreter("Ünï code.TFLITE").get_signature_list()["serving_default"]
+    interpreter = Interpreter(model_content=(tmp_path / "Ünï code.TFLITE").read_bytes())
+    signature = interpreter.get_signature_list()["serving_default"]
     assert signature == {"inputs": ["wejście:0"], "outputs": ["输出 1"]}
     assert lstmconv.load("Ünï code.TFLITE").outputs[0].shape == (3, 2)
 

@@ -51,6 +51,13 @@ def test_a_hang_up_leaves_no_staging_folder(tmp_path):
     assert (done.returncode, [*tmp_path.iterdir()]) == (128 + signal.SIGHUP, [])
 
 
+def paste(line):
+    """Windows hands a program its command line whole, so no shell is needed there."""
+    how = {"executable": sys.executable} if os.name == "nt" else {"shell": True}
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    subprocess.run(line, check=True, env=os.environ | {"PATH": path}, **how)
+
+
 @pytest.mark.parametrize(
     ("suffix", "what"),
     [
@@ -67,7 +74,6 @@ def test_a_model_as_text_comes_with_the_line_that_converts_it(suffix, what, comm
     result, before = command("inspect", text, "--json"), set(Path().iterdir())
     (problem,) = json.loads(result.stdout)["error"]["problems"]
     assert (result.exit_code, what in problem["why"]) == (2, True)
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    subprocess.run(problem["hint"], shell=True, check=True, env=os.environ | {"PATH": path})
+    paste(problem["hint"])
     (binary,) = set(Path().iterdir()) - before
     assert lstmconv.verify(source, binary).verdict == "equivalent"

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -69,7 +70,7 @@ def test_roundtrip_goes_on_past_a_bad_model(right, tmp_path):
     folder = tmp_path / "models"
     (folder / "deep").mkdir(parents=True)
     shutil.copy(right, folder / "deep" / "GOOD.TFLITE")
-    (folder / "bad\x1b&.onnx").write_bytes(b"not a model")
+    (folder / ("bad&.onnx" if os.name == "nt" else "bad\x1b&.onnx")).write_bytes(b"not a model")
     (folder / "notes.txt").write_text("not looked at")
     result = run("roundtrip", folder, "--json", "--junit", tmp_path / "out.xml")
     trips = json.loads(result.stdout)["trips"]

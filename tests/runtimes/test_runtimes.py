@@ -161,7 +161,9 @@ def test_a_runtime_that_dies_is_an_error_and_the_next_call_works(source, monkeyp
 
     with monkeypatch.context() as patch:
         patch.setattr(processes, "_take", doomed)
-        with pytest.raises(lstmconv.RuntimeCrashError, match=r"onnxruntime crashed \(Segm"):
+        with pytest.raises(
+            lstmconv.RuntimeCrashError, match=r"onnxruntime (crashed \(Segm|stopped with status 11)"
+        ):
             lstmconv.verify(source, source)
     assert lstmconv.verify(source, source).verdict == "equivalent"
 

@@ -55,7 +55,7 @@ def write_report(
         Element("meta", charset="utf-8"),
         Element("meta", name="viewport", content="width=device-width, initial-scale=1"),
         _tag("title", f"{verification.verdict}: {reference.name} and {other.name}"),
-        _tag("style", files(__package__).joinpath("report.css").read_text()),
+        _tag("style", files(__package__).joinpath("report.css").read_text("utf-8")),
     )
     page = tostring(_tag("html", head, body, lang="en"), "utf-8", "html")
     with staging(path) as folder:
