@@ -1,6 +1,7 @@
 """Small models, and the real runtimes called directly, with none of lstmconv in between."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ FIXTURES = ROOT / "fixtures"
 onnxruntime.set_default_logger_severity(4)
 
 posix_only = pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes or signals")
+needs_micro = pytest.mark.skipif(not find_spec("tflite_micro"), reason="no wheel for this platform")
 needs_links = pytest.mark.skipif(os.name == "nt", reason="on Windows, links need a privilege")
 
 

@@ -8,7 +8,7 @@ import sysconfig
 
 import pytest
 
-from tests.support import FIXTURES, ROOT, operators
+from tests.support import FIXTURES, ROOT, needs_micro, operators
 
 GUIDES = ROOT / "docs" / "guides"
 EXPORTS = re.compile(r"^import (torch|keras)$", re.MULTILINE)
@@ -34,8 +34,8 @@ def test_pytorch_to_phone(command):
     assert names["logits"].shape == (1, 6)
 
 
+@needs_micro
 def test_keras_to_microcontroller(command, tmp_path):
-    pytest.importorskip("tflite_micro", reason="no wheel for this platform")
     text, _ = follow("keras-to-microcontroller.md", command)
     registered = {name.upper() for name in re.findall(r"resolver\.Add(\w+)", text)}
     assert registered == {name.replace("_", "") for name in operators(tmp_path / "model.tflite")}

@@ -16,7 +16,7 @@ from lstmconv.runtimes.catalog import COMPILED_MODEL
 from lstmconv.verification.check import check
 from lstmconv.verification.models import ModelUnderTest, VerifyOptions
 from lstmconv.verification.runner import time_call
-from tests.support import FIXTURES, normal, onnx_file
+from tests.support import FIXTURES, needs_micro, normal, onnx_file
 from tests.verification.models import model_of, read, streamer, tagger, tensor, written
 
 
@@ -33,7 +33,11 @@ def source(tmp_path):
 
 @pytest.mark.parametrize(
     ("profile", "runtime"),
-    [("litert", "LiteRT"), ("compiled", "LiteRT CompiledModel"), ("micro", "TFLite Micro")],
+    [
+        ("litert", "LiteRT"),
+        ("compiled", "LiteRT CompiledModel"),
+        pytest.param("micro", "TFLite Micro", marks=needs_micro),
+    ],
 )
 def test_each_profile_runs_on_its_own_runtime(source, tmp_path, profile, runtime):
     target = tmp_path / "target.tflite"
@@ -68,6 +72,7 @@ def test_a_file_that_its_profile_cannot_load_is_different(source, tmp_path):
     assert "on LiteRT CompiledModel does not load" in found.diagnosis.summary
 
 
+@needs_micro
 def test_16x8_runs_on_micro_and_reports_its_error(tmp_path):
     found = lstmconv.convert(
         FIXTURES / "gestures.onnx",
