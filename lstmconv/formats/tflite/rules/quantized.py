@@ -196,8 +196,12 @@ def write_dequantize(node: Node[Dequantize], w: Writer) -> None:
 
 @writes(Hybrid)
 def write_hybrid(node: Node[Hybrid], w: Writer) -> None:
-    options = _write_as(node.op.inner, node.inputs, node, w)
-    if isinstance(node.op.inner, Dense):
+    inner, inputs = node.op.inner, list(node.inputs)
+    if isinstance(inner, Conv) and inner.groups == 1 and w.context.resizes_state:
+        # The hybrid kernel sums its weights once, into memory that moves when a state is resized.
+        inputs[1] = ops.dequantize(node.operands[1])
+    options = _write_as(inner, inputs, node, w)
+    if isinstance(inner, Dense):
         options["AsymmetricQuantizeInputs"] = node.op.asymmetric
 
 
