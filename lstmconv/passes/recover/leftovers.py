@@ -52,6 +52,9 @@ def _why(node: Node[ops.Loop], graph: Graph, products: list[Node[Any]]) -> str:
         return "its gates are convolutions"
     if op.body.rounds:
         return "it computes in integers, in another way than the fused operators do"
+    compact = (each.operands[1].made_by(ops.Dequantize) for each in products)
+    if any(each and each.input.type.quantization for each in compact):
+        return "its weights are quantized"
     tracer = Tracer(graph.inputs, op.counter, op.trips)
     steps = [step for step in find_steps(op.body, tracer) if step.before or len(step.gates) == 1]
     if any(carried_layer(step, node, tracer) for step in steps):

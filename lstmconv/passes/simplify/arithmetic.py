@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.ir import F32, Node, Op, Replacement, Uses, Value, constant, rule
+from lstmconv.ir import F32, Node, Op, Quantization, Replacement, Uses, Value, constant, rule
 from lstmconv.ops import (
     Binary,
     Broadcast,
     Cast,
     Clip,
+    Dense,
     Dequantize,
     MatMul,
     Reduce,
@@ -20,6 +21,7 @@ from lstmconv.ops import (
     Weighted,
     Where,
 )
+from lstmconv.ops.quantized import Rounded
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "and": True, "or": False}
 _COMMUTATIVE = {"add", "mul", "and", "or", "maximum", "minimum"}
@@ -199,6 +201,27 @@ def fold_into_layer(node: Node[Binary], uses: Uses) -> Replacement:
     return None
 
 
+@rule(Binary)
+def fold_into_scales(node: Node[Binary], uses: Uses) -> Replacement:
+    """A positive factor for each row of a hybrid dense layer, which is that row's scale."""
+    result, other = node.operands
+    layer = result.made_by(Dense) if node.op.kind == "mul" and uses[result] == 1 else None
+    if not layer or not layer.input.made_by(Rounded):
+        return None
+    x, _, bias = layer.inputs
+    compact, vector = layer.operands[1].made_by(Dequantize), _channel_vector(other, layer)
+    q = compact and compact.input.type.quantization
+    if not compact or not q or q.axis is not None or q.zero_point or not vector:
+        return None
+    if compact.input.data is None or vector.data is None:
+        return None
+    scales = vector.data * F32.type(q.scale)
+    if not (np.isfinite(scales) & (scales > 0)).all():
+        return None
+    weights = ops.dequantize(constant(compact.input.data, q=Quantization.of(scales, 0, 0)))
+    return layer.op(x, weights, bias and ops.mul(bias, vector))
+
+
 TIDY_RULES = (drop_neutral, skip_lossless_cast, drop_decided_choice, fold_into_layer)
 RULES = (
     *TIDY_RULES,
@@ -211,4 +234,5 @@ RULES = (
     broadcast_implicitly,
     drop_trivial_reduction,
     dense_for_matrix,
+    fold_into_scales,
 )

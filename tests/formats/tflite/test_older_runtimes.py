@@ -77,6 +77,8 @@ def test_dynamic_quantization_keeps_channel_scales_without_needing_2_17(tmp_path
     )
     (ours,), (theirs,) = LiteRt(result.files[0])(x), OnnxRuntime(source)(x)
     assert (np.std(ours - theirs, (0, 1)) < 0.04 * np.std(theirs, (0, 1))).all()
+    layers = lstmconv.verify(source, result.files[0]).layers
+    assert {layer.parameters for layer in layers} == {"rounded"}
 
 
 @pytest.mark.parametrize(
@@ -161,3 +163,15 @@ def test_integer_state_of_dynamic_size_is_set_before_its_layer_runs(tmp_path):
     names = [port.name for port in lstmconv.load(target).inputs]
     expected = lstmconv.run(target, dict(zip(names, feeds))).values()
     assert_same(LiteRt(target)(*feeds), expected, 0)
+
+
+def test_a_convolution_with_8_bit_weights_survives_a_resized_state(tmp_path):
+    graph = """(float[batch,3,time] x) => (float[a,b,c,d] y) {
+        v = Conv<strides=[2]>(x, K)  t = Transpose<perm=[2,0,1]>(v)
+        y = LSTM<hidden_size=16>(t, W, R) }"""
+    weights = {"K": normal(8, 3, 3) + 0.5, "W": normal(1, 64, 8), "R": normal(1, 64, 16, scale=0.3)}
+    source = onnx_file(tmp_path / "m.onnx", graph, **weights)
+    target = converted(source, tmp_path / "m.tflite", quantize="dynamic")
+    resized = LiteRt(target, delegate=False)
+    for x in (normal(batch, 3, 9) for batch in (2, 3, 40, 1)):
+        assert_same(resized(x), LiteRt(target, delegate=False)(x))
