@@ -9,14 +9,14 @@ import numpy as np
 
 from lstmconv import progress
 from lstmconv.errors import LimitError, UnsupportedError
-from lstmconv.formats.mapping import releasing
+from lstmconv.formats.samples import Batch
 from lstmconv.hints import Option
 from lstmconv.ir import Array, Model
 from lstmconv.ops import Opaque, Recurrent, operands_of
 from lstmconv.ops.quantized.lstm import IntegerLstm
 from lstmconv.ops.recurrent.base import present
 from lstmconv.passes.target import Form
-from lstmconv.pipeline import exporting
+from lstmconv.pipeline import exporting, streaming
 from lstmconv.pipeline.given import given_inputs
 from lstmconv.pipeline.job import Job
 from lstmconv.pipeline.options import Options
@@ -52,34 +52,34 @@ def _with_form(options: Options, form: Form) -> Options:
 
 
 def _sample_call(job: Job) -> list[Array]:
-    """The first of the user's calls, with zeros for inputs that it lacks, or else a made-up one."""
+    """The user's call of median size, with zeros for inputs that it lacks, or a made-up one."""
     from lstmconv.verification.inputs import probes, replay
 
-    model = job.model
-    if not _has_own_call(job):
-        return (
-            probes.InputGenerator(model)
-            .make(probes.ProbeSpec("timed", steps=50, batch=1, calls=1))
-            .calls[0]
-        )
-    given = (given_inputs(job) or [{}])[0].items()
-    arrays = {name: each for name, each in given if any(p.answers_to(name) for p in model.inputs)}
-    zeros = dict.fromkeys(range(len(model.inputs)), np.zeros(()))
-    return replay.from_arrays(model, arrays, zeros, {}).calls[0]
+    model, batches = job.model, given_inputs(job)
+    if not batches:
+        spec = probes.ProbeSpec("timed", steps=50, batch=1, calls=1)
+        return probes.InputGenerator(model).make(spec).calls[0]
+    if streamed := job.streamed:
+        clip = replay.clips(streamed, *_as_given(streamed.whole, batches[0]))[0]
+        batches = streaming.calls_of(streamed, clip, model)[:1]
+    given = (replay.from_arrays(model, *_as_given(model, batch), {}) for batch in batches)
+    calls = [call for probe in given for call in probe.calls]
+    return sorted(calls, key=lambda call: sum(array.size for array in call))[len(calls) // 2]
 
 
-def _has_own_call(job: Job) -> bool:
-    return job.options.inputs is not None and not job.streamed
+def _as_given(model: Model, batch: Batch) -> tuple[Batch, dict[int, Array]]:
+    """The arrays that this model takes, and a zero for each input in case it has none."""
+    arrays = {name: x for name, x in batch.items() if any(p.answers_to(name) for p in model.inputs)}
+    return arrays, dict.fromkeys(range(len(model.inputs)), np.zeros(()))
 
 
 def _sizes(job: Job, call: Sequence[Array]) -> str:
     listed = ", ".join(f"{port.name} {list(x.shape)}" for port, x in zip(job.model.inputs, call))
-    if _has_own_call(job) or not job.model.symbols:
+    if job.options.inputs is not None or not job.model.symbols:
         return listed
     return f"the made-up sizes {listed} ({Option('inputs')} or {Option('shapes')} gives yours)"
 
 
-@releasing
 def _timings(job: Job, call: Sequence[Array]) -> dict[Form, float]:
     from lstmconv.verification.runner import time_call
 

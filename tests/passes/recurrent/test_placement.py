@@ -144,6 +144,8 @@ def test_fastest_times_every_form_and_keeps_a_right_one(name, tmp_path):
     [
         ({}, "at the made-up sizes x [50, 1, 3] (`inputs`"),
         ({"inputs": {"x": np.ones((4, 2, 1, 3))}}, "at x [2, 1, 3]:"),
+        ({"inputs": [np.ones((steps, 1, 3)) for steps in (1, 30, 9)]}, "at x [9, 1, 3]:"),
+        ({"inputs": np.ones((8, 1, 3)), "stream": 4}, "at x [4, 1, 3], lstm0_h [1, 2],"),
         ({"shapes": {"x": (3, 1, 3)}}, "at x [3, 1, 3]:"),
     ],
 )
