@@ -1,7 +1,7 @@
 """Making recurrent ops ready for integers, and quantizing the LSTM."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -71,24 +71,34 @@ def prepared(
     fate = own if own == "loop" else {"unrolled": "unrolled", "loop": "floats"}.get(form, own)
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
-        if not isinstance(node.op, ops.Recurrent) or node not in top:
+        if not isinstance(node.op, ops.Recurrent):
             return None
-        layer = replace(PendingLayer.of(node, model.graph.uses), o=node.op.name(inputs))
+        layer = replace(PendingLayer.of(node, model.graph.nested_uses), o=node.op.name(inputs))
         plainer = adapted(layer, target.cells.get(IntegerLstm, layer.features))
         why = _why_not_fused(plainer, target, dtype, form)
         if not why:
             return plainer.build()
-        if form == "fused" and fate != "floats":
+        if form == "fused" and fate != "floats" and node in reached:
             refusals.append(Problem(why, node.place, Option("lstm", "auto")))
-        ends_as = fate if isinstance(node.op.extents(layer.o).steps, int) else "floats"
+        is_fixed = isinstance(node.op.extents(layer.o).steps, int)
+        ends_as = fate if is_fixed and node in reached else "floats"
         diagnostics.note("layer-lowered", f"{node.place} {FATES[ends_as]}, as {why}", node.place)
         return lower.as_loop(layer.op, layer.o) if ends_as == "unrolled" else None
 
-    top = set(model.graph.nodes)
+    reached = set(quantized_nodes(model.graph, target))
     changed = model.with_graph(transform(model.graph, visit))
     if refusals:
         raise UnsupportedError.of(refusals)
     return tidy(unroll_counted(changed) if fate == "unrolled" or not target.loops else changed)
+
+
+def quantized_nodes(graph: Graph, target: Target) -> Iterator[Node[Any]]:
+    """Branches stay in floats, and so do loops unless the target has integer ones."""
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Loop) and target.integers.other_cells == "loop":
+            yield from quantized_nodes(node.op.body, target)
+        else:
+            yield node
 
 
 def fused_cells(graph: Graph, target: Target, dtype: DType, form: Form) -> set[Node[Any]]:

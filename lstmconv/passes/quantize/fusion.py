@@ -1,6 +1,6 @@
 """From Dequantize, a float op and Quantize to one integer op."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -75,13 +75,15 @@ def _skip_zero(node: Node[Quantized], uses: Uses) -> Replacement:
     return x if x.type == result else None
 
 
-@rule(Quantized)
-def round_once(node: Node[Quantized], uses: Uses) -> Replacement:
-    """What is requantized is made in its final scale, where that takes no further op."""
+def round_once(node: Node[Quantized], uses: Uses, trained: Collection[Quantize]) -> Replacement:
+    """What is requantized is made in its final scale, where that takes no further op.
+
+    A trained scale stays, as the model may count on its limits.
+    """
     chain, result = [node.input], node.op.result
     while (made := chain[-1].producer) and isinstance(made.op, ops.Reshape | ops.Transpose):
         chain.append(made.input)
-    if not made or not _only_rescales(node.op):
+    if not made or not _only_rescales(node.op) or quantizer_of(node.input) in trained:
         return None
     is_alone, own = max(uses[each] for each in chain) <= 1, chain[-1].dtype
     is_detour = is_alone or own.itemsize < result.dtype.itemsize
@@ -114,14 +116,16 @@ def stored(x: Value) -> Value | None:
     if not node or not node.op.moves_only or not x.type.is_float:
         return None
     parts = {v: stored(v) for v in node.operands if v.type.is_float}
-    types = {part and part.type.with_shape(()) for part in parts.values()}
-    type_ = types.pop()
+    zeros = [v for v, part in parts.items() if not part and v.data is not None and ops.is_zero(v)]
+    types = {part and part.type.with_shape(()) for v, part in parts.items() if v not in zeros}
+    type_ = types.pop() if types else None
     if types or not type_ or not type_.quantization or type_.quantization.axis is not None:
         return None
     if isinstance(node.op, ops.Pad) and node.op.value:
         return None
-    op = _on_stored(node.op, Quantize(type_.dtype, type_.quantization))
-    return op(*(parts.get(value, value) for value in node.operands))
+    quantize = Quantize(type_.dtype, type_.quantization)
+    parts |= {zero: quantize(zero) for zero in zeros}  # which every quantization holds exactly
+    return _on_stored(node.op, quantize)(*(parts.get(value, value) for value in node.operands))
 
 
 def quantizer_of(x: Value) -> Quantize:

@@ -34,6 +34,7 @@ class Quantizer:
         self, graph: Graph, seen: Statistics, target: Target, dtype: DType, fused: set[Node[Any]]
     ) -> None:
         self.graph, self.seen, self.target, self.dtype = graph, seen, target, dtype
+        self.trained = {node.op for node in graph.find(Quantize)}
         self._fused = fused
         self._nodes = set(graph.nodes)
         self._pinned: dict[Value, Quantize] = {}
@@ -74,6 +75,7 @@ class Quantizer:
         self, graph: Graph, dtype: DType, pins: Iterable[tuple[Value, Quantize]]
     ) -> "Quantizer":
         inner = Quantizer(graph, self.seen, self.target, dtype, self._fused)
+        inner.trained = self.trained
         for old, quantize in pins:
             inner._pin(old, quantize)
         return inner
@@ -145,15 +147,12 @@ class Quantizer:
     def _loop(self, node: Node[ops.Loop], inputs: Sequence[Value]) -> Sequence[Value]:
         """The body computes in 16 bits, as errors add up from trip to trip. Stacks need not."""
         op, count = node.op, node.op.carried
-        inputs = [*map(_unnarrowed, inputs[:count]), *inputs[count:]]
-        kinds = [
-            None
-            if old.dtype != F32
-            else self._carried(node, k, inputs[k])
-            if k < count
-            else self.fitted(old)
-            for k, old in enumerate(node.outputs)
-        ]
+        inputs = [*map(self._unnarrowed, inputs[:count]), *inputs[count:]]
+
+        def kind(k: int, old: Value) -> Quantize:
+            return self._carried(node, k, inputs[k]) if k < count else self.fitted(old)
+
+        kinds = [kind(k, old) if old.dtype == F32 else None for k, old in enumerate(node.outputs)]
         wide = [(old, q) for old, q in zip(op.body.outputs, kinds) if q and q.dtype == I16]
         body = self._inside(op.body, I16, reversed(wide))
 
@@ -167,6 +166,12 @@ class Quantizer:
             return held(body.outputs([*real(state), *inputs[count:]]))
 
         return real(ops.loop(op.counter, op.trips, held(inputs[:count]), step, op.room, op.varying))
+
+    def _unnarrowed(self, x: Value) -> Value:
+        """The 16 bits that an earlier loop ended with, if x is those rounded to 8."""
+        narrowed = (kept := stored(x)) and kept.made_by(Quantize)
+        wide = stored(narrowed.input) if narrowed and narrowed.op not in self.trained else None
+        return dequantize(wide) if wide and wide.dtype == I16 else x
 
     def _carried(self, node: Node[ops.Loop], index: int, start: Value) -> Quantize:
         """Where it can be, as the value is quantized before the loop, after it or in its stack."""
@@ -202,10 +207,3 @@ class Quantizer:
                 )
         reach = {ops.sigmoid: reach, ops.tanh: reach / 2}.get(user.op, math.inf)
         return Range(-reach, reach)
-
-
-def _unnarrowed(x: Value) -> Value:
-    """The 16 bits that an earlier loop ended with, if x is those rounded to 8."""
-    narrowed = (kept := stored(x)) and kept.made_by(Quantize)
-    wide = narrowed and stored(narrowed.input)
-    return dequantize(wide) if wide and wide.dtype == I16 else x

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from lstmconv import ops
-from lstmconv.ir import F32, Graph, Model, Value, rewrite
+from lstmconv.ir import F32, Graph, Model, Value, rewrite, rule
 from lstmconv.ops import dequantize
+from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.quantize.calibration import Pairs
 from lstmconv.passes.quantize.fusion import fuse_qdq, round_once, stored
 from lstmconv.passes.quantize.integer import Quantizer
@@ -45,7 +46,6 @@ def quantized(model: Model, quantizer: Quantizer, pairs: Pairs, float_io: bool) 
         else state
         for k, state in enumerate(model.states, ports_in)
     )
-    graph = rewrite(
-        fuse_qdq(Graph(tuple(inputs), tuple(outputs))), [inline_single_trip, round_once]
-    )
+    once = rule(Quantized)(lambda node, uses: round_once(node, uses, quantizer.trained))
+    graph = rewrite(fuse_qdq(Graph(tuple(inputs), tuple(outputs))), [inline_single_trip, once])
     return replace(model, graph=graph, states=states)

@@ -1,6 +1,6 @@
 """`--quantize`: from any model to one of the five precisions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Literal
 
@@ -8,7 +8,7 @@ from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
 from lstmconv.hints import Option
-from lstmconv.ir import F16, F32, F64, I8, I16, DType, Graph, Model
+from lstmconv.ir import F16, F32, F64, I8, I16, Model
 from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.passes.quantize import cells, trained, weights
 from lstmconv.passes.quantize.calibration import Feed, Pairs, Statistics
@@ -32,20 +32,12 @@ def in_float32(model: Model, precision: Precision, diagnostics: Diagnostics) -> 
     if not model.graph.rounds and not model.graph.find(ops.Dequantize):
         return plain
     plain = recover(plain, diagnostics)
-    if precision not in INTEGERS or model.graph.find(IntegerLstm):
+    values = (value for node in model.graph.walk() for value in node.operands)
+    if precision not in INTEGERS or not any(value.type.quantization for value in values):
         return plain
-    return _with_trained_scales(model, plain, INTEGERS[precision], diagnostics)
-
-
-def _with_trained_scales(
-    model: Model, plain: Model, dtype: DType, diagnostics: Diagnostics
-) -> Model:
-    kept = simplify(dequantized(model, partial(trained.usable, dtype=dtype)))
-    if not kept.graph.find(ops.Dequantize):
-        return plain
-    if len(kept.graph.find(ops.Recurrent)) < len(plain.graph.find(ops.Recurrent)):
-        text = "the source's scales are replaced, as some of them lie inside a recovered cell"
-        diagnostics.note("source-scales", text)
+    kept = simplify(dequantized(model, partial(trained.usable, dtype=INTEGERS[precision])))
+    if why := _why_replaced(model, kept, plain):
+        diagnostics.note("source-scales", f"the source's scales are replaced, as {why}")
         return plain
     text = (
         "the source's scales are kept where the kernels take them, and the samples give the "
@@ -53,6 +45,17 @@ def _with_trained_scales(
     )
     diagnostics.note("source-scales", text)
     return kept
+
+
+def _why_replaced(source: Model, kept: Model, plain: Model) -> str:
+    """`kept` is the source in floats with the scales that can stay, and `plain` with none."""
+    if source.graph.find(IntegerLstm):
+        return f"it has an integer LSTM; leave out {Option('quantize')} to keep them"
+    if not kept.graph.find(ops.Dequantize):
+        return "the kernels take none of them"
+    if len(kept.graph.find(ops.Recurrent)) < len(plain.graph.find(ops.Recurrent)):
+        return "some of them lie inside a recovered cell"
+    return ""
 
 
 def with_weights_in(model: Model, precision: Precision, target: Target) -> Model:
@@ -96,20 +99,15 @@ def in_integers(
         model, runs, pairs, cells.lowered_cells(model.graph, fused) if loops else None
     )
     model = quantized(model, Quantizer(model.graph, seen, target, dtype, fused), pairs, float_io)
-    kinds = set(_float_kinds(model.graph, loops))
+    kinds = {
+        node.op.label
+        for node in cells.quantized_nodes(model.graph, target)
+        if any(value.type.is_float for value in node.outputs)
+        and not (node.op.moves_only or isinstance(node.op, ops.Dequantize | ops.Recurrent))
+    }
     if kinds:
         diagnostics.note(
             "float-fallback",
             f"these have no {dtype} kernel, and compute in floats: {', '.join(sorted(kinds))}",
         )
     return model
-
-
-def _float_kinds(graph: Graph, in_loops: bool) -> Iterator[str]:
-    for node in graph.nodes:
-        if in_loops and isinstance(node.op, ops.Loop):
-            yield from _float_kinds(node.op.body, in_loops)
-        elif any(value.type.is_float for value in node.outputs) and not (
-            node.op.moves_only or isinstance(node.op, ops.Dequantize | ops.Recurrent)
-        ):
-            yield node.op.label

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
+import numpy as np
+
 from lstmconv import ops
 from lstmconv.ir import (
     F32,
@@ -63,7 +65,7 @@ def dequantized(
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         x = inputs[0] if inputs else None
         if x and isinstance(node.op, ops.Quantize):
-            return [rounded(node.output, ops.cast(x, F32))]
+            return [rounded(node.output, _rectified(node, ops.cast(x, F32)))]
         if x and isinstance(node.op, ops.Dequantize):
             is_new = not node.input.producer
             return [rounded(node.input, x) if is_new and x.dtype == F32 else ops.cast(x, F32)]
@@ -99,6 +101,18 @@ def dequantized(
         for port, value in zip(model.inputs, model.input_values)
     )
     return replace(model, graph=Graph(inputs, outputs), inputs=ports, states=states)
+
+
+def _rectified(node: Node[ops.Quantize], x: Value) -> Value:
+    """Quantizers drop a layer's ReLU, and let a range that starts at 0 do its work."""
+    made, q, limits = node.input.producer, node.op.quantization, np.iinfo(node.op.dtype)
+    while made and isinstance(made.op, ops.Reshape | ops.Transpose):
+        made = made.input.producer
+    is_layer = made and (isinstance(made.op, ops.Weighted | ops.MatMul) or made.op == ops.add)
+    if not is_layer or set(q.zero_points) != {limits.min}:
+        return x
+    ends_at_6 = np.allclose(np.multiply(q.scales, limits.max - limits.min), 6, rtol=1e-3)
+    return (ops.relu6 if ends_at_6 else ops.relu)(x)
 
 
 def clipped(op: ops.Clip, quantize: ops.Quantize, x: Value) -> Value:

@@ -12,7 +12,7 @@ from lstmconv.ops.quantization import real_values
 from lstmconv.ops.recurrent.features import Feature, features
 from tests.passes.quantize.cells import integer_cell, random_feeds
 from tests.passes.quantize.support import micro, model_of, ort, real, snr, stored, written
-from tests.support import FIXTURES, normal, onnx_file
+from tests.support import FIXTURES, normal
 
 GESTURES, CALIBRATION = FIXTURES / "gestures.onnx", FIXTURES / "gestures_calibration.npz"
 WINDOWS = np.load(FIXTURES / "gestures_test.npz")["x"].astype(F32)[:30, None]
@@ -183,29 +183,26 @@ def test_result_is_not_requantized_for_a_join(tmp_path):
     assert "QUANTIZE" not in [operator.name for operator in subgraphs(path)[0].operators]
 
 
-@pytest.mark.parametrize(("dtype", "offset"), [("int8", 0), ("uint8", 128)])
-def test_trained_scales_are_kept(dtype, offset, tmp_path):
-    text = """(float[6, 1, 4] x) => (float[1, 3] y) {
-        xq = QuantizeLinear(x, sx, zx)  xr = DequantizeLinear(xq, sx, zx)
-        all, h = LSTM<hidden_size = 8>(xr, w, r)
-        hq = QuantizeLinear(all, sh, zh)  hr = DequantizeLinear(hq, sh, zh)
-        last = Gather(hr, five)  row = Squeeze(last, zero)
-        vq = QuantizeLinear(v, sv, zv)  vr = DequantizeLinear(vq, sv, zv)
-        logits = Gemm<transB = 1>(row, vr)
-        yq = QuantizeLinear(logits, sy, zy)  y = DequantizeLinear(yq, sy, zy)
-    }"""
-    trained = {"x": (0.04, -5), "h": (0.009, 2), "v": (0.031, 0), "y": (0.05, 37)}
-    weights = {
-        "w": normal(1, 32, 4, scale=0.4),
-        "r": normal(1, 32, 8, scale=0.4),
-        "v": normal(3, 8),
-    }
-    for name, (scale, zero_point) in trained.items():
-        weights |= {f"s{name}": F32.type(scale), f"z{name}": np.array(zero_point + offset, dtype)}
-    source = onnx_file(tmp_path / "m.onnx", text, five=np.array(5), zero=np.array([0]), **weights)
-    result = for_micro(source, path := tmp_path / "m.tflite", normal(20, 6, 1, 4), verify=True)
-    found = [(t.type, t.quantization) for t in subgraphs(path)[0].tensors if t.quantization]
-    activations = {(q.scale, q.zero_point) for kind, q in found if kind == "INT8" and q.zero_point}
-    assert activations == {(F32.type(s), z) for s, z in trained.values() if z}
-    assert F32.type(0.031) in {q.scale for _, q in found}
-    assert any("scales are kept" in note for note in result.notes)
+def test_padding_is_zeroed_in_integers(tmp_path):
+    inputs = {"x": Value(TensorType(F32, (6, 1, 5))), "lengths": Value(TensorType(I32, (1,)))}
+    y, h, _ = layer(ops.Lstm(), units=8, **inputs)
+    source = written(model_of(inputs, {"y": y, "h": h}), tmp_path / "m.onnx")
+    samples = {"x": normal(12, 6, 1, 5), "lengths": np.arange(12, dtype=I32)[:, None] % 6 + 1}
+    for_micro(source, path := tmp_path / "m.tflite", samples, verify=True)
+    assert "FLOAT32" not in tensor_types(path)
+
+
+@pytest.mark.parametrize(
+    ("profile", "fate"), [("micro", "ordinary integer operators"), ("litert", "computes in floats")]
+)
+def test_cell_inside_a_loop_gets_its_note(profile, fate, tmp_path):
+    x, counter = Value(TensorType(F32, (2, 3, 1, 4))), ops.new_counter()
+
+    def step(state):
+        level = ops.tanh(ops.add(state[0], ops.pick(x, 0, counter.dim)))
+        return level, layer(ops.Gru(), level, 4)[1]
+
+    _, y = ops.loop(counter, 2, [ops.zeros((3, 1, 4), F32)], step)
+    source = written(model_of({"x": x}, {"y": y}), tmp_path / "m.onnx")
+    result = for_micro(source, tmp_path / "m.tflite", normal(4, 2, 3, 1, 4), profile=profile)
+    assert any(fate in note and "GRU" in note for note in result.notes), result.notes
