@@ -83,7 +83,9 @@ def prepared(
         is_fixed = isinstance(node.op.extents(layer.o).steps, int)
         ends_as = fate if is_fixed and node in reached else "floats"
         diagnostics.note("layer-lowered", f"{node.place} {FATES[ends_as]}, as {why}", node.place)
-        return lower.as_loop(layer.op, layer.o) if ends_as == "unrolled" else None
+        if ends_as != "unrolled":
+            return None
+        return lower.as_loop(layer.op, layer.o, in_8_bits=dtype == I8)
 
     reached = set(quantized_nodes(model.graph, target))
     changed = model.with_graph(transform(model.graph, visit))

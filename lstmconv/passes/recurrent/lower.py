@@ -23,6 +23,8 @@ class StepProducts:
     """Multiply the inputs of all steps before the loop, which is faster and takes more memory."""
     packs: bool = True
     """One matrix serves several gates, which then share a scale if it is quantized."""
+    in_8_bits: bool = False
+    """Each product's range is tight, and one with rare large values would saturate."""
 
     def of_input(self, gates: Sequence[int]) -> Value:
         """With the bias, unless layer norm adds that later."""
@@ -59,12 +61,11 @@ StepRule = Callable[[Any, StepProducts, Sequence[Value]], Sequence[Value]]
 """From the op, one step's products and the states, to the next states."""
 
 
-def as_loop(
-    op: Recurrent, o: Operands[Value], *, hoists: bool = True, packs: bool = True
-) -> list[Value]:
+def as_loop(op: Recurrent, o: Operands[Value], **choices: bool) -> list[Value]:
+    """`choices` are those of `StepProducts`."""
     if o.x.dtype == F16:  # the operators carry their state in float32, so the loop must too
         wide = o.map(lambda value: _widened(value) if value.dtype == F16 else value)
-        return [ops.cast(result, F16) for result in as_loop(op, wide, hoists=hoists, packs=packs)]
+        return [ops.cast(result, F16) for result in as_loop(op, wide, **choices)]
     n = op.extents(o)
     lengths = o.lengths and ops.unsqueeze(o.lengths, 1)
     initial = []
@@ -74,7 +75,7 @@ def as_loop(
         initial.append(state or ops.zeros((n.batch, width), o.x.dtype))
 
     def step(time: Dim, before: Sequence[Value]) -> Sequence[Value]:
-        after = CELLS[type(op)](op, StepProducts(op, o, time, hoists, packs), before)
+        after = CELLS[type(op)](op, StepProducts(op, o, time, **choices), before)
         if not lengths:
             return *after, after[0]
         running = ops.less(sizes(time, lengths.dtype), lengths)
@@ -154,6 +155,8 @@ def _gru(op: Gru, products: StepProducts, state: Sequence[Value]) -> Sequence[Va
     else:
         memory = products.of_state(ops.mul(reset, h), [2])
     candidate = op.candidate(_clip(ops.add(products.of_input([2]), memory), op.gate_clip))
+    if products.in_8_bits:
+        return (ops.add(ops.mul(update, h), ops.mul(ops.sub(1, update), candidate)),)
     return (ops.add(candidate, ops.mul(update, ops.sub(h, candidate))),)
 
 

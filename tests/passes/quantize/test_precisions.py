@@ -23,7 +23,7 @@ from tests.passes.quantize.support import (
     tflite_graph,
     written,
 )
-from tests.support import FIXTURES
+from tests.support import FIXTURES, normal, onnx_file
 
 GESTURES, CALIBRATION = FIXTURES / "gestures.onnx", FIXTURES / "gestures_calibration.npz"
 TEST = dict(np.load(FIXTURES / "gestures_test.npz"))
@@ -261,3 +261,11 @@ def test_compensated_rounding_beats_the_nearest_on_unseen_inputs():
         return np.linalg.norm(unseen @ (rounded - weights).T)
 
     assert error(Moments.of(seen)) < 0.7 * error(None)
+
+
+def test_unrolled_gru_does_not_saturate_on_new_samples(tmp_path):
+    text = "(float[6, 1, 8] x) => (float[6, 1, 1, 8] y) { y = GRU<hidden_size = 8>(x, w, r, b) }"
+    weights = {"w": normal(1, 24, 8, scale=0.3), "r": normal(1, 24, 8, seed=1, scale=0.25)}
+    source = onnx_file(tmp_path / "m.onnx", text, b=normal(1, 48, seed=2, scale=0.2), **weights)
+    options = {"quantize": "int8", "calibration": normal(30, 6, 1, 8)}
+    assert lstmconv.convert(source, tmp_path / "m.tflite", **options).verification.snr_db > 26
