@@ -9,6 +9,7 @@ import numpy as np
 
 from lstmconv import progress
 from lstmconv.errors import LimitError, UnsupportedError
+from lstmconv.formats.mapping import releasing
 from lstmconv.formats.samples import Batch
 from lstmconv.hints import Option
 from lstmconv.ir import Array, Model
@@ -80,6 +81,7 @@ def _sizes(job: Job, call: Sequence[Array]) -> str:
     return f"the made-up sizes {listed} ({Option('inputs')} or {Option('shapes')} gives yours)"
 
 
+@releasing
 def _timings(job: Job, call: Sequence[Array]) -> dict[Form, float]:
     from lstmconv.verification.runner import time_call
 

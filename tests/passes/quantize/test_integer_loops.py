@@ -12,7 +12,7 @@ from lstmconv.ops.quantization import real_values
 from lstmconv.ops.recurrent.features import Feature, features
 from tests.passes.quantize.cells import integer_cell, random_feeds
 from tests.passes.quantize.support import micro, model_of, ort, real, snr, stored, written
-from tests.support import FIXTURES, normal
+from tests.support import FIXTURES, needs_micro, normal
 
 GESTURES, CALIBRATION = FIXTURES / "gestures.onnx", FIXTURES / "gestures_calibration.npz"
 WINDOWS = np.load(FIXTURES / "gestures_test.npz")["x"].astype(F32)[:30, None]
@@ -56,6 +56,7 @@ def keyword_spotter(tmp_path):
     ("precision", "most_bytes", "most_arena", "least_snr"),
     [("int8", 14_000, 10_000, 28), ("int16x8", 14_000, 12_000, 35), (None, 22_000, 16_000, 100)],
 )
+@needs_micro
 def test_gru_is_a_small_loop(precision, most_bytes, most_arena, least_snr, tmp_path):
     source, path = keyword_spotter(tmp_path), tmp_path / "m.tflite"
     options = {"float_io": True} if precision else {}

@@ -57,6 +57,7 @@ def bidirectional(tmp_path, shape):
 
 
 def assert_all_on_npu(tmp_path):
+    pytest.importorskip("ethosu", reason="Vela is in the embedded extra")
     command = [
         sys.executable,
         "-m",

@@ -18,6 +18,7 @@ from tests.support import (
     assert_same,
     converted,
     fused_count,
+    needs_micro,
     normal,
     onnx_file,
     operators,
@@ -60,6 +61,7 @@ def test_micro_output_runs_on_micro_call_after_call(source, form, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["pytorch_gru.onnx", "keras2_masked.tflite"])
+@needs_micro
 def test_loops_that_slice_gates_or_read_a_mask_run_on_micro(name, tmp_path):
     result = lstmconv.convert(FIXTURES / name, tmp_path / "m.tflite", profile="micro", lstm="loop")
     assert "WHILE" in operators(result.files[0])
@@ -74,6 +76,7 @@ def test_any_lstm_is_fitted_to_micro(seed, tmp_path):
         assert_same(call(x), LiteRt(tmp_path / "source.tflite")(x), 1e-4)
 
 
+@needs_micro
 def test_cifg_and_two_directions_stay_fused_on_micro(tmp_path):
     (case,) = lstmconv.make(
         tmp_path / "source.tflite", kind="bidirectional", features=["cifg"], verify=False
