@@ -1,5 +1,7 @@
 """The executor against the real integer and hybrid kernels, on random cells."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -10,12 +12,14 @@ from lstmconv.ops.quantized import HybridLstm, HybridRnn
 from tests.passes.quantize.cells import integer_cell, random_feeds
 from tests.passes.quantize.support import litert, micro, model_of, operators, read, written
 
+not_on_windows = pytest.mark.skipif(os.name == "nt", reason="LiteRT's build rounds otherwise there")
+
 
 @pytest.mark.parametrize(
     ("dtype", "profile", "runtime", "count"),
     [
         (I8, "litert", litert, 40),
-        (U8, "litert", litert, 6),
+        pytest.param(U8, "litert", litert, 6, marks=not_on_windows),
         (I16, "ethos-u", micro, 15),
         (I8, "ethos-u", micro, 15),
     ],

@@ -147,5 +147,5 @@ def test_layers_behind_a_head_that_never_opens_are_named_as_unchecked(tmp_path):
         ("dense0", False),
     ]
     assert any("went unchecked" in note and "lstm0, dense0" in note for note in found.notes)
-    assert "Damage would show" in report.read_text()
+    assert "Damage would show" in report.read_text("utf-8")
     assert all(each.max_error < 1e-5 for each in found.layers)
