@@ -1,6 +1,7 @@
 """LiteRT's CompiledModel."""
 
 import math
+import mmap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -51,8 +52,8 @@ class Session(BaseSession):
         detail = self.model.get_output_tensor_details(self.key)[name]
         if room <= math.prod(detail["shape"]):
             return name, self.model.create_output_buffer_by_name(self.key, name)
-        memory = np.zeros(room * np.dtype(detail["dtype"]).itemsize, np.int8)
-        return name, TensorBuffer.create_from_host_memory(memory)
+        aligned = mmap.mmap(-1, room * np.dtype(detail["dtype"]).itemsize)
+        return name, TensorBuffer.create_from_host_memory(np.frombuffer(aligned, np.int8))
 
     @staticmethod
     def _read(buffer: Any, detail: Mapping[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """LiteRT's Interpreter."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,10 @@ from lstmconv.runtimes.protocol import Array, BaseSession, File, constant_input
 
 
 def _load(path: str) -> Interpreter:
-    """On Windows, LiteRT opens only ASCII paths. Those it maps, which spares a copy."""
-    if path.isascii():
-        return Interpreter(path, num_threads=1)
-    return Interpreter(model_content=Path(path).read_bytes(), num_threads=1)
+    """On Windows, LiteRT opens only ASCII paths, and up to 2.3 it never lets go of the file."""
+    if os.name == "nt":
+        return Interpreter(model_content=Path(path).read_bytes(), num_threads=1)
+    return Interpreter(path, num_threads=1)
 
 
 class Session(BaseSession):

@@ -243,4 +243,6 @@ def write_window(node: Node[ChannelsFirst], w: Writer) -> None:
         w.emit("Conv", node.inputs, node.outputs, group=op.groups, **window)
         return
     w.needs({"max": 10, "average": 19}[op.kind] if "dilations" in window else 0)
-    w.emit(f"{op.kind.title()}Pool", node.inputs, node.outputs, **window)
+    # onnxruntime 1.20 moves a Pad into the pool after it, and forgets to count its zeros.
+    counts = {"count_include_pad": 1} if op.kind == "average" and not op.is_padded else {}
+    w.emit(f"{op.kind.title()}Pool", node.inputs, node.outputs, **window, **counts)

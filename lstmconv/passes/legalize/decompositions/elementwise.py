@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
+import numpy as np
+
 from lstmconv import ops
 from lstmconv.ir import BOOL, F32, I32, Node, Replacement, Value, constant
 from lstmconv.ops import Binary, Cast, Clip, Unary, Where
@@ -72,7 +74,9 @@ def _acos(x: Value) -> Value:
 
 
 def _asinh(x: Value) -> Value:
-    size, inverse = ops.absolute(x), ops.div(1, ops.absolute(x))
+    """The root never sees infinity, of which LiteRT 2.1 makes NaN."""
+    size = ops.absolute(x)
+    inverse = ops.div(1, ops.maximum(size, float(np.finfo(x.dtype).eps)))
     root = ops.sqrt(ops.add(ops.mul(inverse, inverse), 1))
     return ops.mul(_sign(x), ops.log1p(ops.add(size, ops.div(size, ops.add(inverse, root)))))
 
