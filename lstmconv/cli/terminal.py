@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 SCHEMA = 1
 CLOSED_PIPE = 141
 """The exit code that shells give for SIGPIPE."""
-_PIPE_ERROR = errno.EINVAL if os.name == "nt" else errno.EPIPE
+# Windows reports a closed pipe as EINVAL, and POSIX a terminal that has hung up as EIO.
+_NO_READER = errno.EPIPE, errno.EINVAL if os.name == "nt" else errno.EIO
 _display: "Progress | None" = None
 
 
@@ -31,7 +32,7 @@ def ending_on_closed_pipe() -> Iterator[None]:
         yield
     except (OSError, SystemExit) as error:
         cause = error.__context__ if isinstance(error, SystemExit) else error
-        if not isinstance(cause, OSError) or cause.errno not in (errno.EPIPE, _PIPE_ERROR):
+        if not isinstance(cause, OSError) or cause.errno not in _NO_READER:
             raise
         for stream in (1, 2):  # Python flushes them once more as it exits
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

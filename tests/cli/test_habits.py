@@ -45,6 +45,16 @@ def test_a_table_ends_quietly_too():
 
 
 @posix_only
+def test_a_terminal_that_has_gone_is_not_taken_for_a_difference():
+    screen, terminal = os.openpty()
+    os.close(screen)
+    command = [sys.executable, "-m", "lstmconv", "inspect", "missing.onnx"]
+    done = subprocess.run(command, stdout=terminal, stderr=terminal)
+    os.close(terminal)
+    assert done.returncode == 141
+
+
+@posix_only
 def test_a_hang_up_leaves_no_staging_folder(tmp_path):
     arguments = ["convert", FIXTURES / "keras3_last_step.tflite", "m.tflite", "--no-verify"]
     done = subprocess.run([sys.executable, "-c", HANG_UP, *arguments], cwd=tmp_path)
