@@ -118,7 +118,8 @@ def convert(
         job.diagnostics.note("option-ignored", text)
     with titled(f"cannot read {job.name}"):
         preload(job.format.runtime_for("litert") if verify and job.format else None)
-    place = Path(tempfile.gettempdir(), path) if target is None else path
+    # For bytes, a name that nothing else in the shared folder has.
+    place = Path(tempfile.gettempdir(), os.urandom(5).hex()) if target is None else path
     with titled(f"cannot convert {job.name} to {format_.title}"), staging(place) as folder:
         result, staged = _stage(job, Destination(format_, path, folder))
         del job  # its weights are views of the source, which may be the file to replace

@@ -151,7 +151,7 @@ def staging(target: Path) -> Iterator[Path]:
     except OSError as error:
         hint = "check the free space and the permissions, and that no program has the file open"
         if isinstance(error, PermissionError) and mapping.is_mapped([place]):
-            hint = "delete the lstmconv.Model that was loaded from this file, or name another file"
+            hint = "delete the models, sessions and layers that came from this file, or name another"
         raise WriteError(error.strerror or str(error), at=str(target), hint=hint) from error
 
 
@@ -173,25 +173,31 @@ def publish(staged: Path, target: Path) -> list[Path]:
 
     A file that is replaced keeps its mode, and a link to it stays a link.
     """
-    names = {f: target.parent / f.name for f in sorted(set(staged.parent.iterdir()) - {staged})}
-    # The user named only the target, so another link is followed only as far as a reader would.
-    places = {
-        file: _real(name) if _belongs_to(target, name) else _real(name.parent) / name.name
-        for file, name in names.items()
-    } | {staged: _real(target)}
-    mapping.release([*places.values()])
+    sidecars, real = sorted(set(staged.parent.iterdir()) - {staged}), _real(target)
+    # Opened without the link, the new model would otherwise find the old one's weights.
+    homes = [real, target] if real.name == target.name else [target]
+    files = {_place_beside(home, f.name): f for home in homes for f in sidecars} | {real: staged}
+    last_places = {file: place for place, file in files.items()}
+    mapping.release(files)
     with ExitStack() as stack:
         # A rename stays on one disk, and links may lead to several.
-        parents = {place.parent for place in places.values()}
+        parents = {place.parent for place in files}
         folders = {parent: stack.enter_context(_scratch(parent)) for parent in parents}
         moves = []
-        for file, place in places.items():
-            new = Path(shutil.move(file, new_folder(folders[place.parent]) / "new"))
+        for place, file in files.items():
+            new = new_folder(folders[place.parent]) / "new"
+            (shutil.move if place == last_places[file] else shutil.copy)(file, new)
             if place.is_file() and not place.is_symlink():
                 shutil.copymode(place, new)
             moves.append((new, new.with_name("old"), place))
         _replace_all(moves)
-    return [target, *names.values()]
+    return [target, *(target.parent / file.name for file in sidecars)]
+
+
+def _place_beside(target: Path, name: str) -> Path:
+    """The user named only the target, so another link is followed only as far as a reader would."""
+    path = target.parent / name
+    return _real(path) if _belongs_to(target, path) else _real(path.parent) / name
 
 
 def _replace_all(moves: list[tuple[Path, Path, Path]]) -> None:

@@ -206,6 +206,22 @@ def test_a_target_keeps_its_mode_and_its_links(tmp_path):
 
 
 @needs_links
+def test_a_model_written_through_a_link_has_its_weights_in_both_folders(tmp_path):
+    (tmp_path / "store").mkdir()
+    real = converted(small_model(tmp_path / "old.onnx"), tmp_path / "store" / "m.nnapi.json")
+    (link := tmp_path / real.name).symlink_to(real)
+    converted(source := small_model(tmp_path / "new.onnx", seed=1), link)
+    for path in (link, real):
+        assert_same(lstmconv.run(path, X).values(), lstmconv.run(source, X).values())
+
+
+def test_bytes_take_no_fixed_name_in_the_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (tmp_path / "converted.onnx").mkdir()
+    assert lstmconv.convert(small_model(tmp_path / "m.onnx"), format="onnx", verify=False).data
+
+
+@needs_links
 def test_a_link_that_the_user_did_not_name_is_not_followed_elsewhere(tmp_path):
     (folder := tmp_path / "out").mkdir()
     (tmp_path / "notes").write_text("older")
