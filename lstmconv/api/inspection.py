@@ -1,5 +1,6 @@
 """What a model holds, and what each target would make of it."""
 
+import copy
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -88,17 +89,18 @@ def inspect(
             tensors=summary.inner_tensor_infos(job.reading),
         )
     model = Model(job)
+    targets = tuple(
+        _support(job, format_, profile)
+        for format_ in FORMATS.values()
+        for profile in tuple(format_.profiles) or (None,)
+    )
     return Inspection(
         format=model.format,
         inputs=model.inputs,
         outputs=model.outputs,
         state=model.state,
-        lstms=model.lstms,
-        targets=tuple(
-            _support(job, format_, profile)
-            for format_ in FORMATS.values()
-            for profile in tuple(format_.profiles) or (None,)
-        ),
+        lstms=copy.deepcopy(model.lstms),  # or their parameters would keep the file mapped
+        targets=targets,
         **note_fields(job.diagnostics),
         tensors=summary.inner_tensor_infos(job.reading) if tensors and job.reading else (),
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from types import MappingProxyType
 from typing import Any
 
 from lstmconv import ops
@@ -46,7 +45,8 @@ class StoredParameters:
         o = replace(ops.operands_of(node), aux=None, h=None, c=None, lengths=None)
         if not all(ops.is_constant(value) for value in o.flat()[1:] if value):
             return None
-        return cls(node.op, replace(o, x=Value(o.x.type)))
+        # Only the input's scale is needed, and its sizes may refer to the graph.
+        return cls(node.op, replace(o, x=Value(replace(o.x.type, shape=()))))
 
     def read(self) -> Parameters:
         op, o = self.op, self.operands
@@ -56,7 +56,7 @@ class StoredParameters:
             given = getattr(real, name)
             if name not in PER_GATE:
                 return given and _read_only(given)
-            return MappingProxyType({g: _read_only(v) for g, v in zip(op.gates, given) if v})
+            return {gate: _read_only(value) for gate, value in zip(op.gates, given) if value}
 
         return Parameters(**{each.name: named(each.name) for each in fields(Parameters)})
 

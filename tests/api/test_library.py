@@ -90,7 +90,8 @@ def test_integer_parameters_are_real_numbers(tmp_path):
 def test_summaries_stay_plain_data():
     found = lstmconv.inspect(GESTURES)
     assert "parameters" not in json.dumps(dataclasses.asdict(found), default=sorted)
-    assert pickle.loads(pickle.dumps(found)).lstms[0].parameters.weights["forget"].shape == (24, 3)
+    parameters = pickle.loads(pickle.dumps(found)).lstms[0].parameters
+    assert pickle.loads(pickle.dumps(parameters)).weights["forget"].shape == (24, 3)
 
 
 @pytest.mark.parametrize(("count", "others"), [(2, "node 1"), (5, "4 more nodes")])

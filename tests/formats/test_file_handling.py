@@ -100,6 +100,7 @@ def test_no_call_holds_a_file_after_it_returns(work):
         lambda: lstmconv.convert(source, work / "m.tflite.cc"),
         lambda: lstmconv.verify(source, source),
         lambda: lstmconv.inspect(made),
+        lambda: lstmconv.inspect(source),
         lambda: lstmconv.run(source, X),
         lambda: lstmconv.load(made).inputs,
         lambda: lstmconv.Session(source)({"x": X}),
