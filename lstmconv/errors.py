@@ -1,6 +1,6 @@
 """Every failure that lstmconv reports says where, why and what to try."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -93,6 +93,16 @@ def located(at: str) -> Iterator[None]:
         yield
     except Error as error:
         error.problems = [replace(problem, at=problem.at or at) for problem in error.problems]
+        raise
+
+
+@contextmanager
+def hinted(hint: Callable[[], str]) -> Iterator[None]:
+    """Give a hint to the problems that have none."""
+    try:
+        yield
+    except Error as error:
+        error.problems = [replace(each, hint=each.hint or hint()) for each in error.problems]
         raise
 
 

@@ -3,10 +3,12 @@
 A library caller is told `shapes={'x': (1, 50, 8)}`, and a shell user `--shape x=1,50,8`.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, TypeAlias
 
 
@@ -42,6 +44,12 @@ class Together(Hint):
 def worded(*, library: str, shell: str) -> str:
     """Where more than the options' names differs between the two callers."""
     return library if syntax() is as_keyword else shell
+
+
+def python_line(code: str, file: PurePath) -> str:
+    """A command for any shell, Windows' too. In the code, `{file}` stands inside single quotes."""
+    name = re.sub(r"""['"`$%!\\\x00-\x1f]""", lambda m: f"\\x{ord(m[0]):02x}", file.as_posix())
+    return 'python -c "' + code.replace("{file}", name) + '"'
 
 
 Advice: TypeAlias = str | Option | Hint

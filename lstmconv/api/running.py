@@ -3,18 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from lstmconv.api.model import Holder, Model, ModelLike, open_model
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.errors import UsageError, titled
+from lstmconv.errors import titled
 from lstmconv.executor import Executor, with_zeros_for_rest
 from lstmconv.formats.arrays import Arrays
 from lstmconv.formats.mapping import releasing
 from lstmconv.formats.options import Shapes
-from lstmconv.formats.samples import read_samples
+from lstmconv.formats.samples import read_call
 from lstmconv.ir import Array
-from lstmconv.ir.model import find_port
 from lstmconv.passes.state import modes
 from lstmconv.pipeline.options import read_options
 from lstmconv.pipeline.stages import LOADING
@@ -53,36 +50,26 @@ class Session(Holder):
 
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
         """The outputs of one call, in the model's order."""
-        return self._call(inputs, Diagnostics())
+        return self._call(inputs, None)
 
     def reset(self) -> None:
         """The next call starts from the initial state."""
         self._execute.reset()
         self._state = {}
 
-    def _call(self, inputs: Arrays, diagnostics: Diagnostics) -> dict[str, Array]:
-        model = self._model
+    def _call(self, inputs: Arrays, diagnostics: Diagnostics | None) -> dict[str, Array]:
+        model, fixed = self._model, self._job.options.read.constants
         with titled(f"cannot run {self._job.name}"):
-            feeds = self._state | self._feeds(inputs, diagnostics)
+            given = read_call(inputs, model, self._pairs, diagnostics, known=fixed)
+            # Copies, as the state may be a view of an input that the caller fills again.
+            feeds = self._state | {name: array.copy() for name, array in given.items()}
             results = self._execute(with_zeros_for_rest(model, feeds))
-        if fresh := [repr(port.name) for port in model.inputs if port.name not in feeds]:
+        fresh = [repr(port.name) for port in model.inputs if port.name not in feeds]
+        if fresh and diagnostics is not None:
             diagnostics.note("state-mode", f"state that was left out is zeros: {', '.join(fresh)}")
         pairs = self._pairs.items()
         self._state = {model.inputs[i].name: results[model.outputs[o].name] for i, o in pairs}
         return {name: array.copy() for name, array in results.items()}
-
-    def _feeds(self, inputs: Arrays, diagnostics: Diagnostics) -> dict[str, Array]:
-        """Copies, as the state may be a view of an input that the caller fills again."""
-        model, fixed = self._model, self._job.options.read.constants
-        batch, *others = read_samples(inputs, model, self._pairs, diagnostics, known=fixed)
-        if others:
-            raise UsageError("these are the inputs of several calls", hint="those of one call")
-        feeds = {}
-        for name in batch.keys() - fixed:
-            index, array = find_port(model.inputs, name, "input"), batch[name]
-            is_stack = array.ndim > model.input_values[index].rank and len(array) == 1
-            feeds[model.inputs[index].name] = np.array(array[0] if is_stack else array)
-        return feeds
 
 
 @releasing

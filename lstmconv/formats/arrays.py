@@ -1,10 +1,10 @@
 """Files of arrays: NumPy's `.npz` and `.npy`, and ONNX's tensors. Nothing is ever unpickled."""
 
 import os
-import shlex
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from lstmconv import limits
 from lstmconv.errors import UsageError, located
 from lstmconv.formats.files import publish, staging
-from lstmconv.hints import worded
+from lstmconv.hints import python_line, worded
 from lstmconv.ir import Array
 
 PathLike = str | os.PathLike[str]
@@ -40,6 +40,7 @@ _OTHER_FORMS = {
     ".txt": ("text", "numpy", "numpy.loadtxt({})"),
     ".json": ("JSON", "json", "json.load(open({}, 'rb'))"),
     ".parquet": ("a Parquet table", "pandas", "pandas.read_parquet({}).to_numpy('f')"),
+    ".pb": ("one ONNX tensor", "onnx", "onnx.numpy_helper.to_array(onnx.load_tensor({}))"),
     ".wav": ("audio", "soundfile", "soundfile.read({}, dtype='float32')[0][None]"),
     ".mat": ("MATLAB's arrays", "scipy.io", "[*scipy.io.loadmat({}).values()][-1]"),
     ".safetensors": (
@@ -54,10 +55,19 @@ _OTHER_FORMS = {
 }
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Data that cannot be opened is the user's mistake, and not a failed write."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError((error.strerror or str(error)).lower(), at=str(path)) from error
+
+
 def load_arrays(path: Path) -> dict[str, Array] | Array:
     """An archive's arrays by name, or the one array of an `.npy` file."""
     try:
-        with path.open("rb") as file, located(str(path)):
+        with reading(path), path.open("rb") as file, located(str(path)):
             loaded = np.load(file, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
                 return loaded
@@ -67,8 +77,6 @@ def load_arrays(path: Path) -> dict[str, Array] | Array:
             if not all(isinstance(each, np.ndarray) for each in arrays.values()):
                 raise ValueError("an archive of other files")
             return arrays
-    except OSError as error:
-        raise UsageError((error.strerror or str(error)).lower(), at=str(path)) from error
     except _UNREADABLE as error:
         raise _not_numpy(path, error) from error
 
@@ -78,8 +86,7 @@ def _not_numpy(path: Path, error: Exception) -> UsageError:
         why = "this holds Python objects, as samples of different lengths do in one array"
         loaded = "numpy.load({}, allow_pickle=True)"
         samples = loaded if path.suffix.lower() == ".npy" else f"[*{loaded}.values()][0]"
-        hint = _converting(path, "numpy", samples, "*")
-        return UsageError(why, at=str(path), hint=f"if you trust the file, {hint}")
+        return UsageError(why, at=str(path), hint=_converting(path, "numpy", samples, "*"))
     if form := _OTHER_FORMS.get(path.suffix.lower()):
         what, module, call = form
         why = f"this is {what}, and not a NumPy file"
@@ -90,12 +97,13 @@ def _not_numpy(path: Path, error: Exception) -> UsageError:
 
 def _converting(path: Path, module: str, call: str, star: str = "") -> str:
     """The line that makes arrays of a file."""
-    modules = ", ".join(dict.fromkeys(["sys", "numpy", module]))
-    saving = f"numpy.savez(sys.argv[1] + '.npz', {star}{call.format('sys.argv[1]')})"
-    return worded(
+    modules = ", ".join(dict.fromkeys(["numpy", module]))
+    arrays = star + call.format("'{file}'")
+    line = worded(
         library=f"pass {call.format(repr(str(path)))}",
-        shell=f'python -c "import {modules}; {saving}" {shlex.quote(str(path))}',
+        shell=python_line(f"import {modules}; numpy.savez('{{file}}.npz', {arrays})", path),
     )
+    return f"if you trust the file, {line}" if "pickle" in call else line
 
 
 def load_tensor(path: Path) -> tuple[str, Array]:

@@ -151,7 +151,9 @@ def staging(target: Path) -> Iterator[Path]:
     except OSError as error:
         hint = "check the free space and the permissions, and that no program has the file open"
         if isinstance(error, PermissionError) and mapping.is_mapped([place]):
-            hint = "delete the models, sessions and layers that came from this file, or name another"
+            hint = (
+                "delete the models, sessions and layers that came from this file, or name another"
+            )
         raise WriteError(error.strerror or str(error), at=str(target), hint=hint) from error
 
 

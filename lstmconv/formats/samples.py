@@ -5,7 +5,8 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ import numpy as np
 
 from lstmconv import limits
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.errors import Error, UsageError, located
-from lstmconv.formats.arrays import Arrays, load_arrays, load_tensor
-from lstmconv.ir import Array, Model, Port, Shape
+from lstmconv.errors import UsageError, hinted, located
+from lstmconv.formats.arrays import Arrays, load_arrays, load_tensor, reading
+from lstmconv.ir import Array, Dim, Model, Port, Shape
+from lstmconv.ir.model import find_port
+from lstmconv.ops import Recurrent, operands_of
 from lstmconv.passes.quantize.calibration import fitted_stack, layout
 
 Batch = dict[str, Array]
@@ -25,23 +28,20 @@ _NUMPY_SUFFIXES = (".npy", ".npz")
 _POSITIONAL_KEY = re.compile(r"arr_\d+")
 
 
-class Drawn(list[Any]):
-    """The samples that an iterator gave."""
-
-
 def drawn(given: Arrays | None) -> Arrays | None:
     """Data that can be read again. A generator may reuse its arrays, so they are copied."""
+    if callable(given):
+        return drawn(given())
     if (
         given is None
         or isinstance(given, str | os.PathLike | Mapping | list | tuple)
         or _is_array(given)
     ):
         return given
-    items = given() if callable(given) else given
-    if not isinstance(items, Iterable):
+    if not isinstance(given, Iterable):
         hint = "arrays by name, one array, a path, or an iterable of samples"
-        raise UsageError(f"a {type(items).__name__} holds no samples", hint=hint)
-    samples, size = Drawn(), 0
+        raise UsageError(f"this {type(given).__name__} holds no samples", hint=hint)
+    samples, size = [], 0
 
     def copied(item: Any) -> Any:
         nonlocal size
@@ -49,11 +49,12 @@ def drawn(given: Arrays | None) -> Arrays | None:
             return {name: copied(each) for name, each in item.items()}
         if _holds_arrays(item):
             return [copied(each) for each in item]
-        array = _as_array(item).copy()
-        size += array.nbytes
-        return array
+        with suppress(UsageError):  # an extra key may hold anything
+            item = _as_array(item).copy()
+            size += item.nbytes
+        return item
 
-    for item in items:
+    for item in given:
         samples.append(copied(_without_signature(item)))
         limits.check(size, limits.ARRAY_BYTES, "the size of the samples in bytes")
         limits.check(len(samples), limits.SAMPLES, "the number of samples")
@@ -72,12 +73,32 @@ def read_samples(
     The `state` inputs may be left out. Arrays with the `known` names are kept, and any that the
     model has no use for are left out with a note.
     """
-    try:
+    with hinted(lambda: layout(model, state)):
         return _Reader(model, state, diagnostics, known).batches(drawn(given))
-    except Error as error:
-        hint = layout(model, state)
-        error.problems = [replace(each, hint=each.hint or hint) for each in error.problems]
-        raise
+
+
+def read_call(
+    given: Arrays,
+    model: Model,
+    state: Collection[int],
+    diagnostics: Diagnostics | None,
+    known: Collection[str] = (),
+) -> Batch:
+    """As `read_samples`, for a single call, and without the `known` arrays.
+
+    Where no note can be given, an array of no use is an error: it may be a state, misnamed.
+    """
+    ports = [*zip(model.inputs, model.input_values)]
+    with hinted(lambda: ", ".join(f"{port.name!r} as {value.type}" for port, value in ports)):
+        batch, *others = _Reader(model, state, diagnostics, known).batches(drawn(given))
+        call = {}
+        for name in batch.keys() - known:
+            index, array = find_port(model.inputs, name, "input"), batch[name]
+            stack = array if array.ndim > model.input_values[index].rank else array[None]
+            if others or len(stack) != 1:
+                raise UsageError("these are the inputs of several calls, and not of one")
+            call[model.inputs[index].name] = stack[0, ...]
+    return call
 
 
 def stacked(samples: Iterable[Batch]) -> list[Batch]:
@@ -91,17 +112,25 @@ def stacked(samples: Iterable[Batch]) -> list[Batch]:
 class _Reader:
     model: Model
     state: Collection[int]
-    diagnostics: Diagnostics
+    diagnostics: Diagnostics | None
     known: Collection[str]
 
     @property
     def _needed(self) -> list[Port]:
         return [port for k, port in enumerate(self.model.inputs) if k not in self.state]
 
+    @cached_property
+    def _dynamic_batches(self) -> set[Dim]:
+        layers = self.model.graph.find(Recurrent)
+        sizes = (node.op.extents(operands_of(node)).batch for node in layers)
+        return {size for size in sizes if not isinstance(size, int)}
+
     def batches(self, given: Any) -> list[Batch]:
         if isinstance(given, str | os.PathLike):
             path = Path(given)
-            if path.is_dir():
+            with reading(path):
+                is_folder = path.is_dir()
+            if is_folder:
                 return self._one_by_one(self._folder(path), f"{path} holds no samples")
             with located(str(path)):
                 return self.batches(load_arrays(path))
@@ -109,20 +138,20 @@ class _Reader:
             is_listed = len(given) > 1 and all(_POSITIONAL_KEY.fullmatch(str(k)) for k in given)
             if is_listed and len(self._needed) == 1 and not any(map(self._shape_of, given)):
                 return self._one_by_one(((repr(k), x) for k, x in given.items()), "")
-            return [self._named(given)]
+            return [self._batch(given)]
         if (array := self._whole(given)) is not None:
-            return [self._named(array)]
+            return [self._batch(array)]
         return self._one_by_one(
             ((f"sample {k}", x) for k, x in enumerate(given)), "there are no samples"
         )
 
     def _whole(self, given: Any) -> Array | None:
         """The one array that this is, unless it is a list of samples."""
-        if isinstance(given, Drawn):
-            return None
         if _is_array(given):
             array = _as_array(given)
             return None if array.dtype == object and array.ndim else array
+        if not _holds_numbers(given):
+            return None
         with suppress(ValueError, TypeError, RuntimeError):
             if len(self._needed) == 1 and (array := np.asarray(given)).dtype.kind in "biuf":
                 shape = self._shape_of(self._needed[0].name) or ()
@@ -131,7 +160,8 @@ class _Reader:
 
     def _folder(self, folder: Path) -> Iterator[tuple[str, Any]]:
         """NumPy's files, or ONNX's `test_data_set_N`: one such folder, or their parent."""
-        entries = sorted((p for p in folder.iterdir() if p.name[0] != "."), key=_natural_order)
+        with reading(folder):
+            entries = sorted((p for p in folder.iterdir() if p.name[0] != "."), key=_natural_order)
         if sets := [p for p in entries if re.fullmatch(r"test_data_set_\d+", p.name)]:
             yield from itertools.chain.from_iterable(map(self._folder, sets))
         elif tensors := [p for p in entries if re.fullmatch(r"input_\d+\.pb", p.name)]:
@@ -151,7 +181,7 @@ class _Reader:
         for place, item in items:
             with located(place):
                 arrays = self._named(self._by_position(_without_signature(item)))
-                rows = {name: self._calls(name, array) for name, array in arrays.items()}
+                rows = {name: self._stack(name, array) for name, array in arrays.items()}
                 if len({len(each) for each in rows.values()}) > 1:
                     raise UsageError("the arrays must hold equally many samples")
                 calls += (dict(zip(rows, call)) for call in zip(*rows.values()))
@@ -173,24 +203,43 @@ class _Reader:
         if len(arrays) == 1 and not self._is_wanted(*arrays):
             if len(self._needed) != 1:
                 raise UsageError(f"one array was given, and the model's inputs are {self._listed}")
-            return {self._needed[0].name: _as_array(*arrays.values())}
+            arrays = dict.fromkeys([self._needed[0].name], *arrays.values())
         for port in self._needed:
             if not any(map(port.answers_to, arrays)):
                 found = ", ".join(map(repr, arrays)) or "no arrays"
                 raise UsageError(f"there is no array named {port.name!r}; found {found}")
-        self._ignore(
-            [k for k in arrays if not self._is_wanted(k)], "as the model has no such input"
-        )
-        return {name: _as_array(each) for name, each in arrays.items() if self._is_wanted(name)}
+        extra = [name for name in arrays if not self._is_wanted(name)]
+        if extra and self.diagnostics is None:
+            raise UsageError(f"the model has no input named {extra[0]!r}")
+        self._ignore(extra, "as the model has no such input")
+        return {name: _numbers(name, x) for name, x in arrays.items() if self._is_wanted(name)}
 
-    def _calls(self, name: str, array: Array) -> Sequence[Array]:
-        """One sample, which may lack its batch axis of 1, or else a stack of them."""
+    def _batch(self, given: Any) -> Batch:
+        """Stacks, except where a first axis may count samples as well as be the model's own."""
+        batch = self._named(given)
+        for name, array in batch.items():
+            if (shape := self._shape_of(name)) is None:
+                continue
+            if array.ndim < len(shape) and array.size > 1:  # one sample, or a table of frames?
+                raise UsageError(f"{name!r} has shape {list(array.shape)}")
+            is_call = array.ndim == len(shape) and fitted_stack(array[None], shape) is not None
+            if not is_call or fitted_stack(array, shape) is None:
+                batch[name] = self._stack(name, array)
+        return batch
+
+    def _stack(self, name: str, array: Array) -> Array:
+        """Of one sample, which may lack its batch axis of 1, or else of several."""
         shape = self._shape_of(name)
         if shape is None:
-            return [array]
+            return array[None]
+        if array.size == 1 and all(size == 1 for size in shape):
+            return array.reshape(1, *[1] * len(shape))
+        # A missing axis is the batch, before it is any other dynamic one such as time.
+        single = tuple(1 if size in self._dynamic_batches else size for size in shape)
         for stack in (array[None], array):
-            if (fitted := fitted_stack(stack, shape)) is not None:
-                return [fitted[k, ...] for k in range(len(fitted))]
+            for sizes in (single, shape):
+                if (fitted := fitted_stack(stack, sizes)) is not None:
+                    return fitted
         raise UsageError(f"{name!r} has shape {list(array.shape)}")
 
     def _shape_of(self, name: Any) -> Shape | None:
@@ -201,7 +250,7 @@ class _Reader:
         return name is not None and (name in self.known or self._shape_of(name) is not None)
 
     def _ignore(self, names: Sequence[Any], why: str) -> None:
-        if names:
+        if names and self.diagnostics is not None:
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             listed = ", ".join(map(repr, names[:5]))
             self.diagnostics.note("data-ignored", f"ignoring {listed}{more}, {why}")
@@ -226,6 +275,13 @@ def _holds_arrays(item: Any) -> bool:
     )
 
 
+def _holds_numbers(item: Any) -> bool:
+    """Nested lists, as `tolist` gives them."""
+    while isinstance(item, list | tuple) and item:
+        item = item[0]
+    return np.isscalar(item)
+
+
 def _without_signature(item: Any) -> Any:
     """TensorFlow's converter also takes a signature's key with its arrays."""
     match item:
@@ -234,8 +290,18 @@ def _without_signature(item: Any) -> Any:
     return item
 
 
+def _numbers(name: str, item: Any) -> Array:
+    if _holds_arrays(item) and len({np.shape(each) for each in item}) > 1:
+        hint = "a list of samples: [dict(zip(data, each)) for each in zip(*data.values())]"
+        raise UsageError(f"{name!r} is a list of arrays of different shapes", hint=hint)
+    array = _as_array(item)
+    if array.dtype.kind not in "biuf":
+        raise UsageError(f"{name!r} holds values of type {array.dtype}, not finite numbers")
+    return array
+
+
 def _as_array(item: Any) -> Array:
     try:
         return np.asarray(item)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise UsageError(f"a {type(item).__name__} cannot be made an array: {error}") from error
+        raise UsageError(f"this {type(item).__name__} is no array: {error}") from error

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lstmconv.errors import InvalidModelError
 from lstmconv.formats.catalog import FORMATS, ONNX, Format
+from lstmconv.hints import python_line
 
 HEAD_BYTES = 4096
 
@@ -31,11 +32,11 @@ _STRANGERS = {
     rb"\s*<(!|html|\?xml)": ("a web page", "download the raw file"),
 }
 
-_FROM_TEXT = "import onnx; onnx.save(onnx.load('{{source}}', '{}'), '{{source}}.onnx')"
+_FROM_TEXT = "import onnx; onnx.save(onnx.load('{{file}}', '{}'), '{{file}}.onnx')"
 _FROM_C = (
-    "import re, pathlib; text = pathlib.Path('{source}').read_text('latin-1'); "
-    "digits = re.findall('0[xX](..)(?=[^0-9A-Za-z]*(?:0[xX]|[}}]))', text.partition('{{')[2]); "
-    "pathlib.Path('{source}.tflite').write_bytes(bytes.fromhex(' '.join(digits)))"
+    "import re, pathlib; text = pathlib.Path('{file}').read_text('latin-1'); "
+    "digits = re.findall('0[xX](..)(?=[^0-9A-Za-z]*(?:0[xX]|[}]))', text.partition('{')[2]); "
+    "pathlib.Path('{file}.tflite').write_bytes(bytes.fromhex(' '.join(digits)))"
 )
 # Models that are written as text: how each starts, what it is, and Python that makes it a model.
 _TEXTS = {
@@ -54,7 +55,7 @@ def source_format(head: bytes, path: Path | None = None) -> Format:
 
     for pattern, (what, code) in _TEXTS.items():
         if starts_with(pattern):
-            line = f'python -c "{code.format(source=_escaped(path or Path("model")))}"'
+            line = python_line(code, path or Path("model"))
             hint = line if path else f"write it to a file named model, and run {line}"
             raise InvalidModelError(f"this file is {what}, not a binary model", hint=hint)
     for format_ in FORMATS.values():
@@ -66,8 +67,3 @@ def source_format(head: bytes, path: Path | None = None) -> Format:
     if not starts_with(ONNX.magic):
         raise InvalidModelError("this is not an ONNX, TFLite or NNAPI model", hint=_NOT_A_SOURCE)
     return ONNX
-
-
-def _escaped(path: Path) -> str:
-    """For a Python string inside double quotes, in any shell."""
-    return re.sub(r"""['"`$%!\\\x00-\x1f]""", lambda m: f"\\x{ord(m[0]):02x}", path.as_posix())

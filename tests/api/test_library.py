@@ -46,6 +46,12 @@ def test_session_takes_given_state_in_place_of_its_own(tmp_path):
     assert_same(session({"x": CLIP, "lstm0_h": h}).values(), LiteRt(path)(CLIP, h, c))
 
 
+def test_session_does_not_pass_over_a_misnamed_state():
+    session = lstmconv.Session(FIXTURES / "pytorch_streaming.onnx")
+    with pytest.raises(lstmconv.UsageError, match="no input named 'h_0'"):
+        session({"x": normal(1, 1, 6), "h_0": normal(2, 1, 12)})
+
+
 def test_session_starts_integer_state_at_its_zero_point(tmp_path):
     options = {"quantize": "int8", "calibration": np.abs(normal(12, 24, 3)), "state": "explicit"}
     path = converted(GESTURES, tmp_path / "s.tflite", **options)

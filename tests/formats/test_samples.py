@@ -2,9 +2,6 @@
 
 import json
 import pickle
-import shlex
-import subprocess
-import sys
 import zipfile
 
 import numpy as np
@@ -15,6 +12,7 @@ import lstmconv
 from lstmconv import limits
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.formats.samples import read_samples
+from tests.cli.test_habits import paste
 from tests.support import loaded, normal, onnx_file
 
 SAMPLES = normal(12, 5, 1, 3)
@@ -86,6 +84,8 @@ FILES = {
     "no key": (archive(SAMPLES), SAMPLES),
     "another key": (archive(windows=SAMPLES), SAMPLES),
     "extra keys": (archive(x=SAMPLES, labels=np.arange(12)), SAMPLES),
+    "no batch axis": (archive(SAMPLES[:, :, 0]), SAMPLES),
+    "big-endian columns": (archive(np.asfortranarray(SAMPLES, ">f4")), SAMPLES),
     "an array for each sample": (archive(*RAGGED), RAGGED),
     "a folder of .npy": (files(".npy", np.save), RAGGED),
     "a folder without batch axes": (files(".npy", lambda p, x: np.save(p, x[:, 0])), RAGGED),
@@ -101,6 +101,8 @@ OBJECTS = {
     "an array of objects": (lambda: np.array(RAGGED, object), RAGGED),
     "a generator": (lambda: (x for x in RAGGED), RAGGED),
     "TensorFlow's generator function": (lambda: reusing_one_buffer, SAMPLES),
+    "a function that gives a dict": (lambda: lambda: {"x": SAMPLES}, SAMPLES),
+    "with ragged labels": (lambda: ({"x": x, "words": [[1], [2, 3]]} for x in RAGGED), RAGGED),
     "with a signature": (lambda: (("serving_default", {"x": x}) for x in RAGGED), RAGGED),
     "a framework's tensor": (lambda: Tensor(SAMPLES), SAMPLES),
     "a framework's tensors": (lambda: ((Tensor(x),) for x in RAGGED), RAGGED),
@@ -124,7 +126,9 @@ def test_objects_give_their_samples_in_order(form, model):
     assert_holds(make(), model, expected)
 
 
-@pytest.mark.parametrize("form", ["no key", "extra keys", "a folder of .npz", "ONNX's test data"])
+@pytest.mark.parametrize(
+    "form", ["no batch axis", "extra keys", "a folder of .npz", "ONNX's test data"]
+)
 def test_command_calibrates_and_verifies_on_files(form, model, command, tmp_path):
     data = FILES[form][0](tmp_path)
     options = "--quantize", "int8", "--calibration", data, "--inputs", data, "--json"
@@ -156,6 +160,26 @@ def test_lists_follow_the_order_of_the_inputs(two_inputs):
     np.testing.assert_equal(batch, {"x": SAMPLES, "gain": np.arange(12.0)[:, None]})
 
 
+@pytest.mark.parametrize("form", [list, iter])
+def test_a_missing_axis_is_the_batch_and_not_time(form, tmp_path):
+    text = "(float[T, B, 3] x) => (float[T, 1, B, 2] y) { y = LSTM<hidden_size = 2>(x, w, r) }"
+    model = onnx_file(tmp_path / "m.onnx", text, **WEIGHTS)
+    assert_holds(form(SAMPLES[:, :, 0]), model, SAMPLES)
+
+
+def test_ragged_lists_by_name_come_with_the_line_that_converts_them(model):
+    with pytest.raises(lstmconv.UsageError, match="different shapes") as raised:
+        lstmconv.verify(model, model, inputs={"x": RAGGED})
+    line = raised.value.problems[0].hint.partition(": ")[2]
+    assert_holds(eval(line, {"data": {"x": RAGGED}}), model, RAGGED)
+
+
+def test_run_is_told_of_one_call(model):
+    for several in (SAMPLES, RAGGED):
+        with pytest.raises(lstmconv.UsageError, match=r"several calls.*\n.*'x' as float32\[T,"):
+            lstmconv.run(model, several)
+
+
 def test_run_takes_any_key_and_notes_extra_ones(model, command, tmp_path):
     expected = lstmconv.run(model, SAMPLES[0])
     for arrays, note in [({"frames": SAMPLES[0]}, ""), ({"x": SAMPLES[0], "y": 1}, "ignoring 'y'")]:
@@ -169,6 +193,10 @@ BAD = {
     "two strange keys": (archive(a=SAMPLES, b=SAMPLES), "there is no array named 'x'"),
     "labels beside samples": (archive(SAMPLES, np.arange(12)), "'x' has shape [12]"),
     "a narrow sample": (files(".npy", lambda p, x: np.save(p, x[..., :2])), "frame_0.npy"),
+    "a narrow stack": (archive(SAMPLES[..., :2]), "'x' has shape [12, 5, 1, 2]"),
+    "text": (archive(SAMPLES.astype(str)), "not finite numbers"),
+    "a file for a folder": (lambda f: (f / "test_data_set_0").touch() or f, "test_data_set_0"),
+    "no file": (lambda folder: folder / "absent.npz", "absent.npz"),
     "an empty folder": (files(".npy", lambda p, x: None), "holds no samples"),
 }
 
@@ -207,8 +235,9 @@ def test_other_forms_are_named(name, write, what, model, tmp_path):
 @pytest.mark.parametrize(
     ("name", "write", "expected"),
     [
-        ("my data.json", lambda path: path.write_text(json.dumps(SAMPLES.tolist())), SAMPLES),
+        ("Jo's $5 data.json", lambda path: path.write_text(json.dumps(SAMPLES.tolist())), SAMPLES),
         ("data.pkl", lambda path: path.write_bytes(pickle.dumps(SAMPLES)), SAMPLES),
+        ("x.pb", lambda p: onnx.save_tensor(onnx.numpy_helper.from_array(SAMPLES), p), SAMPLES),
         ("data.npy", lambda path: np.save(path, np.array(RAGGED, object)), RAGGED),
         ("data.npz", lambda path: np.savez(path, x=np.array(RAGGED, object)), RAGGED),
     ],
@@ -217,8 +246,7 @@ def test_converting_line_works_when_pasted(name, write, expected, model, command
     write(tmp_path / name)
     result = command("verify", model, model, "--inputs", name)
     assert result.exit_code == 2
-    _, *arguments = shlex.split(result.stderr[result.stderr.index("python -c") :])
-    subprocess.run([sys.executable, *arguments], check=True, cwd=tmp_path)
+    paste(result.stderr[result.stderr.index("python -c") :].strip())
     assert_holds(tmp_path / f"{name}.npz", model, expected)
 
 
