@@ -1,4 +1,4 @@
-"""Loading a model, and running it on the NumPy executor."""
+"""Loading a model."""
 
 import os
 import weakref

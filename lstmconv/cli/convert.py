@@ -56,7 +56,7 @@ def convert(
     ] = None,
     calibration: Annotated[
         Path | None,
-        Option(metavar="FILE.npz", help="Samples for int8 and int16x8, stacked on a first axis."),
+        Option(metavar="PATH", help="Samples for int8 and int16x8: a NumPy file, or a folder."),
     ] = None,
     float_io: Annotated[
         bool, Option("--float-io", help="Keep float inputs and outputs with int8 and int16x8.")

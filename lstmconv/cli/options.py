@@ -83,7 +83,8 @@ DropCellClip = Annotated[
     ),
 ]
 Inputs = Annotated[
-    Path | None, _file("--inputs", ".npz", "Verify on these arrays, not on generated ones.")
+    Path | None,
+    Option("--inputs", metavar="PATH", help="Verify on this NumPy file, or folder of them."),
 ]
 Atol = Annotated[
     float | None, Option(help="Absolute tolerance. By default it follows the precision.")

@@ -14,9 +14,7 @@ def run(
     model: Annotated[Path, Argument(help="An ONNX, TFLite or NNAPI model.")],
     inputs: Annotated[
         Path,
-        Option(
-            metavar="FILE.npz", help="An array for each input, or an .npy file for the only one."
-        ),
+        Option(metavar="PATH", help="The inputs of one call: a NumPy file, or a folder."),
     ],
     output: Annotated[
         Path, Option(metavar="FILE.npz", help="Where to write the outputs, by name.")
