@@ -18,8 +18,7 @@ from lstmconv.errors import UsageError, hinted, located
 from lstmconv.formats.arrays import Arrays, load_arrays, load_tensor, reading
 from lstmconv.ir import Array, Dim, Model, Port, Shape
 from lstmconv.ir.model import find_port
-from lstmconv.ops import Recurrent, operands_of
-from lstmconv.passes.quantize.calibration import fitted_stack, layout
+from lstmconv.passes.quantize.calibration import batch_sizes, fitted_stack, layout
 
 Batch = dict[str, Array]
 """An array for each input: one call's, or those of several calls stacked."""
@@ -120,10 +119,11 @@ class _Reader:
         return [port for k, port in enumerate(self.model.inputs) if k not in self.state]
 
     @cached_property
-    def _dynamic_batches(self) -> set[Dim]:
-        layers = self.model.graph.find(Recurrent)
-        sizes = (node.op.extents(operands_of(node)).batch for node in layers)
-        return {size for size in sizes if not isinstance(size, int)}
+    def _batch_sizes(self) -> set[Dim]:
+        return batch_sizes(self.model)
+
+    def _fitted(self, array: Array, shape: Shape) -> Array | None:
+        return fitted_stack(array, shape, self._batch_sizes)
 
     def batches(self, given: Any) -> list[Batch]:
         if isinstance(given, str | os.PathLike):
@@ -222,8 +222,8 @@ class _Reader:
                 continue
             if array.ndim < len(shape) and array.size > 1:  # one sample, or a table of frames?
                 raise UsageError(f"{name!r} has shape {list(array.shape)}")
-            is_call = array.ndim == len(shape) and fitted_stack(array[None], shape) is not None
-            if not is_call or fitted_stack(array, shape) is None:
+            is_call = array.ndim == len(shape) and self._fitted(array[None], shape) is not None
+            if not is_call or self._fitted(array, shape) is None:
                 batch[name] = self._stack(name, array)
         return batch
 
@@ -234,12 +234,9 @@ class _Reader:
             return array[None]
         if array.size == 1 and all(size == 1 for size in shape):
             return array.reshape(1, *[1] * len(shape))
-        # A missing axis is the batch, before it is any other dynamic one such as time.
-        single = tuple(1 if size in self._dynamic_batches else size for size in shape)
         for stack in (array[None], array):
-            for sizes in (single, shape):
-                if (fitted := fitted_stack(stack, sizes)) is not None:
-                    return fitted
+            if (fitted := self._fitted(stack, shape)) is not None:
+                return fitted
         raise UsageError(f"{name!r} has shape {list(array.shape)}")
 
     def _shape_of(self, name: Any) -> Shape | None:

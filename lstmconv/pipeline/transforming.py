@@ -31,6 +31,7 @@ def set_state(job: Job) -> Model | None:
         why = f"{job.to.format.title} keeps no state between calls"
         raise UnsupportedError(why, hint=Option("state", "explicit"))
     model = modes.apply_mode(job.model, mode, job.options.state_pairs, bool(job.streamed))
+    modes.note_nonzero_starts(model, job.diagnostics)
     is_reshaped = job.options.read.shapes and not job.streamed
     if is_reshaped and (model.states or modes.state_pairs(model, {})):
         streaming.note_lost_history(job)

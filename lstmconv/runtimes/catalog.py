@@ -35,16 +35,7 @@ ONNXRUNTIME = Runtime(
     too_old="is till opset|Unsupported model IR version",
 )
 LITERT = Runtime("LiteRT", "lstmconv.runtimes.litert", _FLEX, too_old=_OLD_KERNELS)
-COMPILED_MODEL_SINCE = "2.1.5"
-"""The first ai-edge-litert whose Python API tells a CompiledModel's shapes, and resizes it."""
-_UPGRADE = (
-    f"checking this profile needs ai-edge-litert {COMPILED_MODEL_SINCE} or later, and an older "
-    "one is installed; try pip install --upgrade ai-edge-litert"
-)
 COMPILED_MODEL = Runtime(
-    "LiteRT CompiledModel",
-    "lstmconv.runtimes.compiled_model",
-    _FLEX | {f"is older than {COMPILED_MODEL_SINCE}": _UPGRADE},
-    too_old=_OLD_KERNELS,
+    "LiteRT CompiledModel", "lstmconv.runtimes.compiled_model", _FLEX, too_old=_OLD_KERNELS
 )
 MICRO = Runtime("TFLite Micro", "lstmconv.runtimes.micro")

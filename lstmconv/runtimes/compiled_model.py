@@ -9,14 +9,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.compiled_model import CompiledModel, TensorBuffer
 
-from lstmconv.runtimes.catalog import COMPILED_MODEL_SINCE
 from lstmconv.runtimes.protocol import Array, BaseSession, File, constant_input
-
-_NEWER_CALLS = (
-    "get_input_tensor_details",
-    "get_output_tensor_details",
-    "resize_input_tensor_by_name",
-)
 
 
 class Session(BaseSession):
@@ -24,8 +17,6 @@ class Session(BaseSession):
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
-        if not all(hasattr(CompiledModel, name) for name in _NEWER_CALLS):
-            raise ImportError(f"ai-edge-litert is older than {COMPILED_MODEL_SINCE}")
         self.model = CompiledModel.from_buffer(Path(file["path"]).read_bytes())
         self.key = file["signature"] or self.model.get_signature_by_index(0)["key"]
 

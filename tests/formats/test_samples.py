@@ -259,3 +259,11 @@ def test_endless_generator_is_stopped(model, monkeypatch):
 def test_library_is_told_of_a_dict_and_not_of_a_file(model, tmp_path):
     with pytest.raises(lstmconv.UsageError, match="`calibration` with a dict of N samples"):
         lstmconv.convert(model, tmp_path / "m.tflite", quantize="int8")
+
+
+def test_a_stack_of_sequences_calibrates_as_batches_of_one_where_time_comes_first(tmp_path):
+    text = "(float[T, B, 3] x) => (float[T, 1, B, 2] y) { y = LSTM<hidden_size = 2>(x, w, r) }"
+    source = onnx_file(tmp_path / "m.onnx", text, **WEIGHTS)
+    options = {"format": "onnx", "quantize": "int8", "verify": False}
+    plain = lstmconv.convert(source, calibration=SAMPLES[:, :, 0], **options)
+    assert plain.data == lstmconv.convert(source, calibration=SAMPLES, **options).data

@@ -113,6 +113,13 @@ def test_a_learned_initial_state_is_carried_from_its_own_values(tmp_path):
     assert_same([carrying(x)[0], carrying(x)[0]], expected)
 
 
+@pytest.mark.parametrize(("name", "is_noted"), [("learned_state", True), ("last_step", False)])
+def test_explicit_state_that_is_not_zeros_at_first_gets_a_note(name, is_noted, tmp_path):
+    source = FIXTURES / f"pytorch_{name}.onnx"
+    result = lstmconv.convert(source, tmp_path / "m.onnx", state="explicit", verify=False)
+    assert ("must not get zeros for 'lstm0_h', 'lstm0_c'" in " ".join(result.notes)) == is_noted
+
+
 @pytest.mark.parametrize("source", [KERAS_FUSED, FIXTURES / "keras2_stateful.tflite"])
 @pytest.mark.parametrize("name", ["m.onnx", "m.tflite"])
 def test_hidden_state_made_explicit_continues_as_the_source_does(source, name, tmp_path):

@@ -12,7 +12,6 @@ import lstmconv
 from lstmconv import ops
 from lstmconv.formats.catalog import FORMATS
 from lstmconv.runtimes import processes
-from lstmconv.runtimes.catalog import COMPILED_MODEL
 from lstmconv.verification.check import check
 from lstmconv.verification.models import ModelUnderTest, VerifyOptions
 from lstmconv.verification.runner import time_call
@@ -198,19 +197,3 @@ def test_a_source_that_saturates_on_onnxruntime_raises_no_alarm(tmp_path):
     verification = lstmconv.convert(source, tmp_path / "m.tflite").verification
     assert verification.snr_db > 20
     assert {check.reference_runtime for check in verification.gates} == {"onnxruntime"}
-
-
-def test_a_compiled_model_that_is_too_old_is_named(source, tmp_path, monkeypatch):
-    package = tmp_path / "old" / "ai_edge_litert"
-    package.mkdir(parents=True)
-    (package / "__init__.py").touch()
-    (package / "compiled_model.py").write_text("class CompiledModel: ...\nclass TensorBuffer: ...")
-    monkeypatch.setenv("PYTHONPATH", str(package.parent))
-    old, target = [], tmp_path / "m.tflite"
-    monkeypatch.setitem(processes._idle, (os.getpid(), COMPILED_MODEL), old)
-    found = lstmconv.convert(source, target, profile="compiled").verification
-    with pytest.raises(lstmconv.UnsupportedError, match=r"ai-edge-litert 2\.1\.5 or later"):
-        lstmconv.convert(source, target, profile="compiled", require_runtime=True)
-    processes._stop(*old)
-    assert found.verdict == "equivalent"
-    assert any("pip install --upgrade ai-edge-litert" in note for note in found.notes)

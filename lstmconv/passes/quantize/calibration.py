@@ -12,7 +12,7 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UsageError
 from lstmconv.executor import Executor, bind_sizes, checked_inputs, with_zeros_for_rest
 from lstmconv.hints import worded
-from lstmconv.ir import Array, Environment, Graph, Model, Node, Shape, Value
+from lstmconv.ir import Array, Dim, Environment, Graph, Model, Node, Shape, Value
 from lstmconv.ir.interpret import interpret
 from lstmconv.ops.quantization import real_values
 from lstmconv.passes.quantize.scales import Moments, Range
@@ -75,10 +75,10 @@ def split(count: int, streams: bool, diagnostics: Diagnostics) -> tuple[list[int
 
 
 def _samples(model: Model, arrays: Mapping[str, Any], carried: set[int]) -> list[Feed]:
-    stacks = {}
+    stacks, batches = {}, batch_sizes(model)
     for index, (port, value) in enumerate(zip(model.inputs, model.input_values)):
         if name := next(filter(port.answers_to, arrays), None):
-            stacks[port.name] = _stack(name, np.asarray(arrays[name]), value)
+            stacks[port.name] = _stack(name, np.asarray(arrays[name]), value, batches)
         elif index not in carried:
             found = ", ".join(map(repr, arrays)) or "no arrays"
             raise UsageError(f"there is no array named {port.name!r}; found {found}")
@@ -90,26 +90,35 @@ def _samples(model: Model, arrays: Mapping[str, Any], carried: set[int]) -> list
     return feeds
 
 
-def _stack(name: str, array: Array, value: Value) -> Array:
+def _stack(name: str, array: Array, value: Value, batches: Collection[Dim]) -> Array:
     if not array.ndim or not array.size:
         raise UsageError(f"{name!r} holds no samples")
     if array.dtype.kind not in "biuf" or not np.all(np.isfinite(array)):
         raise UsageError(f"{name!r} holds values that are not finite numbers")
     if value.type.is_float and float(np.abs(array).max()) > float(np.finfo(value.dtype).max):
         raise UsageError(f"{name!r} holds values that are too large for {value.dtype}")
-    stack = fitted_stack(array, value.shape)
+    stack = fitted_stack(array, value.shape, batches)
     if stack is None:
         raise UsageError(f"{name!r} has shape {list(array.shape)}")
     return stack
 
 
-def fitted_stack(array: Array, shape: Shape) -> Array | None:
-    """Samples of this shape along a first axis, which may stand in for an axis of size 1."""
+def batch_sizes(model: Model) -> set[Dim]:
+    """The dynamic sizes that recurrent layers take as their batch."""
+    layers = model.graph.find(ops.Recurrent)
+    sizes = (node.op.extents(ops.operands_of(node)).batch for node in layers)
+    return {size for size in sizes if not isinstance(size, int)}
+
+
+def fitted_stack(array: Array, shape: Shape, batches: Collection[Dim]) -> Array | None:
+    """Samples of this shape along a first axis, which may stand in for an axis of size 1.
+
+    That axis is one of the `batches`, before it is any other dynamic one such as time.
+    """
     candidates = [array.shape[1:]] if array.ndim else []
     if array.ndim == len(shape):
-        candidates = [
-            (*array.shape[1 : k + 1], 1, *array.shape[k + 1 :]) for k in range(array.ndim)
-        ]
+        axes = sorted(range(array.ndim), key=lambda k: shape[k] != 1 and shape[k] not in batches)
+        candidates = [(*array.shape[1 : k + 1], 1, *array.shape[k + 1 :]) for k in axes]
     for sizes in candidates:
         pairs = zip(shape, sizes)
         if len(sizes) == len(shape) and all(a == b or not isinstance(a, int) for a, b in pairs):

@@ -134,6 +134,20 @@ def initial_values(model: Model) -> dict[str, tuple[Value, Array]]:
     return {s.name: (v, s.initial) for s, (v, _) in zip(opened.states, opened.state_values)}
 
 
+def note_nonzero_starts(model: Model, diagnostics: Diagnostics) -> None:
+    """No format holds an initial value for an input, and callers expect to start from zeros."""
+    if names := [
+        repr(port.name)
+        for port, value in zip(model.inputs, model.input_values)
+        if port.initial is not None and (port.initial != _zero(value)).any()
+    ]:
+        text = (
+            f"the first call must not get zeros for {', '.join(names)}, but the initial values "
+            "that inspecting the source gives"
+        )
+        diagnostics.note("state-mode", text)
+
+
 def _zero(value: Value) -> Array:
     return np.array(ops.zero_of(value), value.dtype)
 

@@ -1,7 +1,6 @@
 """ONNX's own test cases for each operator that lstmconv reads: on the executor, and converted."""
 
 import functools
-import os
 import re
 import warnings
 
@@ -34,9 +33,8 @@ EXCLUSIONS = {
 NOT_ON_LITERT = {
     "quantizelinear_uint16": "TFLite has no unsigned 16-bit quantization",
     "attention_local_window_gqa_rank4_mask": "its softmax is in float64",
+    "log1p_special_values": "on some processors, LiteRT's logarithm of infinity is 88",
 }
-if os.name == "nt":
-    NOT_ON_LITERT["log1p_special_values"] = "there, LiteRT's logarithm of infinity is 88"
 
 
 @functools.cache
