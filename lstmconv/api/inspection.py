@@ -26,7 +26,7 @@ from lstmconv.pipeline import exporting, loading, transforming
 from lstmconv.pipeline.importing import advising
 from lstmconv.pipeline.job import Destination, Job
 from lstmconv.pipeline.options import read_options
-from lstmconv.pipeline.stages import through
+from lstmconv.pipeline.stages import LOADING, through
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +88,7 @@ def inspect(
             **note_fields(map(_as_note, error.problems)),
             tensors=summary.inner_tensor_infos(job.reading),
         )
+    job.run(LOADING)  # once, for every target
     model = Model(job)
     targets = tuple(
         _support(job, format_, profile)

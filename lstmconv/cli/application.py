@@ -1,5 +1,6 @@
 """The commands, gathered into one program."""
 
+import atexit
 import gc
 import os
 import signal
@@ -18,7 +19,7 @@ from lstmconv.cli.run import run
 from lstmconv.cli.terminal import ending_on_closed_pipe
 from lstmconv.cli.verify import verify
 
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_OBJECTS_BETWEEN_COLLECTIONS = 400_000
 _ENDINGS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP", "SIGBREAK")]
 COMMANDS = (convert, verify, roundtrip, run, inspect, make, recorder)
 
@@ -55,6 +56,7 @@ def main() -> None:
     # The runtimes work on the other cores meanwhile, and BLAS threads would wait for each other.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # a last collection would only delay the exit
     for number in _ENDINGS:
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _exit)

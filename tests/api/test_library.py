@@ -11,6 +11,7 @@ import pytest
 
 import lstmconv
 from lstmconv.api.saving import ConvertOptions
+from lstmconv.passes.recover import driver
 from tests.support import FIXTURES, LiteRt, OnnxRuntime, assert_same, converted, normal, onnx_file
 
 GESTURES = FIXTURES / "gestures.onnx"
@@ -147,3 +148,10 @@ def test_save_is_typed_as_convert_is():
     for name in ("source", "target", "format", "return"):
         keywords.pop(name, None)
     assert typing.get_type_hints(ConvertOptions) == keywords
+
+
+def test_inspect_recovers_the_layers_once_for_all_targets(monkeypatch):
+    calls, recover = [], driver._recover
+    monkeypatch.setattr(driver, "_recover", lambda *given: calls.append(1) or recover(*given))
+    lstmconv.inspect(FIXTURES / "gestures.onnx")
+    assert len(calls) == 1
