@@ -152,6 +152,6 @@ def test_save_is_typed_as_convert_is():
 
 def test_inspect_recovers_the_layers_once_for_all_targets(monkeypatch):
     calls, recover = [], driver._recover
-    monkeypatch.setattr(driver, "_recover", lambda *given: calls.append(1) or recover(*given))
+    monkeypatch.setattr(driver, "_recover", lambda *a, **k: calls.append(1) or recover(*a, **k))
     lstmconv.inspect(FIXTURES / "gestures.onnx")
     assert len(calls) == 1
