@@ -101,6 +101,8 @@ class Expr:
     def __mul__(self, other: Dim) -> Dim:
         if other == 1:
             return self
+        if isinstance(other, int) and all(0 < abs(m * other) < 2**63 for _, m in self.terms):
+            return Expr(tuple((atoms, m * other) for atoms, m in self.terms))  # still in order
         return _sum((a + b, m * n) for a, m in self.terms for b, n in _terms(other))
 
     __radd__ = __add__

@@ -170,15 +170,14 @@ class _Rewriter:
         kind = type(node.op)
         if kind not in self._by_kind:
             self._by_kind[kind] = [each for each in self.rules if issubclass(kind, each.roots)]
-        for each in self._by_kind[kind]:
-            with located(node.place):
-                result = each.function(node, uses)
-            if result is not None:
-                outputs = (result,) if isinstance(result, Value) else result
-                _check_types(each, node, outputs)
-                stamp(outputs, node.place)
-                self.changed = each.function.__name__
-                return outputs
+        with located(node.place):
+            for each in self._by_kind[kind]:
+                if (result := each.function(node, uses)) is not None:
+                    outputs = (result,) if isinstance(result, Value) else result
+                    _check_types(each, node, outputs)
+                    stamp(outputs, node.place)
+                    self.changed = each.function.__name__
+                    return outputs
         return None
 
     def _shared(self, value: Value) -> Value:

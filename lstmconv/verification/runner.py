@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeAlias
 
 from lstmconv.errors import InvalidModelError, LimitError, UnsupportedError, UsageError
@@ -102,8 +103,9 @@ class Runner:
             constants=dict(tested.constants),
             precise=self.precise,
         )
+        call_seconds = cache(lambda items: work(model.graph, dict(items)))
         seconds = sum(
-            len(s["calls"]) * work(model.graph, each) for s, each in zip(sequences, sizes)
+            len(s["calls"]) * call_seconds((*each.items(),)) for s, each in zip(sequences, sizes)
         )
         deadline = _MIN_DEADLINE_SECONDS + _DEADLINE_MARGIN * seconds
         request = Request(file=file, sequences=sequences, timed=timed, deadline=deadline)
