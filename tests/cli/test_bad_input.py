@@ -202,3 +202,12 @@ def test_an_interrupt_between_two_files_puts_the_older_ones_back(tmp_path, monke
         "model": "older",
         "weights": "older",
     }
+
+
+def test_a_node_without_its_output_is_exit_2(command, tmp_path):
+    graph = "(float[1, 2] x) => (float[2] y) { y = Squeeze(x) }"
+    model = onnx.load(onnx_file(tmp_path / "m.onnx", graph))
+    del model.graph.node[0].output[:]
+    model.graph.node.add(op_type="Abs", input=["squeezed"], output=["y"])
+    onnx.save(model, tmp_path / "m.onnx")
+    assert command("inspect", "m.onnx").exit_code == 2

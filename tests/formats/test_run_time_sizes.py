@@ -135,3 +135,9 @@ def test_a_value_that_grows_for_fixed_trips_has_fixed_sizes_once_unrolled(
     options = {"shapes": {"x": (2, 2)}, "profile": profile}
     result = lstmconv.convert(FILES / "growing_loop/m.onnx", tmp_path / target, **options)
     assert result.outputs[0].shape == (8, 2)
+
+
+def test_an_empty_stack_is_filled_as_older_litert_cannot_broadcast_to_it(tmp_path):
+    source = build(tmp_path, "loop that stops on data")
+    written = operators(converted(source, tmp_path / "m.tflite"))
+    assert "FILL" in written and "BROADCAST_TO" not in written

@@ -103,6 +103,11 @@ class SourceNode(NodeInputs):
         known = "." not in self.kind and onnx.defs.has(self.kind, self.opset)
         return onnx.defs.get_schema(self.kind, self.opset) if known else None
 
+    @property
+    def readers(self) -> list[str]:
+        """The kinds of the nodes that read its outputs."""
+        return [kind for name in self.proto.output for kind in self.scope.readers.get(name, ())]
+
     def read(self) -> Sequence[Value]:
         key = self.proto.domain, self.proto.op_type, self.proto.overload
         for function in self.scope.model.functions:

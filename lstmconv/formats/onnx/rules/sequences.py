@@ -36,7 +36,7 @@ class _Ragged(Op):
 def _sequence(node: SourceNode, elements: Sequence[Value]) -> Value:
     if len({element.type for element in elements}) < 2:
         return ops.stack(elements) if elements else EMPTY
-    if not _TAKE_RAGGED.issuperset(node.scope.readers.get(node.proto.output[0], ())):
+    if not _TAKE_RAGGED.issuperset(node.readers):
         raise UnsupportedError(
             "a sequence whose elements differ in shape cannot be passed on whole"
         )

@@ -7,13 +7,29 @@ from lstmconv.errors import require
 from lstmconv.formats.tflite.reader import SourceNode, reads
 from lstmconv.formats.tflite.writer import Writer, int32s, writes
 from lstmconv.formats.writing import ShapeOf, added_axes
-from lstmconv.ir import I32, AsSize, Node, Shape, Sizes, Value, constant, dims, sizes
+from lstmconv.ir import (
+    BOOL,
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    AsSize,
+    Node,
+    Shape,
+    Sizes,
+    Value,
+    constant,
+    dims,
+    sizes,
+)
 from lstmconv.ops import Broadcast, Concat, Pad, Reshape, Tile, Transpose
 from lstmconv.ops.layout import PadMode
 from lstmconv.passes.legalize.idioms import Stack
 
 _MIRROR_MODES: tuple[PadMode, ...] = ("reflect", "symmetric")
 _INT32_CODE = 2
+_FILLED = (F32, I8, I16, I32, I64, BOOL)
 
 
 @reads("SHAPE", "RANK")
@@ -132,7 +148,12 @@ def read_zeros_like(node: SourceNode) -> Value:
 
 @writes(Broadcast)
 def write_broadcast(node: Node[Broadcast], w: Writer) -> None:
-    w.emit("BROADCAST_TO", [node.input, w.vector(node.op.shape)], node.outputs)
+    x, shape = node.input, w.vector(node.op.shape)
+    can_fill = x.type.size == 1 and x.dtype in _FILLED and not w.context.micro
+    if can_fill and dims.may_be_zero(*node.op.shape):  # an empty BROADCAST_TO crashes LiteRT 2.1
+        w.emit("FILL", [shape, ops.reshape(x, ())], node.outputs)
+    else:
+        w.emit("BROADCAST_TO", [x, shape], node.outputs)
 
 
 @reads("TILE")
