@@ -240,7 +240,8 @@ class Reading:
         except UnsupportedError as error:
             self.problems += error.problems
         except MissingInputError:
-            pass
+            if not self.problems:
+                self.problems.append(Problem("it reads an output that is never computed", place))
         except (ImpliedSizeError, LimitError):
             raise
         except InvalidModelError:
@@ -286,7 +287,7 @@ class Reading:
         results = [*map(value_of, self.wiring.outputs.values()), *(after for *_, after in states)]
         outputs = tuple(value for value in results if value)
         if len(outputs) < len(results) or len(self._values) < len(self.wiring.inputs):
-            raise UnsupportedError.of(self.problems)
+            raise UnsupportedError.of(self.problems or [Problem("an output is never computed")])
         if any(value.dtype.name not in ELEMENT_NAMES for value in outputs):
             raise UnsupportedError("an output holds complex numbers, which are not supported")
         for symbol, size in self.implied.items():

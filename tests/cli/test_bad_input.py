@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,9 @@ import onnx
 import pytest
 
 from lstmconv.formats.files import publish, staging
-from tests.support import FIXTURES, needs_links, onnx_file
+from lstmconv.formats.tflite.decoder import decode
+from lstmconv.formats.tflite.encoder import encode
+from tests.support import FIXTURES, converted, needs_links, onnx_file
 
 GESTURES = FIXTURES / "gestures.onnx"
 KERAS = FIXTURES / "keras3_last_step.tflite"
@@ -211,3 +214,16 @@ def test_a_node_without_its_output_is_exit_2(command, tmp_path):
     model.graph.node.add(op_type="Abs", input=["squeezed"], output=["y"])
     onnx.save(model, tmp_path / "m.onnx")
     assert command("inspect", "m.onnx").exit_code == 2
+
+
+def test_an_output_that_its_operator_never_computes_is_refused(command, tmp_path):
+    graph = "(float[2] x) => (float[2] y) { a = Sin(x) y = Tanh(a) }"
+    source = converted(onnx_file(tmp_path / "m.onnx", graph), tmp_path / "m.tflite")
+    document = decode(memoryview(source.read_bytes()))
+    (main,) = document.subgraphs
+    main.tensors.append(replace(main.tensors[0], name="spare"))
+    main.operators[0].outputs.insert(0, len(main.tensors) - 1)
+    with source.open("wb") as file:
+        encode(document, file)
+    result = command("convert", source, "out.onnx")
+    assert (result.exit_code, "never computed" in result.stderr) == (3, True)
