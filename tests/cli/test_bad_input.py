@@ -217,12 +217,12 @@ def test_a_node_without_its_output_is_exit_2(command, tmp_path):
 
 
 def test_an_output_that_its_operator_never_computes_is_refused(command, tmp_path):
-    graph = "(float[2] x) => (float[2] y) { a = Sin(x) y = Tanh(a) }"
-    source = converted(onnx_file(tmp_path / "m.onnx", graph), tmp_path / "m.tflite")
+    source = converted(GESTURES, tmp_path / "m.tflite")
     document = decode(memoryview(source.read_bytes()))
     (main,) = document.subgraphs
-    main.tensors.append(replace(main.tensors[0], name="spare"))
-    main.operators[0].outputs.insert(0, len(main.tensors) - 1)
+    lstm = next(each for each in main.operators if "LSTM" in each.name)
+    main.tensors.append(replace(main.tensors[lstm.outputs[0]], name="spare"))
+    lstm.outputs.insert(0, len(main.tensors) - 1)
     with source.open("wb") as file:
         encode(document, file)
     result = command("convert", source, "out.onnx")
