@@ -267,3 +267,13 @@ def test_a_stack_of_sequences_calibrates_as_batches_of_one_where_time_comes_firs
     options = {"format": "onnx", "quantize": "int8", "verify": False}
     plain = lstmconv.convert(source, calibration=SAMPLES[:, :, 0], **options)
     assert plain.data == lstmconv.convert(source, calibration=SAMPLES, **options).data
+
+
+def test_a_stack_of_one_channel_keeps_its_time_axis(tmp_path):
+    text = """(float[B, T, 1] x) => (float[B, 2, U] y) {
+        t = Transpose<perm = [0, 2, 1]>(x)  y = Conv(t, k)
+    }"""
+    source, stack = onnx_file(tmp_path / "m.onnx", text, k=normal(2, 1, 3)), normal(10, 20, 1)
+    options = {"format": "onnx", "quantize": "int8", "verify": False}
+    plain = lstmconv.convert(source, calibration=stack, **options)
+    assert plain.data == lstmconv.convert(source, calibration=stack[:, None], **options).data

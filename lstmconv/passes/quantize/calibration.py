@@ -117,7 +117,7 @@ def fitted_stack(array: Array, shape: Shape, batches: Collection[Dim]) -> Array 
     """
     candidates = [array.shape[1:]] if array.ndim else []
     if array.ndim == len(shape):
-        axes = sorted(range(array.ndim), key=lambda k: shape[k] != 1 and shape[k] not in batches)
+        axes = sorted(range(array.ndim), key=lambda k: shape[k] not in batches)
         candidates = [(*array.shape[1 : k + 1], 1, *array.shape[k + 1 :]) for k in axes]
     for sizes in candidates:
         pairs = zip(shape, sizes)
