@@ -77,14 +77,17 @@ def read_while(
     if trips == 1:
         only = read(initial, {}, 0)
         return *only.state, *(ops.unsqueeze(row, 0) for row in only.rows)
+    # With its ends, the counter shows which indices leave their axes.
+    bounded = ops.new_counter(0, *([] if trips is None else [dims.maximum(trips - 1, 0)]))
+    counts = {k: dims.substitute(dim, {counter: bounded.dim}) for k, dim in counts.items()}
 
     def step(state: Sequence[Value]) -> Sequence[Value]:
-        trip = read(state[trips is None :], counts, counter.dim)
+        trip = read(state[trips is None :], counts, bounded.dim)
         return *([as_condition(trip.go_on)] if trips is None else []), *trip.state, *trip.rows
 
     if trips is None:
-        return ops.loop(counter, None, [as_condition(start), *initial], step)[1:]
-    return ops.loop(counter, trips, initial, step)
+        return ops.loop(bounded, None, [as_condition(start), *initial], step)[1:]
+    return ops.loop(bounded, trips, initial, step)
 
 
 def _is_known_before(trips: Dim, guesses: Collection[Symbol], mark: int) -> bool:

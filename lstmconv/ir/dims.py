@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -35,6 +36,8 @@ class Symbol:
 @dataclass(frozen=True)
 class LoopCounter(Symbol):
     minimum: float = 0
+    ends: tuple[Dim, ...] = field(default=(), compare=False, repr=False)
+    """Its values on the first and the last trip, as far as the file tells them."""
 
 
 @dataclass(frozen=True)
@@ -310,7 +313,17 @@ def may_be_zero(*dims: Dim) -> bool:
 
 def is_negative(dim: Dim) -> Dim:
     """1 or 0. A size that is made of axes and counters is negative only if that can be proved."""
-    return minimum(maximum(-dim, 0), 1) if depends_on_data(dim) else int(at_least(-1, dim))
+    if depends_on_data(dim) or falls_below(dim, 0):
+        return minimum(maximum(-dim, 0), 1)
+    return int(at_least(-1, dim))
+
+
+def falls_below(dim: Dim, limit: Dim) -> bool:
+    """Whether `dim < limit` can be proved for a first or last trip of their loops."""
+    gap = limit - dim
+    counters = [s for s in symbols_in([gap]) if isinstance(s, LoopCounter) and s.ends]
+    trips = itertools.product(*(counter.ends for counter in counters))
+    return any(at_least(substitute(gap, dict(zip(counters, trip))), 1) for trip in trips)
 
 
 def is_counted(dim: Dim) -> bool:

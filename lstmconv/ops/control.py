@@ -189,8 +189,8 @@ class If(Op):
         return interpret(taken, arrays[1:], env, env.observe_nested)
 
 
-def new_counter() -> Symbol:
-    return LoopCounter(f"step{next_serial()}")
+def new_counter(*ends: Dim) -> Symbol:
+    return LoopCounter(f"step{next_serial()}", ends=ends)
 
 
 def loop(

@@ -167,3 +167,28 @@ def test_an_index_that_is_computed_from_a_size_may_be_negative(operator, tmp_pat
     source = onnx_file(tmp_path / "a.onnx", graph, one=np.int64([1]))
     (target,) = lstmconv.convert(source, tmp_path / "m.tflite").files
     assert LiteRt(target)(np.float32([10, 20, 30, 40]))[0] == 20
+
+
+READS_AT_K = {
+    "element": "part = Gather(x, k)",
+    "from": "part = Slice(x, k, far)",
+    "up_to": "part = Slice(x, zero, k)",
+    "window": "end = Add(k, two) part = Slice(x, k, end)",
+    "scatter": "part = ScatterElements(x, k, seven)",
+}
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("index", ["Sub(two, i)", "Sub(i, two)", "Add(i, zero)"])
+@pytest.mark.parametrize("read", READS_AT_K.values(), ids=READS_AT_K)
+def test_a_counted_index_may_wrap_around_or_be_clamped(read, index, suffix, tmp_path):
+    graph = f"""(float[5] x) => (float[5] y) {{
+        y = Loop(trips, "") <body = body (int64 i, bool on) => (bool still, float sum) {{
+            still = Identity(on) k = {index} {read} sum = ReduceSum<keepdims=0>(part)
+        }}>
+    }}"""
+    numbers = {"zero": np.int64([0]), "two": np.int64([2]), "far": np.int64([99])}
+    source = onnx_file(tmp_path / "a.onnx", graph, trips=5, seven=np.float32([7]), **numbers)
+    (target,) = lstmconv.convert(source, tmp_path / f"m{suffix}").files
+    x = np.float32([1, 20, 300, 4000, 50000])
+    assert_same(results(target, x), OnnxRuntime(source)(x))

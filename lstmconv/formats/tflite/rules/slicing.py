@@ -8,6 +8,7 @@ from lstmconv.formats.tflite.writer import Writer, int32s, writes
 from lstmconv.formats.writing import slice_bounds
 from lstmconv.ir import F32, I8, Dim, Node, Value, dims
 from lstmconv.ops import Slice
+from lstmconv.ops.slicing import stays_inside
 from lstmconv.passes.legalize.idioms import Pick, Split
 
 MICRO_GATHERS = (F32, I8)
@@ -116,7 +117,9 @@ def read_update(node: SourceNode) -> Value:
     x, rows, starts = node.input(0), node.input(1), node.sizes(2)
     require(len(starts) == x.rank == rows.rank, f"{rows.type} does not fit into {x.type}")
     inside = [
-        at if dims.is_counted(at) and dim != n else dims.minimum(dims.maximum(at, 0), dim - n)
+        at
+        if dim != n and stays_inside(at, 0, dim - n)
+        else dims.minimum(dims.maximum(at, 0), dim - n)
         for at, dim, n in zip(starts, x.shape, rows.shape)
     ]
     return write_block(x, inside, rows)
