@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lstmconv import ops
 from lstmconv.errors import require
 from lstmconv.ir import BOOL, I64, Bindings, DataSymbol, Dim, Symbol, Value, dims, sizes
-from lstmconv.ir.graph import next_serial
+from lstmconv.ir.graph import ancestors, next_serial
 from lstmconv.ops.control import trace_body
 
 
@@ -77,17 +77,30 @@ def read_while(
     if trips == 1:
         only = read(initial, {}, 0)
         return *only.state, *(ops.unsqueeze(row, 0) for row in only.rows)
-    # With its ends, the counter shows which indices leave their axes.
-    bounded = ops.new_counter(0, *([] if trips is None else [dims.maximum(trips - 1, 0)]))
-    counts = {k: dims.substitute(dim, {counter: bounded.dim}) for k, dim in counts.items()}
+    sampled = ops.new_counter(() if _has_control_flow(trial, mark) else _sample_trips(trips))
+    counts = {k: dims.substitute(dim, {counter: sampled.dim}) for k, dim in counts.items()}
 
     def step(state: Sequence[Value]) -> Sequence[Value]:
-        trip = read(state[trips is None :], counts, bounded.dim)
+        trip = read(state[trips is None :], counts, sampled.dim)
         return *([as_condition(trip.go_on)] if trips is None else []), *trip.state, *trip.rows
 
     if trips is None:
-        return ops.loop(bounded, None, [as_condition(start), *initial], step)[1:]
-    return ops.loop(bounded, trips, initial, step)
+        return ops.loop(sampled, None, [as_condition(start), *initial], step)[1:]
+    return ops.loop(sampled, trips, initial, step)
+
+
+def _has_control_flow(trial: Iteration, mark: int) -> bool:
+    """A branch or an inner loop may skip the very trips on which an index would leave its axis."""
+    nodes = ancestors([trial.go_on, *trial.state, *trial.rows], lambda value: value.serial < mark)
+    return any(node.op.graphs for node in nodes)
+
+
+def _sample_trips(trips: Dim | None) -> tuple[Dim, ...]:
+    """The first and the last. A dynamic count may be 1, so the second is tried too."""
+    if trips is None:
+        return 0, 1
+    last = dims.maximum(trips - 1, 0)
+    return (0, last) if isinstance(last, int) else (0, 1, last)
 
 
 def _is_known_before(trips: Dim, guesses: Collection[Symbol], mark: int) -> bool:

@@ -36,8 +36,8 @@ class Symbol:
 @dataclass(frozen=True)
 class LoopCounter(Symbol):
     minimum: float = 0
-    ends: tuple[Dim, ...] = field(default=(), compare=False, repr=False)
-    """Its values on the first and the last trip, as far as the file tells them."""
+    samples: tuple[Dim, ...] = field(default=(), compare=False, repr=False)
+    """Some of the values that it takes, at which to try the indices that it counts."""
 
 
 @dataclass(frozen=True)
@@ -312,17 +312,17 @@ def may_be_zero(*dims: Dim) -> bool:
 
 
 def is_negative(dim: Dim) -> Dim:
-    """1 or 0. A size that is made of axes and counters is negative only if that can be proved."""
+    """1, 0 or a formula. It is 0 for axes and counters, unless they provably fall below 0."""
     if depends_on_data(dim) or falls_below(dim, 0):
         return minimum(maximum(-dim, 0), 1)
     return int(at_least(-1, dim))
 
 
 def falls_below(dim: Dim, limit: Dim) -> bool:
-    """Whether `dim < limit` can be proved for a first or last trip of their loops."""
+    """Whether `dim < limit` can be proved: outright, or at a sample of its loop counters."""
     gap = limit - dim
-    counters = [s for s in symbols_in([gap]) if isinstance(s, LoopCounter) and s.ends]
-    trips = itertools.product(*(counter.ends for counter in counters))
+    counters = [s for s in symbols_in([gap]) if isinstance(s, LoopCounter) and s.samples]
+    trips = itertools.product(*(counter.samples for counter in counters))
     return any(at_least(substitute(gap, dict(zip(counters, trip))), 1) for trip in trips)
 
 

@@ -189,8 +189,8 @@ class If(Op):
         return interpret(taken, arrays[1:], env, env.observe_nested)
 
 
-def new_counter(*ends: Dim) -> Symbol:
-    return LoopCounter(f"step{next_serial()}", ends=ends)
+def new_counter(samples: tuple[Dim, ...] = ()) -> Symbol:
+    return LoopCounter(f"step{next_serial()}", samples=samples)
 
 
 def loop(

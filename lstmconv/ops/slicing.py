@@ -67,8 +67,8 @@ def pick(x: Value, axis: int, index: Dim) -> Value:
     return squeeze(narrow(x, axis, index, 1), axis)
 
 
-def stays_inside(index: Dim, low: Dim, high: Dim) -> bool:
-    """An index that a loop counts is trusted to, unless its first or last trip shows otherwise."""
+def is_trusted_inside(index: Dim, low: Dim, high: Dim) -> bool:
+    """An index that a loop counts needs no wrapping or clamping, unless a trip shows otherwise."""
     leaves = dims.falls_below(index, low) or dims.falls_below(high, index)
     return dims.is_counted(index) and not leaves
 
@@ -83,7 +83,7 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
         if not isinstance(bound, int):
             if dims.at_least(-1, bound):
                 return dims.maximum(extent + bound, low)
-            if stays_inside(bound, 0, high) and not dims.depends_on_data(bound, extent):
+            if is_trusted_inside(bound, 0, high) and not dims.depends_on_data(bound, extent):
                 return bound
             at = named_size(bound - extent * dims.maximum(dims.minimum(bound, 0), -1))
             return dims.minimum(dims.maximum(at, low), high)
@@ -101,7 +101,8 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
     first = first if start is None else named_size(resolve(start))
     last = last if stop is None else named_size(resolve(stop))
     count = ((last - first) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)
-    may_cross = any(dims.falls_below(each or 0, 0) for each in (start, stop, count))
+    # A bound that wraps around can pass the other one, on any trip.
+    may_cross = any(n is not None and dims.falls_below(n, 0) for n in (start, stop, count))
     if dims.depends_on_data(count) or (dims.is_counted(count) and may_cross):
         count = named_size(dims.maximum(count, 0))
     if abs(step) >= _ENDLESS and not isinstance(count, int):

@@ -175,20 +175,50 @@ READS_AT_K = {
     "up_to": "part = Slice(x, zero, k)",
     "window": "end = Add(k, two) part = Slice(x, k, end)",
     "scatter": "part = ScatterElements(x, k, seven)",
+    "scatter_nd": "at = Unsqueeze(k, zero) part = ScatterND(x, at, seven)",
 }
+
+
+def check_loop(tmp_path, suffix, body, size=5):
+    """The body makes a `part` on trip `i`, for each element of x."""
+    graph = f"""(float[{size}] x) => (float[{size}] y) {{
+        n = Shape(x) trips = Squeeze(n)
+        y = Loop(trips, "") <body = body (int64 i, bool on) => (bool still, float sum) {{
+            still = Identity(on) {body} sum = ReduceSum<keepdims=0>(part)
+        }}>
+    }}"""
+    numbers = {name: np.int64([n]) for n, name in enumerate(["zero", "one", "two"])}
+    numbers["far"] = np.int64([99])
+    source = onnx_file(tmp_path / "a.onnx", graph, seven=np.float32([7]), **numbers)
+    (target,) = lstmconv.convert(source, tmp_path / f"m{suffix}").files
+    x = np.float32([1, 20, 300, 4000, 50000])
+    assert_same(results(target, x), OnnxRuntime(source)(x))
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 @pytest.mark.parametrize("index", ["Sub(two, i)", "Sub(i, two)", "Add(i, zero)"])
 @pytest.mark.parametrize("read", READS_AT_K.values(), ids=READS_AT_K)
 def test_a_counted_index_may_wrap_around_or_be_clamped(read, index, suffix, tmp_path):
-    graph = f"""(float[5] x) => (float[5] y) {{
-        y = Loop(trips, "") <body = body (int64 i, bool on) => (bool still, float sum) {{
-            still = Identity(on) k = {index} {read} sum = ReduceSum<keepdims=0>(part)
-        }}>
-    }}"""
-    numbers = {"zero": np.int64([0]), "two": np.int64([2]), "far": np.int64([99])}
-    source = onnx_file(tmp_path / "a.onnx", graph, trips=5, seven=np.float32([7]), **numbers)
-    (target,) = lstmconv.convert(source, tmp_path / f"m{suffix}").files
-    x = np.float32([1, 20, 300, 4000, 50000])
-    assert_same(results(target, x), OnnxRuntime(source)(x))
+    check_loop(tmp_path, suffix, f"k = {index} {read}")
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+@pytest.mark.parametrize("read", ["element", "from", "up_to", "scatter", "scatter_nd"])
+def test_a_counted_index_may_wrap_around_a_dynamic_axis(read, suffix, tmp_path):
+    check_loop(tmp_path, suffix, f"k = Sub(zero, i) {READS_AT_K[read]}", size="t")
+
+
+def test_verification_stops_an_index_that_wraps_only_on_longer_inputs(tmp_path):
+    with pytest.raises(lstmconv.VerificationError):
+        check_loop(tmp_path, ".tflite", f"k = Sub(zero, i) {READS_AT_K['window']}", size="t")
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+@pytest.mark.parametrize("size", [5, "t"])
+def test_a_slice_that_a_branch_keeps_on_its_axis_has_a_fixed_size(size, suffix, tmp_path):
+    body = """end = Add(i, zero) k = Sub(i, one) later = Greater(i, zero)
+        part = If(later) <
+            then_branch = a () => (float[] p) { previous = Slice(x, k, end) p = Mul(previous, x) },
+            else_branch = b () => (float[] q) { q = Neg(x) }
+        >"""
+    check_loop(tmp_path, suffix, body, size)

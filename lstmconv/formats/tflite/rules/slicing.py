@@ -8,7 +8,7 @@ from lstmconv.formats.tflite.writer import Writer, int32s, writes
 from lstmconv.formats.writing import slice_bounds
 from lstmconv.ir import F32, I8, Dim, Node, Value, dims
 from lstmconv.ops import Slice
-from lstmconv.ops.slicing import stays_inside
+from lstmconv.ops.slicing import is_trusted_inside
 from lstmconv.passes.legalize.idioms import Pick, Split
 
 MICRO_GATHERS = (F32, I8)
@@ -118,7 +118,7 @@ def read_update(node: SourceNode) -> Value:
     require(len(starts) == x.rank == rows.rank, f"{rows.type} does not fit into {x.type}")
     inside = [
         at
-        if dim != n and stays_inside(at, 0, dim - n)
+        if dim != n and is_trusted_inside(at, 0, dim - n)
         else dims.minimum(dims.maximum(at, 0), dim - n)
         for at, dim, n in zip(starts, x.shape, rows.shape)
     ]
