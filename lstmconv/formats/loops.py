@@ -96,9 +96,9 @@ def _has_control_flow(trial: Iteration, mark: int) -> bool:
 
 
 def _sample_trips(trips: Dim | None) -> tuple[Dim, ...]:
-    """The first and the last. A dynamic count may be 1, so the second is tried too."""
+    """The first, and the last if it is known. A dynamic count proves little, so the second too."""
     if trips is None:
-        return 0, 1
+        return (0,)
     last = dims.maximum(trips - 1, 0)
     return (0, last) if isinstance(last, int) else (0, 1, last)
 

@@ -37,7 +37,7 @@ class Symbol:
 class LoopCounter(Symbol):
     minimum: float = 0
     samples: tuple[Dim, ...] = field(default=(), compare=False, repr=False)
-    """Some of the values that it takes, at which to try the indices that it counts."""
+    """The trips at which to try the indices that it counts."""
 
 
 @dataclass(frozen=True)

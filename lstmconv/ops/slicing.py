@@ -78,6 +78,10 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
     require(step != 0, "a slice has a step of 0")
     extent = x.shape[axis_of(axis, x.rank)]
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
+    if step > 1 and start and stop and is_trusted_inside(start, 0, high):
+        # The stop may pass the end although no element does.
+        span = stop - start
+        stop -= (span - 1) % step if isinstance(span, int) and span > 0 else 0
 
     def resolve(bound: Dim) -> Dim:
         if not isinstance(bound, int):

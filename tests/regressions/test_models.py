@@ -208,6 +208,20 @@ def test_a_counted_index_may_wrap_around_a_dynamic_axis(read, suffix, tmp_path):
     check_loop(tmp_path, suffix, f"k = Sub(zero, i) {READS_AT_K[read]}", size="t")
 
 
+def test_a_dilated_window_whose_stop_passes_the_end_has_a_fixed_size(tmp_path):
+    graph = """(float[6] x) => (float[4, 2] y) {
+        y = Loop(trips, "") <body = body (int64 i, bool on) => (bool still, float[2] part) {
+            still = Identity(on) k = Add(i, zero) end = Add(k, four)
+            part = Slice(x, k, end, zero, two)
+        }>
+    }"""
+    numbers = {"zero": np.int64([0]), "two": np.int64([2]), "four": np.int64([4])}
+    source = onnx_file(tmp_path / "a.onnx", graph, trips=4, **numbers)
+    (target,) = lstmconv.convert(source, tmp_path / "m.tflite").files
+    (y,) = LiteRt(target)(np.arange(6, dtype=np.float32))
+    assert y.tolist() == [[0, 2], [1, 3], [2, 4], [3, 5]]
+
+
 def test_verification_stops_an_index_that_wraps_only_on_longer_inputs(tmp_path):
     with pytest.raises(lstmconv.VerificationError):
         check_loop(tmp_path, ".tflite", f"k = Sub(zero, i) {READS_AT_K['window']}", size="t")
