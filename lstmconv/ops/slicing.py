@@ -78,7 +78,11 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
     require(step != 0, "a slice has a step of 0")
     extent = x.shape[axis_of(axis, x.rank)]
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
-    if step > 1 and start and stop and is_trusted_inside(start, 0, high):
+
+    def is_trusted(bound: Dim) -> bool:
+        return is_trusted_inside(bound, 0, high) and not dims.depends_on_data(bound, extent)
+
+    if step > 1 and start and stop and is_trusted(start):
         # The stop may pass the end although no element does.
         span = stop - start
         stop -= (span - 1) % step if isinstance(span, int) and span > 0 else 0
@@ -87,7 +91,7 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
         if not isinstance(bound, int):
             if dims.at_least(-1, bound):
                 return dims.maximum(extent + bound, low)
-            if is_trusted_inside(bound, 0, high) and not dims.depends_on_data(bound, extent):
+            if is_trusted(bound):
                 return bound
             at = named_size(bound - extent * dims.maximum(dims.minimum(bound, 0), -1))
             return dims.minimum(dims.maximum(at, low), high)

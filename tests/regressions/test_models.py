@@ -222,6 +222,20 @@ def test_a_dilated_window_whose_stop_passes_the_end_has_a_fixed_size(tmp_path):
     assert y.tolist() == [[0, 2], [1, 3], [2, 4], [3, 5]]
 
 
+def test_a_strided_window_that_the_data_moves_keeps_its_stop(tmp_path):
+    graph = """(float[6] x, bool[1] shifts) => (float[3] y) {
+        found = NonZero(shifts) n = Shape<start=1>(found) back = Mul(n, two)
+        y = Loop(trips, "") <body = body (int64 i, bool on) => (bool still, float sum) {
+            still = Identity(on) k = Sub(i, back) end = Add(k, two)
+            part = Slice(x, k, end, zero, two) sum = ReduceSum<keepdims=0>(part)
+        }>
+    }"""
+    source = onnx_file(tmp_path / "a.onnx", graph, trips=3, zero=np.int64([0]), two=np.int64([2]))
+    inputs = {"x": np.arange(1, 7, dtype=np.float32), "shifts": np.array([True])}
+    (y,) = lstmconv.run(source, inputs).values()
+    assert y.tolist() == [0, 0, 1]
+
+
 def test_verification_stops_an_index_that_wraps_only_on_longer_inputs(tmp_path):
     with pytest.raises(lstmconv.VerificationError):
         check_loop(tmp_path, ".tflite", f"k = Sub(zero, i) {READS_AT_K['window']}", size="t")
