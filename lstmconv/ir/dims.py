@@ -315,7 +315,7 @@ def is_negative(dim: Dim) -> Dim:
     """1, 0 or a formula. It is 0 for axes and counters, unless they provably fall below 0."""
     if depends_on_data(dim) or falls_below(dim, 0):
         return minimum(maximum(-dim, 0), 1)
-    return int(at_least(-1, dim))
+    return 0
 
 
 def falls_below(dim: Dim, limit: Dim) -> bool:

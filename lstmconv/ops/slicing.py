@@ -67,10 +67,11 @@ def pick(x: Value, axis: int, index: Dim) -> Value:
     return squeeze(narrow(x, axis, index, 1), axis)
 
 
-def is_trusted_inside(index: Dim, low: Dim, high: Dim) -> bool:
+def is_trusted_inside(index: Dim, high: Dim) -> bool:
     """An index that a loop counts needs no wrapping or clamping, unless a trip shows otherwise."""
-    leaves = dims.falls_below(index, low) or dims.falls_below(high, index)
-    return dims.is_counted(index) and not leaves
+    if not dims.is_counted(index):
+        return False
+    return not (dims.falls_below(index, 0) or dims.falls_below(high, index))
 
 
 def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Value:
@@ -80,7 +81,7 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
 
     def is_trusted(bound: Dim) -> bool:
-        return is_trusted_inside(bound, 0, high) and not dims.depends_on_data(bound, extent)
+        return is_trusted_inside(bound, high) and not dims.depends_on_data(bound, extent)
 
     if step > 1 and start and stop and is_trusted(start):
         # The stop may pass the end although no element does.
@@ -110,8 +111,10 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
     last = last if stop is None else named_size(resolve(stop))
     count = ((last - first) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)
     # A bound that wraps around can pass the other one, on any trip.
-    may_cross = any(n is not None and dims.falls_below(n, 0) for n in (start, stop, count))
-    if dims.depends_on_data(count) or (dims.is_counted(count) and may_cross):
+    may_cross = dims.is_counted(count) and any(
+        n is not None and dims.falls_below(n, 0) for n in (start, stop, count)
+    )
+    if may_cross or dims.depends_on_data(count):
         count = named_size(dims.maximum(count, 0))
     if abs(step) >= _ENDLESS and not isinstance(count, int):
         count = 1  # tf2onnx's way to take one index

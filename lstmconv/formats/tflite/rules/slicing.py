@@ -118,7 +118,7 @@ def read_update(node: SourceNode) -> Value:
     require(len(starts) == x.rank == rows.rank, f"{rows.type} does not fit into {x.type}")
     inside = [
         at
-        if dim != n and is_trusted_inside(at, 0, dim - n)
+        if dim != n and is_trusted_inside(at, dim - n)
         else dims.minimum(dims.maximum(at, 0), dim - n)
         for at, dim, n in zip(starts, x.shape, rows.shape)
     ]
