@@ -76,7 +76,7 @@ def inspect(
     try:
         loading.refuse_unread(job)
     except UnsupportedError as error:
-        if not (tensors and job.reading and job.reading.tensors):
+        if not (tensors and job.context and job.context.tensors):
             raise
         return Inspection(
             format=Model(job).format,
@@ -86,7 +86,7 @@ def inspect(
             lstms=(),
             targets=(),
             **note_fields(map(_as_note, error.problems)),
-            tensors=summary.inner_tensor_infos(job.reading),
+            tensors=summary.inner_tensor_infos(job.context),
         )
     job.run(LOADING)  # once, for every target
     model = Model(job)
@@ -103,7 +103,7 @@ def inspect(
         lstms=copy.deepcopy(model.lstms),  # or their parameters would keep the file mapped
         targets=targets,
         **note_fields(job.diagnostics),
-        tensors=summary.inner_tensor_infos(job.reading) if tensors and job.reading else (),
+        tensors=summary.inner_tensor_infos(job.context) if tensors and job.context else (),
     )
 
 

@@ -28,7 +28,7 @@ class Message(Protocol):
     def SerializeToString(self) -> bytes: ...  # noqa: N802
 
 
-class Holder:
+class MappedFileOwner:
     """Has a job, whose files it unmaps as soon as it goes, and not at the next collection."""
 
     _job: Job
@@ -41,7 +41,7 @@ class Holder:
                 release(files)
 
 
-class Model(Holder):
+class Model(MappedFileOwner):
     """A loaded model, to look at or to pass to the other calls. Get one from `load`."""
 
     def __init__(self, job: Job) -> None:

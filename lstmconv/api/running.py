@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lstmconv.api.model import Holder, Model, ModelLike, open_model
+from lstmconv.api.model import MappedFileOwner, Model, ModelLike, open_model
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import titled
 from lstmconv.executor import Executor, with_zeros_for_rest
@@ -17,7 +17,7 @@ from lstmconv.pipeline.options import read_options
 from lstmconv.pipeline.stages import LOADING
 
 
-class Session(Holder):
+class Session(MappedFileOwner):
     """Calls a model again and again on the NumPy executor, as a stream is run.
 
     Hidden state is kept. A state input that is left out starts as zeros, and is then fed from its

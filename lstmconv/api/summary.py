@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from lstmconv import ir
 from lstmconv.api.parameters import Parameters, StoredParameters
-from lstmconv.formats.reading import Reading
+from lstmconv.formats.reading import ImportContext
 from lstmconv.ir import dims
 from lstmconv.ops import Recurrent, operands_of
 from lstmconv.ops.recurrent import FORGET, INPUT, Lstm
@@ -116,20 +116,20 @@ def port_infos(ports: Sequence[ir.Port], values: Sequence[ir.Value]) -> tuple[Te
     return tuple(tensor_info(port.name, value.type) for port, value in zip(ports, values))
 
 
-def inner_tensor_infos(reading: Reading) -> tuple[InnerTensorInfo, ...]:
+def inner_tensor_infos(context: ImportContext) -> tuple[InnerTensorInfo, ...]:
     """Those that depend on an input, with the inputs first."""
-    wiring = reading.wiring
+    name_graph = context.name_graph
     places = {
-        link.index: place
-        for place, link in reversed(reading.places.items())
+        ref.index: place
+        for place, ref in reversed(context.places.items())
         if not place.startswith("input")
     }
-    live = wiring.downstream(wiring.inputs.values())
-    origins = dict.fromkeys(wiring.inputs.values(), "input") | {
-        name: places.get(link.index, link.kind)
-        for link in wiring.links
-        if link in live
-        for name in link.outputs
+    live = name_graph.downstream(name_graph.inputs.values())
+    origins = dict.fromkeys(name_graph.inputs.values(), "input") | {
+        name: places.get(ref.index, ref.kind)
+        for ref in name_graph.nodes
+        if ref in live
+        for name in ref.outputs
     }
     return tuple(
         InnerTensorInfo(
@@ -139,7 +139,7 @@ def inner_tensor_infos(reading: Reading) -> tuple[InnerTensorInfo, ...]:
             origin=origin,
         )
         for name, origin in origins.items()
-        if (known := reading.tensors.get(name))
+        if (known := context.tensors.get(name))
     )
 
 

@@ -21,10 +21,10 @@ from lstmconv.runtimes.catalog import COMPILED_MODEL, LITERT, MICRO, ONNXRUNTIME
 
 if TYPE_CHECKING:
     from lstmconv.diagnostics import Diagnostics
-    from lstmconv.formats.cuts import Wiring
+    from lstmconv.formats.cuts import NameGraph
     from lstmconv.formats.files import Source
     from lstmconv.formats.options import ExportOptions, Profile
-    from lstmconv.formats.reading import Reading
+    from lstmconv.formats.reading import ImportContext
     from lstmconv.ir import Model
     from lstmconv.passes.target import Target
 
@@ -64,19 +64,19 @@ class Format:
     def is_code(self, path: Path) -> bool:
         return path.name.lower().endswith(self.code_suffix or ())
 
-    def read(self, source: Source, reading: Reading) -> Model:
-        """Build the IR. `reading` makes the inputs, and gathers notes and problems."""
-        model: Model = self._module("importer").read(source, reading)
+    def read(self, source: Source, context: ImportContext) -> Model:
+        """Build the IR. `context` makes the inputs, and gathers notes and problems."""
+        model: Model = self._module("importer").read(source, context)
         return model
 
     def signatures(self, source: Source) -> Mapping[str, SignatureInfo]:
         return self._module("importer").signatures(source) if self.has_signatures else {}
 
     def extract(
-        self, source: Source, signature: str | None, part: Wiring, model: Model, path: Path
+        self, source: Source, signature: str | None, part: NameGraph, model: Model, path: Path
     ) -> None:
         """Write a part of a file, with its operators as they are. `model` is that part, as read."""
-        self._module("wiring").extract(source, signature, part, model, path)
+        self._module("name_graph").extract(source, signature, part, model, path)
 
     def target(self, options: ExportOptions) -> Target:
         target: Target = self._module("target").target(options)

@@ -17,7 +17,7 @@ _LAYER_WEIGHT = 1000
 
 
 @dataclass(frozen=True)
-class Link:
+class NodeRef:
     """One node."""
 
     index: int
@@ -27,51 +27,51 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Wiring:
+class NameGraph:
     inputs: dict[Port, str]
     outputs: dict[Port, str]
     """Each port with its tensor."""
-    links: Sequence[Link]
+    nodes: Sequence[NodeRef]
 
     @cached_property
-    def producers(self) -> dict[str, list[Link]]:
+    def producers(self) -> dict[str, list[NodeRef]]:
         """A variable has several."""
         found = defaultdict(list)
-        for link in self.links:
-            for name in link.outputs:
-                found[name].append(link)
+        for ref in self.nodes:
+            for name in ref.outputs:
+                found[name].append(ref)
         return dict(found)
 
-    def upstream(self, tensors: Iterable[str], stops: Collection[str] = ()) -> set[Link]:
-        found: set[Link] = set()
+    def upstream(self, tensors: Iterable[str], stops: Collection[str] = ()) -> set[NodeRef]:
+        found: set[NodeRef] = set()
         pending = list(tensors)
         for name in pending:
-            for link in () if name in stops else set(self.producers.get(name, ())) - found:
-                found.add(link)
-                pending += link.inputs
+            for ref in () if name in stops else set(self.producers.get(name, ())) - found:
+                found.add(ref)
+                pending += ref.inputs
         return found
 
-    def downstream(self, tensors: Iterable[str]) -> set[Link]:
-        flipped = [replace(link, inputs=link.outputs, outputs=link.inputs) for link in self.links]
-        indices = {link.index for link in replace(self, links=flipped).upstream(tensors)}
-        return {link for link in self.links if link.index in indices}
+    def downstream(self, tensors: Iterable[str]) -> set[NodeRef]:
+        flipped = [replace(ref, inputs=ref.outputs, outputs=ref.inputs) for ref in self.nodes]
+        indices = {ref.index for ref in replace(self, nodes=flipped).upstream(tensors)}
+        return {ref for ref in self.nodes if ref.index in indices}
 
-    def cut(self, keep_outputs: Sequence[str], cut_inputs: Sequence[str]) -> "Wiring":
+    def cut(self, keep_outputs: Sequence[str], cut_inputs: Sequence[str]) -> "NameGraph":
         """The model's own ports keep their order, and inner tensors follow as they were named."""
         if not keep_outputs and not cut_inputs:
             return self
         named = dict(self._find(name, "keep_outputs") for name in keep_outputs) or self.outputs
         outputs = {port: name for port, name in self.outputs.items() if port in named} | dict(named)
         fed = dict(self._find(name, "cut_inputs") for name in cut_inputs)
-        links = self.upstream(outputs.values(), fed.values())
-        read = {*outputs.values(), *(name for link in links for name in link.inputs)}
+        nodes = self.upstream(outputs.values(), fed.values())
+        read = {*outputs.values(), *(name for ref in nodes for name in ref.inputs)}
         for port, name in fed.items():
             if name not in read or name in self.inputs.values():
                 why = "is an input already" if name in read else "is not needed by any output"
                 raise UsageError(f"{port.name!r} {why}", at=str(Option("cut_inputs")))
-        replaced = {name for link in self.upstream(fed.values()) for name in link.inputs} - read
+        replaced = {name for ref in self.upstream(fed.values()) for name in ref.inputs} - read
         inputs = {port: name for port, name in self.inputs.items() if name not in replaced}
-        return Wiring(inputs | fed, outputs, [link for link in self.links if link in links])
+        return NameGraph(inputs | fed, outputs, [ref for ref in self.nodes if ref in nodes])
 
     def _find(self, name: str, keyword: str) -> tuple[Port, str]:
         ports = {**self.outputs, **self.inputs}
@@ -91,33 +91,31 @@ class Wiring:
             hint=Hint("{}{}", hint, Option("tensors", True)),
         )
 
-    def around(self, refused: Collection[Link]) -> tuple[list[str], list[str]]:
+    def around(self, refused: Collection[NodeRef]) -> tuple[list[str], list[str]]:
         """The outputs to keep and the inputs to cut that leave out these nodes, and little else."""
         early = {
-            link
-            for link in refused
-            if _weight(self.downstream(link.outputs)) > _weight(self.upstream(link.inputs))
+            ref
+            for ref in refused
+            if _weight(self.downstream(ref.outputs)) > _weight(self.upstream(ref.inputs))
         }
         late = set(refused) - early
-        lost = late | self.downstream(name for link in late for name in link.outputs)
+        lost = late | self.downstream(name for ref in late for name in ref.outputs)
         live = self.downstream(self.inputs.values()) - lost - early
-        made = {name for link in live for name in link.outputs}
+        made = {name for ref in live for name in ref.outputs}
         wanted = [
             *self.outputs.values(),
-            *(name for link in self.links if link in lost for name in link.inputs),
+            *(name for ref in self.nodes if ref in lost for name in ref.inputs),
         ]
         kept = [name for name in dict.fromkeys(wanted) if name in made]
         # Of what the lost part reads, only the results of the model's core are worth keeping.
-        core = self.downstream(
-            n for link in live if _RECURRENT.search(link.kind) for n in link.inputs
-        )
-        results = {*self.outputs.values(), *(name for link in core for name in link.outputs)}
+        core = self.downstream(n for ref in live if _RECURRENT.search(ref.kind) for n in ref.inputs)
+        results = {*self.outputs.values(), *(name for ref in core for name in ref.outputs)}
         kept = [name for name in kept if name in results] or kept
-        fed = [name for link in self.links if link in early for name in link.outputs]
+        fed = [name for ref in self.nodes if ref in early for name in ref.outputs]
         needed = self.upstream(kept if late else self.outputs.values(), fed)
-        read = {name for link in needed for name in link.inputs}
+        read = {name for ref in needed for name in ref.inputs}
         return kept if late else [], [name for name in fed if name in read]
 
 
-def _weight(links: Iterable[Link]) -> int:
-    return sum(_LAYER_WEIGHT if _RECURRENT.search(link.kind) else 1 for link in links)
+def _weight(nodes: Iterable[NodeRef]) -> int:
+    return sum(_LAYER_WEIGHT if _RECURRENT.search(ref.kind) else 1 for ref in nodes)

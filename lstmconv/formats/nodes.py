@@ -2,14 +2,14 @@
 
 from lstmconv import ops
 from lstmconv.errors import InvalidModelError, UnsupportedError, require
-from lstmconv.formats.reading import Reading
+from lstmconv.formats.reading import ImportContext
 from lstmconv.ir import Array, Dim, Value, dims
 
 
 class NodeInputs:
     """The inputs of a source's node. Whatever is absent or of the wrong kind is an error."""
 
-    reading: Reading
+    context: ImportContext
     input_count: int
 
     def optional(self, position: int) -> Value | None:
@@ -60,4 +60,4 @@ class NodeInputs:
 
     def _depends_on_data(self, position: int) -> UnsupportedError:
         why = f"input {position} is known only at run time, and it decides a rank or an option"
-        return UnsupportedError(why, hint=self.reading.hint_to_fix(self.input(position)))
+        return UnsupportedError(why, hint=self.context.hint_to_fix(self.input(position)))

@@ -18,7 +18,7 @@ from lstmconv.errors import (
     UsageError,
     located,
 )
-from lstmconv.formats.cuts import Link, Wiring
+from lstmconv.formats.cuts import NameGraph, NodeRef
 from lstmconv.formats.loops import as_condition
 from lstmconv.formats.options import ReadOptions
 from lstmconv.hints import Advice, Hint, Option
@@ -77,7 +77,7 @@ class Declared:
 
 
 class SourceNode(Protocol):
-    """What `Reading` asks of a node of the main graph."""
+    """What `ImportContext` asks of a node of the main graph."""
 
     def read(self) -> Sequence[Value]: ...
 
@@ -89,7 +89,7 @@ class SourceNode(Protocol):
 
 
 @dataclass
-class Reading:
+class ImportContext:
     """An importer's state during one attempt to read a model."""
 
     options: ReadOptions
@@ -102,33 +102,33 @@ class Reading:
     problems: list[Problem] = field(default_factory=list, init=False)
     resized: dict[tuple[Port, int], int] = field(default_factory=dict, init=False)
     """The input axes that the file fixes and the options changed, with the file's sizes."""
-    wiring: Wiring = field(default_factory=lambda: Wiring({}, {}, ()), init=False)
+    name_graph: NameGraph = field(default_factory=lambda: NameGraph({}, {}, ()), init=False)
     """Of the part that is read."""
-    places: dict[str, Link] = field(default_factory=dict, init=False)
+    places: dict[str, NodeRef] = field(default_factory=dict, init=False)
     """For each node that was read, nested ones too, the node of the main graph that holds it."""
-    _link: Link | None = field(default=None, init=False)
+    _ref: NodeRef | None = field(default=None, init=False)
     _values: dict[Port, Value] = field(default_factory=dict, init=False)
     _nested_nodes: int = field(default=0, init=False)
     _depths: Counter[int] = field(default_factory=Counter, init=False)
 
     def begin(
-        self, whole: Wiring, declare: Callable[[Port, str], Declared]
+        self, whole: NameGraph, declare: Callable[[Port, str], Declared]
     ) -> dict[str, Value | None]:
         """Cut the graph as the options ask, and give a value for each of its inputs."""
-        self.wiring = whole.cut(self.options.keep_outputs, self.options.cut_inputs)
+        self.name_graph = whole.cut(self.options.keep_outputs, self.options.cut_inputs)
         self.tensors |= {name: declare(port, name) for port, name in whole.inputs.items()}
         types = {}
-        for port, name in self.wiring.inputs.items():
+        for port, name in self.name_graph.inputs.items():
             place = f"input {port.name!r}"
-            if reader := next((link for link in self.wiring.links if name in link.inputs), None):
+            if reader := next((ref for ref in self.name_graph.nodes if name in ref.inputs), None):
                 self.places[place] = reader
             with self._kept(place):
                 types[port] = self._completed(port, self.tensors.get(name, Declared()))
-        self._values = values = self._input_values(types, [*whole.inputs | self.wiring.inputs])
+        self._values = values = self._input_values(types, [*whole.inputs | self.name_graph.inputs])
         self.tensors |= {
-            self.wiring.inputs[port]: Declared.of(v.type) for port, v in values.items()
+            self.name_graph.inputs[port]: Declared.of(v.type) for port, v in values.items()
         }
-        return {name: values.get(port) for port, name in self.wiring.inputs.items()}
+        return {name: values.get(port) for port, name in self.name_graph.inputs.items()}
 
     def _completed(self, port: Port, declared: Declared) -> TensorType:
         shape = self._unranked(port) if declared.shape is None else declared.shape
@@ -192,9 +192,9 @@ class Reading:
                 self.resized[port, axis] = dim
         return type_.with_shape(sizes)
 
-    def main_node(self, link: Link, place: str, node: SourceNode) -> Sequence[Value] | None:
+    def main_node(self, ref: NodeRef, place: str, node: SourceNode) -> Sequence[Value] | None:
         """As `node`. Where the file has the types of a refused node's outputs, go on with them."""
-        self._link, known, unknown = link, len(self.problems), False
+        self._ref, known, unknown = ref, len(self.problems), False
 
         def read() -> Sequence[Value]:
             nonlocal unknown
@@ -206,15 +206,15 @@ class Reading:
 
         values = self.node(place, read)
         declared = node.declared() if values is None else [Declared.of(v.type) for v in values]
-        self.tensors |= {name: each for name, each in zip(link.outputs, declared) if name}
+        self.tensors |= {name: each for name, each in zip(ref.outputs, declared) if name}
         types = tuple(type_ for each in declared if (type_ := each.type))
         if values is None and types and len(types) == len(declared):
             op = ops.Opaque(
                 problems=tuple(self.problems[known:]),
                 types=types,
-                input_names=link.inputs,
-                output_names=link.outputs,
-                kind=link.kind,
+                input_names=ref.inputs,
+                output_names=ref.outputs,
+                kind=ref.kind,
             )
             with suppress(MissingInputError, UnsupportedError):
                 values = node.opaque(op) if unknown and not self.resized else None
@@ -224,8 +224,8 @@ class Reading:
 
     def node(self, place: str, read: Callable[[], Sequence[Value]]) -> Sequence[Value] | None:
         """Read one node. If it is refused, keep the reason and go on, so as to list them all."""
-        if self._link:
-            self.places.setdefault(place, self._link)
+        if self._ref:
+            self.places.setdefault(place, self._ref)
         with self._kept(place):
             outputs = read()
             stamp(outputs, place)
@@ -284,9 +284,12 @@ class Reading:
         states: Sequence[tuple[State, Value, Value | None]] = (),
     ) -> Model:
         """The finished model. Each state comes with its value before a call and after it."""
-        results = [*map(value_of, self.wiring.outputs.values()), *(after for *_, after in states)]
+        results = [
+            *map(value_of, self.name_graph.outputs.values()),
+            *(after for *_, after in states),
+        ]
         outputs = tuple(value for value in results if value)
-        if len(outputs) < len(results) or len(self._values) < len(self.wiring.inputs):
+        if len(outputs) < len(results) or len(self._values) < len(self.name_graph.inputs):
             raise UnsupportedError.of(self.problems or [Problem("an output is never computed")])
         if any(value.dtype.name not in ELEMENT_NAMES for value in outputs):
             raise UnsupportedError("an output holds complex numbers, which are not supported")
@@ -296,7 +299,7 @@ class Reading:
                 self.diagnostics.note("size-implied", text)
         graph = Graph((*self._inputs.values(), *(before for _, before, _ in states)), outputs)
         kept = tuple(state for state, _, _ in states)
-        return Model(graph, tuple(self._inputs), tuple(self.wiring.outputs), kept)
+        return Model(graph, tuple(self._inputs), tuple(self.name_graph.outputs), kept)
 
 
 def _bound(type_: TensorType, sizes: Bindings) -> TensorType:

@@ -66,28 +66,32 @@ class Kernel:
     def takes(self, type_: ElementType) -> bool:
         return TYPE_NAMES[type_] in self.types.split()
 
-    def gap(self, node: Node[Any]) -> Gap | None:
-        gap = self._own_gap(node)
-        return None if gap and self.otherwise and not self.otherwise.gap(node) else gap
+    def unsupported(self, node: Node[Any]) -> Unsupported | None:
+        unsupported = self._own_unsupported(node)
+        return (
+            None
+            if unsupported and self.otherwise and not self.otherwise.unsupported(node)
+            else unsupported
+        )
 
-    def _own_gap(self, node: Node[Any]) -> Gap | None:
+    def _own_unsupported(self, node: Node[Any]) -> Unsupported | None:
         given, made = element_type(node), ElementType.of(node.output)
         if not self.takes(given):
-            return Gap("type", f"of {given}", self)
+            return Unsupported("type", f"of {given}", self)
         if TYPE_NAMES[made] not in self.outputs.split():
-            return Gap("type", f"from {given} to {made}", self)
+            return Unsupported("type", f"from {given} to {made}", self)
         for condition in self.when:
             if not condition.holds(node):
-                return Gap("condition", f"unless {condition.text}", self, condition)
+                return Unsupported("condition", f"unless {condition.text}", self, condition)
         if self.rank and any(value.rank > self.rank for value in (*node.operands, *node.outputs)):
-            return Gap("rank", f"above rank {self.rank}", self)
+            return Unsupported("rank", f"above rank {self.rank}", self)
         if self.operands and len(node.operands) > self.operands:
-            return Gap("operands", f"with over {self.operands} inputs", self)
+            return Unsupported("operands", f"with over {self.operands} inputs", self)
         return None
 
 
 @dataclass(frozen=True)
-class Gap:
+class Unsupported:
     """What keeps a target from running a node."""
 
     kind: Literal["op", "type", "condition", "rank", "operands"]

@@ -15,7 +15,7 @@ from lstmconv.ops.recurrent import (
     Recurrent,
 )
 from lstmconv.ops.recurrent.features import Feature
-from lstmconv.passes.kernels import ElementType, Gap, Kernel
+from lstmconv.passes.kernels import ElementType, Kernel, Unsupported
 
 Form = Literal["auto", "fused", "loop", "unrolled", "fastest"]
 
@@ -27,7 +27,7 @@ Pair = Callable[[Node[Recurrent], Node[Recurrent]], bool]
 class Integers:
     """How a target computes in integers."""
 
-    objection: Callable[[Lstm, Operands[Value], DType], str] = lambda op, o, dtype: ""
+    unsupported_reason: Callable[[Lstm, Operands[Value], DType], str] = lambda op, o, dtype: ""
     """Why its integer LSTM operator cannot run a layer, although it has the layer's features."""
     int16: bool = True
     hybrid: bool = False
@@ -36,7 +36,7 @@ class Integers:
     """Each row of a dense layer's weights may have its own scale."""
     other_cells: Literal["floats", "unrolled", "loop"] = "floats"
     """What becomes of a cell with no integer operator. Loops compute in 16 bits."""
-    state_fault: str = ""
+    stateful_unsupported_reason: str = ""
     """Why its integer LSTM operator must start from zeros and keep no state, if it must."""
 
 
@@ -74,17 +74,17 @@ class Target:
     absorbs_projection: bool = False
     """Multiply a projection into the other weights, which is exact but cannot be undone."""
 
-    def gap(self, node: Node[Any]) -> Gap | None:
+    def unsupported(self, node: Node[Any]) -> Unsupported | None:
         """Why it cannot run a node. Recurrent ops are judged by `cells`, before this is asked."""
         if isinstance(node.op, Recurrent | Bidirectional):
             return None
         if isinstance(node.op, Quantized) and node.op.inner:
             node = Node(node.op.inner, node.inputs, [node.output.type])
         kernel = self.kernels.find(node.op)
-        return kernel.gap(node) if kernel else Gap("op")
+        return kernel.unsupported(node) if kernel else Unsupported("op")
 
     def supports(self, node: Node[Any]) -> bool:
-        return self.gap(node) is None
+        return self.unsupported(node) is None
 
     def has(self, op: Op, dtype: DType) -> bool:
         """Whether it has a kernel for this op on plain tensors of this type."""

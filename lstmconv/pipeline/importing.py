@@ -5,9 +5,9 @@ from contextlib import contextmanager, suppress
 
 from lstmconv import limits
 from lstmconv.errors import Error, Problem, UnsupportedError
-from lstmconv.formats.cuts import Link
+from lstmconv.formats.cuts import NodeRef
 from lstmconv.formats.options import ReadOptions
-from lstmconv.formats.reading import Declared, Reading
+from lstmconv.formats.reading import Declared, ImportContext
 from lstmconv.hints import Advice, Hint, Option, Together
 from lstmconv.ir import Dim, Model, Symbol
 from lstmconv.ir.dims import ImpliedSizeError
@@ -23,10 +23,10 @@ def import_file(job: Job, options: ReadOptions) -> Model:
     implied: dict[Symbol, Dim] = {}
     tensors = _types_at_cut(job, options) if options.cut_inputs else {}
     while True:
-        job.reading = Reading(options, implied, dict(tensors))
+        job.context = ImportContext(options, implied, dict(tensors))
         try:
             with limits.metered_folding(job.source.size):
-                return job.format.read(job.source, job.reading)
+                return job.format.read(job.source, job.context)
         except ImpliedSizeError as error:
             if error.symbol in implied:
                 raise
@@ -42,7 +42,7 @@ def _types_at_cut(job: Job, options: ReadOptions) -> dict[str, Declared]:
     before = job.restarted(options)
     with suppress(Error):
         import_file(before, ReadOptions(shapes, constants, options.signature, options.cut_inputs))
-    return before.reading.tensors if before.reading else {}
+    return before.context.tensors if before.context else {}
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def advising(job: Job) -> Iterator[None]:
     try:
         yield
     except UnsupportedError as error:
-        places = job.reading.places if job.reading else {}
+        places = job.context.places if job.context else {}
         refused = {
             places[each.at] for each in error.problems if not each.hint and each.at in places
         }
@@ -60,16 +60,16 @@ def advising(job: Job) -> Iterator[None]:
         raise
 
 
-def _cut_around(job: Job, refused: set[Link]) -> Advice:
-    assert job.reading
-    wiring, tensors, options = job.reading.wiring, job.reading.tensors, job.reading.options
-    kept, fed = wiring.around(
-        {link for link in wiring.links if link.index in {r.index for r in refused}}
+def _cut_around(job: Job, refused: set[NodeRef]) -> Advice:
+    assert job.context
+    name_graph, tensors, options = job.context.name_graph, job.context.tensors, job.context.options
+    kept, fed = name_graph.around(
+        {ref for ref in name_graph.nodes if ref.index in {r.index for r in refused}}
     )
     shapes = {}
     for name in (name for name in fed if tensors.get(name, Declared()).shape is None):
         # Most often it is a lookup, whose result has the shape of its keys.
-        given = (tensors.get(each, Declared()) for each in wiring.producers[name][0].inputs)
+        given = (tensors.get(each, Declared()) for each in name_graph.producers[name][0].inputs)
         like = next((t.shape for t in given if t.shape and t.dtype != "resource"), ())
         shapes[name] = tuple(
             dim if isinstance(dim, int) and dim > 0 else _EXAMPLE_SIZE for dim in like

@@ -11,7 +11,7 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.formats.catalog import Format
 from lstmconv.formats.files import Source
 from lstmconv.formats.options import ReadOptions, Shapes
-from lstmconv.formats.reading import Reading
+from lstmconv.formats.reading import ImportContext
 from lstmconv.formats.samples import Batch
 from lstmconv.formats.sniff import HEAD_BYTES, source_format
 from lstmconv.ir import Model
@@ -49,7 +49,7 @@ class Job:
     # What stages leave for later ones.
     signature: str | None = None
     """The one of the source's that is read."""
-    reading: Reading | None = None
+    context: ImportContext | None = None
     """What the importer found."""
     others: list[Job] = field(default_factory=list)
     """A job for each further signature that goes into the same file."""

@@ -37,7 +37,7 @@ def read(job: Job) -> Model:
         return job.built
     with titled(f"cannot read {job.name}"), progress.step(f"Reading {job.name}"), advising(job):
         model = resizing.import_with_shapes(job, signatures.choose(job))
-    job.diagnostics.extend(job.reading.diagnostics if job.reading else ())
+    job.diagnostics.extend(job.context.diagnostics if job.context else ())
     return model
 
 

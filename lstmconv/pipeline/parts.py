@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from lstmconv.formats.cuts import Wiring
+from lstmconv.formats.cuts import NameGraph
 from lstmconv.formats.options import ReadOptions
 from lstmconv.hints import Option
 from lstmconv.ir import Node, Value
@@ -57,52 +57,54 @@ def is_random(kept: Pairs) -> bool:
 
 def around(job: Job, other: Job, kept: Pairs) -> Iterator[Parts]:
     """All but those operators. Then, in case made-up results will not do, what is before them."""
-    assert job.reading and other.reading
+    assert job.context and other.context
     if not _are_fed_alike(job, other, kept):
         loading.refuse_unread(job)
-    wirings = job.reading.wiring, other.reading.wiring
+    name_graphs = job.context.name_graph, other.context.name_graph
     results = [pair for a, b in kept for pair in zip(a.op.output_names, b.op.output_names)]
     arguments = [
         pair
         for a, b in kept
         for pair in zip(a.op.input_names, b.op.input_names)
-        if all(name in wiring.producers for name, wiring in zip(pair, wirings))
+        if all(name in name_graph.producers for name, name_graph in zip(pair, name_graphs))
     ]
     aliases = {
-        _port_name(wirings[1], theirs): _port_name(wirings[0], ours)
+        _port_name(name_graphs[1], theirs): _port_name(name_graphs[0], ours)
         for ours, theirs in results + arguments
     }
     listed = ", ".join(dict.fromkeys(node.op.kind for node, _ in kept))
     ignored = f", and not on {Option('inputs')}" if job.options.inputs is not None else ""
     for goes_on, extent in ((True, "before and after"), (False, "before")):
         ours, theirs = (
-            _part(each, wiring, [a[side] for a in arguments], [r[side] for r in results], goes_on)
-            for side, (each, wiring) in enumerate(zip((job, other), wirings))
+            _part(
+                each, name_graph, [a[side] for a in arguments], [r[side] for r in results], goes_on
+            )
+            for side, (each, name_graph) in enumerate(zip((job, other), name_graphs))
         )
         if ours and theirs:
             note = f"only what comes {extent} {listed} was compared{ignored}"
             yield Parts(ours, theirs, aliases, note)
 
 
-def _port_name(wiring: Wiring, tensor: str) -> str:
-    return next((port.name for port, name in wiring.outputs.items() if name == tensor), tensor)
+def _port_name(name_graph: NameGraph, tensor: str) -> str:
+    return next((port.name for port, name in name_graph.outputs.items() if name == tensor), tensor)
 
 
 def _part(
-    job: Job, wiring: Wiring, arguments: list[str], results: list[str], goes_on: bool
+    job: Job, name_graph: NameGraph, arguments: list[str], results: list[str], goes_on: bool
 ) -> Job | None:
-    later = {name for link in wiring.downstream(results) for name in link.outputs}
+    later = {name for ref in name_graph.downstream(results) for name in ref.outputs}
     left_out = {*results, *(() if goes_on else later)}
     outputs = [
         name
-        for name in dict.fromkeys([*wiring.outputs.values(), *arguments])
+        for name in dict.fromkeys([*name_graph.outputs.values(), *arguments])
         if name not in left_out
     ]
-    read = {name for link in wiring.upstream(outputs, results) for name in link.inputs}
+    read = {name for ref in name_graph.upstream(outputs, results) for name in ref.inputs}
     cut = ReadOptions(
         signature=job.signature,
-        keep_outputs=[_port_name(wiring, name) for name in outputs],
-        cut_inputs=[_port_name(wiring, name) for name in results if name in read],
+        keep_outputs=[_port_name(name_graph, name) for name in outputs],
+        cut_inputs=[_port_name(name_graph, name) for name in results if name in read],
     )
     part = job.restarted(job.options.read | cut)
     part.options = replace(part.options, inputs=None)

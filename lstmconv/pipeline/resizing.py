@@ -9,7 +9,7 @@ from lstmconv.formats.options import ReadOptions
 from lstmconv.ir import Model, Symbol, dims
 from lstmconv.ir.model import find_port
 from lstmconv.ops import Loop, Recurrent, operands_of
-from lstmconv.passes.axes.built_in import has_old_sizes, note_old_numbers
+from lstmconv.passes.axes.baked_sizes import has_baked_sizes, note_old_numbers
 from lstmconv.passes.axes.mapping import TIME
 from lstmconv.passes.axes.resize import Shapes, resize
 from lstmconv.passes.recover import recover
@@ -25,13 +25,13 @@ def import_with_shapes(job: Job, options: ReadOptions) -> Model:
     except UsageError:
         raise
     except Error:
-        reading = job.reading
+        context = job.context
         with suppress(Error):
             if options.shapes and changed_axes(model := _as_exported(job, options), options.shapes):
                 return model
-        job.reading, job.pending_shapes = reading, {}
+        job.context, job.pending_shapes = context, {}
         raise
-    assert job.reading
+    assert job.context
     is_refixed = changed_axes(model, options.shapes)
     return _as_exported(job, options) if is_refixed or _has_old_sizes(job, options) else model
 
@@ -66,8 +66,8 @@ def changed_axes(model: Model, shapes: Shapes) -> list[tuple[str, int]]:
 
 def _has_old_sizes(job: Job, options: ReadOptions) -> bool:
     """With symbols in their place, a size that was built in stands out as a number."""
-    assert job.reading
-    if not (resized := job.reading.resized):
+    assert job.context
+    if not (resized := job.context.resized):
         return False
     shapes = {
         name: [
@@ -91,7 +91,7 @@ def _has_old_sizes(job: Job, options: ReadOptions) -> bool:
             if not (symbol := dims.as_symbol(values[port].shape[axis])):
                 return True
             old[symbol] = size
-    return has_old_sizes(model.graph, old)
+    return has_baked_sizes(model.graph, old)
 
 
 def resized(job: Job, unrecovered: Model) -> Model:
@@ -108,7 +108,7 @@ def resized(job: Job, unrecovered: Model) -> Model:
 
 def note_readings(job: Job, read: Model, model: Model) -> None:
     """On what the file leaves open, whichever way the model came by its new sizes."""
-    old = list(job.reading.resized.values()) if job.reading else []
+    old = list(job.context.resized.values()) if job.context else []
     inputs = {
         name: read.input_values[find_port(read.inputs, name, "input")]
         for name in job.pending_shapes

@@ -93,7 +93,7 @@ def _compare(
         prepared=recovered,
         changed=None if changed is recovered else changed,
         streamed=job.streamed,
-        freed=None if job.streamed else _freed(job, recovered),
+        symbolic_model=None if job.streamed else _freed(job, recovered),
         state_pairs=options.state_pairs,
         approximated_by=str(Option("drop_cell_clip", True)) if drops_clip else "",
     )
@@ -118,11 +118,11 @@ def under_test(job: Job, scratch: Path) -> ModelUnderTest:
     """Runtimes need a file, so a part of a source, or one that came as bytes, goes to `scratch`."""
     model, source, format_, read = job.run([loading.read]), job.source, job.format, job.options.read
     path = whole = source.path if source else None
-    if source and format_ and job.reading and format_.runtime_for("litert"):
+    if source and format_ and job.context and format_.runtime_for("litert"):
         path = whole = source.on_disk(scratch, format_.suffix)
         if read.keep_outputs or read.cut_inputs:
             path = scratch / f"source{id(job)}{format_.suffix}"
-            format_.extract(source, job.signature, job.reading.wiring, model, path)
+            format_.extract(source, job.signature, job.context.name_graph, model, path)
     return ModelUnderTest(
         name=job.name,
         format=format_,
@@ -131,14 +131,14 @@ def under_test(job: Job, scratch: Path) -> ModelUnderTest:
         model=model,
         size=source.size() if source else None,
         signature=job.signature,
-        constants=job.reading.options.constants if job.reading else {},
+        constants=job.context.options.constants if job.context else {},
     )
 
 
 def _as_exported(job: Job) -> Job:
     """With the sizes that the file fixes, which are the only ones that its runtime takes."""
-    if job.reading and job.reading.resized:
-        exported = job.unstreamed(resizing.exported_options(job.reading.options))
+    if job.context and job.context.resized:
+        exported = job.unstreamed(resizing.exported_options(job.context.options))
         with suppress(Error):
             exported.run([loading.read])
             return exported

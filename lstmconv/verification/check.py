@@ -203,28 +203,28 @@ class _Verifier:
             other=gate.other,
             inputs=[(a, inputs[b.index]) for a, b in named.inputs],
             outputs=[(a, outputs[b.index]) for a, b in named.outputs],
-            restated=True,
+            ports_changed=True,
         )
 
     def _against_whole(self, gate: Pairing, streamed: Streamed) -> None:
         """The source runs whole sequences. The executor stands in where it cannot take them."""
         source = self._through(gate, self.source_runner)
-        length = overlap.telling_length(streamed)
+        length = overlap.min_test_length(streamed)
         length = max(map(streamed.length, self.given.clips(streamed))) if self.given else length
-        own, is_heard = overlap.own_length(source, streamed, length), False
+        own, source_was_compared = overlap.own_length(source, streamed, length), False
         if own and (own == length or not self.given) and not self.reference.approximated_by:
             joined = overlap.joined(source, gate, streamed, own)
-            is_heard = len(joined.outputs) == len(source.outputs)
+            source_was_compared = len(joined.outputs) == len(source.outputs)
             if joined.outputs:
                 self._compare(joined, self.source_runner, "gate")
-        if not is_heard or own < length:
+        if not source_was_compared or own < length:
             runner = Runner(self.reference, streamed.whole)
             joined = overlap.joined(self._through(gate, runner), gate, streamed, length)
             if not joined.outputs:
                 why = f"the clips end before the stream's delay of {streamed.delay} steps does"
                 raise UsageError(why, at=str(Option("inputs")), hint="longer clips")
             self._compare(joined, runner, "gate")
-        if not is_heard:
+        if not source_was_compared:
             text = (
                 f"{self.reference.name} cannot give all that the stream is to match, so the "
                 "executor ran the whole sequences, and was itself compared with that file"
@@ -236,12 +236,14 @@ class _Verifier:
         """Options were applied to the IR, so the source's own file is heard as well."""
         reference, given = self.reference, self.given
         pairing = self._through(gate, self.source_runner)
-        freed = None if reference.approximated_by or given else reference.freed
-        if shared := freed and overlap.resized(pairing, gate, freed):
+        symbolic_model = None if reference.approximated_by or given else reference.symbolic_model
+        if shared := symbolic_model and overlap.resized(pairing, gate, symbolic_model):
             self._compare(shared, self.source_runner, "gate")
         drifts = reference.approximated_by and not is_quantized(gate)
         # Arrays for an axis that was freed may have a size that the source does not take.
-        if not pairing.fault() and not (given and reference.freed and not given.fits(pairing)):
+        if not pairing.fault() and not (
+            given and reference.symbolic_model and not given.fits(pairing)
+        ):
             purpose: Purpose = "drift" if reference.approximated_by else "gate"
             result = self._compare(pairing, self.source_runner, purpose)
             if drifts and result.output_results:

@@ -44,7 +44,7 @@ class ModelUnderTest:
     """As the options changed it, quantization apart. Only a reference has this."""
     streamed: Streamed | None = None
     """How `changed` takes a sequence in several calls, if it does."""
-    freed: Model | None = None
+    symbolic_model: Model | None = None
     """With a symbol for each fixed axis that the options changed."""
     approximated_by: str = ""
     """The option that made `changed` compute something else, so that drift is expected."""

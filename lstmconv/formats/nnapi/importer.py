@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lstmconv.errors import InvalidModelError, located, require
-from lstmconv.formats.cuts import Link, Wiring
+from lstmconv.formats.cuts import NameGraph, NodeRef
 from lstmconv.formats.files import Source
 from lstmconv.formats.nnapi import rules  # noqa: F401 (importing the rules registers them)
 from lstmconv.formats.nnapi.call import Call
@@ -15,7 +15,12 @@ from lstmconv.formats.nnapi.reader import READERS, Reader
 from lstmconv.formats.nnapi.rules.opaque import NnapiOperation
 from lstmconv.formats.nnapi.signatures import SIGNATURES
 from lstmconv.formats.nnapi.validate import execution_order, kernel_faults, violations
-from lstmconv.formats.reading import Declared, MissingInputError, Reading, UnknownOperatorError
+from lstmconv.formats.reading import (
+    Declared,
+    ImportContext,
+    MissingInputError,
+    UnknownOperatorError,
+)
 from lstmconv.ir import Model, Port, Quantization, Value, constant, dims
 from lstmconv.ops import Opaque, Quantize, reshape
 from lstmconv.passes.quantize.fusion import fuse_qdq
@@ -23,20 +28,20 @@ from lstmconv.passes.quantize.fusion import fuse_qdq
 _MAX_PROBLEMS = 20
 
 
-def read(source: Source, reading: Reading) -> Model:
+def read(source: Source, context: ImportContext) -> Model:
     document = parse(source)
     if problems := violations(document):
         raise InvalidModelError.of(problems[:_MAX_PROBLEMS])
     for fault in kernel_faults(document):
-        reading.diagnostics.note("kernel-quirk", f"{fault.at}: {fault.why}", fault.at)
-    model = _Importer(document, reading).model()
+        context.diagnostics.note("kernel-quirk", f"{fault.at}: {fault.why}", fault.at)
+    model = _Importer(document, context).model()
     return model.with_graph(fuse_qdq(model.graph))
 
 
 class _Importer:
-    def __init__(self, document: Document, reading: Reading) -> None:
+    def __init__(self, document: Document, context: ImportContext) -> None:
         self.document = document
-        self.reading = reading
+        self.context = context
         calls = [Call.of(each) for each in document.operations() if each.type in SIGNATURES]
         self._calls = {call.operation: call for call in calls}
         self._biases = {
@@ -59,24 +64,24 @@ class _Importer:
             }
             for kind, side in ports.items()
         )
-        links = [
-            Link(
+        nodes = [
+            NodeRef(
                 k,
                 each.type,
                 *(tuple(map(names.__getitem__, side)) for side in (each.inputs, each.outputs)),
             )
             for k, each in enumerate(order)
         ]
-        given = self.reading.begin(
-            Wiring(inputs, outputs, links), lambda _, name: self.declared(operands[name])
+        given = self.context.begin(
+            NameGraph(inputs, outputs, nodes), lambda _, name: self.declared(operands[name])
         )
         fed = {operands[name]: value for name, value in given.items() if value}
         values = self._constants(main) | fed
-        for link in self.reading.wiring.links:
-            node = _Node(self, order[link.index], values)
-            results = self.reading.main_node(link, node.place, node)
+        for ref in self.context.name_graph.nodes:
+            node = _Node(self, order[ref.index], values)
+            results = self.context.main_node(ref, node.place, node)
             values |= dict(zip(node.operation.outputs, results or ())) | fed
-        model = self.reading.model(lambda name: values.get(operands[name]))
+        model = self.context.model(lambda name: values.get(operands[name]))
         return replace(model, annotations={RELAXED: self.document.relaxed})
 
     def _quantization(self, operand: Operand) -> Quantization | None:
@@ -101,10 +106,10 @@ class _Importer:
     def _trace(self, operand: Operand, arguments: Sequence[Value]) -> Sequence[Value]:
         graph = self.document.subgraph(operand)
         values = self._constants(graph) | dict(zip(graph.inputs, arguments))
-        with self.reading.nested(len(graph.operations)):
+        with self.context.nested(len(graph.operations)):
             for node in (_Node(self, each, values) for each in execution_order(graph)):
                 values.update(
-                    zip(node.operation.outputs, self.reading.node(node.place, node.read) or ())
+                    zip(node.operation.outputs, self.context.node(node.place, node.read) or ())
                 )
         if not values.keys() >= set(graph.outputs):
             raise MissingInputError
@@ -115,7 +120,7 @@ class _Importer:
             raise UnknownOperatorError.named(operation.type)
         call = self._calls[operation]
         result = READERS[operation.type](
-            Reader(call, self.document, self.reading, values, self._trace)
+            Reader(call, self.document, self.context, values, self._trace)
         )
         results = [result] if isinstance(result, Value) else result
         outputs = []
@@ -133,7 +138,7 @@ class _Importer:
             return value
         why = f"the operation gives {value.type}, and this operand is declared as {operand}"
         require(value.dtype == operand.type.dtype, why)
-        if operand.dimensions and not self.reading.resized:
+        if operand.dimensions and not self.context.resized:
             require(value.rank == len(operand.dimensions), why)
             for found, declared in zip(value.shape, operand.dimensions):
                 dims.unify(found, declared or found, why)

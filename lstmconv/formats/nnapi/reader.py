@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from lstmconv.errors import UnsupportedError
 from lstmconv.formats.nnapi.call import Call
 from lstmconv.formats.nnapi.document import Document, Operand
-from lstmconv.formats.reading import MissingInputError, Reading
+from lstmconv.formats.reading import ImportContext, MissingInputError
 from lstmconv.ir import Table, Value
 from lstmconv.ops import dequantize
 
@@ -18,7 +18,7 @@ class Reader:
 
     call: Call
     document: Document
-    reading: Reading
+    context: ImportContext
     values: Mapping[Operand, Value]
     trace: Callable[[Operand, Sequence[Value]], Sequence[Value]]
     """Reads the graph of a SUBGRAPH operand, for these arguments."""
@@ -42,7 +42,7 @@ class Reader:
         """The elements of an input that must be constant."""
         value = self.stored(name)
         if value.data is None:
-            at, hint = self.call.place(name), self.reading.hint_to_fix(value)
+            at, hint = self.call.place(name), self.context.hint_to_fix(value)
             raise UnsupportedError(f"{name} is known only at run time", at=at, hint=hint)
         return list(value.data.ravel().tolist())
 

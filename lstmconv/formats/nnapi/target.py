@@ -29,7 +29,7 @@ _INTEGER_LSTM = frozenset(
 )
 
 
-def _objection(op: Lstm, o: Operands[Value], dtype: DType) -> str:
+def _unsupported_reason(op: Lstm, o: Operands[Value], dtype: DType) -> str:
     if dtype == I16:
         return "NNAPI has no LSTM with 16-bit activations"
     if dtype != I8:
@@ -83,7 +83,7 @@ _TARGET = Target(
         *positions.RULES,
     ),
     integer_lowerings=(lowering.one_step_each,),
-    integers=Integers(objection=_objection, int16=False, per_channel=False),
+    integers=Integers(unsupported_reason=_unsupported_reason, int16=False, per_channel=False),
     pairs=_pairs,
     loops=False,
     whiles=True,

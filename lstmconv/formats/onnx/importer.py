@@ -5,15 +5,15 @@ from dataclasses import replace
 import onnx
 
 from lstmconv.errors import InvalidModelError, UnsupportedError, located, require
-from lstmconv.formats.cuts import Wiring
+from lstmconv.formats.cuts import NameGraph
 from lstmconv.formats.files import Source
 from lstmconv.formats.onnx import wire
+from lstmconv.formats.onnx.name_graph import name_graph_of, readers_of
 from lstmconv.formats.onnx.reader import OLDEST_OPSET, Scope, standard_opset
 from lstmconv.formats.onnx.rules import quantized, quantized_dynamic, sequences
 from lstmconv.formats.onnx.rules.opaque import MainNode
 from lstmconv.formats.onnx.tensors import HEADER, declared_type, text
-from lstmconv.formats.onnx.wiring import readers_of, wiring_of
-from lstmconv.formats.reading import Declared, Reading
+from lstmconv.formats.reading import Declared, ImportContext
 from lstmconv.hints import Option
 from lstmconv.ir import Dim, Model, Port, Symbol
 
@@ -23,13 +23,13 @@ _NO_NAMES = {"", "?", "None", "-1", "unk"}
 _RECURRENT = {"LSTM", "GRU", "RNN"}
 
 
-def read(source: Source, reading: Reading) -> Model:
+def read(source: Source, context: ImportContext) -> Model:
     proto, payloads = source.parsed(wire.parse)
     graph, opset = proto.graph, _opset(proto)
-    whole = _with_defaults_set(wiring_of(graph), proto, reading)
+    whole = _with_defaults_set(name_graph_of(graph), proto, context)
     infos = {text(info.name): info for info in graph.input}
     # No layer takes an empty batch, so there an exporter can only mean a dynamic axis by 0.
-    zero_is_fixed = _RECURRENT.isdisjoint(link.kind for link in whole.links)
+    zero_is_fixed = _RECURRENT.isdisjoint(ref.kind for ref in whole.nodes)
 
     def declare(port: Port, name: str) -> Declared:
         def size(axis: int, label: str) -> Dim:
@@ -40,19 +40,19 @@ def read(source: Source, reading: Reading) -> Model:
             require(declared.dtype and declared.dtype[:5] != "type ", "it has no element type")
         return declared
 
-    inputs, part = reading.begin(whole, declare), reading.wiring
-    nodes = [graph.node[link.index] for link in part.links]
-    scope = Scope(source, reading, proto, opset, readers_of(nodes, part.outputs.values()))
+    inputs, part = context.begin(whole, declare), context.name_graph
+    nodes = [graph.node[ref.index] for ref in part.nodes]
+    scope = Scope(source, context, proto, opset, readers_of(nodes, part.outputs.values()))
     scope.add_initializers(graph, payloads)
     scope.names.update(inputs)
-    for link, node in zip(part.links, (MainNode(each, scope) for each in nodes)):
-        scope.assign(node.proto, reading.main_node(link, node.place(link.index), node))
-        scope.names.update((name, inputs[name]) for name in inputs.keys() & link.outputs)
+    for ref, node in zip(part.nodes, (MainNode(each, scope) for each in nodes)):
+        scope.assign(node.proto, context.main_node(ref, node.place(ref.index), node))
+        scope.names.update((name, inputs[name]) for name in inputs.keys() & ref.outputs)
     for name in part.outputs.values():
         require(name in scope.names, f"nothing makes the output {name!r}")
     sequences.refuse_as_outputs(graph, scope)
     model = replace(
-        reading.model(scope.names.__getitem__),
+        context.model(scope.names.__getitem__),
         metadata={text(entry.key): text(entry.value) for entry in proto.metadata_props},
         annotations={key: value for key in HEADER if (value := getattr(proto, key))},
     )
@@ -75,16 +75,18 @@ def _opset(proto: onnx.ModelProto) -> int:
     return opset or newest
 
 
-def _with_defaults_set(whole: Wiring, proto: onnx.ModelProto, reading: Reading) -> Wiring:
+def _with_defaults_set(
+    whole: NameGraph, proto: onnx.ModelProto, context: ImportContext
+) -> NameGraph:
     """An input that has a default value is that constant, unless the options set another."""
     listed = (text(info.name) for info in proto.graph.input)
     optional = [name for name in listed if Port(name) not in whole.inputs]
-    given = {Port(name): name for name in optional if name in reading.options.constants}
+    given = {Port(name): name for name in optional if name in context.options.constants}
     frozen = [name for name in optional if Port(name) not in given]
     if frozen and proto.ir_version >= _FIRST_WITH_DEFAULTS:
         names = repr(frozen[0]) + (f" and {len(frozen) - 1} more" if frozen[1:] else "")
         text_ = f"inputs that have a default value became constants: {names}"
-        reading.diagnostics.note(
+        context.diagnostics.note(
             "input-frozen", f"{text_}; {Option('constants')} gives another value"
         )
     return replace(whole, inputs={**whole.inputs, **given})

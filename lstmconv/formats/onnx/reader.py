@@ -17,9 +17,9 @@ from lstmconv import limits, ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.files import Source
 from lstmconv.formats.nodes import NodeInputs
+from lstmconv.formats.onnx.name_graph import readers_of
 from lstmconv.formats.onnx.tensors import read_tensor, text, value_info
-from lstmconv.formats.onnx.wiring import readers_of
-from lstmconv.formats.reading import MissingInputError, Reading, UnknownOperatorError
+from lstmconv.formats.reading import ImportContext, MissingInputError, UnknownOperatorError
 from lstmconv.ir import F16, F32, Array, Dim, Table, Value, constant
 
 OLDEST_OPSET = 7
@@ -41,7 +41,7 @@ def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
 @dataclass
 class Scope:
     source: Source
-    reading: Reading
+    context: ImportContext
     model: onnx.ModelProto
     opset: int
     readers: Mapping[str, list[str]]
@@ -65,7 +65,7 @@ class Scope:
         for index, tensor in enumerate(graph.initializer):
             if tensor.name in self.readers:
                 read = partial(self._initializer, tensor, payloads.get(index))
-                values = self.reading.node(f"initializer {text(tensor.name)!r}", read)
+                values = self.context.node(f"initializer {text(tensor.name)!r}", read)
                 self.names[tensor.name] = values[0] if values else None
 
     def _initializer(self, tensor: onnx.TensorProto, payload: memoryview | None) -> list[Value]:
@@ -74,7 +74,7 @@ class Scope:
     def add_nodes(self, nodes: Iterable[onnx.NodeProto]) -> None:
         for index, proto in enumerate(nodes):
             node = SourceNode(proto, self)
-            self.assign(proto, self.reading.node(node.place(index), node.read))
+            self.assign(proto, self.context.node(node.place(index), node.read))
 
     def assign(self, proto: onnx.NodeProto, values: Sequence[Value] | None) -> None:
         self.names.update(dict.fromkeys(proto.output) | dict(zip(proto.output, values or ())))
@@ -85,7 +85,7 @@ class SourceNode(NodeInputs):
 
     def __init__(self, proto: onnx.NodeProto, scope: Scope) -> None:
         self.proto, self.scope, self.opset = proto, scope, scope.opset
-        self.reading, self.input_count = scope.reading, len(proto.input)
+        self.context, self.input_count = scope.context, len(proto.input)
         domain = "" if proto.domain in _STANDARD else f"{text(proto.domain)}."
         self.kind = domain + text(proto.op_type)
         given = (
@@ -130,12 +130,12 @@ class SourceNode(NodeInputs):
         if not self.schema or not function:
             raise UnknownOperatorError.named(self.kind)
         defaults = (each.default_value for each in self.schema.attributes.values())
-        known = len(self.reading.problems)
+        known = len(self.context.problems)
         with suppress(MissingInputError):
             return self._inline(function, defaults, f" of {self.kind}")
-        if not (causes := self.reading.problems[known:]):
+        if not (causes := self.context.problems[known:]):
             raise MissingInputError
-        del self.reading.problems[known:]
+        del self.context.problems[known:]
         raise UnknownOperatorError(
             f"this {self.kind} is not supported, as in its definition {causes[0].why}"
         )
@@ -174,7 +174,7 @@ class SourceNode(NodeInputs):
             arguments={each.name: each for each in defaults if each.type} | self.attributes,
             where=where,
         )
-        with self.reading.nested(len(body), limits.CALLS):
+        with self.context.nested(len(body), limits.CALLS):
             scope.add_nodes(body)
         names = function.output[: len(self.proto.output)]
         return [scope.value(name) if name in outputs else constant(0) for name in names]
@@ -265,7 +265,7 @@ class SourceNode(NodeInputs):
         require(len(graph.input) == len(arguments), f"{name} must have {len(arguments)} inputs")
         readers = readers_of(graph.node, (info.name for info in graph.output))
         scope = replace(outer, readers=readers, names=outer.names.new_child())
-        with outer.reading.nested(len(graph.node)):
+        with outer.context.nested(len(graph.node)):
             scope.add_initializers(graph, {})
             scope.names.update((info.name, value) for info, value in zip(graph.input, arguments))
             scope.add_nodes(graph.node)

@@ -6,19 +6,19 @@ from lstmconv import ops
 from lstmconv.errors import located, require
 from lstmconv.formats.catalog import SignatureInfo
 from lstmconv.formats.files import Source
-from lstmconv.formats.reading import Declared, Reading
+from lstmconv.formats.reading import Declared, ImportContext
 from lstmconv.formats.tflite import metadata
 from lstmconv.formats.tflite.decoder import decode
 from lstmconv.formats.tflite.document import Document, Signature
-from lstmconv.formats.tflite.reader import Context, Scope, declared_type
+from lstmconv.formats.tflite.name_graph import name_graph_of, tensor_names, variable_name
+from lstmconv.formats.tflite.reader import Scope, SignatureState, declared_type
 from lstmconv.formats.tflite.rules.opaque import MainNode
-from lstmconv.formats.tflite.wiring import tensor_names, variable_name, wiring_of
 from lstmconv.ir import Graph, Model, Port, Value, constant, replay
 from lstmconv.passes.quantize.fusion import fuse_qdq
 
 
-def read(source: Source, reading: Reading) -> Model:
-    document, key = source.parsed(decode), reading.options.signature
+def read(source: Source, context: ImportContext) -> Model:
+    document, key = source.parsed(decode), context.options.signature
     signature = document.signatures[key] if key is not None else Signature(0, [], [])
     graph = document.subgraphs[signature.subgraph]
     require(graph.outputs, "the graph has no outputs")
@@ -28,22 +28,22 @@ def read(source: Source, reading: Reading) -> Model:
     def declare(port: Port, name: str) -> Declared:
         return declared_type(replace(graph.tensors[indexes[name]], has_rank=True))
 
-    given = reading.begin(wiring_of(graph, signature), declare)
+    given = context.begin(name_graph_of(graph, signature), declare)
     inputs = {indexes[name]: value for name, value in given.items()}
-    scope = Scope(Context(document, reading), graph, values=dict(inputs))
-    for link in reading.wiring.links:
-        node = MainNode(graph.operators[link.index], scope)
-        made = replace(link, outputs=link.outputs[: len(node.operator.outputs)])
-        scope.store(node.operator, reading.main_node(made, node.place(link.index), node))
+    scope = Scope(SignatureState(document, context), graph, values=dict(inputs))
+    for ref in context.name_graph.nodes:
+        node = MainNode(graph.operators[ref.index], scope)
+        made = replace(ref, outputs=ref.outputs[: len(node.operator.outputs)])
+        scope.store(node.operator, context.main_node(made, node.place(ref.index), node))
         scope.values |= {k: inputs[k] for k in inputs.keys() & node.operator.outputs}
 
     def value_of(name: str) -> Value | None:
         with located("the graph's outputs"):
             return scope.values[k] if (k := indexes[name]) in scope.values else scope.value(k)
 
-    variables = scope.context.variables.values()
+    variables = scope.signature.variables.values()
     states = [(each.state, each.before, each.now) for each in variables if each.state]
-    model = _without_constant_states(reading.model(value_of, states))
+    model = _without_constant_states(context.model(value_of, states))
     return metadata.attached(model.with_graph(fuse_qdq(model.graph)), source, document)
 
 

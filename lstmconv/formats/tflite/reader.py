@@ -15,7 +15,12 @@ import numpy as np
 from lstmconv import limits, ops
 from lstmconv.errors import InvalidModelError, UnsupportedError, located, require
 from lstmconv.formats.nodes import NodeInputs
-from lstmconv.formats.reading import Declared, MissingInputError, Reading, UnknownOperatorError
+from lstmconv.formats.reading import (
+    Declared,
+    ImportContext,
+    MissingInputError,
+    UnknownOperatorError,
+)
 from lstmconv.formats.tflite.document import ABSENT, DTYPES, Document, Operator, Subgraph, Tensor
 from lstmconv.formats.tflite.operators import options_table
 from lstmconv.ir import I8, Array, Shape, State, Table, TensorType, Value, constant
@@ -47,11 +52,11 @@ class Variable:
 
 
 @dataclass
-class Context:
+class SignatureState:
     """What all the subgraphs of one file share."""
 
     document: Document
-    reading: Reading
+    context: ImportContext
     variables: dict[int | bytes, Variable] = field(default_factory=dict)
     """Variable tensors by index, and resource variables by name."""
     resources: list[bytes] = field(default_factory=list)
@@ -93,7 +98,7 @@ def _constant(tensor: Tensor) -> Value:
 
 @dataclass
 class Scope:
-    context: Context
+    signature: SignatureState
     graph: Subgraph
     role: str = "main"
     """main, nested, or init for the graph that gives resource variables their first values."""
@@ -116,7 +121,7 @@ class Scope:
 
     def assign(self, index: int, value: Value | None) -> None:
         self.values[index] = value
-        if value and self.role == "main" and (variable := self.context.variables.get(index)):
+        if value and self.role == "main" and (variable := self.signature.variables.get(index)):
             variable.now = ops.reshape(value, variable.before.shape)
 
     def _hidden_state(self, index: int, shape: Shape | None) -> Value:
@@ -131,7 +136,7 @@ class Scope:
         initial = np.array(q.zero_point if q and before.dtype == I8 else 0).astype(before.dtype)
         if index in self._written_once:
             initial = self._written_once[index].reshape(before.type.static_shape)
-        self.context.variables[index] = Variable(State(tensor.name, initial), before, before)
+        self.signature.variables[index] = Variable(State(tensor.name, initial), before, before)
         return before
 
     def run(self, inputs: Sequence[Value]) -> None:
@@ -140,7 +145,7 @@ class Scope:
         self.values.update(zip(graph.inputs, inputs))
         for number, operator in enumerate(graph.operators):
             node = SourceNode(operator, self)
-            self.store(operator, self.context.reading.node(node.place(number), node.read))
+            self.store(operator, self.signature.context.node(node.place(number), node.read))
 
     def store(self, operator: Operator, values: Sequence[Value] | None) -> None:
         for position, index in enumerate(operator.outputs):
@@ -159,7 +164,7 @@ class SourceNode(NodeInputs):
 
     def __init__(self, operator: Operator, scope: Scope) -> None:
         self.operator, self.scope, self.kind = operator, scope, operator.name
-        self.reading, self.input_count = scope.context.reading, len(operator.inputs)
+        self.context, self.input_count = scope.signature.context, len(operator.inputs)
 
     def place(self, number: int) -> str:
         where = "" if self.scope.role == "main" else f" of {self.scope.graph.name!r}"
@@ -213,13 +218,13 @@ class SourceNode(NodeInputs):
 
     def call(self, option: str, arguments: Sequence[Value], role: str = "nested") -> list[Value]:
         """The outputs of the subgraph that an option names."""
-        scope = Scope(self.scope.context, self.subgraph(option), role)
-        with self.reading.nested(len(scope.graph.operators)):
+        scope = Scope(self.scope.signature, self.subgraph(option), role)
+        with self.context.nested(len(scope.graph.operators)):
             scope.run(arguments)
         return [scope.value(index) for index in scope.graph.outputs]
 
     def subgraph(self, option: str) -> Subgraph:
-        graphs, index = self.scope.context.document.subgraphs, int(self.option(option))
+        graphs, index = self.scope.signature.document.subgraphs, int(self.option(option))
         if not 0 <= index < len(graphs) or graphs[index] is self.scope.graph:
             raise InvalidModelError(f"graph {index} cannot be called from here")
         return graphs[index]

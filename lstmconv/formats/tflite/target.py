@@ -67,11 +67,15 @@ _LITERT = replace(
         recurrent.use_step_operator,
         blocks.stack_in_blocks,
     ),
-    integers=replace(_COMPILED.integers, objection=quantized_cells.litert_objection),
+    integers=replace(
+        _COMPILED.integers, unsupported_reason=quantized_cells.litert_unsupported_reason
+    ),
     pairs=recurrent.can_pair,
     merges=recurrent.can_merge,
 )
-_MICRO_INTEGERS = Integers(objection=quantized_cells.micro_objection, per_channel=False)
+_MICRO_INTEGERS = Integers(
+    unsupported_reason=quantized_cells.micro_unsupported_reason, per_channel=False
+)
 _MICRO = replace(
     _COMPILED,
     name="TFLite Micro",
@@ -82,7 +86,7 @@ _MICRO = replace(
     integers=replace(
         _MICRO_INTEGERS,
         other_cells="loop",
-        state_fault="TFLite Micro's integer LSTM operator ignores its state on CMSIS-NN",
+        stateful_unsupported_reason="CMSIS-NN's integer LSTM operator ignores its state",
     ),
     low_memory=True,
     dynamic_shapes=False,

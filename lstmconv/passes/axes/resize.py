@@ -18,9 +18,9 @@ from lstmconv.errors import (
 from lstmconv.ir import Bindings, Dim, Graph, Model, Port, Symbol, Value, dims, replay
 from lstmconv.ir.dims import ImpliedSizeError
 from lstmconv.ir.model import find_port
-from lstmconv.passes.axes.follow import Follower
 from lstmconv.passes.axes.framing import with_gathers_explained
 from lstmconv.passes.axes.mapping import TIME
+from lstmconv.passes.axes.propagate import AxisPropagator
 from lstmconv.passes.state.slots import find_pairs
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
@@ -139,7 +139,7 @@ def _followed(
     model: Model, changes: Sequence[_Change], diagnostics: Diagnostics, repeats: bool
 ) -> Model:
     graph, steps = model.graph, Symbol("<steps>")
-    follower = Follower({each.symbol: each.old for each in changes}, [steps.dim], repeats)
+    propagator = AxisPropagator({each.symbol: each.old for each in changes}, [steps.dim], repeats)
     inputs = list(graph.inputs)
     for change in changes:
         shape = list(inputs[change.index].shape)
@@ -156,14 +156,14 @@ def _followed(
             ops.zeros(v.shape, v.dtype, v.type.quantization) if k in states else v
             for k, v in enumerate(inputs)
         ]
-        outputs = follower.outputs(graph, zeros)
+        outputs = propagator.outputs(graph, zeros)
         for index, after in ((k, outputs[v]) for k, v in states.items()):
             if steps in dims.symbols_in(after.shape):
                 raise UnsupportedError("it keeps a state that no recurrent layer updates")
             value = Value(inputs[index].type.with_shape(after.shape))
-            inputs[index] = follower.layouts.given(value, follower.layouts.of(after))
-    outputs = follower.outputs(graph, inputs)
-    diagnostics.extend(follower.diagnostics)
+            inputs[index] = propagator.layouts.given(value, propagator.layouts.of(after))
+    outputs = propagator.outputs(graph, inputs)
+    diagnostics.extend(propagator.diagnostics)
     if any(change.symbol == steps for change in changes):
         text = (
             "the file takes one step a call, so its other operators are applied to each step alike"

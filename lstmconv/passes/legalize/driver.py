@@ -13,7 +13,7 @@ from lstmconv.ir.graph import ancestors, next_serial
 from lstmconv.ir.rewrite import Rule
 from lstmconv.ops import Opaque
 from lstmconv.ops.quantized import Quantized
-from lstmconv.passes.kernels import Gap
+from lstmconv.passes.kernels import Unsupported
 from lstmconv.passes.legalize import decompositions, element_types, idioms, structure  # noqa: F401 (importing the decompositions registers them)
 from lstmconv.passes.legalize.decompositions.registry import DECOMPOSITIONS
 from lstmconv.passes.legalize.ranks import with_axes_merged
@@ -118,33 +118,39 @@ def _vetoed(inner: Rule, is_legal: Check) -> Rule:
 def _decomposer(is_legal: Check, target: Target, diagnostics: Diagnostics) -> Rule:
     @rule(Op)
     def decompose(node: Node[Any], uses: Uses) -> Replacement:
-        gap = None if is_legal(node) else target.gap(node)
-        return next(filter(None, _remedies(node, gap, target, diagnostics)), None) if gap else None
+        unsupported = None if is_legal(node) else target.unsupported(node)
+        return (
+            next(filter(None, _remedies(node, unsupported, target, diagnostics)), None)
+            if unsupported
+            else None
+        )
 
     return decompose
 
 
 def _remedies(
-    node: Node[Any], gap: Gap, target: Target, diagnostics: Diagnostics
+    node: Node[Any], unsupported: Unsupported, target: Target, diagnostics: Diagnostics
 ) -> Iterator[Replacement]:
     """From the best to the last resort."""
-    if gap.condition:
-        yield gap.condition.remedy(node)
-    elif gap.kind == "rank":
+    if unsupported.condition:
+        yield unsupported.condition.remedy(node)
+    elif unsupported.kind == "rank":
         yield with_axes_merged(node)
-    elif gap.kind == "operands" and (most := gap.kernel.operands):
+    elif unsupported.kind == "operands" and (most := unsupported.kernel.operands):
         groups = (node.operands[k : k + most] for k in range(0, len(node.operands), most))
         yield node.op(*(node.op(*group) for group in groups))
     else:
-        yield element_types.widened(node) if gap.kind == "type" else None
+        yield element_types.widened(node) if unsupported.kind == "type" else None
         yield from (decompose(node, target) for decompose in DECOMPOSITIONS.matches(node.op))
-        yield element_types.as_last_resort(node, diagnostics) if gap.kind == "type" else None
+        yield (
+            element_types.as_last_resort(node, diagnostics) if unsupported.kind == "type" else None
+        )
 
 
 def _problems(model: Model, target: Target) -> Iterable[Problem]:
     for node in model.graph.walk():
         if isinstance(node.op, Sizes | AsSize) and not target.supports(node):
             yield Problem(f"{target.name} cannot compute a position at run time", node.place)
-        elif (gap := target.gap(node)) and not isinstance(node.op, Opaque):
-            why = f"{target.name} does not support {node.op.label} {gap.text}".rstrip()
+        elif (unsupported := target.unsupported(node)) and not isinstance(node.op, Opaque):
+            why = f"{target.name} does not support {node.op.label} {unsupported.text}".rstrip()
             yield Problem(why, node.place)

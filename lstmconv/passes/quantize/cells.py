@@ -43,7 +43,7 @@ from lstmconv.passes.target import Form, Target
 _NEARLY_FULL = 1.8
 _ALIKE = 1.25
 """A scale that is this much coarser than need be costs 2 dB."""
-FATES = {
+LOWERING_TEXT = {
     "floats": "computes in floats",
     "unrolled": "is unrolled",
     "loop": "is written in ordinary integer operators",
@@ -58,8 +58,8 @@ def why_not_integer(layer: PendingLayer, target: Target, dtype: DType) -> str:
         listed = ", ".join(sorted(feature.value for feature in missing))
         return f"{target.name}'s integer LSTM operator does not support: {listed}"
     starts = any(state and not ops.is_zero(state) for state in (layer.o.h, layer.o.c))
-    fault = target.integers.state_fault if starts or layer.cell_is_read else ""
-    return target.integers.objection(layer.op, layer.o, dtype) or fault
+    fault = target.integers.stateful_unsupported_reason if starts or layer.cell_is_read else ""
+    return target.integers.unsupported_reason(layer.op, layer.o, dtype) or fault
 
 
 def prepared(
@@ -82,7 +82,9 @@ def prepared(
             refusals.append(Problem(why, node.place, Option("lstm", "auto")))
         is_fixed = isinstance(node.op.extents(layer.o).steps, int)
         ends_as = fate if is_fixed and node in reached else "floats"
-        diagnostics.note("layer-lowered", f"{node.place} {FATES[ends_as]}, as {why}", node.place)
+        diagnostics.note(
+            "layer-lowered", f"{node.place} {LOWERING_TEXT[ends_as]}, as {why}", node.place
+        )
         if ends_as != "unrolled":
             return None
         return lower.as_loop(layer.op, layer.o, in_8_bits=dtype == I8)
@@ -143,7 +145,7 @@ def hidden_quantizer(seen: Range, dtype: DType, bounded: bool) -> Quantize:
     """An h that cannot leave -1 to 1 gets all of that if it is cheap, so that layers share it."""
     if bounded and (dtype == I16 or seen.high - seen.low > _NEARLY_FULL):
         return Range(-1, 1).quantizer(dtype)
-    return seen.roomy(dtype)
+    return seen.with_headroom(dtype)
 
 
 def cell_quantizer(seen: Range, clip: float | None) -> Quantize:
@@ -188,7 +190,9 @@ def integer_lstm(
     )
     op = recast(node.op, IntegerLstm, hidden=h.quantization, cell_scale=c.quantization.scale)
     if o.has("norm"):
-        scales = (seen.ranges[node, name].roomy(I16).quantization.scale for name in op.gates)
+        scales = (
+            seen.ranges[node, name].with_headroom(I16).quantization.scale for name in op.gates
+        )
         op = replace(op, gate_scales=tuple(scales))
     if o.projection:
         # With no zero point, since the kernels disagree on its sign.

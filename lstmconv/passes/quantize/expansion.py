@@ -9,7 +9,7 @@ from lstmconv.errors import UnsupportedError
 from lstmconv.hints import Option
 from lstmconv.ir import U8, Inputs, Model, Node, Uses, Value
 from lstmconv.ops.quantized import HybridCell, IntegerLstm, Rounded
-from lstmconv.passes.quantize.cells import FATES, why_not_integer
+from lstmconv.passes.quantize.cells import LOWERING_TEXT, why_not_integer
 from lstmconv.passes.quantize.integer_loop import as_integer_loop
 from lstmconv.passes.quantize.qdq import expanded, in_floats
 from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
@@ -29,7 +29,7 @@ def expand_unsupported(model: Model, target: Target, form: Form, diagnostics: Di
             is_kept = isinstance(node.op, Rounded) and target.integers.hybrid
             return None if is_kept else in_floats(node, inputs)
         asked = f"{Option('lstm', form)} asks" if form in ("loop", "unrolled") else ""
-        why = asked or _objection(node, model.graph.nested_uses, target)
+        why = asked or _unsupported_reason(node, model.graph.nested_uses, target)
         if not why:
             return None
         if not (isinstance(node.op, IntegerLstm) and _is_integer_loop(node, target)):
@@ -38,7 +38,7 @@ def expand_unsupported(model: Model, target: Target, form: Form, diagnostics: Di
             return in_floats(node, inputs)
         if form == "fused":
             raise UnsupportedError(why, hint=Option("lstm", "auto"))
-        text = f"{node.place} {FATES['loop']}, as {why}"
+        text = f"{node.place} {LOWERING_TEXT['loop']}, as {why}"
         diagnostics.note("layer-lowered", text, node.place)
         return as_integer_loop(node.op, node.op.name(inputs))
 
@@ -48,7 +48,9 @@ def expand_unsupported(model: Model, target: Target, form: Form, diagnostics: Di
 
 def integer_loop_plan(model: Model, node: Node[Any], target: Target) -> Plan | None:
     """For a cell that `expand_unsupported` writes in ordinary integer operators by default."""
-    why = _is_integer_loop(node, target) and _objection(node, model.graph.nested_uses, target)
+    why = _is_integer_loop(node, target) and _unsupported_reason(
+        node, model.graph.nested_uses, target
+    )
     steps = node.op.extents(ops.operands_of(node)).steps
     return Plan("unrolled" if steps == 1 else "loop", why) if why else None
 
@@ -60,7 +62,7 @@ def _is_integer_loop(node: Node[Any], target: Target) -> bool:
     return fits and target.integers.other_cells == "loop"
 
 
-def _objection(node: Node[Any], uses: Uses, target: Target) -> str:
+def _unsupported_reason(node: Node[Any], uses: Uses, target: Target) -> str:
     """Why an integer or hybrid cell cannot stay one operator."""
     taken = target.cells.get(type(node.op), frozenset())
     layer = adapted(PendingLayer.of(node, uses), taken)

@@ -48,9 +48,9 @@ class Quantizer:
     def entry(self, old: Value, fed_by: Value) -> Quantize:
         """For an input, and the output that will be fed back to it."""
         held = self._states.get((old, "c")) or self._states.get((old, "h")) or self._pinned.get(old)
-        return held or (self.seen.range(old) | self.seen.range(fed_by)).roomy(self.dtype)
+        return held or (self.seen.range(old) | self.seen.range(fed_by)).with_headroom(self.dtype)
 
-    def fitted(self, old: Value) -> Quantize:
+    def quantizer_for(self, old: Value) -> Quantize:
         if (pinned := self._pinned.get(old)) and pinned.dtype == self.dtype:
             return pinned
         if ops.is_constant(old):
@@ -59,7 +59,9 @@ class Quantizer:
         for user in self.graph.users.get(old, []):
             needed |= self._needed_by(user)
         whole = old in self.graph.outputs or not needed.peak
-        return (self.seen.range(old) if whole else self.seen.range(old) & needed).roomy(self.dtype)
+        return (self.seen.range(old) if whole else self.seen.range(old) & needed).with_headroom(
+            self.dtype
+        )
 
     def _pin(self, old: Value, quantize: Quantize) -> None:
         """This is the value's quantization, from where it is computed."""
@@ -96,25 +98,25 @@ class Quantizer:
                 table = self.seen.range(node.input).quantizer(I8)(ops.expanded(given[0]))
             return [op(dequantize(table), given[1])]
         if isinstance(op, ops.Clip) and op not in _ACTIVATIONS:
-            return [clipped(op, self.fitted(node.output), given[0])]
+            return [clipped(op, self.quantizer_for(node.output), given[0])]
         if node.input.producer and self._awaits_activation(node.input.producer):
-            return [dequantize(self.fitted(node.output)(op(*given)))]
+            return [dequantize(self.quantizer_for(node.output)(op(*given)))]
         kernel = kernel_of(op, self.dtype)
         weighted = isinstance(op, ops.Weighted)
         if not kernel or (weighted and not all(map(ops.is_constant, given[1:]))):
             return None
-        x = self._held(node.input, given[0])
+        x = self._as_quantized(node.input, given[0])
         if weighted:
             result = op(dequantize(x), dequantize(self._weights(node, x)), inputs[2])
         else:
-            others = map(self._held, node.operands[1:], given[1:])
+            others = map(self._as_quantized, node.operands[1:], given[1:])
             result = op(*map(dequantize, (x, *others)))
         if self._awaits_activation(node):
             return [result]
         if kernel.outputs:
             return [dequantize(Quantize(self.dtype, kernel.outputs[self.dtype])(result))]
         free = kernel.rescales or len(given) > 1
-        return [dequantize((self.fitted(node.output) if free else quantizer_of(x))(result))]
+        return [dequantize((self.quantizer_for(node.output) if free else quantizer_of(x))(result))]
 
     def _weights(self, node: Node[Any], x: Value) -> Value:
         weights, *bias = node.operands[1:]
@@ -129,7 +131,7 @@ class Quantizer:
         )
 
     def _cell(self, node: Node[Any], o: ops.Operands[Value]) -> Sequence[Value]:
-        x = self._held(node.input, o.x)
+        x = self._as_quantized(node.input, o.x)
         states = [self._states[owner(self.graph, node, name), name] for name in node.op.states]
         h, c = states[0], states[-1]
         if node in self._fused:
@@ -147,10 +149,10 @@ class Quantizer:
     def _loop(self, node: Node[ops.Loop], inputs: Sequence[Value]) -> Sequence[Value]:
         """The body computes in 16 bits, as errors add up from trip to trip. Stacks need not."""
         op, count = node.op, node.op.carried
-        inputs = [*map(self._unnarrowed, inputs[:count]), *inputs[count:]]
+        inputs = [*map(self._int16_source, inputs[:count]), *inputs[count:]]
 
         def kind(k: int, old: Value) -> Quantize:
-            return self._carried(node, k, inputs[k]) if k < count else self.fitted(old)
+            return self._carried(node, k, inputs[k]) if k < count else self.quantizer_for(old)
 
         kinds = [kind(k, old) if old.dtype == F32 else None for k, old in enumerate(node.outputs)]
         wide = [(old, q) for old, q in zip(op.body.outputs, kinds) if q and q.dtype == I16]
@@ -167,7 +169,7 @@ class Quantizer:
 
         return real(ops.loop(op.counter, op.trips, held(inputs[:count]), step, op.room, op.varying))
 
-    def _unnarrowed(self, x: Value) -> Value:
+    def _int16_source(self, x: Value) -> Value:
         """The 16 bits that an earlier loop ended with, if x is those rounded to 8."""
         narrowed = (kept := stored(x)) and kept.made_by(Quantize)
         wide = stored(narrowed.input) if narrowed and narrowed.op not in self.trained else None
@@ -181,14 +183,14 @@ class Quantizer:
         given = stored(start)
         known = [given and quantizer_of(given), *map(self._pinned.get, ends)]
         fitting = (q for q in known if q and q.dtype == I16 and needed.fits(q))
-        return next(fitting, needed.roomy(I16))
+        return next(fitting, needed.with_headroom(I16))
 
-    def _held(self, old: Value, new: Value) -> Value:
+    def _as_quantized(self, old: Value, new: Value) -> Value:
         """`new` as an integer kernel reads it."""
         kept = stored(new)
         if kept and kept.dtype == self.dtype and is_uniform(kept):
             return kept
-        return self.fitted(old)(ops.expanded(new))
+        return self.quantizer_for(old)(ops.expanded(new))
 
     def _awaits_activation(self, node: Node[Any]) -> bool:
         """Whether the node's kernel will apply the activation that follows it."""

@@ -39,7 +39,9 @@ def quantized(model: Model, quantizer: Quantizer, pairs: Pairs, float_io: bool) 
     exits = {fed_by[k]: entry for k, entry in entries.items() if k in fed_by}
     for k, (old, new) in enumerate(zip(graph.outputs, outputs)):
         if old.dtype == F32 and not (float_io and k < ports_out):
-            outputs[k] = exits[k](new) if k in exits else stored(new) or quantizer.fitted(old)(new)
+            outputs[k] = (
+                exits[k](new) if k in exits else stored(new) or quantizer.quantizer_for(old)(new)
+            )
     states = tuple(
         replace(state, initial=entries[k].evaluate(state.initial).astype(entries[k].dtype))
         if k in entries

@@ -50,7 +50,7 @@ class Range:
     def __mul__(self, factor: float) -> "Range":
         return Range(self.low * factor, self.high * factor)
 
-    def roomy(self, dtype: DType) -> Quantize:
+    def with_headroom(self, dtype: DType) -> Quantize:
         """For what calibration saw, which later inputs may exceed."""
         return (self * HEADROOM if dtype == I16 else self).quantizer(dtype)
 

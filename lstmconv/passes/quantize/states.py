@@ -67,7 +67,7 @@ def state_quantizers(
             return cells.hidden_quantizer(range_, dtype, not projects and range_.peak <= 1)
         range_ |= seen.ranges[shared_by]
         if fused.isdisjoint(nodes):
-            return range_.roomy(I16 if target.integers.int16 else I8)
+            return range_.with_headroom(I16 if target.integers.int16 else I8)
         clips = [node.op.cell_clip or math.inf for node in nodes]
         return cells.cell_quantizer(range_, max(*clips, range_.peak))
 

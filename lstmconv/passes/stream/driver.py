@@ -27,9 +27,14 @@ from lstmconv.passes.axes.mapping import (
 from lstmconv.passes.axes.resize import bound
 from lstmconv.passes.state.slots import cell_names, sources
 from lstmconv.passes.stream.buffers import Buffers, Chunk
+from lstmconv.passes.stream.context import (
+    FrameRate,
+    StreamContext,
+    UnevenStrideError,
+    needs_whole_sequence,
+)
 from lstmconv.passes.stream.layers import LAYER_RULES
 from lstmconv.passes.stream.rules import RULES, Results, refusal, sliding
-from lstmconv.passes.stream.site import Clock, Site, UnevenStrideError, needs_whole_sequence
 
 
 class Timeline(NamedTuple):
@@ -107,18 +112,18 @@ def _finest(model: Model, pairs: Mapping[int, int], frames: int = 1) -> Streamed
 
 class _Streamer:
     def __init__(self, model: Model, frames: int, pairs: Mapping[int, int]) -> None:
-        self.model, self.clock, self.buffers = model, Clock(frames), Buffers()
+        self.model, self.rate, self.buffers = model, FrameRate(frames), Buffers()
         self.pairs = pairs
         self.paired = {model.input_values[index] for index in pairs}
         self.names = cell_names(model.graph)
         self.chunks: dict[Value, Chunk] = {}
-        self.answers: set[Value] = set()
+        self.last_step_outputs: set[Value] = set()
         """What depends on the last steps, and so is new in each call."""
         self.lags: dict[Node[Any], int] = {}
         self.late_calls = self.cell_states = 0
 
     def streamed(self) -> Streamed:
-        model, frames = self.model, self.clock.frames
+        model, frames = self.model, self.rate.frames
         for node in model.graph.find(ops.Recurrent):  # before whatever follows from it
             if node.op.reverse and axes_with(TIME, (node.input.shape[node.op.time_axis],)):
                 with located(node.place):
@@ -165,16 +170,18 @@ class _Streamer:
 
     def _visit(self, node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         chunks = {k: self.chunks[v] for k, v in enumerate(node.inputs) if v in self.chunks}
-        is_late = not self.answers.isdisjoint(node.operands)
+        is_late = not self.last_step_outputs.isdisjoint(node.operands)
         if not chunks and TIME not in node.op.symbols:
-            self.answers.update(node.outputs if is_late else ())
+            self.last_step_outputs.update(node.outputs if is_late else ())
             return None
         if is_late:
             raise needs_whole_sequence("using the last step's result on every step")
-        site = Site(node, list(inputs), chunks, self.buffers, self.clock, self._state_names(node))
-        self.cell_states += len([name for name in site.state_names if name])
+        context = StreamContext(
+            node, list(inputs), chunks, self.buffers, self.rate, self._state_names(node)
+        )
+        self.cell_states += len([name for name in context.state_names if name])
         try:
-            results = self._results(site) if chunks else [self._generated(site)]
+            results = self._results(context) if chunks else [self._generated(context)]
         except LimitError:
             raise
         except InvalidModelError as error:
@@ -183,10 +190,10 @@ class _Streamer:
             if isinstance(new, Chunk):
                 self.chunks[old] = new
             else:
-                self.answers.add(old)
-                if site.lag and self.model.graph.uses[old]:
-                    self.lags[node] = site.lag
-                    self.late_calls = max(self.late_calls, -(-site.lag // site.chunk.stride))
+                self.last_step_outputs.add(old)
+                if context.lag and self.model.graph.uses[old]:
+                    self.lags[node] = context.lag
+                    self.late_calls = max(self.late_calls, -(-context.lag // context.chunk.stride))
         return [new.value if isinstance(new, Chunk) else new for new in results]
 
     def _state_names(self, node: Node[Any]) -> list[str | None]:
@@ -198,49 +205,49 @@ class _Streamer:
             starts = {f"loop{{}}_{k}": node.inputs[k] for k in range(node.op.carried)}
         return [None if v and sources(v) <= self.paired else name for name, v in starts.items()]
 
-    def _results(self, site: Site) -> Results:
-        node, op = site.node, unwrapped(site.node.op)
+    def _results(self, context: StreamContext) -> Results:
+        node, op = context.node, unwrapped(context.node.op)
         if isinstance(op, ops.Reshape):
-            return [_reshaped(site, op)]
+            return [_reshaped(context, op)]
         if isinstance(op, ops.If):
             hint = advice.deciding(node.input, advice.named_inputs(self.model))
             raise UnsupportedError("a branch that reads the sequence cannot stream", hint=hint)
         maps = input_maps(node)
-        axes = {maps[k].get(chunk.axis) for k, chunk in site.chunks.items()}
+        axes = {maps[k].get(chunk.axis) for k, chunk in context.chunks.items()}
         if None not in axes:
             if len(axes) > 1:
                 raise needs_whole_sequence("comparing each step with every other, as in attention,")
-            return _step_by_step(site, axes.pop() or 0)
+            return _step_by_step(context, axes.pop() or 0)
         rule = RULES.find(op) or LAYER_RULES.find(op)
         if not rule:
             raise refusal(op)
-        if any((chunk.outer, chunk.inner) != (1, 1) for chunk in site.chunks.values()):
+        if any((chunk.outer, chunk.inner) != (1, 1) for chunk in context.chunks.values()):
             raise UnsupportedError("it works along an axis in which time is merged with another")
-        results = rule(op, site)
+        results = rule(op, context)
         return [self._not_ahead(*each) for each in zip(results, node.outputs)]
 
     def _not_ahead(self, result: Chunk | Value, whole: Value) -> Chunk | Value:
         """A step that a sequence of the length so far would lack is held back."""
         if not isinstance(result, Chunk):
             return result
-        end = self.clock.at_first_call(whole.shape[result.axis])
-        if self.clock.growth(whole.shape[result.axis]) != result.stride:
+        end = self.rate.at_first_call(whole.shape[result.axis])
+        if self.rate.growth(whole.shape[result.axis]) != result.stride:
             raise needs_whole_sequence("a result that does not grow evenly with the length")
         first = min(result.first, end - result.stride)
         return result if end >= result.end else self.buffers.window(result, first, end - first)
 
-    def _generated(self, site: Site) -> Chunk:
+    def _generated(self, context: StreamContext) -> Chunk:
         """A sequence that is made from the length alone: a count, or one thing on each step."""
-        op, shape = site.node.op, site.node.output.shape
+        op, shape = context.node.op, context.node.output.shape
         axes = axes_with(TIME, shape)
-        stride = self.clock.growth(shape[axes[0]]) if len(axes) == 1 else None
+        stride = self.rate.growth(shape[axes[0]]) if len(axes) == 1 else None
         if not isinstance(stride, int) or not isinstance(op, ops.Iota | ops.Broadcast | ops.Tile):
             raise needs_whole_sequence("a number that is computed from the length")
         if isinstance(op, ops.Iota):
             done = self.buffers.new("position{}", constant([0], op.dtype).type)
             self.buffers.keep(done, ops.add(done, stride))
             return Chunk(ops.add(done, ops.Iota(stride, op.dtype)()), 0, stride, stride)
-        (x,), (axis,) = [value for value in site.inputs if value], axes
+        (x,), (axis,) = [value for value in context.inputs if value], axes
         if isinstance(op, ops.Tile):
             x = replace(op, repeats=changed(op.repeats, axis, 1))(x)
         return Chunk(ops.broadcast(x, changed(shape, axis, stride)), axis, stride, stride)
@@ -270,16 +277,16 @@ def _timeline(chunk: Chunk) -> Timeline:
     return Timeline(chunk.axis, chunk.stride, -chunk.first)
 
 
-def _step_by_step(site: Site, axis: int) -> Results:
+def _step_by_step(context: StreamContext, axis: int) -> Results:
     """An op that treats each step alone. Inputs that are early wait for the others."""
-    chunks = site.chunks.values()
+    chunks = context.chunks.values()
     if len({(chunk.stride, chunk.outer, chunk.inner) for chunk in chunks}) > 1:
         raise UnsupportedError("its inputs do not keep step with each other")
     end = min(chunk.end for chunk in chunks)
-    first = min(max(chunk.first for chunk in chunks), end - site.chunk.stride)
-    given = {k: site.buffers.window(c, first, end - first) for k, c in site.chunks.items()}
-    inputs = [given[k].value if k in given else value for k, value in enumerate(site.inputs)]
-    chunk, node = next(iter(given.values())), site.node
+    first = min(max(chunk.first for chunk in chunks), end - context.chunk.stride)
+    given = {k: context.buffers.window(c, first, end - first) for k, c in context.chunks.items()}
+    inputs = [given[k].value if k in given else value for k, value in enumerate(context.inputs)]
+    chunk, node = next(iter(given.values())), context.node
     op = with_extents(unwrapped(node.op), {axis: chunk.value.shape[chunk.axis]})
     if TIME in op.symbols:
         raise needs_whole_sequence("comparing each step with every other, as in attention,")
@@ -289,9 +296,9 @@ def _step_by_step(site: Site, axis: int) -> Results:
     ]
 
 
-def _reshaped(site: Site, op: ops.Reshape) -> Chunk:
+def _reshaped(context: StreamContext, op: ops.Reshape) -> Chunk:
     """Time may take in the axis behind it, or be cut into frames."""
-    chunk, axes = site.chunk, axes_with(TIME, op.shape)
+    chunk, axes = context.chunk, axes_with(TIME, op.shape)
     shape, axis = chunk.value.shape, axes[0] if len(axes) == 1 else 0
     was, now = (
         chunk.inner * dims.product(shape[chunk.axis + 1 :]),
@@ -305,7 +312,7 @@ def _reshaped(site: Site, op: ops.Reshape) -> Chunk:
         raise needs_whole_sequence("a reshape that mixes time with other axes")
     if not inner and isinstance(frame, int):
         result, first, width = sliding(chunk, frame, frame)
-        chunk = result.holding(site.buffers.window(chunk, first, width).value)
+        chunk = result.holding(context.buffers.window(chunk, first, width).value)
     if isinstance(inner, int):
         stride, width, first = (inner * each for each in (chunk.stride, chunk.width, chunk.first))
         chunk, inner = replace(chunk, stride=stride, width=width, first=first), 1

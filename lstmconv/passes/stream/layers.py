@@ -10,18 +10,18 @@ from lstmconv.errors import UnsupportedError
 from lstmconv.ir import Inputs, Node, OpTable, Value, replay
 from lstmconv.passes.axes.mapping import TIME
 from lstmconv.passes.stream.buffers import Chunk
+from lstmconv.passes.stream.context import StreamContext, needs_whole_sequence
 from lstmconv.passes.stream.rules import Results
-from lstmconv.passes.stream.site import Site, needs_whole_sequence
 
 Walk: TypeAlias = Callable[[Inputs, Sequence[Value], int], tuple[Sequence[Value], Sequence[Value]]]
 """From the node's inputs, its states and a number of steps, to its sequences and final states."""
 
-LAYER_RULES: OpTable[Callable[[Any, Site], Results]] = OpTable()
+LAYER_RULES: OpTable[Callable[[Any, StreamContext], Results]] = OpTable()
 
 
 @LAYER_RULES.register(ops.Recurrent)
-def _recurrent(op: ops.Recurrent, site: Site) -> Results:
-    o = op.name(site.inputs)
+def _recurrent(op: ops.Recurrent, context: StreamContext) -> Results:
+    o = op.name(context.inputs)
     if o.lengths:
         raise needs_whole_sequence("a layer that is given the lengths of its rows")
 
@@ -31,14 +31,14 @@ def _recurrent(op: ops.Recurrent, site: Site) -> Results:
         return [y], finals
 
     initial = [getattr(o, state) for state in op.states]
-    steps = site.node.input.shape[op.time_axis]
-    (y,), finals = _scan(site, walk, initial, site.node.outputs[1:], op.time_axis, steps)
+    steps = context.node.input.shape[op.time_axis]
+    (y,), finals = _scan(context, walk, initial, context.node.outputs[1:], op.time_axis, steps)
     return y, *finals
 
 
 @LAYER_RULES.register(ops.Loop)
-def _loop(op: ops.Loop, site: Site) -> Results:
-    if not op.trips or op.varying or not _takes_one_step(site.node, site.chunks):
+def _loop(op: ops.Loop, context: StreamContext) -> Results:
+    if not op.trips or op.varying or not _takes_one_step(context.node, context.chunks):
         raise needs_whole_sequence("a loop that does not walk time step by step")
 
     def walk(inputs: Inputs, states: Sequence[Value], steps: int) -> Any:
@@ -47,7 +47,7 @@ def _loop(op: ops.Loop, site: Site) -> Results:
 
     carried = slice(op.carried)
     stacks, finals = _scan(
-        site, walk, site.inputs[carried], site.node.outputs[carried], 0, op.trips
+        context, walk, context.inputs[carried], context.node.outputs[carried], 0, op.trips
     )
     return *finals, *stacks
 
@@ -72,18 +72,23 @@ def _takes_one_step(node: Node[ops.Loop], chunks: dict[int, Chunk]) -> bool:
 
 
 def _scan(
-    site: Site, walk: Walk, initial: Inputs, finals: Sequence[Value], axis: int, steps: Any
+    context: StreamContext,
+    walk: Walk,
+    initial: Inputs,
+    finals: Sequence[Value],
+    axis: int,
+    steps: Any,
 ) -> tuple[list[Chunk], Sequence[Value]]:
     """Steps before 0 must leave the state alone, so a call is cut where step 0 falls in it."""
-    buffers, stride = site.buffers, site.chunk.stride
-    if any(chunk.stride != site.clock.growth(steps) for chunk in site.chunks.values()):
+    buffers, stride = context.buffers, context.chunk.stride
+    if any(chunk.stride != context.rate.growth(steps) for chunk in context.chunks.values()):
         raise UnsupportedError("it does not take each step of its input once")
-    length = site.clock.at_first_call(steps)
-    end = min(length, stride, *(chunk.end for chunk in site.chunks.values()))
-    first, site.lag = end - stride, length - end
-    windows = {k: buffers.window(chunk, first, stride) for k, chunk in site.chunks.items()}
+    length = context.rate.at_first_call(steps)
+    end = min(length, stride, *(chunk.end for chunk in context.chunks.values()))
+    first, context.lag = end - stride, length - end
+    windows = {k: buffers.window(chunk, first, stride) for k, chunk in context.chunks.items()}
     held, states = {}, []
-    for k, (name, start, final) in enumerate(zip(site.state_names, initial, finals)):
+    for k, (name, start, final) in enumerate(zip(context.state_names, initial, finals)):
         state = held[k] = buffers.new(name, final.type) if name else start
         assert state
         states.append(
@@ -95,11 +100,11 @@ def _scan(
     cuts = sorted({first, first + -first % stride, end})
     for step, stop in pairwise(cuts):
         given = {k: window.narrowed(step, stop - step).value for k, window in windows.items()}
-        inputs = [given.get(k, value) for k, value in enumerate(site.inputs)]
+        inputs = [given.get(k, value) for k, value in enumerate(context.inputs)]
         sequences, after = walk(inputs, states, stop - step)
         states = [buffers.once_begun(step, stride, *each) for each in zip(after, states)]
         parts.append(sequences)
-    for k, name in enumerate(site.state_names):
+    for k, name in enumerate(context.state_names):
         if name and (before := held[k]):
             buffers.keep(before, states[k])
     return [

@@ -12,12 +12,12 @@ from lstmconv.errors import UnsupportedError
 from lstmconv.ir import F32, Op, OpTable, Value, constant
 from lstmconv.passes.axes.attributes import changed
 from lstmconv.passes.stream.buffers import Chunk, farthest_mirrored
-from lstmconv.passes.stream.site import Site, UnevenStrideError, needs_whole_sequence
+from lstmconv.passes.stream.context import StreamContext, UnevenStrideError, needs_whole_sequence
 
 Results: TypeAlias = Sequence[Chunk | Value]
 """A plain value is no sequence, but the answer for the steps so far."""
 
-RULES: OpTable[Callable[[Any, Site], Results]] = OpTable()
+RULES: OpTable[Callable[[Any, StreamContext], Results]] = OpTable()
 
 
 def sliding(chunk: Chunk, span: int, step: int, before: int = 0) -> tuple[Chunk, int, int]:
@@ -34,26 +34,28 @@ def sliding(chunk: Chunk, span: int, step: int, before: int = 0) -> tuple[Chunk,
     return result, first * step - before, (result.width - 1) * step + span
 
 
-def _spreading(site: Site, span: int, step: int, before: int) -> tuple[Chunk, Chunk, int]:
+def _spreading(
+    context: StreamContext, span: int, step: int, before: int
+) -> tuple[Chunk, Chunk, int]:
     """For an op whose input k adds to `span` steps from `k * step - before` on.
 
     Gives the chunk of its finished results, the inputs for them, and how many results precede it.
     """
-    chunk = site.chunk
+    chunk = context.chunk
     stride, end = chunk.stride * step, chunk.end * step - before
     first = min(end - stride, 0)
     earliest = min((first + before - span) // step + 1, (first + before) // step)
-    inputs = site.buffers.window(chunk, earliest, chunk.end - earliest, ops.zero_of(chunk.value))
+    inputs = context.buffers.window(chunk, earliest, chunk.end - earliest, ops.zero_of(chunk.value))
     result = replace(chunk, stride=stride, first=first, width=end - first)
     return result, inputs, first + before - earliest * step
 
 
 @RULES.register(ops.Conv, ops.Pool)
-def _window(op: ops.Conv | ops.Pool, site: Site) -> Results:
-    chunk, buffers, k = site.chunk, site.buffers, site.chunk.axis - 1
-    if k == len(op.kernel) or len(site.chunks) > 1 or 0 not in site.chunks:
+def _window(op: ops.Conv | ops.Pool, context: StreamContext) -> Results:
+    chunk, buffers, k = context.chunk, context.buffers, context.chunk.axis - 1
+    if k == len(op.kernel) or len(context.chunks) > 1 or 0 not in context.chunks:
         raise needs_whole_sequence("a convolution with time as its channels or weights")
-    before = site.clock.at_first_call(op.before[k])
+    before = context.rate.at_first_call(op.before[k])
     result, first, width = sliding(chunk, op.spans[k], op.strides[k], before)
     valid = replace(op, before=changed(op.before, k, 0), after=changed(op.after, k, 0))
     if before and op.variant == "max":
@@ -66,63 +68,65 @@ def _window(op: ops.Conv | ops.Pool, site: Site) -> Results:
         )
     else:
         seen = buffers.window(chunk, first, width, ops.zero_of(chunk.value) if before else None)
-    y = site.apply(valid, seen.value)
+    y = context.apply(valid, seen.value)
     if before and op.variant == "average":
-        y = ops.mul(y, _share_inverse(site, op, result, before))
+        y = ops.mul(y, _share_inverse(context, op, result, before))
     return [result.holding(y)]
 
 
-def _share_inverse(site: Site, op: ops.Window, result: Chunk, before: int) -> Value:
+def _share_inverse(context: StreamContext, op: ops.Window, result: Chunk, before: int) -> Value:
     """What makes up for the zeros in each window, as the padding takes no part in an average."""
-    k, x = result.axis - 1, site.chunk.value
-    calls = -((result.first * op.strides[k] - before) // site.chunk.stride)
+    k, x = result.axis - 1, context.chunk.value
+    calls = -((result.first * op.strides[k] - before) // context.chunk.stride)
     steps = np.arange(calls + 1)[:, None] * result.stride + np.arange(result.first, result.end)
     taps = steps[..., None] * op.strides[k] - before + np.arange(op.kernel[k]) * op.dilations[k]
     factors = constant(op.kernel[k] / np.maximum((taps >= 0).sum(-1), 1), x.dtype)
-    row = ops.Gather(0)(factors, ops.minimum(site.buffers.calls(calls), calls))
+    row = ops.Gather(0)(factors, ops.minimum(context.buffers.calls(calls), calls))
     return ops.reshape(row, [result.width if a == result.axis else 1 for a in range(x.rank)])
 
 
 @RULES.register(ops.Frames)
-def _frames(op: ops.Frames, site: Site) -> Results:
-    result, first, width = sliding(site.chunk, op.length, op.step)
-    return [result.holding(op(site.buffers.window(site.chunk, first, width).value))]
+def _frames(op: ops.Frames, context: StreamContext) -> Results:
+    result, first, width = sliding(context.chunk, op.length, op.step)
+    return [result.holding(op(context.buffers.window(context.chunk, first, width).value))]
 
 
 @RULES.register(ops.ConvTranspose)
-def _transposed(op: ops.ConvTranspose, site: Site) -> Results:
-    k = site.chunk.axis - 1
+def _transposed(op: ops.ConvTranspose, context: StreamContext) -> Results:
+    k = context.chunk.axis - 1
     span, step = op.spans[k], op.strides[k]
-    result, inputs, before = _spreading(site, span, step, site.clock.at_first_call(op.before[k]))
+    result, inputs, before = _spreading(
+        context, span, step, context.rate.at_first_call(op.before[k])
+    )
     after = (inputs.width - 1) * step + span - before - result.width
     cropped = replace(op, before=changed(op.before, k, before), after=changed(op.after, k, after))
-    return [result.holding(site.apply(cropped, inputs.value))]
+    return [result.holding(context.apply(cropped, inputs.value))]
 
 
 @RULES.register(ops.OverlapAdd)
-def _overlap_add(op: ops.OverlapAdd, site: Site) -> Results:
-    length = site.chunk.value.shape[-1]
-    if site.chunk.axis != site.chunk.value.rank - 2 or not isinstance(length, int):
+def _overlap_add(op: ops.OverlapAdd, context: StreamContext) -> Results:
+    length = context.chunk.value.shape[-1]
+    if context.chunk.axis != context.chunk.value.rank - 2 or not isinstance(length, int):
         raise needs_whole_sequence("adding up frames that are as long as the input")
-    result, inputs, before = _spreading(site, length, op.step, 0)
+    result, inputs, before = _spreading(context, length, op.step, 0)
     return [result.holding(ops.window_of(op(inputs.value), -1, before, before + result.width))]
 
 
 @RULES.register(ops.Resize)
-def _repeating(op: ops.Resize, site: Site) -> Results:
-    chunk, k = site.chunk, op.axes.index(site.chunk.axis)
-    times, steps = site.clock.at_first_call(op.sizes[k]) // chunk.stride, np.arange(4, dtype=F32)
+def _repeating(op: ops.Resize, context: StreamContext) -> Results:
+    chunk, k = context.chunk, op.axes.index(context.chunk.axis)
+    times, steps = context.rate.at_first_call(op.sizes[k]) // chunk.stride, np.arange(4, dtype=F32)
     alone = replace(op, axes=(0,), sizes=(4 * max(times, 1),), scales=op.scales[k : k + 1])
-    is_whole = op.sizes[k] == site.node.input.shape[chunk.axis] * times
+    is_whole = op.sizes[k] == context.node.input.shape[chunk.axis] * times
     if not is_whole or not np.array_equal(alone.evaluate(steps), steps.repeat(times)):
         raise UnsupportedError("only a resize that repeats each step can stream")
-    y = site.apply(replace(op, sizes=changed(op.sizes, k, chunk.width * times)), chunk.value)
+    y = context.apply(replace(op, sizes=changed(op.sizes, k, chunk.width * times)), chunk.value)
     return [Chunk(y, chunk.axis, chunk.stride * times, chunk.width * times, chunk.first * times)]
 
 
-def _padded(site: Site, before: int, mode: str, fill: float) -> Chunk:
+def _padded(context: StreamContext, before: int, mode: str, fill: float) -> Chunk:
     """A stream has no end, so padding there is never reached."""
-    chunk, buffers = site.chunk, site.buffers
+    chunk, buffers = context.chunk, context.buffers
     if not before:
         return chunk
     first = min(chunk.first, -before)
@@ -139,28 +143,28 @@ def _padded(site: Site, before: int, mode: str, fill: float) -> Chunk:
 
 
 @RULES.register(ops.Pad)
-def _pad(op: ops.Pad, site: Site) -> Results:
-    axis = site.chunk.axis
-    if site.clock.growth(op.before[axis]) != 0:
+def _pad(op: ops.Pad, context: StreamContext) -> Results:
+    axis = context.chunk.axis
+    if context.rate.growth(op.before[axis]) != 0:
         raise needs_whole_sequence("padding up to a length")
-    padded = _padded(site, site.clock.at_first_call(op.before[axis]), op.mode, op.value)
+    padded = _padded(context, context.rate.at_first_call(op.before[axis]), op.mode, op.value)
     others = replace(op, before=changed(op.before, axis, 0), after=changed(op.after, axis, 0))
     return [padded.holding(others(padded.value))]
 
 
 @RULES.register(ops.Concat)
-def _concat(op: ops.Concat, site: Site) -> Results:
-    leading = [value for value in site.inputs[: min(site.chunks)] if value]
+def _concat(op: ops.Concat, context: StreamContext) -> Results:
+    leading = [value for value in context.inputs[: min(context.chunks)] if value]
     fills = {ops.uniform_value(value) for value in leading} or {0}
-    if len(site.chunks) > 1 or len(fills) > 1 or (fill := fills.pop()) is None:
+    if len(context.chunks) > 1 or len(fills) > 1 or (fill := fills.pop()) is None:
         raise UnsupportedError("it joins sequences end to end, which a stream has no way to do")
-    before = site.clock.at_first_call(sum(value.shape[op.axis] for value in leading))
-    return [_padded(site, before, "constant", fill)]
+    before = context.rate.at_first_call(sum(value.shape[op.axis] for value in leading))
+    return [_padded(context, before, "constant", fill)]
 
 
 @RULES.register(ops.Slice)
-def _slice(op: ops.Slice, site: Site) -> Results:
-    chunk, clock, axis = site.chunk, site.clock, site.chunk.axis
+def _slice(op: ops.Slice, context: StreamContext) -> Results:
+    chunk, rate, axis = context.chunk, context.rate, context.chunk.axis
     start, count, step = op.starts[axis], op.counts[axis], op.steps[axis]
 
     def taken(seen: Chunk, count: int) -> Value:
@@ -169,30 +173,33 @@ def _slice(op: ops.Slice, site: Site) -> Results:
 
     if step < 0:
         raise needs_whole_sequence("a backward layer, or any other reversal of time,")
-    if clock.growth(start) == 0:
-        result, first, width = sliding(chunk, 1, step, -clock.at_first_call(start))
-        if clock.growth(count) != result.stride:
+    if rate.growth(start) == 0:
+        result, first, width = sliding(chunk, 1, step, -rate.at_first_call(start))
+        if rate.growth(count) != result.stride:
             raise UnsupportedError(
                 "it takes only the first steps, which a stream soon leaves behind"
             )
-        return [result.holding(taken(site.buffers.window(chunk, first, width), result.width))]
-    if (clock.growth(start), clock.growth(count)) != (chunk.stride, 0):
+        return [result.holding(taken(context.buffers.window(chunk, first, width), result.width))]
+    if (rate.growth(start), rate.growth(count)) != (chunk.stride, 0):
         raise needs_whole_sequence("a slice whose place is a share of the length")
-    first, count = clock.at_first_call(start), clock.at_first_call(count)
+    first, count = rate.at_first_call(start), rate.at_first_call(count)
     width = (count - 1) * step + 1
-    site.lag = max(first + width - chunk.end, 0)
+    context.lag = max(first + width - chunk.end, 0)
     return [
-        taken(site.buffers.window(chunk, first - site.lag, width, ops.zero_of(chunk.value)), count)
+        taken(
+            context.buffers.window(chunk, first - context.lag, width, ops.zero_of(chunk.value)),
+            count,
+        )
     ]
 
 
 @RULES.register(ops.CumSum)
-def _cumulative(op: ops.CumSum, site: Site) -> Results:
-    chunk = site.chunk
-    seen = site.buffers.window(chunk, min(chunk.end - chunk.stride, 0), chunk.stride, 0)
-    total = site.buffers.new("sum{}", ops.narrow(seen.value, op.axis, 0, 1).type)
+def _cumulative(op: ops.CumSum, context: StreamContext) -> Results:
+    chunk = context.chunk
+    seen = context.buffers.window(chunk, min(chunk.end - chunk.stride, 0), chunk.stride, 0)
+    total = context.buffers.new("sum{}", ops.narrow(seen.value, op.axis, 0, 1).type)
     sums = ops.add(op(seen.value) if seen.width > 1 else seen.value, total)
-    site.buffers.keep(total, ops.narrow(sums, op.axis, seen.width - 1, 1))
+    context.buffers.keep(total, ops.narrow(sums, op.axis, seen.width - 1, 1))
     return [seen.holding(sums)]
 
 

@@ -174,7 +174,7 @@ class Comparator:
             purpose=self.purpose,
             required=self.required,
             reference=comparison.reference.name,
-            other=comparison.other.name + comparison.pairing.manner,
+            other=comparison.other.name + comparison.pairing.call_description,
             reference_runtime=comparison.reference.runtime_name,
             other_runtime=comparison.other.runtime_name,
             output=refs[0].port.name,

@@ -130,7 +130,7 @@ def joined(base: Pairing, gate: Pairing, streamed: Streamed, length: int) -> Joi
     )
 
 
-def telling_length(streamed: Streamed) -> int:
+def min_test_length(streamed: Streamed) -> int:
     """Whole calls that outlast the delay, and give the layers enough steps to show a fault."""
     whole, frames = streamed.whole, streamed.frames
     sizer = Sizer(whole, {})
@@ -152,11 +152,11 @@ def own_length(source: Pairing, streamed: Streamed, wanted: int) -> int:
 
 
 def _fields(
-    base: Pairing, regions: Mapping[str, tuple[Region, Region]], manner: str
+    base: Pairing, regions: Mapping[str, tuple[Region, Region]], call_description: str
 ) -> dict[str, Any]:
     own = {each.name: getattr(base, each.name) for each in fields(base)}
     outputs = [pair for pair in base.outputs if pair[0].port.name in regions]
-    return own | {"outputs": outputs, "regions": regions, "manner": manner}
+    return own | {"outputs": outputs, "regions": regions, "call_description": call_description}
 
 
 class _Change(NamedTuple):
@@ -182,9 +182,12 @@ class Resized(Overlap):
         return [feed]
 
 
-def resized(base: Pairing, gate: Pairing, freed: Model) -> Resized | None:
+def resized(base: Pairing, gate: Pairing, symbolic_model: Model) -> Resized | None:
     """None if nothing must hold at the new sizes, as with a backward layer at another length."""
-    shapes = {port.name: value.shape for port, value in zip(freed.inputs, freed.input_values)}
+    shapes = {
+        port.name: value.shape
+        for port, value in zip(symbolic_model.inputs, symbolic_model.input_values)
+    }
     sizes: dict[Symbol, tuple[int, Dim]] = {}
     places = {}
     for ours, theirs in base.inputs:
@@ -193,9 +196,11 @@ def resized(base: Pairing, gate: Pairing, freed: Model) -> Resized | None:
             if (symbol := dims.as_symbol(dim)) and isinstance(old, int):
                 sizes[symbol], places[ours.port.name, axis] = (old, new), symbol
     changes: dict[Symbol, _Change] = {}
-    regions: dict[str, Region] = {port.name: {} for port in freed.outputs}
+    regions: dict[str, Region] = {port.name: {} for port in symbolic_model.outputs}
     for symbol, (old, new) in sizes.items():
-        change, parts = _rows(freed, symbol, old, new) or _prefix(freed, symbol, old, new)
+        change, parts = _rows(symbolic_model, symbol, old, new) or _prefix(
+            symbolic_model, symbol, old, new
+        )
         if not parts and isinstance(new, int):
             return None
         if parts:

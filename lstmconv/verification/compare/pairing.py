@@ -37,10 +37,10 @@ class Pairing:
     """The reference's state: for each such input, the output that continues it."""
     starts: Mapping[str, Array]
     """The initial values of state inputs that are not zero, by name."""
-    restated: bool = False
+    ports_changed: bool = False
     """An option changed which ports there are, or how state is held."""
 
-    manner: str = ""
+    call_description: str = ""
     """How the other model is called, if not as the reference is."""
 
     @cached_property
@@ -68,7 +68,7 @@ class Pairing:
         """Whether state that the two hold in different ways lives on from call to call."""
         own = len(self.reference.states) + len(self.spare_inputs[0])
         theirs = len(self.other.states) + len(self.exposed)
-        return own == theirs if self.restated else bool(own and theirs)
+        return own == theirs if self.ports_changed else bool(own and theirs)
 
     @cached_property
     def pinned(self) -> dict[Symbol, Dim]:
@@ -107,7 +107,7 @@ class Pairing:
         for a, b in self.inputs + self.outputs:
             if not shapes_agree(a.type, b.type):
                 return f"{a} has shape {list(b.type.shape)}, not {list(a.type.shape)}"
-        strict, state = not self.restated, Option("state")
+        strict, state = not self.ports_changed, Option("state")
         faults = {
             "the other model has no input like {}": strict and self.spare_inputs[0],
             "the other model has no output like {}": strict and self.spare_outputs[0],
@@ -144,7 +144,7 @@ class Pairing:
         feedback = {inputs[k]: outputs[v] for k, v in self.shared.items() if probe.streams}
         feedback |= self.exposed if self.carries else {}
         # A model that the IR shows no state in is never reset, so that leftovers show.
-        each_call = self.restated and not self.carries
+        each_call = self.ports_changed and not self.carries
         resets = (len(probe.calls) if each_call else 1) if self.other.states else 0
         calls = [self._translated(call) for call in probe.calls]
         return CallSequence(calls=calls, feedback=feedback, resets=resets)

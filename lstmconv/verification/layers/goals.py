@@ -42,18 +42,25 @@ Excess = Callable[[Outputs, Outputs], float]
 """How many times the allowed error two runs are apart."""
 
 
-def showing(ours: Side, rival: Side, excess: Excess, wanted: float) -> Callable[[Probe], float]:
+def showing(
+    ours: Side, perturbed_model: Side, excess: Excess, wanted: float
+) -> Callable[[Probe], float]:
     """Until the outputs differ at all, it is a gain that the ops which hide things open up."""
-    hiders = [(op, n.input) for n in ours.model.graph.nodes if _hides(op := unwrapped(n.op))]
+    saturating_ops = [
+        (op, n.input) for n in ours.model.graph.nodes if _hides(op := unwrapped(n.op))
+    ]
 
     def goal(probe: Probe) -> float:
-        expected, seen = ours.watch(probe, [value for _, value in hiders])
-        found = rival.run(probe)
+        expected, seen = ours.watch(probe, [value for _, value in saturating_ops])
+        found = perturbed_model.run(probe)
         if isinstance(expected, str) or isinstance(found, str) or not _is_finite(expected):
             return math.inf
         if (reached := excess(expected, found)) >= wanted:
             return 0
-        shut = sum(min((_shut(op, x) for x in seen[value]), default=0) for op, value in hiders)
+        shut = sum(
+            min((_distance_to_active_range(op, x) for x in seen[value]), default=0)
+            for op, value in saturating_ops
+        )
         return math.log(wanted / (reached + _NOTHING)) + shut
 
     return goal
@@ -64,11 +71,11 @@ def _is_finite(results: Outputs) -> bool:
 
 
 def _hides(op: Op) -> bool:
-    hiders = ops.ArgReduce | ops.Softmax | ops.Clip
-    return isinstance(op, hiders) or op in (ops.sigmoid, ops.tanh)
+    saturating_ops = ops.ArgReduce | ops.Softmax | ops.Clip
+    return isinstance(op, saturating_ops) or op in (ops.sigmoid, ops.tanh)
 
 
-def _shut(op: Op, x: Array) -> float:
+def _distance_to_active_range(op: Op, x: Array) -> float:
     """How far the nearest element is from where this op's result moves."""
     if not x.size:
         return 0

@@ -17,7 +17,7 @@ from lstmconv.verification.runner import Outputs
 _FAR_BEYOND_DRIFT = 100
 
 
-class Yardstick:
+class ErrorMetric:
     """Measures two runs of the executor by the rule that judged the real runtimes."""
 
     def __init__(self, result: ComparisonResult, trial: Trial, least_db: float | None) -> None:

@@ -68,7 +68,7 @@ class Review:
         )
         trial = comparison.trials[0]
         least_db = least_snr_db(pairing, options) if self._quantized else None
-        self._excess = power.Yardstick(result, trial, least_db)
+        self._excess = power.ErrorMetric(result, trial, least_db)
         self._seconds = cost(self.ours.model, trial.probe.calls[0]) or 1e-6
         remembers = pairing.remembers(trial.probe)
         calls = min(max(1 + remembers, int(_SECONDS_TO_WATCH / self._seconds)), _MAX_CALLS)
@@ -153,8 +153,8 @@ class Review:
     def _tries(self, seconds: float) -> int:
         return min(int(seconds / self._seconds / len(self._start.calls)), _MAX_TRIES)
 
-    def _moves(self, rival: Side, probe: Probe) -> bool:
-        expected, found = self._expected(probe), rival.run(probe)
+    def _moves(self, perturbed_model: Side, probe: Probe) -> bool:
+        expected, found = self._expected(probe), perturbed_model.run(probe)
         if isinstance(expected, str) or isinstance(found, str):
             return not isinstance(expected, str)
         return self._excess(expected, found) >= (1 if self._quantized else _ENOUGH)
@@ -166,20 +166,20 @@ class Review:
         pending = (layer for layer in layers if layer not in self._checked)
         probes, searches = [self._start, self._probe], 2 * (self._may_aim and not self._quantized)
         for layer in itertools.islice(pending, max(2, self._tries(_SECONDS_FOR_POWER) // 3)):
-            rival = replace(self.ours, model=power.damaged(self.ours.model, [layer]))
-            shows = any(self._moves(rival, probe) for probe in probes)
+            perturbed_model = replace(self.ours, model=power.damaged(self.ours.model, [layer]))
+            shows = any(self._moves(perturbed_model, probe) for probe in probes)
             if not shows and searches:
                 searches -= 1
-                found = self._aimed(rival, layer.name, _SECONDS_FOR_A_DOUBT, _FLOAT_REACH)
-                if shows := self._moves(rival, found):
+                found = self._aimed(perturbed_model, layer.name, _SECONDS_FOR_A_DOUBT, _FLOAT_REACH)
+                if shows := self._moves(perturbed_model, found):
                     probes.append(found)
                     yield found
             self._checked |= dict.fromkeys([layer, *later[layer]] if shows else [layer], shows)
 
-    def _aimed(self, rival: Side, name: str, seconds: float, reach: float) -> Probe:
+    def _aimed(self, perturbed_model: Side, name: str, seconds: float, reach: float) -> Probe:
         """The input that shows the rival best, and several near it, so that chance counts less."""
         search = Search(self._generator, reach)
-        goal = goals.showing(self.ours, rival, self._excess, _PLENTY)
+        goal = goals.showing(self.ours, perturbed_model, self._excess, _PLENTY)
         best = search.climb(search.changed(self._start, 1), goal, self._tries(seconds))
         count = min(_MAX_CALLS, self._tries(_SECONDS_FOR_A_DOUBT))
         near = (search.varied(best, 0.05) for _ in range(count))
@@ -189,10 +189,12 @@ class Review:
         doubts = not self._is_coarse and False in self._checked.values()
         if self.leads or doubts:
             name = self.leads[0].ours.name if self.leads else "the unchecked layers"
-            rival = self.suspect if self._is_coarse else self._theirs
+            perturbed_model = self.suspect if self._is_coarse else self._theirs
             seconds = _SECONDS_FOR_A_LEAD if self.leads else _SECONDS_FOR_A_DOUBT
             reaches = _QUANTIZED_REACHES if self._quantized else [_FLOAT_REACH]
-            yield from (self._aimed(rival, name, seconds / len(reaches), each) for each in reaches)
+            yield from (
+                self._aimed(perturbed_model, name, seconds / len(reaches), each) for each in reaches
+            )
 
     def _for_thresholds(self) -> Iterator[Probe]:
         """Those that only one model has, and the branches that no probe has taken both ways."""

@@ -12,7 +12,7 @@ from lstmconv.ops import If, Loop
 @reads("IF")
 def read_if(r: Reader) -> Sequence[Value]:
     arguments = r.all("arguments")
-    return r.reading.branch(
+    return r.context.branch(
         r["condition"],
         lambda: r.trace(r.call["then"], arguments),
         lambda: r.trace(r.call["otherwise"], arguments),

@@ -88,7 +88,7 @@ def read_conv(r: Reader) -> Value:
     x, weights, groups = _image(r), r.stored("filter"), r.number("groups", 1)
     if weights.rank != 4 or not weights.type.is_static:
         raise UnsupportedError(
-            "the filter needs four known extents", hint=r.reading.hint_to_fix(sizes(weights.shape))
+            "the filter needs four known extents", hint=r.context.hint_to_fix(sizes(weights.shape))
         )
     if r.call.type == "DEPTHWISE_CONV_2D":
         weights = _DEPTHWISE_LAYOUT(weights)
@@ -186,7 +186,7 @@ def read_resize(r: Reader) -> Value:
         require(np.isfinite(factors).all() and factors.min() > 0, "the factors must be positive")
         space = tuple(map(int, factors * np.array(x.shape[1:3], F32)))
     else:
-        hint = r.reading.hint_to_fix(sizes(x.shape[1:3]))
+        hint = r.context.hint_to_fix(sizes(x.shape[1:3]))
         raise UnsupportedError("resizing by factors needs a known height and width", hint=hint)
     if r.call.type == "RESIZE_NEAREST_NEIGHBOR":
         return _finished(r, nearest_by_product(x, space, aligned, half_pixel))

@@ -7,10 +7,10 @@ import onnx
 from lstmconv import ops
 from lstmconv.errors import require
 from lstmconv.formats.loops import Iteration, as_condition, read_while
+from lstmconv.formats.onnx.name_graph import readers_of
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.rules.scan import write_as_scan
 from lstmconv.formats.onnx.rules.sequences import EMPTY
-from lstmconv.formats.onnx.wiring import readers_of
 from lstmconv.formats.onnx.writer import Writer, writes
 from lstmconv.ir import BOOL, I64, Node, TensorType, Value, constant
 from lstmconv.ops import If, Loop
@@ -21,7 +21,7 @@ _NO_LIMIT = 2**31 - 1
 
 @reads("If")
 def read_if(node: SourceNode) -> Sequence[Value]:
-    return node.scope.reading.branch(
+    return node.scope.context.branch(
         node.input(), lambda: node.call("then_branch", []), lambda: node.call("else_branch", [])
     )
 
@@ -42,11 +42,11 @@ def read_loop(node: SourceNode) -> Sequence[Value]:
     require(len(graph.output) > count, "the body has too few outputs")
     require(len(graph.input) == count + 2, f"the body must have {count + 2} inputs")
     ends = [(before.name, after.name) for before, after in zip(graph.input[2:], graph.output[1:])]
-    links = {("Identity", *names) for names in ends if names[0] == names[1]} | _links(graph)
-    invariant = {k for k in range(count) if ("Identity", *ends[k]) in links}
+    nodes = {("Identity", *names) for names in ends if names[0] == names[1]} | _links(graph)
+    invariant = {k for k in range(count) if ("Identity", *ends[k]) in nodes}
     # A list that is only appended to is a stack of rows.
     readers = readers_of(graph.node, ())
-    appended = (k for k in range(count) if ("SequenceInsert", *ends[k]) in links)
+    appended = (k for k in range(count) if ("SequenceInsert", *ends[k]) in nodes)
     lists = {k: initial[k] for k in appended if len(readers[ends[k][0]]) == 1}
     initial = [EMPTY if k in lists else value for k, value in enumerate(initial)]
 

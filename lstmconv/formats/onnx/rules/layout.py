@@ -76,7 +76,7 @@ def read_squeeze(node: SourceNode) -> Value:
     x, axes = node.input(), node.moved_integers("axes", 1)
     if not axes and not x.type.is_static and not _FIX_THE_RANK.issuperset(node.readers):
         why = "with no axes given, the rank of the result depends on which dynamic sizes are 1"
-        raise UnsupportedError(why, hint=node.reading.hint_to_fix(sizes(x.type.size)))
+        raise UnsupportedError(why, hint=node.context.hint_to_fix(sizes(x.type.size)))
     return ops.squeeze(x, *axes or [axis for axis, dim in enumerate(x.shape) if dim == 1])
 
 

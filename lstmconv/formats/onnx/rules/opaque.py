@@ -56,7 +56,7 @@ class MainNode(SourceNode):
 
     def _known(self, name: str) -> Declared:
         value = self.scope.names.get(name)
-        return Declared.of(value.type) if value else self.reading.tensors.get(name, Declared())
+        return Declared.of(value.type) if value else self.context.tensors.get(name, Declared())
 
     def _inferred(self, given: Mapping[str, Declared]) -> Mapping[str, onnx.TypeProto]:
         values = {name: self.scope.names.get(name) for name in given}

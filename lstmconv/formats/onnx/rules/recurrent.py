@@ -106,7 +106,7 @@ def _read_activations(node: SourceNode, defaults: list[str]) -> Iterator[Activat
         if None in listed and kind in _WITHOUT_DEFAULTS:
             parameters = (0, 0)
             text = f"as on onnxruntime, the parameters that a layer's {name} lacks are 0"
-            node.reading.diagnostics.note("kernel-quirk", text)
+            node.context.diagnostics.note("kernel-quirk", text)
         yield Activation(kind, *(d if own is None else own for own, d in zip(listed, parameters)))
 
 

@@ -55,9 +55,9 @@ def _elements(sequence: Value) -> list[Value]:
 def refuse_as_outputs(graph: onnx.GraphProto, scope: Scope) -> None:
     for info in graph.output:
         kind = info.type.WhichOneof("value") or "tensor_type"
-        if kind != "tensor_type" and info.name in scope.reading.wiring.outputs.values():
+        if kind != "tensor_type" and info.name in scope.context.name_graph.outputs.values():
             why = f"an output must be a tensor, and this is a {kind.removesuffix('_type')}"
-            scope.reading.problems.append(
+            scope.context.problems.append(
                 Problem(why, f"output {text(info.name)!r}", "export it stacked")
             )
             scope.names[info.name] = None
@@ -108,7 +108,7 @@ def read_split_to_sequence(node: SourceNode) -> Value:
     if not isinstance(extent, int):
         raise UnsupportedError(
             "the number of parts is known only at run time",
-            hint=node.reading.hint_to_fix(sizes(extent)),
+            hint=node.context.hint_to_fix(sizes(extent)),
         )
     return _sequence(
         node, ops.split(x, axis, [min(size, extent - at) for at in range(0, extent, size)])

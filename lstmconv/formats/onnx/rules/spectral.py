@@ -11,7 +11,7 @@ from lstmconv.ir import Dim, Value, constant, dims, sizes
 
 def _fixed(node: SourceNode, length: Dim) -> int:
     if not isinstance(length, int):
-        hint = node.reading.hint_to_fix(sizes(length))
+        hint = node.context.hint_to_fix(sizes(length))
         raise UnsupportedError("a Fourier transform needs a fixed length", hint=hint)
     return length
 

@@ -9,8 +9,8 @@ from lstmconv import ops
 from lstmconv.errors import InvalidModelError, UnsupportedError, require
 from lstmconv.formats.loops import Iteration, as_condition, read_while, write_row
 from lstmconv.formats.tflite.document import Tensor
+from lstmconv.formats.tflite.name_graph import variable_name
 from lstmconv.formats.tflite.reader import SourceNode, Variable, reads
-from lstmconv.formats.tflite.wiring import variable_name
 from lstmconv.formats.tflite.writer import Writer, writes
 from lstmconv.ir import (
     F32,
@@ -36,7 +36,7 @@ _LIST = "CUSTOM:FlexTensorList"
 @reads("IF", stored=True)
 def read_if(node: SourceNode) -> Sequence[Value]:
     condition, *arguments = node.inputs
-    return node.reading.branch(
+    return node.context.branch(
         condition,
         lambda: node.call("ThenSubgraphIndex", arguments),
         lambda: node.call("ElseSubgraphIndex", arguments),
@@ -162,20 +162,20 @@ def read_initializer(node: SourceNode) -> Sequence[Value]:
 
 @reads("VAR_HANDLE", stored=True)
 def read_handle(node: SourceNode) -> Value:
-    names = node.scope.context.resources
+    names = node.scope.signature.resources
     names.append(variable_name(node.operator))
     return constant(len(names) - 1, I32)
 
 
 def _resource_name(node: SourceNode) -> bytes:
-    names, handle = node.scope.context.resources, node.integer_at(0)
+    names, handle = node.scope.signature.resources, node.integer_at(0)
     require(0 <= handle < len(names), "input 0 is not a variable's handle")
     return names[handle]
 
 
 @reads("READ_VARIABLE", stored=True)
 def read_variable(node: SourceNode) -> Value:
-    variable = node.scope.context.variables.get(_resource_name(node))
+    variable = node.scope.signature.variables.get(_resource_name(node))
     if variable is None:
         raise InvalidModelError("a variable is read before it has a value")
     return variable.now
@@ -183,7 +183,7 @@ def read_variable(node: SourceNode) -> Value:
 
 @reads("ASSIGN_VARIABLE", stored=True)
 def read_assignment(node: SourceNode) -> Sequence[Value]:
-    name, value, variables = _resource_name(node), node.input(1), node.scope.context.variables
+    name, value, variables = _resource_name(node), node.input(1), node.scope.signature.variables
     if node.scope.role == "nested":
         raise UnsupportedError("assigning a variable inside a loop or branch is not supported")
     if node.scope.role == "init":

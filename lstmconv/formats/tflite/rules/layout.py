@@ -112,7 +112,7 @@ def write_transpose(node: Node[Transpose], w: Writer) -> None:
 def read_concat(node: SourceNode) -> Value:
     if node.option("FusedActivationFunction"):
         text = "as on LiteRT, the activation that is fused into a CONCATENATION is ignored"
-        node.reading.diagnostics.note("kernel-quirk", text)
+        node.context.diagnostics.note("kernel-quirk", text)
     return ops.concat(node.inputs, node.option("Axis"))
 
 

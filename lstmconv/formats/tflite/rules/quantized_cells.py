@@ -87,13 +87,13 @@ def _peephole_fault(op: Lstm, o: Operands[Value]) -> str:
     return "LiteRT miscomputes integer peepholes beside a projection" if faulty else ""
 
 
-def litert_objection(op: Lstm, o: Operands[Value], dtype: DType) -> str:
+def litert_unsupported_reason(op: Lstm, o: Operands[Value], dtype: DType) -> str:
     if dtype == I16 and not isinstance(op, IntegerLstm):
         return f"LiteRT has no 16x8 LSTM operator ({Option('profile', 'micro')} has)"
     return _peephole_fault(op, o)
 
 
-def micro_objection(op: Lstm, o: Operands[Value], dtype: DType) -> str:
+def micro_unsupported_reason(op: Lstm, o: Operands[Value], dtype: DType) -> str:
     return "TFLite Micro has no uint8 LSTM operator" if dtype == U8 else ""
 
 

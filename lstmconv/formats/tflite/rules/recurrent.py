@@ -130,7 +130,7 @@ def _read_basic(node: SourceNode) -> Sequence[Value]:
     x, weights, bias = node.input(0), node.input(2), node.input(3)
     require(x.rank == weights.rank == 2, "the input and the weights must be matrices")
     if read_activation(node) != TANH or node.option("CellClip"):
-        node.reading.diagnostics.note(
+        node.context.diagnostics.note(
             "kernel-quirk", "as on LiteRT, the basic LSTM's activation and cell clip are ignored"
         )
 

@@ -7,23 +7,25 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from lstmconv.formats.cuts import Link, Wiring
+from lstmconv.formats.cuts import NameGraph, NodeRef
 from lstmconv.formats.files import Source
 from lstmconv.formats.onnx import wire
 from lstmconv.formats.onnx.tensors import text, value_info
 from lstmconv.ir import Model, Port
 
 
-def wiring_of(graph: onnx.GraphProto) -> Wiring:
+def name_graph_of(graph: onnx.GraphProto) -> NameGraph:
     constants = {tensor.name for tensor in graph.initializer}
-    links = [
-        Link(k, text(node.op_type), tuple(map(text, _read_by(node))), tuple(map(text, node.output)))
+    nodes = [
+        NodeRef(
+            k, text(node.op_type), tuple(map(text, _read_by(node))), tuple(map(text, node.output))
+        )
         for k, node in enumerate(graph.node)
     ]
     inputs = [text(info.name) for info in graph.input if info.name not in constants]
     outputs = [text(info.name) for info in graph.output]
-    return Wiring(
-        {Port(name): name for name in inputs}, {Port(name): name for name in outputs}, links
+    return NameGraph(
+        {Port(name): name for name in inputs}, {Port(name): name for name in outputs}, nodes
     )
 
 
@@ -44,20 +46,22 @@ def readers_of(nodes: Iterable[onnx.NodeProto], outputs: Iterable[str]) -> dict[
     return dict(readers)
 
 
-def extract(source: Source, signature: str | None, part: Wiring, model: Model, path: Path) -> None:
+def extract(
+    source: Source, signature: str | None, part: NameGraph, model: Model, path: Path
+) -> None:
     """Write the nodes of `part` as they are in the source. `model` has the types of its inputs."""
     proto, payloads = source.parsed(wire.parse)
     graph, whole = onnx.GraphProto(name="part"), proto.graph
     own = {info.name: info for info in whole.input}
     types = {port: value.type for port, value in zip(model.inputs, model.input_values)}
-    graph.node.extend(whole.node[link.index] for link in part.links)
+    graph.node.extend(whole.node[ref.index] for ref in part.nodes)
     for node in graph.node:  # one that is still needed must not make an input as well
         node.output[:] = [f"{n} (cut)" if n in part.inputs.values() else n for n in node.output]
     graph.input.extend(
         own.get(name) or value_info(name, types[port]) for port, name in part.inputs.items()
     )
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in part.outputs.values())
-    read = {*part.outputs.values(), *(name for link in part.links for name in link.inputs)}
+    read = {*part.outputs.values(), *(name for ref in part.nodes for name in ref.inputs)}
     kept = [(k, tensor) for k, tensor in enumerate(whole.initializer) if tensor.name in read]
     graph.initializer.extend(tensor for k, tensor in kept if k not in payloads)
     weights = [(tensor, np.asarray(payloads[k])) for k, tensor in kept if k in payloads]

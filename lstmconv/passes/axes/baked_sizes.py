@@ -17,7 +17,7 @@ _SIGNS: OpTable[Callable[[Node[Any], int, Bindings], bool]] = OpTable()
 """Each is asked about one resized axis of a node's first input."""
 
 
-def has_old_sizes(graph: Graph, old: Bindings) -> bool:
+def has_baked_sizes(graph: Graph, old: Bindings) -> bool:
     signs = (
         sign(node, axis, old)
         for node in graph.walk()
@@ -28,7 +28,7 @@ def has_old_sizes(graph: Graph, old: Bindings) -> bool:
     return (
         any(signs)
         or any(_counts_to_old_size(node, old) for node in graph.walk())
-        or _has_strayed(graph, old)
+        or _batch_axis_moved(graph, old)
     )
 
 
@@ -63,7 +63,7 @@ def _counts_to_old_size(node: Node[Any], old: Bindings) -> bool:
     return False
 
 
-def _has_strayed(graph: Graph, old: Bindings) -> bool:
+def _batch_axis_moved(graph: Graph, old: Bindings) -> bool:
     """Axes of size 1 were swapped, so that an output has its batch far from the inputs' place."""
     for symbol in (symbol for symbol, size in old.items() if size == 1 and symbol != TIME):
         home = next(axis for value in graph.inputs for axis in axes_with(symbol, value.shape))

@@ -33,7 +33,7 @@ class UnevenStrideError(UnsupportedError):
 
 
 @dataclass(frozen=True)
-class Clock:
+class FrameRate:
     """How a size that depends on the length of the sequence grows with the calls."""
 
     frames: int
@@ -62,13 +62,13 @@ class Clock:
 
 
 @dataclass
-class Site:
+class StreamContext:
     node: Node[Any]
     inputs: list[Value | None]
     chunks: dict[int, Chunk]
     """The inputs that are sequences, by position."""
     buffers: Buffers
-    clock: Clock
+    rate: FrameRate
     state_names: Sequence[str | None]
     """For each state of a layer: its name, or None if the model takes and returns it already."""
     lag: int = 0

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lstmconv.formats.catalog import DEFAULT_SIGNATURE
-from lstmconv.formats.cuts import Link, Wiring
+from lstmconv.formats.cuts import NameGraph, NodeRef
 from lstmconv.formats.files import Source
 from lstmconv.formats.tflite.decoder import decode
 from lstmconv.formats.tflite.document import (
@@ -36,7 +36,7 @@ def variable_name(handle: Operator) -> bytes:
     return b"".join(handle.options.get(key) or b"" for key in ("Container", "SharedName"))
 
 
-def wiring_of(graph: Subgraph, signature: Signature) -> Wiring:
+def name_graph_of(graph: Subgraph, signature: Signature) -> NameGraph:
     """An operator that changes a variable counts as one that makes it."""
     names = tensor_names(graph)
     handles = {
@@ -46,7 +46,7 @@ def wiring_of(graph: Subgraph, signature: Signature) -> Wiring:
         for k in op.outputs
     }
 
-    def link(number: int, op: Operator) -> Link:
+    def ref(number: int, op: Operator) -> NodeRef:
         read = [index for index in op.inputs if index != ABSENT]
         changed = [
             k for k in read if graph.tensors[k].is_variable and op.name.endswith(("LSTM", "RNN"))
@@ -55,7 +55,7 @@ def wiring_of(graph: Subgraph, signature: Signature) -> Wiring:
             changed = [k for k, tensor in enumerate(graph.tensors) if tensor.type == "RESOURCE"]
         elif op.name == "ASSIGN_VARIABLE" and read:
             changed = [k for k, name in handles.items() if name == handles.get(read[0])]
-        return Link(
+        return NodeRef(
             number,
             op.name,
             *(tuple(names[k] for k in each) for each in (read, op.outputs + changed)),
@@ -68,10 +68,12 @@ def wiring_of(graph: Subgraph, signature: Signature) -> Wiring:
             (graph.outputs, signature.outputs, "output"),
         )
     )
-    return Wiring(inputs, outputs, [link(*each) for each in enumerate(graph.operators)])
+    return NameGraph(inputs, outputs, [ref(*each) for each in enumerate(graph.operators)])
 
 
-def extract(source: Source, signature: str | None, part: Wiring, model: Model, path: Path) -> None:
+def extract(
+    source: Source, signature: str | None, part: NameGraph, model: Model, path: Path
+) -> None:
     """Write the operators of `part` as they are in the source. `model` has its inputs' types."""
     document = source.parsed(decode)
     whole = document.subgraphs[document.signatures[signature].subgraph if signature else 0]
@@ -79,7 +81,7 @@ def extract(source: Source, signature: str | None, part: Wiring, model: Model, p
     inputs, outputs = (
         [indexes[name] for name in side.values()] for side in (part.inputs, part.outputs)
     )
-    operators = [whole.operators[link.index] for link in part.links]
+    operators = [whole.operators[ref.index] for ref in part.nodes]
     used = {
         *inputs,
         *outputs,

@@ -32,7 +32,7 @@ _LEAST_GLOBAL = 4
 _REPEATS: dict[type[Op], str] = {ops.Broadcast: "shape", ops.Tile: "repeats"}
 
 
-class Follower:
+class AxisPropagator:
     """Each new tensor has the shape of the old one, once the symbols have their old sizes."""
 
     def __init__(self, exported: Bindings, steps: Collection[Dim], repeats: bool) -> None:
