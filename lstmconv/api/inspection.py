@@ -17,10 +17,10 @@ from lstmconv.formats.catalog import FORMATS, Format
 from lstmconv.formats.mapping import releasing
 from lstmconv.formats.options import ExportOptions, Profile, Shapes
 from lstmconv.hints import Advice
+from lstmconv.ops import Recurrent
 from lstmconv.passes.quantize.expansion import expand_unsupported, integer_loop_plan
 from lstmconv.passes.recover.leftovers import unrecovered_loops
 from lstmconv.passes.recurrent.placement import Plan, plan
-from lstmconv.passes.state.slots import cell_names
 from lstmconv.passes.target import Target
 from lstmconv.pipeline import exporting, loading, transforming
 from lstmconv.pipeline.importing import advising
@@ -132,10 +132,10 @@ def _support(loaded: Job, format_: Format, profile: Profile | None) -> TargetSup
 def _plans(model: ir.Model, target: Target) -> dict[str, Plan]:
     """Integer loops leave the graph before the other layers are placed."""
     expanded = expand_unsupported(model, target, "auto", Diagnostics())
-    others = (plan(expanded, node, target, "auto") for node in cell_names(expanded.graph))
+    others = (plan(expanded, node, target, "auto") for node in expanded.graph.find(Recurrent))
     return {
-        name: integer_loop_plan(model, node, target) or next(others)
-        for node, name in cell_names(model.graph).items()
+        node.place: integer_loop_plan(model, node, target) or next(others)
+        for node in model.graph.find(Recurrent)
     }
 
 

@@ -9,9 +9,9 @@ from lstmconv.formats.reading import ImportContext
 from lstmconv.ir import dims
 from lstmconv.ops import Recurrent, operands_of
 from lstmconv.ops.recurrent import FORGET, INPUT, Lstm
+from lstmconv.passes.naming import kind_of
 from lstmconv.passes.recurrent.pair import opposites
 from lstmconv.passes.state.modes import initial_values, state_pairs
-from lstmconv.passes.state.slots import cell_names
 
 Size = int | str
 """A number, the name of a dynamic axis, or `?` for a size that depends on the data."""
@@ -165,21 +165,20 @@ def state_infos(model: ir.Model) -> tuple[StateInfo, ...]:
 
 
 def layer_infos(model: ir.Model) -> tuple[LayerInfo, ...]:
-    names = cell_names(model.graph)
-    partners = {a: names[b] for pair in opposites(model.graph) for a, b in (pair, pair[::-1])}
-    return tuple(_layer_info(node, name, partners.get(node)) for node, name in names.items())
+    partners = {a: b.place for pair in opposites(model.graph) for a, b in (pair, pair[::-1])}
+    return tuple(_layer_info(node, partners.get(node)) for node in model.graph.find(Recurrent))
 
 
-def _layer_info(node: ir.Node[Recurrent], name: str, partner: str | None) -> LayerInfo:
+def _layer_info(node: ir.Node[Recurrent], partner: str | None) -> LayerInfo:
     op, o = node.op, operands_of(node)
     n = op.extents(o)
     present = {label for operand, label in _OPTIONAL.items() if o.has(operand)}
     if isinstance(op, Lstm):
         present |= {f"{op.gates[k]}_gate" for k in (INPUT, FORGET) if o.weights[k]}
     info = LayerInfo(
-        name=name,
-        kind=name.rstrip("0123456789").upper(),
-        origin=node.place,
+        name=node.origin.layer,
+        kind=kind_of(op).upper(),
+        origin=node.origin.place or op.label,
         direction="backward" if op.reverse else "forward",
         partner=partner,
         time_major=op.time_major,

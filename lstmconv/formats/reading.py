@@ -27,6 +27,7 @@ from lstmconv.ir import (
     Dim,
     Graph,
     Model,
+    Origin,
     Port,
     Quantization,
     Shape,
@@ -219,7 +220,10 @@ class ImportContext:
             with suppress(MissingInputError, UnsupportedError):
                 values = node.opaque(op) if unknown and not self.resized else None
             # An op with no inputs hides the nodes before it, so it speaks for them too.
-            stamp(values := values or replace(op, problems=tuple(self.problems)).apply(), place)
+            stamp(
+                values := values or replace(op, problems=tuple(self.problems)).apply(),
+                Origin(place),
+            )
         return values
 
     def node(self, place: str, read: Callable[[], Sequence[Value]]) -> Sequence[Value] | None:
@@ -228,7 +232,7 @@ class ImportContext:
             self.places.setdefault(place, self._ref)
         with self._kept(place):
             outputs = read()
-            stamp(outputs, place)
+            stamp(outputs, Origin(place))
             return outputs
         return None
 

@@ -8,6 +8,7 @@ from lstmconv.ir.graph import (
     Inputs,
     Node,
     Op,
+    Origin,
     Sizes,
     Value,
     Variant,

@@ -216,8 +216,17 @@ class Op:
         return self.apply(*inputs)[0]
 
 
+class Origin(NamedTuple):
+    """Where a node came from. Whatever replaces a node inherits its origin."""
+
+    place: str = ""
+    """The node in the source's file."""
+    layer: str = ""
+    """The recurrent layer that the node is, or is a part of, such as "gru0"."""
+
+
 class Node(Generic[OpT]):
-    """An op applied to values. `origin` names the source's node, for messages."""
+    """An op applied to values."""
 
     __slots__ = ("dependencies", "inputs", "op", "origin", "outputs")
 
@@ -225,7 +234,7 @@ class Node(Generic[OpT]):
         self.op = op
         self.inputs = tuple(inputs)
         self.outputs = tuple(Value(type_, producer=self) for type_ in types)
-        self.origin = ""
+        self.origin = Origin()
         defining = (s.definition.value for s in op.symbols if isinstance(s, DataSymbol))
         self.dependencies: list[Value] = [*self.operands, *defining]
         """The operands, and the values that define the sizes in the op's attributes."""
@@ -264,7 +273,8 @@ class Node(Generic[OpT]):
 
     @property
     def place(self) -> str:
-        return self.origin or self.op.label
+        """What notes and errors call this node."""
+        return self.origin.layer or self.origin.place or self.op.label
 
     def __repr__(self) -> str:
         return f"<node {self.op.label}>"
@@ -429,10 +439,16 @@ def needed_by(values: Iterable[Value], stop: Callable[[Value], bool]) -> list[Va
     return list(dict.fromkeys([*read, *values]))
 
 
-def stamp(values: Iterable[Value], origin: str) -> None:
-    """Record where the nodes that were just made for `values` came from."""
-    for node in ancestors(values, lambda value: bool(value.producer and value.producer.origin)):
+def stamp(values: Iterable[Value], origin: Origin) -> None:
+    """Give an origin to the nodes that were just made for `values`, and to their bodies."""
+
+    def is_stamped(value: Value) -> bool:
+        return bool(value.producer and any(value.producer.origin))
+
+    for node in ancestors(values, is_stamped) if any(origin) else ():
         node.origin = origin
+        for graph in node.op.graphs:
+            stamp(graph.outputs, origin)
 
 
 def _fold(node: Node[Any]) -> tuple[Value, ...] | None:

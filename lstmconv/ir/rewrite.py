@@ -66,7 +66,7 @@ def replay(
                 # The visitor built on the old node, and so on sizes that old values define.
                 known = mapping | {value: value for value in mapping.values()}
                 outputs = replay(Graph(tuple(known), tuple(outputs)), [*known.values()], bindings)
-        stamp(outputs, node.place)
+        stamp(outputs, node.origin)
         mapping.update(zip(node.outputs, outputs))
         bindings.update(redefined(node.outputs, outputs))
     return tuple(map(mapped, graph.outputs))
@@ -151,7 +151,7 @@ class _Rewriter:
             return old.outputs
         with located(old.place):
             outputs = op.retrace(inputs, lambda body, given: self.sweep(body, given, sizes))
-        stamp(outputs, old.place)
+        stamp(outputs, old.origin)
         return outputs
 
     def _visit(
@@ -175,7 +175,7 @@ class _Rewriter:
                 if (result := each.function(node, uses)) is not None:
                     outputs = (result,) if isinstance(result, Value) else result
                     _check_types(each, node, outputs)
-                    stamp(outputs, node.place)
+                    stamp(outputs, node.origin)
                     self.changed = each.function.__name__
                     return outputs
         return None

@@ -22,7 +22,7 @@ from lstmconv.ir import (
     Value,
     constant,
 )
-from lstmconv.ir.graph import stamp
+from lstmconv.ir.graph import Origin, stamp
 from lstmconv.ops import Lstm, Operands, Quantize, operands_of
 from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.ops.quantized.lstm import NORM_BIAS_SCALE
@@ -62,7 +62,7 @@ def in_integers(
     results = dict(zip(model.outputs, (ops.squeeze(y, 0), *states)))
     # The uint8 operation gives h only once, as its output.
     outputs = {port: v for port, v in results.items() if (dtype, port.name) != (U8, "h_out")}
-    stamp(outputs.values(), "the LSTM")
+    stamp(outputs.values(), Origin("the LSTM"))
     graph = Graph(tuple(inputs.values()), tuple(outputs.values()))
     rounded = {name: np.asarray(quantizers[name](constant(a)).data) for name, a in feeds.items()}
     return replace(model, graph=graph, outputs=tuple(outputs)), rounded

@@ -10,7 +10,7 @@ from lstmconv import ops
 from lstmconv.errors import InvalidModelError, UsageError, located, require
 from lstmconv.formats.nnapi.codes import RELAXED
 from lstmconv.ir import F16, F32, I32, Graph, Model, Port, Shape, TensorType, Value, constant
-from lstmconv.ir.graph import check_type, next_serial, stamp
+from lstmconv.ir.graph import Origin, check_type, next_serial, stamp
 from lstmconv.maker.choices import ActivationName, Gate
 from lstmconv.ops import Lstm, Operands
 from lstmconv.ops.recurrent import PER_GATE, present
@@ -132,7 +132,7 @@ class _Assembly:
         inputs = self.inputs | (self.parameters if layer.weight_inputs else {})
         inputs = {name: inputs[name] for name in ("x", "aux") if name in inputs} | inputs
         outputs = sequences | states
-        stamp(outputs.values(), "the LSTM")
+        stamp(outputs.values(), Origin("the LSTM"))
         graph = Graph(tuple(inputs.values()), tuple(outputs.values()))
         return Model(
             graph,

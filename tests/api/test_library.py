@@ -101,7 +101,7 @@ def test_summaries_stay_plain_data():
     assert pickle.loads(pickle.dumps(parameters)).weights["forget"].shape == (24, 3)
 
 
-@pytest.mark.parametrize(("count", "others"), [(2, "node 1"), (5, "4 more nodes")])
+@pytest.mark.parametrize(("count", "others"), [(2, "gru1"), (5, "4 more nodes")])
 def test_note_for_each_layer_is_said_once_and_has_a_code(count, others, command, tmp_path):
     layers = " ".join(f"y{k} = GRU<hidden_size = 2>(x, w{k}, r)" for k in range(count))
     outputs = ", ".join(f"float[4, 1, 1, 2] y{k}" for k in range(count))

@@ -5,6 +5,7 @@ from typing import Any
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.ir import Graph, Model, Node, replay
+from lstmconv.passes.naming import name_layers, with_layer_names
 from lstmconv.passes.recover.coupling import couple_gates
 from lstmconv.passes.recover.loops import fuse_loop
 from lstmconv.passes.recover.substitution import Fusion, substitute
@@ -14,9 +15,13 @@ from lstmconv.passes.simplify import simplify
 
 
 def recover(model: Model, diagnostics: Diagnostics) -> Model:
-    """Replace each cell of a simplified model by a recurrent op, and note it."""
-    graph = restack(_recover(model.graph, diagnostics, singles=True))
-    return model if graph is model.graph else simplify(model.with_graph(graph))
+    """Replace each cell of a simplified model by a recurrent op, and name all the layers."""
+    found = Diagnostics()
+    graph = restack(_recover(model.graph, found, singles=True))
+    model = model if graph is model.graph else simplify(model.with_graph(graph))
+    name_layers(model.graph)
+    diagnostics.extend(with_layer_names(found, model.graph))
+    return model
 
 
 def _recover(graph: Graph, diagnostics: Diagnostics, singles: bool) -> Graph:

@@ -58,9 +58,9 @@ class _Splitter:
         results = self._results() if labels else None
         if results is None:
             return None
-        place = self.node.place
-        stamp(results, place)
-        notes = [recovered(place, f"{label} recovered from a loop") for label in labels]
+        origin = self.node.origin
+        stamp(results, origin)
+        notes = [recovered(origin.place, f"{label} recovered from a loop") for label in labels]
         return Fusion(dict(zip(self.node.outputs, results)), notes)
 
     def _fuse_step(self, step: StepMatch) -> bool:

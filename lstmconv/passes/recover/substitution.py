@@ -49,7 +49,7 @@ def substitute(graph: Graph, fusions: Sequence[Fusion]) -> Graph | list[Fusion]:
         elif node and value not in made and any(operand in made for operand in needs[value]):
             inputs = [v and made.get(v, v) for v in node.inputs]
             results = node.op.bound(sizes).retrace(inputs, partial(replay, sizes=sizes))
-            stamp(results, node.place)
+            stamp(results, node.origin)
             made.update(pair for pair in zip(node.outputs, results) if pair[0] not in replaced)
         sizes.update(redefined([value], [made.get(value, value)]))
     return Graph(graph.inputs, tuple(made.get(value, value) for value in graph.outputs))

@@ -9,7 +9,7 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.ir import Graph, Value, constant
+from lstmconv.ir import Graph, Origin, Value, constant
 from lstmconv.ir.graph import stamp
 from lstmconv.passes.recover.access_patterns import evenly_spaced, extract, typical
 from lstmconv.passes.recover.building import LayerBuilder, joined, matrix_of
@@ -67,8 +67,8 @@ def _fuse(
     if not x or not states or not last.state.is_whole:
         return None
     y, *finals = builder.layer(first, run.outputs[0], x, states, reverse)
-    place = last.output.value.producer.place if last.output.value.producer else ""
-    stamp([y], place)
+    origin = last.output.value.producer.origin if last.output.value.producer else Origin()
+    stamp([y], origin)
     times = range(count)[:: -1 if reverse else 1]
     new = {h.view.value: h.view.filled(ops.pick(y, 0, t)) for h, t in zip(run.outputs, times)}
     if isinstance(last.op, ops.Lstm):
@@ -76,7 +76,7 @@ def _fuse(
     replaced.update(new)
     what = "one step" if count == 1 else f"{count} unrolled steps"
     inner = [value for cell in run.cells for value in cell.step.inner]
-    return Fusion(new, [recovered(place, f"{last.op.label} recovered from {what}")], inner)
+    return Fusion(new, [recovered(origin.place, f"{last.op.label} recovered from {what}")], inner)
 
 
 def _goes_backwards(pieces: Sequence[Sequence[View]]) -> bool:

@@ -53,7 +53,7 @@ def _joined(
     )
     op = Bidirectional(forward.op, backward.op, merged)
     outputs = op.apply(*forward.inputs, *backward.inputs)
-    stamp(outputs, forward.place)
+    stamp(outputs, forward.origin)
     count = len(forward.op.states)
     ahead, behind = outputs[-2 * count : -count], outputs[-count:]
     joins = {join: outputs[:1]} if merged else {}

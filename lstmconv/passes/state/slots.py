@@ -1,7 +1,6 @@
 """Finding a model's recurrent state, and the inputs and outputs that hold it."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from lstmconv.ir import Array, Graph, Model, Node, Value, dims
 from lstmconv.ir.graph import ancestors
-from lstmconv.ops import Concat, Gru, Loop, Lstm, Recurrent, Reshape, Slice, Transpose, operands_of
+from lstmconv.ops import Concat, Loop, Recurrent, Reshape, Slice, Transpose, operands_of
 from lstmconv.ops.elementwise import Cast
 from lstmconv.ops.quantization import Dequantize, Quantize
 
@@ -28,25 +27,14 @@ class Slot:
     final: Value
 
 
-def cell_names(graph: Graph) -> dict[Node[Recurrent], str]:
-    """lstm0, lstm1, gru0, ... in execution order."""
-    counts: Counter[str] = Counter()
-    names = {}
-    for node in graph.find(Recurrent):
-        kind = "lstm" if isinstance(node.op, Lstm) else "gru" if isinstance(node.op, Gru) else "rnn"
-        names[node] = f"{kind}{counts[kind]}"
-        counts[kind] += 1
-    return names
-
-
 def slots(graph: Graph) -> list[Slot]:
     """The states of the recurrent ops, and what any other loop feeds back to itself."""
-    names, found, loops = cell_names(graph), [], 0
+    found, loops = [], 0
     for node in graph.nodes:
         if isinstance(node.op, Recurrent):
             o = operands_of(node)
             for key, final in zip(node.op.states, node.outputs[1:]):
-                found.append(Slot(f"{names[node]}_{key}", node, key, getattr(o, key), final))
+                found.append(Slot(f"{node.origin.layer}_{key}", node, key, getattr(o, key), final))
         elif isinstance(node.op, Loop):
             for index, parameter in enumerate(node.op.body.inputs[: node.op.carried]):
                 if (

@@ -25,7 +25,7 @@ from lstmconv.passes.axes.mapping import (
     with_extents,
 )
 from lstmconv.passes.axes.resize import bound
-from lstmconv.passes.state.slots import cell_names, sources
+from lstmconv.passes.state.slots import sources
 from lstmconv.passes.stream.buffers import Buffers, Chunk
 from lstmconv.passes.stream.context import (
     FrameRate,
@@ -115,7 +115,6 @@ class _Streamer:
         self.model, self.rate, self.buffers = model, FrameRate(frames), Buffers()
         self.pairs = pairs
         self.paired = {model.input_values[index] for index in pairs}
-        self.names = cell_names(model.graph)
         self.chunks: dict[Value, Chunk] = {}
         self.last_step_outputs: set[Value] = set()
         """What depends on the last steps, and so is new in each call."""
@@ -200,7 +199,7 @@ class _Streamer:
         starts: dict[str, Value | None] = {}
         if isinstance(node.op, ops.Recurrent):
             o = ops.operands_of(node)
-            starts = {f"{self.names[node]}_{key}": getattr(o, key) for key in node.op.states}
+            starts = {f"{node.origin.layer}_{key}": getattr(o, key) for key in node.op.states}
         elif isinstance(node.op, ops.Loop):
             starts = {f"loop{{}}_{k}": node.inputs[k] for k in range(node.op.carried)}
         return [None if v and sources(v) <= self.paired else name for name, v in starts.items()]

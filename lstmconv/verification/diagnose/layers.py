@@ -8,7 +8,6 @@ import numpy as np
 
 from lstmconv.ir import Array, Model, Node
 from lstmconv.ops import Operands, Recurrent
-from lstmconv.passes.state.slots import cell_names
 from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.inputs.probes import real
@@ -32,7 +31,7 @@ class Trace:
 
     @property
     def label(self) -> str:
-        return f"{self.name}, {self.node.origin}" if self.node.origin else self.name
+        return ", ".join(filter(None, (self.name, self.node.origin.place)))
 
     def walked(self, sequences: list[Array]) -> Array:
         """[call, step, batch, width], with the steps in the order that the layer takes them."""
@@ -48,14 +47,13 @@ class Divergence:
 
 
 def trace(model: Model, sequence: CallSequence) -> list[Trace]:
-    names = cell_names(model.graph)
     traces: dict[Node[Any], Trace] = {}
 
     def observe(node: Node[Any], arrays: Sequence[Array | None], results: Sequence[Array]) -> None:
         if isinstance(op := node.op, Recurrent):
             given = zip(node.inputs, arrays)
             o = op.name([None if v is None or a is None else real(a, v.type) for v, a in given])
-            seen = traces.setdefault(node, Trace(names[node], node, o))
+            seen = traces.setdefault(node, Trace(node.origin.layer, node, o))
             seen.inputs.append(op.by_time(o.x))
             seen.outputs.append(op.by_time(real(results[0], node.output.type)))
             states = [real(a, v.type) for v, a in zip(node.outputs[1:], results[1:])]

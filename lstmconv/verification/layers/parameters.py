@@ -11,7 +11,6 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.ir import F16, Array, Inputs, Model, Node, Value, transform
 from lstmconv.ops.quantized.ordinary import unwrapped
-from lstmconv.passes.state.slots import cell_names
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.inputs.probes import stored
 from lstmconv.verification.result import Agreement
@@ -44,7 +43,7 @@ class Layer:
 
     @property
     def label(self) -> str:
-        return f"{self.name}, {self.node.origin}" if self.node.origin else self.name
+        return ", ".join(filter(None, (self.name, self.node.origin.place)))
 
     @property
     def key(self) -> object:
@@ -65,7 +64,7 @@ class Layer:
 
 def layers_of(model: Model) -> list[Layer]:
     """In execution order. Nodes that share all their parameters are one layer."""
-    names: dict[Node[Any], str] = {**cell_names(model.graph)}
+    names = {node: node.origin.layer for node in model.graph.find(ops.Recurrent)}
     counts: Counter[str] = Counter()
     layers: dict[object, Layer] = {}
     for node in model.graph.walk():

@@ -103,8 +103,8 @@ class Review:
             error, snr_db = (theirs and error_of(*results)) or (None, None)
             return LayerCheck(
                 name=ours.name,
-                origin=ours.node.origin,
-                counterpart=theirs.node.place if theirs else None,
+                origin=ours.node.origin.place,
+                counterpart=theirs.node.origin.place or theirs.name if theirs else None,
                 parameters=pair.agreement,
                 max_error=error,
                 snr_db=snr_db,

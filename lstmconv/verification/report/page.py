@@ -13,7 +13,6 @@ from lstmconv.formats.files import publish, staging
 from lstmconv.ir import Array, Node
 from lstmconv.ops import Recurrent, operands_of
 from lstmconv.ops.recurrent.features import Feature, features
-from lstmconv.passes.state.slots import cell_names
 from lstmconv.verification.compare.bounds import ComparisonResult
 from lstmconv.verification.compare.comparator import Sample
 from lstmconv.verification.compare.trials import Comparison
@@ -141,9 +140,9 @@ def _decibels(snr_db: float | None) -> str:
 def _described(tested: ModelUnderTest) -> list[str]:
     """Each layer's optional inputs, and whether the file has an operator for it."""
     fused = len(tested.model.graph.find(Recurrent))
-    names = cell_names(tested.recovered.graph)
-    form = "" if fused >= len(names) else "; decomposed" if not fused else "; some decomposed"
-    return [f"{name}: {_options(node)}{form}" for node, name in names.items()]
+    layers = tested.recovered.graph.find(Recurrent)
+    form = "" if fused >= len(layers) else "; decomposed" if not fused else "; some decomposed"
+    return [f"{node.place}: {_options(node)}{form}" for node in layers]
 
 
 def _options(node: Node[Recurrent]) -> str:

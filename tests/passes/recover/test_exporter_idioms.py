@@ -10,7 +10,7 @@ from lstmconv.executor import Executor
 from lstmconv.formats.catalog import ONNX
 from lstmconv.formats.files import Source
 from lstmconv.formats.options import ReadOptions
-from lstmconv.formats.reading import Reading
+from lstmconv.formats.reading import ImportContext
 from lstmconv.passes.simplify import simplify
 from tests.passes.recover.cells import MIXES, Cell, Style, layer, layers
 
@@ -21,7 +21,7 @@ def read_and_compare(shapes, body):
     header = '<ir_version: 8, opset_import: ["": 17]>'
     proto = onnx.parser.parse_model(f"{header} g ({inputs}) => (float[] y) {{ {body} }}")
     data = proto.SerializeToString()
-    model = simplify(ONNX.read(Source(memoryview(data)), Reading(ReadOptions())))
+    model = simplify(ONNX.read(Source(memoryview(data)), ImportContext(ReadOptions())))
     (expected,) = onnxruntime.InferenceSession(data).run(None, feeds)
     np.testing.assert_allclose(Executor(model)(feeds)["y"], expected, 1e-5)
     return model
