@@ -1,12 +1,23 @@
 """An operation together with its signature, so that its operands have names."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Self
 
 from lstmconv.errors import InvalidModelError, Problem
 from lstmconv.formats.nnapi.codes import OperandType
 from lstmconv.formats.nnapi.document import Operand, Operation
 from lstmconv.formats.nnapi.signatures import SIGNATURES, Overload, Slot
+
+
+@dataclass(frozen=True)
+class OperandProblem(Problem):
+    """A problem with one operand of an operation."""
+
+    operation_place: str
+    operation_type: str
+    operand_name: str
+    exceeds_max_rank: bool = False
 
 
 class Call:
@@ -77,8 +88,9 @@ class Call:
         path = f"inputs[{position}]" if position < inputs else f"outputs[{position - inputs}]"
         return f"{self.operation.place}.{path} ({self.slots[position].name} of {self.type})"
 
-    def problem(self, operand: str | int, why: str, hint: str = "") -> Problem:
-        return Problem(why, self.place(operand), hint)
+    def problem(self, operand: str | int, why: str, hint: str = "") -> OperandProblem:
+        name = operand if isinstance(operand, str) else self.slots[operand].name
+        return OperandProblem(why, self.place(operand), hint, self.operation.place, self.type, name)
 
 
 def _counts(sides: Iterator[tuple[Slot, ...]]) -> str:

@@ -1,8 +1,6 @@
 """From a legalized model to a document that Android would accept and compute rightly."""
 
-import re
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from lstmconv.diagnostics import Diagnostics
@@ -10,6 +8,7 @@ from lstmconv.errors import Problem, UnsupportedError
 from lstmconv.formats.catalog import NNAPI
 from lstmconv.formats.nnapi import rules  # noqa: F401 (importing the rules registers them)
 from lstmconv.formats.nnapi.c_writer import write_c
+from lstmconv.formats.nnapi.call import OperandProblem
 from lstmconv.formats.nnapi.codes import ANDROID_VERSIONS, RELAXED
 from lstmconv.formats.nnapi.document import Document, Subgraph
 from lstmconv.formats.nnapi.json_writer import write_json
@@ -18,8 +17,6 @@ from lstmconv.formats.nnapi.writer import Writer
 from lstmconv.formats.options import ExportOptions
 from lstmconv.formats.writing import output_names
 from lstmconv.ir import Model
-
-_POSITION = re.compile(r"\.(in|out)puts\[\d+\] \((\w+ of \w+)\)$")
 
 
 def write(
@@ -64,14 +61,14 @@ def _name_ports(model: Model, main: Subgraph, diagnostics: Diagnostics) -> None:
 
 
 def _as_refusal(problem: Problem) -> Problem:
-    """The user knows the source's node, and not the operation that it would have become."""
-    match = _POSITION.search(problem.at)
-    if not match:
+    """Restate a problem at the source's node: the user never sees the NNAPI operation."""
+    if not isinstance(problem, OperandProblem):
         return problem
-    why = f"NNAPI does not support this: for the {match[2]}, {problem.why}"
-    if match[2] == "input of RESHAPE" and "rank" in problem.why:
+    at = problem.operation_place
+    is_reshaped = (problem.operation_type, problem.operand_name) == ("RESHAPE", "input")
+    if is_reshaped and problem.exceeds_max_rank:
         why = "no NNAPI operation lowers the rank of an input that is above 4, and this needs that"
-        return Problem(
-            why, problem.at[: match.start()], "export the model with inputs of rank 4 at most"
-        )
-    return replace(problem, at=problem.at[: match.start()], why=why)
+        return Problem(why, at, "export the model with inputs of rank 4 at most")
+    operand = f"{problem.operand_name} of {problem.operation_type}"
+    why = f"NNAPI does not support this: for the {operand}, {problem.why}"
+    return Problem(why, at, problem.hint)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from lstmconv.errors import Problem
 from lstmconv.formats.nnapi.call import Call
@@ -81,7 +82,8 @@ def _ranks(call: Call) -> Iterator[Problem]:
         if rank and slot.axes and rank != len(slot.axes):
             yield call.problem(position, f"expected rank {len(slot.axes)}, not {operand}")
         elif most and rank > most:
-            yield call.problem(position, f"expected rank {most} at most, not {operand}")
+            problem = call.problem(position, f"expected rank {most} at most, not {operand}")
+            yield replace(problem, exceeds_max_rank=True)
 
 
 def _extents(call: Call) -> Iterator[Problem]:
