@@ -1,4 +1,4 @@
-"""A file's main graph by the names of its tensors: the part to convert, and where to cut."""
+"""Cut a file's main graph by the names of its tensors, before any operator is read."""
 
 import re
 from collections import defaultdict
@@ -12,13 +12,13 @@ from lstmconv.hints import Hint, Option
 from lstmconv.ir import Port
 
 _RECURRENT = re.compile("LSTM|GRU|RNN|Loop|Scan|WHILE")
-_LAYER_WEIGHT = 1000
+_RECURRENT_IMPORTANCE = 1000
 """A cut that keeps one more recurrent layer is better than any that keeps only more of the rest."""
 
 
 @dataclass(frozen=True)
 class NodeRef:
-    """One node."""
+    """A node of the file, with the names of the tensors that it reads and writes."""
 
     index: int
     kind: str
@@ -30,12 +30,12 @@ class NodeRef:
 class NameGraph:
     inputs: dict[Port, str]
     outputs: dict[Port, str]
-    """Each port with its tensor."""
+    """Maps each port to the name of its tensor."""
     nodes: Sequence[NodeRef]
 
     @cached_property
     def producers(self) -> dict[str, list[NodeRef]]:
-        """A variable has several."""
+        """Maps a tensor to the nodes that write it. Only a variable has several."""
         found = defaultdict(list)
         for ref in self.nodes:
             for name in ref.outputs:
@@ -57,7 +57,7 @@ class NameGraph:
         return {ref for ref in self.nodes if ref.index in indices}
 
     def cut(self, keep_outputs: Sequence[str], cut_inputs: Sequence[str]) -> "NameGraph":
-        """The model's own ports keep their order, and inner tensors follow as they were named."""
+        """Return the part between these tensors. Existing ports come first, in their order."""
         if not keep_outputs and not cut_inputs:
             return self
         named = dict(self._find(name, "keep_outputs") for name in keep_outputs) or self.outputs
@@ -76,9 +76,8 @@ class NameGraph:
     def _find(self, name: str, keyword: str) -> tuple[Port, str]:
         ports = {**self.outputs, **self.inputs}
         exact = (each for each in ports if each.name == name)
-        if port := next(exact, None) or next(
-            (each for each in ports if each.answers_to(name)), None
-        ):
+        aliased = (each for each in ports if each.answers_to(name))
+        if port := next(exact, None) or next(aliased, None):
             return port, ports[port]
         if name in self.producers:
             return Port(name), name
@@ -92,22 +91,22 @@ class NameGraph:
         )
 
     def around(self, refused: Collection[NodeRef]) -> tuple[list[str], list[str]]:
-        """The outputs to keep and the inputs to cut that leave out these nodes, and little else."""
+        """Return the outputs to keep and the inputs to cut, so as to leave out `refused`."""
         early = {
             ref
             for ref in refused
-            if _weight(self.downstream(ref.outputs)) > _weight(self.upstream(ref.inputs))
+            if _importance(self.downstream(ref.outputs)) > _importance(self.upstream(ref.inputs))
         }
         late = set(refused) - early
-        lost = late | self.downstream(name for ref in late for name in ref.outputs)
-        live = self.downstream(self.inputs.values()) - lost - early
-        made = {name for ref in live for name in ref.outputs}
+        removed = late | self.downstream(name for ref in late for name in ref.outputs)
+        live = self.downstream(self.inputs.values()) - removed - early
+        produced = {name for ref in live for name in ref.outputs}
         wanted = [
             *self.outputs.values(),
-            *(name for ref in self.nodes if ref in lost for name in ref.inputs),
+            *(name for ref in self.nodes if ref in removed for name in ref.inputs),
         ]
-        kept = [name for name in dict.fromkeys(wanted) if name in made]
-        # Of what the lost part reads, only the results of the model's core are worth keeping.
+        kept = [name for name in dict.fromkeys(wanted) if name in produced]
+        # Of the tensors that the removed part reads, prefer those that follow a recurrent layer.
         core = self.downstream(n for ref in live if _RECURRENT.search(ref.kind) for n in ref.inputs)
         results = {*self.outputs.values(), *(name for ref in core for name in ref.outputs)}
         kept = [name for name in kept if name in results] or kept
@@ -117,5 +116,5 @@ class NameGraph:
         return kept if late else [], [name for name in fed if name in read]
 
 
-def _weight(nodes: Iterable[NodeRef]) -> int:
-    return sum(_LAYER_WEIGHT if _RECURRENT.search(ref.kind) else 1 for ref in nodes)
+def _importance(nodes: Iterable[NodeRef]) -> int:
+    return sum(_RECURRENT_IMPORTANCE if _RECURRENT.search(ref.kind) else 1 for ref in nodes)

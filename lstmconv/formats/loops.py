@@ -1,4 +1,4 @@
-"""Reading a format's `while` loop: counters become a symbol, and the condition a trip count."""
+"""Read a format's `while` loop, turning counters into a symbol and the condition into a count."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from lstmconv.ops.control import trace_body
 
 @dataclass(frozen=True)
 class Iteration:
-    """What one run of a body gives."""
+    """The results of one run of a loop's body."""
 
     go_on: Value
     state: Sequence[Value]
@@ -30,10 +30,10 @@ def read_while(
     lists: Collection[int],
     body: BodyReader,
 ) -> Sequence[Value]:
-    """The final values, then the stacked rows. The first trip is made if `start` holds.
+    """Return the final values, then the stacked rows. The first trip runs if `start` holds.
 
-    The body is read twice: first with a symbol for each integer, to see which ones count.
-    `lists` are the values that stand for lists, with the elements along their first axis.
+    The body is read twice, first with a symbol for each integer, to find the counters. `lists`
+    indexes the values that stand for lists, which hold their elements along the first axis.
     """
     counter, mark = ops.new_counter(), next_serial()
     starts = {
@@ -70,8 +70,8 @@ def read_while(
         after = _integer(trial.state[index])
         if after is not None and isinstance(stride := after - guess.dim, int):
             counts[index] = starts[index] + stride * counter.dim
-    meanings = {guesses[index]: dim for index, dim in counts.items()}
-    trips = _trips(start, trial.go_on, counter, meanings)
+    bindings = {guesses[index]: dim for index, dim in counts.items()}
+    trips = _trip_count(start, trial.go_on, counter, bindings)
     if trips is not None and not _is_known_before(trips, guesses.values(), mark):
         trips = None
     if trips == 1:
@@ -90,13 +90,13 @@ def read_while(
 
 
 def _has_control_flow(trial: Iteration, mark: int) -> bool:
-    """A branch or an inner loop may skip the very trips on which an index would leave its axis."""
+    """Return whether the body has a branch or a loop, which may guard an index's range."""
     nodes = ancestors([trial.go_on, *trial.state, *trial.rows], lambda value: value.serial < mark)
     return any(node.op.graphs for node in nodes)
 
 
 def _sample_trips(trips: Dim | None) -> tuple[Dim, ...]:
-    """The first, and the last if it is known. A dynamic count proves little, so the second too."""
+    """Return the trips to check: the first, any known last, and the second if that is dynamic."""
     if trips is None:
         return (0,)
     last = dims.maximum(trips - 1, 0)
@@ -104,7 +104,7 @@ def _sample_trips(trips: Dim | None) -> tuple[Dim, ...]:
 
 
 def _is_known_before(trips: Dim, guesses: Collection[Symbol], mark: int) -> bool:
-    """Whether a trip count needs nothing of the body, whose values have serials from `mark`."""
+    """Return whether `trips` is independent of the body, whose values have serials from `mark`."""
     return not any(
         symbol in guesses
         or (isinstance(symbol, DataSymbol) and symbol.definition.value.serial > mark)
@@ -118,14 +118,14 @@ def as_condition(value: Value) -> Value:
 
 
 def write_row(buffer: Value, axis: int, index: Dim, rows: Value) -> Value:
-    """`buffer` with `rows` in place of those from `index` on."""
+    """Return `buffer` with `rows` written from `index` on."""
     end = index + rows.shape[axis]
     tail = ops.narrow(buffer, axis, end, buffer.shape[axis] - end)
     return ops.concat([ops.narrow(buffer, axis, 0, index), rows, tail], axis)
 
 
 def write_block(x: Value, starts: Sequence[Dim], block: Value, axis: int = 0) -> Value:
-    """x with `block` in place of what begins at `starts`, which are for its leading axes."""
+    """Return `x` with `block` written at `starts`, which index its leading axes."""
     if axis == len(starts):
         return block
     part = ops.narrow(x, axis, starts[axis], block.shape[axis])
@@ -137,32 +137,32 @@ def _integer(value: Value) -> Dim | None:
     return None if contents is None else contents.flat[0]
 
 
-def _trips(start: Value, go_on: Value, counter: Symbol, meanings: Bindings) -> Dim | None:
-    """How many trips are made, if the conditions only compare the counter with sizes."""
-    limit = _limit(go_on, counter.dim + 1, meanings)
+def _trip_count(start: Value, go_on: Value, counter: Symbol, bindings: Bindings) -> Dim | None:
+    """Return the trip count, if the conditions only compare the counter with sizes."""
+    limit = _limit(go_on, counter.dim + 1, bindings)
     if limit is None or counter in dims.symbols_in([limit]):
         return None
     if ops.uniform_value(start):
         return dims.maximum(limit, 1)
-    return limit if limit == _limit(start, 0, meanings) else None
+    return limit if limit == _limit(start, 0, bindings) else None
 
 
-def _limit(condition: Value, done: Dim, meanings: Bindings) -> Dim | None:
-    """The n for which a condition means `done < n`."""
+def _limit(condition: Value, done: Dim, bindings: Bindings) -> Dim | None:
+    """Return the n for which a condition means `done < n`."""
     if condition.data is not None:
         return None if condition.data.all() else 0
     node = condition.producer
     if node and isinstance(node.op, ops.Reshape):
-        return _limit(node.input, done, meanings)
+        return _limit(node.input, done, bindings)
     if not node or not isinstance(node.op, ops.Binary):
         return None
     if node.op.kind == "and":
-        open_ = [part for part in node.operands if not ops.uniform_value(part)]
-        limits = [_limit(part, done, meanings) for part in open_]
+        undecided = [part for part in node.operands if not ops.uniform_value(part)]
+        limits = [_limit(part, done, bindings) for part in undecided]
         known = [limit for limit in limits if limit is not None]
         return dims.minimum(known[0], known[-1]) if len(known) == len(limits) else None
     left, right = (value.contents for value in node.operands)
     if node.op.kind not in ("less", "less_equal") or left is None or right is None:
         return None
-    room = dims.substitute(right.flat[0] - left.flat[0], meanings) + (node.op.kind == "less_equal")
-    return room + done
+    gap = dims.substitute(right.flat[0] - left.flat[0], bindings)
+    return done + gap + (node.op.kind == "less_equal")

@@ -1,4 +1,4 @@
-"""What a reading rule is given, in ONNX and in TFLite alike."""
+"""Give ONNX and TFLite reading rules checked access to a node's inputs."""
 
 from lstmconv import ops
 from lstmconv.errors import InvalidModelError, UnsupportedError, require
@@ -7,7 +7,7 @@ from lstmconv.ir import Array, Dim, Value, dims
 
 
 class NodeInputs:
-    """The inputs of a source's node. Whatever is absent or of the wrong kind is an error."""
+    """The inputs of a source's node. An input that is absent or of the wrong kind raises."""
 
     context: ImportContext
     input_count: int
@@ -32,7 +32,7 @@ class NodeInputs:
         return data
 
     def number(self, position: int, default: float | None = None) -> float:
-        """An input that must be one constant number."""
+        """Return an input that must be one constant number."""
         if default is not None and not self.optional(position):
             return default
         data = self.constant(position)
@@ -40,7 +40,7 @@ class NodeInputs:
         return data.item()  # type: ignore[no-any-return]
 
     def sizes(self, position: int) -> list[Dim]:
-        """An input that holds sizes or positions, which may depend on the data."""
+        """Return an input that holds sizes or positions, which may depend on the data."""
         value = self.input(position)
         require(value.dtype.kind == "i", f"input {position} must hold integers")
         if not isinstance(value.type.size, int):

@@ -1,4 +1,4 @@
-"""Telling a source's format from its content."""
+"""Detect a source's format from its content."""
 
 import re
 from pathlib import Path
@@ -12,8 +12,8 @@ HEAD_BYTES = 4096
 _FROM_KERAS = 'export it first, with model.export("model.onnx", format="onnx") or TFLiteConverter'
 _FROM_TORCH = "export it first, with torch.onnx.export"
 _NOT_A_SOURCE = "name an .onnx, .tflite or .nnapi.json file"
-# What else people point us at: how it starts, what it is, and what to do.
-_STRANGERS = {
+# These files are often mistaken for models. A pattern maps to a description and a hint.
+_OTHER_FILES = {
     rb"\Z": ("empty", "copy or export it again"),
     rb"version https://git-lfs": ("a Git LFS pointer, not the model itself", "git lfs pull"),
     rb"\x89HDF\r\n": ("a Keras HDF5 (.h5) model", _FROM_KERAS),
@@ -38,8 +38,8 @@ _FROM_C = (
     "digits = re.findall('0[xX](..)(?=[^0-9A-Za-z]*(?:0[xX]|[}]))', text.partition('{')[2]); "
     "pathlib.Path('{file}.tflite').write_bytes(bytes.fromhex(' '.join(digits)))"
 )
-# Models that are written as text: how each starts, what it is, and Python that makes it a model.
-_TEXTS = {
+# These models are written as text. A pattern maps to a description and Python that converts it.
+_TEXT_MODELS = {
     rb'\s*\{\s*"ir_?[vV]ersion"': ("ONNX as JSON", _FROM_TEXT.format("json")),
     rb"(\s|#[^\n]*\n)*ir_version\s*:": ("ONNX as protobuf text", _FROM_TEXT.format("textproto")),
     rb"(\s|#[^\n]*\n)*<\s*ir_version\s*:": ("ONNX in text syntax", _FROM_TEXT.format("onnxtxt")),
@@ -48,12 +48,12 @@ _TEXTS = {
 
 
 def source_format(head: bytes, path: Path | None = None) -> Format:
-    """ONNX has no magic number of its own, so it is what is left when nothing else matches."""
+    """Return the format of a file that starts with `head`. ONNX has no magic, so it comes last."""
 
     def starts_with(pattern: bytes) -> bool:
         return bool(re.match(pattern, head, re.DOTALL))
 
-    for pattern, (what, code) in _TEXTS.items():
+    for pattern, (what, code) in _TEXT_MODELS.items():
         if starts_with(pattern):
             line = python_line(code, path or Path("model"))
             hint = line if path else f"write it to a file named model, and run {line}"
@@ -61,7 +61,7 @@ def source_format(head: bytes, path: Path | None = None) -> Format:
     for format_ in FORMATS.values():
         if format_ is not ONNX and starts_with(format_.magic):
             return format_
-    for pattern, (what, hint) in _STRANGERS.items():
+    for pattern, (what, hint) in _OTHER_FILES.items():
         if starts_with(pattern):
             raise InvalidModelError(f"this file is {what}", hint=hint)
     if not starts_with(ONNX.magic):

@@ -1,4 +1,4 @@
-"""What the ONNX and TFLite writers share: order of emission, names, and run-time sizes."""
+"""Handle emission order, names and run-time sizes for the ONNX and TFLite writers."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -38,7 +38,7 @@ _BLOCK_BYTES = 1 << 22
 
 @dataclass(frozen=True)
 class ShapeOf(Op):
-    """The shape as a tensor that is really computed, where `Sizes` only stands for one."""
+    """Computes a tensor's shape at run time, whereas `Sizes` only holds it as formulas."""
 
     dtype: DType
 
@@ -60,7 +60,7 @@ class GraphWriter(Generic[Ref]):
         self.sources: list[Value] = []
         """Inputs from whose shapes the dynamic sizes can be read."""
         self.given_sizes: dict[Symbol, Value] = {}
-        """Scalars that a nested graph is handed, such as its loop's counter."""
+        """Scalars that are passed into a nested graph, such as its loop's counter."""
         self._constants: dict[object, Ref] = {}
         self._arrays = ArrayPool()
         self._shapes: dict[object, Value] = {}
@@ -69,7 +69,7 @@ class GraphWriter(Generic[Ref]):
         raise NotImplementedError
 
     def declare(self, value: Value) -> Ref:
-        """A handle for a value that is about to be computed."""
+        """Return a handle for a value that is about to be computed."""
         raise NotImplementedError
 
     def ref(self, value: Value) -> Ref:
@@ -79,10 +79,10 @@ class GraphWriter(Generic[Ref]):
                 self._constants[key] = self.write_constant(value)
             return self._constants[key]
         if value not in self.refs:
-            self.write_nodes(ancestors([value], self._is_at_hand))
+            self.write_nodes(ancestors([value], self._is_available))
         return self.refs[value]
 
-    def _is_at_hand(self, value: Value) -> bool:
+    def _is_available(self, value: Value) -> bool:
         return value in self.refs or any(symbol in self.given_sizes for symbol in value.defines)
 
     def out(self, value: Value) -> Ref:
@@ -105,7 +105,7 @@ class GraphWriter(Generic[Ref]):
         return rule  # type: ignore[no-any-return]
 
     def vector(self, sizes: Iterable[Dim]) -> Value:
-        """These sizes as a tensor, computed from the inputs' shapes where they are dynamic."""
+        """Return these sizes as a tensor. Dynamic ones are computed from the inputs' shapes."""
         sizes = tuple(sizes)
         if dims.is_static(sizes):
             return constant(sizes, self.size_type)
@@ -128,12 +128,12 @@ class GraphWriter(Generic[Ref]):
         return ops.cast(values, op.dtype)
 
     def range_bounds(self, op: ops.Iota) -> list[Value]:
-        """The start, limit and step of a range operator."""
+        """Return the start, limit and step of a range operator."""
         limit = ops.cast(self.scalar(op.count), op.dtype)
         return [constant(0, op.dtype), limit, constant(1, op.dtype)]
 
     def _formula(self, dim: Dim, shape: tuple[int, ...]) -> Value:
-        """One size, as a scalar or as a vector of one element."""
+        """Compute one size at run time, as a scalar or as a vector of one element."""
 
         def atom(part: dims.Atom) -> Value:
             if isinstance(part, Symbol):
@@ -150,9 +150,9 @@ class GraphWriter(Generic[Ref]):
 
         def term(atoms: Sequence[dims.Atom], factor: int) -> Value:
             factors = [self._formula(Expr((((each,), 1),)), shape) for each in atoms]
-            return reduce(
-                ops.mul, factors + [self._formula(factor, shape)] * (factor != 1 or not atoms)
-            )
+            if factor != 1 or not atoms:
+                factors.append(self._formula(factor, shape))
+            return reduce(ops.mul, factors)
 
         if isinstance(dim, int):
             return ops.reshape(constant(dim, self.size_type), shape)
@@ -165,7 +165,7 @@ class GraphWriter(Generic[Ref]):
         return self._shapes[dim, shape]
 
     def read_size(self, symbol: Symbol) -> Value:
-        """From where it is defined, or from the shape of an input."""
+        """Read a symbol's size from the value that defines it, or from an input's shape."""
         sources = self.sources
         if isinstance(symbol, DataSymbol):
             sources = [*sources, symbol.definition.value]
@@ -176,15 +176,15 @@ class GraphWriter(Generic[Ref]):
         return ops.narrow(shape, 0, source.shape.index(symbol.dim), 1)
 
     def _as_size(self, x: Value) -> Value:
-        """A slice's "to the end" is the largest int64, which must stay large in a narrower type."""
+        """Clamp and cast a size, so that a slice's "to the end" stays large in a narrower type."""
         if x.dtype.itemsize > self.size_type.itemsize:
-            reach = np.iinfo(self.size_type).max // 2
-            x = ops.minimum(ops.maximum(x, -reach), reach)
+            limit = np.iinfo(self.size_type).max // 2
+            x = ops.minimum(ops.maximum(x, -limit), limit)
         return ops.cast(x, self.size_type)
 
 
 def output_names(model: Model, diagnostics: Diagnostics) -> list[str]:
-    """The outputs' names, with `_out` added to any that is taken."""
+    """Return the outputs' names, with `_out` added to any that is taken."""
     taken, names = {port.name for port in model.inputs}, []
     for port in model.outputs:
         name = port.name
@@ -200,7 +200,7 @@ def output_names(model: Model, diagnostics: Diagnostics) -> list[str]:
 
 
 def added_axes(short: Shape, long: Shape) -> list[int]:
-    """The axes of size 1 that turn one shape into the other, if there are such."""
+    """Return the axes of size 1 that turn `short` into `long`, or [] if none do."""
     pending, added = list(short), []
     for axis, dim in enumerate(long):
         if pending and dim == pending[0]:
@@ -213,12 +213,12 @@ def added_axes(short: Shape, long: Shape) -> list[int]:
 
 
 def slice_bounds(op: ops.Slice, shape: Shape, axis: int) -> tuple[Dim, Dim | None]:
-    """Python's start and stop, counted from the end where that makes them constant."""
+    """Return Python's start and stop, counted from the end where that makes them constant."""
     start, step, extent = op.starts[axis], op.steps[axis], shape[axis]
     stop = start + (op.counts[axis] - 1) * step + (1 if step > 0 else -1)
     count = op.counts[axis]
     if step != 1 and count != extent and dims.may_be_zero(count):
-        # Where it is empty, so are both bounds: one that is outside the axis might wrap around.
+        # An empty slice gets 0 for both bounds, because one outside the axis might wrap around.
         flag = dims.minimum(count, 1)
         return start * flag, (stop if step > 0 else stop - extent) * flag
     first, last = (
@@ -231,7 +231,7 @@ def slice_bounds(op: ops.Slice, shape: Shape, axis: int) -> tuple[Dim, Dim | Non
 
 
 def write_array(file: BinaryIO, array: Array) -> None:
-    """Row-major bytes, in blocks, so that a view is never copied whole."""
+    """Write row-major bytes in blocks, so that a view is never copied whole."""
     for block in _blocks(np.atleast_1d(array)):
         file.write(np.ascontiguousarray(block).data)
 

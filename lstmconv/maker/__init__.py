@@ -1,1 +1,1 @@
-"""Test models: one LSTM layer from arrays, from a recipe and a seed, or a suite of them."""
+"""Make test models: one LSTM layer from arrays or from a seed, or a suite of them."""

@@ -1,4 +1,4 @@
-"""What a test model can be asked to be. The command line reads this, so it imports nothing."""
+"""List the options of a test model. The command line reads this, so it imports nothing heavy."""
 
 from typing import Literal
 

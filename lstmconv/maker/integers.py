@@ -1,4 +1,4 @@
-"""A float step as one of NNAPI's two integer LSTMs.
+"""Turn a float LSTM step into one of NNAPI's two integer LSTMs.
 
 Scales follow from bounds, and not from calibration, so a case depends only on its seed.
 """
@@ -30,8 +30,8 @@ from lstmconv.ops.recurrent import present
 
 _CELL = Quantize(I16, Quantization.of(2**-11))
 _UNIT = {I8: Quantization.of(2**-7), U8: Quantization.of(2**-7, 128)}
-"""From -1 to 1."""
-# Zero points, wherever the operation allows one, as a driver may overlook them.
+"""These quantizations cover -1 to 1."""
+# Zero points are nonzero wherever the operation allows it, as a driver may overlook them.
 _INT8_INPUT = Quantization.of(1 / 120, 6)
 _PROJECTED = Quantization.of(1 / 80, -9)
 
@@ -39,7 +39,7 @@ _PROJECTED = Quantization.of(1 / 80, -9)
 def in_integers(
     model: Model, feeds: dict[str, Array], dtype: DType
 ) -> tuple[Model, dict[str, Array]]:
-    """The model's inputs lie between -1 and 1, and its parameters are constants."""
+    """Quantize a model and its feeds. Inputs must lie in [-1, 1], and parameters be constant."""
     (node,) = model.graph.find(Lstm)
     o = operands_of(node)
     x = Quantize(dtype, _INT8_INPUT if dtype == I8 else _UNIT[U8])
@@ -86,7 +86,7 @@ def _scale(value: Value) -> float:
 
 
 def _bias(bias: Value | None, weights: Value, scale: float) -> Value:
-    """Both operations need a bias, if only of zeros."""
+    """Quantize a bias. Both operations require one, so an absent bias becomes zeros."""
     q = Quantization.of(scale)
     reals = _data(bias) if bias else np.zeros(len(_data(weights)))
     return constant(np.round(reals / q.scale), I32, q)
@@ -110,7 +110,7 @@ def _int8_parameters(o: Operands[Value], x_scale: float) -> Operands[Value]:
 
 
 def _uint8_parameters(o: Operands[Value], x_scale: float) -> Operands[Value]:
-    """All eight matrices share one scale, and a zero point that is off the middle."""
+    """Quantize all eight matrices with one scale, and a zero point that is off centre."""
     scale = _peak(*present(o.weights + o.recurrent)) / 120
     matrix = Quantize(U8, Quantization.of(scale, 123))
     weights, recurrent = (tuple(map(matrix, present(each))) for each in (o.weights, o.recurrent))
@@ -119,10 +119,10 @@ def _uint8_parameters(o: Operands[Value], x_scale: float) -> Operands[Value]:
 
 
 def _gate_scales(o: Operands[Value]) -> tuple[float, ...]:
-    """With layer norm, one for each gate at which 16 bits hold its sum for inputs of up to 2."""
+    """With layer norm, return a scale for each gate at which int16 holds it for inputs up to 2."""
 
     def scale(*matrices: Value | None) -> float:
-        reach = sum(np.abs(_data(each)).sum(1) for each in present(matrices))
-        return float(F32.type((np.max(reach) or 1) * 2 / np.iinfo(I16).max))
+        row_sums = sum(np.abs(_data(each)).sum(1) for each in present(matrices))
+        return float(F32.type((np.max(row_sums) or 1) * 2 / np.iinfo(I16).max))
 
     return tuple(map(scale, o.weights, o.recurrent)) if o.has("norm") else ()

@@ -1,4 +1,4 @@
-"""A model of one LSTM layer, from NumPy arrays."""
+"""Build a model of one LSTM layer from NumPy arrays."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -56,7 +56,7 @@ class Layer:
     gate_clip: float | None = None
     batch_major: bool = False
     reverse: bool = False
-    """The one direction walks from the last step to the first."""
+    """The single direction runs from the last step to the first."""
     parallel_linking: bool = False
     """The backward direction reads the input `aux`, and not `x`."""
     merged: bool = False
@@ -73,25 +73,25 @@ class Layer:
 def layer_model(layer: Layer) -> Model:
     try:
         _check(layer)
-        return _Assembly(layer).model()
+        return _ModelBuilder(layer).model()
     except InvalidModelError as error:
         raise UsageError.of(error.problems) from error
 
 
 def parameters(layer: Layer) -> dict[str, ArrayLike]:
-    """Every array, by the name of the input that it is with `weight_inputs`."""
+    """Return every array, keyed by the name that it has as an input with `weight_inputs`."""
     arrays: dict[str, ArrayLike] = {}
-    for side, cell in _directions(layer).items():
+    for prefix, cell in _directions(layer).items():
         for name, given in vars(cell).items():
             if name in PER_GATE:
-                arrays |= {f"{side}{gate}_{name}": array for gate, array in given.items()}
+                arrays |= {f"{prefix}{gate}_{name}": array for gate, array in given.items()}
             elif given is not None:
-                arrays[side + name] = given
+                arrays[prefix + name] = given
     return arrays
 
 
 def _directions(layer: Layer) -> dict[str, Cell]:
-    """By the prefix of their names."""
+    """Return each direction's cell, keyed by the prefix of its names."""
     return {"fw_": layer.forward, "bw_": layer.backward} if layer.backward else {"": layer.forward}
 
 
@@ -111,7 +111,7 @@ def _check(layer: Layer) -> None:
             require(gate in get_args(Gate), f"the gates are {get_args(Gate)}, and not {gate!r}")
 
 
-class _Assembly:
+class _ModelBuilder:
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
         self.dtype = F16 if layer.float16 else F32
@@ -122,11 +122,12 @@ class _Assembly:
         layer, op = self.layer, self._op()
         sequences: dict[str, Value] = {}
         states: dict[str, Value] = {}
-        for side in _directions(layer):
-            with located(f"the {'backward' if side == 'bw_' else 'forward'} cell"):
-                y, h, c = replace(op, reverse=op.reverse or side == "bw_").on(self._operands(side))
-            sequences[f"{side}y"] = y if layer.steps else ops.squeeze(y, 0)
-            states |= {f"{side}h_out": h, f"{side}c_out": c} if layer.state_outputs else {}
+        for prefix in _directions(layer):
+            with located(f"the {'backward' if prefix == 'bw_' else 'forward'} cell"):
+                half = replace(op, reverse=op.reverse or prefix == "bw_")
+                y, h, c = half.on(self._operands(prefix))
+            sequences[f"{prefix}y"] = y if layer.steps else ops.squeeze(y, 0)
+            states |= {f"{prefix}h_out": h, f"{prefix}c_out": c} if layer.state_outputs else {}
         if layer.merged:
             sequences = {"y": ops.concat(list(sequences.values()), 2)}
         inputs = self.inputs | (self.parameters if layer.weight_inputs else {})
@@ -134,13 +135,8 @@ class _Assembly:
         outputs = sequences | states
         stamp(outputs.values(), Origin("the LSTM"))
         graph = Graph(tuple(inputs.values()), tuple(outputs.values()))
-        return Model(
-            graph,
-            tuple(map(Port, inputs)),
-            tuple(map(Port, outputs)),
-            (),
-            annotations={RELAXED: layer.relaxed},
-        )
+        ports = tuple(map(Port, inputs)), tuple(map(Port, outputs))
+        return Model(graph, *ports, (), annotations={RELAXED: layer.relaxed})
 
     def _op(self) -> Lstm:
         layer, activation = self.layer, ops.Activation(self.layer.activation)
@@ -177,20 +173,20 @@ class _Assembly:
         leading = (layer.batch, layer.steps) if layer.batch_major else (layer.steps, layer.batch)
         return self._input(name, (*leading, width))
 
-    def _operands(self, side: str) -> Operands[Value]:
+    def _operands(self, prefix: str) -> Operands[Value]:
         layer, given = self.layer, self.parameters.get
-        gates = {name: tuple(given(f"{side}{g}_{name}") for g in Lstm.gates) for name in PER_GATE}
+        gates = {name: tuple(given(f"{prefix}{g}_{name}") for g in Lstm.gates) for name in PER_GATE}
         weights, aux_weights = present(gates["weights"]), present(gates["aux_weights"])
         require(weights, "there are no weights")
-        projection, units = given(f"{side}projection"), weights[0].shape[0]
+        projection, units = given(f"{prefix}projection"), weights[0].shape[0]
         outputs = projection.shape[0] if projection else units
         return Operands(
-            x=self._sequence("aux" if side == "bw_" and layer.parallel_linking else "x", weights),
+            x=self._sequence("aux" if prefix == "bw_" and layer.parallel_linking else "x", weights),
             aux=self._sequence("aux", aux_weights) if aux_weights else None,
             projection=projection,
-            projection_bias=given(f"{side}projection_bias"),
-            h=self._input(f"{side}h", (layer.batch, outputs)) if layer.h_input else None,
-            c=self._input(f"{side}c", (layer.batch, units)) if layer.c_input else None,
+            projection_bias=given(f"{prefix}projection_bias"),
+            h=self._input(f"{prefix}h", (layer.batch, outputs)) if layer.h_input else None,
+            c=self._input(f"{prefix}c", (layer.batch, units)) if layer.c_input else None,
             lengths=self._input("lengths", (layer.batch,)) if layer.lengths else None,
             **gates,  # type: ignore[arg-type]
         )

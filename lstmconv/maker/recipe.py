@@ -1,4 +1,4 @@
-"""A layer and its inputs, drawn from a seed."""
+"""Draw a layer and its inputs from a seed."""
 
 import math
 from dataclasses import dataclass, fields, replace
@@ -14,7 +14,7 @@ from lstmconv.maker.choices import ActivationName, FeatureName, Gate, Kind
 from lstmconv.maker.integers import in_integers
 from lstmconv.maker.layer import Cell, Layer, layer_model, parameters
 
-# Low enough to act on the values that these weights give, and exact in float16.
+# These clips are low enough to take effect with these weights, and exact in float16.
 _CLIPS = {"cell_clip": 0.25, "projection_clip": 0.125, "gate_clip": 0.5}
 _NEEDS_PROJECTION = frozenset({"projection", "projection-bias", "projection-clip"})
 _STATES = frozenset({"h-input", "c-input", "state-outputs", "no-bias"})
@@ -22,7 +22,7 @@ INTEGERS: dict[FeatureName, tuple[DType, frozenset[str]]] = {
     "int8": (I8, _STATES | {"cifg", "projection", "projection-bias", "layer-norm", "cell-clip"}),
     "uint8": (U8, _STATES),
 }
-"""NNAPI's integer operations, each with the features that Android's kernel computes rightly."""
+"""NNAPI's integer operations, each with the features that Android computes correctly."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ class Recipe:
         return replace(self, features=self.features.union(features))
 
     def cook(self) -> tuple[Model, dict[str, Array]]:
-        """The model, and an array for each of its inputs."""
+        """Return the model, and an array for each of its inputs."""
         rng = np.random.default_rng(self.seed)
         switches = {name.replace("-", "_") for name in self.features}
         options: dict[str, Any] = {
@@ -102,9 +102,9 @@ class Recipe:
         for port, value in zip(model.inputs, model.input_values):
             drawn = given.get(port.name, rng.uniform(-1, 1, value.type.static_shape))
             feeds[port.name] = np.asarray(drawn).astype(value.dtype)
-        return (
-            in_integers(model, feeds, INTEGERS[self.integer][0]) if self.integer else (model, feeds)
-        )
+        if self.integer:
+            return in_integers(model, feeds, INTEGERS[self.integer][0])
+        return model, feeds
 
     def _cell(self, rng: np.random.Generator) -> Cell:
         has, units = self.features.__contains__, self.units
@@ -112,7 +112,7 @@ class Recipe:
         outputs = self.outputs if projects else units
 
         def drawn(*shape: int) -> Array:
-            """Scaled so that each gate's argument is about 1, and neither flat nor saturated."""
+            """Draw weights that keep each gate's argument near 1, so that it does not saturate."""
             bound = math.sqrt(3 / shape[1] if shape[1:] else 0.5)
             return (2 * rng.random(shape, np.float32) - 1) * bound
 

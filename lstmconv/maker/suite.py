@@ -1,4 +1,4 @@
-"""Every combination of optional inputs that a format's own operators take."""
+"""Enumerate the combinations of optional inputs that a format's own operators take."""
 
 import itertools
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from lstmconv.passes.target import Target
 
 Choice = tuple[FeatureName, ...]
 
-# Each line is a choice among its members, or none of them.
+# A recipe takes at most one choice from each line.
 _INPUTS: list[list[Choice]] = [
     [("cifg",)],
     [("peephole",)],
@@ -60,11 +60,11 @@ _INTEGER_INPUTS: dict[str, list[list[list[Choice]]]] = {
         [[("uint8",)]],
     ]
 }
-"""For each integer operation, lines of which one member each is chosen."""
+"""For each integer operation, a recipe takes exactly one choice from each line."""
 
 
 def suite(base: Recipe, format_: str, target: Target) -> Iterator[tuple[list[FeatureName], Recipe]]:
-    """Each combination of optional inputs, with a recipe that also draws some other options."""
+    """Yield each combination of optional inputs, with a recipe that adds random options."""
     choices = ([(), *line] for line in _INPUTS + _FORMAT_INPUTS[format_])
     combinations = itertools.product(get_args(Kind), itertools.product(*choices))
     rng = np.random.default_rng(base.seed)
@@ -77,7 +77,8 @@ def suite(base: Recipe, format_: str, target: Target) -> Iterator[tuple[list[Fea
         singles = (replace(recipe, features=frozenset([name])) for name in names)
         if all(map(is_native, singles)) and is_native(recipe):
             recipe = replace(recipe, seed=int(rng.integers(2**31)))
-            yield recipe.listed, _varied(recipe, _OPTIONS + _FORMAT_OPTIONS[format_], target, rng)
+            options = _OPTIONS + _FORMAT_OPTIONS[format_]
+            yield recipe.listed, _with_random_options(recipe, options, target, rng)
     for lines in _INTEGER_INPUTS.get(format_, []):
         for chosen in itertools.product(*lines):
             names, seed = frozenset(itertools.chain(*chosen)), int(rng.integers(2**31))
@@ -87,11 +88,11 @@ def suite(base: Recipe, format_: str, target: Target) -> Iterator[tuple[list[Fea
             yield recipe.listed, recipe.plus(*_STATE_INPUTS, *extras)
 
 
-def _varied(
+def _with_random_options(
     recipe: Recipe, options: list[Choice], target: Target, rng: np.random.Generator
 ) -> Recipe:
     for option in options:
-        # These would bring in a projection, or make the other meaningless.
+        # A projection clip would add a projection, and `relaxed` means nothing in float16.
         clashes = option == ("projection-clip",) and "projection" not in recipe.features
         clashes |= option == ("relaxed",) and "float16" in recipe.features
         # From a zero state, one step would use neither its forget gate nor its recurrent weights.

@@ -1,1 +1,1 @@
-"""The real runtimes, each run in a child process."""
+"""Run model files on the real runtimes, each in a child process."""

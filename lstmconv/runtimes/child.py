@@ -17,13 +17,13 @@ from contextlib import suppress
 
 from lstmconv.runtimes.protocol import Array, BaseSession, CallSequence, File, Reply, Request, play
 
-_CHATTER = re.compile("INFO|WARNING")
+_LOG_NOISE = re.compile("INFO|WARNING")
 _TIMING_SECONDS = 0.1
 _MIN_TIMED_CALLS = 5
 
 
-class _Player:
-    """One file. Loading the file again is the only reset that every runtime has."""
+class _FileRunner:
+    """Runs one file. It resets by loading the file again, which works on every runtime."""
 
     def __init__(self, module: str, file: File) -> None:
         self.module, self.file = module, file
@@ -45,7 +45,7 @@ class _Player:
         try:
             return play(sequence, self, self.reset)
         except Exception as error:  # noqa: BLE001 (each runtime raises types of its own)
-            printed = [line for line in _take_log().splitlines() if not _CHATTER.match(line)]
+            printed = [line for line in _take_log().splitlines() if not _LOG_NOISE.match(line)]
             why = " ".join(" ".join([str(error), *printed[:2]]).split()) or repr(error)
             self.refusal = "" if self.session else why
             self.reset()
@@ -61,7 +61,7 @@ class _Player:
 
 
 def _take_log() -> str:
-    """What the runtime has printed since the last look."""
+    """Return what the runtime has printed since the last call, and clear the log."""
     os.lseek(2, 0, os.SEEK_SET)
     text = os.read(2, 1 << 16).decode(errors="replace")
     os.ftruncate(2, 0)
@@ -70,13 +70,13 @@ def _take_log() -> str:
 
 
 def _answer(module: str, request: Request) -> Reply:
-    player = _Player(module, request["file"])
-    results = [player.attempt(sequence) for sequence in request["sequences"]]
-    reply = Reply(results=results, refusal=player.refusal)
-    if player.session and request["timed"]:
-        reply["seconds"] = player.best_seconds(request["sequences"][0]["calls"][0])
-    if player.session:
-        reply["arena_bytes"] = player.session.arena_bytes(_take_log)
+    runner = _FileRunner(module, request["file"])
+    results = [runner.attempt(sequence) for sequence in request["sequences"]]
+    reply = Reply(results=results, refusal=runner.refusal)
+    if runner.session and request["timed"]:
+        reply["seconds"] = runner.best_seconds(request["sequences"][0]["calls"][0])
+    if runner.session:
+        reply["arena_bytes"] = runner.session.arena_bytes(_take_log)
     return reply
 
 
@@ -84,7 +84,7 @@ def serve(module: str) -> None:
     with os.fdopen(os.dup(1), "wb") as replies, tempfile.TemporaryFile() as log, suppress(EOFError):
         for printed in (1, 2):
             os.dup2(log.fileno(), printed)
-        with suppress(ImportError):  # each request will say so
+        with suppress(ImportError):  # each request will report the error
             importlib.import_module(module)
         while True:
             request: Request = pickle.load(sys.stdin.buffer)

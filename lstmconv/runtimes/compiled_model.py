@@ -1,4 +1,4 @@
-"""LiteRT's CompiledModel."""
+"""Run a file on LiteRT's CompiledModel."""
 
 import math
 import mmap
@@ -13,7 +13,7 @@ from lstmconv.runtimes.protocol import Array, BaseSession, File, constant_input
 
 
 class Session(BaseSession):
-    """Buffers are written and read as bytes, because the Python API knows no int16."""
+    """Reads and writes buffers as bytes, because the Python API does not support int16."""
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
@@ -25,9 +25,8 @@ class Session(BaseSession):
         feeds = dict(zip(self.file["inputs"], arrays))
         for name, detail in model.get_input_tensor_details(key).items():
             if name not in feeds:
-                feeds[name] = constant_input(
-                    self.file["constants"][name], detail["dtype"], detail["shape"]
-                )
+                value = self.file["constants"][name]
+                feeds[name] = constant_input(value, detail["dtype"], detail["shape"])
             if list(feeds[name].shape) != list(detail["shape"]):
                 model.resize_input_tensor_by_name(key, name, feeds[name].shape)
         inputs = {name: model.create_input_buffer_by_name(key, name) for name in feeds}
@@ -38,12 +37,12 @@ class Session(BaseSession):
         details = model.get_output_tensor_details(key)
         return [self._read(outputs[name], details[name]) for name in names]
 
-    def _output_buffer(self, name: str, room: int) -> tuple[str, Any]:
-        """After a loop, the runtime knows an output's size only once it has run."""
+    def _output_buffer(self, name: str, max_size: int) -> tuple[str, Any]:
+        """Allocate `max_size` elements, as an output that follows a loop has no size yet."""
         detail = self.model.get_output_tensor_details(self.key)[name]
-        if room <= math.prod(detail["shape"]):
+        if max_size <= math.prod(detail["shape"]):
             return name, self.model.create_output_buffer_by_name(self.key, name)
-        aligned = mmap.mmap(-1, room * np.dtype(detail["dtype"]).itemsize)
+        aligned = mmap.mmap(-1, max_size * np.dtype(detail["dtype"]).itemsize)
         return name, TensorBuffer.create_from_host_memory(np.frombuffer(aligned, np.int8))
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""LiteRT's Interpreter."""
+"""Run a file on LiteRT's Interpreter."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -12,14 +12,14 @@ from lstmconv.runtimes.protocol import Array, BaseSession, File, constant_input
 
 
 def _load(path: str) -> Interpreter:
-    """On Windows, LiteRT opens only ASCII paths, and up to 2.3 it never lets go of the file."""
+    """Load from memory on Windows, where LiteRT needs ASCII paths and up to 2.3 locks the file."""
     if os.name == "nt":
         return Interpreter(model_content=Path(path).read_bytes(), num_threads=1)
     return Interpreter(path, num_threads=1)
 
 
 class Session(BaseSession):
-    """LiteRT as an app gets it: default delegates, and strict resizing."""
+    """Runs LiteRT as an app does, with the default delegates and strict resizing."""
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
@@ -28,13 +28,13 @@ class Session(BaseSession):
         keys = list(interpreter.get_signature_list())
         key = file["signature"] or ("serving_default" if "serving_default" in keys else None)
         self.runner = interpreter.get_signature_runner(key) if key and len(keys) > 1 else None
-        signed = interpreter.get_signature_runner().get_input_details() if len(keys) == 1 else {}
-        self.signed_names = {detail["index"]: name for name, detail in signed.items()}
+        details = interpreter.get_signature_runner().get_input_details() if len(keys) == 1 else {}
+        self.signature_names = {detail["index"]: name for name, detail in details.items()}
         self.inputs = interpreter.get_input_details()
 
-    def _constant(self, detail: Mapping[str, Any], signed_name: str | None) -> Array | None:
+    def _constant(self, detail: Mapping[str, Any], signature_name: str | None) -> Array | None:
         for name, value in self.file["constants"].items():
-            if name in (signed_name, detail["name"]):
+            if name in (signature_name, detail["name"]):
                 return constant_input(value, detail["dtype"], detail["shape_signature"])
         return None
 
@@ -50,7 +50,7 @@ class Session(BaseSession):
         feeds, resized = {}, False
         for detail in self.inputs:
             index = detail["index"]
-            constant = self._constant(detail, self.signed_names.get(index))
+            constant = self._constant(detail, self.signature_names.get(index))
             feeds[index] = array = next(given) if constant is None else constant
             if array.shape != tuple(detail["shape"]):
                 interpreter.resize_tensor_input(index, array.shape, strict=True)

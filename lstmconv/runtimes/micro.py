@@ -1,4 +1,4 @@
-"""TFLite Micro's reference kernels."""
+"""Run a file on TFLite Micro's reference kernels."""
 
 import re
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The child processes that hold the real runtimes. They start early, and are used again.
+"""Manage the child processes that hold the real runtimes. They start early, and are reused.
 
 This module imports nothing heavy, so that a command can start them before anything else.
 """
@@ -22,8 +22,8 @@ from lstmconv.runtimes.catalog import Runtime
 if TYPE_CHECKING:
     from lstmconv.runtimes.protocol import Reply, Request
 
-# This very copy of the package, and then this process's other paths behind the installed ones.
-# It leaves the working folder, which Windows would not let anyone remove.
+# The child imports this same copy of the package, and puts the parent's paths after its own. It
+# leaves the working folder, or Windows would not let anyone remove that.
 _BOOTSTRAP = """
 import os, sys
 sys.path.insert(0, sys.argv[2])
@@ -34,12 +34,12 @@ from lstmconv.runtimes.child import serve
 serve(sys.argv[1])
 """
 _WINDOWS_CRASH = 0xC0000000
-# By process id too: a fork must not talk to its parent's children.
+# The key includes the process id, because a fork must not talk to its parent's children.
 _idle: defaultdict[tuple[int, Runtime], list[subprocess.Popen[bytes]]] = defaultdict(list)
 
 
 def preload(runtime: Runtime | None) -> None:
-    """Have a runtime load in the background. It returns at once."""
+    """Start loading a runtime in the background, and return at once."""
     if runtime and not _idle[os.getpid(), runtime]:
         _idle[os.getpid(), runtime].append(_start(runtime))
 
@@ -52,9 +52,9 @@ def ask(runtime: Runtime, request: Request) -> Reply:
         child.stdin.flush()
         reply: Reply = pickle.load(child.stdout)
     except (OSError, EOFError, pickle.UnpicklingError) as error:  # Windows has no EPIPE
-        fate = _fate(child.wait(), request)
+        description = _exit_description(child.wait(), request)
         _stop(child)
-        raise RuntimeCrashError(f"{runtime} {fate}") from error
+        raise RuntimeCrashError(f"{runtime} {description}") from error
     except BaseException:
         _stop(child)
         raise
@@ -81,7 +81,7 @@ def _start(runtime: Runtime) -> subprocess.Popen[bytes]:
     )
 
 
-def _fate(status: int, request: Request) -> str:
+def _exit_description(status: int, request: Request) -> str:
     if status < 0:
         return f"crashed ({signal.strsignal(-status)})"
     if status >= _WINDOWS_CRASH:

@@ -1,4 +1,4 @@
-"""What passes between lstmconv and a runtime's process: pickles of plain data."""
+"""Define the messages between lstmconv and a runtime's process. They are pickled plain data."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
@@ -26,16 +26,16 @@ class File(TypedDict):
 
     path: str
     folder: str
-    """Where the files are that it names."""
+    """The folder that holds the model's external weight files."""
     signature: str | None
     inputs: Sequence[str]
     outputs: Sequence[str]
     room: Sequence[int]
     """The most elements that each output will have."""
     constants: Mapping[str, Any]
-    """Values for the file's further inputs."""
+    """Values for the file's inputs that are not in `inputs`."""
     precise: NotRequired[bool]
-    """The runtime is to use its slower integer kernels, where the usual ones are noisy."""
+    """The runtime must use its slower integer kernels, as the usual ones are noisy."""
 
 
 class Request(TypedDict):
@@ -64,7 +64,7 @@ class BaseSession:
         raise NotImplementedError
 
     def arena_bytes(self, take_log: Callable[[], str]) -> int | None:
-        """The memory that it set aside for tensors, where the runtime tells."""
+        """Return the memory reserved for tensors, if the runtime reports it."""
         return None
 
 
@@ -82,12 +82,12 @@ def play(
         for place, output in sequence["feedback"].items() if results else ():
             arrays[place] = last[output].reshape(arrays[place].shape)
         last = session(arrays)
-        results.append(list(map(_thinned, last)))
+        results.append(list(map(_subsampled, last)))
     return results
 
 
-def _thinned(array: Array) -> Array:
-    """Evenly spaced places on the longest axis, down from its end."""
+def _subsampled(array: Array) -> Array:
+    """Subsample a huge array evenly along its longest axis, always keeping the last position."""
     if array.size <= MAX_RESULT_SIZE:
         return array
     axis, stride = int(np.argmax(array.shape)), -(-array.size // MAX_RESULT_SIZE)
@@ -95,7 +95,7 @@ def _thinned(array: Array) -> Array:
 
 
 def constant_input(value: Any, dtype: Any, shape: Sequence[Any]) -> Array:
-    """A constant for an input whose dynamic axes are anything but a positive number."""
+    """Shape a constant for an input. Any size that is not a positive number is dynamic."""
     array = np.asarray(value, dtype)
     sizes = [int(n) if isinstance(n, int | np.integer) and n > 0 else -1 for n in shape]
     if array.size == 1:

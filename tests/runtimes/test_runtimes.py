@@ -149,10 +149,7 @@ def test_a_misreading_shared_by_both_models_is_caught(tmp_path):
     misread = tagger(gain=0.6)
     source = under_test(written(tagger(), tmp_path / "source.onnx"), model=misread)
     found = check(source, under_test(written(misread, tmp_path / "target.tflite")), VerifyOptions())
-    assert (
-        found.diagnosis.cause
-        == "onnxruntime computes the reference otherwise than lstmconv reads it"
-    )
+    assert found.diagnosis.cause == "onnxruntime and the executor disagree on the reference"
 
 
 def test_a_runtime_that_dies_is_an_error_and_the_next_call_works(source, monkeypatch):

@@ -1,4 +1,4 @@
-"""From Dequantize, a float op and Quantize to one integer op."""
+"""Fuse Dequantize, a float op and Quantize into one integer op."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -35,12 +35,12 @@ from lstmconv.ops.quantized.ordinary import UNBOUNDED
 from lstmconv.passes.quantize.kernels import ACTIVATIONS, kernel_of
 from lstmconv.passes.quantize.scales import Range
 
-Takes = Callable[[Node[Quantized]], bool]
-"""Whether the target has this integer operator."""
+Supports = Callable[[Node[Quantized]], bool]
+"""Returns whether the target has this integer operator."""
 
 
-def fuse_qdq(graph: Graph, takes: Takes = lambda node: True) -> Graph:
-    """Integer ops wherever there is a kernel. The rest stays between Dequantize and Quantize."""
+def fuse_qdq(graph: Graph, takes: Supports = lambda node: True) -> Graph:
+    """Fuse each op that has an integer kernel. The rest stays between Dequantize and Quantize."""
     if not graph.find(ops.Dequantize) and not graph.find(Quantize):
         return graph
 
@@ -52,18 +52,18 @@ def fuse_qdq(graph: Graph, takes: Takes = lambda node: True) -> Graph:
             made = made.input.made_by(Quantized)
         return result if not made or takes(made) else None
 
-    return rewrite(graph, [fuse, _argument_of_stored, _skip_zero])
+    return rewrite(graph, [fuse, _arg_reduce_on_integers, _fold_zero_operand])
 
 
 @rule(ops.ArgReduce)
-def _argument_of_stored(node: Node[ops.ArgReduce], uses: Uses) -> Replacement:
+def _arg_reduce_on_integers(node: Node[ops.ArgReduce], uses: Uses) -> Replacement:
     x = stored(node.input)
     return node.op(x) if x and x.dtype.itemsize == 1 and is_uniform(x) else None
 
 
 @rule(Quantized)
-def _skip_zero(node: Node[Quantized], uses: Uses) -> Replacement:
-    """x + 0 * y is how a TFLite graph makes x wait for y."""
+def _fold_zero_operand(node: Node[Quantized], uses: Uses) -> Replacement:
+    """Fold x + 0 * y, which TFLite graphs use to make x wait for y."""
     op, result = node.op, node.output.type
     if op.inner not in (ops.add, ops.mul) or op.activation != UNBOUNDED:
         return None
@@ -76,22 +76,22 @@ def _skip_zero(node: Node[Quantized], uses: Uses) -> Replacement:
 
 
 def round_once(node: Node[Quantized], uses: Uses, trained: Collection[Quantize]) -> Replacement:
-    """What is requantized is made in its final scale, where that takes no further op.
+    """Compute a requantized value directly in its final scale, if that needs no further op.
 
-    A trained scale stays, as the model may count on its limits.
+    A trained scale stays, as the model may rely on its limits.
     """
     chain, result = [node.input], node.op.result
     while (made := chain[-1].producer) and isinstance(made.op, ops.Reshape | ops.Transpose):
         chain.append(made.input)
     if not made or not _only_rescales(node.op) or quantizer_of(node.input) in trained:
         return None
-    is_alone, own = max(uses[each] for each in chain) <= 1, chain[-1].dtype
-    is_detour = is_alone or own.itemsize < result.dtype.itemsize
-    if isinstance(made.op, Quantize) and is_detour:
+    has_one_use, own = max(uses[each] for each in chain) <= 1, chain[-1].dtype
+    can_bypass = has_one_use or own.itemsize < result.dtype.itemsize
+    if isinstance(made.op, Quantize) and can_bypass:
         x = result(made.input)
-    elif _only_rescales(made.op) and is_detour:
+    elif _only_rescales(made.op) and can_bypass:
         x = requantized(made.input, result)
-    elif is_alone and own == result.dtype and _takes_any_scale(made.op, own):
+    elif has_one_use and own == result.dtype and _takes_any_scale(made.op, own):
         x = replace(made.op, result=result)(*made.inputs)
     else:
         return None
@@ -109,7 +109,7 @@ def _takes_any_scale(op: Op, dtype: DType) -> bool:
 
 
 def stored(x: Value) -> Value | None:
-    """The quantized tensor whose real values are `x`, if only movement lies in between."""
+    """Return the quantized tensor behind `x`, if only Dequantize and data movement lie between."""
     node = x.producer
     if node and isinstance(node.op, ops.Dequantize):
         return node.input if node.input.type.quantization else None
@@ -125,7 +125,7 @@ def stored(x: Value) -> Value | None:
         return None
     quantize = Quantize(type_.dtype, type_.quantization)
     parts |= {zero: quantize(zero) for zero in zeros}  # which every quantization holds exactly
-    return _on_stored(node.op, quantize)(*(parts.get(value, value) for value in node.operands))
+    return _on_integers(node.op, quantize)(*(parts.get(value, value) for value in node.operands))
 
 
 def quantizer_of(x: Value) -> Quantize:
@@ -134,7 +134,7 @@ def quantizer_of(x: Value) -> Quantize:
 
 
 def with_sign_flipped(x: Value) -> Value:
-    """The same real numbers as int8 if the constant is uint8, and as uint8 if it is int8."""
+    """Convert a uint8 constant to int8, or the reverse, keeping its real values."""
     q, dtype = quantizer_of(x).quantization, I8 if x.dtype == U8 else U8
     zero_points = np.add(q.zero_points, 128 if dtype == U8 else -128)
     data = (np.asarray(x.data).view(U8) ^ 128).view(dtype)
@@ -149,7 +149,7 @@ def is_uniform(x: Value) -> bool:
     return bool(x.type.quantization and x.type.quantization.axis is None)
 
 
-def _on_stored(op: Op, quantize: Quantize) -> Op:
+def _on_integers(op: Op, quantize: Quantize) -> Op:
     if isinstance(op, ops.Pad):
         with np.errstate(over="ignore"):
             return replace(op, value=int(quantize.evaluate(np.array(op.value, F32))))
@@ -157,7 +157,7 @@ def _on_stored(op: Op, quantize: Quantize) -> Op:
 
 
 def _quantized(result: Quantize, x: Value, uses: Uses) -> Value | None:
-    """`result(x)` with fewer floats, if that can be had."""
+    """Return `result(x)` with part of its computation moved into integers, or None."""
     node = x.producer
     if not node or result.quantization.axis is not None or result.dtype not in (I8, U8, I16):
         return None
@@ -167,13 +167,14 @@ def _quantized(result: Quantize, x: Value, uses: Uses) -> Value | None:
         parts = [v for v in node.operands if v.type.is_float]
         if any(uses[part] > 1 and part.producer and not stored(part) for part in parts):
             return None
-        return _on_stored(node.op, result)(*(result(v) if v in parts else v for v in node.operands))
-    if isinstance(node.op, ops.Clip) and (clipped := _clipped(result, node, uses)):
+        operands = (result(v) if v in parts else v for v in node.operands)
+        return _on_integers(node.op, result)(*operands)
+    if isinstance(node.op, ops.Clip) and (clipped := _fused_clip(result, node, uses)):
         return clipped
-    return _computed(result, node)
+    return _fused_op(result, node)
 
 
-def _clipped(result: Quantize, clip: Node[ops.Clip], uses: Uses) -> Value | None:
+def _fused_clip(result: Quantize, clip: Node[ops.Clip], uses: Uses) -> Value | None:
     before = clip.input.producer
     if not before or stored(clip.input):
         return None
@@ -181,25 +182,21 @@ def _clipped(result: Quantize, clip: Node[ops.Clip], uses: Uses) -> Value | None
         return before.op(result(clip.op(before.input)))
     kernel = kernel_of(before.op, result.dtype)
     if kernel and kernel.activates and clip.op in ACTIVATIONS:
-        return _computed(result, before, clip.op)
+        return _fused_op(result, before, clip.op)
     ends = result.evaluate(np.array([clip.op.low, clip.op.high], F32))
     saturates = list(ends) == [np.iinfo(result.dtype).min, np.iinfo(result.dtype).max]
     return result(clip.input) if saturates else None
 
 
-def _computed(result: Quantize, node: Node[Any], activation: ops.Clip = UNBOUNDED) -> Value | None:
+def _fused_op(result: Quantize, node: Node[Any], activation: ops.Clip = UNBOUNDED) -> Value | None:
     weighted = isinstance(node.op, ops.Weighted)
     found = [stored(value) for value in node.operands[:2]]
-    if (
-        isinstance(node.op, ops.Pool)
-        and node.op.kind == "max"
-        and (pad := node.input.made_by(ops.Pad))
-        and not found[0]
-    ):
+    is_max_pool = isinstance(node.op, ops.Pool) and node.op.kind == "max"
+    if is_max_pool and (pad := node.input.made_by(ops.Pad)) and not found[0]:
         x = stored(pad.input)  # saturating the padding changes no maximum that is in range
-        found = [x and _on_stored(pad.op, quantizer_of(x))(x) if pad.op.value < 0 else None]
+        found = [x and _on_integers(pad.op, quantizer_of(x))(x) if pad.op.value < 0 else None]
     if found[:1] and found[0] and not weighted:
-        found = [kept or _exact(v, found[0].dtype) for kept, v in zip(found, node.operands)]
+        found = [kept or _exact_scalar(v, found[0].dtype) for kept, v in zip(found, node.operands)]
     inputs = [value for value in found if value]
     if not inputs or len(inputs) < len(found):
         return None
@@ -207,7 +204,7 @@ def _computed(result: Quantize, node: Node[Any], activation: ops.Clip = UNBOUNDE
     if weighted and dtype != U8 == inputs[1].dtype and inputs[1].data is not None:
         inputs[1] = with_sign_flipped(inputs[1])
     kernel = kernel_of(node.op, dtype)
-    if not kernel or not _fit_together(inputs, weighted):
+    if not kernel or not _kernel_accepts(inputs, weighted):
         return None
     own = result if result.dtype == dtype else None
     if kernel.outputs:
@@ -219,23 +216,22 @@ def _computed(result: Quantize, node: Node[Any], activation: ops.Clip = UNBOUNDE
     if not kernel.rescales:
         inputs = [requantized(value, own) for value in inputs]
     arguments: list[Value | None] = [*inputs]
-    if weighted and (bias := node.inputs[2]):
-        arguments.append(integer_bias(bias, product_scales(*inputs), dtype))
-        if arguments[2] is None:
+    if weighted:
+        bias = node.inputs[2]
+        arguments.append(bias and integer_bias(bias, product_scales(*inputs), dtype))
+        if bias and arguments[2] is None:
             return None
-    elif weighted:
-        arguments.append(None)
     return requantized(Quantized(node.op, own, activation)(*arguments), result)
 
 
-def _exact(x: Value, dtype: DType) -> Value | None:
-    """A single number loses nothing, with a scale of its own."""
+def _exact_scalar(x: Value, dtype: DType) -> Value | None:
+    """Quantize a single constant number without loss, by giving it a scale of its own."""
     if x.data is None or x.data.size != 1 or x.dtype != F32 or dtype not in (I8, I16):
         return None
     return Range.of(x.data).quantizer(dtype)(x) if np.isfinite(x.data).all() else None
 
 
-def _fit_together(inputs: Sequence[Value], weighted: bool) -> bool:
+def _kernel_accepts(inputs: Sequence[Value], weighted: bool) -> bool:
     x, last = inputs[0], inputs[-1]
     q = last.type.quantization
     assert q
@@ -249,22 +245,20 @@ def _fit_together(inputs: Sequence[Value], weighted: bool) -> bool:
 
 
 def product_scales(x: Value, weights: Value) -> Quantization:
-    """Of the accumulators that sum x times the weights."""
+    """Return the quantization of the accumulators that sum `x` times `weights`."""
     of_x, of_weights = quantizer_of(x).quantization, quantizer_of(weights).quantization
     return Quantization.of(np.multiply(of_x.scale, of_weights.scales), 0, 0)
 
 
 def integer_bias(bias: Value, q: Quantization, activations: DType) -> Value | None:
-    """A bias in the accumulators' scale. One that is stored so already is kept as it is."""
+    """Return a bias in the accumulators' scale. One that is already stored so is kept."""
     if (kept := stored(bias)) and kept.dtype in (I32, I64 if activations == I16 else I32):
         own = quantizer_of(kept).quantization
         if len(own.scales) == len(q.scales) and np.allclose(own.scales, q.scales, 1e-3, 0):
             return kept
-    data = (
-        bias.data
-        if not kept or kept.data is None
-        else real_values(kept.data, kept.type.quantization)
-    )
+    data = bias.data
+    if kept and kept.data is not None:
+        data = real_values(kept.data, kept.type.quantization)
     if data is None:
         return None
     dtype, largest = (I64, 2**39 - 1) if activations == I16 else (I32, 2**31 - 1)

@@ -1,4 +1,4 @@
-"""An integer LSTM as a loop of ordinary ops, each between Dequantize and Quantize.
+"""Write an integer LSTM as a loop of ordinary ops, each between Dequantize and Quantize.
 
 It needs no calibration: every tensor has the scale, and the limits, that it has inside the kernel.
 """
@@ -16,11 +16,11 @@ from lstmconv.passes.quantize.qdq import clipped, real_operands
 from lstmconv.passes.recurrent.lower import over_time
 
 _UNIT_SCALE = 2.0**-15
-"""Of what a sigmoid or a tanh gives."""
+"""This is the scale of the result of a sigmoid or a tanh."""
 
 
 def as_integer_loop(op: IntegerLstm, stored: Operands[Value]) -> list[Value]:
-    """For a layer without layer norm. The results are real."""
+    """Lower a layer that has no layer norm, and return its dequantized results."""
     o, n = real_operands(op, stored), op.extents(stored)
     hidden, cell = Quantize(stored.x.dtype, op.hidden), _int16(op.cell_scale)
     one = _rounded(constant(1, F32), _UNIT_SCALE)
@@ -32,20 +32,19 @@ def as_integer_loop(op: IntegerLstm, stored: Operands[Value]) -> list[Value]:
         def gate(k: int, c: Value) -> Value:
             weights, recurrent = present((o.weights[k], o.recurrent[k]))
             z = _sum(ops.dense(x, weights, o.bias[k]), ops.dense(h, recurrent), GATE_SCALE)
-            if o.peephole[k]:  # which the kernel adds before it saturates
-                z = _rounded(
-                    ops.add(z, _rounded(ops.mul(c, o.peephole[k]), 2 * GATE_SCALE)), GATE_SCALE
-                )
+            if o.peephole[k]:  # the kernel adds the peephole before it saturates
+                peephole = _rounded(ops.mul(c, o.peephole[k]), 2 * GATE_SCALE)
+                z = _rounded(ops.add(z, peephole), GATE_SCALE)
             return _rounded((op.candidate if k == CELL else op.gate)(z), _UNIT_SCALE)
 
-        keep = gate(FORGET, c)
-        write = gate(INPUT, c) if o.weights[INPUT] else _rounded(ops.sub(one, keep), _UNIT_SCALE)
-        c = _sum(ops.mul(keep, c), ops.mul(write, gate(CELL, c)), op.cell_scale)
+        forget = gate(FORGET, c)
+        write = gate(INPUT, c) if o.weights[INPUT] else _rounded(ops.sub(one, forget), _UNIT_SCALE)
+        c = _sum(ops.mul(forget, c), ops.mul(write, gate(CELL, c)), op.cell_scale)
         if op.cell_clip and op.cell_clip < op.cell_scale * 2**15:
             c = clipped(ops.Clip(-op.cell_clip, op.cell_clip), cell, c)
         m = ops.mul(gate(OUTPUT, c), _rounded(op.output(c), _UNIT_SCALE))
-        shown = hidden(_rounded(_projected(op, o, m), op.hidden.scale))
-        return shown, cell(c), shown
+        new_h = hidden(_rounded(_projected(op, o, m), op.hidden.scale))
+        return new_h, cell(c), new_h
 
     initial = [
         start or ops.zeros((n.batch, width), kind.dtype, kind.quantization)
@@ -55,12 +54,12 @@ def as_integer_loop(op: IntegerLstm, stored: Operands[Value]) -> list[Value]:
 
 
 def _projected(op: IntegerLstm, o: Operands[Value], m: Value) -> Value:
-    """The kernel stores m with its zero point negated, and clips h around the stored 0."""
+    """Project as the kernel does: it negates m's zero point, and clips h around the stored 0."""
     if not o.projection:
         return m
     product, (scale, zero) = op.product or op.hidden, (op.hidden.scale, op.hidden.zero_point)
-    held = Quantize(I8, Quantization.of(product.scale, min(-product.zero_point, 127)))
-    h = ops.dense(_widened(held(_rounded(m, product.scale))), o.projection, o.projection_bias)
+    quantize_m = Quantize(I8, Quantization.of(product.scale, min(-product.zero_point, 127)))
+    h = ops.dense(_widened(quantize_m(_rounded(m, product.scale))), o.projection, o.projection_bias)
     if limit := int(min((op.projection_clip or 0) / scale, 127)):
         return clipped(ops.Clip((-limit - zero) * scale, (limit - zero) * scale), _int16(scale), h)
     return h

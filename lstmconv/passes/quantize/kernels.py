@@ -1,4 +1,4 @@
-"""The ordinary ops that have integer kernels, and what those demand of their tensors."""
+"""List the ordinary ops that have integer kernels, and what those require of their tensors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ class IntegerKernel:
     rescales: bool = True
     """Its inputs and its output may be quantized differently."""
     outputs: Mapping[DType, Quantization] = field(default_factory=dict)
-    """The only quantization that the output can have."""
+    """The output must have this quantization, if one is listed for its type."""
 
 
 def _fixed(scale: float, zero_point: int) -> dict[DType, Quantization]:

@@ -1,4 +1,4 @@
-"""Choosing scales, and rounding weights."""
+"""Choose scales, and round weights."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from lstmconv.ops import Quantize
 from lstmconv.ops.quantization import real_values
 
 HEADROOM = 2
-"""16 bits can spare one for values beyond those that calibration saw."""
+"""An int16 range is doubled, to leave room for values beyond those that calibration saw."""
 _GUMBEL_SCALE = 0.78
 """Extremes grow by this many of their standard deviations for each factor of e more samples."""
 _USUAL_SAMPLES = 500
@@ -23,7 +23,7 @@ _MIN_DAMPING = 0.01
 
 @dataclass(frozen=True)
 class Range:
-    """It always holds 0, which must be exact for padding and for fresh state."""
+    """A range that always includes 0, which must be exact for padding and for fresh state."""
 
     low: float = 0
     high: float = 0
@@ -35,7 +35,7 @@ class Range:
 
     @classmethod
     def expected(cls, blocks: Sequence["Range"], samples: int) -> Self:
-        """For samples yet to come. The fewer were seen, and the more they scatter, the wider."""
+        """Estimate the range of future samples. Few or scattered samples make it wider."""
         tail = max(1, _GUMBEL_SCALE * math.log(_USUAL_SAMPLES / samples))
         lows, highs = np.array([(each.low, each.high) for each in blocks]).T
         low, high = lows.min() - tail * lows.std(), highs.max() + tail * highs.std()
@@ -51,7 +51,7 @@ class Range:
         return Range(self.low * factor, self.high * factor)
 
     def with_headroom(self, dtype: DType) -> Quantize:
-        """For what calibration saw, which later inputs may exceed."""
+        """Return a quantizer for a calibrated range, which later inputs may exceed."""
         return (self * HEADROOM if dtype == I16 else self).quantizer(dtype)
 
     def fits(self, quantize: Quantize) -> bool:
@@ -68,7 +68,7 @@ class Range:
         return Range(-self.peak, self.peak)
 
     def quantizer(self, dtype: DType) -> Quantize:
-        """int16 kernels take no zero point. A tensor that was always 0 gets the range -1 to 1."""
+        """Return a quantizer, symmetric for int16. An all-zero range becomes -1 to 1."""
         if not self.peak:
             return Range(-1, 1).quantizer(dtype)
         if dtype == I16 or self.low == -self.high:
@@ -95,7 +95,7 @@ class Moments:
 
 
 def min_scale(bias: Array, input_scale: float, activations: DType) -> Array:
-    """For each row of the weights, the finest scale at which its bias fits the accumulator."""
+    """Return, for each row of weights, the finest scale at which its bias fits the accumulator."""
     return np.asarray(np.abs(bias) / input_scale / 2.0 ** (38 if activations == I16 else 30))
 
 
@@ -107,7 +107,7 @@ def symmetric_weights(
     min_scale: float | Array = 0,
     moments: Moments | None = None,
 ) -> Value:
-    """Weights with no zero point, and one scale or one for each index of the first axis."""
+    """Quantize weights with no zero point, per tensor or per index of the first axis."""
     if not np.all(np.isfinite(data)):
         raise UnsupportedError("weights that are not finite cannot be quantized")
     largest = np.iinfo(dtype).max

@@ -1,4 +1,4 @@
-"""The scales that a quantization-aware model already has, in pairs of Quantize and Dequantize."""
+"""Reuse the scales that a quantization-aware model holds in Quantize and Dequantize pairs."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from lstmconv.passes.quantize.scales import Moments, symmetric_weights
 
 
 def usable(x: Value, dtype: DType) -> Quantize | None:
-    """What gives the same real numbers as x's quantization, if the kernels of `dtype` take that."""
+    """Return a quantizer equivalent to that of `x`, if the kernels of `dtype` accept it."""
     if not (q := x.type.quantization):
         return None
     if x.dtype == U8:
@@ -26,7 +26,7 @@ def usable(x: Value, dtype: DType) -> Quantize | None:
 
 
 def activations(graph: Graph) -> Iterator[tuple[Value, Quantize]]:
-    """Each value that is read only to be quantized, and how."""
+    """Yield each value whose only user is a Quantize, together with that op."""
     for node in graph.nodes:
         if isinstance(node.op, Quantize) and graph.uses[node.input] == 1:
             yield node.input, node.op
@@ -35,12 +35,11 @@ def activations(graph: Graph) -> Iterator[tuple[Value, Quantize]]:
 def rounded_weights(
     value: Value, *, per_channel: bool, min_scale: float | Array, moments: Moments | None
 ) -> Value:
-    """As they are stored, if a kernel can take that. Otherwise they are rounded afresh."""
+    """Return the weights as stored if a kernel accepts them, or else quantize them again."""
     if kept := stored(value):
         q = quantizer_of(kept).quantization
-        if (q.axis is None or (per_channel and q.axis == 0)) and np.all(
-            np.array(q.scales) >= min_scale
-        ):
+        has_valid_axis = q.axis is None or (per_channel and q.axis == 0)
+        if has_valid_axis and np.all(np.array(q.scales) >= min_scale):
             return kept
     data = np.asarray(ops.known_data(value))
     return symmetric_weights(data, per_channel=per_channel, min_scale=min_scale, moments=moments)

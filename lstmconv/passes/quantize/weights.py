@@ -1,4 +1,4 @@
-"""The precisions that need no calibration: they change how weights are stored."""
+"""Apply the precisions that need no calibration, as they only change how weights are stored."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,26 +16,25 @@ from lstmconv.passes.quantize.fusion import stored
 from lstmconv.passes.quantize.qdq import recast
 from lstmconv.passes.quantize.scales import symmetric_weights
 
-_FEWEST_ELEMENTS = 64
+_MIN_ELEMENTS = 64
 """Smaller tensors take less room than the operator that would expand them."""
 
 
 def halved(graph: Graph) -> Graph:
-    """Weights are stored as float16, unless one is too large for that."""
+    """Store weights as float16, except those whose values are too large for it."""
 
     def halve(value: Value) -> Value:
-        data = value.data
-        if data is None or data.dtype != F32 or data.size < _FEWEST_ELEMENTS:
+        if value.data is None or not _is_worthwhile(value):
             return value
-        fits = np.abs(data).max() <= np.finfo(F16).max
-        return dequantize(constant(data, F16)) if fits else value
+        fits = np.abs(value.data).max() <= np.finfo(F16).max
+        return dequantize(constant(value.data, F16)) if fits else value
 
     return Graph(graph.inputs, replay(graph, graph.inputs, constants=halve))
 
 
 def hybrid(graph: Graph, per_channel: bool) -> Graph:
-    """Matrices, filters and tables become int8, for the hybrid kernels where there are any."""
-    narrowed = cache(int8_weights)
+    """Store matrices, filters and tables as int8, and use hybrid kernels where they exist."""
+    as_int8 = cache(int8_weights)
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         op = node.op
@@ -48,12 +47,12 @@ def hybrid(graph: Graph, per_channel: bool) -> Graph:
         x, second, *rest = inputs
         assert x and second
         if isinstance(op, ops.Gather):
-            table = _is_worthwhile(x) and stored(narrowed(x, False))
+            table = _is_worthwhile(x) and stored(as_int8(x, False))
             return [dequantize(op(table, second))] if table else None
         if not _is_worthwhile(second):
             return None
         rounded = Rounded("asymmetric", op.sample_axes(x.type))(x)
-        return [op(rounded, narrowed(second, per_channel), *rest)]
+        return [op(rounded, as_int8(second, per_channel), *rest)]
 
     return transform(graph, visit)
 
@@ -65,7 +64,7 @@ def int8_weights(value: Value, per_channel: bool = False, min_scale: float = 0) 
 
 
 def int8_matrices(o: Operands[Value], per_channel: bool) -> Operands[Value]:
-    """Gates share a scale unless `per_channel`, since a loop joins their matrices into one."""
+    """Quantize a layer's matrices. Gates share a scale unless `per_channel`: a loop joins them."""
     least: dict[Value, float] = {}
     for gates in () if per_channel else (o.weights, o.recurrent, o.aux_weights):
         peaks = {v: float(np.abs(v.data).max()) for v in present(gates) if v.data is not None}
@@ -82,4 +81,4 @@ def with_matrices(o: Operands[Value], change: Callable[[Value], Value]) -> Opera
 
 
 def _is_worthwhile(value: Value) -> bool:
-    return value.data is not None and value.dtype == F32 and value.data.size >= _FEWEST_ELEMENTS
+    return value.data is not None and value.dtype == F32 and value.data.size >= _MIN_ELEMENTS

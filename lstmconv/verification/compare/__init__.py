@@ -1,1 +1,1 @@
-"""Running two models on the same inputs, and judging the results."""
+"""Run two models on the same inputs, and judge the results."""

@@ -1,4 +1,4 @@
-"""Choosing the rule that fits two models and the user's options, and applying it."""
+"""Choose the error bound that fits two models and the user's options, and apply it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,15 +9,16 @@ from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.compare.tolerance import (
     FLOAT16_SNR_DB,
+    FLOAT32,
     FLOOR_SNR_DB,
-    KEPT_SNR_DB,
+    IGNORED_CALL_SHARE,
     NOISE_MARGIN_DB,
     QUANTIZED_SNR_DB,
     RANDOM_INPUTS_SNR_DB,
-    SPARED_CALLS,
+    SAME_PRECISION_SNR_DB,
     Tolerance,
-    coarser,
     default_tolerance,
+    precision_losses,
 )
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.inputs.probes import real
@@ -35,7 +36,9 @@ class ComparisonResult:
     output_results: list[OutputResult]
     required: bool
     exact: bool
-    """The same arithmetic, inside the default tolerance."""
+    """Both models use the same arithmetic, and agree within the default tolerance."""
+    reference_is_noisy: bool = False
+    """The reference's runtime adds clearly more quantization noise than the executor does."""
 
     @property
     def comparison(self) -> Comparison:
@@ -47,7 +50,12 @@ class ComparisonResult:
 
 
 def is_quantized(pairing: Pairing) -> bool:
-    return pairing.reference.graph.rounds or bool(coarser(pairing.other, pairing.reference))
+    return pairing.reference.graph.rounds or bool(precision_losses(pairing))
+
+
+def is_coarse(pairing: Pairing) -> bool:
+    """Return whether the models are quantized or compute in float16."""
+    return is_quantized(pairing) or default_tolerance(pairing) != FLOAT32
 
 
 def judge(
@@ -55,13 +63,14 @@ def judge(
 ) -> ComparisonResult:
     pairing, comparator = comparison.pairing, Comparator(comparison, purpose, required)
     outputs = range(len(pairing.outputs) if comparison.trials else 0)
-    default = default_tolerance(pairing.reference, pairing.other)
+    default = default_tolerance(pairing)
     quantized = is_quantized(pairing)
-    usual = replace(default, perturbation=0) if quantized else default
-    results = [comparator.within(usual, k) for k in outputs]
+    strictest = replace(default, perturbation=0) if quantized else default
+    results = [comparator.within(strictest, k) for k in outputs]
     formats = {runner.tested.format for runner in (comparison.reference, comparison.other)}
     same_kernels = len(formats) == 1 or not pairing.reference.graph.rounds
-    exact = same_kernels and not coarser(pairing.other, pairing.reference) and _all_pass(results)
+    exact = same_kernels and not precision_losses(pairing) and _all_pass(results)
+    is_noisy = False
     if options.atol is not None or options.rtol is not None:
         stated = Tolerance(
             default.atol if options.atol is None else options.atol,
@@ -69,74 +78,73 @@ def judge(
         )
         results = [comparator.within(stated, k) for k in outputs]
     elif options.min_snr is not None:
-        results = [comparator.above(options.min_snr, k, strict=True) for k in outputs]
+        results = [comparator.check_snr(options.min_snr, k, strict=True) for k in outputs]
     elif quantized and not exact:
-        most = least_snr_db(pairing, options)
-        results = [comparator.above(most, k) for k in outputs]
+        default_db = required_snr_db(pairing, options)
+        results = [comparator.check_snr(default_db, k) for k in outputs]
         if pairing.reference.graph.rounds and not _all_pass(results):
-            own = _own_bounds(comparison, purpose)
-            results = [
-                comparator.above(min(most, max(own[k], FLOOR_SNR_DB)), k, SPARED_CALLS)
-                if results[k].failure
-                else results[k]
-                for k in outputs
-            ]
-    return ComparisonResult(comparator, results, required, exact)
+            measured, is_noisy = _measured_bounds(comparison, purpose)
+            for k in outputs:
+                if results[k].failure:
+                    least_db = min(default_db, max(measured[k], FLOOR_SNR_DB))
+                    results[k] = comparator.check_snr(least_db, k, IGNORED_CALL_SHARE)
+    return ComparisonResult(comparator, results, required, exact, is_noisy)
 
 
 def _all_pass(results: Iterable[OutputResult]) -> bool:
     return all(each.check.passed for each in results)
 
 
-def least_snr_db(pairing: Pairing, options: VerifyOptions) -> float:
-    losses = coarser(pairing.other, pairing.reference)
+def required_snr_db(pairing: Pairing, options: VerifyOptions) -> float:
+    losses = precision_losses(pairing)
     if losses - {"float16"}:
         return RANDOM_INPUTS_SNR_DB if options.inputs is None else QUANTIZED_SNR_DB
-    return FLOAT16_SNR_DB if losses else KEPT_SNR_DB
+    return FLOAT16_SNR_DB if losses else SAME_PRECISION_SNR_DB
 
 
-def _own_bounds(comparison: Comparison, purpose: Purpose) -> dict[int, float]:
-    """For each output of a quantized reference, a margin below its SNR against itself in floats.
+def _measured_bounds(comparison: Comparison, purpose: Purpose) -> tuple[dict[int, float], bool]:
+    """Return an SNR bound for each output, and whether the reference's runtime is noisy.
 
-    A runtime may be noisier than the executor. That is believed only down to the default bound,
-    or a file that was misread would pass for a noisy one.
+    Each bound lies a margin below the quantized reference's SNR against its own float form. A noisy
+    runtime lowers it only as far as the default bound, or a misread file would pass.
     """
     pairing = comparison.pairing
-    model, twin = pairing.reference, dequantized(pairing.reference)
+    model, float_model = pairing.reference, dequantized(pairing.reference)
     types = [value.type for value in model.input_values]
     executed: Outputs = []
     observed: Outputs = []
-    ideal: Outputs = []
+    in_floats: Outputs = []
     for trial in comparison.trials:
         sequence = pairing.reference_calls(trial.probe)
         stored = sequence["calls"][:_MAX_MEASURED_CALLS]
         reals = [list(map(real, call, types)) for call in stored]
         ours = execute(model, sequence | {"calls": stored})
-        theirs = execute(twin, sequence | {"calls": reals})
+        theirs = execute(float_model, sequence | {"calls": reals})
         if not isinstance(ours, str) and not isinstance(theirs, str):
             observed += trial.expected[: len(ours)]
             executed += pairing.results(ours, 0)
             floats = [
-                (replace(a, type=twin.output_values[a.index].type), b) for a, b in pairing.outputs
+                (replace(a, type=float_model.output_values[a.index].type), b)
+                for a, b in pairing.outputs
             ]
-            ideal += replace(pairing, outputs=floats).results(theirs, 0)
+            in_floats += replace(pairing, outputs=floats).results(theirs, 0)
 
     def snr_db(calls: Outputs, output: int) -> float:
-        errors = [distance(a[output], b[output]) for a, b in zip(calls, ideal)]
+        errors = [distance(a[output], b[output]) for a, b in zip(calls, in_floats)]
         return comparison.signal(output).snr_db(errors)
 
-    bounds = {}
+    bounds, is_noisy = {}, False
     for k, (ref, _) in enumerate(pairing.outputs):
-        read, run = snr_db(executed, k), snr_db(observed, k)
-        bounds[k] = min(read - NOISE_MARGIN_DB, max(run - NOISE_MARGIN_DB, QUANTIZED_SNR_DB))
-        if run < read - _NOISIER_DB and purpose == "gate":
-            runner = comparison.reference
-            cause = (
-                f", as {runner.runtime.noise}" if runner.runtime and runner.runtime.noise else ""
-            )
+        executor_db, runtime_db = snr_db(executed, k), snr_db(observed, k)
+        runtime_bound = max(runtime_db - NOISE_MARGIN_DB, QUANTIZED_SNR_DB)
+        bounds[k] = min(executor_db - NOISE_MARGIN_DB, runtime_bound)
+        if runtime_db < executor_db - _NOISIER_DB and purpose == "gate":
+            runner, is_noisy = comparison.reference, True
+            noise = runner.runtime and runner.runtime.noise
+            cause = f", as {noise}" if noise else ""
             comparison.diagnostics.note(
                 "reference-noisy",
-                f"the noisy side is {runner.name}{cause}: {ref} has an SNR of {run:.1f} dB "
-                f"there against the model in floats, and of {read:.1f} dB on the executor",
+                f"the noisy side is {runner.name}{cause}: {ref} has an SNR of {runtime_db:.1f} dB "
+                f"there against the model in floats, and of {executor_db:.1f} dB on the executor",
             )
-    return bounds
+    return bounds, is_noisy

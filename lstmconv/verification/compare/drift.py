@@ -1,4 +1,4 @@
-"""How far rounding-sized noise moves the reference itself, which a right twin may move too."""
+"""Measure drift: how far noise the size of rounding errors moves the reference's outputs."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,7 @@ from lstmconv.verification.runner import Outputs, execute
 
 _PERTURBED_RUNS = 3
 _GATE_ERROR = 1 / 32
-"""As a share of the noise: about two roundings of a gate that is open."""
+"""A gate's error as a share of the noise. It is about two roundings of a value near 1."""
 _MIN_SLICE = 8
 _USUAL_TERMS = 4
 _MAX_WHOLE = 2048
@@ -39,7 +39,7 @@ _RELATIVELY_EXACT = {"abs", "ceil", "exp", "floor", "neg", "round", "rsqrt", "si
 
 
 def distance(expected: Array, found: Array) -> Array:
-    """Equal infinities are no error, and a NaN is an infinite one."""
+    """Return the absolute errors. Equal infinities give 0, and a NaN gives infinity."""
     with np.errstate(invalid="ignore"):
         error = np.where(expected == found, 0, np.abs(expected - found))
     return np.where(np.isnan(error), math.inf, error)
@@ -55,8 +55,8 @@ class Drift:
     def estimates(
         self, trial: Trial, call: int, output: int, tolerance: Tolerance
     ) -> Iterator[Array]:
-        """For each element, growing as more runs are made. None, if the executor cannot run it."""
-        moved = np.zeros(trial.expected[call][output].shape)
+        """Yield each element's drift after each noisy run, or nothing if none can be run."""
+        drift = np.zeros(trial.expected[call][output].shape)
         model = self._comparison.reference.recovered
         if not tolerance.perturbation or not is_executable(model, trial.probe.calls[0]):
             return
@@ -65,26 +65,28 @@ class Drift:
             plain, perturbed = (self._run(trial, k, tolerance) for k in (0, run))
             if not isinstance(plain, str) and not isinstance(perturbed, str):
                 before, after = plain[call][output], perturbed[call][output]
-                if before.shape == after.shape == moved.shape:
-                    moved = np.maximum(moved, distance(before, after))
-                    yield _envelope(moved)
-                reshaped += before.shape == moved.shape != after.shape
+                if before.shape == after.shape == drift.shape:
+                    drift = np.maximum(drift, distance(before, after))
+                    yield _envelope(drift)
+                reshaped += before.shape == drift.shape != after.shape
         if reshaped == _PERTURBED_RUNS:  # noise changes even a size that depends on the data
-            yield np.full(moved.shape, math.inf)
+            yield np.full(drift.shape, math.inf)
 
     def _run(self, trial: Trial, run: int, tolerance: Tolerance) -> Outputs | str:
-        """Run 0 has no noise."""
+        """Return the results of one run on the executor. Run 0 has no noise."""
         if (trial, run) not in self._runs:
             comparison = self._comparison
-            job = comparison.reference.recovered, comparison.pairing.reference_calls(trial.probe)
-            result = execute(*(_perturbed(*job, tolerance, run) if run else job))
-            self._runs[trial, run] = comparison.real(result, 0)
+            model = comparison.reference.recovered
+            sequence = comparison.pairing.reference_calls(trial.probe)
+            if run:
+                model, sequence = _perturbed(model, sequence, tolerance, run)
+            self._runs[trial, run] = comparison.real(execute(model, sequence), 0)
         return self._runs[trial, run]
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Rough(Activation):
-    """A runtime's sigmoid has an absolute error, which shows when a shut gate meets a big cell."""
+class _NoisyGate(Activation):
+    """Adds a runtime's absolute error to a gate, which matters when the cell state is large."""
 
     error: float
     rng: np.random.Generator
@@ -95,8 +97,8 @@ class _Rough(Activation):
 
 
 @dataclass(frozen=True)
-class _Rounded(Op):
-    """The result of an op, as another runtime might have rounded it."""
+class _RoundingNoise(Op):
+    """Perturbs the result of an op, as another runtime's rounding might."""
 
     relative: float
     absolute: float
@@ -110,21 +112,22 @@ class _Rounded(Op):
     def evaluate(self, x: Array, bias: Array | None) -> Array:
         sizes = np.abs(x) if bias is None else np.maximum(np.abs(x), np.abs(bias))
         x = np.where(np.abs(x) < np.finfo(x.dtype).tiny, 0, x)  # fast kernels flush these to zero
-        return _shaken(x, self.relative * sizes, self.rng) + _signs(x, self.rng) * self.absolute
+        noisy = _with_noise(x, self.relative * sizes, self.rng)
+        return noisy + _random_signs(x, self.rng) * self.absolute
 
 
-def _signs(x: Array, rng: np.random.Generator) -> Array:
+def _random_signs(x: Array, rng: np.random.Generator) -> Array:
     return np.asarray(np.array([-1, 1], x.dtype)[rng.integers(0, 2, x.shape, np.uint8)])
 
 
-def _shaken(x: Array, amount: Array, rng: np.random.Generator) -> Array:
-    """Small whole numbers may be tokens, sizes or the marks of a mask, which nothing rounds."""
+def _with_noise(x: Array, amount: Array, rng: np.random.Generator) -> Array:
+    """Add noise to `x`, but not to small whole numbers, which may be tokens, sizes or masks."""
     is_exact = (x == np.round(x)) & (np.abs(x) < _MAX_WHOLE) | ~np.isfinite(x)
-    return np.where(is_exact, x, x + _signs(x, rng) * amount).astype(x.dtype)
+    return np.where(is_exact, x, x + _random_signs(x, rng) * amount).astype(x.dtype)
 
 
-def _terms(node: Node[Any]) -> float:
-    """About how many numbers are added up for one element of the result."""
+def _term_count(node: Node[Any]) -> float:
+    """Estimate how many numbers are added up for one element of the result."""
     if isinstance(node.op, Weighted):
         return number(dims.product(node.operands[1].shape[1:]), {})
     return number(node.input.shape[-1], {}) if isinstance(node.op, MatMul) else _USUAL_TERMS
@@ -133,19 +136,19 @@ def _terms(node: Node[Any]) -> float:
 def _perturbed(
     model: Model, sequence: CallSequence, tolerance: Tolerance, seed: int
 ) -> tuple[Model, CallSequence]:
-    """Offsets get only a rounding's worth of noise, or their drift would hide the signal."""
+    """Add noise to a model and its inputs. Offsets get little, or it would hide the signal."""
     rng, share = np.random.default_rng(seed), tolerance.perturbation
 
     def noisy_weights(array: Array) -> Array:
         is_matrix = array.dtype.kind == "f" and array.ndim > 1 and array.size > array.shape[-1]
-        return _shaken(array, share * np.abs(array), rng) if is_matrix else array
+        return _with_noise(array, share * np.abs(array), rng) if is_matrix else array
 
     def noisy_input(array: Array) -> Array:
         if array.dtype.kind != "f" or not array.size:
             return array
         means = array.mean(tuple(range(array.ndim - 1)), np.float64)
         sizes = np.clip(np.abs(array - means), np.abs(array) * _GATE_ERROR, np.abs(array))
-        return _shaken(array, share * sizes, rng)
+        return _with_noise(array, share * sizes, rng)
 
     def weight(value: Value) -> Value:
         return value if value.data is None else Value(value.type, noisy_weights(value.data))
@@ -153,16 +156,16 @@ def _perturbed(
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         op = node.op
         if isinstance(op, Lstm | Gru):
-            gate = _Rough(**vars(op.gate), error=share * _GATE_ERROR, rng=rng)
+            gate = _NoisyGate(**vars(op.gate), error=share * _GATE_ERROR, rng=rng)
             return replace(op, gate=gate).apply(*inputs)
         if isinstance(op, Dequantize) and (data := known_data(node.output)) is not None:
             return [constant(noisy_weights(data))]
         computes = node.operands and not (op.moves_only or op.graphs or op.selectors)
         if not computes or len(node.outputs) > 1 or not node.output.type.is_float:
             return None
-        is_rough = isinstance(op, Unary) and op.kind not in _RELATIVELY_EXACT
-        relative = tolerance.rounding * math.sqrt(max(_terms(node), _USUAL_TERMS))
-        rounded = _Rounded(relative, 2 * share * _GATE_ERROR * is_rough, rng)
+        has_absolute_error = isinstance(op, Unary) and op.kind not in _RELATIVELY_EXACT
+        relative = tolerance.rounding * math.sqrt(max(_term_count(node), _USUAL_TERMS))
+        rounded = _RoundingNoise(relative, 2 * share * _GATE_ERROR * has_absolute_error, rng)
         return [rounded(*op.apply(*inputs), inputs[2] if isinstance(op, Weighted) else None)]
 
     inputs = model.graph.inputs
@@ -171,14 +174,14 @@ def _perturbed(
     return model.with_graph(Graph(inputs, outputs)), sequence | {"calls": calls}
 
 
-def _envelope(moved: Array) -> Array:
-    """Each element's drift, taken as the largest in its time step, batch row or channel.
+def _envelope(drift: Array) -> Array:
+    """Return each element's drift as the largest in its time step, batch row or channel.
 
-    One element may keep still by chance. The least over the axes keeps early steps strict.
+    One element may show no drift by chance. The minimum over the axes keeps early steps strict.
     """
     bounds = [
-        moved.max(tuple(set(range(moved.ndim)) - {axis}), keepdims=True, initial=0)
-        for axis, extent in enumerate(moved.shape)
-        if moved.size >= _MIN_SLICE * extent
+        drift.max(tuple(set(range(drift.ndim)) - {axis}), keepdims=True, initial=0)
+        for axis, extent in enumerate(drift.shape)
+        if drift.size >= _MIN_SLICE * extent
     ]
-    return np.asarray(reduce(np.minimum, bounds, np.full(moved.shape, moved.max(initial=0))))
+    return np.asarray(reduce(np.minimum, bounds, np.full(drift.shape, drift.max(initial=0))))

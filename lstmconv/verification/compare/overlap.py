@@ -1,4 +1,4 @@
-"""Comparing a source with a model that takes other sizes, on the part that both must agree on."""
+"""Compare a source with a resized or streamed model, on the part where they must agree."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -17,27 +17,28 @@ from lstmconv.passes.state.modes import frozen, state_pairs
 from lstmconv.passes.stream.driver import Streamed, finest_stream
 from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare.pairing import ZERO, Pairing
+from lstmconv.verification.compare.ports import inputs_of
 from lstmconv.verification.inputs.probes import Probe, filled
 from lstmconv.verification.inputs.sizing import Sizer, number
 
 Region = dict[int, slice]
-"""For some axes of an output, the part that is compared."""
+"""Maps an axis of an output to the slice of it that is compared."""
 
 _STEPS = 48
-_MORE_ROWS = 2
-_MORE_CALLS = 3
+_EXTRA_ROWS = 2
+_EXTRA_CALLS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class Overlap(Pairing):
-    """One call of the source, from its initial state, beside the calls that stand for it."""
+    """Pairs one call of the source, from its initial state, with the other model's calls."""
 
     gate: Pairing
-    """Of the other model with the source as the options changed it."""
+    """Pairs the other model with the source as the options changed it."""
     regions: Mapping[str, tuple[Region, Region]]
-    """For each output that is compared: in the source's, and in the other's."""
+    """Maps each compared output to its region in the source and in the other model."""
     claim: str
-    """What must hold, in words."""
+    """The cause that a diagnosis gives if the comparison fails."""
 
     def feeds(self, whole: Feed) -> Sequence[Feed]:
         raise NotImplementedError
@@ -64,11 +65,11 @@ class Overlap(Pairing):
         names = [ref.port.name for ref, _ in self.outputs]
         columns = zip(*super().results(calls, side))
         arrays = (self.joined(name, column) for name, column in zip(names, columns))
-        return [[_part(array, self.regions[name][side]) for name, array in zip(names, arrays)]]
+        return [[_sliced(array, self.regions[name][side]) for name, array in zip(names, arrays)]]
 
 
 def as_probe(gate: Pairing, feeds: Sequence[Feed], like: Probe) -> Probe:
-    """Calls of the changed model, in which each state that `feeds` lacks is fed back."""
+    """Turn `feeds` into calls of the changed model, feeding back each state that they lack."""
     model, starts = gate.reference, gate.state_inputs
     sizes = sizes_shown(model, feeds[0])
     fresh = {
@@ -79,13 +80,13 @@ def as_probe(gate: Pairing, feeds: Sequence[Feed], like: Probe) -> Probe:
     return replace(like, calls=calls, streams=True, spec=None)
 
 
-def _part(array: Array, region: Region) -> Array:
+def _sliced(array: Array, region: Region) -> Array:
     return array[tuple(region.get(axis, slice(None)) for axis in range(array.ndim))]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Joined(Overlap):
-    """A stream's calls, put together."""
+    """Compares a whole sequence with the concatenated results of a stream's calls."""
 
     streamed: Streamed
     length: int
@@ -109,16 +110,16 @@ class Joined(Overlap):
 
 
 def joined(base: Pairing, gate: Pairing, streamed: Streamed, length: int) -> Joined:
-    """Without the outputs that the base's reference gives for no call of the stream."""
+    """Pair a whole sequence with a stream, leaving out outputs that they do not share."""
     calls, rest = divmod(length, streamed.frames)
-    has_answers = not rest and (not streamed.lags or base.reference is streamed.whole)
+    ends_together = not rest and (not streamed.lags or base.reference is streamed.whole)
     regions: dict[str, tuple[Region, Region]] = {}
     for name in (ref.port.name for ref, _ in base.outputs):
         if timeline := streamed.outputs.get(name):
             axis, steps, delay = timeline
             if calls * steps > delay:
                 regions[name] = {axis: slice(calls * steps - delay)}, {axis: slice(delay, None)}
-        elif has_answers:
+        elif ends_together:
             regions[name] = {}, {}
     claim = "the calls, put together, do not give what the whole sequence gives"
     return Joined(
@@ -131,16 +132,16 @@ def joined(base: Pairing, gate: Pairing, streamed: Streamed, length: int) -> Joi
 
 
 def min_test_length(streamed: Streamed) -> int:
-    """Whole calls that outlast the delay, and give the layers enough steps to show a fault."""
+    """Return a length in whole calls that outlasts the delay and gives a fault time to show."""
     whole, frames = streamed.whole, streamed.frames
     sizer = Sizer(whole, {})
     least = number(TIME.dim, sizer.choose(_STEPS, 1))
-    late = (-(-each.delay // each.steps) for each in streamed.outputs.values())
-    return (-(-least // frames) + max(late, default=streamed.delay) + _MORE_CALLS) * frames
+    delays = (-(-each.delay // each.steps) for each in streamed.outputs.values())
+    return (-(-least // frames) + max(delays, default=streamed.delay) + _EXTRA_CALLS) * frames
 
 
 def own_length(source: Pairing, streamed: Streamed, wanted: int) -> int:
-    """The length to run the source at, or 0 if another of its fixed axes was changed."""
+    """Return the length to run the source at, or 0 if another of its fixed axes was changed."""
     for ours, theirs in source.inputs:
         timeline = streamed.inputs.get(ours.port.name)
         for axis, (dim, size) in enumerate(zip(ours.type.shape, theirs.type.shape)):
@@ -159,7 +160,7 @@ def _fields(
     return own | {"outputs": outputs, "regions": regions, "call_description": call_description}
 
 
-class _Change(NamedTuple):
+class _SizeChange(NamedTuple):
     old: int
     new: int
     is_batch: bool
@@ -167,27 +168,24 @@ class _Change(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Resized(Overlap):
-    """The source's rows are the last of the other's batch, and its steps are the first."""
+    """Compares the source with the last rows of the other's batch, or with its first steps."""
 
-    changes: Mapping[tuple[str, int], _Change]
+    changes: Mapping[tuple[str, int], _SizeChange]
 
     def feeds(self, whole: Feed) -> Sequence[Feed]:
         feed = dict(whole)
         for (name, axis), (old, new, is_batch) in self.changes.items():
-            # Further rows and steps must be valid and yet differ, as the same ones backwards are.
+            # Reversing the input gives extra rows and steps that are valid and yet differ.
             own, more = feed[name], np.arange(max(new - old, 0)) % old
             others = np.take(np.flip(own), more, axis)
             both = np.concatenate([others, own] if is_batch else [own, others], axis)
-            feed[name] = _part(both, {axis: slice(-new, None) if is_batch else slice(new)})
+            feed[name] = _sliced(both, {axis: slice(-new, None) if is_batch else slice(new)})
         return [feed]
 
 
 def resized(base: Pairing, gate: Pairing, symbolic_model: Model) -> Resized | None:
-    """None if nothing must hold at the new sizes, as with a backward layer at another length."""
-    shapes = {
-        port.name: value.shape
-        for port, value in zip(symbolic_model.inputs, symbolic_model.input_values)
-    }
+    """Pair a source with its resized form, or return None if no output need stay the same."""
+    shapes = {ref.port.name: ref.type.shape for ref in inputs_of(symbolic_model)}
     sizes: dict[Symbol, tuple[int, Dim]] = {}
     places = {}
     for ours, theirs in base.inputs:
@@ -195,10 +193,10 @@ def resized(base: Pairing, gate: Pairing, symbolic_model: Model) -> Resized | No
         for axis, (dim, old, new) in enumerate(axes):
             if (symbol := dims.as_symbol(dim)) and isinstance(old, int):
                 sizes[symbol], places[ours.port.name, axis] = (old, new), symbol
-    changes: dict[Symbol, _Change] = {}
+    changes: dict[Symbol, _SizeChange] = {}
     regions: dict[str, Region] = {port.name: {} for port in symbolic_model.outputs}
     for symbol, (old, new) in sizes.items():
-        change, parts = _rows(symbolic_model, symbol, old, new) or _prefix(
+        change, parts = _shared_rows(symbolic_model, symbol, old, new) or _shared_prefix(
             symbolic_model, symbol, old, new
         )
         if not parts and isinstance(new, int):
@@ -208,10 +206,9 @@ def resized(base: Pairing, gate: Pairing, symbolic_model: Model) -> Resized | No
             regions = {name: each | parts[name] for name, each in regions.items() if name in parts}
     batch = any(change.is_batch for change in changes.values())
     claim = "a row depends on the others of its batch" if batch else "a step depends on later ones"
+    on_both_sides = {name: (each, each) for name, each in regions.items()}
     pairing = Resized(
-        **_fields(
-            base, {name: (each, each) for name, each in regions.items()}, ", at other sizes,"
-        ),
+        **_fields(base, on_both_sides, ", at other sizes,"),
         gate=gate,
         claim=f"{claim}, or on the new sizes",
         changes={place: changes[symbol] for place, symbol in places.items() if symbol in changes},
@@ -219,12 +216,12 @@ def resized(base: Pairing, gate: Pairing, symbolic_model: Model) -> Resized | No
     return pairing if changes and pairing.outputs else None
 
 
-def _rows(
+def _shared_rows(
     model: Model, symbol: Symbol, old: int, new: Dim
-) -> tuple[_Change, dict[str, Region]] | None:
+) -> tuple[_SizeChange, dict[str, Region]] | None:
     if not is_independent(model.graph, symbol):
         return None
-    change = _Change(old, new if isinstance(new, int) else old + _MORE_ROWS, is_batch=True)
+    change = _SizeChange(old, new if isinstance(new, int) else old + _EXTRA_ROWS, is_batch=True)
     return change, {
         port.name: dict.fromkeys(axes_with(symbol, value.shape), slice(-min(change[:2]), None))
         for port, value in zip(model.outputs, model.output_values)
@@ -232,8 +229,10 @@ def _rows(
     }
 
 
-def _prefix(model: Model, symbol: Symbol, old: int, new: Dim) -> tuple[_Change, dict[str, Region]]:
-    """The steps that a stream of the shorter length would have given."""
+def _shared_prefix(
+    model: Model, symbol: Symbol, old: int, new: Dim
+) -> tuple[_SizeChange, dict[str, Region]]:
+    """Return the change of length, and the leading steps that both lengths must agree on."""
     named = {each: Symbol(f"other {each}").dim for each in model.symbols} | {symbol: TIME.dim}
     model = bound(frozen(model), named)
     try:
@@ -241,7 +240,7 @@ def _prefix(model: Model, symbol: Symbol, old: int, new: Dim) -> tuple[_Change, 
         frames, timelines = streamed.frames, streamed.outputs
     except UnsupportedError:
         frames, timelines = 1, {}
-    change = _Change(old, new if isinstance(new, int) else old + _MORE_CALLS * frames, False)
+    change = _SizeChange(old, new if isinstance(new, int) else old + _EXTRA_CALLS * frames, False)
     is_even = old % frames == change.new % frames == 0  # or else SAME padding may differ
     calls = min(old, change.new) // frames if is_even else 0
     return change, {

@@ -1,10 +1,10 @@
-"""Which input or output of one model stands for which of another."""
+"""Match the inputs and outputs of one model with those of another."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from lstmconv.ir import Model, Port, TensorType, dims
+from lstmconv.ir import Model, Port, TensorType, Value, dims
 
 _MAX_GUESSES = 24
 
@@ -23,7 +23,7 @@ class PortRef:
 
 Match = list[tuple[PortRef, PortRef]]
 
-# From the surest sign that two names are one, to the least sure.
+# These tests for the same name run in order, from the most certain to the least.
 _SAME_NAME: tuple[Callable[[Port, Port], bool], ...] = (
     lambda a, b: a.name == b.name,
     lambda a, b: a.name == b.name.removesuffix("_out") or b.name == a.name.removesuffix("_out"),
@@ -32,26 +32,25 @@ _SAME_NAME: tuple[Callable[[Port, Port], bool], ...] = (
 
 
 def inputs_of(model: Model) -> list[PortRef]:
-    return [PortRef(k, p, v.type) for k, (p, v) in enumerate(zip(model.inputs, model.input_values))]
+    return _refs(model.inputs, model.input_values)
 
 
-def outputs_of(model: Model) -> list[PortRef]:
-    return [
-        PortRef(k, p, v.type) for k, (p, v) in enumerate(zip(model.outputs, model.output_values))
-    ]
+def _refs(ports: Sequence[Port], values: Sequence[Value]) -> list[PortRef]:
+    return [PortRef(k, port, value.type) for k, (port, value) in enumerate(zip(ports, values))]
 
 
 def compared_outputs(ours: Model, theirs: Model) -> tuple[list[PortRef], list[PortRef]]:
-    """Without NNAPI's scratch output, or what stands for it in the other model."""
+    """Return each model's outputs, without NNAPI's scratch output or its counterpart."""
     scratch = {port.name for port in ours.outputs + theirs.outputs if port.scratch}
     first, second = (
-        [e for e in outputs_of(m) if e.port.name not in scratch] for m in (ours, theirs)
+        [ref for ref in _refs(model.outputs, model.output_values) if ref.port.name not in scratch]
+        for model in (ours, theirs)
     )
     return first, second
 
 
 def shapes_agree(a: TensorType, b: TensorType) -> bool:
-    """NNAPI has no rank 0, so there a scalar has shape [1]."""
+    """Return whether the shapes can be equal. A scalar matches [1], as NNAPI has no rank 0."""
     if {a.shape, b.shape} == {(), (1,)}:
         return True
     pairs = zip(a.shape, b.shape)
@@ -70,7 +69,7 @@ def by_name(ours: Sequence[PortRef], theirs: Sequence[PortRef]) -> Match:
 
 
 def by_shape(ours: Sequence[PortRef], theirs: Sequence[PortRef]) -> Iterator[Match]:
-    """Ways to give a partner of the same shape to each of ours that can have one."""
+    """Yield the ways to pair each of `ours`, where possible, with a port of the same shape."""
 
     def extend(rest: Sequence[PortRef], offered: list[PortRef]) -> Iterator[Match]:
         if not rest:

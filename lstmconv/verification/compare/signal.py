@@ -1,4 +1,4 @@
-"""How much an output varies with the inputs. Whatever stays the same is no signal."""
+"""Measure how much an output varies with the inputs. Its constant part is not signal."""
 
 import math
 from collections.abc import Sequence
@@ -9,23 +9,23 @@ import numpy as np
 from lstmconv.ir import Array
 
 _MIN_ROWS = 8
-"""With fewer, an element may keep still by chance, so all are taken together."""
+"""With fewer rows an element may stay constant by chance, so all elements are pooled."""
 
 
 @dataclass(frozen=True)
 class Signal:
     variation: Array | float
-    """From the least to the greatest value of each element, over calls and dynamic axes."""
+    """Each element's range of values, over all calls and dynamic axes."""
     power: float
-    """The mean square of the values, without their means."""
+    """The variance of the elements, averaged."""
     contrast: float = 0
-    """The mean square by which the elements' own means lie apart."""
+    """The variance of the elements' own means."""
     column_powers: Array | None = None
-    """The same for each place on the last axis, if there were enough rows to tell."""
+    """The power at each position of the last axis, if there were enough rows to measure it."""
 
     @classmethod
     def of(cls, results: Sequence[Array], shape: Sequence[object]) -> "Signal":
-        """`results` are one output of many calls, and `shape` has a number for each fixed axis."""
+        """Measure one output over many calls. `shape` holds an int for each fixed axis."""
         finite = [np.nan_to_num(each, posinf=0, neginf=0) for each in results if each.size]
         if not finite:
             return cls(math.inf, 0)
@@ -51,7 +51,7 @@ class Signal:
             return float(10 * np.log10(power * count / noise)) if noise else math.inf
 
     def worst_column_db(self, errors: Sequence[Array]) -> float:
-        """The lowest SNR of a column that varies at all."""
+        """Return the lowest SNR among the columns that vary."""
         powers = self.column_powers
         if powers is None or any(each.shape[-1] != len(powers) for each in errors):
             return math.inf
@@ -62,7 +62,7 @@ class Signal:
 
 
 def _as_rows(array: Array, fixed: Sequence[int]) -> Array:
-    """A column for each element of the fixed axes; one column, if the array has other sizes."""
+    """Reshape to one column for each element of the fixed axes, or to one if those differ."""
     kept = [axis for axis, size in enumerate(fixed) if size != 1]
     if array.ndim != len(fixed) or any(array.shape[axis] != fixed[axis] for axis in kept):
         return array.reshape(-1, 1)

@@ -1,26 +1,27 @@
-"""How far two right models may differ. docs/verification.md states these rules."""
+"""Define how far two correct models may differ. docs/verification.md states these rules."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from lstmconv.ir import F16, Array, Graph, Model
+from lstmconv.ir import F16, Array, Graph
+from lstmconv.verification.compare.pairing import Pairing
 
 QUANTIZED_SNR_DB = 20
 RANDOM_INPUTS_SNR_DB = 15
 """Trained models lose more on noise than on the data that they were made for."""
 FLOAT16_SNR_DB = 30
-KEPT_SNR_DB = 40
-"""For a model that was quantized to begin with, and is no coarser now."""
+SAME_PRECISION_SNR_DB = 40
+"""This applies if the source was already quantized, and lost no further precision."""
 NOISE_MARGIN_DB = 9
 FLOOR_SNR_DB = 10
-"""No bound of lstmconv's own choosing is lower."""
+"""lstmconv never chooses a lower bound than this by itself."""
 COLUMN_SNR_DB = 3
-"""For each quantity that a head predicts, or a large one would hide the loss of a small one."""
+"""Each output column must reach this, or a large column would hide the loss of a small one."""
 ROUNDING_STEPS = 2
-SPARED_CALLS = 0.2
-"""In a coarse integer model, one rounding that falls the other way can change a call wholly."""
+IGNORED_CALL_SHARE = 0.2
+"""In a coarse integer model, one different rounding can change a whole call's result."""
 _MAX_ROUNDED_STEPS = 1024
 
 
@@ -35,15 +36,15 @@ class Tolerance:
     perturbation: float = 0
     """The relative noise that measures drift. With none, no drift is allowed."""
     max_drift_share: float = 0
-    """Where drift is more than this share of an output's peak, a comparison says nothing."""
+    """An element is not compared if its drift exceeds this share of the output's peak."""
     underflow: float = 0
 
     def allowed(self, expected: Array, steps: int, variation: Array | float = math.inf) -> Array:
-        """It shrinks with the element's `variation`, down to the rounding of its magnitude."""
+        """Return the allowed error, which shrinks with `variation` down to the rounding error."""
         magnitude = np.abs(np.nan_to_num(expected, posinf=0, neginf=0))
-        reach = 2 * variation if self.rounding else math.inf
+        span = 2 * variation if self.rounding else math.inf
         relative = self.rtol + min(steps, _MAX_ROUNDED_STEPS) * self.rounding
-        signal = self.atol * np.minimum(reach, 1) + relative * np.minimum(reach, magnitude)
+        signal = self.atol * np.minimum(span, 1) + relative * np.minimum(span, magnitude)
         return np.asarray(signal + 2 * self.rounding * magnitude + self.underflow)
 
     def __str__(self) -> str:
@@ -70,18 +71,19 @@ FLOAT16 = Tolerance(
 )
 
 
-def default_tolerance(*models: Model) -> Tolerance:
+def default_tolerance(pairing: Pairing) -> Tolerance:
+    models = pairing.reference, pairing.other
     computed = (v for model in models for node in model.graph.walk() for v in node.outputs)
     ports = (value for model in models for value in model.input_values)
     return FLOAT16 if any(value.dtype == F16 for value in (*computed, *ports)) else FLOAT32
 
 
-def coarser(model: Model, than: Model) -> set[str]:
-    """The compact ways of holding numbers that `model` has and `than` lacks."""
-    return _compact_forms(model.graph) - _compact_forms(than.graph)
+def precision_losses(pairing: Pairing) -> set[str]:
+    """Return the kinds of reduced precision that only the other model uses."""
+    return _reduced_precisions(pairing.other.graph) - _reduced_precisions(pairing.reference.graph)
 
 
-def _compact_forms(graph: Graph) -> set[str]:
+def _reduced_precisions(graph: Graph) -> set[str]:
     values = {value for node in graph.walk() for value in (*node.operands, *node.outputs)}
     forms = {"rounding"} if graph.rounds else set()
     for value in values:

@@ -1,4 +1,4 @@
-"""Running the probes on both models."""
+"""Run the probes on both models."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from lstmconv.verification.inputs.probes import InputGenerator, Probe
 from lstmconv.verification.runner import Outputs, Runner
 
 _OVERFLOW_MARGIN = 64
-_BLOWN_UP = 1e15
+_MAX_POSITIVE = 1e15
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,12 +24,12 @@ class Trial:
     probe: Probe
     expected: Outputs
     found: Outputs | str
-    """Or why the other model could not run the probe."""
+    """The other model's results, or why it could not run the probe."""
 
 
 @dataclass
 class Comparison:
-    """Two runners that should agree. The executor stands in for a runtime that cannot serve."""
+    """Two runners that should agree. The executor replaces a runtime that cannot run its file."""
 
     pairing: Pairing
     reference: Runner
@@ -41,26 +41,28 @@ class Comparison:
     background: Outputs = field(default_factory=list)
     """Further results of the reference, which only show how much its outputs vary."""
     has_same_gap: Callable[[], bool] = lambda: False
-    """Whether the source's own file cannot be run either."""
+    """Returns whether the source's own file cannot be run either."""
+    fallback_reasons: list[str] = field(default_factory=list)
+    """Says, for each runtime that the executor replaced, why it did."""
 
     def run(self, probes: Sequence[Probe], generator: InputGenerator) -> None:
         try:
-            answered = self._answered(probes, generator)
+            accepted = self._run_reference(probes, generator)
         except RuntimeCrashError as error:
-            answered, self.obstacle = [], error.problems[0].why
-        if not answered and not self.trials and self.reference.runtime:
+            accepted, self.obstacle = [], error.problems[0].why
+        if not accepted and not self.trials and self.reference.runtime:
             self._fall_back(self.reference, self.obstacle)
-            answered = self._answered(probes, generator)
-        sequences = [self.pairing.other_calls(probe) for probe, _ in answered]
+            accepted = self._run_reference(probes, generator)
+        sequences = [self.pairing.other_calls(probe) for probe, _ in accepted]
         results = self.other.run(sequences) if sequences else []
         refusals = [result for result in results if isinstance(result, str)]
         refused = self.other.runtime and not self.trials and len(refusals) == len(results) > 0
-        if refused and self._is_excused(refusals[0]):
+        if refused and self._is_runtime_limitation(refusals[0]):
             self._fall_back(self.other, refusals[0])
             results = self.other.run(sequences)
         self.trials += [
             Trial(probe, expected, self.real(result, 1))
-            for (probe, expected), result in zip(answered, results)
+            for (probe, expected), result in zip(accepted, results)
         ]
 
     def signal(self, output: int) -> Signal:
@@ -68,44 +70,43 @@ class Comparison:
         shape = self.pairing.outputs[output][0].type.shape
         return Signal.of([call[output] for call in calls], shape)
 
-    def _is_excused(self, refusal: str) -> bool:
+    def _is_runtime_limitation(self, refusal: str) -> bool:
         if self.other.lacks_float64(refusal):
             return self.has_same_gap()
         return bool(self.other.known_gap(refusal))
 
     def real(self, result: Outputs | str, side: int) -> Outputs | str:
-        if isinstance(result, str):
-            return result
-        return self.pairing.results(result, side)
+        return result if isinstance(result, str) else self.pairing.results(result, side)
 
-    def _answered(
+    def _run_reference(
         self, probes: Sequence[Probe], generator: InputGenerator
     ) -> list[tuple[Probe, Outputs]]:
-        """The reference's results. A probe that it cannot take is made milder, or dropped."""
-        answered = []
+        """Run the reference. A probe that it fails on is retried with milder values, or dropped."""
+        accepted = []
         while probes and not self.reference.refusal:
             results = self.reference.run([self.pairing.reference_calls(each) for each in probes])
             retries = []
             for probe, result in zip(probes, results):
                 milder = probe.spec and probe.spec.milder()
-                if obstacle := _obstacle(result, last_chance=not milder):
+                if obstacle := _unusable_reason(result, last_chance=not milder):
                     self.obstacle = obstacle
                     retries += [generator.make(milder)] if milder else []
                 elif not isinstance(real := self.real(result, 0), str):
-                    answered.append((probe, real))
+                    accepted.append((probe, real))
             probes = retries
-        return answered
+        return accepted
 
     def _fall_back(self, runner: Runner, why: str) -> None:
-        self.diagnostics.note(
-            "executor-used",
+        reason = (
             f"{runner.runtime} could not run {runner.tested.name}, so the executor stood in "
-            f"for it: {runner.known_gap(why) or why}",
+            f"for it: {runner.known_gap(why) or why}"
         )
+        self.fallback_reasons.append(reason)
+        self.diagnostics.note("executor-used", reason)
         runner.runtime, runner.refusal = None, ""
 
 
-def _obstacle(result: Outputs | str, last_chance: bool) -> str | None:
+def _unusable_reason(result: Outputs | str, last_chance: bool) -> str | None:
     if isinstance(result, str):
         return result
     arrays = [array for call in result for array in call if array.dtype.kind == "f"]
@@ -116,6 +117,6 @@ def _obstacle(result: Outputs | str, last_chance: bool) -> str | None:
 
 
 def _overflows(array: Array) -> bool:
-    """Only the most negative numbers count, since masks use large ones."""
+    """Return whether any value is huge. Masks use large negative ones, so those get more room."""
     limit = float(np.finfo(array.dtype).max) / _OVERFLOW_MARGIN
-    return bool(((array < -limit) | (array > min(limit, _BLOWN_UP))).any())
+    return bool(((array < -limit) | (array > min(limit, _MAX_POSITIVE))).any())

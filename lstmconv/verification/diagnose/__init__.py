@@ -1,1 +1,1 @@
-"""Finding where two models diverge, and why."""
+"""Find where two models diverge, and why."""

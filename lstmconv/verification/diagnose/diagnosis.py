@@ -1,4 +1,4 @@
-"""Saying where a comparison first failed, and which simple mistake would explain it."""
+"""Find where a comparison first failed, and which simple mistake would explain it."""
 
 import itertools
 import math
@@ -14,11 +14,10 @@ from lstmconv.hints import Option
 from lstmconv.ir import Array, Model
 from lstmconv.ops import Recurrent
 from lstmconv.runtimes.protocol import CallSequence
-from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized
+from lstmconv.verification.compare.bounds import ComparisonResult, is_coarse, is_quantized
 from lstmconv.verification.compare.comparator import Sample
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.compare.overlap import Overlap
-from lstmconv.verification.compare.tolerance import FLOAT32, default_tolerance
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.diagnose.hypotheses import hypotheses
 from lstmconv.verification.diagnose.layers import (
@@ -38,13 +37,11 @@ _MAX_DIFFERENCES = 4
 
 
 def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | None]:
-    """With the inputs that show the failure."""
+    """Return the diagnosis of a failed comparison, and the inputs that show the failure."""
     comparison = result.comparison
-    failures = [
-        output_result.failure for output_result in result.output_results if output_result.failure
-    ]
+    failures = [each.failure for each in result.output_results if each.failure]
     if not failures:
-        why = "rounding alone changes the reference beyond recognition"
+        why = "rounding alone changes the reference's outputs too much"
         if not comparison.trials:
             why = f"the reference ran no probe ({comparison.obstacle or 'it has no output'})"
         return Diagnosis(
@@ -56,24 +53,25 @@ def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | No
     pairing, probe = comparison.pairing, sample.trial.probe
     output = pairing.outputs[sample.output][0].port.name
     summary = _summary(comparison, sample, output)
-    check = result.output_results[sample.output].check
-    if check.bound.startswith("SNR") and math.isfinite(check.snr_db):
+    failed = result.output_results[sample.output]
+    check = failed.check
+    if failed.rule == "snr" and math.isfinite(check.snr_db):
         summary += f", with an SNR of {check.snr_db:.1f} dB (the bound: {check.bound})"
-    elif check.bound.startswith("no trace"):
+    elif failed.rule == "parameters":
         summary += f", as the parameters predict (the bound: {check.bound})"
     found = Diagnosis(summary=summary, probe=probe.name, output=output)
+    calls = len(probe.calls)
     if isinstance(refusal := sample.trial.found, str):
         runtime = comparison.other.runtime
         too_old = runtime and runtime.too_old and re.search(runtime.too_old, refusal)
         found = replace(found, kind="runtime-too-old" if too_old else "does-not-run")
-    calls = len(probe.calls)
-    if not isinstance(sample.trial.found, str):
+    else:
         calls = sample.call + 1
         found = replace(found, call=sample.call)
     if isinstance(pairing, Overlap):
         found = replace(found, call=None, cause=pairing.claim)
     elif sample.found is not None and is_executable(pairing.reference, probe.calls[0]):
-        found = _Diagnoser(comparison, sample).completed(found)
+        found = _Diagnoser(comparison, sample).with_cause(found)
     return found, replay.to_arrays(pairing.reference, probe, calls, pairing.state_inputs)
 
 
@@ -90,7 +88,7 @@ def _summary(comparison: Comparison, sample: Sample, output: str) -> str:
 
 
 class _Diagnoser:
-    """Experiments on the calls up to the one that failed."""
+    """Reruns the calls up to the one that failed, with changes, to find the cause."""
 
     def __init__(self, comparison: Comparison, sample: Sample) -> None:
         assert not isinstance(sample.trial.found, str)
@@ -100,18 +98,17 @@ class _Diagnoser:
         self.expected, self.found = sample.trial.expected[calls], sample.trial.found[calls]
         self.sequence = self.pairing.reference_calls(self.probe)
         self.model = comparison.reference.recovered
-        models = (self.pairing.reference, self.pairing.other)
-        coarse = is_quantized(self.pairing) or default_tolerance(*models) != FLOAT32
+        coarse = is_coarse(self.pairing)
         self.noise = 0.05 if coarse else 2e-5
-        """The share of a value's peak that is no sign of a fault."""
-        self.near = (0.3 if coarse else 0.02) * _gap(self.expected, self.found)
+        """An error below this share of a value's peak is taken as noise."""
+        self.max_distance = (0.3 if coarse else 0.02) * _run_distance(self.expected, self.found)
         """Results this close to the other model's count as reproducing it."""
 
-    def completed(self, found: Diagnosis) -> Diagnosis:
-        if cause := next(self._outer_causes(), None):
+    def with_cause(self, found: Diagnosis) -> Diagnosis:
+        if cause := next(self._whole_model_causes(), None):
             return replace(found, cause=cause)
         divergence = self._divergence
-        cause = self._mistake() or self._parameters()
+        cause = self._matching_mistake() or self._parameter_differences()
         if not cause and is_quantized(self.pairing):
             bound = Option("min_snr")
             cause = f"no simple mistake explains it; if it is only quantization noise, see {bound}"
@@ -123,35 +120,36 @@ class _Diagnoser:
             return replace(found, layer="after the recurrent layers", cause=cause)
         return replace(found, cause=cause)
 
-    def _outer_causes(self) -> Iterator[str]:
-        """Causes that lie in no one layer."""
+    def _whole_model_causes(self) -> Iterator[str]:
+        """Yield the causes that do not lie in a single layer."""
         comparison, pairing = self.comparison, self.pairing
         sequence = pairing.other_calls(self.probe)
         if self.sample.call and not pairing.carries:
-            (fresh,) = comparison.other.run([_fresh(sequence)])
-            if _gap(self.expected, comparison.real(fresh, 1)) <= self.near:
+            (fresh,) = comparison.other.run([_with_resets(sequence)])
+            if _run_distance(self.expected, comparison.real(fresh, 1)) <= self.max_distance:
                 yield "differs from the second call on: state is not reset"
         if self.sample.call and pairing.carries:
-            forgetful = _fresh(self.sequence) | {"feedback": {}}
-            if self._reproduces(self.model, forgetful) <= self.near:
+            stateless = _with_resets(self.sequence) | {"feedback": {}}
+            if self._reproduces(self.model, stateless):
                 yield "differs from the second call on: state is not kept between calls"
         for first, second in itertools.combinations(range(len(pairing.outputs)), 2):
             swapped = [_swapped(call, first, second) for call in self.found]
-            if _gap(self.expected, swapped) <= self.near:
+            if _run_distance(self.expected, swapped) <= self.max_distance:
                 names = pairing.outputs[first][0], pairing.outputs[second][0]
                 yield "matches with the outputs {} and {} swapped".format(*names)
         if comparison.reference.tested is comparison.other.tested:
-            yield f"{comparison.reference.runtime} computes the file otherwise than the executor"
+            yield f"{comparison.reference.runtime} and the executor disagree on this file"
         if runtime := comparison.other.runtime:
-            read = comparison.real(execute(pairing.other, sequence), 1)
-            if _gap(self.expected, read) <= self.near:
-                yield f"the file reads rightly, but {runtime} computes something else from it"
+            executed = comparison.real(execute(pairing.other, sequence), 1)
+            if _run_distance(self.expected, executed) <= self.max_distance:
+                yield f"the file matches on the executor, but {runtime} computes something else"
         runtime = comparison.reference.runtime
-        if runtime and self._reproduces(pairing.reference, self.sequence) <= self.near:
-            yield f"{runtime} computes the reference otherwise than lstmconv reads it"
+        if runtime and self._reproduces(pairing.reference, self.sequence):
+            yield f"{runtime} and the executor disagree on the reference"
 
-    def _reproduces(self, model: Model, sequence: CallSequence) -> float:
-        return _gap(self.found, self.comparison.real(execute(model, sequence), 0))
+    def _reproduces(self, model: Model, sequence: CallSequence) -> bool:
+        results = self.comparison.real(execute(model, sequence), 0)
+        return _run_distance(self.found, results) <= self.max_distance
 
     @cached_property
     def _traces(self) -> tuple[list[Trace], list[Trace]]:
@@ -162,8 +160,8 @@ class _Diagnoser:
     def _divergence(self) -> Divergence | None:
         return first_divergence(*self._traces, self.noise) if all(self._traces) else None
 
-    def _mistake(self) -> str | None:
-        """The first hypothesis that holds: in the diverging layer or else in each, then in all."""
+    def _matching_mistake(self) -> str | None:
+        """Return the first common mistake that reproduces the failure, in one layer or in all."""
         layers = self.model.graph.find(Recurrent)
         names = {each.node: each.name for each in self._traces[0]}
         found = self._divergence
@@ -175,12 +173,12 @@ class _Diagnoser:
         shapes = [value.shape for value in self.model.graph.outputs]
         for group, text, model in itertools.islice(trials, int(_MAX_SECONDS / (seconds or 1))):
             fits = [v.shape for v in model.graph.outputs] == shapes
-            if fits and self._reproduces(model, self.sequence) <= self.near:
+            if fits and self._reproduces(model, self.sequence):
                 where = names.get(group[0], "one layer") if len(group) == 1 else "every layer"
                 return f"matches {text}" + (f" in {where}" if len(layers) > 1 else "")
         return None
 
-    def _parameters(self) -> str | None:
+    def _parameter_differences(self) -> str | None:
         divergence = self._divergence
         if not divergence or not divergence.counterpart:
             return None
@@ -189,7 +187,7 @@ class _Diagnoser:
         return "it differs in " + "; ".join(found[:_MAX_DIFFERENCES] + more) if found else None
 
 
-def _fresh(sequence: CallSequence) -> CallSequence:
+def _with_resets(sequence: CallSequence) -> CallSequence:
     return sequence | {"resets": len(sequence["calls"])}
 
 
@@ -198,12 +196,12 @@ def _swapped(items: list[Array], first: int, second: int) -> list[Array]:
     return [items[order.get(index, index)] for index in range(len(items))]
 
 
-def _gap(ours: Outputs, theirs: Outputs | str) -> float:
-    """The Euclidean distance between two runs; NaN, which is near nothing, if there is none."""
+def _run_distance(ours: Outputs, theirs: Outputs | str) -> float:
+    """Return the Euclidean distance between two runs, or NaN if they cannot be compared."""
     if isinstance(theirs, str):
         return math.nan
     pairs = [pair for calls in zip(ours, theirs) for pair in zip(*calls)]
     if any(a.shape != b.shape for a, b in pairs):
         return math.nan
-    gap = math.hypot(*(float(np.linalg.norm(distance(a, b))) for a, b in pairs))
-    return gap if math.isfinite(gap) else math.nan
+    total = math.hypot(*(float(np.linalg.norm(distance(a, b))) for a, b in pairs))
+    return total if math.isfinite(total) else math.nan

@@ -1,4 +1,4 @@
-"""The usual mistakes of converters, as edits to a model. One that reproduces a failure names it."""
+"""Apply the usual mistakes of converters to a model, to see which reproduces a failure."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -13,7 +13,7 @@ from lstmconv.ir import Inputs, Model, Node, Value, transform
 from lstmconv.ops import Lstm, Operands, Recurrent, operands_of
 
 Edit: TypeAlias = Callable[[Any, Operands[Value]], Sequence[Value]]
-"""The outputs of a layer that has the mistake, given the right op and operands."""
+"""Takes the correct op and operands, and returns the outputs of a layer with the mistake."""
 
 _DROPPED = {
     "bias": ("bias",),
@@ -28,12 +28,12 @@ _CLIPS = {"cell_clip": "cell clip", "projection_clip": "projection clip", "gate_
 
 
 def hypotheses(model: Model, layers: Collection[Node[Recurrent]]) -> Iterator[tuple[str, Model]]:
-    """The model with each mistake that these layers could have, made in all of them."""
+    """Yield each mistake that `layers` could have, and the model with it made in all of them."""
     edits = {layer: dict(_edits(layer)) for layer in layers}
-    for layer, mate in itertools.permutations(model.graph.find(Recurrent), 2):
-        opposite = layer.input is mate.input and layer.op.reverse != mate.op.reverse
-        if opposite and (layer in layers or mate in layers):
-            edits.setdefault(layer, {}).update(_exchanges(mate))
+    for layer, partner in itertools.permutations(model.graph.find(Recurrent), 2):
+        is_opposite = layer.input is partner.input and layer.op.reverse != partner.op.reverse
+        if is_opposite and (layer in layers or partner in layers):
+            edits.setdefault(layer, {}).update(_direction_swaps(partner))
     for text in dict.fromkeys(text for each in edits.values() for text in each):
         chosen = {layer: each[text] for layer, each in edits.items() if text in each}
         with suppress(Error):  # the shapes or types rule this mistake out
@@ -72,13 +72,13 @@ def _edits(layer: Node[Recurrent]) -> Iterator[tuple[str, Edit]]:
         yield text, partial(_reordered, order)
 
 
-def _exchanges(mate: Node[Recurrent]) -> dict[str, Edit]:
-    theirs = operands_of(mate)
+def _direction_swaps(partner: Node[Recurrent]) -> dict[str, Edit]:
+    theirs = operands_of(partner)
     return {
         "with the two directions' weights swapped": lambda op, o: op.on(
             replace(theirs, x=o.x, h=o.h, c=o.c)
         ),
-        "with the two directions swapped": lambda op, o: mate.op.on(replace(theirs, x=o.x)),
+        "with the two directions swapped": lambda op, o: partner.op.on(replace(theirs, x=o.x)),
     }
 
 
@@ -92,9 +92,8 @@ def _with_attributes(changes: dict[str, Any], op: Recurrent, o: Operands[Value])
 
 def _reversed_output(op: Recurrent, o: Operands[Value]) -> Sequence[Value]:
     y, *states = op.on(o)
-    return ops.narrow(
-        y, op.time_axis, y.shape[op.time_axis] - 1, y.shape[op.time_axis], -1
-    ), *states
+    steps = y.shape[op.time_axis]
+    return ops.narrow(y, op.time_axis, steps - 1, steps, -1), *states
 
 
 def _reordered(order: Sequence[int], op: Recurrent, o: Operands[Value]) -> Sequence[Value]:

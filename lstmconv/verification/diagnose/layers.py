@@ -1,4 +1,4 @@
-"""Watching the recurrent layers of two models, to find the first that differs."""
+"""Trace the recurrent layers of two models, to find the first that differs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
@@ -19,22 +19,22 @@ _ATTRIBUTES = ("cell_clip", "projection_clip", "gate_clip", "activations")
 
 @dataclass(eq=False)
 class Trace:
-    """What one layer took and gave on each call, in real numbers. Sequences are time major."""
+    """One layer's inputs and outputs on each call, as real numbers in time-major order."""
 
     name: str
     node: Node[Recurrent]
     operands: Operands[Array]
     inputs: list[Array] = field(default_factory=list)
     outputs: list[Array] = field(default_factory=list)
-    finals: list[Array] = field(default_factory=list)
+    final_states: list[Array] = field(default_factory=list)
     """The states after the last step, side by side, as a sequence of one step."""
 
     @property
     def label(self) -> str:
         return ", ".join(filter(None, (self.name, self.node.origin.place)))
 
-    def walked(self, sequences: list[Array]) -> Array:
-        """[call, step, batch, width], with the steps in the order that the layer takes them."""
+    def in_run_order(self, sequences: list[Array]) -> Array:
+        """Stack as [call, step, batch, width], with the steps in the order that they run."""
         return np.stack(sequences)[:, :: -1 if self.node.op.reverse else 1]
 
 
@@ -57,7 +57,7 @@ def trace(model: Model, sequence: CallSequence) -> list[Trace]:
             seen.inputs.append(op.by_time(o.x))
             seen.outputs.append(op.by_time(real(results[0], node.output.type)))
             states = [real(a, v.type) for v, a in zip(node.outputs[1:], results[1:])]
-            seen.finals.append(np.concatenate(states, -1)[None])
+            seen.final_states.append(np.concatenate(states, -1)[None])
 
     if isinstance(execute(model, sequence, observe), str):
         return []
@@ -66,37 +66,39 @@ def trace(model: Model, sequence: CallSequence) -> list[Trace]:
 
 
 def first_divergence(ours: list[Trace], theirs: list[Trace], share: float) -> Divergence | None:
-    """The first of our layers that none of theirs agrees with, to this share of its peak."""
+    """Find our first layer that matches none of theirs, within `share` of its peak value."""
 
-    def off(a: Array, b: Array) -> Array:
-        """For each call and step."""
+    def differs(a: Array, b: Array) -> Array:
+        """Return a [call, step] mask of where the two differ."""
         if a.shape != b.shape:
             return np.ones(a.shape[:2], bool)
         return np.asarray(distance(a, b).max((2, 3)) > share * np.abs(a).max())
 
-    free, twins = list(theirs), {}
+    unpaired, counterparts = list(theirs), {}
     for layer in ours:
-        y = layer.walked(layer.outputs)
-        if twin := next((t for t in free if not off(y, t.walked(t.outputs)).any()), None):
-            free.remove(twin)
-            twins[layer] = twin
+        y = layer.in_run_order(layer.outputs)
+        matches = (t for t in unpaired if not differs(y, t.in_run_order(t.outputs)).any())
+        if counterpart := next(matches, None):
+            unpaired.remove(counterpart)
+            counterparts[layer] = counterpart
             continue
-        x = layer.walked(layer.inputs)
-        fed = [t for t in free if not off(x, t.walked(t.inputs)).any()]
-        if not fed:
+        x = layer.in_run_order(layer.inputs)
+        same_input = [t for t in unpaired if not differs(x, t.in_run_order(t.inputs)).any()]
+        if not same_input:
             return Divergence(layer, None, None)
-        errors = off(y, fed[0].walked(fed[0].outputs))
+        errors = differs(y, same_input[0].in_run_order(same_input[0].outputs))
         step = int(np.argwhere(errors)[0, 1])
-        return Divergence(layer, fed[0], y.shape[1] - 1 - step if layer.node.op.reverse else step)
-    for layer, twin in twins.items():
-        if off(np.stack(layer.finals), np.stack(twin.finals)).any():
+        step = y.shape[1] - 1 - step if layer.node.op.reverse else step
+        return Divergence(layer, same_input[0], step)
+    for layer, counterpart in counterparts.items():
+        if differs(np.stack(layer.final_states), np.stack(counterpart.final_states)).any():
             last = 0 if layer.node.op.reverse else len(layer.outputs[0]) - 1
-            return Divergence(layer, twin, last)
+            return Divergence(layer, counterpart, last)
     return None
 
 
 def differences(ours: Trace, theirs: Trace, share: float) -> Iterator[str]:
-    """How the parameters of the other model's layer differ from the reference's."""
+    """Describe how the parameters of the other model's layer differ from the reference's."""
     for name in _ATTRIBUTES:
         a, b = (getattr(each.node.op, name, None) for each in (ours, theirs))
         if _text(a) != _text(b):

@@ -1,4 +1,4 @@
-"""What each input may hold, found by following it through the graph."""
+"""Find the values that each input may hold, by following it through the graph."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ from lstmconv.verification.inputs.levels import Level
 
 @dataclass
 class Domain:
-    """The evidence about one input."""
+    """What the graph shows about the valid values of one input."""
 
     extents: list[Dim] = field(default_factory=list)
     """It indexes axes of these sizes."""
@@ -45,7 +45,7 @@ class Domain:
     """The real numbers that its quantization can hold."""
     level: Level | None = None
     tables: dict[Node[Any], Dim] = field(default_factory=dict)
-    """The lookups that it is the index of, each with what is added to it on the way."""
+    """Maps each lookup that it indexes to the offset that is added to it on the way."""
 
 
 def domain_of(graph: Graph, value: Value) -> Domain:
@@ -57,8 +57,8 @@ def domain_of(graph: Graph, value: Value) -> Domain:
         if (scope, reached) not in seen:
             seen.add((scope, reached))
             for node in scope.users.get(reached, ()):
-                _observe(domain, node, reached, offset)
-                pending += _onward(scope, node, reached, offset)
+                _record_use(domain, node, reached, offset)
+                pending += _successors(scope, node, reached, offset)
     return domain
 
 
@@ -71,7 +71,7 @@ def span_of(type_: TensorType) -> tuple[float, float] | None:
     return float(low), float(high)
 
 
-def _observe(domain: Domain, node: Node[Any], value: Value, offset: Dim) -> None:
+def _record_use(domain: Domain, node: Node[Any], value: Value, offset: Dim) -> None:
     op = node.op
     if isinstance(op, Recurrent):
         o = operands_of(node)
@@ -91,32 +91,32 @@ def _observe(domain: Domain, node: Node[Any], value: Value, offset: Dim) -> None
     elif isinstance(op, Quantize):
         domain.span = domain.span or span_of(node.output.type)
     elif isinstance(op, Binary) and op.kind in COMPARISONS:
-        _observe_comparison(domain, op, _partner(node, value), value)
+        _record_comparison(domain, op, _other_operand(node, value), value)
 
 
-def _observe_comparison(domain: Domain, op: Binary, partner: Value, value: Value) -> None:
-    data = partner.data
+def _record_comparison(domain: Domain, op: Binary, other: Value, value: Value) -> None:
+    data = other.data
     if data is None:
-        sources = ancestors([partner], lambda each: each.dtype.kind == "b")
+        sources = ancestors([other], lambda each: each.dtype.kind == "b")
         domain.steps += [node.op.count for node in sources[:1] if isinstance(node.op, Iota)]
     elif data.size > 1 and np.array_equal(data.ravel(), np.arange(data.size)):
-        # Equality with each position makes a one-hot code; order makes a mask from a length.
+        # Comparing with every position gives a one-hot code if by equality, or else a length mask.
         (domain.extents if op.kind == "equal" else domain.steps).append(data.size)
     elif data.size == 1 and op.kind in ("equal", "not_equal") and not value.type.quantization:
         domain.padding = data.item()
 
 
-def _partner(node: Node[Any], value: Value) -> Value:
+def _other_operand(node: Node[Any], value: Value) -> Value:
     first, second = node.operands
     return second if value is first else first
 
 
-def _onward(
+def _successors(
     scope: Graph, node: Node[Any], value: Value, offset: Dim
 ) -> Iterator[tuple[Graph, Value, Dim]]:
-    """Where the same numbers turn up next, and what has been added to them."""
+    """Yield the values that carry the same numbers onward, each with its added offset."""
     op = node.op
-    picks = isinstance(op, Reduce) and op.kind in ("max", "min")
+    selects = isinstance(op, Reduce) and op.kind in ("max", "min")
     if op.graphs:
         arguments = node.inputs[1:] if isinstance(op, If) else node.inputs
         for body in op.graphs:
@@ -124,10 +124,10 @@ def _onward(
     elif op.selectors:
         if value in node.data_operands:
             yield scope, node.output, offset
-    elif op.moves_only or isinstance(op, Cast | Clip | TopK | Dequantize) or picks:
+    elif op.moves_only or isinstance(op, Cast | Clip | TopK | Dequantize) or selects:
         yield scope, node.output, offset
     elif isinstance(op, Binary) and op.kind in ("add", "sub", "minimum", "maximum", "mod"):
-        data = _partner(node, value).data
+        data = _other_operand(node, value).data
         if value.dtype.kind == "i":
             amount = int(data.max()) if data is not None and data.size else 0
             sign = {"add": 1, "sub": -1 if value is node.input else 0}.get(op.kind, 0)

@@ -1,4 +1,4 @@
-"""Changing a probe a little at a time, towards a goal."""
+"""Search for a probe that meets a goal, by small random changes."""
 
 import math
 from collections.abc import Callable
@@ -12,21 +12,21 @@ from lstmconv.verification.inputs.probes import InputGenerator, Probe, bounds_of
 from lstmconv.verification.inputs.sizing import number
 
 Goal = Callable[[Probe], float]
-"""How far a probe is from what is wanted: 0 or less once it is there."""
+"""Returns how far a probe is from the goal. At 0 or less, the goal is met."""
 
 _PATIENCE = 120
 """After this many changes that gain nothing, the search starts anew."""
 
 
 class Search:
-    """A hill climb that keeps every input valid, and within `reach` spreads of its centre."""
+    """A hill climb that keeps each input valid, and within `max_spreads` of its centre."""
 
-    def __init__(self, generator: InputGenerator, reach: float) -> None:
-        self._generator, self._reach = generator, reach
+    def __init__(self, generator: InputGenerator, max_spreads: float) -> None:
+        self._generator, self._limit = generator, max_spreads
         self._rng = np.random.default_rng(generator.seed)
 
     def climb(self, start: Probe, goal: Goal, tries: int) -> Probe:
-        """The best probe that was seen."""
+        """Return the best probe found in `tries` changes."""
         best = current = start
         least = distance = goal(start)
         idle = 0
@@ -45,7 +45,7 @@ class Search:
         return best
 
     def varied(self, probe: Probe, amount: float | None = None) -> Probe:
-        """With noise of this many spreads; by default, with a change of any kind and size."""
+        """Add noise of `amount` spreads, or by default make a change of random kind and size."""
         rng = self._rng
         factor, size = 1.0, amount or 2 ** rng.uniform(-4, 1)
         if amount is None and rng.random() < 0.25:
@@ -53,7 +53,7 @@ class Search:
         return self.changed(probe, factor, size)
 
     def changed(self, probe: Probe, factor: float, noise: float = 0) -> Probe:
-        """Every number is `factor` times as far from its centre, and then gets noise."""
+        """Scale each number's distance from its centre by `factor`, and then add noise."""
         calls = [
             [self._changed(index, array, factor, noise) for index, array in enumerate(call)]
             for call in probe.calls
@@ -76,5 +76,5 @@ class Search:
         # Noise that is the same along some axes holds a feature for all steps, or shifts them all.
         shape = [size if rng.random() < 0.6 else 1 for size in array.shape]
         size = noise * max(1.0, float(np.abs(values).mean()))
-        values = np.clip(values + size * rng.standard_normal(shape), -self._reach, self._reach)
+        values = np.clip(values + size * rng.standard_normal(shape), -self._limit, self._limit)
         return stored(np.clip(centre + values * spread, *bounds_of(type_, domain)), type_)

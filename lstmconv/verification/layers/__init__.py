@@ -1,1 +1,1 @@
-"""Looking inside two models: their layers, and probes aimed at what those reveal."""
+"""Compare the layers of two models, and aim probes at the differences."""

@@ -1,4 +1,4 @@
-"""Telling a parameter that differs from rounding noise of its size, which a bound cannot do."""
+"""Detect a changed parameter whose effect is too small for the error bound to catch."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,20 +14,20 @@ from lstmconv.verification.layers.review import Review
 _MAX_CALLS = 16
 _MIN_CALLS = 4
 _MAX_NAMES = 3
-# Ratios of sums of squares.
-_UNEXPLAINED = 0.5
-_OVER_ROUNDING = 100
+# These are ratios of sums of squares.
+_MAX_UNEXPLAINED = 0.5
+_MIN_OVER_ROUNDING = 100
 
 
 def failure_by_trace(result: ComparisonResult, review: Review, trial: Trial) -> ComparisonResult:
-    """The result as a failure, if the runtimes' error is mostly what the leads predict.
+    """Return the result as a failure if the differing parameters predict most of the error.
 
-    Where a converter only folded or reordered parameters, the prediction is either far off, or no
-    more than the rounding of those parameters, which the control shows.
+    If a converter only folded or reordered parameters, the prediction is either far off, or no
+    larger than the effect of rounding them, which the control model measures.
     """
     probe = replace(trial.probe, calls=trial.probe.calls[:_MAX_CALLS])
     results = [trial.expected, trial.found]
-    results += (side.run(probe) for side in (review.ours, review.suspect, review.control))
+    results += (each.run(probe) for each in (review.ours, review.suspect, review.control))
     runs = [run[: len(probe.calls)] for run in results if not isinstance(run, str)]
     if len(runs) < len(results) or len(probe.calls) < _MIN_CALLS:
         return result
@@ -36,11 +36,11 @@ def failure_by_trace(result: ComparisonResult, review: Review, trial: Trial) -> 
             samples = (Sample(trial, call, output) for call in range(len(probe.calls)))
             worst = max(samples, key=lambda sample: sample.error.max(initial=0))
             names = ", ".join(pair.ours.name for pair in review.leads[:_MAX_NAMES])
-            bound = f"no trace of the parameters that differ, in {names}"
+            bound = f"no measurable effect of the parameters that differ in {names}"
             largest = max(old.check.max_error, float(worst.error.max()))
             check = replace(old.check, passed=False, bound=bound, max_error=largest)
             changed = [*result.output_results]
-            changed[output] = OutputResult(check, worst)
+            changed[output] = OutputResult(check, worst, "parameters")
             return replace(result, output_results=changed)
     return result
 
@@ -52,5 +52,6 @@ def _is_predicted(runs: Sequence[Sequence[Array]]) -> bool:
         np.concatenate([each.ravel() for each in run]) for run in runs
     )
     error, predicted = found - expected, suspect - plain
-    is_material = predicted @ predicted > _OVER_ROUNDING * np.square(control - suspect).sum()
-    return bool(is_material and np.square(error - predicted).sum() < _UNEXPLAINED * error @ error)
+    is_significant = predicted @ predicted > _MIN_OVER_ROUNDING * np.square(control - suspect).sum()
+    is_explained = np.square(error - predicted).sum() < _MAX_UNEXPLAINED * error @ error
+    return bool(is_significant and is_explained)

@@ -1,4 +1,4 @@
-"""What a search for inputs can aim at: a difference in the outputs, or a threshold inside."""
+"""Define the goals of an input search: a difference in the outputs, or an inner threshold."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,41 +13,42 @@ from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.inputs.probes import Probe
+from lstmconv.verification.inputs.search import Goal
 from lstmconv.verification.layers.results import Watched, watch
 from lstmconv.verification.runner import Outputs
 
-_NEAR = 0.02
-_NOTHING = 1e-12
+_NEAR_SHARE = 0.02
+_EPSILON = 1e-12
 
 
 @dataclass(frozen=True)
-class Side:
-    """A model on the executor, called as the reference (0) or as the other model (1) is."""
+class ModelRunner:
+    """Runs a model on the executor, with the calls of the reference (0) or the other model (1)."""
 
     comparison: Comparison
     model: Model
-    index: int = 0
+    side: int = 0
 
     def watch(self, probe: Probe, values: Sequence[Value] = ()) -> tuple[Outputs | str, Watched]:
         pairing = self.comparison.pairing
-        sequence = (pairing.reference_calls, pairing.other_calls)[self.index](probe)
+        sequence = (pairing.reference_calls, pairing.other_calls)[self.side](probe)
         results, seen = watch(self.model, sequence, set(values))
-        return self.comparison.real(results, self.index), seen
+        return self.comparison.real(results, self.side), seen
 
     def run(self, probe: Probe) -> Outputs | str:
         return self.watch(probe)[0]
 
 
-Excess = Callable[[Outputs, Outputs], float]
-"""How many times the allowed error two runs are apart."""
+ErrorRatio = Callable[[Outputs, Outputs], float]
+"""Returns the error between two runs, as a multiple of the allowed error."""
 
 
-def showing(
-    ours: Side, perturbed_model: Side, excess: Excess, wanted: float
-) -> Callable[[Probe], float]:
-    """Until the outputs differ at all, it is a gain that the ops which hide things open up."""
+def difference_goal(
+    ours: ModelRunner, perturbed_model: ModelRunner, error_ratio: ErrorRatio, wanted: float
+) -> Goal:
+    """Aim for outputs that differ. Until they do, reward inputs that avoid saturation."""
     saturating_ops = [
-        (op, n.input) for n in ours.model.graph.nodes if _hides(op := unwrapped(n.op))
+        (op, n.input) for n in ours.model.graph.nodes if _saturates(op := unwrapped(n.op))
     ]
 
     def goal(probe: Probe) -> float:
@@ -55,13 +56,13 @@ def showing(
         found = perturbed_model.run(probe)
         if isinstance(expected, str) or isinstance(found, str) or not _is_finite(expected):
             return math.inf
-        if (reached := excess(expected, found)) >= wanted:
+        if (reached := error_ratio(expected, found)) >= wanted:
             return 0
-        shut = sum(
+        saturation = sum(
             min((_distance_to_active_range(op, x) for x in seen[value]), default=0)
             for op, value in saturating_ops
         )
-        return math.log(wanted / (reached + _NOTHING)) + shut
+        return math.log(wanted / (reached + _EPSILON)) + saturation
 
     return goal
 
@@ -70,13 +71,13 @@ def _is_finite(results: Outputs) -> bool:
     return all(np.isfinite(array).all() for call in results for array in call)
 
 
-def _hides(op: Op) -> bool:
+def _saturates(op: Op) -> bool:
     saturating_ops = ops.ArgReduce | ops.Softmax | ops.Clip
     return isinstance(op, saturating_ops) or op in (ops.sigmoid, ops.tanh)
 
 
 def _distance_to_active_range(op: Op, x: Array) -> float:
-    """How far the nearest element is from where this op's result moves."""
+    """Return how far the nearest element is from the range in which the op's result varies."""
     if not x.size:
         return 0
     if isinstance(op, ops.ArgReduce | ops.Softmax):
@@ -89,8 +90,8 @@ def _distance_to_active_range(op: Op, x: Array) -> float:
 class Threshold(NamedTuple):
     value: Value
     bound: float
-    decides: bool
-    """It is a comparison's, where otherwise it is a clip's."""
+    is_comparison: bool
+    """It belongs to a comparison, and not to a clip."""
 
     def is_crossed(self, arrays: Sequence[Array]) -> bool:
         sides = [((x < self.bound).any(), (x > self.bound).any()) for x in arrays]
@@ -108,14 +109,15 @@ def thresholds(model: Model) -> Iterator[Threshold]:
                 data = ops.known_data(other)
                 if data is not None and data.size and x.type.is_float:
                     ends = sorted({*filter(math.isfinite, map(float, (data.min(), data.max())))})
-                    yield from (Threshold(x, end, op.kind.startswith("less")) for end in ends)
+                    is_comparison = op.kind in ("less", "less_equal")
+                    yield from (Threshold(x, end, is_comparison) for end in ends)
 
 
-def reaching(side: Side, threshold: Threshold) -> Callable[[Probe], float]:
+def threshold_goal(runner: ModelRunner, threshold: Threshold) -> Goal:
     def goal(probe: Probe) -> float:
-        arrays = side.watch(probe, [threshold.value])[1][threshold.value]
+        arrays = runner.watch(probe, [threshold.value])[1][threshold.value]
         gaps = [distance(np.array(threshold.bound), x).min(initial=math.inf) for x in arrays]
-        near = _NEAR * (abs(threshold.bound) or 1)
-        return math.log(min(gaps, default=math.inf) / near + _NOTHING)
+        near = _NEAR_SHARE * (abs(threshold.bound) or 1)
+        return math.log(min(gaps, default=math.inf) / near + _EPSILON)
 
     return goal

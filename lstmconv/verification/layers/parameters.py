@@ -1,4 +1,4 @@
-"""Pairing the layers of two models, and comparing every element of their parameters."""
+"""Pair the layers of two models, and compare every element of their parameters."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,9 +27,9 @@ _FLOAT32_ERROR, _FLOAT16_ERROR = 2**-21, 2**-10
 _MAX_STEPS = 2.5
 """A quantizer may round a weight the wrong way, to make up for its neighbours."""
 _SAMPLES = 64
-_ALIKE = 0.1
-_RANKS = (0, 25, 50, 75, 100)
-_MATERIAL = 1e-3
+_SIMILAR_SHARE = 0.1
+_PERCENTILES = (0, 25, 50, 75, 100)
+_SIGNIFICANT_SHARE = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,15 +39,11 @@ class Layer:
     name: str
     node: Node[Any]
     parameters: Mapping[int, Value]
-    """By their positions among the node's inputs."""
-
-    @property
-    def label(self) -> str:
-        return ", ".join(filter(None, (self.name, self.node.origin.place)))
+    """The keys are positions among the node's inputs."""
 
     @property
     def key(self) -> object:
-        """The same for layers that may be one another, whatever axes of size 1 they have."""
+        """Return a key that layers must share to be paired. Axes of size 1 are ignored."""
         position, first = next(iter(self.parameters.items()))
         return position, len(self.node.outputs), tuple(n for n in first.shape if n != 1)
 
@@ -63,7 +59,7 @@ class Layer:
 
 
 def layers_of(model: Model) -> list[Layer]:
-    """In execution order. Nodes that share all their parameters are one layer."""
+    """Return the layers in execution order. Nodes that share all parameters count as one."""
     names = {node: node.origin.layer for node in model.graph.find(ops.Recurrent)}
     counts: Counter[str] = Counter()
     layers: dict[object, Layer] = {}
@@ -92,7 +88,7 @@ class LayerPair:
     def _agreements(self) -> dict[int, Agreement]:
         assert self.theirs
         positions = {*self.ours.parameters, *self.theirs.parameters}
-        return {k: self._compared(k)[0] for k in positions}
+        return {k: self._compare(k)[0] for k in positions}
 
     @property
     def agreement(self) -> Agreement:
@@ -102,41 +98,41 @@ class LayerPair:
         return "different" if "different" in found else "rounded" if "rounded" in found else "equal"
 
     def changes(self, rng: np.random.Generator | None = None) -> dict[Value, Array]:
-        """Our parameters, with their numbers wherever those differ by more than a sum's order.
+        """Return our parameters that differ significantly, with the other model's values put in.
 
-        With `rng`, each such number is as if it had been rounded in another direction.
+        With `rng`, each of those values is moved as if it had been rounded in another direction.
         """
         assert self.theirs
         found = {}
         for position, value in self.ours.parameters.items():
             a = self.ours.real(position)
-            b = self._theirs(position) if self._agreements[position] == "different" else None
-            if b is not None and distance(a, b).max() > _MATERIAL * np.nanmax(np.abs(a)):
-                if rng and (held := self.theirs.parameters.get(position)):
-                    b = b + rng.choice([-0.2, 0.2], b.shape) * _rounding(held, b)
-                found[value] = np.where(self._compared(position)[1] > 0, b, a)
+            b = self._their_data(position) if self._agreements[position] == "different" else None
+            if b is not None and distance(a, b).max() > _SIGNIFICANT_SHARE * np.nanmax(np.abs(a)):
+                if rng and (stored_value := self.theirs.parameters.get(position)):
+                    b = b + rng.choice([-0.2, 0.2], b.shape) * _rounding_error(stored_value, b)
+                found[value] = np.where(self._compare(position)[1] > 0, b, a)
         return found
 
     def differing_rows(self) -> Array:
-        """Of the first parameter, from the one that is furthest off."""
-        excess = self._compared(next(iter(self.ours.parameters)))[1]
+        """Return the rows of the first parameter that differ, worst first."""
+        excess = self._compare(next(iter(self.ours.parameters)))[1]
         rows = excess.reshape(len(excess), -1).max(1)
         return np.argsort(-rows, kind="stable")[: np.count_nonzero(rows > 0)]
 
     @property
     def lost_clips(self) -> list[str]:
-        """Ours that they lack, unless the cell cannot get that far."""
+        """Name our clips that the other layer lacks, unless the cell state cannot reach them."""
         op = self.ours.node.op
         if not self.theirs or not isinstance(op, ops.Recurrent):
             return []
         o, other = ops.operands_of(self.ours.node), self.theirs.node.op
         steps = op.extents(o).steps
-        reach = {"cell_clip": steps if isinstance(steps, int) and not o.c else np.inf}
+        largest = {"cell_clip": steps if isinstance(steps, int) and not o.c else np.inf}
         clips = {name: getattr(op, name, None) for name in _CLIPS if not getattr(other, name, None)}
-        return [name for name, clip in clips.items() if clip and clip < reach.get(name, np.inf)]
+        return [name for name, clip in clips.items() if clip and clip < largest.get(name, np.inf)]
 
-    def _theirs(self, position: int) -> Array | None:
-        """What they lack is zeros."""
+    def _their_data(self, position: int) -> Array | None:
+        """Return their parameter in our shape: zeros if it is absent, None if it does not fit."""
         assert self.theirs
         shape = self.ours.parameters[position].type.static_shape
         if position not in self.theirs.parameters:
@@ -144,55 +140,55 @@ class LayerPair:
         data = self.theirs.real(position)
         return data.reshape(shape) if data.size == np.prod(shape) else None
 
-    def _compared(self, position: int) -> tuple[Agreement, Array]:
-        """With how far each element is beyond the rounding of the two types."""
+    def _compare(self, position: int) -> tuple[Agreement, Array]:
+        """Compare one parameter. Also return how far each element's error exceeds rounding."""
         assert self.theirs
-        nothing = np.zeros(1)
+        no_excess = np.zeros(1)
         if position not in self.ours.parameters:
-            return "different" if self.theirs.real(position).any() else "equal", nothing
-        a, b = self.ours.real(position), self._theirs(position)
+            return "different" if self.theirs.real(position).any() else "equal", no_excess
+        a, b = self.ours.real(position), self._their_data(position)
         if b is None or np.array_equal(a, b, equal_nan=True):
-            return "different" if b is None else "equal", nothing
+            return "different" if b is None else "equal", no_excess
         error = np.where(np.isnan(a) & np.isnan(b), 0, distance(a.astype(np.float32), b))
         a = np.nan_to_num(a, posinf=0, neginf=0)
         if (error <= _FLOAT32_ERROR * np.abs(a)).all():
-            return "equal", nothing
+            return "equal", no_excess
         sides = self.ours.parameters[position], self.theirs.parameters.get(position)
-        excess = error - sum(_rounding(value, a) for value in sides if value)
+        excess = error - sum(_rounding_error(value, a) for value in sides if value)
         return "different" if (excess > 0).any() else "rounded", excess
 
 
-def _rounding(value: Value, data: Array) -> Array:
-    """How far from `data` the way in which this parameter is stored may take it."""
-    held = value.producer.input if value.producer else value
-    if q := held.type.quantization:
-        steps = np.broadcast_to(q.arrays(held.rank)[0], held.type.static_shape)
+def _rounding_error(value: Value, data: Array) -> Array:
+    """Return the largest error that the parameter's storage type can add to `data`."""
+    stored_value = value.producer.input if value.producer else value
+    if q := stored_value.type.quantization:
+        steps = np.broadcast_to(q.arrays(stored_value.rank)[0], stored_value.type.static_shape)
         return np.asarray(_MAX_STEPS * steps.reshape(data.shape))
-    share, least = (_FLOAT16_ERROR, 2**-24) if held.dtype == F16 else (_FLOAT32_ERROR, 0)
+    share, least = (_FLOAT16_ERROR, 2**-24) if stored_value.dtype == F16 else (_FLOAT32_ERROR, 0)
     sizes = np.abs(data)
     return np.asarray(share * (sizes + np.median(sizes)) + least)
 
 
 def paired(ours: Sequence[Layer], theirs: Sequence[Layer]) -> list[LayerPair]:
-    """First those whose numbers are alike, and then the rest of each shape in order."""
-    free: defaultdict[object, list[Layer]] = defaultdict(list)
+    """Pair the layers with similar parameters first, and then the rest of each shape in order."""
+    unpaired: defaultdict[object, list[Layer]] = defaultdict(list)
     for layer in theirs:
-        free[layer.key].append(layer)
+        unpaired[layer.key].append(layer)
     partners: dict[Layer, Layer] = {}
     for layer in ours:
-        gaps = {each: np.linalg.norm(each.sample - layer.sample) for each in free[layer.key]}
+        gaps = {each: np.linalg.norm(each.sample - layer.sample) for each in unpaired[layer.key]}
         nearest = min(gaps, key=gaps.__getitem__, default=None)
-        if nearest and gaps[nearest] <= _ALIKE * np.linalg.norm(layer.sample):
+        if nearest and gaps[nearest] <= _SIMILAR_SHARE * np.linalg.norm(layer.sample):
             partners[layer] = nearest
-            free[layer.key].remove(nearest)
+            unpaired[layer.key].remove(nearest)
     for layer in ours:
-        if layer not in partners and free[layer.key]:
-            partners[layer] = free[layer.key].pop(0)
+        if layer not in partners and unpaired[layer.key]:
+            partners[layer] = unpaired[layer.key].pop(0)
     return [LayerPair(layer, partners.get(layer)) for layer in ours]
 
 
 def have_same_constants(ours: Model, theirs: Model, is_coarse: bool) -> bool:
-    """Whether each constant of our arithmetic is in theirs, perhaps negated or inverted."""
+    """Return whether each of our arithmetic constants is in theirs, maybe negated or inverted."""
 
     def magnitudes(model: Model) -> Iterator[Array]:
         nodes = (n for n in model.graph.walk() if isinstance(unwrapped(n.op), ops.Binary))
@@ -201,9 +197,8 @@ def have_same_constants(ours: Model, theirs: Model, is_coarse: bool) -> bool:
 
     def is_near(a: Array, b: Array) -> bool:
         if is_coarse:  # rounding merges numbers
-            return bool(
-                np.allclose(np.percentile(a, _RANKS), np.percentile(b, _RANKS), 0.02, a[-1] / 100)
-            )
+            first, second = np.percentile(a, _PERCENTILES), np.percentile(b, _PERCENTILES)
+            return bool(np.allclose(first, second, 0.02, a[-1] / 100))
         return a.shape == b.shape and np.allclose(a, b, 2 * _FLOAT32_ERROR, 0)
 
     offered = {each.tobytes(): each for each in magnitudes(theirs)}
@@ -218,7 +213,7 @@ def have_same_constants(ours: Model, theirs: Model, is_coarse: bool) -> bool:
 def with_changes(
     model: Model, numbers: Mapping[Value, Array], unclipped: Mapping[Node[Any], list[str]] = {}
 ) -> Model:
-    """The model with other real numbers in some parameters, and without some clips."""
+    """Return the model with new real values in some parameters, and without some clips."""
     new = {old: Value(old.type, stored(data, old.type)) for old, data in numbers.items()}
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:

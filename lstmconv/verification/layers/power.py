@@ -1,4 +1,4 @@
-"""The power of a check: whether a damaged layer would have moved the outputs beyond the bound."""
+"""Measure whether damage to a layer would have moved the outputs beyond the bound."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -21,19 +21,20 @@ class ErrorMetric:
     """Measures two runs of the executor by the rule that judged the real runtimes."""
 
     def __init__(self, result: ComparisonResult, trial: Trial, least_db: float | None) -> None:
-        """Drift is taken from `trial`. `least_db` is the bound, if that is on the SNR."""
+        """Take drift from `trial`. `least_db` is the SNR bound, or None for a tolerance."""
         self._comparator, self._trial, self._least_db = result.comparator, trial, least_db
         self._pairing = result.comparison.pairing
-        self._tolerance = default_tolerance(self._pairing.reference, self._pairing.other)
+        self._tolerance = default_tolerance(self._pairing)
 
     def __call__(self, expected: Outputs, found: Outputs) -> float:
-        """How many times the allowed error they are apart, on the output that shows most."""
+        """Return the worst output's error, as a multiple of the allowed error."""
         pairs = [pair for calls in zip(expected, found) for pair in enumerate(zip(*calls))]
         if any(a.shape != b.shape for _, (a, b) in pairs):
             return np.inf
-        return max((self._excess(k, a, distance(a, b)) for k, (a, b) in pairs if a.size), default=0)
+        ratios = (self._error_ratio(k, a, distance(a, b)) for k, (a, b) in pairs if a.size)
+        return max(ratios, default=0)
 
-    def _excess(self, output: int, expected: Array, error: Array) -> float:
+    def _error_ratio(self, output: int, expected: Array, error: Array) -> float:
         signal, type_ = self._comparator.signal(output), self._pairing.outputs[output][0].type
         if not (type_.is_float or type_.quantization):
             return np.inf if error.any() else 0
@@ -42,9 +43,9 @@ class ErrorMetric:
             steps = ROUNDING_STEPS * self._pairing.output_step(output)
             return float(np.sqrt(np.square(error).mean()) / (max(noise, steps) or 1e-30))
         count = self._trial.probe.steps
-        coarse = float((error / self._tolerance.allowed(expected, count)).max())
-        if coarse > _FAR_BEYOND_DRIFT or not coarse:
-            return coarse
+        ratio = float((error / self._tolerance.allowed(expected, count)).max())
+        if ratio > _FAR_BEYOND_DRIFT or not ratio:
+            return ratio
         allowed = self._tolerance.allowed(expected, count, signal.variation)
         return float((error / (allowed + self._drifts[output])).max())
 
@@ -59,7 +60,7 @@ class ErrorMetric:
 
 
 def damaged(model: Model, layers: Iterable[Layer]) -> Model:
-    """Their weights are moved by one place, negated and halved. Offsets are left alone."""
+    """Return the model with these layers' weights rolled by one place, negated and halved."""
     numbers = {
         value: np.roll(layer.real(position), 1) / -2
         for layer in layers
@@ -69,17 +70,17 @@ def damaged(model: Model, layers: Iterable[Layer]) -> Model:
     return with_changes(model, numbers)
 
 
-def passed_through(graph: Graph, layers: Sequence[Layer]) -> dict[Layer, set[Layer]]:
-    """For each layer, those that all its ways to the outputs lead through: its post-dominators."""
+def post_dominators(graph: Graph, layers: Sequence[Layer]) -> dict[Layer, set[Layer]]:
+    """Return, for each layer, the layers that lie on all of its paths to the outputs."""
     by_node = {layer.node: layer for layer in layers}
     outputs = set(graph.outputs)
     after: dict[Node[Any], set[Layer]] = {}
     for node in reversed(graph.nodes):
-        ways = [
+        paths = [
             after[user] | ({by_node[user]} if user in by_node else set())
             for value in node.outputs
             for user in graph.users.get(value, ())
         ]
-        is_last = not ways or not outputs.isdisjoint(node.outputs)
-        after[node] = set() if is_last else set.intersection(*ways)
+        is_last = not paths or not outputs.isdisjoint(node.outputs)
+        after[node] = set() if is_last else set.intersection(*paths)
     return {layer: after.get(layer.node, set()) for layer in layers}

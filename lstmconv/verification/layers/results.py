@@ -1,4 +1,4 @@
-"""What two models compute inside on the executor, and how far their layers' results are apart."""
+"""Record inner values on the executor, and measure the error between two layers' results."""
 
 import itertools
 from collections import defaultdict
@@ -15,7 +15,7 @@ from lstmconv.verification.inputs.probes import real
 from lstmconv.verification.runner import Outputs, execute
 
 Watched = dict[Value, list[Array]]
-"""Each value's real numbers on each call. Those inside loops and branches are not seen."""
+"""Maps a value to its real numbers on each call. Loops and branches are not entered."""
 
 
 def watch(
@@ -32,7 +32,7 @@ def watch(
 
 
 def error_of(ours: Sequence[Array], theirs: Sequence[Array]) -> tuple[float, float] | None:
-    """The largest error and the SNR, in whichever order of their axes fits best."""
+    """Return the largest error and the SNR, in whichever order of their axes fits best."""
     if not ours or len(ours) != len(theirs) or len({each.shape for each in ours}) > 1:
         return None
     a = np.stack(ours).astype(float)
@@ -40,8 +40,8 @@ def error_of(ours: Sequence[Array], theirs: Sequence[Array]) -> tuple[float, flo
         return None
     b = np.stack([each.squeeze() for each in theirs])
     orders = itertools.permutations(range(1, b.ndim)) if b.ndim < 6 else [range(1, b.ndim)]
-    turned = [b.transpose(0, *order) for order in orders]
-    fitting = [each for each in turned if each.shape[1:] == ours[0].squeeze().shape] or [b]
+    transposed = [b.transpose(0, *order) for order in orders]
+    fitting = [each for each in transposed if each.shape[1:] == ours[0].squeeze().shape] or [b]
     error = min((distance(a, each.reshape(a.shape)) for each in fitting), key=np.sum)
     channels = a.reshape(-1, *a.shape[1:][-1:])
     signal = Signal.of([channels], (None, *channels.shape[1:]))

@@ -1,1 +1,1 @@
-"""A verification as one HTML page."""
+"""Show a verification as one HTML page."""

@@ -1,4 +1,4 @@
-"""One self-contained HTML page. It is built as a tree, so that names from a model stay text."""
+"""Write the report as one HTML page. Building it as a tree escapes the names from a model."""
 
 import itertools
 import math
@@ -111,7 +111,7 @@ def _notes(notes: Sequence[str]) -> Iterator[Element]:
 
 
 def _layers(reference: ModelUnderTest, other: ModelUnderTest) -> Iterator[Element]:
-    rows = itertools.zip_longest(_described(reference), _described(other), fillvalue="none")
+    rows = itertools.zip_longest(_layer_lines(reference), _layer_lines(other), fillvalue="none")
     if listed := list(rows):
         yield _table((reference.name, other.name), listed)
 
@@ -137,15 +137,15 @@ def _decibels(snr_db: float | None) -> str:
     return f"{snr_db:.1f} dB" if snr_db is not None and math.isfinite(snr_db) else ""
 
 
-def _described(tested: ModelUnderTest) -> list[str]:
-    """Each layer's optional inputs, and whether the file has an operator for it."""
+def _layer_lines(tested: ModelUnderTest) -> list[str]:
+    """Describe each recurrent layer's features, and whether the file holds it decomposed."""
     fused = len(tested.model.graph.find(Recurrent))
     layers = tested.recovered.graph.find(Recurrent)
     form = "" if fused >= len(layers) else "; decomposed" if not fused else "; some decomposed"
-    return [f"{node.place}: {_options(node)}{form}" for node in layers]
+    return [f"{node.place}: {_feature_list(node)}{form}" for node in layers]
 
 
-def _options(node: Node[Recurrent]) -> str:
+def _feature_list(node: Node[Recurrent]) -> str:
     o, found = operands_of(node), features(node) - {Feature.BATCH_MAJOR}
     present = [feature.value for feature in Feature if feature in found]
     present += ["projection bias"] * o.has("projection_bias")

@@ -1,4 +1,4 @@
-"""Error against time step, as an SVG image."""
+"""Plot error against time step, as an SVG image."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ _MAX_MARKERS = 16
 
 
 def plot(curves: Mapping[str, Array], colors: Mapping[str, str], unit: str) -> Element:
-    """Both axes are logarithmic. Zero lies on the floor, and infinity on the ceiling."""
+    """Draw the curves on logarithmic axes, with zero at the bottom and infinity at the top."""
     errors = np.concatenate(list(curves.values()))
     decades = np.log10(errors[(errors > 0) & np.isfinite(errors)])
     high: int = math.ceil(decades.max(initial=-6))
@@ -43,7 +43,7 @@ def plot(curves: Mapping[str, Array], colors: Mapping[str, str], unit: str) -> E
     middle = (_LEFT + _RIGHT) / 2
     _shape(svg, "text", x=middle, y=_HEIGHT - 4, text_anchor="middle").text = f"{unit}s taken"
     for name, curve in curves.items():
-        points = [(x_of(count), y_of(error)) for count, error in _thinned(curve)]
+        points = [(x_of(count), y_of(error)) for count, error in _downsampled(curve)]
         line = " ".join(f"{x},{y}" for x, y in points)
         SubElement(_shape(svg, "polyline", points=line, stroke=colors[name]), "title").text = name
         for x, y in points if len(points) <= _MAX_MARKERS else ():
@@ -55,7 +55,7 @@ def _shape(svg: Element, tag: str, **attributes: object) -> Element:
     return SubElement(svg, tag, {k.replace("_", "-"): str(v) for k, v in attributes.items()})
 
 
-def _thinned(curve: Array) -> Iterator[tuple[int, float]]:
-    """A long curve keeps the peak of each stretch."""
+def _downsampled(curve: Array) -> Iterator[tuple[int, float]]:
+    """Downsample a long curve, keeping the peak of each interval."""
     starts = np.unique(np.geomspace(1, len(curve), _MAX_POINTS).round().astype(int))
     return zip(starts.tolist(), np.maximum.reduceat(curve, starts - 1).tolist())
