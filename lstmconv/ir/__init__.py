@@ -1,5 +1,6 @@
 """The intermediate representation. It knows NumPy and nothing of any file format."""
 
+from lstmconv.ir.axes import AxisChange, AxisMap
 from lstmconv.ir.dims import Bindings, DataSymbol, Dim, Expr, LoopCounter, Shape, Symbol
 from lstmconv.ir.graph import (
     AsSize,

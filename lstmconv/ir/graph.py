@@ -10,7 +10,7 @@ import builtins
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
@@ -20,6 +20,7 @@ import numpy as np
 from lstmconv import limits
 from lstmconv.errors import require
 from lstmconv.ir import dims
+from lstmconv.ir.axes import AxisChange, AxisMap
 from lstmconv.ir.dims import Bindings, DataSymbol, Dim, Expr, Shape, Symbol
 from lstmconv.ir.types import F16, F32, I64, Array, DType, Quantization, TensorType
 
@@ -121,6 +122,8 @@ class Op:
     """The outputs that hold positions on an axis, which are never negative."""
     defines_sizes: ClassVar[bool] = False
     """`infer` gives a `fresh_size` wherever an output's size depends on the data."""
+    core_rank: ClassVar[int | None] = None
+    """If set, the op works along this many last axes, and accepts any axes before them."""
 
     @property
     def rounds(self) -> bool:
@@ -154,6 +157,32 @@ class Op:
     def shortcut(self, *args: Any, **kwargs: Any) -> Value | None:
         """A result that needs no node of this op, given the input values."""
         return None
+
+    def core_axes(self, shape: Shape) -> Collection[int]:
+        """Return the axes of the first input that the op works along, as in a NumPy gufunc.
+
+        It treats each other axis position by position.
+        """
+        return range(0 if self.core_rank is None else len(shape) - self.core_rank, len(shape))
+
+    def axes_mapping(self, node: Node[Any]) -> list[AxisMap]:
+        """Return an `AxisMap` for each input. Inputs at the end may be left out if it is empty."""
+        shape = node.input.shape if node.operands else ()
+        kept = [axis for axis in range(len(shape)) if axis not in self.core_axes(shape)]
+        drops_axes = bool(kept) and node.output.rank < len(shape)
+        return [{axis: k if drops_axes else axis for k, axis in enumerate(kept)}]
+
+    def output_axes_mapping(self, node: Node[Any]) -> list[AxisMap]:
+        """Return an `AxisMap` for each output."""
+        return [{axis: axis for axis in range(value.rank)} for value in node.outputs]
+
+    def change_axes(self, change: AxisChange) -> Self | None:
+        """Return the op that does the same on an input with changed axes, if there is one."""
+        return self if self.core_rank is not None and change.keeps_last(self.core_rank) else None
+
+    def with_extents(self, extents: Mapping[int, Dim]) -> Self:
+        """Return the op for other sizes of some output axes that it treats position by position."""
+        return self
 
     def run(self, node: Node[Any], arrays: Sequence[Array | None], env: Environment) -> list[Array]:
         """Evaluate a node. float16 is computed in float32, and rounded once."""

@@ -9,7 +9,19 @@ from typing import Any
 import numpy as np
 
 from lstmconv.errors import require
-from lstmconv.ir import BOOL, Array, Dim, DType, Op, TensorType, Value, constant, dims
+from lstmconv.ir import (
+    BOOL,
+    Array,
+    AxisMap,
+    Dim,
+    DType,
+    Node,
+    Op,
+    TensorType,
+    Value,
+    constant,
+    dims,
+)
 
 
 def _sigmoid(x: Array) -> Any:
@@ -97,9 +109,21 @@ _ON_SIZES: dict[str, Callable[[Dim, Dim], Dim | None]] = {
 }
 
 
+def broadcast_mapping(x: Value, result: Value) -> AxisMap:
+    """Map the axes of x to those of `result`, apart from the axes that are broadcast."""
+    shift = result.rank - x.rank
+    kept = (a for a, dim in enumerate(x.shape) if dim != 1 or result.shape[a + shift] == 1)
+    return {axis: axis + shift for axis in kept}
+
+
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """Calling one of these also takes plain numbers, which get the type of the other inputs."""
+    """A call also accepts plain numbers, which get the element type of the other inputs."""
+
+    core_rank = 0
+
+    def axes_mapping(self, node: Node[Any]) -> list[AxisMap]:
+        return [broadcast_mapping(x, node.output) for x in node.operands]
 
     def __call__(self, *inputs: Value | float | None) -> Value:
         dtype = [value for value in inputs if isinstance(value, Value)][-1].dtype

@@ -7,23 +7,11 @@ from typing import Any
 import numpy as np
 
 from lstmconv.errors import UnsupportedError, require
-from lstmconv.ir import (
-    BOOL,
-    I32,
-    Array,
-    Dim,
-    DType,
-    LoopCounter,
-    Op,
-    Shape,
-    TensorType,
-    Value,
-    dims,
-    sizes,
-)
-from lstmconv.ir.graph import ancestors
+from lstmconv.ir import BOOL, I32, Array, AxisMap, Dim, DType, LoopCounter, Shape, TensorType, dims
+from lstmconv.ir.graph import Node, Op, Value, ancestors, sizes
 from lstmconv.ops.elementwise import Cast, add, cast, less, maximum, minimum, mul, sub, where
 from lstmconv.ops.layout import (
+    AlongAxis,
     Movement,
     Pad,
     Transpose,
@@ -49,7 +37,7 @@ def _has_known_sign(index: Dim) -> bool:
 
 
 @dataclass(frozen=True)
-class Gather(Movement):
+class Gather(Movement, AlongAxis):
     """`np.take`."""
 
     axis: int
@@ -62,6 +50,11 @@ class Gather(Movement):
         require(indices.dtype.kind == "i", f"indices must be integers, not {indices.dtype}")
         require(0 <= self.axis < x.rank, f"{x} has no axis {self.axis}")
         return x.with_shape(x.shape[: self.axis] + indices.shape + x.shape[self.axis + 1 :])
+
+    def axes_mapping(self, node: Node[Any]) -> list[AxisMap]:
+        (x, indices), axis = node.operands, self.axis
+        kept = {a: a if a < axis else a + indices.rank - 1 for a in range(x.rank) if a != axis}
+        return [kept, {a: axis + a for a in range(indices.rank)}]
 
     def shortcut(self, x: Value, indices: Value) -> Value | None:
         if indices.dtype.itemsize < 4:
@@ -171,6 +164,7 @@ class TopK(Op):
     count: Dim
 
     finds_positions = (1,)
+    core_rank = 1
 
     def infer(self, x: TensorType) -> tuple[TensorType, TensorType]:
         fits = x.rank and x.dtype != BOOL and not dims.at_least(self.count, x.shape[-1] + 1)

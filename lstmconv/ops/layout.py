@@ -1,14 +1,16 @@
 """Ops that move elements to places fixed by their attributes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from lstmconv.errors import UnsupportedError, require
-from lstmconv.ir import Array, Dim, DType, Op, Quantization, Shape, TensorType, Value, dims
+from lstmconv.ir import Array, Dim, DType, Node, Op, Quantization, Shape, TensorType, Value, dims
+from lstmconv.ir.axes import AxisChange, AxisMap
 from lstmconv.ir.graph import constant
+from lstmconv.ops.elementwise import broadcast_mapping
 
 PadMode = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 
@@ -16,6 +18,18 @@ PadMode = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 @dataclass(frozen=True)
 class Movement(Op):
     moves_only = True
+
+
+class AlongAxis(Op):
+    """A base class for ops that work along the one axis that their `axis` field names."""
+
+    axis: int
+
+    def core_axes(self, shape: Shape) -> Collection[int]:
+        return [self.axis]
+
+    def change_axes(self, change: AxisChange) -> Self:
+        return replace(self, axis=change.sources.index(self.axis))  # type: ignore[call-arg]
 
 
 @dataclass(frozen=True)
@@ -70,6 +84,9 @@ class Transpose(Movement):
         moved = [axis for axis in self.perm if shape[axis] != 1]
         return moved == sorted(moved)
 
+    def axes_mapping(self, node: Node[Any]) -> list[AxisMap]:
+        return [dict(enumerate(self.inverse.perm))]
+
     def shortcut(self, x: Value) -> Value | None:
         return x if self.is_free(x.shape) and self.infer(x.type) == x.type else None
 
@@ -78,7 +95,7 @@ class Transpose(Movement):
 
 
 @dataclass(frozen=True)
-class Concat(Movement):
+class Concat(Movement, AlongAxis):
     """Parts with different scales give a result with a scale for each index of `axis`."""
 
     axis: int
@@ -108,6 +125,9 @@ class Concat(Movement):
             zero_points += q.zero_points * (extent // len(q.scales))
         return Quantization.of(scales, zero_points, self.axis)
 
+    def axes_mapping(self, node: Node[Any]) -> list[AxisMap]:
+        return super().axes_mapping(node) * len(node.inputs)
+
     def shortcut(self, *parts: Value) -> Value | None:
         filled = [part for part in parts if part.shape[self.axis] != 0] or [parts[0]]
         if len(filled) == 1:
@@ -130,6 +150,12 @@ class Broadcast(Movement):
                 dims.unify(wanted, own, why)
         return x.with_shape(self.shape)
 
+    def axes_mapping(self, node: Node[Any]) -> list[AxisMap]:
+        return [broadcast_mapping(node.input, node.output)]
+
+    def with_extents(self, extents: Mapping[int, Dim]) -> Self:
+        return replace(self, shape=tuple(extents.get(*each) for each in enumerate(self.shape)))
+
     def shortcut(self, x: Value) -> Value | None:
         return x if x.shape == self.shape else None
 
@@ -144,6 +170,12 @@ class Tile(Movement):
     def infer(self, x: TensorType) -> TensorType:
         require(len(self.repeats) == x.rank, f"{list(self.repeats)} repeats do not fit {x}")
         return x.with_shape(dim * repeat for dim, repeat in zip(x.shape, self.repeats))
+
+    def core_axes(self, shape: Shape) -> list[int]:
+        return [axis for axis, repeats in enumerate(self.repeats) if repeats != 1]
+
+    def change_axes(self, change: AxisChange) -> Self:
+        return replace(self, repeats=change.apply(self.repeats, 1))
 
     def shortcut(self, x: Value) -> Value | None:
         return x if all(repeat == 1 for repeat in self.repeats) else None
@@ -175,6 +207,12 @@ class Pad(Movement):
             too_far = any(dims.at_least(pad, dim + (self.mode != "reflect")) for pad, dim in reach)
             require(not too_far, f"{x} is too short to mirror that far")
         return x.with_shape(a + dim + b for a, dim, b in zip(self.before, x.shape, self.after))
+
+    def core_axes(self, shape: Shape) -> list[int]:
+        return [axis for axis, sides in enumerate(zip(self.before, self.after)) if sides != (0, 0)]
+
+    def change_axes(self, change: AxisChange) -> Self:
+        return replace(self, before=change.apply(self.before, 0), after=change.apply(self.after, 0))
 
     def shortcut(self, x: Value) -> Value | None:
         return x if all(pad == 0 for pad in self.before + self.after) else None

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lstmconv.errors import require
-from lstmconv.ir import Array, Op, TensorType, Value, dims
+from lstmconv.ir import Array, AxisMap, Node, Op, TensorType, Value, dims
+from lstmconv.ops.elementwise import broadcast_mapping
 from lstmconv.ops.layout import broadcast, squeeze, unsqueeze, zeros
 
 
@@ -32,6 +33,8 @@ class Weighted(Op):
 @dataclass(frozen=True)
 class Dense(Weighted):
     """x[..., in] times weights[out, in] transposed, plus an optional bias[out]."""
+
+    core_rank = 1
 
     def sample_axes(self, x: TensorType) -> int:
         return x.rank - 1
@@ -63,6 +66,12 @@ class MatMul(Op):
         check_operands(a, b)
         dims.unify(a.shape[-1], b.shape[-2], why)
         return a.with_shape((*dims.broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+
+    def axes_mapping(self, node: Node[Any]) -> list[AxisMap]:
+        return [
+            {a: to for a, to in broadcast_mapping(x, node.output).items() if a != x.rank + summed}
+            for x, summed in zip(node.operands, (-1, -2))
+        ]
 
     def shortcut(self, a: Value, b: Value) -> Value | None:
         return zeros(self.infer(a.type, b.type).shape, a.dtype) if a.shape[-1] == 0 else None

@@ -2,23 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from lstmconv.errors import require
-from lstmconv.ir import (
-    F16,
-    F32,
-    Array,
-    DType,
-    Environment,
-    Node,
-    Quantization,
-    TensorType,
-    Value,
-)
-from lstmconv.ir.graph import Op, constant
+from lstmconv.ir import F16, F32, Array, AxisChange, DType, Quantization, TensorType
+from lstmconv.ir.graph import Environment, Node, Op, Value, constant
 from lstmconv.ops.elementwise import Cast, cast
 
 
@@ -37,6 +27,7 @@ class Dequantize(Op):
     """
 
     folds = False
+    core_rank = 0
 
     def infer(self, x: TensorType) -> TensorType:
         require(x.quantization or x.dtype == F16, f"{x} is neither quantized nor float16")
@@ -55,6 +46,8 @@ class Quantize(Op):
     ties_to_even: bool = field(default=False, compare=False)
     """As in ONNX, and not away from zero. A target's kernel settles ties in its own way."""
 
+    core_rank = 0
+
     @property
     def rounds(self) -> bool:
         return True
@@ -62,6 +55,9 @@ class Quantize(Op):
     def infer(self, x: TensorType) -> TensorType:
         require(x.is_float and self.dtype.kind in "iu", f"cannot quantize {x} to {self.dtype}")
         return TensorType(self.dtype, x.shape, self.quantization)
+
+    def change_axes(self, change: AxisChange) -> Self | None:
+        return self if self.quantization.axis is None else None
 
     def evaluate(self, x: Array) -> Any:
         scales, zero_points = self.quantization.arrays(x.ndim)

@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from lstmconv import limits
 from lstmconv.errors import require
-from lstmconv.ir import I32, Array, DType, Op, TensorType, Value, constant, dims
+from lstmconv.ir import I32, Array, AxisChange, DType, Op, Shape, TensorType, Value, constant, dims
 from lstmconv.ops.elementwise import Binary, add, div, mul
-from lstmconv.ops.layout import axis_of, broadcast, pad_axis
+from lstmconv.ops.layout import AlongAxis, axis_of, broadcast, pad_axis
 from lstmconv.ops.slicing import narrow, reverse
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {
@@ -58,6 +58,12 @@ class Reduce(Op):
         shape = [(1 if axis in self.axes else dim, axis) for axis, dim in enumerate(x.shape)]
         return x.with_shape(dim for dim, axis in shape if self.keep or axis not in self.axes)
 
+    def core_axes(self, shape: Shape) -> tuple[int, ...]:
+        return self.axes
+
+    def change_axes(self, change: AxisChange) -> Self:
+        return replace(self, axes=tuple(k for k, a in enumerate(change.sources) if a in self.axes))
+
     def shortcut(self, x: Value) -> Value | None:
         if any(x.shape[axis] == 0 for axis in self.axes):
             return broadcast(
@@ -76,7 +82,7 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
-class ArgReduce(Op):
+class ArgReduce(AlongAxis):
     """The first index of the `max` or the `min` on an axis, which is dropped."""
 
     kind: str
@@ -103,7 +109,7 @@ class ArgReduce(Op):
 
 
 @dataclass(frozen=True)
-class CumSum(Op):
+class CumSum(AlongAxis):
     axis: int
 
     def infer(self, x: TensorType) -> TensorType:
@@ -116,7 +122,7 @@ class CumSum(Op):
 
 
 @dataclass(frozen=True)
-class Softmax(Op):
+class Softmax(AlongAxis):
     axis: int
     log: bool = False
 
@@ -141,6 +147,8 @@ class LayerNorm(Op):
     """(x - mean) / sqrt(variance + epsilon) * scale + bias, over the last axis."""
 
     epsilon: float
+
+    core_rank = 1
 
     def infer(self, x: TensorType, scale: TensorType, bias: TensorType | None) -> TensorType:
         _check_axes(x, [x.rank - 1])

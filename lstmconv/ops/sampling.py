@@ -91,6 +91,9 @@ class Resize(Composite):
     antialias: bool = False
     exclude_outside: bool = False
 
+    def core_axes(self, shape: Shape) -> tuple[int, ...]:
+        return self.axes
+
     def expand(self, x: Value) -> Value:
         for k, (axis, size) in enumerate(zip(self.axes, self.sizes)):
             old, new = sizes(x.shape[axis], F32), sizes(size, F32)

@@ -1,10 +1,11 @@
 """Taking part of a tensor."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 from lstmconv.errors import require
-from lstmconv.ir import Array, Dim, Quantization, Shape, TensorType, Value, dims
+from lstmconv.ir import Array, AxisChange, Dim, Quantization, Shape, TensorType, Value, dims
 from lstmconv.ir.graph import named_size
 from lstmconv.ops.layout import Movement, axis_of, pad_axis, reshape, squeeze, unsqueeze, zeros
 
@@ -32,10 +33,24 @@ class Slice(Movement):
             q = Quantization.of(q.scales[index], q.zero_points[index], q.axis)
         return TensorType(x.dtype, self.counts, q)
 
-    def axes(self, shape: Shape) -> list[int]:
-        """The axes that are not taken whole and in order."""
+    def core_axes(self, shape: Shape) -> list[int]:
+        """Return the axes that are not taken whole and in order."""
         spans = zip(self.starts, self.counts, self.steps, shape)
         return [axis for axis, (*span, extent) in enumerate(spans) if span != [0, extent, 1]]
+
+    axes = core_axes
+
+    def change_axes(self, change: AxisChange) -> Self:
+        starts, steps = change.apply(self.starts, 0), change.apply(self.steps, 1)
+        counts = (n if a is None else self.counts[a] for a, n in zip(change.sources, change.shape))
+        return replace(self, starts=starts, counts=tuple(counts), steps=steps)
+
+    def with_extents(self, extents: Mapping[int, Dim]) -> Self:
+        return replace(self, counts=tuple(extents.get(*each) for each in enumerate(self.counts)))
+
+    def with_range(self, axis: int, start: Dim, count: Dim) -> Self:
+        starts = dims.replace_at(self.starts, axis, start)
+        return replace(self, starts=starts, counts=dims.replace_at(self.counts, axis, count))
 
     def _index(self, axis: int) -> slice:
         start, count, step = dims.static((self.starts[axis], self.counts[axis], self.steps[axis]))
@@ -45,7 +60,7 @@ class Slice(Movement):
     def shortcut(self, x: Value) -> Value | None:
         if 0 in self.counts and not x.type.quantization:
             return zeros(self.counts, x.dtype)
-        return x if self.counts == x.shape and not self.axes(x.shape) else None
+        return x if self.counts == x.shape and not self.core_axes(x.shape) else None
 
     def evaluate(self, x: Array) -> Array:
         result = x[tuple(map(self._index, range(x.ndim)))]

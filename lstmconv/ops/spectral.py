@@ -27,6 +27,8 @@ class Frames(Composite):
     length: int
     step: int
 
+    core_rank = 1
+
     def expand(self, x: Value) -> Value:
         require(min(self.length, self.step) > 0, "frames need a positive length and step")
         require(
@@ -47,6 +49,8 @@ class OverlapAdd(Composite):
 
     step: int
 
+    core_rank = 2
+
     def expand(self, x: Value) -> Value:
         require(self.step > 0, "frames need a positive step")
         *outer, count, length = x.shape
@@ -66,6 +70,8 @@ class Dft(Composite):
 
     bins: int
     inverse: bool = False
+
+    core_rank = 2
 
     def expand(self, x: Value) -> Value:
         fits = x.type.is_float and x.rank > 1 and x.shape[-1] in (1, 2) and x.shape[-2] != 0

@@ -43,12 +43,21 @@ class Window(Op):
         before, after = padding(space)
         return replace(self, before=before, after=after, padding=padding)
 
+    def with_padding(self, index: int, before: Dim, after: Dim) -> Self:
+        """Return this op with other padding on one spatial axis."""
+        befores = dims.replace_at(self.before, index, before)
+        return replace(self, before=befores, after=dims.replace_at(self.after, index, after))
+
     def same(self, space: Shape) -> tuple[Shape, Shape]:
         return same_padding(space, self.spans, self.strides)
 
     def is_same_padded(self, shape: Shape) -> bool:
         """Whether the padding is what TensorFlow's SAME gives for an input of this shape."""
         return (self.before, self.after) == self.same(shape[1:-1])
+
+    def core_axes(self, shape: Shape) -> list[int]:
+        space = enumerate(zip(self.kernel, self.strides, self.before, self.after), 1)
+        return [*(axis for axis, each in space if each != (1, 1, 0, 0)), len(shape) - 1]
 
     def _space(self, shape: Shape) -> list[Dim]:
         padded = (a + dim + b for a, dim, b in zip(self.before, shape[1:-1], self.after))

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lstmconv.errors import require
-from lstmconv.ir import F32, Array, Op, TensorType
+from lstmconv.ir import F32, Array, Op, Shape, TensorType
 from lstmconv.ops.quantized.fixed_point import round_away
 from lstmconv.ops.recurrent.base import Operands, Recurrent, Step, present
 from lstmconv.ops.recurrent.lstm import Lstm
@@ -34,6 +34,10 @@ class Rounded(Op):
     def infer(self, x: TensorType) -> TensorType:
         require(x.dtype == F32, f"cannot round {x}")
         return x
+
+    def core_axes(self, shape: Shape) -> list[int]:
+        """A scale may span more axes, but it only affects the rounding, so those can be resized."""
+        return [len(shape) - 1]
 
     def evaluate(self, x: Array) -> Array:
         axes = tuple(range(0 if self.rounding == "whole" else self.outer, x.ndim))

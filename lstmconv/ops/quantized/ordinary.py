@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lstmconv.errors import require
-from lstmconv.ir import F32, F64, I64, Array, Environment, Node, Op, OpTable, TensorType
+from lstmconv.ir import F32, F64, I64, Array, AxisMap, Environment, Node, Op, OpTable, TensorType
 from lstmconv.ops.elementwise import Binary, Clip, Unary
 from lstmconv.ops.linear import Dense, Weighted
 from lstmconv.ops.quantization import Quantize, real_values
@@ -46,6 +46,9 @@ class Quantized(Op):
         require(self.result.quantization.scale > 0, "the output's scale is 0")
         reals = [type_ and TensorType(F32, type_.shape) for type_ in inputs]
         return self.result.infer(self.inner.infer(*reals) if self.inner else reals[0])  # type: ignore[arg-type]
+
+    def axes_mapping(self, node: Node[Any]) -> list[AxisMap]:
+        return (self.inner or self.result).axes_mapping(node)
 
     def run(self, node: Node[Any], arrays: Any, env: Environment) -> list[Array]:
         inner = self.bound(env.sizes).inner or UNBOUNDED

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 import numpy as np
 
 from lstmconv.errors import require
-from lstmconv.ir import Array, Dim, Node, Op, Shape, TensorType, Value, dims
+from lstmconv.ir import Array, AxisMap, Dim, Node, Op, Shape, TensorType, Value, dims
 from lstmconv.ops.activation import Activation
 
 T = TypeVar("T")
@@ -152,6 +152,15 @@ class Recurrent(Op):
         h, c = self.state_types(o)
         types = (h.with_shape((n.batch, n.outputs)), c.with_shape((n.batch, n.units)))
         return h.with_shape((*o.x.shape[:2], n.outputs)), *types[: len(self.states)]
+
+    def axes_mapping(self, node: Node[Any]) -> list[AxisMap]:
+        positions, batch = self.name(range(len(node.inputs))), 1 - self.time_axis
+        axes = dict.fromkeys([positions.x, positions.aux], batch)
+        axes |= dict.fromkeys([positions.h, positions.c, positions.lengths], 0)
+        return [{axes[k]: batch} if k in axes else {} for k in range(len(node.inputs))]
+
+    def output_axes_mapping(self, node: Node[Any]) -> list[AxisMap]:
+        return [{0: 0, 1: 1, 2: 2}, *({0: 1 - self.time_axis} for _ in self.states)]
 
     def state_types(self, o: Operands[TensorType]) -> tuple[TensorType, TensorType]:
         """Check the element types, and give those of h and c. Their shapes are ignored."""

@@ -7,24 +7,12 @@ from typing import Any
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
-from lstmconv.ir import (
-    Bindings,
-    Dim,
-    Graph,
-    Inputs,
-    Node,
-    Op,
-    Sizes,
-    Symbol,
-    Value,
-    dims,
-    replay,
-    sizes,
-)
+from lstmconv.ir import AxisMap, Bindings, Dim, Symbol, dims, replay
+from lstmconv.ir.graph import Graph, Inputs, Node, Op, Sizes, Value, sizes
 from lstmconv.ops.quantized.ordinary import unwrapped
-from lstmconv.passes.axes.attributes import ALONG, Axis
+from lstmconv.passes.axes.attributes import RESIZE_RULES, ResizedAxis
 from lstmconv.passes.axes.factors import Factors, Layouts
-from lstmconv.passes.axes.mapping import AxisMap, input_maps, output_maps, rewrapped, with_extents
+from lstmconv.passes.axes.mapping import input_maps, rewrapped
 from lstmconv.passes.state.slots import sources
 
 _LEAST_GLOBAL = 4
@@ -79,12 +67,10 @@ class AxisPropagator:
         maps = input_maps(node)
         given = self._with_units_placed(node, list(inputs), maps)
         handed_on = self._align(node, given, maps)
-        op = with_extents(
-            self._repeated(self._adapted(node, given, maps)),
-            {k: dims.product(f) for k, f in handed_on.items()},
-        )
+        op = self._repeated(self._adapted(node, given, maps))
+        op = op.with_extents({k: dims.product(f) for k, f in handed_on.items()})
         outputs = rewrapped(node.op, op).apply(*self._with_bound(node, given))
-        for value, kept in zip(outputs, output_maps(node)):
+        for value, kept in zip(outputs, node.op.output_axes_mapping(node)):
             axes = enumerate(value.shape)
             self.layouts.given(value, (handed_on.get(kept.get(k, -1), (dim,)) for k, dim in axes))
         if isinstance(op, ops.Window):
@@ -157,18 +143,20 @@ class AxisPropagator:
         return handed_on
 
     def _adapted(self, node: Node[Any], inputs: Inputs, maps: Sequence[AxisMap]) -> Op:
+        """Return the node's op, with its attributes adapted to each resized core axis."""
         op = unwrapped(node.op)
         for old, new, kept in zip(node.inputs, inputs, maps):
             for index, dim in enumerate(new.shape if old and new else ()):
-                if index not in kept and self.layouts.follows(dim):
-                    size = self.layouts.old(dim)
-                    is_data = old is node.input or not isinstance(op, ops.Weighted)
-                    if not (rule := ALONG.find(op)) or not isinstance(size, int) or not is_data:
-                        raise UnsupportedError(f"{op.label} is tied to an axis of {size}")
-                    op = rule(
-                        op,
-                        Axis(node, index, size, dim, self._lengths, self.diagnostics, self._trips),
-                    )
+                if index in kept or not self.layouts.follows(dim):
+                    continue
+                size, rule = self.layouts.old(dim), RESIZE_RULES.find(op)
+                is_data = old is node.input or not isinstance(op, ops.Weighted)
+                if not rule or not isinstance(size, int) or not is_data:
+                    raise UnsupportedError(f"{op.label} is tied to an axis of {size}")
+                axis = ResizedAxis(
+                    node, index, size, dim, self._lengths, self.diagnostics, self._trips
+                )
+                op = rule.resize(op, axis)
         return op
 
     def _repeated(self, op: Op) -> Op:

@@ -83,7 +83,7 @@ def find_pick(node: Node[Reshape], uses: Uses) -> Replacement:
     sliced = node.input.made_by(Slice)
     if not sliced or uses[node.input] > 1 or not _is_plain(sliced.input):
         return None
-    axes = sliced.op.axes(sliced.input.shape)
+    axes = sliced.op.core_axes(sliced.input.shape)
     if any(sliced.op.counts[axis] != 1 for axis in axes):
         return None
     units = [a for a, dim in enumerate(node.input.shape) if dim == 1 and a not in axes]
@@ -139,7 +139,7 @@ def _parts(
     for x, users in graph.users.items():
         groups: dict[tuple[int, Dim], list[Node[Slice]]] = {}
         for node in users:
-            if type(node.op) is Slice and len(axes := node.op.axes(x.shape)) == 1:
+            if type(node.op) is Slice and len(axes := node.op.core_axes(x.shape)) == 1:
                 groups.setdefault((axes[0], node.op.counts[axes[0]]), []).append(node)
         for (axis, count), nodes in groups.items():
             starts = {node.op.starts[axis]: node for node in nodes if node.op.steps[axis] == 1}

@@ -1,79 +1,80 @@
-"""Running an op at a lower rank: the axes that it treats alike are merged. Rank 4 always does."""
+"""Runs an op at rank 4 or less, by merging the axes that it treats alike."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from lstmconv import ops
-from lstmconv.ir import Dim, Node, Op, OpTable, Replacement, Shape, Value, dims
+from lstmconv.ir import AxisChange, Dim, Node, Op, Replacement, Shape, Value, dims
 from lstmconv.passes.legalize.decompositions.reduction import divided_sum
 
 _MAX_RANK = 4
-Merge = Callable[[Any, Sequence[Value]], Value]
+
+
+def with_axes_merged(node: Node[Op]) -> Replacement:
+    """Return the node's outputs as ops of a lower rank compute them, or None if none can."""
+    op, x = node.op, node.input
+    result: Value | None
+    match op:
+        case ops.Transpose():
+            result = _transpose(op, x)
+        case ops.Broadcast():
+            result = _broadcast(op, x)
+        case ops.Gather():
+            result = replace(op, axis=1)(_around(x, op.axis), ops.reshape(node.operands[1], [-1]))
+        case ops.MatMul():
+            batch = node.output.shape[:-2]
+            whole = (ops.broadcast(v, (*batch, *v.shape[-2:])) for v in node.operands)
+            result = op(*(ops.reshape(v, (-1, *v.shape[-2:])) for v in whole))
+        case ops.Reduce(kind="mean") if not x.type.is_float:
+            result = divided_sum(op, x)  # a mean of integers would be rounded once for each axis
+        case ops.Reduce():
+            result = _axis_by_axis(replace(op, keep=True), [x])
+        case _ if op.core_rank == 0:
+            result = _elementwise(op, node.operands)
+        case _ if op.core_rank:
+            rows = op.apply(ops.reshape(x, (-1, *x.shape[-op.core_rank :])), *node.inputs[1:])
+            return [ops.reshape(new, old.shape) for new, old in zip(rows, node.outputs)]
+        case _:
+            result = _axis_by_axis(op, node.operands)
+    return result and ops.reshape(result, node.output.shape)
 
 
 def _around(x: Value, axis: int) -> Value:
-    """As [before, axis, after]."""
-    shape = x.shape
-    return ops.reshape(
-        x, (dims.product(shape[:axis]), shape[axis], dims.product(shape[axis + 1 :]))
-    )
+    """Reshape x to [the axes before `axis`, `axis`, the axes after it]."""
+    before, after = dims.product(x.shape[:axis]), dims.product(x.shape[axis + 1 :])
+    return ops.reshape(x, (before, x.shape[axis], after))
 
 
-def _restored(x: Value, shape: Shape, axis: int) -> Value:
-    return ops.reshape(x, (*shape[:axis], x.shape[1], *shape[axis + 1 :]))
-
-
-def _on_one_axis(op: Any, inputs: Sequence[Value]) -> Value:
-    return replace(op, axis=1)(*(_around(x, op.axis) for x in inputs))  # type: ignore[no-any-return]
-
-
-def _axis_by_axis(middle: Callable[[Any, Value, int], Value]) -> Merge:
-    def merge(op: Op, inputs: Sequence[Value]) -> Value:
-        (x,) = inputs
-        for axis in range(x.rank):
-            x = _restored(middle(op, _around(x, axis), axis), x.shape, axis)
-        return x
-
-    return merge
-
-
-def _mean(op: ops.Reduce, inputs: Sequence[Value]) -> Value:
-    """Means of integers would be rounded once for each axis."""
-    (x,) = inputs
-    return _axis_by_axis(_reduce)(op, inputs) if x.type.is_float else divided_sum(op, x)
-
-
-def _reduce(op: ops.Reduce, x: Value, axis: int) -> Value:
-    return ops.reduce(op.kind, x, [1], keep=True) if axis in op.axes else x
-
-
-def _slice(op: ops.Slice, x: Value, axis: int) -> Value:
-    return ops.narrow(x, 1, op.starts[axis], op.counts[axis], op.steps[axis])
-
-
-def _pad(op: ops.Pad, x: Value, axis: int) -> Value:
-    return replace(op, before=(0, op.before[axis], 0), after=(0, op.after[axis], 0))(x)
-
-
-def _tile(op: ops.Tile, x: Value, axis: int) -> Value:
-    return ops.Tile((1, op.repeats[axis], 1))(x)
+def _axis_by_axis(op: Op, inputs: Sequence[Value]) -> Value | None:
+    """Apply the op to each of its core axes in turn, at rank 3."""
+    result = None
+    for axis in op.core_axes(inputs[0].shape):
+        shape, merged = inputs[0].shape, [_around(x, axis) for x in inputs]
+        on_middle = op.change_axes(AxisChange((None, axis, None), merged[0].shape, len(shape)))
+        if not on_middle:
+            return None
+        y = on_middle(*merged)
+        result = ops.reshape(y, dims.replace_at(shape, axis, y.shape[1] if y.rank == 3 else 1))
+        inputs = [result]
+    return result
 
 
 def _aligned(x: Value, rank: int) -> Shape:
     return (1,) * (rank - x.rank) + x.shape
 
 
-def _broadcast(op: ops.Broadcast, inputs: Sequence[Value]) -> Value:
-    x = ops.reshape(inputs[0], _aligned(inputs[0], len(op.shape)))
+def _broadcast(op: ops.Broadcast, x: Value) -> Value:
+    x = ops.reshape(x, _aligned(x, len(op.shape)))
     for axis, size in enumerate(op.shape):
         rows = _around(x, axis)
-        x = _restored(ops.broadcast(rows, (rows.shape[0], size, rows.shape[2])), x.shape, axis)
+        rows = ops.broadcast(rows, dims.replace_at(rows.shape, 1, size))
+        x = ops.reshape(rows, dims.replace_at(x.shape, axis, size))
     return x
 
 
 def _elementwise(op: Op, inputs: Sequence[Value]) -> Value:
+    """Merge each run of neighbouring axes on which the same inputs are broadcast."""
     full = dims.broadcast(*(x.shape for x in inputs))
     axes = [sizes for sizes in zip(*(_aligned(x, len(full)) for x in inputs)) if set(sizes) != {1}]
     runs = [list(run) for _, run in itertools.groupby(axes, lambda sizes: [d == 1 for d in sizes])]
@@ -83,9 +84,8 @@ def _elementwise(op: Op, inputs: Sequence[Value]) -> Value:
     return op(*map(ops.reshape, inputs, shapes))
 
 
-def _transpose(op: ops.Transpose, inputs: Sequence[Value]) -> Value:
-    """Each axis in turn is brought to its place, past those that are still to come."""
-    (x,) = inputs
+def _transpose(op: ops.Transpose, x: Value) -> Value:
+    """Move each axis in turn to its place, past the axes that are still to be moved."""
     sizes, waiting = x.shape, list(range(x.rank))
     placed: Dim = 1
     for axis in op.perm:
@@ -95,39 +95,3 @@ def _transpose(op: ops.Transpose, inputs: Sequence[Value]) -> Value:
         waiting.remove(axis)
         placed *= sizes[axis]
     return x
-
-
-def _gather(op: ops.Gather, inputs: Sequence[Value]) -> Value:
-    return replace(op, axis=1)(_around(inputs[0], op.axis), ops.reshape(inputs[1], [-1]))
-
-
-def _matmul(op: ops.MatMul, inputs: Sequence[Value]) -> Value:
-    batch = dims.broadcast(*(x.shape[:-2] for x in inputs))
-    whole = (ops.broadcast(x, (*batch, *x.shape[-2:])) for x in inputs)
-    return op(*(ops.reshape(x, (-1, *x.shape[-2:])) for x in whole))
-
-
-def _dense(op: ops.Dense, inputs: Sequence[Value]) -> Value:
-    x, weights, *bias = inputs
-    return ops.dense(ops.reshape(x, (-1, x.shape[-1])), weights, *bias)
-
-
-_MERGES = OpTable[Merge].of(
-    ([ops.Elementwise, ops.Quantize, ops.Dequantize], _elementwise),
-    ([ops.Transpose], _transpose),
-    ([ops.Broadcast], _broadcast),
-    ([ops.Gather], _gather),
-    ([ops.MatMul], _matmul),
-    ([ops.Dense], _dense),
-    ([ops.Concat, ops.Softmax, ops.ArgReduce, ops.CumSum], _on_one_axis),
-    (ops.Reduce.variants("mean"), _mean),
-    ([ops.Reduce], _axis_by_axis(_reduce)),
-    ([ops.Slice], _axis_by_axis(_slice)),
-    ([ops.Pad], _axis_by_axis(_pad)),
-    ([ops.Tile], _axis_by_axis(_tile)),
-)
-
-
-def with_axes_merged(node: Node[Any]) -> Replacement:
-    merge = _MERGES.find(node.op)
-    return ops.reshape(merge(node.op, node.operands), node.output.shape) if merge else None

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from lstmconv import limits, ops
-from lstmconv.ir import Dim, Graph, Inputs, Node, Shape, Value, transform
+from lstmconv.ir import AxisChange, Dim, Graph, Inputs, Node, Op, Shape, Value, dims, transform
 
 _MAX_RANK = 4
 """Above this, mobile runtimes lack most kernels."""
@@ -20,9 +20,9 @@ _MAX_DEPTH = 250
 def vectorize(
     node: Node[Any], vectorized: Inputs, count: Dim, max_rank: int = _MAX_RANK
 ) -> Value | None:
-    """A node's vectorized output. `vectorized` has None for each input that all steps share."""
-    op, shape = node.op, node.output.shape
-    values = [*node.operands, *node.outputs]
+    """Return a node's vectorized output. `vectorized` has None for inputs that all steps share."""
+    op: Op = node.op
+    shape, values = node.output.shape, [*node.operands, *node.outputs]
     if any(value.type.quantization or value.rank >= max_rank for value in values):
         return None
     mixed = [new or old for new, old in zip(vectorized, node.inputs)]
@@ -36,29 +36,19 @@ def vectorize(
             return ops.concat(list(parts), op.axis + 1)
         case ops.Gather(axis=0) if not vectorized[0]:
             return op(*mixed)
-        case ops.Dense() | ops.LayerNorm() if x:
-            return op(*mixed)
-        case ops.Window() if x:
-            batch = ops.reshape(x, (count * x.shape[1], *x.shape[2:]))
-            return ops.reshape(op(batch, *node.inputs[1:]), (count, *shape))
-        case ops.Pad() if x:
-            return replace(op, before=(0, *op.before), after=(0, *op.after))(x)
-        case ops.Resize() if x and 0 not in op.axes:
-            return ops.reshape(
-                op(ops.reshape(x, (count * x.shape[1], *x.shape[2:]))), (count, *shape)
-            )
-        case ops.Softmax() | ops.ArgReduce() | ops.CumSum() | ops.Gather() if x:
-            return replace(op, axis=op.axis + 1)(*mixed)
-        case ops.Reduce() if x:
-            return replace(op, axes=tuple(axis + 1 for axis in op.axes))(x)
         case ops.Reshape() if x:
             return ops.reshape(x, (count, *shape))
         case ops.Broadcast() if x:
             return ops.broadcast(_aligned(x, len(shape)), (count, *shape))
         case ops.Transpose() if x:
             return ops.transpose(x, (0, *(axis + 1 for axis in op.perm)))
-        case ops.Slice() if x:
-            return ops.Slice((0, *op.starts), (count, *op.counts), (1, *op.steps))(x)
+    if not x or op.rounds or len(node.outputs) > 1:
+        return None
+    if shifted := op.change_axes(AxisChange((None, *range(x.rank - 1)), x.shape, x.rank - 1)):
+        return shifted(*mixed)
+    if op.axes_mapping(node)[0].get(0) == 0:  # the steps can join the op's batch axis
+        batch = ops.reshape(x, (count * x.shape[1], *x.shape[2:]))
+        return ops.reshape(op(batch, *node.inputs[1:]), (count, *shape))
     return None
 
 
@@ -74,8 +64,8 @@ def vectorize_slices(x: Value, first: ops.Slice, advance: Shape, count: Dim) -> 
     ((axis, step),) = moving
     if first.counts[axis] != 1 or not isinstance(step, int):
         return None
-    counts = (*first.counts[:axis], count, *first.counts[axis + 1 :])
-    steps = (*first.steps[:axis], step, *first.steps[axis + 1 :])
+    counts = dims.replace_at(first.counts, axis, count)
+    steps = dims.replace_at(first.steps, axis, step)
     taken = ops.move_axis(ops.Slice(first.starts, counts, steps)(x), axis, 0)
     return ops.reshape(taken, (count, *first.counts))
 

@@ -1,25 +1,10 @@
 """Transposes and reshapes sink towards the outputs until they meet and cancel."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.ir import Node, Op, Replacement, Uses, Value, dims, rule
-from lstmconv.ops import (
-    ArgReduce,
-    Concat,
-    CumSum,
-    Dense,
-    Elementwise,
-    LayerNorm,
-    Pad,
-    Reduce,
-    Reshape,
-    Slice,
-    Softmax,
-    Transpose,
-)
+from lstmconv.ir import AxisChange, Node, Op, Replacement, Uses, Value, dims, rule
+from lstmconv.ops import Concat, Dense, Elementwise, Reshape, Slice, Softmax, Transpose
 from lstmconv.passes.simplify.chains import Layout, applied, chain_behind, layouts, shortest
 
 
@@ -97,47 +82,28 @@ def sink_shared_transpose(node: Node[Any], uses: Uses) -> Replacement:
             continue
         sources = [_before_transpose(each, moved.op) for each in node.operands]
         if all(sources):
-            op = Concat(moved.op.perm[node.op.axis]) if isinstance(node.op, Concat) else node.op
-            return moved.op(op(*sources))
+            return moved.op(_op_before(node.op, moved)(*sources))
     return None
 
 
-def _permuted(op: Op, perm: tuple[int, ...], *names: str) -> Op:
-    order = Transpose(perm).inverse.perm
-    return replace(op, **{name: tuple(getattr(op, name)[a] for a in order) for name in names})
+def _op_before(op: Op, transpose: Node[Transpose]) -> Any:
+    """Return the op that does the same on the input of the transpose, or None."""
+    x = transpose.input
+    return op.change_axes(AxisChange(transpose.op.inverse.perm, x.shape, x.rank))
 
 
-def _on_axis(op: Any, perm: tuple[int, ...]) -> Any:
-    return replace(op, axis=perm[op.axis])
-
-
-def _on_last_axis(op: Op, perm: tuple[int, ...]) -> Op | None:
-    return op if perm[-1] == len(perm) - 1 else None
-
-
-# The same op, on the tensor before a transpose.
-_BEFORE_TRANSPOSE: dict[type[Op], Callable[[Any, tuple[int, ...]], Op | None]] = {
-    Slice: lambda op, perm: _permuted(op, perm, "starts", "counts", "steps"),
-    Pad: lambda op, perm: _permuted(op, perm, "before", "after"),
-    Reduce: lambda op, perm: replace(op, axes=tuple(sorted(perm[a] for a in op.axes))),
-    ArgReduce: _on_axis,
-    CumSum: _on_axis,
-    Softmax: lambda op, perm: _on_axis(op, perm) if perm[op.axis] == len(perm) - 1 else None,
-    Dense: _on_last_axis,
-    LayerNorm: _on_last_axis,
-}
-
-
-@rule(*_BEFORE_TRANSPOSE)
+@rule(Slice, ops.Pad, ops.Reduce, ops.ArgReduce, ops.CumSum, Softmax, Dense, ops.LayerNorm)
 def sink_transpose(node: Node[Any], uses: Uses) -> Replacement:
     moved = node.input.made_by(Transpose)
-    if not moved or (uses[node.input] > 1 and isinstance(node.op, Dense | LayerNorm | Softmax)):
+    op = _op_before(node.op, moved) if moved else None
+    if not moved or not op:
         return None
-    op: Any = _BEFORE_TRANSPOSE[type(node.op)](node.op, moved.op.perm)
-    if op is None:
+    if uses[node.input] > 1 and isinstance(op, Dense | ops.LayerNorm | Softmax):
         return None
+    if isinstance(op, Softmax) and op.axis != moved.input.rank - 1:
+        return None  # most kernels take only the last axis
     result = op(moved.input, *node.inputs[1:])
-    dropped = () if result.rank == moved.input.rank else getattr(op, "axes", None) or (op.axis,)
+    dropped = op.core_axes(moved.input.shape) if result.rank < moved.input.rank else ()
     kept = [axis for axis in moved.op.perm if axis not in dropped]
     return ops.transpose(result, map(sorted(kept).index, kept))
 

@@ -98,7 +98,7 @@ def _written_row(op: Loop, before: Value, after: Value) -> tuple[Value, int, boo
         sliced = part.made_by(Slice)
         if not sliced or sliced.input is not before or op.body.uses[part] > 1:
             return None
-        if sliced.op.axes(before.shape) != [axis] or (
+        if sliced.op.core_axes(before.shape) != [axis] or (
             sliced.op.starts[axis],
             sliced.op.steps[axis],
         ) != (start, 1):

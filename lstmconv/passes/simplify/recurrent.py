@@ -68,7 +68,7 @@ def final_state_for_last_step(node: Node[Slice], uses: Uses) -> Replacement:
         return None
     axis = layer.op.time_axis
     last = 0 if layer.op.reverse else y.shape[axis] - 1
-    if op.axes(y.shape) == [axis] and (op.starts[axis], op.counts[axis]) == (last, 1):
+    if op.core_axes(y.shape) == [axis] and (op.starts[axis], op.counts[axis]) == (last, 1):
         return ops.unsqueeze(layer.outputs[1], axis)
     return None
 

@@ -1,19 +1,12 @@
 """Slices, joins and broadcasts that undo or repeat one another."""
 
-from dataclasses import replace
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import Dim, Node, Replacement, Uses, Value, constant, dims, rule
 from lstmconv.ops import Broadcast, Concat, Dequantize, Reshape, Slice, Tile, Transpose
-
-T = TypeVar("T")
-
-
-def _with(items: tuple[T, ...], index: int, item: T) -> tuple[T, ...]:
-    return (*items[:index], item, *items[index + 1 :])
 
 
 @rule(Slice)
@@ -35,7 +28,7 @@ def slice_before_reshape(node: Node[Slice], uses: Uses) -> Replacement:
     if uses[node.input] > 1 and not (x.producer and isinstance(x.producer.op, Slice | Concat)):
         return None
     back = Reshape(x.shape)
-    for axis in op.axes(node.input.shape):
+    for axis in op.core_axes(node.input.shape):
         place = back.axis_after(node.input.shape, axis)
         if place is None:
             return None
@@ -53,7 +46,7 @@ def slice_one_part(node: Node[Slice], uses: Uses) -> Replacement:
     for part in joined.operands:
         ends = (start, start + (op.counts[axis] - 1) * op.steps[axis])
         if all(dims.at_least(end, 0) and dims.at_least(part.shape[axis] - 1, end) for end in ends):
-            return replace(op, starts=_with(op.starts, axis, start))(part)
+            return op.with_range(axis, start, op.counts[axis])(part)
         start -= part.shape[axis]
     return None
 
@@ -63,7 +56,7 @@ def slice_whole_parts(node: Node[Slice], uses: Uses) -> Replacement:
     """So a buffer that is filled row by row becomes one join of its rows."""
     joined, op = node.input.made_by(Concat), node.op
     axis = joined.op.axis if joined else 0
-    if not joined or node.input.type.quantization or op.axes(node.input.shape) != [axis]:
+    if not joined or node.input.type.quantization or op.core_axes(node.input.shape) != [axis]:
         return None
     edges = list(accumulate((part.shape[axis] for part in joined.operands), initial=0))
     start, stop = op.starts[axis], op.starts[axis] + op.counts[axis]
@@ -85,11 +78,10 @@ def _rejoined(left: Value, right: Value, axis: int) -> Value | None:
     first, second = left.made_by(Slice), right.made_by(Slice)
     if not first or not second or first.input is not second.input or first.op.steps[axis] != 1:
         return None
-    op, more = first.op, second.op.counts[axis]
-    after = _with(op.starts, axis, op.starts[axis] + op.counts[axis])
-    if second.op != Slice(after, _with(op.counts, axis, more), op.steps):
+    start, count, more = first.op.starts[axis], first.op.counts[axis], second.op.counts[axis]
+    if second.op != first.op.with_range(axis, start + count, more):
         return None
-    return replace(op, counts=_with(op.counts, axis, op.counts[axis] + more))(first.input)
+    return first.op.with_range(axis, start, count + more)(first.input)
 
 
 @rule(Concat)

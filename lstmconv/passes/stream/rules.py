@@ -10,7 +10,7 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import F32, Op, OpTable, Value, constant
-from lstmconv.passes.axes.attributes import changed
+from lstmconv.ir.dims import replace_at
 from lstmconv.passes.stream.buffers import Chunk, farthest_mirrored
 from lstmconv.passes.stream.context import StreamContext, UnevenStrideError, needs_whole_sequence
 
@@ -57,7 +57,7 @@ def _window(op: ops.Conv | ops.Pool, context: StreamContext) -> Results:
         raise needs_whole_sequence("a convolution with time as its channels or weights")
     before = context.rate.at_first_call(op.before[k])
     result, first, width = sliding(chunk, op.spans[k], op.strides[k], before)
-    valid = replace(op, before=changed(op.before, k, 0), after=changed(op.after, k, 0))
+    valid = op.with_padding(k, 0, 0)
     if before and op.variant == "max":
         # Repeating step 0 changes no maximum, and keeps the tensor's range fit for quantizing.
         is_dense = op.dilations[k] == 1
@@ -99,8 +99,7 @@ def _transposed(op: ops.ConvTranspose, context: StreamContext) -> Results:
         context, span, step, context.rate.at_first_call(op.before[k])
     )
     after = (inputs.width - 1) * step + span - before - result.width
-    cropped = replace(op, before=changed(op.before, k, before), after=changed(op.after, k, after))
-    return [result.holding(context.apply(cropped, inputs.value))]
+    return [result.holding(context.apply(op.with_padding(k, before, after), inputs.value))]
 
 
 @RULES.register(ops.OverlapAdd)
@@ -120,7 +119,7 @@ def _repeating(op: ops.Resize, context: StreamContext) -> Results:
     is_whole = op.sizes[k] == context.node.input.shape[chunk.axis] * times
     if not is_whole or not np.array_equal(alone.evaluate(steps), steps.repeat(times)):
         raise UnsupportedError("only a resize that repeats each step can stream")
-    y = context.apply(replace(op, sizes=changed(op.sizes, k, chunk.width * times)), chunk.value)
+    y = context.apply(replace(op, sizes=replace_at(op.sizes, k, chunk.width * times)), chunk.value)
     return [Chunk(y, chunk.axis, chunk.stride * times, chunk.width * times, chunk.first * times)]
 
 
@@ -148,7 +147,7 @@ def _pad(op: ops.Pad, context: StreamContext) -> Results:
     if context.rate.growth(op.before[axis]) != 0:
         raise needs_whole_sequence("padding up to a length")
     padded = _padded(context, context.rate.at_first_call(op.before[axis]), op.mode, op.value)
-    others = replace(op, before=changed(op.before, axis, 0), after=changed(op.after, axis, 0))
+    others = replace(op, before=replace_at(op.before, axis, 0), after=replace_at(op.after, axis, 0))
     return [padded.holding(others(padded.value))]
 
 
@@ -166,11 +165,6 @@ def _concat(op: ops.Concat, context: StreamContext) -> Results:
 def _slice(op: ops.Slice, context: StreamContext) -> Results:
     chunk, rate, axis = context.chunk, context.rate, context.chunk.axis
     start, count, step = op.starts[axis], op.counts[axis], op.steps[axis]
-
-    def taken(seen: Chunk, count: int) -> Value:
-        counts = changed(op.counts, axis, count)
-        return replace(op, starts=changed(op.starts, axis, 0), counts=counts)(seen.value)
-
     if step < 0:
         raise needs_whole_sequence("a backward layer, or any other reversal of time,")
     if rate.growth(start) == 0:
@@ -179,18 +173,15 @@ def _slice(op: ops.Slice, context: StreamContext) -> Results:
             raise UnsupportedError(
                 "it takes only the first steps, which a stream soon leaves behind"
             )
-        return [result.holding(taken(context.buffers.window(chunk, first, width), result.width))]
+        window = context.buffers.window(chunk, first, width)
+        return [result.holding(op.with_range(axis, 0, result.width)(window.value))]
     if (rate.growth(start), rate.growth(count)) != (chunk.stride, 0):
         raise needs_whole_sequence("a slice whose place is a share of the length")
     first, count = rate.at_first_call(start), rate.at_first_call(count)
     width = (count - 1) * step + 1
     context.lag = max(first + width - chunk.end, 0)
-    return [
-        taken(
-            context.buffers.window(chunk, first - context.lag, width, ops.zero_of(chunk.value)),
-            count,
-        )
-    ]
+    window = context.buffers.window(chunk, first - context.lag, width, ops.zero_of(chunk.value))
+    return [op.with_range(axis, 0, count)(window.value)]
 
 
 @RULES.register(ops.CumSum)

@@ -74,14 +74,14 @@ def _take_step_first(node: Node[Slice]) -> Value:
 
 STEP_APART = Condition(
     "a loop's step is taken by itself",
-    lambda node: picked_axes(node.op)[:1] in ([], node.op.axes(node.input.shape)),
+    lambda node: picked_axes(node.op)[:1] in ([], node.op.core_axes(node.input.shape)),
     _take_step_first,
 )
 
 
 def _slice_by_gathering(node: Node[Slice]) -> Value:
     op, x = node.op, node.input
-    for axis in op.axes(x.shape):
+    for axis in op.core_axes(x.shape):
         start, count, step = op.starts[axis], op.counts[axis], op.steps[axis]
         places = ops.add(ops.mul(ops.Iota(count)(), step), sizes(start, I32))
         fixed = isinstance(start, int)
