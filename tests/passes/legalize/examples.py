@@ -1,8 +1,11 @@
 """A small graph for each op that a target can list, in any element type and at any rank."""
 
+import math
+
 import numpy as np
 
 from lstmconv import ops
+from lstmconv.errors import require
 from lstmconv.ir import BOOL, F32, I32, Quantization, TensorType, Value, Variant, constant
 from lstmconv.ops import Binary, Unary
 from lstmconv.ops.elementwise import BINARY, UNARY
@@ -48,7 +51,7 @@ class Tensors:
         else:
             bounds = np.iinfo(dtype)
             low = bounds.min + 1 if low is None else max(low, bounds.min)
-            array = self.rng.integers(low, min(high or bounds.max, bounds.max), shape)
+            array = self.rng.integers(low, min(math.ceil(high or bounds.max), bounds.max), shape)
             array[array == 0] = 1
         return self.given(array.astype(dtype), q)
 
@@ -132,8 +135,7 @@ def cast_to(dtype):
 
 
 def floats(t, *shape):
-    if t.type.dtype.kind != "f":
-        raise ValueError
+    require(t.type.dtype.kind == "f", "this example is of floats")
     return t.new(*shape)
 
 

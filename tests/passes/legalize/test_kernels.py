@@ -1,9 +1,8 @@
 """The kernel tables are true: every op, in every element type, is run on each real runtime.
 
-What a table lists must be written as it is. What it does not must be decomposed, or refused.
+What a table lists must be written as it is. What it does not must be decomposed, unless
+`gaps.py` says why it is refused.
 """
-
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -21,7 +20,8 @@ from lstmconv.passes.legalize.driver import legalize
 from lstmconv.verification.models import ModelUnderTest
 from lstmconv.verification.runner import Runner
 from tests.passes.legalize.examples import EXAMPLES, Tensors
-from tests.support import exported, imported
+from tests.passes.legalize.gaps import NOT_RUN, REFUSED, known, matches
+from tests.support import exported, imported, needs_micro
 
 TARGETS = {
     "onnx": (ONNX, "litert"),
@@ -56,7 +56,7 @@ def example(key, type_, rank):
     tensors = Tensors(type_, rank)
     try:
         outputs = EXAMPLES[key](tensors)
-    except (InvalidModelError, ValueError):
+    except InvalidModelError:
         return None
     outputs = (outputs,) if isinstance(outputs, Value) else tuple(outputs)
     ports = (
@@ -66,7 +66,7 @@ def example(key, type_, rank):
     return model, list(tensors.arrays.values())
 
 
-def fault_in(model, arrays, format_, profile, path):
+def fault_in(model, arrays, format_, profile, path, runs):
     """How the written file departs from the model, or None."""
     exported(model, path, profile=profile)
     tested = ModelUnderTest(
@@ -79,7 +79,9 @@ def fault_in(model, arrays, format_, profile, path):
     except RuntimeCrashError as error:
         return str(error)
     if isinstance(got, str):
-        return None if runner.known_gap(got) else got
+        return None if not runs and runner.known_gap(got) else got
+    if not runs:
+        return "it runs, so this is no gap of the runtime's now"
     expected = Executor(model)({port.name: a for port, a in zip(model.inputs, arrays)})
     for value, ours, theirs in zip(model.output_values, got[0], expected.values()):
         if value.type.quantization:
@@ -104,9 +106,11 @@ def written_types(model, target, kernel):
     return {element_type(node) for node, op in pairs if target.kernels.find(op) is kernel}
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_micro] * (name == "micro")) for name in TARGETS]
+)
 @pytest.mark.parametrize("key", EXAMPLES, ids=name_of)
-def test_an_op_is_right_in_every_type_or_refused(key, name, thorough, tmp_path):
+def test_an_op_is_right_in_every_type_but_for_the_known_gaps(key, name, thorough, tmp_path):
     format_, profile = TARGETS[name]
     target = format_.target(ExportOptions(profile=profile))
     kernel = target.kernels.get(key) or target.kernels.get(getattr(key, "op", key))
@@ -126,11 +130,17 @@ def test_an_op_is_right_in_every_type_or_refused(key, name, thorough, tmp_path):
                 continue
             if made := example(key, type_, rank):
                 tried.add(type_)
-                with suppress(UnsupportedError):
-                    path = tmp_path / f"{short}{rank}{format_.suffix}"
-                    faults[f"{short} at rank {rank}"] = fault_in(*made, format_, profile, path)
-                    if kernel and kernel.types != ANY and type_ not in written:
-                        written |= written_types(made[0], target, kernel)
+                case, place = (name_of(key), short, rank), f"{short} at rank {rank}"
+                gap, missing = (known(gaps, name, *case) for gaps in (REFUSED, NOT_RUN))
+                path = tmp_path / f"{short}{rank}{format_.suffix}"
+                try:
+                    fault = fault_in(*made, format_, profile, path, runs=not missing)
+                except UnsupportedError as error:
+                    faults[place] = None if gap else f"refused: {error.problems[0].why}"
+                    continue
+                faults[place] = f"written, so this is no gap now: {gap.reason}" if gap else fault
+                if kernel and kernel.types != ANY and type_ not in written:
+                    written |= written_types(made[0], target, kernel)
     assert tried
     assert not any(faults.values()), "\n".join(f"{k}: {v}" for k, v in faults.items() if v)
     if kernel and kernel.types != ANY and key not in PARTLY_NATIVE:
@@ -144,3 +154,11 @@ def test_every_listed_op_has_an_example(name):
     covered = {*EXAMPLES, *(key.op for key in EXAMPLES if isinstance(key, Variant))}
     missing = [key for key in kernels if key not in covered]
     assert all(isinstance(key, type) and ".ops." not in key.__module__ for key in missing)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_every_gap_names_examples_and_types_that_exist(name):
+    for gap in REFUSED[name] + NOT_RUN.get(name, []):
+        assert set(gap.types.split()) <= set(ELEMENT_TYPES)
+        for pattern in filter(None, f"{gap.ops}, {gap.but}".split(", ")):
+            assert any(matches(name_of(key), pattern) for key in EXAMPLES), pattern
