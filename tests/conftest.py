@@ -1,7 +1,9 @@
 import gc
 import os
 import random
-from collections import defaultdict
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -12,27 +14,29 @@ from tests.rule_coverage import RuleCoverage
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests already use every core
 gc.set_threshold(50_000)  # graphs are many small objects, and collecting them often is slow
 
+DEEP_ONE_IN = 8
+
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as failed")
-    parser.addoption("--thorough", action="store_true", help="run every case of the sampled tests")
+    parser.addoption("--thorough", action="store_true", help="run every sweep at its full depth")
+    parser.addoption("--sample", help="draws the sweeps that go deep; by default, the commit")
 
 
 def pytest_configure(config):
     config.pluginmanager.register(RuleCoverage())
-    config.addinivalue_line("markers", "sampled(n): without --thorough, one case in n is run")
+    config.option.sample = config.option.sample or current_commit()
 
 
-def pytest_collection_modifyitems(config, items):
-    groups = defaultdict(list)
-    for item in items:
-        if not config.getoption("--thorough") and (mark := item.get_closest_marker("sampled")):
-            groups[item.function, mark.args[0]].append(item)
-    left_out = set()
-    for (_, every), cases in groups.items():
-        left_out.update(random.Random(0).sample(cases, len(cases) * (every - 1) // every))
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
+def current_commit():
+    command = ["git", "-C", Path(__file__).parent, "rev-parse", "--short=12", "HEAD"]
+    found = shutil.which("git") and subprocess.run(command, capture_output=True, text=True).stdout
+    return (found or "0").strip()
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus, config):
+    if exitstatus == pytest.ExitCode.TESTS_FAILED:
+        terminalreporter.write_line(f"to run the same cases again: --sample {config.option.sample}")
 
 
 def pytest_sessionfinish(session):
@@ -45,7 +49,10 @@ def pytest_sessionfinish(session):
 
 @pytest.fixture
 def thorough(request):
-    return request.config.getoption("--thorough")
+    """Whether a sweep goes to its full depth. All together are slow, so each commit draws some."""
+    option = request.config.option
+    drawn = random.Random(f"{option.sample} {request.node.name}").randrange(DEEP_ONE_IN) == 0
+    return option.thorough or drawn
 
 
 @pytest.fixture

@@ -87,7 +87,6 @@ def test_the_library_takes_bytes_and_a_proto(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["m.onnx", "m.tflite", "m.nnapi.json", "m.c", "m.tflite.cc"])
-@pytest.mark.sampled(2)
 def test_the_same_input_gives_the_same_bytes(name, tmp_path):
     written = []
     for seed in "12":

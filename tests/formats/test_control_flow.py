@@ -161,7 +161,6 @@ def test_a_loop_does_not_grow_with_the_length(tmp_path):
 
 
 @pytest.mark.parametrize("width", [None, 3200, 3250])
-@pytest.mark.sampled(3)
 def test_a_long_loop_stacks_in_blocks_and_still_comes_back_fused(width, tmp_path):
     source, shapes = FIXTURES / "pytorch_crnn.onnx", width and {"image": (1, 1, 16, width)}
     looped = converted(source, tmp_path / "loop.tflite", lstm="loop", shapes=shapes)

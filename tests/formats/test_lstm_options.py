@@ -89,7 +89,6 @@ def draw_onnx(seed, kind, path):
     ("kind", "seed"),
     [(kind, seed) for kind, n in {"LSTM": 40, "GRU": 8, "RNN": 8}.items() for seed in range(n)],
 )
-@pytest.mark.sampled(3)
 def test_any_onnx_layer_is_exact_in_every_form(kind, seed, tmp_path):
     source = tmp_path / "source.onnx"
     feeds, fusable = draw_onnx(seed, kind, source)
@@ -154,7 +153,6 @@ def draw_tflite(seed, path):
 
 
 @pytest.mark.parametrize("seed", range(40))
-@pytest.mark.sampled(2)
 def test_any_tflite_lstm_goes_to_onnx_and_comes_back_fused_as_it_was(seed, tmp_path):
     source = tmp_path / "source.tflite"
     x = draw_tflite(seed, source)

@@ -81,7 +81,6 @@ def build(tmp_path, name, length="t"):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-@pytest.mark.sampled(2)
 def test_there_and_back(name, tmp_path):
     source = build(tmp_path, name)
     there = lstmconv.convert(source, tmp_path / "there.tflite")

@@ -47,7 +47,6 @@ CELL = lstmconv.Cell(weights=by_gate(4, 3), recurrent=by_gate(4, 4), bias=by_gat
 @pytest.mark.parametrize(
     ("suffix", "count"), [(".onnx", 80), (".tflite", 84), (".nnapi.json", 117)]
 )
-@pytest.mark.sampled(3)
 def test_every_model_of_a_suite_is_one_operator_and_gives_its_outputs(suffix, count, tmp_path):
     cases = lstmconv.make(tmp_path / "suite" / f"lstm{suffix}", all=True, steps=4, verify=False)
     index = json.loads((tmp_path / "suite" / "lstm.index.json").read_text())

@@ -138,7 +138,6 @@ def test_a_resized_source_is_checked_at_its_own_size(tmp_path):
 
 
 @pytest.mark.parametrize("activation", [ops.RELU, ops.RELU6], ids=str)
-@pytest.mark.sampled(2)
 def test_runtimes_may_drift_apart_on_a_long_unstable_model(tmp_path, activation):
     model = tagger(300, 1, gain=3, units=8, candidate=activation, output=activation, cell_clip=10)
     source = written(model, tmp_path / "m.tflite")

@@ -72,7 +72,6 @@ HIDINGS = {
 
 @pytest.mark.parametrize("hiding", HIDINGS)
 @pytest.mark.parametrize("damage", DAMAGES)
-@pytest.mark.sampled(4)
 def test_damage_is_caught_and_a_right_model_passes(damage, hiding, tmp_path):
     model, write = HIDINGS[hiding]
     suffix = ".onnx" if hiding == "float16" else ".tflite"
@@ -93,7 +92,6 @@ def with_scale_moved(factor, seed):
 @pytest.mark.parametrize(
     ("seed", "precision"), [*enumerate(["float32", "float16", "dynamic", "int8"])]
 )
-@pytest.mark.sampled(4)
 def test_a_scale_that_moved_between_layers_is_a_lead_and_no_verdict(precision, seed, tmp_path):
     write = in_int8 if precision == "int8" else partial(written, quantize=precision)
     other = write(with_scale_moved(3, seed), tmp_path / "other.tflite")

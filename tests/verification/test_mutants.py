@@ -162,7 +162,6 @@ def files(tmp_path_factory):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("mutant", MUTANTS)
-@pytest.mark.sampled(3)
 def test_a_mutant_is_caught_and_named(files, tmp_path, mutant, format):
     name, mutate, cause = MUTANTS[mutant]
     source, _ = files(name, format)
@@ -200,7 +199,6 @@ def rescaled(model, shape):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("operand", ["weights", "recurrent"])
 @pytest.mark.parametrize("precision", ["int8", "dynamic"])
-@pytest.mark.sampled(6)
 def test_a_wrong_scale_is_caught(files, tmp_path, precision, operand, format):
     source, _ = files(precision, format)
     model = read(source)

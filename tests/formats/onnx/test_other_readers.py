@@ -63,7 +63,6 @@ def test_a_lone_backward_layer_is_written_forwards(tmp_path):
     assert_same(OnnxRuntime(target)(x), OnnxRuntime(source)(x))
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.parametrize("lengths", [False, True])
 @pytest.mark.parametrize("direction", ["forward", "reverse"])
 @pytest.mark.parametrize("shape", ["5,2", "time,2"])

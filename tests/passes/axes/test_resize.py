@@ -34,7 +34,6 @@ def fixed(stack, y, folder, shape, suffix="tflite", rank=3):
 
 
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.sampled(2)
 def test_random_stacks(seed, tmp_path):
     stack = Stack(seed)
     y, has_head = stack.random_layers("x"), seed % 3 == 0

@@ -84,7 +84,6 @@ CELLS = {
 }
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.parametrize("precision", ["int8", "int16x8"])
 @pytest.mark.parametrize("has_lengths", [False, True])
 @pytest.mark.parametrize("name", CELLS)
@@ -122,7 +121,6 @@ def test_loop_that_is_no_cell_computes_in_integers_too(tmp_path):
     assert snr(ort(source)({"x": samples[0]})["y"], real(result.outputs[0], got)) > 28
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.parametrize("precision", ["int8", "int16x8"])
 @pytest.mark.parametrize("steps", [1, 6])
 def test_stream_does_not_rest_on_the_operator_and_loses_under_3_db(steps, precision, tmp_path):
@@ -156,11 +154,12 @@ def test_integer_source_with_state_stays_in_integers(dtype, thorough, tmp_path):
     for seed in range(40 if thorough else 8):
         rng = np.random.default_rng(seed)
         model = integer_cell(rng, dtype)
-        if Feature.LAYER_NORM in features(model.graph.nodes[0]):
-            continue
         path = written(model, tmp_path / "m.tflite", profile="micro")
         assert not any("LSTM" in name for name in all_operators(path))
-        assert "FLOAT32" not in tensor_types(path)
+        has_norm = Feature.LAYER_NORM in features(model.graph.nodes[0])
+        assert ("FLOAT32" in tensor_types(path)) == has_norm  # which has no integer loop
+        if has_norm:
+            continue
         feeds = random_feeds(rng, model)
         expected, got = Executor(model)(feeds), micro(path)(feeds)
         for port, value in zip(model.outputs, model.output_values):

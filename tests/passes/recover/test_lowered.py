@@ -49,7 +49,6 @@ def signature(model):
     ("via", "form"), [("onnx", "loop"), ("tflite", "loop"), ("tflite", "unrolled")]
 )
 @pytest.mark.parametrize("name", CELLS)
-@pytest.mark.sampled(2)
 def test_round_trip(bench, name, via, form):
     op, features = CELLS[name]
     model = fused_model(op, *features.split(), steps=3)

@@ -67,7 +67,6 @@ def masked(op, choose, backwards, repeats, steps=TIME, batch=BATCH):
 @pytest.mark.parametrize("choice", CHOICES)
 @pytest.mark.parametrize("backwards", [False, True])
 @pytest.mark.parametrize("repeats", [False, True])
-@pytest.mark.sampled(2)
 def test_any_mask_is_exact_on_the_operator(op, choice, backwards, repeats, tmp_path):
     source = tmp_path / "source.onnx"
     exported(masked(op, CHOICES[choice], backwards, repeats), source)

@@ -171,7 +171,6 @@ MUTATIONS = [
 
 
 @pytest.mark.parametrize("seed", range(28))
-@pytest.mark.sampled(2)
 def test_one_changed_node_never_changes_the_numbers(bench, seed):
     choice = random.Random(seed).choice
     cell = Cell(Style(choice(["lstm", "coupled", "gru", "gru_reset_before", "rnn"])))

@@ -46,7 +46,6 @@ def style_name(style):
 
 
 @pytest.mark.parametrize("style", STYLES, ids=style_name)
-@pytest.mark.sampled(2)
 def test_spelling(bench, style):
     model = bench.recovered(layer(Cell(style), steps=3))
     assert layers(model) == [(LABELS[style.kind], 3)]
@@ -73,7 +72,6 @@ def test_a_gru_with_a_linear_candidate(bench, walk, kind):
 @pytest.mark.parametrize("how", ["given", "learned"])
 @pytest.mark.parametrize("kind", LABELS)
 @each_walk
-@pytest.mark.sampled(2)
 def test_initial_state(bench, walk, kind, how):
     cell = Cell(Style(kind, peepholes=True))
     model = bench.recovered(layer(cell, walk, how, DYNAMIC_BATCH, steps=3))

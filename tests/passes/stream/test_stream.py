@@ -31,7 +31,6 @@ def assert_streams(source, target, frames, x, session=runtime, axis=2, **options
 
 
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.sampled(2)
 def test_random_stacks(seed, tmp_path):
     stack = Stack(seed)
     y = stack.random_layers("x")
