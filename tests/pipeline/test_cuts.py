@@ -39,7 +39,7 @@ def test_an_inner_tensor_is_checked_against_the_source_on_its_runtime(tmp_path):
     source = model(tmp_path / "source.onnx", after="Det")
     result = lstmconv.convert(source, tmp_path / "m.tflite", keep_outputs=["matrix", "scaled"])
     assert [each.name for each in result.outputs] == ["matrix", "scaled"]
-    assert all(check.reference.endswith("on onnxruntime") for check in result.verification.gates)
+    assert {check.reference_runtime for check in result.verification.gates} == {"onnxruntime"}
     matrix, scaled = LiteRt(result.files[0])(X)
     assert_same(
         [np.linalg.det(matrix), scaled], [*OnnxRuntime(source, checked=False)(X), np.tanh(X)]
@@ -71,9 +71,8 @@ def test_the_two_halves_of_a_model_make_the_whole(name, tmp_path):
     middle = [each for each in tensors if each.dtype == "float32"][-2].name
     head = lstmconv.convert(FIXTURES / name, tmp_path / "head.tflite", keep_outputs=[middle])
     tail = lstmconv.convert(FIXTURES / name, tmp_path / "tail.tflite", cut_inputs=[middle])
-    assert all(
-        "executor" not in c.reference for each in (head, tail) for c in each.verification.gates
-    )
+    for half in (head, tail):
+        assert {"executor" in check.reference for check in half.verification.gates} == {False}
     x = normal(*(size if isinstance(size, int) else 2 for size in head.inputs[0].shape))
     whole = lstmconv.run(FIXTURES / name, x).values()
     assert_same(LiteRt(tail.files[0])(*LiteRt(head.files[0])(x)), whole)

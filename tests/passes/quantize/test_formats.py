@@ -68,7 +68,7 @@ def test_onnx_keeps_quantized_ports_and_small_weights(state, tmp_path):
     back = lstmconv.load(path)
     assert (back.inputs, back.outputs) == (first.inputs, first.outputs)
     weights = (numpy_helper.to_array(each) for each in onnx.load(path).graph.initializer)
-    assert all(array.itemsize == 1 for array in weights if array.size > 200)
+    assert {array.itemsize for array in weights if array.size > 200} == {1}
     rng = np.random.default_rng(0)
     feeds = {port.name: stored(port, rng.uniform(-0.9, 0.9, port.shape)) for port in first.inputs}
     wanted, got = litert(first.files[0])(feeds), ort(path)(feeds)
