@@ -1,1 +1,1 @@
-"""NNAPI graphs: read from `.nnapi.json`, and written to that or to C."""
+"""Read NNAPI graphs from `.nnapi.json`, and write them to that or to C."""

@@ -1,4 +1,4 @@
-"""Adding operations to a subgraph by their operands' names."""
+"""Add operations to a subgraph by their operands' names."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ class Builder:
         self._literals: dict[object, Operand] = {}
 
     def add(self, name: str, outputs: Sequence[Operand], inputs: Mapping[str, Any]) -> None:
-        """Each input is an operand, a list of them, None if omitted, or numbers for a constant."""
+        """Add an operation. An input is an operand, a list of them, None, or constant numbers."""
         overload = _overload(name, inputs, len(outputs))
         slot = overload.data_slot
         data = _listed(inputs.get(slot.name, outputs[0]))[0].type if slot else None
@@ -66,7 +66,7 @@ class Builder:
 
 
 def _omitted(type_: OperandType, rank: int) -> Operand:
-    """Android checks the type and the scale of an omitted operand too."""
+    """Return an omitted operand. It needs a valid type and scale, as Android checks those too."""
     return Operand(type_, (0,) * rank, Lifetime.NO_VALUE, scale=float(type_.is_quantized))
 
 
@@ -76,9 +76,8 @@ def _listed(operands: Operand | list[Operand]) -> list[Operand]:
 
 def _overload(name: str, inputs: Mapping[str, Any], outputs: int) -> Overload:
     for overload in SIGNATURES[name].overloads:
-        if overload.positions.keys() == inputs.keys() and overload.sized(
-            len(overload.inputs), outputs
-        ):
+        has_names = overload.positions.keys() == inputs.keys()
+        if has_names and overload.sized(len(overload.inputs), outputs):
             return overload
     raise AssertionError(f"{name} has no overload with {list(inputs)} and {outputs} outputs")
 

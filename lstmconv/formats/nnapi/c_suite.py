@@ -1,4 +1,4 @@
-"""One C program that runs many models on a device, and checks their outputs itself."""
+"""Write one C program that runs many models on a device, and checks their outputs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,14 +16,14 @@ from lstmconv.formats.nnapi.document import Document, Operand
 from lstmconv.formats.nnapi.validate import feature_level
 from lstmconv.ir import F16, F32, Array
 
-# Absolute and relative, as in Android's compatibility tests. Integers may be off by one step.
+# These absolute and relative tolerances are those of Android's compatibility tests.
 _TOLERANCES = {F32: (1e-5, 5 * 2**-23), F16: (5 * 2**-10, 5 * 2**-10)}
 _ONE_STEP = (1, 0)
 
 
 @dataclass(frozen=True)
 class Vector:
-    """A model with no subgraphs, and arrays by the names of its inputs and outputs."""
+    """A test vector: a model with no subgraphs, with its inputs and expected outputs by name."""
 
     name: str
     document: Document

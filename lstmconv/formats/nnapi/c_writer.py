@@ -1,4 +1,4 @@
-"""From a document to C for the NDK: tables, and the fixed code that walks them.
+"""Write a document as C for the NDK: tables, and the fixed code that reads them.
 
 Names from the model appear only inside string literals.
 """
@@ -24,7 +24,7 @@ _NON_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 
 
 def c_source(name: str, /, **values: object) -> str:
-    """A file of the package's C folder, with its `$names` filled in."""
+    """Return a template from the package's C folder, with its `$names` filled in."""
     text = (files(__package__) / "c" / f"{name}.in").read_text("utf-8")
     return Template(text).substitute(values)
 
@@ -59,7 +59,7 @@ def write_c(document: Document, path: Path) -> None:
 
 
 def builder_source(documents: Sequence[Document]) -> str:
-    """The types of the tables, and the code that builds these models from them."""
+    """Return the C types of the tables, and the code that builds these models from them."""
     return c_source(
         "builder.c",
         relaxed=int(any(each.relaxed for each in documents)),
@@ -138,7 +138,7 @@ def _float(number: np.floating) -> str:
 
 
 def c_array(data: Array) -> str:
-    """C has no portable float16, so those are given by their bits."""
+    """Return a C array literal. float16 is written as bits, since C has no portable type for it."""
     if data.dtype == F32:
         return f"(const float[]){{{_joined(map(_float, data.flat))}}}"
     stored = data.view({F16: np.uint16, BOOL: np.uint8}.get(data.dtype, data.dtype))

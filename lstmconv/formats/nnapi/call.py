@@ -1,4 +1,4 @@
-"""An operation together with its signature, so that its operands have names."""
+"""Pair an operation with its signature, so that its operands have names."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,17 +31,14 @@ class Call:
 
     @classmethod
     def of(cls, operation: Operation) -> Self:
-        """Where several overloads have this many operands, the one whose types fit best."""
+        """Choose the overload with this many operands whose types fit best."""
         overloads = SIGNATURES[operation.type].overloads
         counts = len(operation.inputs), len(operation.outputs)
-        calls = [
-            cls(operation, sized) for overload in overloads if (sized := overload.sized(*counts))
-        ]
+        sized = (overload.sized(*counts) for overload in overloads)
+        calls = [cls(operation, overload) for overload in sized if overload]
         if not calls:
-            inputs, outputs = (
-                _counts(f.inputs for f in overloads),
-                _counts(f.outputs for f in overloads),
-            )
+            inputs = _counts(overload.inputs for overload in overloads)
+            outputs = _counts(overload.outputs for overload in overloads)
             why = f"{operation.type} takes {inputs} inputs and {outputs} outputs"
             raise InvalidModelError(
                 f"{why}, not {counts[0]} and {counts[1]}",
@@ -56,7 +53,7 @@ class Call:
         return self.operands[self.slots.index(slot)].type if slot else None
 
     def mistyped(self) -> Iterator[int]:
-        """The positions, among inputs and then outputs, of operands that have a wrong type."""
+        """Yield the positions, among inputs and then outputs, of operands with a wrong type."""
         data = self.data_type
         for position, (slot, operand) in enumerate(zip(self.slots, self.operands)):
             if operand.type not in slot.types(data):
@@ -71,14 +68,14 @@ class Call:
         return self.operands[self.position(name)]
 
     def has(self, name: str) -> bool:
-        """Whether there is such an input, and it is not omitted."""
+        """Return whether this input exists and is not omitted."""
         return name in self.overload.positions and not self[name].is_omitted
 
     def all(self, name: str) -> list[Operand]:
         return [operand for slot, operand in zip(self.slots, self.operands) if slot.name == name]
 
     def known(self, name: str) -> Any:
-        """A scalar input's value, or None if it is absent or not constant."""
+        """Return a scalar input's value, or None if it is absent or not constant."""
         data = self[name].data if self.has(name) else None
         return data.item() if data is not None and data.size == 1 else None
 

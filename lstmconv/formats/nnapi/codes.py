@@ -7,14 +7,14 @@ import numpy as np
 from lstmconv.ir import DType
 
 RELAXED = "relaxComputationFloat32toFloat16"
-"""The permission to compute float32 in float16: a key in files, and a model's annotation."""
+"""This key, in a file or a model's annotations, permits computing float32 in float16."""
 
 MAX_INLINE_BYTES = 128
 """Android copies a constant up to this size. Larger ones belong in a pool."""
 ANDROID_VERSIONS = {1: "8.1", 2: "9", 3: "10", 4: "11", 5: "12"}
 """Later feature levels come with updates of the NNAPI module, on Android 12 and up."""
 
-# In the order of their codes, from 0.
+# These are in the order of their codes, from 0.
 _OPERATIONS_BY_LEVEL = {
     1: """
         ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE

@@ -1,4 +1,4 @@
-"""JSON values that know their place in the file, so that a mistake can be pointed at."""
+"""Wrap JSON values with their place in the file, so that an error can point at them."""
 
 from __future__ import annotations
 
@@ -125,7 +125,7 @@ class Field:
         return np.array([item.integer(bounds.min, bounds.max) for item in self.items()], dtype)
 
     def _reals(self, dtype: DType) -> Array:
-        """Inline weights can be many, so plain ones are not looked at one by one."""
+        """Read a list of floats. Inline weights can be many, so plain numbers take a fast path."""
         if isinstance(self.raw, list) and set(map(type, self.raw)) <= {int, float}:
             most = float(np.finfo(dtype).max)
             if all(-most <= item <= most for item in self.raw):
@@ -139,7 +139,7 @@ class Field:
         return items[position]
 
     def member(self, codes: Mapping[str, int], what: str) -> int:
-        """The code of an enum's member, which is given by name in any case, or by number."""
+        """Return the code of an enum's member, given by its name in any case, or by number."""
         if isinstance(self.raw, str):
             name = self.raw.upper().removeprefix("ANEURALNETWORKS_")
             if name not in codes:

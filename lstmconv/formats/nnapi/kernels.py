@@ -1,4 +1,4 @@
-"""What NNAPI's operations take. Element types and ranks come from their signatures."""
+"""List what NNAPI's operations accept. Element types and ranks come from their signatures."""
 
 from dataclasses import replace
 from typing import Any
@@ -40,7 +40,7 @@ _INTEGER = "qi8 qu8"
 
 
 def _kernel(name: str, *when: Condition, only: str = ANY, moves: bool = False) -> Kernel:
-    """An operation that only `moves` its elements takes plain bytes too, with a scale of 1.
+    """Describe an operation. One that only `moves` elements also takes plain bytes, at scale 1.
 
     Reshaping stops at rank 4, so nothing can lower the rank of a model input that is above it.
     """
@@ -52,19 +52,20 @@ def _kernel(name: str, *when: Condition, only: str = ANY, moves: bool = False) -
     return Kernel(types, MAX_RANK, when=when, otherwise=high)
 
 
-def _in_place(name: str, *when: Condition, only: str = ANY) -> Kernel:
-    """The writer gives it its input in any shape that is at hand."""
+def _any_rank(name: str, *when: Condition, only: str = ANY) -> Kernel:
+    """Describe an operation that has no rank limit, as the writer reshapes its input to fit."""
     return replace(_kernel(name, *when, only=only), rank=None, otherwise=None)
 
 
-def _is_high(value: Value) -> bool:
+def _exceeds_max_rank(value: Value) -> bool:
     return value.rank > MAX_RANK
 
 
 def _stems_from_high_input(node: Node[Any]) -> bool:
-    chain = [node, *ancestors(node.operands, lambda value: not _is_high(value))]
+    chain = [node, *ancestors(node.operands, lambda value: not _exceeds_max_rank(value))]
     read = (value for each in chain for value in each.operands)
-    return any(_is_high(value) and not value.producer and value.data is None for value in read)
+    inputs = (value for value in read if not value.producer and value.data is None)
+    return any(map(_exceeds_max_rank, inputs))
 
 
 def _has_one_weight_scale(node: Node[ops.Dense]) -> bool:
@@ -72,7 +73,7 @@ def _has_one_weight_scale(node: Node[ops.Dense]) -> bool:
     return q is None or q.axis is None
 
 
-def _is_dequantized(x: Value, q: Quantization) -> bool:
+def _can_dequantize(x: Value, q: Quantization) -> bool:
     symmetric = x.dtype == I8 and not any(q.zero_points)
     fits = x.data is None or x.rank <= MAX_RANK
     return (q.axis is None or symmetric) and min(q.scales) > 0 and fits
@@ -80,7 +81,7 @@ def _is_dequantized(x: Value, q: Quantization) -> bool:
 
 _HIGH_INPUT = Condition("it stems from an input above rank 4", _stems_from_high_input)
 _ONE_WEIGHT_SCALE = Condition("its weights have one scale", _has_one_weight_scale)
-_PLAIN_SCALES = scales("it has one scale, or one for each channel of int8 weights", _is_dequantized)
+_PLAIN_SCALES = scales("it has one scale, or one for each channel of int8 weights", _can_dequantize)
 _STRIDED = Condition(
     "its steps are 1, for int32",
     lambda node: node.input.dtype != I32 or set(node.op.steps) == {1},
@@ -100,9 +101,9 @@ _NARROW_PADDING = Condition(
 _ENDS_ON_DATA = Condition("a condition ends it", lambda node: node.op.trips is None)
 _AT_MOST_PLANAR = replace(PLANAR, holds=lambda node: len(node.op.kernel) <= 2)
 _UNARY = {
-    **{kind: _in_place(name) for name, kind in elementwise.UNARY.items()},
-    "elu": _in_place("ELU"),
-    "rsqrt": _in_place("RSQRT", only=_FLOATS),
+    **{kind: _any_rank(name) for name, kind in elementwise.UNARY.items()},
+    "elu": _any_rank("ELU"),
+    "rsqrt": _any_rank("RSQRT", only=_FLOATS),
 }
 _BINARY = {
     **{kind: _kernel(name) for name, kind in elementwise.BINARY.items()},
@@ -114,7 +115,7 @@ _BINARY = {
 KERNELS = OpTable[Kernel].of(
     *((Unary.variants(kind), kernel) for kind, kernel in _UNARY.items()),
     *((Binary.variants(kind), kernel) for kind, kernel in _BINARY.items()),
-    ([ops.Clip], _in_place("RELU", clips(ops.relu, ops.relu1, ops.relu6), SAME_SCALE)),
+    ([ops.Clip], _any_rank("RELU", clips(ops.relu, ops.relu1, ops.relu6), SAME_SCALE)),
     ([ops.Where], _kernel("SELECT", SAME_SHAPES, moves=True)),
     ([ops.Cast], Kernel("f16 f32 i32 u8", outputs="f16 f32 i32 u8")),
     ([ops.Reshape, ops.If, NnapiOperation], Kernel(ANY)),
@@ -134,11 +135,11 @@ KERNELS = OpTable[Kernel].of(
     ([ops.ArgReduce], _kernel("ARGMAX")),
     (Softmax.variants("plain"), _kernel("SOFTMAX")),
     (Softmax.variants("log"), _kernel("LOG_SOFTMAX")),
-    ([ops.TopK], _in_place("TOPK_V2")),
-    ([ops.Dense], _in_place("FULLY_CONNECTED", _ONE_WEIGHT_SCALE)),
+    ([ops.TopK], _any_rank("TOPK_V2")),
+    ([ops.Dense], _any_rank("FULLY_CONNECTED", _ONE_WEIGHT_SCALE)),
     ([ops.MatMul], _kernel("BATCH_MATMUL", _NO_MATRIX, SAME_BATCHES)),
-    ([ops.Conv], _in_place("CONV_2D", _AT_MOST_PLANAR, UNDILATED_GROUPS, _NARROW_PADDING)),
-    ([ops.Pool], _in_place("MAX_POOL_2D", _AT_MOST_PLANAR, UNDILATED, _NARROW_PADDING)),
+    ([ops.Conv], _any_rank("CONV_2D", _AT_MOST_PLANAR, UNDILATED_GROUPS, _NARROW_PADDING)),
+    ([ops.Pool], _any_rank("MAX_POOL_2D", _AT_MOST_PLANAR, UNDILATED, _NARROW_PADDING)),
     ([ops.Quantize], Kernel(_FLOATS, outputs=_INTEGER)),
     ([ops.Dequantize], Kernel(f"f16 {_INTEGER}", when=(_PLAIN_SCALES,))),
     ([Quantized], Kernel(_INTEGER, outputs=_INTEGER)),

@@ -1,4 +1,4 @@
-"""The file that holds a document's large constants."""
+"""Write the file that holds a document's large constants."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ _MAX_BYTES = 2**32 - 1
 
 
 def write_pool(document: Document, path: Path) -> dict[Operand, int]:
-    """Each large constant's offset. With no such constant, no file is written."""
+    """Write the large constants, and return their offsets. With none, no file is written."""
     pool, firsts, offsets, end = ArrayPool(), {}, {}, 0
     for operand in document.operands():
         if operand.is_pooled and operand.data is not None:

@@ -1,4 +1,4 @@
-"""Counters and positions that change at run time. NNAPI has only tensors to hold them."""
+"""Turn counters and positions that change at run time into tensors, as NNAPI requires."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,8 +27,8 @@ from lstmconv.ir.graph import defined_size
 from lstmconv.ops import Loop, Slice
 
 
-def _is_held(sizes: Sequence[Dim]) -> bool:
-    """Whether every symbol in these stands for the element of some tensor."""
+def _has_tensors(sizes: Sequence[Dim]) -> bool:
+    """Return whether every symbol in `sizes` stands for the element of some tensor."""
     return all(
         isinstance(each, DataSymbol) and each.definition.value.made_by(AsSize)
         for each in dims.symbols_in(sizes)
@@ -36,7 +36,7 @@ def _is_held(sizes: Sequence[Dim]) -> bool:
 
 
 class _Formulas(GraphWriter[None]):
-    """Computes sizes that are `_is_held` as the other formats do, in int32."""
+    """Computes sizes from their tensors in int32, as the other formats' writers do."""
 
     size_type = I32
 
@@ -51,10 +51,10 @@ def _tensor(size: Dim) -> Value:
 
 @rule(Loop)
 def _carry_counter(node: Node[Loop], uses: Uses) -> Replacement:
-    """WHILE counts nothing, so the number of the trip becomes one more value that it carries."""
+    """Carry the trip number as one more loop value, since WHILE has no counter."""
     op, trips = node.op, node.op.trips
     is_counted = trips is not None or op.counter in op.body.free_symbols
-    if not is_counted or len(node.outputs) > op.carried or not _is_held([trips or 0]):
+    if not is_counted or len(node.outputs) > op.carried or not _has_tensors([trips or 0]):
         return None
     initial, outer = node.operands[: op.carried], node.operands[op.carried :]
     limit = None if trips is None else _tensor(trips)
@@ -74,16 +74,16 @@ def _carry_counter(node: Node[Loop], uses: Uses) -> Replacement:
 @rule(Sizes)
 def _compute_sizes(node: Node[Sizes], uses: Uses) -> Replacement:
     op = node.op
-    if not _is_held(op.dims):
+    if not _has_tensors(op.dims):
         return None
     return ops.cast(ops.reshape(ops.stack(list(map(_tensor, op.dims)), 0), op.shape), op.dtype)
 
 
 @rule(Slice)
 def _gather_slice(node: Node[Slice], uses: Uses) -> Replacement:
-    """With a start that moves. Unlike SLICE's, GATHER's result has a shape known beforehand."""
+    """Replace a slice whose start moves with GATHER, whose result has a known shape."""
     op, x = node.op, node.input
-    if dims.is_static(op.starts) or not dims.is_static(op.counts) or not _is_held(op.starts):
+    if dims.is_static(op.starts) or not dims.is_static(op.counts) or not _has_tensors(op.starts):
         return None
     starts, steps = list(op.starts), list(op.steps)
     for axis, (start, count) in enumerate(zip(op.starts, dims.static(op.counts))):

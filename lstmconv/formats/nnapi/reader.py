@@ -1,4 +1,4 @@
-"""What a rule that reads an operation is given, and the table of such rules."""
+"""Define the table of reading rules, and the `Reader` that each rule is given."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,22 +24,22 @@ class Reader:
     """Reads the graph of a SUBGRAPH operand, for these arguments."""
 
     def all(self, name: str) -> list[Value]:
-        """Of an input that repeats, as they are stored."""
+        """Return the values of a repeated input, without dequantizing them."""
         return [self._value(operand) for operand in self.call.all(name)]
 
     def stored(self, name: str) -> Value:
         return self._value(self.call[name])
 
     def __getitem__(self, name: str) -> Value:
-        """As real numbers. Where the output is quantized, the importer quantizes the result."""
+        """Return an input dequantized. The importer quantizes the result again if needed."""
         return real(self.stored(name))
 
     def optional(self, name: str) -> Value | None:
-        """As it is stored, or None if it is omitted."""
+        """Return an input as it is stored, or None if it is omitted."""
         return self.stored(name) if self.call.has(name) else None
 
     def numbers(self, name: str) -> list[Any]:
-        """The elements of an input that must be constant."""
+        """Return the elements of an input that must be constant."""
         value = self.stored(name)
         if value.data is None:
             at, hint = self.call.place(name), self.context.hint_to_fix(value)
@@ -47,7 +47,7 @@ class Reader:
         return list(value.data.ravel().tolist())
 
     def number(self, name: str, default: Any = None) -> Any:
-        """`default` is for a trailing input that may be left off."""
+        """Return a constant scalar, or `default` for a trailing input that is left off."""
         return self.numbers(name)[0] if self.call.has(name) else default
 
     def _value(self, operand: Operand) -> Value:

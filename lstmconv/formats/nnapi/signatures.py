@@ -9,7 +9,7 @@ there, and that the rest needs feature level 3.
 import itertools
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 
 from lstmconv.formats.nnapi.codes import OperandType as Type
@@ -77,13 +77,10 @@ class Overload:
 
     @cache  # noqa: B019 (overloads live as long as the module)
     def sized(self, inputs: int, outputs: int) -> "Overload | None":
-        """This overload with so many operands, if it can have them."""
-        overload = replace(
-            self, inputs=_repeated(self.inputs, inputs), outputs=_repeated(self.outputs, outputs)
-        )
-        return (
-            overload if (len(overload.inputs), len(overload.outputs)) == (inputs, outputs) else None
-        )
+        """Return this overload with these numbers of operands, or None if it cannot have them."""
+        slots = _repeated(self.inputs, inputs), _repeated(self.outputs, outputs)
+        fits = (len(slots[0]), len(slots[1])) == (inputs, outputs)
+        return Overload(*slots, self.level) if fits else None
 
 
 @dataclass(frozen=True)
@@ -136,14 +133,14 @@ def _cell(side: str = "", axes: str = "UIO", quantized: bool = False) -> str:
 
 
 def _windows(first: str, rest: str, last: str = "") -> tuple[str, str]:
-    """With the padding explicit, or given by a scheme."""
+    """Return the declarations with explicit padding, and with a padding scheme."""
     tail = f"stride_w:int stride_h:int {rest} fuse:int {last} -> output[abcd]"
     explicit = "left:int right:int top:int bottom:int"
     return f"input[efgh] {first} {explicit} {tail}", f"input[efgh] {first} scheme:int {tail}"
 
 
 def _resizing(break_: str) -> tuple[str, str]:
-    """To sizes, or by factors."""
+    """Return the declarations that resize to given sizes, and by factors."""
     tail = f"{break_} nchw:bool |4 align_corners:bool |4 half_pixel:bool -> output"
     return f"input width:int height:int {tail}", f"input factor_w:real factor_h:real {tail}"
 

@@ -40,7 +40,7 @@ def numbers(sizes: Iterable[Dim]) -> tuple[int, ...]:
 
 
 def declared(type_: TensorType) -> Operand:
-    """A temporary of this type. Plain uint8 gets the scale 1."""
+    """Return a temporary operand of this type. Plain uint8 gets the scale 1."""
     shape, q = numbers(type_.shape) or (1,), type_.quantization
     if 0 in shape:
         raise UnsupportedError(f"NNAPI cannot declare the empty tensor {type_}")
@@ -64,32 +64,32 @@ class Writer:
         self.builder = Builder()
         self.scratch: list[Operand] = []
         """The scratch outputs of single-step LSTMs."""
-        self.twins: dict[Operand, Operand] = {}
-        """A second output of an operation that holds the same numbers as a first."""
+        self.equal_outputs: dict[Operand, Operand] = {}
+        """Maps an output of an operation to another that holds the same numbers."""
         self._shapes: dict[Value, dict[tuple[int, ...], Operand]] = {}
         self._inputs = [self.result(value) for value in graph.inputs]
         for operand in self._inputs:
             operand.lifetime = Lifetime.SUBGRAPH_INPUT
 
     def emit(self, name: str, *outputs: Value | Operand, **inputs: Any) -> None:
-        """As `Builder.add`, and a value stands for its operand."""
+        """Add an operation as `Builder.add` does, replacing each value with its operand."""
         given = {k: self.tensor(v) if isinstance(v, Value) else v for k, v in inputs.items()}
         results = [self.result(each) if isinstance(each, Value) else each for each in outputs]
         self.builder.add(name, results, given)
 
     def result(self, value: Value, shape: Iterable[Dim] | None = None) -> Operand:
-        """A new operand, for an operation that computes `value` in this shape."""
+        """Return a new operand, for an operation that computes `value` in this shape."""
         operand = declared(value.type if shape is None else value.type.with_shape(shape))
         self._shapes[value] = {operand.dimensions: operand}
         return operand
 
-    def same(self, value: Value, other: Value) -> None:
-        """`value` has the elements of `other`, in the same order."""
-        self.first(other)
+    def alias(self, value: Value, other: Value) -> None:
+        """Record that `value` has the elements of `other`, in the same order."""
+        self.any_shape(other)
         self._shapes[value] = self._shapes[other]
 
-    def first(self, value: Value) -> Operand:
-        """The operand of a value in whichever shape it was computed. New nodes are written."""
+    def any_shape(self, value: Value) -> Operand:
+        """Return a value's operand in the shape that it was computed in, writing it if needed."""
         if value not in self._shapes:
             for node in ancestors([value], self._shapes.__contains__):
                 self.write(node)
@@ -101,18 +101,17 @@ class Writer:
         return next(iter(self._shapes[value].values()))
 
     def tensor(self, value: Value, shape: Iterable[Dim] | None = None) -> Operand:
-        """The operand of a value in this shape, by default its own."""
+        """Return a value's operand in this shape, by default its own."""
         wanted = numbers(value.shape if shape is None else shape) or (1,)
-        first, known = self.first(value), self._shapes[value]
-        if wanted not in known:
-            is_constant = value.data is not None
-            known[wanted] = (
-                self.first(reshape(value, wanted)) if is_constant else self._reshaped(first, wanted)
-            )
+        computed, known = self.any_shape(value), self._shapes[value]
+        if wanted not in known and value.data is not None:
+            known[wanted] = self.any_shape(reshape(value, wanted))
+        elif wanted not in known:
+            known[wanted] = self._reshaped(computed, wanted)
         return known[wanted]
 
     def made_by(self, value: Value, kind: type[Kind]) -> Node[Kind] | None:
-        """As `Value.made_by`, but not looking out of a branch or a loop's body."""
+        """Do as `Value.made_by` does, without looking outside a branch or a loop's body."""
         return None if value in self.graph.inputs else value.made_by(kind)
 
     def is_used(self, *values: Value) -> bool:
@@ -130,7 +129,7 @@ class Writer:
         rule(node, self)
 
     def subgraph(self, scratch: Sequence[bool] = ()) -> Subgraph:
-        """`scratch` marks the outputs whose contents do not matter."""
+        """Write the graph. `scratch` marks the outputs whose contents do not matter."""
         problems: list[Problem] = []
         for node in self.graph.nodes:
             self.builder.place = node.place
@@ -146,21 +145,21 @@ class Writer:
         marks = scratch or [False] * len(self.graph.outputs)
         with located(self.builder.place):
             outputs = [self._output(value, mark) for value, mark in zip(self.graph.outputs, marks)]
-            outputs = self._apart_from_control_flow(outputs)
+            outputs = self._copy_reread_results(outputs)
         return self.builder.subgraph(self._inputs, outputs)
 
     def _output(self, value: Value, scratch: bool) -> Operand:
-        """An output must be an operation's result, and no other output."""
+        """Return an operand that can be an output: an operation's result that is not one yet."""
         operand = self.tensor(value)
         spares = [each for each in self.scratch if scratch and str(each) == str(operand)]
-        choices = [*spares, operand, self.twins.get(operand, operand)]
+        choices = [*spares, operand, self.equal_outputs.get(operand, operand)]
         output = next((c for c in choices if c.lifetime is Lifetime.TEMPORARY_VARIABLE), None)
         output = output or self._copy(operand)
         output.lifetime = Lifetime.SUBGRAPH_OUTPUT
         return output
 
-    def _apart_from_control_flow(self, outputs: list[Operand]) -> list[Operand]:
-        """Android aborts on a result of IF or WHILE that is an output and is also read."""
+    def _copy_reread_results(self, outputs: list[Operand]) -> list[Operand]:
+        """Copy each result of IF or WHILE that is an output and is read, or Android aborts."""
         copies = {each: self._copy(each) for _, each in reread_results(self.builder.operations)}
         for result, copy in copies.items():
             result.lifetime, copy.lifetime = copy.lifetime, result.lifetime
@@ -180,7 +179,7 @@ class Writer:
             return replace(result, lifetime=operand.lifetime, data=operand.data.reshape(shape))
         added = [k for k in range(len(shape)) if shape[:k] + shape[k + 1 :] == operand.dimensions]
         if operand.type is BOOL8:
-            self._reshape_flags(operand, result)
+            self._reshape_booleans(operand, result)
         elif added and (operand.type is I32 or len(shape) > MAX_RANK):
             self.emit("EXPAND_DIMS", result, input=operand, axis=added[0])
         elif len(shape) > MAX_RANK:
@@ -189,15 +188,15 @@ class Writer:
             self.emit("RESHAPE", result, input=operand, shape=shape)
         return result
 
-    def _reshape_flags(self, operand: Operand, result: Operand) -> None:
-        """No operation moves booleans, so they travel as numbers."""
+    def _reshape_booleans(self, operand: Operand, result: Operand) -> None:
+        """Reshape booleans as floats, since no operation moves booleans."""
         one, zero = (broadcast(constant(k, F32.dtype), operand.dimensions) for k in (1, 0))
         floats = Operand(F32, operand.dimensions)
         self.emit("SELECT", floats, condition=operand, a=one, b=zero)
         self.emit("NOT_EQUAL", result, a=self._reshaped(floats, result.dimensions), b=[0])
 
     def _raise_rank(self, operand: Operand, result: Operand) -> None:
-        """RESHAPE stops at rank 4, but GATHER gives its result the rank of the indices."""
+        """Reshape above rank 4 with GATHER, whose result takes on the rank of its indices."""
         *leading, a, b, c = result.dimensions
         indices = np.arange(np.prod(leading)).reshape(leading)
         rows = self._reshaped(operand, (indices.size, a, b, c))

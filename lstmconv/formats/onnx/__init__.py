@@ -1,1 +1,1 @@
-"""ONNX in and out."""
+"""Read and write ONNX."""

@@ -1,4 +1,4 @@
-"""An ONNX graph by the names of its tensors, and a part of it as a file of its own."""
+"""Describe an ONNX graph by the names of its tensors, and write a part of it as a file."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,21 +16,19 @@ from lstmconv.ir import Model, Port
 
 def name_graph_of(graph: onnx.GraphProto) -> NameGraph:
     constants = {tensor.name for tensor in graph.initializer}
-    nodes = [
-        NodeRef(
-            k, text(node.op_type), tuple(map(text, _read_by(node))), tuple(map(text, node.output))
-        )
-        for k, node in enumerate(graph.node)
-    ]
     inputs = [text(info.name) for info in graph.input if info.name not in constants]
     outputs = [text(info.name) for info in graph.output]
-    return NameGraph(
-        {Port(name): name for name in inputs}, {Port(name): name for name in outputs}, nodes
-    )
+    nodes = [_node_ref(index, node) for index, node in enumerate(graph.node)]
+    return NameGraph({Port(n): n for n in inputs}, {Port(n): n for n in outputs}, nodes)
+
+
+def _node_ref(index: int, node: onnx.NodeProto) -> NodeRef:
+    inputs, outputs = map(text, _read_by(node)), map(text, node.output)
+    return NodeRef(index, text(node.op_type), tuple(inputs), tuple(outputs))
 
 
 def _read_by(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and the names that its graphs read."""
+    """Yield a node's inputs, and the names that its nested graphs read."""
     yield from filter(None, node.input)
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         yield from (name for inner in graph.node for name in _read_by(inner))
@@ -38,7 +36,7 @@ def _read_by(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def readers_of(nodes: Iterable[onnx.NodeProto], outputs: Iterable[str]) -> dict[str, list[str]]:
-    """For each name, the operators that read it. An empty one stands for the graph's outputs."""
+    """Map each name to the operators that read it. An empty string stands for a graph output."""
     readers = defaultdict(list, {name: [""] for name in outputs})
     for node in nodes:
         for name in _read_by(node):
@@ -55,7 +53,7 @@ def extract(
     own = {info.name: info for info in whole.input}
     types = {port: value.type for port, value in zip(model.inputs, model.input_values)}
     graph.node.extend(whole.node[ref.index] for ref in part.nodes)
-    for node in graph.node:  # one that is still needed must not make an input as well
+    for node in graph.node:  # a node that is kept must not also write a new input
         node.output[:] = [f"{n} (cut)" if n in part.inputs.values() else n for n in node.output]
     graph.input.extend(
         own.get(name) or value_info(name, types[port]) for port, name in part.inputs.items()

@@ -1,4 +1,4 @@
-"""Walks an ONNX graph, and hands each node to the rule for its operator."""
+"""Walk an ONNX graph, and pass each node to the rule for its operator."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ from lstmconv.ir import F16, F32, Array, Dim, Table, Value, constant
 OLDEST_OPSET = 7
 ReadRule = Callable[["SourceNode"], Value | Sequence[Value]]
 READERS = Table[str, ReadRule]()
-"""By operator name, with its domain in front unless that is the standard one."""
+"""The key is the operator's name, prefixed with its domain unless that is the standard one."""
 reads = READERS.register
 Names = ChainMap[str, Value | None]
-"""A name holds None if the node that makes it was refused."""
+"""A name maps to None if the node that writes it was refused."""
 _STANDARD = ("", "ai.onnx")
 # onnxruntime has these in the standard's domain.
 _RUNTIME_OPERATORS = {"Crop", "DynamicSlice", "ImageScaler", "ParametricSoftplus", "Scale"}
@@ -59,9 +59,8 @@ class Scope:
 
     def add_initializers(self, graph: onnx.GraphProto, payloads: Mapping[int, memoryview]) -> None:
         if graph.sparse_initializer:
-            raise UnsupportedError(
-                "sparse initializers are not supported", hint="store them densely"
-            )
+            why = "sparse initializers are not supported"
+            raise UnsupportedError(why, hint="store them densely")
         for index, tensor in enumerate(graph.initializer):
             if tensor.name in self.readers:
                 read = partial(self._initializer, tensor, payloads.get(index))
@@ -105,16 +104,15 @@ class SourceNode(NodeInputs):
 
     @property
     def readers(self) -> list[str]:
-        """The kinds of the nodes that read its outputs."""
+        """Return the kinds of the nodes that read this node's outputs."""
         return [kind for name in self.proto.output for kind in self.scope.readers.get(name, ())]
 
     def read(self) -> Sequence[Value]:
         key = self.proto.domain, self.proto.op_type, self.proto.overload
         for function in self.scope.model.functions:
             if (function.domain, function.name, function.overload) == key:
-                return self._inline(
-                    function, function.attribute_proto, f" of {text(function.name)!r}"
-                )
+                where = f" of {text(function.name)!r}"
+                return self._inline(function, function.attribute_proto, where)
         result = READERS[self.kind](self) if self.kind in READERS else self._read_by_definition()
         values = [result] if isinstance(result, Value) else result
         for position, name in enumerate(self.proto.output[len(values) :], len(values)):
@@ -123,7 +121,7 @@ class SourceNode(NodeInputs):
         return values
 
     def _read_by_definition(self) -> Sequence[Value]:
-        """The standard defines some of its operators in terms of others."""
+        """Read an operator that has no rule by inlining the standard's definition of it."""
         is_known = "." in self.kind or onnx.defs.has(self.kind) or self.kind in _RUNTIME_OPERATORS
         require(is_known, f"ONNX has no operator {self.kind!r}")
         function = self.schema and self._definition(self.schema)
@@ -136,15 +134,12 @@ class SourceNode(NodeInputs):
         if not (causes := self.context.problems[known:]):
             raise MissingInputError
         del self.context.problems[known:]
-        raise UnknownOperatorError(
-            f"this {self.kind} is not supported, as in its definition {causes[0].why}"
-        )
+        why = f"this {self.kind} is not supported, as in its definition {causes[0].why}"
+        raise UnknownOperatorError(why)
 
     def _definition(self, schema: Any) -> onnx.FunctionProto | None:
-        plain, typed = (
-            schema.function_opset_versions,
-            schema.context_dependent_function_opset_versions,
-        )
+        plain = schema.function_opset_versions
+        typed = schema.context_dependent_function_opset_versions
         if not (opsets := [*plain, *typed]):
             return None
         opset = max((each for each in opsets if each <= self.opset), default=min(opsets))
@@ -160,9 +155,7 @@ class SourceNode(NodeInputs):
     def _inline(
         self, function: onnx.FunctionProto, defaults: Iterable[AttributeProto], where: str
     ) -> list[Value]:
-        given = {
-            name: self.proto.input[k] for k, name in enumerate(function.input[: self.input_count])
-        }
+        given = dict(zip(function.input, self.proto.input))
         outputs = {name: own for name, own in zip(function.output, self.proto.output) if own}
         body = copy.deepcopy(list(function.node))
         _omit(body, {name for name in function.input if not given.get(name)})
@@ -181,7 +174,7 @@ class SourceNode(NodeInputs):
 
     @property
     def resolved(self) -> onnx.NodeProto:
-        """The node, with the attributes of its function's call in their places."""
+        """Return the node, with references to its function's attributes replaced by values."""
         proto = copy.deepcopy(self.proto)
         del proto.attribute[:]
         for name, attribute in self.attributes.items():
@@ -194,13 +187,12 @@ class SourceNode(NodeInputs):
         return [value_info("", value.type).type if value else onnx.TypeProto() for value in values]
 
     def read_as(self, kind: str, *inputs: Value | None, opset: int = 0, **attributes: Any) -> Value:
-        """What a standard operator makes of these inputs, and these or this node's attributes."""
+        """Read a standard operator on `inputs`. `attributes` override this node's own."""
         names = [f"input {k}" if value else "" for k, value in enumerate(inputs)]
         proto = onnx.helper.make_node(kind, names, ["output"], **attributes)
         proto.attribute.extend(a for a in self.resolved.attribute if a.name not in attributes)
-        scope = replace(
-            self.scope, opset=opset or self.opset, names=ChainMap(dict(zip(names, inputs)))
-        )
+        values = ChainMap(dict(zip(names, inputs)))
+        scope = replace(self.scope, opset=opset or self.opset, names=values)
         return SourceNode(proto, scope).read()[0]
 
     def optional(self, position: int) -> Value | None:
@@ -208,7 +200,7 @@ class SourceNode(NodeInputs):
         return self.scope.value(name) if name else None
 
     def moved_sizes(self, name: str, index: int) -> list[Dim] | None:
-        """What older opsets give as an attribute, and newer ones as an input."""
+        """Return sizes that older opsets give as an attribute, and newer ones as an input."""
         if name in self.attributes:
             return list(self.integers(name))
         return self.sizes(index) if self.optional(index) else None
@@ -229,6 +221,9 @@ class SourceNode(NodeInputs):
     def integer(self, name: str, default: int | None = None) -> int:
         return int(self._attribute(name, AttributeProto.INT, default))
 
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.integer(name, default))
+
     def integers(self, name: str, default: Sequence[int] | None = None) -> tuple[int, ...]:
         return tuple(self._attribute(name, AttributeProto.INTS, default))
 
@@ -242,7 +237,7 @@ class SourceNode(NodeInputs):
         return text(self._attribute(name, AttributeProto.STRING, None))
 
     def choice(self, name: str, *choices: str) -> str:
-        """One of `choices`, the first by default."""
+        """Return a string attribute that must be one of `choices`. The first is the default."""
         chosen = text(self._attribute(name, AttributeProto.STRING, choices[0]))
         require(chosen in choices, f"{name} is {chosen!r}, not one of {', '.join(choices)}")
         return chosen
@@ -260,7 +255,7 @@ class SourceNode(NodeInputs):
         return self._attribute(name, AttributeProto.GRAPH, None)  # type: ignore[no-any-return]
 
     def call(self, name: str, arguments: Sequence[Value]) -> list[Value]:
-        """The outputs of a graph attribute for these inputs."""
+        """Read the graph attribute `name` with these arguments, and return its outputs."""
         graph, outer = self.graph(name), self.scope
         require(len(graph.input) == len(arguments), f"{name} must have {len(arguments)} inputs")
         readers = readers_of(graph.node, (info.name for info in graph.output))
@@ -273,7 +268,7 @@ class SourceNode(NodeInputs):
 
 
 def _omit(nodes: Iterable[onnx.NodeProto], names: set[str]) -> None:
-    """Leave out these inputs wherever they are read."""
+    """Mark these inputs as omitted wherever they are read."""
     for node in nodes if names else ():
         node.input[:] = ["" if name in names else name for name in node.input]
         for attribute in node.attribute:
@@ -281,7 +276,7 @@ def _omit(nodes: Iterable[onnx.NodeProto], names: set[str]) -> None:
 
 
 def in_float32(rule: Callable[[SourceNode], Value]) -> ReadRule:
-    """For a rule whose inner results could overflow float16, where the operator's would not."""
+    """Make a rule compute in float32, because its intermediate results could overflow float16."""
 
     @wraps(rule)
     def read(node: SourceNode) -> Value:

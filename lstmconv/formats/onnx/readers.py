@@ -1,4 +1,4 @@
-"""Standard ONNX that tract 0.23 or OpenCV 5.1 loads, and then computes wrongly in silence."""
+"""Warn about standard ONNX that tract 0.23 or OpenCV 5.1 loads, and silently miscomputes."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +12,7 @@ from lstmconv.ir import Graph, Model, Node, OpTable
 _LOOP = Hint("; {} avoids that", Option("lstm", "loop"))
 
 
-def _layer(node: Node[Packed], graph: Graph) -> str | None:
+def _recurrent_fault(node: Node[Packed], graph: Graph) -> str | None:
     if node.op.halves[0].gate_clip:
         return f"tract and OpenCV ignore the clip of {node.op.label}{_LOOP}"
     if node.inputs[LENGTHS_INPUT] and any(graph.uses[state] for state in node.outputs[1:]):
@@ -20,7 +20,7 @@ def _layer(node: Node[Packed], graph: Graph) -> str | None:
     return None
 
 
-def _quantized(reader: str) -> Callable[[Node[Any], Graph], str | None]:
+def _quantized_fault(reader: str) -> Callable[[Node[Any], Graph], str | None]:
     def fault(node: Node[Any], graph: Graph) -> str | None:
         readers = graph.users.get(node.output, [])
         rounded = any(isinstance(each.op, ops.Quantize) for each in readers)
@@ -31,22 +31,22 @@ def _quantized(reader: str) -> Callable[[Node[Any], Graph], str | None]:
     return fault
 
 
-def _mean(node: Node[ops.Reduce], graph: Graph) -> str | None:
+def _mean_fault(node: Node[ops.Reduce], graph: Graph) -> str | None:
     return None if node.input.type.is_float else "OpenCV rounds a mean of integers wrongly"
 
 
-def _cast(node: Node[ops.Cast], graph: Graph) -> str | None:
+def _cast_fault(node: Node[ops.Cast], graph: Graph) -> str | None:
     before, after = node.input.dtype, node.output.dtype
     narrows = {before.kind, after.kind} <= {"i", "u"} and after.itemsize < min(before.itemsize, 4)
     return f"OpenCV saturates a cast to {after} that should wrap around" if narrows else None
 
 
 _FAULTS = OpTable[Callable[[Node[Any], Graph], str | None]].of(
-    ([Packed], _layer),
-    ([ops.Softmax], _quantized("tract")),
-    (ops.Binary.variants("sub div pow maximum minimum prelu"), _quantized("OpenCV")),
-    (ops.Reduce.variants("mean"), _mean),
-    ([ops.Cast], _cast),
+    ([Packed], _recurrent_fault),
+    ([ops.Softmax], _quantized_fault("tract")),
+    (ops.Binary.variants("sub div pow maximum minimum prelu"), _quantized_fault("OpenCV")),
+    (ops.Reduce.variants("mean"), _mean_fault),
+    ([ops.Cast], _cast_fault),
 )
 
 

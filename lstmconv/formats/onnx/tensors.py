@@ -14,7 +14,7 @@ from lstmconv.formats.reading import Declared
 from lstmconv.ir import Array, Dim, DType, TensorType
 from lstmconv.ir.dims import as_declared, depends_on_data
 
-# For each element type: its dtype, and the field that lists elements where there is no raw data.
+# Each element type maps to its dtype, and to the field that holds elements without raw data.
 _ELEMENTS: dict[int, tuple[str, str]] = {
     TensorProto.FLOAT: ("float32", "float_data"),
     TensorProto.DOUBLE: ("float64", "double_data"),
@@ -30,11 +30,11 @@ _ELEMENTS: dict[int, tuple[str, str]] = {
 DTYPES: dict[int, DType] = {code: np.dtype(name) for code, (name, _) in _ELEMENTS.items()}
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 HEADER = ("doc_string", "domain", "model_version")
-"""The fields of a model that go from ONNX to ONNX as annotations."""
+"""These fields of a model are carried from ONNX to ONNX as annotations."""
 
 
 def text(field: str | bytes) -> str:
-    """Protobuf hands back bytes for a string that is not UTF-8."""
+    """Decode a string field. Protobuf returns bytes for one that is not UTF-8."""
     return field if isinstance(field, str) else field.decode(errors="replace")
 
 
@@ -61,16 +61,11 @@ def read_tensor(tensor: TensorProto, source: Source, payload: memoryview | None 
         payload = memoryview(tensor.raw_data)
     elif payload is None:
         listed = np.array(getattr(tensor, _ELEMENTS[tensor.data_type][1]))
-        payload = (
-            listed.astype(np.uint16 if dtype == np.float16 else dtype).data.cast("B")
-            if listed.size
-            else memoryview(b"")
-        )
+        listed = listed.astype(np.uint16 if dtype == np.float16 else dtype)
+        payload = listed.data.cast("B") if listed.size else memoryview(b"")
     require(len(payload) == size, f"{len(payload):,} bytes do not make {dtype}{list(shape)}")
-    require(
-        size or math.prod(filter(None, shape)) < limits.STORED_BYTES,
-        f"{list(shape)} is not a shape",
-    )
+    is_plausible = size or math.prod(filter(None, shape)) < limits.STORED_BYTES
+    require(is_plausible, f"{list(shape)} is not a shape")
     return np.frombuffer(payload, dtype).reshape(shape)
 
 
@@ -85,7 +80,7 @@ def _external(tensor: TensorProto, source: Source, size: int) -> memoryview:
 def declared_type(
     type_: onnx.TypeProto, size: Callable[[int, str], Dim], least: int = 0
 ) -> Declared:
-    """`size` is asked for each axis that has no fixed size of at least `least`, with its name."""
+    """Read a declared type. `size(axis, name)` gives each size that is unset or below `least`."""
     if not type_.HasField("tensor_type"):
         return Declared(str(type_.WhichOneof("value") or "").removesuffix("_type") or None)
     tensor = type_.tensor_type

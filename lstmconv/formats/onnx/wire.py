@@ -16,16 +16,16 @@ from lstmconv.ir import Array
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in ModelProto, GraphProto, TensorProto
 _VARINT, _BYTES = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
-_WORTH_CUTTING = 1 << 20
-_WORTH_MAPPING = 1 << 10
+_MIN_FILE_BYTES = 1 << 20
+_MIN_TENSOR_BYTES = 1 << 10
 
 
 def parse(data: memoryview) -> tuple[onnx.ModelProto, dict[int, memoryview]]:
-    """The model, and the raw data of those initializers, by position, that were cut out."""
+    """Return the model, and the raw data of the initializers that were cut out, by position."""
     payloads: dict[int, memoryview] = {}
     try:
         model = onnx.ModelProto()
-        if len(data) < _WORTH_CUTTING:
+        if len(data) < _MIN_FILE_BYTES:
             model.ParseFromString(bytes(data))
             return model, payloads
         graphs, rest = _separate(data, _GRAPH)
@@ -34,7 +34,7 @@ def parse(data: memoryview) -> tuple[onnx.ModelProto, dict[int, memoryview]]:
             tensors, rest = _separate(graph, _INITIALIZER)
             model.graph.MergeFromString(rest)
             for tensor in tensors:
-                small = len(tensor) < _WORTH_MAPPING
+                small = len(tensor) < _MIN_TENSOR_BYTES
                 raw, rest = ([], bytes(tensor)) if small else _separate(tensor, _RAW_DATA)
                 if raw:
                     payloads[len(model.graph.initializer)] = raw[-1]
@@ -65,7 +65,7 @@ def save(
 
 
 def _separate(message: memoryview, number: int) -> tuple[list[memoryview], bytes]:
-    """The contents of each field of this number, and the message without them."""
+    """Return the contents of each field with this number, and the message without them."""
     found, rest, kept_from = [], [], 0
     for tag, start, content, end in _fields(message):
         if tag == number << 3 | _BYTES:

@@ -1,4 +1,4 @@
-"""Builds an ONNX model, handing each node to the rule for its op."""
+"""Build an ONNX model, passing each node to the rule for its op."""
 
 from __future__ import annotations
 
@@ -23,18 +23,18 @@ Operand = Value | str | None
 
 @dataclass
 class Document:
-    """What all the graphs of one file share."""
+    """The state that all the graphs of one file share."""
 
     opset: int
     taken: set[str]
     portable: bool = True
-    """Recurrent operators do without the defaults and options that some readers get wrong."""
+    """Recurrent operators avoid the defaults and options that some runtimes get wrong."""
     needed_opset: int = 0
     problems: list[Problem] = field(default_factory=list)
     weights: dict[str, Array] = field(default_factory=dict)
     domains: dict[str, int] = field(default_factory=dict)
     types: list[onnx.ValueInfoProto] = field(default_factory=list)
-    """The operator sets and the results of the operators that are kept as they are."""
+    """`domains` and `types` describe the unknown operators that are copied unchanged."""
     _counts: Counter[str] = field(default_factory=Counter)
 
     def name(self, stem: str) -> str:
@@ -54,7 +54,7 @@ class Writer(GraphWriter[str]):
         self.nodes: list[onnx.NodeProto] = []
         self.uses: Counter[Value] = Counter()
         self.own_sizes: set[Symbol] = set()
-        """Those that a nested graph defines itself."""
+        """The symbols that a nested graph defines itself."""
         self._reserved: dict[Value, str] = {}
 
     def needs(self, opset: int) -> None:
@@ -86,18 +86,15 @@ class Writer(GraphWriter[str]):
         outputs: Sequence[Value | None] = (),
         **attributes: Any,
     ) -> str:
-        """Add a node, and name its first output, which is a temporary if none is given."""
-        names = [
-            each if isinstance(each, str) else self.ref(each) if each else "" for each in inputs
-        ]
+        """Add a node, and return its first output's name. With no outputs, it gets a temporary."""
+        names = [x if isinstance(x, str) else self.ref(x) if x else "" for x in inputs]
         results = [self.out(value) if value else "" for value in outputs]
         results = results or [self.document.name(kind.lower())]
         for listed in (names, results):
             while listed and not listed[-1]:
                 listed.pop()
-        self.nodes.append(
-            helper.make_node(kind, names, results, self.document.name(kind), **attributes)
-        )
+        node = helper.make_node(kind, names, results, self.document.name(kind), **attributes)
+        self.nodes.append(node)
         return results[0]
 
     def emit_moved(
@@ -108,7 +105,7 @@ class Writer(GraphWriter[str]):
         moved: dict[str, Value | None],
         **attributes: Any,
     ) -> None:
-        """For an operator whose attributes became inputs in opset `since`."""
+        """Add an operator whose attributes `moved` became inputs in opset `since`."""
         inputs = list(moved.values())
         if self.opset < since:
             given = {name: value.data for name, value in moved.items() if value}
@@ -138,14 +135,13 @@ class Writer(GraphWriter[str]):
         outputs: Sequence[Value],
         counters: Mapping[Symbol, Value] = {},
     ) -> onnx.GraphProto:
-        """A nested graph. `counters` names the parameter that holds the number of a loop's trip."""
+        """Write a nested graph. `counters` gives the parameter that holds a loop's trip number."""
         inner, name = Writer(self.document, self), self.document.name
         inner.refs = {value: self.ref(value) for value in graph.inputs if value not in parameters}
         inner.own_sizes = graph.defined_symbols | {s for v in parameters for s in v.defines}
         inner.given_sizes.update(counters)
-        return inner.graph(
-            name("body"), [(name("in"), v) for v in parameters], [(name("out"), v) for v in outputs]
-        )
+        body_name, inputs = name("body"), [(name("in"), value) for value in parameters]
+        return inner.graph(body_name, inputs, [(name("out"), value) for value in outputs])
 
 
 def int64s(*numbers: int) -> Value:

@@ -1,1 +1,1 @@
-"""TFLite in and out."""
+"""Read and write TFLite."""

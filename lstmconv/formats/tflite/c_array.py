@@ -1,4 +1,4 @@
-"""A TFLite file as C++ source, for firmware that has no file system."""
+"""Write a TFLite file as C++ source, for firmware that has no file system."""
 
 import re
 from pathlib import Path

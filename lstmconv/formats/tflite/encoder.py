@@ -1,4 +1,4 @@
-"""From a `Document` to a TFLite file.
+"""Encode a `Document` as a TFLite file.
 
 Weights never enter the flatbuffer builder: its offsets point past its own end, and the weights
 are streamed there. Above 2 GB the buffers hold file positions instead, as the schema provides.
@@ -59,7 +59,7 @@ class _Encoder:
     def __init__(
         self, document: Document, weights: Sequence[tuple[int, Array]], base: int | None
     ) -> None:
-        """`base` is the flatbuffer's length, where buffers are to hold file positions."""
+        """`base` is the flatbuffer's length if buffers hold file positions, or else None."""
         self.document, self.weights, self.base = document, weights, base
         self.builder = flatbuffers.Builder(1024)
         self.builder.Prep(_ALIGNMENT, 0)
@@ -68,7 +68,7 @@ class _Encoder:
         self.quantizations: dict[Quantization, int] = {}
 
     def table(self, kind: str, **fields: Any) -> int:
-        """Strings and arrays are stored first; a list stands for tables that were stored before."""
+        """Store a table. A list in `fields` holds the offsets of tables that are already stored."""
         stored = {key: self.stored(value) for key, value in fields.items() if value is not None}
         getattr(tflite, f"{kind}Start")(self.builder)
         for key, value in stored.items():
@@ -104,9 +104,8 @@ class _Encoder:
 
     def buffer(self, start: int, array: Array) -> int:
         if self.base is None:
-            return self.table(
-                "Buffer", Data=_LENGTH.size - start
-            )  # offsets count back from the end
+            # Offsets count back from the end of the flatbuffer.
+            return self.table("Buffer", Data=_LENGTH.size - start)
         return self.table("Buffer", Offset=self.base + start, Size=array.nbytes)
 
     def metadata(self, entry: Metadata) -> int:

@@ -1,4 +1,4 @@
-"""Facts about the builtin operators: their options, and what decides their shapes."""
+"""List the builtin operators' option tables, and the inputs that decide their shapes."""
 
 from lstmconv.formats.tflite.document import Operator, Subgraph
 
@@ -14,7 +14,7 @@ _OPTION_TABLES = {
     "REDUCE_ANY": "Reducer", "REDUCE_ALL": "Reducer", "L2_NORMALIZATION": "L2Norm",
 }  # fmt: skip
 
-# For each operator, the inputs whose values decide the shape of its output.
+# Each operator maps to the inputs whose values decide the shape of its output.
 _SHAPE_INPUTS = {
     **dict.fromkeys(["RESHAPE", "BROADCAST_TO", "TILE", "TOPK_V2", "RANGE"], slice(1, 2)),
     **dict.fromkeys(["PAD", "PADV2", "MIRROR_PAD"], slice(1, 2)),
@@ -31,7 +31,7 @@ def options_table(name: str) -> str:
 
 
 def is_unforeseeable(graph: Subgraph, op: Operator) -> bool:
-    """Whether LiteRT may have to run this operator to learn the shape of its output."""
+    """Return whether LiteRT may have to run this operator to learn the shape of its output."""
     return op.name.startswith("CUSTOM") or any(
         graph.tensors[k].data is None for k in op.inputs[_SHAPE_INPUTS.get(op.name, slice(0))]
     )

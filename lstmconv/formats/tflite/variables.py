@@ -1,4 +1,4 @@
-"""Keeping variables of dynamic size safe.
+"""Keep variables of dynamic size from overrunning their memory.
 
 LiteRT sizes its variables once for each `AllocateTensors`, having prepared only the operators up
 to the first whose output shape it cannot foresee. A variable that a later operator resizes
@@ -6,6 +6,7 @@ overruns its memory. So variables are sized first, if need be by an operator of 
 """
 
 from dataclasses import replace
+from typing import Any
 
 from lstmconv import ops
 from lstmconv.formats.tflite.document import Operator
@@ -28,9 +29,8 @@ def size_first(w: Writer, variables: dict[int, TensorType]) -> None:
                 writer.name = "CAST"
             _wait_for(w, variable, writer.inputs[0])
             zero = ops.zeros((), type_.dtype, type_.quantization)
-            first += _with_ancestors(
-                w, w.emit("BROADCAST_TO", [zero, w.vector(type_.shape)], [variable])
-            )
+            fill = w.emit("BROADCAST_TO", [zero, w.vector(type_.shape)], [variable])
+            first += _with_ancestors(w, fill)
     hoisted = {id(op): op for op in first}
     graph.operators = [*hoisted.values(), *(op for op in graph.operators if id(op) not in hoisted)]
 
@@ -49,16 +49,17 @@ def _wait_for(w: Writer, variable: int, start: int) -> None:
     place = next(k for k, op in enumerate(operators) if variable in op.inputs)
     reader, known = operators[place], len(operators)
     x, rank = reader.inputs[0], len(tensors[start].shape)
-    tensors += [
-        replace(tensors[start], name=f"wait_{len(tensors)}", shape=(), signature=(), data=None)
-    ]
-    tensors += [replace(tensors[x], name=f"wait_{len(tensors)}", data=None)]
-    corner, reader.inputs[0] = len(tensors) - 2, len(tensors) - 1
+
+    def temporary(like: int, **changes: Any) -> int:
+        tensors.append(replace(tensors[like], name=f"wait_{len(tensors)}", **changes))
+        return len(tensors) - 1
+
+    corner = temporary(start, shape=(), signature=(), data=None)
+    reader.inputs[0] = temporary(x, data=None)
     bounds = [w.vector([n] * rank) for n in (0, 1, 1)]
     w.emit("STRIDED_SLICE", [start, *bounds], [corner], ShrinkAxisMask=(1 << rank) - 1)
     if tensors[corner].type != tensors[x].type:
-        tensors += [replace(tensors[x], name=f"wait_{len(tensors)}", shape=(), signature=())]
         convert = "QUANTIZE" if tensors[x].quantization else "CAST"
-        corner = w.emit(convert, [corner], [len(tensors) - 1]).outputs[0]
+        corner = w.emit(convert, [corner], [temporary(x, shape=(), signature=())]).outputs[0]
     w.emit("SELECT_V2", [constant(True), x, corner], [reader.inputs[0]])
     operators[place:] = operators[known:] + operators[place:known]

@@ -49,14 +49,14 @@ _OUTPUT_TYPE_VERSIONS = {
     "FILL": {"BOOL": 2, "INT8": 3, "INT16": 3},
     "QUANTIZE": {"INT16": 2},
 }
-# From these ranks on.
+# Each pair is a rank, and the version that is needed from that rank on.
 _RANK_VERSIONS = {
     **dict.fromkeys(["PAD", "PADV2", "STRIDED_SLICE"], ((5, 4),)),
     "SLICE": ((5, 5),),
     "TRANSPOSE": ((5, 4), (6, 6)),
 }
 _RANK_5_BROADCAST_VERSIONS = {"DIV": 2, "SUB": 3, "MAXIMUM": 3, "MINIMUM": 3}
-# With float inputs and int8 weights: symmetric, then with the inputs quantized asymmetrically.
+# For float inputs and int8 weights, these are the versions for symmetric and asymmetric inputs.
 _HYBRID_VERSIONS = {
     "FULLY_CONNECTED": (3, 9), "CONV_2D": (2, 2), "DEPTHWISE_CONV_2D": (4, 4), "LSTM": (3, 4),
     **dict.fromkeys(["RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_RNN"], (2, 3)),
@@ -65,7 +65,7 @@ _HYBRID_VERSIONS = {
 _HYBRID_CHANNEL_VERSIONS = {"FULLY_CONNECTED": 12, "CONV_2D": 5, "DEPTHWISE_CONV_2D": 6}
 
 _Test = Callable[[Operator, Sequence[Tensor], Tensor], object]
-"""Of an operator, the inputs that are present, and its first output."""
+"""Takes an operator, the inputs that are present, and its first output."""
 _FEATURE_VERSIONS: dict[str, dict[int, _Test]] = {
     "RESIZE_BILINEAR": {3: lambda op, x, y: op.options["HalfPixelCenters"]},
     "BROADCAST_TO": {2: lambda op, x, y: True},
@@ -180,7 +180,7 @@ _FIRST_RELEASE = "1.5"
 
 
 def version(graph: Subgraph, op: Operator) -> int:
-    """The oldest version that has all that this operator uses."""
+    """Return the oldest version of an operator that has every feature that it uses."""
     inputs, name = [graph.tensors[k] for k in op.inputs if k != ABSENT], op.name
     if not inputs or not op.outputs:
         return 1
@@ -201,7 +201,7 @@ def version(graph: Subgraph, op: Operator) -> int:
 
 
 def min_runtime_version(document: Document) -> str:
-    """A version that is past its operator's list counts as the last one there."""
+    """Return the oldest release that runs the file. An unlisted version counts as the last one."""
     releases = {name: row.split() for names, row in _RELEASES.items() for name in names.split()}
     used = {(op.name, op.version) for graph in document.subgraphs for op in graph.operators}
     needed = [releases.get(name, [_FIRST_RELEASE])[:n][-1] for name, n in used]

@@ -8,17 +8,15 @@ from lstmconv.verification.compare.comparator import Comparator, OutputResult
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.compare.tolerance import (
-    FLOAT16_SNR_DB,
     FLOAT32,
     FLOOR_SNR_DB,
     IGNORED_CALL_SHARE,
     NOISE_MARGIN_DB,
     QUANTIZED_SNR_DB,
-    RANDOM_INPUTS_SNR_DB,
-    SAME_PRECISION_SNR_DB,
     Tolerance,
     default_tolerance,
     precision_losses,
+    required_snr_db,
 )
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.inputs.probes import real
@@ -93,13 +91,6 @@ def judge(
 
 def _all_pass(results: Iterable[OutputResult]) -> bool:
     return all(each.check.passed for each in results)
-
-
-def required_snr_db(pairing: Pairing, options: VerifyOptions) -> float:
-    losses = precision_losses(pairing)
-    if losses - {"float16"}:
-        return RANDOM_INPUTS_SNR_DB if options.inputs is None else QUANTIZED_SNR_DB
-    return FLOAT16_SNR_DB if losses else SAME_PRECISION_SNR_DB
 
 
 def _measured_bounds(comparison: Comparison, purpose: Purpose) -> tuple[dict[int, float], bool]:

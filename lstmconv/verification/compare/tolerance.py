@@ -7,6 +7,7 @@ import numpy as np
 
 from lstmconv.ir import F16, Array, Graph
 from lstmconv.verification.compare.pairing import Pairing
+from lstmconv.verification.models import VerifyOptions
 
 QUANTIZED_SNR_DB = 20
 RANDOM_INPUTS_SNR_DB = 15
@@ -76,6 +77,13 @@ def default_tolerance(pairing: Pairing) -> Tolerance:
     computed = (v for model in models for node in model.graph.walk() for v in node.outputs)
     ports = (value for model in models for value in model.input_values)
     return FLOAT16 if any(value.dtype == F16 for value in (*computed, *ports)) else FLOAT32
+
+
+def required_snr_db(pairing: Pairing, options: VerifyOptions) -> float:
+    losses = precision_losses(pairing)
+    if losses - {"float16"}:
+        return RANDOM_INPUTS_SNR_DB if options.inputs is None else QUANTIZED_SNR_DB
+    return FLOAT16_SNR_DB if losses else SAME_PRECISION_SNR_DB
 
 
 def precision_losses(pairing: Pairing) -> set[str]:

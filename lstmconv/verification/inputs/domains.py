@@ -6,28 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from lstmconv import ops
 from lstmconv.ir import Dim, Graph, Node, TensorType, Value
 from lstmconv.ir.graph import ancestors
-from lstmconv.ops import (
-    Binary,
-    Cast,
-    Clip,
-    Dequantize,
-    Gather,
-    If,
-    Iota,
-    Quantize,
-    Recurrent,
-    Reduce,
-    Scatter,
-    ScatterReduce,
-    TopK,
-    Weighted,
-    operands_of,
-)
 from lstmconv.ops.elementwise import COMPARISONS
 from lstmconv.ops.quantization import real_values
 from lstmconv.verification.inputs.levels import Level
+
+_PASS_THROUGH = ops.Cast | ops.Clip | ops.TopK | ops.Dequantize
 
 
 @dataclass
@@ -73,32 +59,32 @@ def span_of(type_: TensorType) -> tuple[float, float] | None:
 
 def _record_use(domain: Domain, node: Node[Any], value: Value, offset: Dim) -> None:
     op = node.op
-    if isinstance(op, Recurrent):
-        o = operands_of(node)
+    if isinstance(op, ops.Recurrent):
+        o = ops.operands_of(node)
         if value is o.lengths:
             domain.steps.append(op.extents(o).steps - offset)
         elif value not in (o.x, o.aux, o.h, o.c):
             domain.is_weight = True
-    elif isinstance(op, Weighted):
+    elif isinstance(op, ops.Weighted):
         domain.is_weight |= value is not node.input
-    elif isinstance(op, Gather | Scatter | ScatterReduce) and value is node.inputs[1]:
-        extent = node.input.shape[op.axis if isinstance(op, Gather) else 0]
+    elif isinstance(op, ops.Gather | ops.Scatter | ops.ScatterReduce) and value is node.inputs[1]:
+        extent = node.input.shape[op.axis if isinstance(op, ops.Gather) else 0]
         if offset == -1:  # x[length - 1]
             domain.steps.append(extent)
         else:
             domain.extents.append(extent - offset)
             domain.tables[node] = offset
-    elif isinstance(op, Quantize):
+    elif isinstance(op, ops.Quantize):
         domain.span = domain.span or span_of(node.output.type)
-    elif isinstance(op, Binary) and op.kind in COMPARISONS:
+    elif isinstance(op, ops.Binary) and op.kind in COMPARISONS:
         _record_comparison(domain, op, _other_operand(node, value), value)
 
 
-def _record_comparison(domain: Domain, op: Binary, other: Value, value: Value) -> None:
+def _record_comparison(domain: Domain, op: ops.Binary, other: Value, value: Value) -> None:
     data = other.data
     if data is None:
         sources = ancestors([other], lambda each: each.dtype.kind == "b")
-        domain.steps += [node.op.count for node in sources[:1] if isinstance(node.op, Iota)]
+        domain.steps += [node.op.count for node in sources[:1] if isinstance(node.op, ops.Iota)]
     elif data.size > 1 and np.array_equal(data.ravel(), np.arange(data.size)):
         # Comparing with every position gives a one-hot code if by equality, or else a length mask.
         (domain.extents if op.kind == "equal" else domain.steps).append(data.size)
@@ -116,17 +102,17 @@ def _successors(
 ) -> Iterator[tuple[Graph, Value, Dim]]:
     """Yield the values that carry the same numbers onward, each with its added offset."""
     op = node.op
-    selects = isinstance(op, Reduce) and op.kind in ("max", "min")
+    selects = isinstance(op, ops.Reduce) and op.kind in ("max", "min")
     if op.graphs:
-        arguments = node.inputs[1:] if isinstance(op, If) else node.inputs
+        arguments = node.inputs[1:] if isinstance(op, ops.If) else node.inputs
         for body in op.graphs:
             yield from ((body, p, offset) for p, a in zip(body.inputs, arguments) if a is value)
     elif op.selectors:
         if value in node.data_operands:
             yield scope, node.output, offset
-    elif op.moves_only or isinstance(op, Cast | Clip | TopK | Dequantize) or selects:
+    elif op.moves_only or isinstance(op, _PASS_THROUGH) or selects:
         yield scope, node.output, offset
-    elif isinstance(op, Binary) and op.kind in ("add", "sub", "minimum", "maximum", "mod"):
+    elif isinstance(op, ops.Binary) and op.kind in ("add", "sub", "minimum", "maximum", "mod"):
         data = _other_operand(node, value).data
         if value.dtype.kind == "i":
             amount = int(data.max()) if data is not None and data.size else 0

@@ -13,12 +13,8 @@ import numpy as np
 
 from lstmconv.ir import Array
 from lstmconv.ops import Opaque
-from lstmconv.verification.compare.bounds import (
-    ComparisonResult,
-    is_coarse,
-    is_quantized,
-    required_snr_db,
-)
+from lstmconv.verification.compare.bounds import ComparisonResult, is_coarse, is_quantized
+from lstmconv.verification.compare.tolerance import required_snr_db
 from lstmconv.verification.inputs.probes import InputGenerator, Probe, ProbeSpec, filled, stored
 from lstmconv.verification.inputs.search import Search
 from lstmconv.verification.inputs.sizing import cost, is_quick, number

@@ -1,4 +1,4 @@
-"""How each family of operators is read and written. Importing this registers the rules."""
+"""Importing this package registers the reading and writing rules of every operation."""
 
 from lstmconv.formats.nnapi.rules import (
     control,

@@ -30,7 +30,7 @@ def write_if(node: Node[If], w: Writer) -> None:
 
 @reads("WHILE")
 def read_while(r: Reader) -> Sequence[Value]:
-    """The body replaces the first of its arguments, and the rest stay as they are."""
+    """Read WHILE, whose body replaces its leading arguments and leaves the rest unchanged."""
     arguments = r.all("arguments")
     carried = len(r.document.subgraph(r.call["body"]).outputs)
     fixed = arguments[carried:]
@@ -47,7 +47,7 @@ def read_while(r: Reader) -> Sequence[Value]:
 
 @writes(Loop)
 def write_loop(node: Node[Loop], w: Writer) -> None:
-    """Only a loop that the data ends. Those with a number of steps have been unrolled."""
+    """Write a loop that ends on a condition. Counted loops were rewritten or unrolled earlier."""
     body = node.op.body
     test = w.reference(Graph(body.inputs, body.inputs[:1]))
     arguments = list(map(w.tensor, node.operands))

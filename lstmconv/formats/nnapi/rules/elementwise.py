@@ -37,7 +37,7 @@ BINARY = _WITH_ACTIVATION | {
     "PRELU": "prelu",
 }
 _SWAPPED = {"GREATER": "less", "GREATER_EQUAL": "less_equal"}
-_ORDER_OF_FLAGS = {"less": "and", "less_equal": "or"}
+_BOOLEAN_ORDERINGS = {"less": "and", "less_equal": "or"}
 _CLIPS = {"RELU": ops.relu, "RELU1": ops.relu1, "RELU6": ops.relu6}
 _FUSED = (Clip(), *_CLIPS.values())
 NAMES = {kind: name for name, kind in (UNARY | BINARY).items()} | {"elu": "ELU", "floor_div": "DIV"}
@@ -45,7 +45,7 @@ NAMES = {kind: name for name, kind in (UNARY | BINARY).items()} | {"elu": "ELU",
 
 @dataclass(frozen=True)
 class SaturatingCast(Cast):
-    """What CAST does on the way to uint8."""
+    """A cast that saturates, as NNAPI's CAST to uint8 does."""
 
     def evaluate(self, x: Array) -> Array:
         return x.clip(0, 255).astype(self.dtype)
@@ -58,9 +58,9 @@ def activated(r: Reader, result: Value) -> Value:
     return _FUSED[code](result) if code else result
 
 
-def _in_place(name: str, node: Node[ops.Elementwise], w: Writer, **options: float) -> None:
-    """One input, whose shape does not matter."""
-    x = w.first(node.input)
+def _write_unary(name: str, node: Node[ops.Elementwise], w: Writer, **options: float) -> None:
+    """Write an operation with one input, in whatever shape that input was computed."""
+    x = w.any_shape(node.input)
     w.emit(name, w.result(node.output, x.dimensions), input=x, **options)
 
 
@@ -76,7 +76,7 @@ def read_elu(r: Reader) -> Value:
 
 @writes(Unary)
 def write_unary(node: Node[Unary], w: Writer) -> None:
-    _in_place(NAMES[node.op.kind], node, w, **({"alpha": 1} if node.op.kind == "elu" else {}))
+    _write_unary(NAMES[node.op.kind], node, w, **({"alpha": 1} if node.op.kind == "elu" else {}))
 
 
 @reads(*BINARY)
@@ -94,8 +94,8 @@ def read_greater(r: Reader) -> Value:
 
 def _binary(kind: str, a: Value, b: Value) -> Value:
     """NNAPI orders booleans too: false comes before true."""
-    if a.dtype == BOOL and kind in _ORDER_OF_FLAGS:
-        return Binary(_ORDER_OF_FLAGS[kind])(Unary("not")(a), b)
+    if a.dtype == BOOL and kind in _BOOLEAN_ORDERINGS:
+        return Binary(_BOOLEAN_ORDERINGS[kind])(Unary("not")(a), b)
     return Binary(kind)(a, b)
 
 
@@ -112,7 +112,7 @@ def read_clip(r: Reader) -> Value:
 
 @writes(Clip)
 def write_clip(node: Node[Clip], w: Writer) -> None:
-    _in_place(next(name for name, clip in _CLIPS.items() if clip == node.op), node, w)
+    _write_unary(next(name for name, clip in _CLIPS.items() if clip == node.op), node, w)
 
 
 @reads("SELECT")
@@ -148,7 +148,7 @@ def read_cast(r: Reader) -> Value:
 
 @writes(Cast)
 def write_cast(node: Node[Cast], w: Writer) -> None:
-    _in_place("CAST", node, w)
+    _write_unary("CAST", node, w)
 
 
 @reads("QUANTIZE")
@@ -158,7 +158,7 @@ def read_quantize(r: Reader) -> Value:
 
 @writes(Quantize)
 def write_quantize(node: Node[ops.Elementwise], w: Writer) -> None:
-    _in_place("QUANTIZE", node, w)
+    _write_unary("QUANTIZE", node, w)
 
 
 @reads("DEQUANTIZE")
@@ -172,7 +172,7 @@ def write_dequantize(node: Node[ops.Elementwise], w: Writer) -> None:
     if q and q.axis is not None:
         w.emit("DEQUANTIZE", node.output, input=node.input)
     else:
-        _in_place("DEQUANTIZE" if q else "CAST", node, w)
+        _write_unary("DEQUANTIZE" if q else "CAST", node, w)
 
 
 @reads("FILL")

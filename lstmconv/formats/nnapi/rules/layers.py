@@ -7,7 +7,7 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
-from lstmconv.formats.nnapi.reader import Reader, reads
+from lstmconv.formats.nnapi.reader import Reader, reads, real
 from lstmconv.formats.nnapi.rules.elementwise import activated
 from lstmconv.formats.nnapi.writer import Writer, numbers, writes
 from lstmconv.ir import F32, Node, Quantization, Shape, Value, constant, dims, sizes
@@ -17,7 +17,7 @@ from lstmconv.ops.sampling import nearest_by_product
 _SAME = 1
 _TO_NHWC = Transpose((0, 2, 3, 1))
 _DEPTHWISE_LAYOUT = Transpose((3, 1, 2, 0))
-"""Between [1, height, width, out] and [out, height, width, 1], in either direction."""
+"""This converts between [1, height, width, out] and [out, height, width, 1], either way."""
 
 
 def _bias(node: Node[Any]) -> Value:
@@ -37,7 +37,7 @@ def read_fully_connected(r: Reader) -> Value:
 def write_dense(node: Node[Dense], w: Writer) -> None:
     x, weights = node.operands[:2]
     (outputs, width), rows = numbers(weights.shape), dims.product(x.shape[:-1])
-    given = w.first(x)
+    given = w.any_shape(x)
     if len(given.dimensions) not in (2, 3, 4) or given.dimensions[-1] != width:
         given = w.tensor(x, (rows, width))
     result = w.result(node.output, (rows, outputs))
@@ -78,28 +78,25 @@ def _window(r: Reader, image: Shape, kernel: tuple[int, ...]) -> dict[str, Any]:
     before: Shape = r.number("top", 0), r.number("left", 0)
     after: Shape = r.number("bottom", 0), r.number("right", 0)
     window = Window(kernel, strides, dilations, before, after)
-    return vars(
-        window.padded_by(window.same, image[1:3]) if r.number("scheme") == _SAME else window
-    )
+    is_same = r.number("scheme") == _SAME
+    return vars(window.padded_by(window.same, image[1:3]) if is_same else window)
 
 
 @reads("CONV_2D", "DEPTHWISE_CONV_2D", "GROUPED_CONV_2D")
 def read_conv(r: Reader) -> Value:
     x, weights, groups = _image(r), r.stored("filter"), r.number("groups", 1)
     if weights.rank != 4 or not weights.type.is_static:
-        raise UnsupportedError(
-            "the filter needs four known extents", hint=r.context.hint_to_fix(sizes(weights.shape))
-        )
+        hint = r.context.hint_to_fix(sizes(weights.shape))
+        raise UnsupportedError("the filter needs four known extents", hint=hint)
     if r.call.type == "DEPTHWISE_CONV_2D":
         weights = _DEPTHWISE_LAYOUT(weights)
         groups = weights.type.static_shape[0] // max(1, r.number("multiplier"))
     op = Conv(**_window(r, x.shape, weights.type.static_shape[1:3]), groups=groups)
-    real_weights = ops.dequantize(weights) if weights.type.quantization else weights
-    return _finished(r, op(x, real_weights, _real_bias(r)))
+    return _finished(r, op(x, real(weights), _real_bias(r)))
 
 
 def _real_bias(r: Reader) -> Value:
-    """With a scale for each of the filter's channels, the bias declares none."""
+    """Dequantize a bias. With a per-channel filter it declares no scale, so that is derived."""
     bias, channels = r["bias"], r.call["filter"].channels
     if not channels:
         return bias
@@ -110,7 +107,7 @@ def _real_bias(r: Reader) -> Value:
 
 
 def _planar(shape: Shape) -> Shape:
-    """A sequence is an image of height 1."""
+    """Return a sequence's shape as that of an image of height 1."""
     return shape if len(shape) == 4 else (shape[0], 1, *shape[1:])
 
 
@@ -205,8 +202,8 @@ def read_instance_norm(r: Reader) -> Value:
     x = _image(r)
     centered = ops.sub(x, ops.reduce("mean", x, (1, 2), keep=True))
     variance = ops.reduce("mean", ops.mul(centered, centered), (1, 2), keep=True)
-    unit = ops.div(centered, ops.sqrt(ops.add(variance, r["epsilon"])))
-    return _finished(r, ops.add(ops.mul(unit, r["gain"]), r["offset"]))
+    normed = ops.div(centered, ops.sqrt(ops.add(variance, r["epsilon"])))
+    return _finished(r, ops.add(ops.mul(normed, r["gain"]), r["offset"]))
 
 
 @reads("LOCAL_RESPONSE_NORMALIZATION")

@@ -12,9 +12,8 @@ from lstmconv.ops import Concat, Gather, Pad, Reshape, Slice, Tile, Transpose, a
 
 def _per_axis(r: Reader, name: str, entries: int = 1) -> list[int]:
     values, x = r.numbers(name), r.stored("input")
-    require(
-        len(values) == entries * x.rank, f"{name} must have {entries} for each axis of {x.type}"
-    )
+    why = f"{name} must have {entries} for each axis of {x.type}"
+    require(len(values) == entries * x.rank, why)
     return values
 
 
@@ -39,7 +38,7 @@ def read_expand_dims(r: Reader) -> Value:
 
 @writes(Reshape)
 def write_reshape(node: Node[Reshape], w: Writer) -> None:
-    w.same(node.output, node.input)
+    w.alias(node.output, node.input)
 
 
 @reads("TRANSPOSE")
@@ -51,7 +50,7 @@ def read_transpose(r: Reader) -> Value:
 @writes(Transpose)
 def write_transpose(node: Node[Transpose], w: Writer) -> None:
     if node.op.is_free(node.input.shape):
-        w.same(node.output, node.input)
+        w.alias(node.output, node.input)
     else:
         w.emit("TRANSPOSE", node.output, input=node.input, perm=node.op.perm)
 
@@ -132,7 +131,7 @@ def read_gather(r: Reader) -> Value:
 def write_gather(node: Node[Gather], w: Writer) -> None:
     (x, indices), axis = node.operands, node.op.axis
     is_known = indices.data is not None
-    places = w.first(ops.from_start(indices, x.shape[axis]) if is_known else indices)
+    places = w.any_shape(ops.from_start(indices, x.shape[axis]) if is_known else indices)
     shape = (*x.shape[:axis], *places.dimensions, *x.shape[axis + 1 :])
     w.emit("GATHER", w.result(node.output, shape), input=x, axis=axis, indices=places)
 
@@ -151,7 +150,7 @@ def write_tile(node: Node[Tile], w: Writer) -> None:
 def write_broadcast(node: Node[ops.Broadcast], w: Writer) -> None:
     x, shape = node.input, numbers(node.op.shape)
     x = ops.reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
-    w.same(node.output, Tile(tuple(full // size for full, size in zip(shape, x.shape)))(x))
+    w.alias(node.output, Tile(tuple(full // size for full, size in zip(shape, x.shape)))(x))
 
 
 @reads("PAD", "PAD_V2", "MIRROR_PAD")
@@ -169,7 +168,7 @@ def read_pad(r: Reader) -> Value:
 
 @writes(Pad)
 def write_pad(node: Node[Pad], w: Writer) -> None:
-    """Only with a constant. The other modes have become gathers, which need a lower level."""
+    """Write constant padding. Other modes have become gathers, which need a lower feature level."""
     op, x = node.op, w.tensor(node.input)
     paddings = np.transpose([numbers(op.before), numbers(op.after)])
     if op.value == x.zero_point:

@@ -1,4 +1,4 @@
-"""Operations that lstmconv does not know. They go from NNAPI to NNAPI as they are."""
+"""Copy the operations that lstmconv does not know from NNAPI to NNAPI unchanged."""
 
 from dataclasses import dataclass
 
@@ -21,9 +21,8 @@ class NnapiOperation(Opaque):
 
 
 @writes(NnapiOperation)
-def write_as_it_is(node: Node[NnapiOperation], w: Writer) -> None:
+def write_unchanged(node: Node[NnapiOperation], w: Writer) -> None:
     computed = map(w.tensor, node.operands)
     inputs = [operand or next(computed) for operand in node.op.operands]
-    w.builder.operations.append(
-        Operation(node.op.kind, inputs, [*map(w.result, node.outputs)], node.place)
-    )
+    outputs = list(map(w.result, node.outputs))
+    w.builder.operations.append(Operation(node.op.kind, inputs, outputs, node.place))

@@ -26,10 +26,9 @@ _FUSED = {ops.relu: "RELU", ops.relu1: "RELU1", ops.relu6: "RELU6"}
 
 def _one_step(r: Reader) -> tuple[IntegerLstm, Operands[Value]]:
     o = read_operands(r, ops.unsqueeze(r.stored("input"), 0))
-    h, c = (
-        quantizer_of(r.stored(name)).quantization for name in ("output_state_in", "cell_state_in")
-    )
-    return IntegerLstm(hidden=h, cell_scale=c.scale, single_step=True), o
+    hidden = quantizer_of(r.stored("output_state_in")).quantization
+    cell = quantizer_of(r.stored("cell_state_in")).quantization
+    return IntegerLstm(hidden=hidden, cell_scale=cell.scale, single_step=True), o
 
 
 @reads("QUANTIZED_LSTM")
@@ -53,7 +52,7 @@ def read_int8_lstm(r: Reader) -> Sequence[Value]:
 
 @reads("QUANTIZED_16BIT_LSTM")
 def read_uint8_lstm(r: Reader) -> Sequence[Value]:
-    """The kernel multiplies concat(x, h) by concat(R, W), so the halves are cut anew."""
+    """Split the weights again, because the kernel multiplies concat(x, h) by concat(R, W)."""
     op, o = _one_step(r)
     joined = (ops.concat(pair, 1) for pair in zip(present(o.recurrent), present(o.weights)))
     widths = o.x.shape[2], op.extents(o).units
@@ -72,7 +71,7 @@ def write_lstm(node: Node[IntegerLstm], w: Writer) -> None:
         recurrent, weights = zip(*(ops.split(each, 1, (n.units, n.inputs)) for each in joined))
         named = named_operands(op, replace(o, weights=weights, recurrent=recurrent))
         w.emit("QUANTIZED_16BIT_LSTM", c, h, input=x, **{k: v for k, v in named.items() if v})
-        w.same(y, h)
+        w.alias(y, h)
         return
     for matrix in present((*o.weights, *o.recurrent, o.projection)):
         w.tensor(matrix).type = OperandType.TENSOR_QUANT8_SYMM
@@ -80,7 +79,7 @@ def write_lstm(node: Node[IntegerLstm], w: Writer) -> None:
         o = replace(o, projection_bias=ops.zeros([n.outputs], I32))
     product = op.product or op.hidden
     outputs = [w.result(h), w.result(c), w.result(y, (n.batch, n.outputs))]
-    w.twins |= {outputs[0]: outputs[2], outputs[2]: outputs[0]}
+    w.equal_outputs |= {outputs[0]: outputs[2], outputs[2]: outputs[0]}
     w.emit(
         "QUANTIZED_LSTM",
         *outputs,
@@ -98,7 +97,7 @@ def write_lstm(node: Node[IntegerLstm], w: Writer) -> None:
 def write_quantized(node: Node[Quantized], w: Writer) -> None:
     op, inputs = node.op, list(node.inputs)
     if op.inner is None:
-        w.same(node.output, op.result(ops.dequantize(node.input)))
+        w.alias(node.output, op.result(ops.dequantize(node.input)))
         return
     if isinstance(op.inner, ops.Weighted):
         x, weights, *bias = node.operands
@@ -111,4 +110,4 @@ def write_quantized(node: Node[Quantized], w: Writer) -> None:
         operation = w.builder.operations[-1]
         code = w.builder.literal(OperandType.INT32, FUSE_CODES[_FUSED[op.activation]])
         operation.inputs[Call.of(operation).position("fuse")] = code
-    w.same(node.output, stand_in.output)
+    w.alias(node.output, stand_in.output)

@@ -55,7 +55,7 @@ _RNN_NAMES = Operands(
 
 
 def read_operands(r: Reader, x: Value, side: str = "") -> Operands[Value]:
-    """One direction's operands as they are stored, without those that the kernel ignores."""
+    """Return one direction's operands as stored, without those that the kernel ignores."""
     names = LSTM_NAMES if is_lstm(r.call) else _RNN_NAMES
     values = [r.optional(side + name) if name else None for name in names.flat()[1:]]
     o = Operands.from_flat([x, *values], len(names.weights))
@@ -80,9 +80,8 @@ def _run(r: Reader, x: Value, side: str = "", **options: Any) -> tuple[Value, ..
     if not is_lstm(r.call):
         return Rnn(**options).on(o)
     options |= {"cell_clip": clip(r, "cell_clip"), "output": ACTIVATIONS[code]}
-    return Lstm(**options, projection_clip=clip(r, "projection_clip") if o.projection else None).on(
-        o
-    )
+    projection_clip = clip(r, "projection_clip") if o.projection else None
+    return Lstm(**options, projection_clip=projection_clip).on(o)
 
 
 @reads("LSTM", "RNN")
@@ -106,14 +105,14 @@ def read_bidirectional(r: Reader) -> Sequence[Value]:
     partner, merged = next_serial(), r.call.overload.outputs[0].name == "output"
     require(r.number("merge_outputs") == merged, "merge_outputs does not fit the outputs")
     second = r["aux_input" if is_parallel_linked(r.call) else "input"]
-    ahead, *first_states = _run(r, r["input"], "fw_", partner=partner)
-    behind, *second_states = _run(r, second, "bw_", partner=partner, reverse=True)
-    sequences = [ops.concat([ahead, behind], 2)] if merged else [ahead, behind]
+    forward_y, *first_states = _run(r, r["input"], "fw_", partner=partner)
+    backward_y, *second_states = _run(r, second, "bw_", partner=partner, reverse=True)
+    sequences = [ops.concat([forward_y, backward_y], 2)] if merged else [forward_y, backward_y]
     return [*sequences, *first_states, *second_states]
 
 
 def named_operands(op: Recurrent, o: Operands[Value], side: str = "") -> dict[str, Any]:
-    """One direction's operands but x, by name. Absent states become zeros."""
+    """Return one direction's operands except x, by name. Absent states become zeros."""
     n, names = op.extents(o), LSTM_NAMES if isinstance(op, Lstm) else _RNN_NAMES
     h, c = op.state_types(o.map(lambda value: value.type))
     o = replace(
@@ -152,7 +151,7 @@ def _write_step(node: Node[Recurrent], w: Writer, inputs: dict[str, Any]) -> Non
     op, o = node.op, operands_of(node)
     n, (y, *states) = op.extents(o), node.outputs
     outputs = [*map(w.result, states), w.result(y, (n.batch, n.outputs))]
-    w.twins |= {outputs[0]: outputs[-1], outputs[-1]: outputs[0]}
+    w.equal_outputs |= {outputs[0]: outputs[-1], outputs[-1]: outputs[0]}
     if isinstance(op, Lstm):
         w.scratch.append(declared(y.type.with_shape((n.batch, len(present(o.weights)) * n.units))))
         outputs.insert(0, w.scratch[-1])

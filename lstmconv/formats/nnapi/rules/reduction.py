@@ -69,12 +69,8 @@ class ScaledSoftmax(Softmax):
 @rule(Softmax)
 def take_in_scale(node: Node[Softmax], uses: Uses) -> Replacement:
     op, product = node.op, node.input.made_by(Binary)
-    if (
-        type(op) is Softmax
-        and product
-        and product.op == ops.mul
-        and not product.input.made_by(ops.Dequantize)
-    ):
+    is_scaled = product and product.op == ops.mul and not product.input.made_by(ops.Dequantize)
+    if type(op) is Softmax and product and is_scaled:
         for x, factor in (product.operands, product.operands[::-1]):
             beta = ops.uniform_value(factor)
             if x.shape == node.input.shape and beta and 0 < beta < math.inf:
@@ -99,11 +95,11 @@ def read_l2_normalization(r: Reader) -> Value:
 
 @reads("TOPK_V2")
 def read_top_k(r: Reader) -> list[Value]:
-    """The API leaves the order of ties open."""
+    """Read TOPK_V2. Any order of ties is valid, as the API does not define one."""
     return list(TopK(r.number("count")).apply(r.stored("input")))
 
 
 @writes(TopK)
 def write_top_k(node: Node[TopK], w: Writer) -> None:
-    """Only for the values. Legalization computes the indices, so that ties keep their order."""
+    """Write the values only. Legalization computes the indices, so that ties keep their order."""
     w.emit("TOPK_V2", *node.outputs, input=node.input, count=node.op.count)

@@ -17,7 +17,7 @@ ACCUMULATORS = (
     *("BATCH_MATMUL", "LOG_SOFTMAX", "REDUCE_PROD", "REDUCE_SUM"),
     *("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_RNN"),
 )
-"""Their kernels keep a running total in the tensors' type. The others widen float16 first."""
+"""These kernels accumulate in the tensors' own type. The others widen float16 first."""
 _SWITCHES = (
     "input_to_input_weights",
     "cell_to_forget_weights",
@@ -41,7 +41,7 @@ def kernel_faults(document: Document) -> Iterator[Problem]:
 
 
 def reread_results(operations: Sequence[Operation]) -> list[tuple[Operation, Operand]]:
-    """The results of IF and WHILE that are outputs of their graph, and are read in it too."""
+    """Return the results of IF and WHILE that are graph outputs, and are also read."""
     read = {operand for each in operations for operand in each.inputs}
     return [
         (each, result)

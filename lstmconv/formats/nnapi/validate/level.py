@@ -1,4 +1,4 @@
-"""The lowest feature level at which Android takes a valid model."""
+"""Find the lowest feature level at which Android accepts a valid model."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Rules for one operation: types, ranks, shapes, omitted operands and option values."""
+"""Check one operation's types, ranks, shapes, omitted operands and option values."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +25,7 @@ _NOT_NEGATIVE = {"CONCATENATION": "axis", "PACK": "axis", "REVERSE": "axis"}
 
 
 def operation_violations(call: Call, document: Document) -> list[Problem]:
-    """Each stage trusts those before it, so only the first that finds something is reported."""
+    """Return the problems of the first check that finds any, as later checks rely on it."""
     stages: list[Callable[[Call], Iterator[Problem]]] = [
         _types,
         _omissions,
@@ -87,7 +87,7 @@ def _ranks(call: Call) -> Iterator[Problem]:
 
 
 def _extents(call: Call) -> Iterator[Problem]:
-    """The size that most operands give an axis is taken as meant, so the odd one is blamed."""
+    """Check that operands agree on each axis, blaming those that differ from the majority."""
     same_axes = recurrent.same_axes(call)
     shaped = {
         position: (same_axes(slot.axes), operand)
@@ -119,14 +119,11 @@ def _subgraphs(call: Call, document: Document) -> Iterator[Problem]:
             results = [Operand(BOOL8, (1,))]
         elif name == "body":
             if len(graph.outputs) < len(results) or not _alike(results, arguments[: len(results)]):
-                yield call.problem(
-                    name, "a loop's results must be the first values that it carries"
-                )
+                why = "a loop's results must be the first values that it carries"
+                yield call.problem(name, why)
             results = arguments[: len(graph.outputs)]
-        for verb, found, wanted in [
-            ("take", graph.inputs, arguments),
-            ("give", graph.outputs, results),
-        ]:
+        sides = {"take": (graph.inputs, arguments), "give": (graph.outputs, results)}
+        for verb, (found, wanted) in sides.items():
             if not _alike(found, wanted):
                 lists = [", ".join(map(str, operands)) for operands in (wanted, found)]
                 yield call.problem(name, f"this subgraph must {verb} {lists[0]}, not {lists[1]}")

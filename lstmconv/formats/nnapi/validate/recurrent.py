@@ -1,4 +1,4 @@
-"""Which of a recurrent operation's optional operands go together."""
+"""Check that a recurrent operation's optional operands are present in valid combinations."""
 
 from collections.abc import Callable, Iterator
 
@@ -15,7 +15,7 @@ def is_lstm(call: Call) -> bool:
 
 
 def sides(call: Call) -> tuple[str, ...]:
-    """The prefix of each direction's operands."""
+    """Return the prefix of each direction's operand names."""
     return ("fw_", "bw_") if call.type.startswith("BIDIRECTIONAL") else ("",)
 
 
@@ -28,12 +28,12 @@ def is_parallel_linked(call: Call) -> bool:
 
 
 def activations(call: Call) -> dict[int, str]:
-    """The LSTM kernel also runs a code that the API does not list."""
+    """Return the valid activation codes. The LSTM kernel also runs one that the API omits."""
     return _ACTIVATIONS | ({2: "ReLU1"} if is_lstm(call) and call.known("activation") == 2 else {})
 
 
 def same_axes(call: Call) -> Callable[[str], str]:
-    """Rewrites an operand's axes for this operation's layout, projection and linking."""
+    """Return a function that renames axes for this operation's layout, projection and linking."""
     same = {"i": "A" if is_parallel_linked(call) else "I"} if len(sides(call)) > 1 else {}
     for side, (outputs, units) in zip(sides(call), [("O", "U"), ("o", "u")]):
         if is_lstm(call) and not call.has(f"{side}projection_weights"):
@@ -62,7 +62,7 @@ def _require(call: Call, wanted: dict[str, bool], reason: str) -> Iterator[Probl
 
 
 def _gate_group(call: Call, pattern: str, cifg: bool, reason: str) -> Iterator[Problem]:
-    """All of a per-gate operand, or none."""
+    """Require a per-gate operand to be present for all gates, or for none."""
     names = [name for name in map(pattern.format, GATES) if name in call.overload.positions]
     if any(map(call.has, names)):
         yield from _require(call, dict.fromkeys(names[cifg:], True), reason)

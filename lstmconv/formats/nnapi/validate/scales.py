@@ -1,4 +1,4 @@
-"""What quantized operations ask of their operands' scales and zero points."""
+"""Check the scales and zero points that quantized operations require of their operands."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _KEEP_THE_SCALE = frozenset(
     MIRROR_PAD TOPK_V2
     """.split()  # noqa: SIM905
 )
-# The output's scale, and its zero point counted from the lowest stored number.
+# Each maps to the output's scale, and its zero point counted from the lowest stored number.
 _FIXED_OUTPUTS = {
     "LOGISTIC": (1 / 256, 0),
     "SOFTMAX": (1 / 256, 0),
@@ -72,9 +72,7 @@ def _expected(call: Call) -> Expected:
 
 
 def _16bit_scales(weights: tuple[float, int]) -> Expected:
-    matrices = [
-        f"{source}_to_{gate}_weights" for source in ("input", "recurrent") for gate in GATES
-    ]
+    matrices = [f"{side}_to_{gate}_weights" for side in ("input", "recurrent") for gate in GATES]
     return (
         dict.fromkeys(["input", "output_state_in", "output"], (1 / 128, 128))
         | dict.fromkeys(["cell_state_in", "cell_state_out"], (2**-11, 0))

@@ -1,4 +1,4 @@
-"""Rules for operands, and for how a graph is wired."""
+"""Check operands, and how a graph is wired."""
 
 import heapq
 import math
@@ -18,7 +18,7 @@ _MAX_BYTES = 2**32 - 1
 
 
 def violations(document: Document) -> list[Problem]:
-    """Operations are looked at only once the operands and the wiring are sound."""
+    """Return the rules that a document breaks. Operations are checked once the wiring is sound."""
     graphs = document.subgraphs.items()
     found = [each for place, graph in graphs for each in _graph_violations(document, graph, place)]
     for operation in () if found else document.operations():
@@ -31,7 +31,7 @@ def violations(document: Document) -> list[Problem]:
 
 
 def execution_order(graph: Subgraph) -> list[Operation]:
-    """The C API takes operations in any order. Those in or after a cycle are left out."""
+    """Sort the operations by their dependencies, leaving out those in or after a cycle."""
     readers: dict[Operand, list[int]] = {}
     for index, operation in enumerate(graph.operations):
         for operand in operation.inputs:
@@ -58,9 +58,8 @@ def _graph_violations(document: Document, graph: Subgraph, place: str) -> Iterat
         yield from (Problem(why, f"{place}.operands[{index}]") for why in whys)
     lists = {"operations": graph.operations, "inputs": graph.inputs, "outputs": graph.outputs}
     for what in (what for what, items in lists.items() if not items):
-        yield Problem(
-            f"a model needs an operation, an input and an output; it has no {what}", place
-        )
+        why = f"a model needs an operation, an input and an output; it has no {what}"
+        yield Problem(why, place)
     yield from _port_violations(graph, graph.inputs, Lifetime.SUBGRAPH_INPUT, place, "input")
     yield from _port_violations(graph, graph.outputs, Lifetime.SUBGRAPH_OUTPUT, place, "output")
     yield from _flow_violations(graph, place)
@@ -101,9 +100,8 @@ def _port_violations(
     for position, operand in enumerate(ports):
         at = f"{place}.{kind}Indexes[{position}]"
         if operand.lifetime is not lifetime:
-            yield Problem(
-                f"an {kind} must have the lifetime {lifetime}, not {operand.lifetime}", at
-            )
+            why = f"an {kind} must have the lifetime {lifetime}, not {operand.lifetime}"
+            yield Problem(why, at)
         if operand in listed:
             yield Problem("this operand is listed twice", at)
         listed.add(operand)
@@ -124,9 +122,8 @@ def _flow_violations(graph: Subgraph, place: str) -> Iterator[Problem]:
             elif operand in written:
                 yield Problem("this operand is written twice", at)
             written.add(operand)
-    unwritten = [
-        k for k, each in enumerate(graph.operands) if each.is_computed and each not in written
-    ]
+    operands = enumerate(graph.operands)
+    unwritten = [k for k, each in operands if each.is_computed and each not in written]
     for index in unwritten:
         yield Problem("no operation writes this operand", f"{place}.operands[{index}]")
     ordered = set(graph.operations if unwritten else execution_order(graph))

@@ -42,7 +42,7 @@ def read_loop(node: SourceNode) -> Sequence[Value]:
     require(len(graph.output) > count, "the body has too few outputs")
     require(len(graph.input) == count + 2, f"the body must have {count + 2} inputs")
     ends = [(before.name, after.name) for before, after in zip(graph.input[2:], graph.output[1:])]
-    nodes = {("Identity", *names) for names in ends if names[0] == names[1]} | _links(graph)
+    nodes = {("Identity", *names) for names in ends if names[0] == names[1]} | _first_edges(graph)
     invariant = {k for k in range(count) if ("Identity", *ends[k]) in nodes}
     # A list that is only appended to is a stack of rows.
     readers = readers_of(graph.node, ())
@@ -52,13 +52,12 @@ def read_loop(node: SourceNode) -> Sequence[Value]:
 
     def within_limit(condition: Value | None, trip: Value) -> Value:
         tests = [as_condition(condition or _TRUE), ops.less(trip, limit) if limit else _TRUE]
-        open_ = [test for test in tests if not ops.uniform_value(test)] or [_TRUE]
-        return ops.logical_and(*open_) if len(open_) == 2 else open_[0]
+        undecided = [test for test in tests if not ops.uniform_value(test)] or [_TRUE]
+        return ops.logical_and(*undecided) if len(undecided) == 2 else undecided[0]
 
     def body(trip: Value, state: Sequence[Value]) -> Iteration:
-        go_on, *results = node.call(
-            "body", [trip, _TRUE, *(EMPTY if k in lists else v for k, v in enumerate(state))]
-        )
+        values = (EMPTY if k in lists else value for k, value in enumerate(state))
+        go_on, *results = node.call("body", [trip, _TRUE, *values])
         kept = [state[k] if k in lists else results[k] for k in range(count)]
         rows = [*results[count:], *(ops.squeeze(results[k], 0) for k in lists)]
         return Iteration(within_limit(go_on if start else None, ops.add(trip, 1)), kept, rows)
@@ -73,8 +72,8 @@ def read_loop(node: SourceNode) -> Sequence[Value]:
     return results
 
 
-def _links(graph: onnx.GraphProto) -> set[tuple[str, str, str]]:
-    """Each node's operator, first input and first output, looking through `Identity`."""
+def _first_edges(graph: onnx.GraphProto) -> set[tuple[str, str, str]]:
+    """Return each node's operator, first input and first output, looking through `Identity`."""
     made: dict[str, tuple[str, str]] = {}
     for node in graph.node:
         for source, result in zip(node.input[:1], node.output):

@@ -1,4 +1,4 @@
-"""Einstein sums, as transposes and matrix products."""
+"""Read Einsum as transposes and matrix products."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.ir import Dim, Value, dims
 
 _DOTS = "01234567"
-"""Names for the axes that an ellipsis stands for, aligned at the right."""
+"""These name the axes that an ellipsis stands for, aligned at the right."""
 
 
 class _Term(NamedTuple):
@@ -20,7 +20,7 @@ class _Term(NamedTuple):
         return [self.x.shape[self.axes.index(axis)] for axis in axes]
 
     def arranged(self, axes: Sequence[str]) -> Value:
-        """With these axes in this order, and summed over the others."""
+        """Transpose to these axes in this order, and sum over the others."""
         kept = [axis for axis in self.axes if axis in axes]
         summed = (index for index, axis in enumerate(self.axes) if axis not in axes)
         return ops.transpose(ops.reduce("sum", self.x, summed), map(kept.index, axes))

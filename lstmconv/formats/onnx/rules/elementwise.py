@@ -27,7 +27,7 @@ _BINARY = {
 _NAMES = {kind: name for name, kind in reversed([*_UNARY.items(), *_BINARY.items()])}
 _NAMES |= {"elu": "Elu", "pow": "Pow", "mod": "Mod"}
 
-# For each activation: its kind in the IR, and the default of each parameter that it takes.
+# Each activation maps to its kind in the IR, and the default of each parameter that it takes.
 ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
     "Sigmoid": ("sigmoid", ()),
     "Tanh": ("tanh", ()),
@@ -63,9 +63,8 @@ def read_unary(node: SourceNode) -> Value:
 @reads(*_BINARY)
 def read_binary(node: SourceNode) -> Value:
     variadic = node.kind in ("Max", "Min", "Sum")
-    return reduce(
-        Binary(_BINARY[node.kind]), node.inputs if variadic else [node.input(0), node.input(1)]
-    )
+    operands = node.inputs if variadic else [node.input(0), node.input(1)]
+    return reduce(Binary(_BINARY[node.kind]), operands)
 
 
 @reads(*_COMPOSED)
@@ -87,7 +86,7 @@ def write_function(node: Node[Unary | Binary], w: Writer) -> None:
 
 
 def _write_float_mod(node: Node[Unary | Binary], w: Writer) -> None:
-    """For floats, the operator gives the remainder the sign of the dividend."""
+    """Fix the sign: ONNX's float Mod follows the dividend, and the IR's follows the divisor."""
     divisor, rest = node.operands[1], Value(node.output.type)
     w.emit("Mod", node.inputs, [rest], fmod=1)
     is_opposite = ops.less(ops.mul(Unary("sign")(rest), Unary("sign")(divisor)), 0)
@@ -176,10 +175,8 @@ def write_clip(node: Node[Clip], w: Writer) -> None:
     if node.op == ops.relu:
         w.emit("Relu", node.inputs, node.outputs)
         return
-    bounds = {"min": node.op.low, "max": node.op.high}
-    given = {
-        k: constant(v, node.input.dtype) if math.isfinite(v) else None for k, v in bounds.items()
-    }
+    bounds, dtype = {"min": node.op.low, "max": node.op.high}, node.input.dtype
+    given = {k: constant(v, dtype) if math.isfinite(v) else None for k, v in bounds.items()}
     w.emit_moved("Clip", node, 11, given)
 
 

@@ -1,4 +1,4 @@
-"""What onnxruntime's optimizer writes, read as the standard operators that it fused."""
+"""Read the operators of onnxruntime's optimizer as the standard operators that it fused."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ def contributed(*names: str) -> list[str]:
     return [f"com.microsoft.{name}" for name in names]
 
 
-def plus(x: Value, other: Value | None) -> Value:
+def add_optional(x: Value, other: Value | None) -> Value:
     return ops.add(x, other) if other else x
 
 
@@ -32,7 +32,7 @@ def _activated(node: SourceNode, x: Value, parameters: Sequence[float | None]) -
 
 @reads(*contributed("FusedConv"))
 def read_fused_conv(node: SourceNode) -> Value:
-    y = plus(node.read_as("Conv", *map(node.optional, range(3))), node.optional(3))
+    y = add_optional(node.read_as("Conv", *map(node.optional, range(3))), node.optional(3))
     return _activated(node, y, node.reals("activation_params"))
 
 
@@ -52,14 +52,13 @@ def read_fused_matmul(node: SourceNode) -> Value:
         x = ops.move_axis(x, 0, -2) if node.integer(f"transBatch{side}", 0) else x
         return ops.move_axis(x, -1, -2) if node.integer(f"trans{side}", 0) and x.rank > 1 else x
 
-    return ops.mul(
-        ops.matmul(factor(node.input(0), "A"), factor(node.input(1), "B")), node.real("alpha", 1)
-    )
+    product = ops.matmul(factor(node.input(0), "A"), factor(node.input(1), "B"))
+    return ops.mul(product, node.real("alpha", 1))
 
 
 @reads(*contributed(*_GELUS))
 def read_gelu(node: SourceNode) -> Value:
-    return ops.Unary(_GELUS[node.proto.op_type])(plus(node.input(), node.optional(1)))
+    return ops.Unary(_GELUS[node.proto.op_type])(add_optional(node.input(), node.optional(1)))
 
 
 @reads(*contributed("QuickGelu"))
@@ -69,11 +68,11 @@ def read_quick_gelu(node: SourceNode) -> Value:
 
 @reads(*contributed("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"))
 def read_skip_norm(node: SourceNode) -> list[Value]:
-    """Its second and third outputs are statistics for training, and the fourth is the sum."""
+    """Read a skip norm. Outputs 1 and 2 are training statistics, and output 3 is the sum."""
     if any(name and name in node.scope.readers for name in node.proto.output[1:3]):
         raise UnsupportedError(f"the statistics of {node.kind} are not supported")
     is_rms, epsilon = "Simplified" in node.kind, node.real("epsilon", 1e-12)
-    x = plus(ops.add(node.input(0), node.input(1)), node.optional(3 if is_rms else 4))
+    x = add_optional(ops.add(node.input(0), node.input(1)), node.optional(3 if is_rms else 4))
     if is_rms:
         y = node.read_as("RMSNormalization", x, node.input(2), epsilon=epsilon)
     else:

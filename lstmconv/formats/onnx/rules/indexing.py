@@ -55,14 +55,14 @@ def read_top_k(node: SourceNode) -> list[Value]:
     require(len(counts) == 1, "k must be one number")
     axis = node.axis(x.rank, -1)
 
-    def sign(v: Value) -> Value:
-        """Turns the order round. An integer's complement never overflows, as its negation may."""
+    def ordered(v: Value) -> Value:
+        """Reverse the order if needed. Integers are complemented, as negation may overflow."""
         if node.integer("largest", 1):
             return v
         return ops.neg(v) if v.type.is_float else ops.sub(constant(~np.zeros((), v.dtype)), v)
 
-    values, indices = TopK(counts[0]).apply(sign(ops.move_axis(x, axis, -1)))
-    return [ops.move_axis(each, -1, axis) for each in (sign(values), ops.cast(indices, I64))]
+    values, indices = TopK(counts[0]).apply(ordered(ops.move_axis(x, axis, -1)))
+    return [ops.move_axis(each, -1, axis) for each in (ordered(values), ops.cast(indices, I64))]
 
 
 @writes(TopK)
@@ -103,9 +103,8 @@ def read_eye(node: SourceNode) -> Value:
 
 @reads("ReverseSequence")
 def read_reverse_sequence(node: SourceNode) -> Value:
-    return ops.reverse_sequence(
-        node.input(), _indices(node), node.integer("time_axis", 0), node.integer("batch_axis", 1)
-    )
+    axes = node.integer("time_axis", 0), node.integer("batch_axis", 1)
+    return ops.reverse_sequence(node.input(), _indices(node), *axes)
 
 
 @reads("NonZero")

@@ -26,9 +26,8 @@ def read_gemm(node: SourceNode) -> Value:
     a, b, c = node.input(0), node.input(1), node.optional(2)
     a = ops.move_axis(a, -1, -2) if node.integer("transA", 0) else a
     if b.rank != 2:
-        raise UnsupportedError(
-            "Gemm is supported only with a matrix as B", hint="export it as MatMul"
-        )
+        why = "Gemm is supported only with a matrix as B"
+        raise UnsupportedError(why, hint="export it as MatMul")
     b = b if node.integer("transB", 0) else ops.transpose(b, (1, 0))
     beta = node.real("beta", 1)
     alpha, c = node.real("alpha", 1), _scaled(c, beta) if c and beta else None
@@ -77,7 +76,7 @@ def _auto_pad(node: SourceNode) -> str:
 
 
 def read_window(node: SourceNode, x: Value, kernel: tuple[int, ...]) -> dict[str, Any]:
-    """The attributes of a `Window` over `x`, which is channels-last."""
+    """Return the attributes of a `Window` over `x`, which is channels-last."""
     window, mode = Window(**_explicit_window(node, kernel)), _auto_pad(node)
     if mode.startswith("SAME"):
         rule = window.same if mode == "SAME_UPPER" else partial(_same_lower, window)
@@ -116,8 +115,8 @@ def read_conv_transpose(node: SourceNode) -> Value:
     wanted: Sequence[Dim] = node.integers("output_shape", ())[-len(kernel) :]
     if mode.startswith("SAME") and not wanted:
         # As on onnxruntime, a kernel that is shorter than its stride leaves the result shorter.
-        reach = zip(space, op.strides, op.spans, extras)
-        wanted = [(size - 1) * step + min(step, span + extra) for size, step, span, extra in reach]
+        parts = zip(space, op.strides, op.spans, extras)
+        wanted = [(size - 1) * step + min(step, span + extra) for size, step, span, extra in parts]
     if wanted:
         axes = zip(space, op.strides, op.spans, extras, wanted)
         totals = [(size - 1) * step + span + extra - n for size, step, span, extra, n in axes]
@@ -149,38 +148,39 @@ def read_pool(node: SourceNode) -> Value:
 
 
 def _pool(node: SourceNode, x: Value, counts_all: bool = False) -> Value:
-    """With `counts_all`, an average takes in zeros wherever the window leaves the input."""
+    """Pool `x`. With `counts_all`, an average counts zeros wherever the window leaves the input."""
     window = read_window(node, x, node.integers("kernel_shape"))
     op = Pool(**window, kind="max" if node.kind == "MaxPool" else "average")
     op.check_attributes(x.type)
     if not node.integer("ceil_mode", 0):
         is_counted = counts_all or (op.kind == "average" and node.integer("count_include_pad", 0))
-        return channels_first(_bare(op)(_padded(op, x)) if is_counted else op(x))
+        return channels_first(_unpadded(op)(_padded(op, x)) if is_counted else op(x))
     space = x.shape[1:-1]
     if counts_all:
-        return channels_first(_bare(op)(_padded(op.padded_by(partial(_ceiled, op), space), x)))
+        ceiled = op.padded_by(partial(_ceil_padding, op), space)
+        return channels_first(_unpadded(op)(_padded(ceiled, x)))
     if op.kind == "average" and node.integer("count_include_pad", 0):
         overhang = tuple(_overhang(op, space))
-        return channels_first(replace(_bare(op), after=overhang)(_padded(op, x)))
-    return channels_first(op.padded_by(partial(_ceiled, op), space)(x))
+        return channels_first(replace(_unpadded(op), after=overhang)(_padded(op, x)))
+    return channels_first(op.padded_by(partial(_ceil_padding, op), space)(x))
 
 
 def _padded(op: Pool, x: Value) -> Value:
     return Pad((0, *op.before, 0), (0, *op.after, 0))(x)
 
 
-def _bare(op: Pool) -> Pool:
+def _unpadded(op: Pool) -> Pool:
     none = (0,) * len(op.kernel)
     return replace(op, before=none, after=none, padding=None) if op.is_padded else op
 
 
-def _ceiled(op: Pool, space: Shape) -> tuple[Shape, Shape]:
+def _ceil_padding(op: Pool, space: Shape) -> tuple[Shape, Shape]:
     op = op.padded_by(op.padding, space) if op.padding else op
     return op.before, tuple(pad + extra for pad, extra in zip(op.after, _overhang(op, space)))
 
 
 def _overhang(op: Pool, space: Shape) -> list[Dim]:
-    """How far `ceil_mode` reaches past the padding. A window must start before that padding."""
+    """Return how far `ceil_mode` reaches past the padding. No window starts in that padding."""
     extras = []
     for size, before, after, span, step in zip(space, op.before, op.after, op.spans, op.strides):
         padded = before + size + after
@@ -207,14 +207,16 @@ class ChannelsFirst(Op):
         return to_last.inverse.infer(self.inner.infer(*operands))  # type: ignore[arg-type]
 
 
-def _has_own_form(node: Node[ConvTranspose]) -> bool:
+def _fits_operator(node: Node[ConvTranspose]) -> bool:
     op = node.op
     fixed = dims.is_static(op.before + op.after) and node.operands[1].data is not None
     return fixed and all(dims.at_least(pad + step, 1) for pad, step in zip(op.after, op.strides))
 
 
 PLAIN_TRANSPOSED = Condition(
-    "its weights are plain constants, and it adds less than a stride", _has_own_form, conv_by_phases
+    "its weights are plain constants, and it adds less than a stride",
+    _fits_operator,
+    conv_by_phases,
 )
 
 

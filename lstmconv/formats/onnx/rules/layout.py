@@ -11,10 +11,10 @@ from lstmconv.ir import F32, I64, AsSize, Dim, Node, Sizes, Value, constant, dim
 from lstmconv.ops import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose
 from lstmconv.passes.legalize.idioms import Pick, Split
 
-_ENDLESS = (-(2**63) + 1, 2**63 - 1)
-"""The stop of a slice that runs to the end: backwards, and forwards."""
-_FIX_THE_RANK = {"Reshape", "Gemm", "Conv", "LSTM", "GRU", "RNN"}
-"""They ignore their input's rank, or fail on another."""
+_OPEN_ENDS = (-(2**63) + 1, 2**63 - 1)
+"""These are the stops of a slice that runs to the end, backwards and forwards."""
+_RANK_INDEPENDENT_READERS = {"Reshape", "Gemm", "Conv", "LSTM", "GRU", "RNN"}
+"""These operators ignore their input's rank, or fail on any other."""
 
 
 @reads("Constant")
@@ -74,7 +74,7 @@ def read_flatten(node: SourceNode) -> Value:
 @reads("Squeeze")
 def read_squeeze(node: SourceNode) -> Value:
     x, axes = node.input(), node.moved_integers("axes", 1)
-    if not axes and not x.type.is_static and not _FIX_THE_RANK.issuperset(node.readers):
+    if not axes and not x.type.is_static and not _RANK_INDEPENDENT_READERS.issuperset(node.readers):
         why = "with no axes given, the rank of the result depends on which dynamic sizes are 1"
         raise UnsupportedError(why, hint=node.context.hint_to_fix(sizes(x.type.size)))
     return ops.squeeze(x, *axes or [axis for axis, dim in enumerate(x.shape) if dim == 1])
@@ -96,10 +96,8 @@ def write_reshape(node: Node[Reshape], w: Writer) -> None:
         w.needs(14)
         w.emit("Reshape", [node.input, w.vector(after)], node.outputs, allowzero=1)
         return
-    shape = [
-        0 if not isinstance(d, int) and before[a : a + 1] == (d,) else d
-        for a, d in enumerate(after)
-    ]
+    copied = {a for a, (old, new) in enumerate(zip(before, after)) if old == new}
+    shape = [0 if a in copied and not isinstance(d, int) else d for a, d in enumerate(after)]
     if sum(not isinstance(dim, int) for dim in shape) == 1:
         shape = [dim if isinstance(dim, int) else -1 for dim in shape]
     w.emit("Reshape", [node.input, w.vector(shape)], node.outputs)
@@ -129,9 +127,8 @@ def read_slice(node: SourceNode) -> Value:
     count = len(starts or ())
     axes = node.moved_integers("axes", 3) or range(count)
     steps = node.moved_integers("steps", 4) or [1] * count
-    require(
-        len(ends or ()) == len(axes) == len(steps) == count, "the slice's lists differ in length"
-    )
+    same_length = len(ends or ()) == len(axes) == len(steps) == count
+    require(same_length, "the slice's lists differ in length")
     for axis, start, end, step in zip(axes, starts or (), ends or (), steps):
         # Backwards, a start before the axis is its first element, and the largest end is no end.
         if step < 0 and not dims.at_least(start, -1):
@@ -145,7 +142,7 @@ def write_slice(node: Node[Slice], w: Writer) -> None:
     axes = node.op.axes(node.input.shape)
     starts, stops = zip(*(slice_bounds(node.op, node.input.shape, axis) for axis in axes))
     steps = [node.op.steps[axis] for axis in axes]
-    ends = [_ENDLESS[step > 0] if stop is None else stop for stop, step in zip(stops, steps)]
+    ends = [_OPEN_ENDS[step > 0] if stop is None else stop for stop, step in zip(stops, steps)]
     strided = set(steps) != {1}
     w.needs(10 if strided else 0)
     bounds = {"starts": w.vector(starts), "ends": w.vector(ends), "axes": int64s(*axes)}
@@ -224,21 +221,17 @@ def read_pad(node: SourceNode) -> Value:
     after = before.copy()
     for axis, first, last in zip(axes, pads, pads[len(axes) :]):
         head, tail = map(_cropped, (first, last))
-        if dims.at_least(head + tail, (extent := x.shape[ops.axis_of(axis, x.rank)]) + 1):
-            head, tail, first, last = (
-                extent,
-                0,
-                -extent,
-                extent + first + last,
-            )  # only padding is left
-        x = ops.narrow(x, axis, head, x.shape[ops.axis_of(axis, x.rank)] - head - tail)
+        extent = x.shape[ops.axis_of(axis, x.rank)]
+        if dims.at_least(head + tail, extent + 1):  # only padding is left
+            head, tail, first, last = extent, 0, -extent, extent + first + last
+        x = ops.narrow(x, axis, head, extent - head - tail)
         before[axis], after[axis] = first + head, last + tail
     mode = node.choice("mode", "constant", "reflect", "edge", "wrap")
     return Pad(tuple(before), tuple(after), mode, node.number(2, node.real("value", 0)))(x)  # type: ignore[arg-type]
 
 
 def _cropped(pad: Dim) -> Dim:
-    """How much a padding takes away, as it does if it is negative."""
+    """Return how many elements a negative padding removes."""
     return dims.maximum(-pad, 0) if dims.at_least(-1, pad) or dims.depends_on_data(pad) else 0
 
 
@@ -246,6 +239,5 @@ def _cropped(pad: Dim) -> Dim:
 def write_pad(node: Node[Pad], w: Writer) -> None:
     op = node.op
     fill = constant(op.value, node.input.dtype) if op.value else None
-    w.emit_moved(
-        "Pad", node, 11, {"pads": w.vector(op.before + op.after), "value": fill}, mode=op.mode
-    )
+    moved = {"pads": w.vector(op.before + op.after), "value": fill}
+    w.emit_moved("Pad", node, 11, moved, mode=op.mode)

@@ -1,4 +1,4 @@
-"""Normalization. The standard itself defines group norm in other operators."""
+"""Normalization. Group norm needs no rule, as the standard defines it in other operators."""
 
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
@@ -51,10 +51,8 @@ def _per_channel(vector: Value, x: Value) -> Value:
 def read_batch_norm(node: SourceNode) -> Value:
     if node.integer("training_mode", 0):
         raise UnsupportedError("this batch norm trains", hint="export the model in evaluation mode")
-    x, scale, bias, mean, variance = (
-        node.input(),
-        *(ops.expanded(node.input(k)) for k in range(1, 5)),
-    )
+    x = node.input()
+    scale, bias, mean, variance = (ops.expanded(node.input(k)) for k in range(1, 5))
     factor = ops.div(scale, ops.sqrt(ops.add(variance, node.real("epsilon", 1e-5))))
     offset = ops.sub(bias, ops.mul(mean, factor))
     return ops.add(ops.mul(x, _per_channel(factor, x)), _per_channel(offset, x))
@@ -65,8 +63,8 @@ def read_batch_norm(node: SourceNode) -> Value:
 def read_instance_norm(node: SourceNode) -> Value:
     x = node.input()
     mean, variance = _moments(x, range(2, x.rank))
-    unit = ops.div(ops.sub(x, mean), ops.sqrt(ops.add(variance, node.real("epsilon", 1e-5))))
-    return ops.add(ops.mul(unit, _per_channel(node.input(1), x)), _per_channel(node.input(2), x))
+    normed = ops.div(ops.sub(x, mean), ops.sqrt(ops.add(variance, node.real("epsilon", 1e-5))))
+    return ops.add(ops.mul(normed, _per_channel(node.input(1), x)), _per_channel(node.input(2), x))
 
 
 @reads("LpNormalization")
@@ -74,9 +72,8 @@ def read_instance_norm(node: SourceNode) -> Value:
 def read_lp_norm(node: SourceNode) -> Value:
     x, p = node.input(), node.integer("p", 2)
     require(p in (1, 2), "p must be 1 or 2")
-    total = ops.reduce(
-        "sum", ops.mul(x, x) if p == 2 else ops.absolute(x), [node.axis(x.rank, -1)], keep=True
-    )
+    terms = ops.mul(x, x) if p == 2 else ops.absolute(x)
+    total = ops.reduce("sum", terms, [node.axis(x.rank, -1)], keep=True)
     norm = ops.sqrt(total) if p == 2 else total
     return ops.div(x, ops.where(ops.equal(norm, 0), 1, norm))
 
@@ -95,5 +92,5 @@ def read_local_response_norm(node: SourceNode) -> Value:
 def read_rms_norm(node: SourceNode) -> Value:
     x, scale = node.input(0), node.input(1)
     squares = ops.reduce("mean", ops.mul(x, x), range(node.axis(x.rank, -1), x.rank), keep=True)
-    unit = ops.div(x, ops.sqrt(ops.add(squares, node.real("epsilon", 1e-5))))
-    return ops.mul(ops.cast(unit, scale.dtype), scale)
+    normed = ops.div(x, ops.sqrt(ops.add(squares, node.real("epsilon", 1e-5))))
+    return ops.mul(ops.cast(normed, scale.dtype), scale)

@@ -1,4 +1,4 @@
-"""Operators that lstmconv does not know. They go from ONNX to ONNX as they are."""
+"""Copy the operators that lstmconv does not know from ONNX to ONNX unchanged."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -23,7 +23,7 @@ _INFERENCE_ERRORS = (
 class OnnxNode(Opaque):
     proto: onnx.NodeProto = field(hash=False)
     version: int
-    """Of the operator set of its domain."""
+    """The version of its domain's operator set."""
 
     @property
     def settings(self) -> object:
@@ -34,7 +34,7 @@ class MainNode(SourceNode):
     """A node of the main graph, where the file may declare the types of tensors."""
 
     def declared(self) -> list[Declared]:
-        """ONNX infers a standard operator's types. Others are taken as the file gives them."""
+        """Return the outputs' types, as inferred or as declared, whichever has more detail."""
         graph = self.scope.model.graph
         types = {info.name: info.type for info in (*graph.value_info, *graph.output)}
         given = {name: self._known(name) for name in self.proto.input if name}
@@ -77,17 +77,15 @@ class MainNode(SourceNode):
         return versions.get(self.proto.domain) if "." in self.kind else self.opset
 
     def opaque(self, op: Opaque) -> Sequence[Value] | None:
-        holds_more = (
-            a.HasField("g") or a.graphs or a.t.external_data for a in self.proto.attribute
-        )
-        if self._version is None or any(holds_more):
+        nested = (a.HasField("g") or a.graphs or a.t.external_data for a in self.proto.attribute)
+        if self._version is None or any(nested):
             return None
         inputs = list(map(self.optional, range(self.input_count)))
         return OnnxNode(**vars(op), proto=self.proto, version=self._version).on(inputs)
 
 
 def _loosened(declared: Declared, inputs: Iterable[Declared]) -> Declared:
-    """A fixed size where an input's is dynamic may be left over from the export's example."""
+    """Make a declared size unknown where an input's is dynamic: it may be the export's example."""
     shapes = (enumerate(each.shape or ()) for each in inputs)
     free = {axis for shape in shapes for axis, dim in shape if not isinstance(dim, int)}
     if not declared.shape:
@@ -103,7 +101,7 @@ def _detail(declared: Declared) -> tuple[bool, bool, int]:
 
 
 @writes(OnnxNode)
-def write_as_it_is(node: Node[OnnxNode], w: Writer) -> None:
+def write_unchanged(node: Node[OnnxNode], w: Writer) -> None:
     op, document = node.op, w.document
     proto = onnx.NodeProto()
     proto.CopyFrom(op.proto)

@@ -46,8 +46,8 @@ _ROUND = ops.Unary("round")
 
 
 @dataclass(frozen=True)
-class _Scaled(Op):
-    """DequantizeLinear, until `with_quantized_types` has looked at what it reads."""
+class _PendingDequantize(Op):
+    """Stands for DequantizeLinear until `with_quantized_types` has typed its input."""
 
     quantization: Quantization
 
@@ -58,7 +58,7 @@ class _Scaled(Op):
 
 
 def _parameters(node: SourceNode) -> tuple[Value, Value, int]:
-    """The scales and zero points as floats that broadcast against the input, and their axis."""
+    """Return the scales and zero points, shaped to broadcast against the input, and their axis."""
     x, scales, zero_points = node.input(0), node.input(1), node.optional(2)
     if node.integer("block_size", 0) or scales.rank > 1:
         raise UnsupportedError("scales for blocks are not supported", hint="quantize per channel")
@@ -68,7 +68,7 @@ def _parameters(node: SourceNode) -> tuple[Value, Value, int]:
     return ops.reshape(ops.cast(scales, F32), shape), offsets, axis
 
 
-def _known(scales: Value, zero_points: Value, axis: int) -> Quantization | None:
+def _constant_quantization(scales: Value, zero_points: Value, axis: int) -> Quantization | None:
     if scales.data is None or zero_points.data is None or np.any(scales.data <= 0):
         return None
     return Quantization.of(scales.data, zero_points.data, axis)
@@ -84,7 +84,7 @@ def read_quantize(node: SourceNode) -> Value:
     dtype = given.dtype if given else dtype_of(code) if code else U8
     require(dtype.kind in "iu", f"cannot quantize to {dtype}")
     scales, zero_points, axis = _parameters(node)
-    if q := _known(scales, zero_points, axis):
+    if q := _constant_quantization(scales, zero_points, axis):
         return Quantize(dtype, q, ties_to_even=True)(x)
     steps = ops.add(_ROUND(ops.div(x, scales)), zero_points)
     return ops.cast(saturated(steps, dtype), dtype)
@@ -94,12 +94,12 @@ def read_quantize(node: SourceNode) -> Value:
 def read_dequantize(node: SourceNode) -> Value:
     x, (scales, zero_points, axis) = node.input(), _parameters(node)
     require(x.dtype.kind in "iu", f"cannot dequantize {x.type}")
-    q, cast = _known(scales, zero_points, axis), x.made_by(ops.Cast)
+    q, cast = _constant_quantization(scales, zero_points, axis), x.made_by(ops.Cast)
     x = cast.input if cast and (cast.input.dtype, x.dtype) == (I16, I32) else x
     if q and x.data is not None:
         real = ops.dequantize(constant(x.data, q=q))
     elif q:
-        real = ops.dequantize(x) if x.type.quantization == q else _Scaled(q)(x)
+        real = ops.dequantize(x) if x.type.quantization == q else _PendingDequantize(q)(x)
     else:
         real = ops.mul(ops.sub(ops.cast(x, F32), zero_points), scales)
     code = node.integer("output_dtype", 0)
@@ -107,28 +107,25 @@ def read_dequantize(node: SourceNode) -> Value:
 
 
 def with_quantized_types(model: Model) -> Model:
-    """An input or a constant that is only ever read with one scale gets that in its type."""
+    """Put the scale in the type of each input or constant that is only read with that scale."""
     graph = model.graph
-    if not any(isinstance(n.op, _Scaled) or n.op == ops.Cast(I16) for n in graph.walk()):
+    if not any(isinstance(n.op, _PendingDequantize) or n.op == ops.Cast(I16) for n in graph.walk()):
         return model
 
     def typed(value: Value) -> Value:
-        (q, *others) = _readings(graph, value) or [None]
+        (q, *others) = _read_scales(graph, value) or [None]
         return Value(replace(value.type, quantization=q), value.data) if q and not others else value
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         x = inputs[0] if inputs else None
         users = (user.op for user in graph.users.get(node.output, []))
-        if (
-            x
-            and node.op == ops.Cast(I16)
-            and all(u.moves_only or isinstance(u, _Scaled) for u in users)
-        ):
+        only_dequantized = all(op.moves_only or isinstance(op, _PendingDequantize) for op in users)
+        if x and node.op == ops.Cast(I16) and only_dequantized:
             return [quantized] if (quantized := _as_quantize(x)) else None
         if isinstance(node.op, ops.Concat | ops.Where) and node.output.dtype.kind in "iu":
             given, chosen = [value for value in inputs if value], len(node.op.selectors)
             return node.op.apply(*given[:chosen], *ops.alike(given[chosen:]))
-        if not x or not isinstance(node.op, _Scaled):
+        if not x or not isinstance(node.op, _PendingDequantize):
             return None
         if x.type.quantization == node.op.quantization:
             return [ops.dequantize(x)]
@@ -139,8 +136,8 @@ def with_quantized_types(model: Model) -> Model:
     return model.with_graph(Graph(inputs, replay(graph, inputs, visit=visit, constants=typed)))
 
 
-def _readings(graph: Graph, value: Value) -> set[Quantization | None]:
-    """The scales that a tensor is read with, wherever it is moved. None stands for other uses."""
+def _read_scales(graph: Graph, value: Value) -> set[Quantization | None]:
+    """Return the scales that a tensor is read with, through moves. None marks any other use."""
     moved = [value]
     for each in moved:
         users = (user for user in graph.users.get(each, []) if user.op.moves_only)
@@ -148,7 +145,7 @@ def _readings(graph: Graph, value: Value) -> set[Quantization | None]:
     found: set[Quantization | None] = set()
     for each in moved:
         for user in graph.users.get(each, []):
-            if isinstance(user.op, _Scaled):
+            if isinstance(user.op, _PendingDequantize):
                 q = user.op.quantization
                 found.add(q if each is value or q.axis is None else None)
             elif user.output not in moved or each not in user.data_operands:
@@ -162,16 +159,14 @@ def _only_moves(node: Node[Any], value: Value, moved: Sequence[Value]) -> bool:
 
 
 def with_unsigned_weights(model: Model, diagnostics: Diagnostics) -> Model:
-    return (
-        simplify(model, [_use_unsigned_weights, _fence_float_layer])
-        if model.graph.rounds
-        else model
-    )
+    if not model.graph.rounds:
+        return model
+    return simplify(model, [_use_unsigned_weights, _fence_float_layer])
 
 
 @rule(ops.Weighted)
 def _use_unsigned_weights(node: Node[ops.Weighted], uses: Uses) -> Replacement:
-    """On x86 without VNNI, onnxruntime's products with int8 weights saturate; uint8 ones do not."""
+    """Use uint8 weights, since onnxruntime's int8 products saturate on x86 without VNNI."""
     x, weights = map(stored, node.operands[:2])
     if not x or x.dtype.itemsize > 1 or not weights or weights.dtype != I8 or weights.data is None:
         return None
@@ -180,7 +175,7 @@ def _use_unsigned_weights(node: Node[ops.Weighted], uses: Uses) -> Replacement:
 
 @dataclass(frozen=True)
 class Fence(Op):
-    """Its input as it is, where onnxruntime's optimizer does not look."""
+    """An identity that onnxruntime's optimizer does not see through."""
 
     folds = False
 
@@ -190,7 +185,7 @@ class Fence(Op):
 
 @rule(ops.Weighted)
 def _fence_float_layer(node: Node[ops.Weighted], uses: Uses) -> Replacement:
-    """onnxruntime would round float weights to int8, if the layer's input was just dequantized."""
+    """Stop onnxruntime from rounding float weights to int8 after a dequantized input."""
     source = node.input
     while source.producer and source.producer.op.moves_only:
         source = source.producer.input
@@ -219,20 +214,16 @@ def write_linear(node: Node[Quantize | Dequantize], w: Writer) -> None:
     shape, axis = ((), {}) if q.axis is None else (-1, {"axis": q.axis})
     scales = constant(np.reshape(q.scales, shape), F32)
     zero_points = constant(np.reshape(q.zero_points, shape), integers.dtype)
+    kind = "QuantizeLinear" if integers is node.output else "DequantizeLinear"
     x = ops.cast(node.input, F32) if integers is node.output else integers
-    w.emit(
-        "QuantizeLinear" if integers is node.output else "DequantizeLinear",
-        [x, scales, zero_points],
-        node.outputs,
-        **axis,
-    )
+    w.emit(kind, [x, scales, zero_points], node.outputs, **axis)
 
 
 def _write_int16(node: Node[Quantize | Dequantize], scale: Value, w: Writer) -> None:
     w.needs(_ROUND_OPSET)
     if isinstance(node.op, Dequantize):
         real = w.emit("DequantizeLinear", [ops.cast(node.input, I32), scale])
-        # Or onnxruntime would quantize to uint8 again behind the next reshape.
+        # Without this Sum, onnxruntime would quantize to uint8 again after the next reshape.
         w.emit("Sum", [real], node.outputs)
     else:
         steps = _ROUND(ops.div(ops.cast(node.input, F32), scale))
@@ -240,7 +231,7 @@ def _write_int16(node: Node[Quantize | Dequantize], scale: Value, w: Writer) -> 
 
 
 def _as_quantize(steps: Value) -> Value | None:
-    """The reverse of `_write_int16`, given what is cast to int16."""
+    """Recognise what `_write_int16` writes, given the value that is cast to int16."""
     found = [steps]
     for op, bound in ((ops.minimum, 2**15 - 1), (ops.maximum, -(2**15)), (_ROUND, 0), (ops.div, 0)):
         node = found[0].producer
@@ -248,20 +239,16 @@ def _as_quantize(steps: Value) -> Value | None:
             return None
         found = node.operands
     x, scale = found
-    known = _known(scale, constant(0), 0) if x.dtype == F32 and not scale.rank else None
+    is_scalar_scale = x.dtype == F32 and not scale.rank
+    known = _constant_quantization(scale, constant(0), 0) if is_scalar_scale else None
     return Quantize(I16, known)(x) if known else None
 
 
 def min_opset(model: Model) -> int:
-    """16-bit tensors get their own operators, unless 8-bit ones are computed too.
+    """Return the opset with int16 operators if the model computes in int16 only, or else 0.
 
     onnxruntime's optimizer breaks int8 graphs of that opset, and then refuses to load them.
     """
-    nodes = model.graph.walk()
-    sizes = {
-        v.dtype.itemsize
-        for n in nodes
-        for v in (*n.operands, *n.outputs)
-        if v.type.quantization and v.data is None
-    }
+    values = (v for node in model.graph.walk() for v in (*node.operands, *node.outputs))
+    sizes = {v.dtype.itemsize for v in values if v.type.quantization and v.data is None}
     return _INT16_OPSET if sizes == {2} else 0

@@ -1,4 +1,4 @@
-"""What onnxruntime's `quantize_dynamic` writes, read as hybrid ops."""
+"""Read what onnxruntime's `quantize_dynamic` writes, as hybrid ops."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.onnx.reader import SourceNode, reads
-from lstmconv.formats.onnx.rules.fused import plus
+from lstmconv.formats.onnx.rules.fused import add_optional
 from lstmconv.formats.onnx.rules.layers import channels_first, channels_last, read_convolution
 from lstmconv.formats.onnx.rules.quantized import saturated
 from lstmconv.formats.onnx.rules.recurrent import read_layer
@@ -35,7 +35,7 @@ from lstmconv.ops.quantized import HybridLstm, Rounded
 
 @dataclass(frozen=True)
 class _DynamicQuantize(Op):
-    """From x to its bytes, their scale and their zero point."""
+    """Returns x as uint8, with its scale and its zero point."""
 
     folds = False
 
@@ -46,7 +46,7 @@ class _DynamicQuantize(Op):
 
 @dataclass(frozen=True)
 class _IntegerProduct(Op):
-    """`multiply(x - its zero point, weights - theirs)` as int32."""
+    """Computes `multiply(x - its zero point, weights - theirs)` as int32."""
 
     multiply: Callable[[Value, Value], Value]
     convolves: bool
@@ -91,21 +91,20 @@ def read_scaled_product(node: SourceNode) -> Value:
 @reads("com.microsoft.DynamicQuantizeMatMul")
 def read_dynamic_product(node: SourceNode) -> Value:
     x, scale, zero_point = _DynamicQuantize().apply(node.input())
-    return _as_floats(
-        x, node.input(1), scale, node.input(2), zero_point, *map(node.optional, (3, 4))
-    )
+    optional = map(node.optional, (3, 4))
+    return _as_floats(x, node.input(1), scale, node.input(2), zero_point, *optional)
 
 
 def _as_floats(x: Value, weights: Value, scale: Value, scales: Value, *rest: Value | None) -> Value:
     *zero_points, bias = rest
     sums = _IntegerProduct(ops.matmul, False)(x, weights, *zero_points)
-    return plus(ops.mul(ops.cast(sums, scale.dtype), ops.mul(scale, scales)), bias)
+    return add_optional(ops.mul(ops.cast(sums, scale.dtype), ops.mul(scale, scales)), bias)
 
 
 @reads("com.microsoft.DynamicQuantizeLSTM")
 def read_dynamic_lstm(node: SourceNode) -> Sequence[Value]:
     def matrices(index: int, scales_index: int) -> Value:
-        """They are stored as [directions, inputs, gates * units]."""
+        """Dequantize matrices that are stored as [directions, inputs, gates * units]."""
         given = map(node.input, (index, scales_index, scales_index + 1))
         stored, scales, zero_points = (value.data for value in given)
         if stored is None or scales is None or zero_points is None:
@@ -120,12 +119,11 @@ def read_dynamic_lstm(node: SourceNode) -> Sequence[Value]:
 
 
 def with_hybrid_ops(model: Model) -> Model:
-    """Products that are scaled back at once become hybrid ops. Other uses compute in floats."""
+    """Turn integer products that are rescaled at once into hybrid ops, and the rest into floats."""
     graph = model.graph
     if any(isinstance(node.op, _DynamicQuantize | _IntegerProduct) for node in graph.walk()):
-        graph = rewrite(
-            rewrite(graph, [_scaled_product]), [_decompose_quantize, _decompose_product]
-        )
+        graph = rewrite(graph, [_scaled_product])
+        graph = rewrite(graph, [_decompose_quantize, _decompose_product])
     return model.with_graph(graph)
 
 

@@ -1,4 +1,4 @@
-"""The operators on quantized tensors. Each is a float one between Dequantize and Quantize."""
+"""Read each QLinear operator as a float one between Dequantize and Quantize."""
 
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError
@@ -14,20 +14,20 @@ _OPERANDS = {
 }  # fmt: skip
 
 
-def _real(node: SourceNode, first: int, axis: int = 1) -> Value:
+def _dequantized(node: SourceNode, first: int, axis: int = 1) -> Value:
     if node.input(first + 1).rank > 1:
         raise UnsupportedError("scales for each matrix of a batch are not supported")
     given = map(node.optional, range(first, first + 3))
     return ops.cast(node.read_as("DequantizeLinear", *given, axis=axis), F32)
 
 
-def _stored(node: SourceNode, y: Value, first: int, like: Value) -> Value:
+def _quantized(node: SourceNode, y: Value, first: int, like: Value) -> Value:
     zero_point = node.optional(first + 1) or ops.zeros((), like.dtype)
     return node.read_as("QuantizeLinear", y, node.input(first), zero_point, axis=-1)
 
 
 def _bias(node: SourceNode, position: int, factor: float = 1) -> Value | None:
-    """It is in the scale of the products."""
+    """Dequantize a bias, which is stored in the scale of the products."""
     scales = ops.mul(ops.mul(node.input(1), node.input(4)), factor)
     bias = node.optional(position)
     return bias and node.read_as("DequantizeLinear", bias, scales, axis=-1)
@@ -43,34 +43,37 @@ def _in_layout(node: SourceNode, kind: str, x: Value, *others: Value | None) -> 
 @reads(*contributed(*(f"QLinear{kind}" for kind in _OPERANDS)))
 def read_quantized(node: SourceNode) -> Value:
     kind = node.proto.op_type.removeprefix("QLinear")
-    operands = [_real(node, 3 * k) for k in range(_OPERANDS[kind])]
-    return _stored(node, _in_layout(node, kind, *operands), 3 * len(operands), node.input())
+    operands = [_dequantized(node, 3 * k) for k in range(_OPERANDS[kind])]
+    return _quantized(node, _in_layout(node, kind, *operands), 3 * len(operands), node.input())
 
 
 @reads("QLinearConv", *contributed("QLinearConv"))
 def read_quantized_conv(node: SourceNode) -> Value:
-    y = _in_layout(node, "Conv", _real(node, 0), _real(node, 3, axis=0), _bias(node, 8))
-    return _stored(node, y, 6, node.input())
+    x, weights = _dequantized(node, 0), _dequantized(node, 3, axis=0)
+    y = _in_layout(node, "Conv", x, weights, _bias(node, 8))
+    return _quantized(node, y, 6, node.input())
 
 
 @reads("QLinearMatMul")
 def read_quantized_matmul(node: SourceNode) -> Value:
-    return _stored(node, ops.matmul(_real(node, 0, -2), _real(node, 3, -1)), 6, node.input())
+    y = ops.matmul(_dequantized(node, 0, -2), _dequantized(node, 3, -1))
+    return _quantized(node, y, 6, node.input())
 
 
 @reads(*contributed("QGemm"))
 def read_quantized_gemm(node: SourceNode) -> Value:
-    weights = _real(node, 3, axis=1 - node.integer("transB", 0))
-    y = node.read_as("Gemm", _real(node, 0), weights, _bias(node, 6, node.real("alpha", 1)))
-    return _stored(node, y, 7, node.input()) if node.optional(7) else y
+    weights = _dequantized(node, 3, axis=1 - node.integer("transB", 0))
+    y = node.read_as("Gemm", _dequantized(node, 0), weights, _bias(node, 6, node.real("alpha", 1)))
+    return _quantized(node, y, 7, node.input()) if node.optional(7) else y
 
 
 @reads(*contributed("QLinearConcat"))
 def read_quantized_concat(node: SourceNode) -> Value:
-    parts = [_real(node, first) for first in range(2, node.input_count, 3)]
-    return _stored(node, ops.concat(parts, node.integer("axis")), 0, node.input(2))
+    parts = [_dequantized(node, first) for first in range(2, node.input_count, 3)]
+    return _quantized(node, ops.concat(parts, node.integer("axis")), 0, node.input(2))
 
 
 @reads(*contributed("QLinearWhere"))
 def read_quantized_where(node: SourceNode) -> Value:
-    return _stored(node, ops.where(node.input(), _real(node, 1), _real(node, 4)), 7, node.input(1))
+    y = ops.where(node.input(), _dequantized(node, 1), _dequantized(node, 4))
+    return _quantized(node, y, 7, node.input(1))

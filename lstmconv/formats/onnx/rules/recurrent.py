@@ -38,7 +38,7 @@ _WITHOUT_DEFAULTS = ("thresholded_relu", "affine", "scaled_tanh")
 _PEEPHOLE_ORDER = (0, 3, 1)
 LENGTHS_INPUT, _STATE_INPUTS = 4, (5, 6)
 _MAX_STORED_ZEROS = 1024
-"""In bytes. More are made at run time."""
+"""This is in bytes. A larger zero state is computed at run time."""
 _EXPAND_OPSET, STRIDES_OPSET = 8, 10
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _ACTIVATION_NAMES = {kind: name for name, (kind, _) in ACTIVATIONS.items()}
@@ -64,19 +64,13 @@ def read_layer(
         require(node.real("clip") > 0, "the clip must be positive")
         common["gate_clip"] = node.real("clip")
     if kind.op is Gru:
-        common["reset_after"] = bool(node.integer("linear_before_reset", 0))
+        common["reset_after"] = node.flag("linear_before_reset")
     stacked = {"W": weights, "R": recurrent, "B": node.optional(3), "P": node.optional(7)}
     stacked |= {"initial_h": node.optional(5), "initial_c": node.optional(6)}
     activations = _read_activations(node, list(kind.activations.values()) * len(directions))
     halves = []
     for index, reverse in enumerate(directions):
-        own = {
-            key: _direction(
-                key, value, axis if key.startswith("initial") else 0, index, len(directions)
-            )
-            for key, value in stacked.items()
-            if value
-        }
+        own = {k: _direction(k, v, axis, index, len(directions)) for k, v in stacked.items() if v}
         functions: dict[str, Any] = dict(zip(kind.activations, activations))
         op = (cell or kind.op)(reverse=reverse, **common, **functions)
         halves.append(op.on(_read_operands(node, op, kind, own)))
@@ -86,15 +80,16 @@ def read_layer(
     return ops.stack(y, 1 + axis), *(ops.stack(each, axis) for each in states)
 
 
-def _direction(name: str, value: Value, axis: int, index: int, count: int) -> Value:
+def _direction(name: str, value: Value, state_axis: int, index: int, count: int) -> Value:
     rank = 2 if name in ("B", "P") else 3
+    axis = state_axis if name in ("initial_h", "initial_c") else 0
     fits = value.rank == rank and (value.shape[axis] == count or not value.type.is_static)
     require(fits, f"{name} must have rank {rank} and {count} on axis {axis}, but is {value.type}")
     return ops.pick(value, axis, index)
 
 
 def _read_activations(node: SourceNode, defaults: list[str]) -> Iterator[Activation]:
-    """Alphas and betas are listed only for the activations that take them."""
+    """Yield the activations. ONNX lists alphas and betas only for those that take them."""
     names = node.strings("activations") or defaults
     require(len(names) >= len(defaults), f"{len(defaults)} activations are needed")
     given = [iter(node.reals(f"activation_{name}")) for name in ("alpha", "beta")]
@@ -129,10 +124,8 @@ def _read_operands(
         lengths=node.optional(4),
     )
     if "B" in own:
-        halves = (
-            _unpacked(half, kind.order, count) for half in ops.split(ops.expanded(own["B"]), 0, 2)
-        )
-        pairs = list(zip(*halves))
+        halves = ops.split(ops.expanded(own["B"]), 0, 2)
+        pairs = list(zip(*(_unpacked(half, kind.order, count) for half in halves)))
         bias = [ops.add(*pair) for pair in pairs]
         if isinstance(op, Gru) and op.reset_after:
             bias[2], o = pairs[2][0], replace(o, reset_bias=pairs[2][1])
@@ -148,7 +141,7 @@ def _without_gate(o: Operands[Value], gate: int) -> Operands[Value]:
 
 
 def _is_cifg(op: Lstm, o: Operands[Value]) -> bool:
-    """CIFG is written as four gates, with the input gate's parameters the forget gate's negated."""
+    """Detect CIFG written as four gates: the input gate's parameters negate the forget gate's."""
     pairs = [gates[:2] for name in PER_GATE if (gates := getattr(o, name))[0]]
     if not op.gate.is_symmetric or any(value.data is None for pair in pairs for value in pair):
         return False
@@ -175,9 +168,8 @@ class Packed(Op):
         self, x: TensorType, w: TensorType, r: TensorType, *rest: Any
     ) -> tuple[TensorType, ...]:
         state = (len(self.halves), x.shape[1], r.shape[2])
-        return x.with_shape((x.shape[0], *state)), *[x.with_shape(state)] * len(
-            self.halves[0].states
-        )
+        states = [x.with_shape(state)] * len(self.halves[0].states)
+        return x.with_shape((x.shape[0], *state)), *states
 
 
 def can_pair(forward: Node[Recurrent], backward: Node[Recurrent]) -> bool:
@@ -208,12 +200,8 @@ def _packed(layers: list[PendingLayer]) -> Sequence[Value]:
     # Other runtimes may ignore `input_forget`, so four gates are written where possible.
     expanded = {Feature.COUPLED_FORGET, Feature.CIFG, Feature.AUX}
     layers = [adapted(layer, set(Feature) - expanded) for layer in layers]
-    op, first = layers[0].op, layers[0].o
-    n, order, halves = (
-        op.extents(first),
-        _KINDS[_NAMES[type(op)]].order,
-        [layer.o for layer in layers],
-    )
+    op, first, halves = layers[0].op, layers[0].o, [layer.o for layer in layers]
+    n, order = op.extents(first), _KINDS[_NAMES[type(op)]].order
     zeros = ops.zeros([n.units], first.x.dtype)
 
     def joined(parts: list[Value | None], filler: Value) -> Value | None:
@@ -243,7 +231,7 @@ def _packed(layers: list[PendingLayer]) -> Sequence[Value]:
 
 
 def _with_zero_states(node: Node[Packed], w: Writer) -> list[Value | None]:
-    """tract and OpenCV do not always take an absent initial state for zeros."""
+    """Fill in zero states, as tract and OpenCV do not always take an absent one for zeros."""
     inputs, state = list(node.inputs), node.outputs[1].type
     if state.is_static and state.min_bytes <= _MAX_STORED_ZEROS:
         zeros = ops.zeros(state.shape, state.dtype)
@@ -280,10 +268,10 @@ def write_recurrent(node: Node[Packed], w: Writer) -> None:
     if w.document.portable:  # OpenCV mixes up its tensors if an output is skipped
         last = max((place for place, value in enumerate(outputs) if value), default=0)
         outputs = [*node.outputs[: last + 1]]
-    can_turn = w.document.portable and not inputs[LENGTHS_INPUT] and w.opset >= STRIDES_OPSET
-    if turns := can_turn and direction == "reverse":  # tract would run it forwards
+    can_reverse = w.document.portable and not inputs[LENGTHS_INPUT] and w.opset >= STRIDES_OPSET
+    if is_reversed := can_reverse and direction == "reverse":  # tract would run it forwards
         inputs[0], outputs[0] = ops.reverse(node.input, 0), (y := Value(node.output.type))
         del attributes["direction"]
     w.emit(name, inputs, outputs, **{k: v for k, v in attributes.items() if v})
-    if turns and w.uses[node.output]:
+    if is_reversed and w.uses[node.output]:
         w.refs[node.output] = w.ref(ops.reverse(y, 0))

@@ -16,7 +16,7 @@ Combine = Callable[[str, Value], Value]
 
 
 def _log_sum_exp(x: Value, over: Combine) -> Value:
-    bounds = np.finfo(x.dtype)  # infinity minus itself would be no number
+    bounds = np.finfo(x.dtype)  # infinity minus itself would be NaN
     top = ops.Clip(float(bounds.min), float(bounds.max))(over("max", x))
     return ops.add(ops.log(over("sum", ops.exp(ops.sub(x, top)))), top)
 
@@ -33,15 +33,15 @@ _COMPOSED: dict[str, Callable[[Value, Combine], Value]] = {
 
 @reads(*_PLAIN, *_COMPOSED)
 def read_reduce(node: SourceNode) -> Value:
-    x, keep = node.input(), bool(node.integer("keepdims", 1))
+    x, keep = node.input(), node.flag("keepdims", True)
     everything = () if node.integer("noop_with_empty_axes", 0) else range(x.rank)
     axes = node.moved_integers("axes", 1) or everything
     if node.kind in _PLAIN and x.dtype == BOOL:
         return ops.less(0, ops.reduce(_PLAIN[node.kind], ops.cast(x, I32), axes, keep))
     if node.kind in _PLAIN:
         return ops.reduce(_PLAIN[node.kind], x, axes, keep)
-    stays_whole = not x.type.is_float and node.kind in ("ReduceL1", "ReduceSumSquare")
-    real = x if stays_whole or x.dtype == F64 else ops.cast(x, F32)
+    stays_integer = not x.type.is_float and node.kind in ("ReduceL1", "ReduceSumSquare")
+    real = x if stays_integer or x.dtype == F64 else ops.cast(x, F32)
     result = _COMPOSED[node.kind](real, lambda kind, v: ops.reduce(kind, v, axes, keep=True))
     result = ops.cast(result, x.dtype)
     return result if keep else ops.squeeze(result, *axes)
@@ -94,9 +94,7 @@ def read_cumsum(node: SourceNode) -> Value:
     x = node.input()
     axes = node.moved_integers("axis", 1) or ()
     require(len(axes) == 1, "the axis must be one number")
-    return ops.cumsum(
-        x, axes[0], bool(node.integer("exclusive", 0)), bool(node.integer("reverse", 0))
-    )
+    return ops.cumsum(x, axes[0], node.flag("exclusive"), node.flag("reverse"))
 
 
 @writes(CumSum)

@@ -30,13 +30,12 @@ def read_resize(node: SourceNode) -> Value:
     axes = [ops.axis_of(axis, x.rank) for axis in node.integers("axes", range(x.rank))]
     old = [x.shape[axis] for axis in axes]
     if (given := node.optional(3)) and given.type.size != 0:
-        new, scales = _fitted(node, old, node.sizes(3))
+        new, scales = _requested_sizes(node, old, node.sizes(3))
     else:
         scales = node.reals("scales") or _scales(node, 1 if is_old else 2)
         new = [_scaled(size, scale) for size, scale in zip(old, scales)]
-    require(
-        len(new) == len(axes) and len(scales) in (0, len(axes)), f"the sizes do not fit {x.type}"
-    )
+    fits = len(new) == len(axes) and len(scales) in (0, len(axes))
+    require(fits, f"the sizes do not fit {x.type}")
     shape, factors = dict(zip(axes, new)), dict(zip(axes, scales))
     changed = [a for a in axes if shape[a] != x.shape[a] or factors.get(a, 1) != 1]
     layouts = (range(2, x.rank), range(1, x.rank - 1), range(x.rank))
@@ -52,9 +51,8 @@ def read_resize(node: SourceNode) -> Value:
     if is_old:
         mapping, rounding = "asymmetric", "ceil" if min(scales, default=1) < 1 else "floor"
         if min(scales, default=1) < 1 < max(scales):
-            raise UnsupportedError(
-                "before opset 11, growing and shrinking at once is not supported"
-            )
+            why = "before opset 11, growing and shrinking at once is not supported"
+            raise UnsupportedError(why)
     op = Resize(
         space,
         tuple(shape.get(axis, x.shape[axis]) for axis in space),
@@ -63,8 +61,8 @@ def read_resize(node: SourceNode) -> Value:
         () if ratios else tuple(factors.get(axis, 1) for axis in space),
         rounding,
         node.real("cubic_coeff_a", -0.75),
-        bool(node.integer("antialias", 0)),
-        bool(node.integer("exclude_outside", 0)),
+        node.flag("antialias"),
+        node.flag("exclude_outside"),
     )
     return op(x) if changed else x
 
@@ -76,17 +74,17 @@ def _scales(node: SourceNode, position: int) -> list[float]:
 
 
 def _scaled(size: Dim, scale: float) -> Dim:
-    """The product is taken in float32, and rounded down."""
+    """Multiply a size by a scale in float32, and round down."""
     exact = Fraction(scale)
     if exact.denominator <= _FINEST_EXACT_SCALE:
         return size * exact.numerator // exact.denominator
     return ops.as_sizes(ops.cast(ops.mul(sizes(size, F32), scale), I64))[0]
 
 
-def _fitted(
+def _requested_sizes(
     node: SourceNode, old: Sequence[Dim], new: Sequence[Dim]
 ) -> tuple[list[Dim], list[float]]:
-    """The sizes that were asked for, or with one scale for all axes, the nearest to those."""
+    """Return the new sizes and their scales, after applying the aspect ratio policy."""
     policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if policy == "stretch":
         return list(new), []
@@ -97,26 +95,23 @@ def _fitted(
     return [int(size * scale + 0.5) for size in dims.static(old)], [scale] * len(old)
 
 
-def _has_own_form(node: Node[Resize]) -> bool:
+def _fits_operator(node: Node[Resize]) -> bool:
     op = node.op
-    scaled = all(
-        _scaled(node.input.shape[a], s) == n for a, s, n in zip(op.axes, op.scales, op.sizes)
-    )
+    axes = zip(op.axes, op.scales, op.sizes)
+    scaled = all(_scaled(node.input.shape[axis], scale) == size for axis, scale, size in axes)
     planar = len(op.axes) == 2 or (op.mode != "cubic" and len(op.axes) <= 3)
     return planar and scaled and not op.antialias and op.mapping not in _NOT_IN_OPSET_13
 
 
 PLAIN_RESIZE = Condition(
-    "opset 13 has it in a form that onnxruntime runs", _has_own_form, by_definition
+    "opset 13 has it in a form that onnxruntime runs", _fits_operator, by_definition
 )
 
 
 @writes(Resize)
 def write_resize(node: Node[Resize], w: Writer) -> None:
-    op = node.op
-    given = (
-        [constant((1, 1, *op.scales), F32)] if op.scales else [None, w.vector(node.output.shape)]
-    )
+    op, shape = node.op, node.output.shape
+    given = [constant((1, 1, *op.scales), F32)] if op.scales else [None, w.vector(shape)]
     options: dict[str, Any] = {"mode": op.mode, "coordinate_transformation_mode": op.mapping}
     if op.mode == "nearest":
         options["nearest_mode"] = op.rounding
@@ -129,9 +124,7 @@ def write_resize(node: Node[Resize], w: Writer) -> None:
 def read_grid_sample(node: SourceNode) -> Value:
     mode = _MODES[node.choice("mode", "linear", *_MODES)]
     padding: Any = node.choice("padding_mode", "zeros", "border", "reflection")
-    return GridSample(mode, padding, bool(node.integer("align_corners", 0)))(
-        node.input(0), node.input(1)
-    )
+    return GridSample(mode, padding, node.flag("align_corners"))(node.input(0), node.input(1))
 
 
 PLANAR_GRID = Condition(

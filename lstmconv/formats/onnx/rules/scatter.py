@@ -1,4 +1,4 @@
-"""Scatters. One that replaces a block, as exporters write `y[:, t] = h`, is read as a join."""
+"""Scatters. One that replaces a block, as in `y[:, t] = h`, is read as a concatenation."""
 
 from typing import Any, NamedTuple
 
@@ -57,9 +57,8 @@ def read_scatter_elements(node: SourceNode) -> Value:
     axis, kind, ramp = node.axis(x.rank, 0), _reduction(node), _ramp(indices)
     is_row = updates.shape == (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     if is_row and not kind and ramp and not any(ramp.slopes):
-        return write_row(
-            x, axis, ramp.start + x.shape[axis] * dims.is_negative(ramp.start), updates
-        )
+        start = ramp.start + x.shape[axis] * dims.is_negative(ramp.start)
+        return write_row(x, axis, start, updates)
     coordinates = ops.along_axis(x, ops.from_start(indices, x.shape[axis]), axis)
     return _scattered(x, coordinates, updates, kind)
 
@@ -86,13 +85,13 @@ def write_scatter(node: Node[Scatter | ScatterReduce], w: Writer) -> None:
 
 
 def _block(indices: Value) -> list[tuple[Dim, Dim]] | None:
-    """The start and the count on each axis, if the indices walk through a block in order."""
+    """Return the start and the count on each axis, if the indices cover a block in order."""
     joined, depth = indices.made_by(ops.Concat), dims.static(indices.shape[-1:])[0]
     if joined and joined.op.axis == indices.rank - 1 and len(joined.inputs) == depth:
         columns = joined.operands
     else:
         columns = ops.split(indices, -1, depth)
-    counts = _long(indices.shape[:-1])
+    counts = _squeezed(indices.shape[:-1])
     spans: list[tuple[Dim, Dim]] = []
     walked = 0
     for ramp in map(_ramp, columns):
@@ -106,7 +105,7 @@ def _block(indices: Value) -> list[tuple[Dim, Dim]] | None:
     return spans if walked == len(counts) else None
 
 
-def _long(shape: Shape) -> Shape:
+def _squeezed(shape: Shape) -> Shape:
     return tuple(dim for dim in shape if dim != 1)
 
 
@@ -116,26 +115,25 @@ def _ramp(value: Value) -> _Ramp | None:
         known = known.squeeze().astype(object)
         start = known.flat[0]
         slopes = [known.take([1], axis).flat[0] - start for axis in range(known.ndim)]
-        expected = sum(
-            place.astype(object) * s for place, s in zip(np.indices(known.shape), slopes)
-        )
+        places = np.indices(known.shape).astype(object)
+        expected = sum(place * slope for place, slope in zip(places, slopes))
         return _Ramp(start, tuple(slopes)) if np.all(known - start == expected) else None
     node = value.producer
     if node is None:
         return None
     if isinstance(node.op, ops.Iota):
-        return _Ramp(0, (1,) * len(_long(value.shape)))
+        return _Ramp(0, (1,) * len(_squeezed(value.shape)))
     ramp = _ramp(node.input) if node.operands and node.input.dtype.kind == "i" else None
-    return ramp and _after(node, ramp)
+    return ramp and _ramp_after(node, ramp)
 
 
-def _after(node: Node[Any], ramp: _Ramp) -> _Ramp | None:
-    """What a node makes of the ramp that is its first input."""
+def _ramp_after(node: Node[Any], ramp: _Ramp) -> _Ramp | None:
+    """Return the ramp that a node computes, given the ramp that is its first input."""
     op, before, after = node.op, node.input.shape, node.output.shape
     if isinstance(op, ops.Broadcast):
         own, pairs = iter(ramp.slopes), zip((1,) * (len(after) - len(before)) + before, after)
         return _Ramp(ramp.start, tuple(0 if a == 1 else next(own) for a, b in pairs if b != 1))
-    if _long(before) != _long(after):
+    if _squeezed(before) != _squeezed(after):
         return None
     if isinstance(op, ops.Reshape) or op == ops.Cast(I64):
         return ramp

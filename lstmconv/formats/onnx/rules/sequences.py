@@ -1,4 +1,4 @@
-"""Sequences of tensors. One whose elements are alike is a tensor, with those along a first axis."""
+"""Sequences of tensors. Elements of one type are stacked along the first axis of a tensor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,9 +37,8 @@ def _sequence(node: SourceNode, elements: Sequence[Value]) -> Value:
     if len({element.type for element in elements}) < 2:
         return ops.stack(elements) if elements else EMPTY
     if not _TAKE_RAGGED.issuperset(node.readers):
-        raise UnsupportedError(
-            "a sequence whose elements differ in shape cannot be passed on whole"
-        )
+        why = "a sequence whose elements differ in shape cannot be passed on whole"
+        raise UnsupportedError(why)
     return _Ragged()(*elements)
 
 
@@ -57,9 +56,8 @@ def refuse_as_outputs(graph: onnx.GraphProto, scope: Scope) -> None:
         kind = info.type.WhichOneof("value") or "tensor_type"
         if kind != "tensor_type" and info.name in scope.context.name_graph.outputs.values():
             why = f"an output must be a tensor, and this is a {kind.removesuffix('_type')}"
-            scope.context.problems.append(
-                Problem(why, f"output {text(info.name)!r}", "export it stacked")
-            )
+            at = f"output {text(info.name)!r}"
+            scope.context.problems.append(Problem(why, at, "export it stacked"))
             scope.names[info.name] = None
 
 
@@ -77,9 +75,8 @@ def read_sequence(node: SourceNode) -> Value:
 def read_insertion(node: SourceNode) -> Value:
     sequence, element = node.input(0), node.input(1)
     pairs = zip(sequence.shape[1:], element.shape)
-    alike = sequence.rank == element.rank + 1 and all(
-        a == b or not dims.is_static((a, b)) for a, b in pairs
-    )
+    agree = all(a == b or not dims.is_static((a, b)) for a, b in pairs)
+    alike = sequence.rank == element.rank + 1 and agree
     if alike and not node.optional(2) and not sequence.made_by(_Ragged) and sequence is not EMPTY:
         return ops.concat([sequence, ops.unsqueeze(element, 0)], 0)
     elements = _elements(sequence)
@@ -106,13 +103,10 @@ def read_split_to_sequence(node: SourceNode) -> Value:
     size, extent = node.integer_at(1), x.shape[axis]
     require(size > 0, f"{size} is not a size")
     if not isinstance(extent, int):
-        raise UnsupportedError(
-            "the number of parts is known only at run time",
-            hint=node.context.hint_to_fix(sizes(extent)),
-        )
-    return _sequence(
-        node, ops.split(x, axis, [min(size, extent - at) for at in range(0, extent, size)])
-    )
+        hint = node.context.hint_to_fix(sizes(extent))
+        raise UnsupportedError("the number of parts is known only at run time", hint=hint)
+    counts = [min(size, extent - at) for at in range(0, extent, size)]
+    return _sequence(node, ops.split(x, axis, counts))
 
 
 @reads("SequenceAt")

@@ -1,4 +1,4 @@
-"""Where each recurrent operator keeps its operands."""
+"""List the position of each operand of the recurrent operators."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

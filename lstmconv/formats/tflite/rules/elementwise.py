@@ -8,62 +8,18 @@ from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.tflite.reader import SourceNode, reads
 from lstmconv.formats.tflite.writer import Writer, writes
 from lstmconv.ir import F16, Node, Value
-from lstmconv.ops import (
-    IDENTITY,
-    RELU,
-    RELU1,
-    RELU6,
-    TANH,
-    Activation,
-    Binary,
-    Cast,
-    Clip,
-    Quantize,
-    Unary,
-    Where,
-)
+from lstmconv.ops import Activation, Binary, Cast, Clip, Quantize, Unary, Where
 
-ACTIVATIONS = (IDENTITY, RELU, RELU1, RELU6, TANH)
-"""By their codes."""
+ACTIVATIONS = (ops.IDENTITY, ops.RELU, ops.RELU1, ops.RELU6, ops.TANH)
+"""The index is the activation's code."""
 CLIPS = {ops.relu: "RELU", ops.relu1: "RELU_N1_TO_1", ops.relu6: "RELU6"}
-"""In the order of their codes, from 1."""
+"""These are in the order of their codes, from 1."""
 
-_UNARY = {
-    kind.upper(): kind
-    for kind in (
-        "abs",
-        "ceil",
-        "cos",
-        "elu",
-        "exp",
-        "floor",
-        "hard_swish",
-        "log",
-        "neg",
-        "round",
-        "rsqrt",
-        "sign",
-        "sin",
-        "sqrt",
-        "tanh",
-    )
-}
+_FUNCTIONS = "abs ceil cos elu exp floor hard_swish log neg round rsqrt sign sin sqrt tanh"
+_UNARY = {kind.upper(): kind for kind in _FUNCTIONS.split()}
 _UNARY |= {"LOGISTIC": "sigmoid", "LOGICAL_NOT": "not"}
-_BINARY = {
-    kind.upper(): kind
-    for kind in (
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "pow",
-        "maximum",
-        "minimum",
-        "prelu",
-        "atan2",
-        *ops.elementwise.COMPARISONS,
-    )
-}
+_ARITHMETIC = ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "prelu", "atan2")
+_BINARY = {kind.upper(): kind for kind in (*_ARITHMETIC, *ops.elementwise.COMPARISONS)}
 _BINARY |= {"FLOOR_DIV": "floor_div", "FLOOR_MOD": "mod", "LOGICAL_AND": "and", "LOGICAL_OR": "or"}
 _NAMES = {kind: name for name, kind in (_UNARY | _BINARY).items()}
 _TAKE_ACTIVATION = ("ADD", "SUB", "MUL", "DIV")
@@ -95,7 +51,7 @@ def read_activation(node: SourceNode) -> Activation:
 
 def activated(node: SourceNode, x: Value) -> Value:
     activation = read_activation(node)
-    if activation == TANH:
+    if activation == ops.TANH:
         raise UnsupportedError("LiteRT's kernels disagree on a fused tanh", hint="a TANH operator")
     return activation(x)
 
@@ -134,10 +90,9 @@ def write_function(node: Node[Unary | Binary], w: Writer) -> None:
 def write_clip(node: Node[Clip], w: Writer) -> None:
     x = w.ref(node.input)
     maker = w.makers.get(x)
-    takes_one = (
-        maker and maker.options.get("FusedActivationFunction") == 0 and "RNN" not in maker.name
-    )
-    if maker and takes_one and w.uses[node.input] == 1 and node.input.type == node.output.type:
+    has_no_activation = maker and maker.options.get("FusedActivationFunction") == 0
+    can_fuse = w.uses[node.input] == 1 and node.input.type == node.output.type
+    if maker and has_no_activation and can_fuse and "RNN" not in maker.name:
         maker.options["FusedActivationFunction"] = list(CLIPS).index(node.op) + 1
         w.refs[node.output] = x
     else:

@@ -64,33 +64,29 @@ def read_sparse_to_dense(node: SourceNode) -> Value:
 
 @reads(*_SEGMENTS)
 def read_segments(node: SourceNode) -> Value:
-    """A negative id drops its row, which here goes to a further segment."""
+    """Read a segment reduction. Rows with a negative id go to an extra segment that is dropped."""
     rows, ids, kind, count = node.input(), node.input(1), _SEGMENTS[node.kind], node.sizes(2)
     require(len(count) == 1 and rows.dtype.kind in "fi", f"cannot put {rows.type} in segments")
     start = constant(np.nan_to_num(np.array(identity(kind, rows.dtype), rows.dtype)))
     x = ops.broadcast(start, (count[0] + 1, *rows.shape[ids.rank :]))
-    return ops.narrow(
-        ops.scatter_at(x, [ops.add(ops.maximum(ids, -1), 1)], rows, kind), 0, 1, count[0]
-    )
+    reduced = ops.scatter_at(x, [ops.add(ops.maximum(ids, -1), 1)], rows, kind)
+    return ops.narrow(reduced, 0, 1, count[0])
 
 
 @writes(Scatter, ScatterReduce)
 def write_scatter(node: Node[Scatter | ScatterReduce], w: Writer) -> None:
-    """The operators start from nothing, so x is kept where no index falls."""
+    """Write a scatter. TFLite's take no initial tensor, so x is selected where no index falls."""
     x, indices, updates = node.operands
-    kind, indices = (
-        node.op.kind if isinstance(node.op, ScatterReduce) else "",
-        ops.cast(indices, I32),
-    )
+    kind = node.op.kind if isinstance(node.op, ScatterReduce) else ""
+    indices = ops.cast(indices, I32)
 
     def scattered(values: Value, kind: str = "sum") -> Value:
         result = Value(values.type.with_shape(x.shape))
         if kind in ("", "sum"):
             w.emit("SCATTER_ND", [ops.unsqueeze(indices, 1), values, w.vector(x.shape)], [result])
         else:
-            w.emit(
-                f"UNSORTED_SEGMENT_{kind.upper()}", [values, indices, w.vector(x.shape)], [result]
-            )
+            name = f"UNSORTED_SEGMENT_{kind.upper()}"
+            w.emit(name, [values, indices, w.vector(x.shape)], [result])
         return result
 
     result = scattered(updates, kind)

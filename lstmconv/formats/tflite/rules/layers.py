@@ -19,7 +19,7 @@ _SWAP_CHANNELS = Transpose((3, 1, 2, 0))
 
 
 def swap_channels(weights: Value) -> Value:
-    """Between [out, h, w, 1] and a depthwise filter's [1, h, w, out], keeping weights compact."""
+    """Convert between [out, h, w, 1] and depthwise [1, h, w, out], without dequantizing weights."""
     compact = weights.made_by(Dequantize)
     return ops.dequantize(_SWAP_CHANNELS(compact.input)) if compact else _SWAP_CHANNELS(weights)
 
@@ -41,10 +41,8 @@ def _bias(node: SourceNode) -> Value | None:
 
 @writes(Dense)
 def write_dense(node: Node[Dense], w: Writer) -> None:
-    keeps = node.input.rank != 2
-    w.emit(
-        "FULLY_CONNECTED", node.inputs, node.outputs, FusedActivationFunction=0, KeepNumDims=keeps
-    )
+    options = {"FusedActivationFunction": 0, "KeepNumDims": node.input.rank != 2}
+    w.emit("FULLY_CONNECTED", node.inputs, node.outputs, **options)
 
 
 @reads("BATCH_MATMUL")
@@ -60,7 +58,7 @@ def write_matmul(node: Node[MatMul], w: Writer) -> None:
 
 
 def _read_window(node: SourceNode, kernel: tuple[int, ...], space: Shape = ()) -> dict[str, Any]:
-    """`space` is what the window slides over, if that is not the first input's."""
+    """Return a `Window`'s attributes. It slides over `space`, or else over the first input."""
     axes, none = "DHW"[-len(kernel) :], (0,) * len(kernel)
     strides = tuple(node.option(f"Stride{axis}") for axis in axes)
     dilations = tuple(node.option(f"Dilation{axis}Factor", 1) for axis in axes)
@@ -71,13 +69,8 @@ def _read_window(node: SourceNode, kernel: tuple[int, ...], space: Shape = ()) -
 
 
 def _window_options(op: Window) -> dict[str, Any]:
-    padding = _SAME if op.is_padded else _VALID
-    return {
-        "Padding": padding,
-        "StrideH": op.strides[0],
-        "StrideW": op.strides[1],
-        "FusedActivationFunction": 0,
-    }
+    strides = {"StrideH": op.strides[0], "StrideW": op.strides[1]}
+    return {"Padding": _SAME if op.is_padded else _VALID, **strides, "FusedActivationFunction": 0}
 
 
 @reads("CONV_2D", "DEPTHWISE_CONV_2D")
@@ -106,19 +99,17 @@ def write_conv(node: Node[Conv], w: Writer) -> None:
 
 @reads("CONV_3D")
 def read_conv_3d(node: SourceNode) -> Value:
-    """Its weights are [*kernel, in, out]."""
+    """Read CONV_3D, whose weights are [*kernel, in, out]."""
     x, weights = node.input(), node.input(1)
-    require(
-        x.rank == weights.rank == 5 and weights.type.is_static,
-        f"{weights.type} do not fit {x.type}",
-    )
+    fits = x.rank == weights.rank == 5 and weights.type.is_static
+    require(fits, f"{weights.type} do not fit {x.type}")
     op = Conv(**_read_window(node, weights.type.static_shape[:3]))
     return activated(node, op(x, ops.move_axis(weights, -1, 0), _bias(node)))
 
 
 @reads("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
 def read_conv_transpose(node: SourceNode) -> Value:
-    """Its padding is that of the convolution that would take the output back to the input."""
+    """Read a transposed convolution, whose padding is given as that of the forward one."""
     shape, weights, x = node.sizes(0), node.input(1), node.input(2)
     rank = 4 if node.kind == "TRANSPOSE_CONV" else 5
     fits = x.rank == weights.rank == len(shape) == rank and weights.type.is_static
@@ -133,10 +124,8 @@ def read_conv_transpose(node: SourceNode) -> Value:
 
 @reads("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
 def read_pool(node: SourceNode) -> Value:
-    x, window = (
-        node.input(),
-        _read_window(node, (node.option("FilterHeight"), node.option("FilterWidth"))),
-    )
+    x, kernel = node.input(), (node.option("FilterHeight"), node.option("FilterWidth"))
+    window = _read_window(node, kernel)
     pool = Pool(**window, kind="max" if node.kind == "MAX_POOL_2D" else "average")
     return activated(node, ops.sqrt(pool(ops.mul(x, x))) if node.kind == "L2_POOL_2D" else pool(x))
 

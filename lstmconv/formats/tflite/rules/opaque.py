@@ -1,4 +1,4 @@
-"""Operators that lstmconv does not know. They go from TFLite to TFLite as they are."""
+"""Copy the operators that lstmconv does not know from TFLite to TFLite unchanged."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -34,14 +34,12 @@ class MainNode(SourceNode):
         is_plain = all(t.type.lower() in ELEMENT_NAMES and not t.is_variable for t in tensors)
         if not (operator.is_whole and is_plain) or operator.subgraphs or operator.intermediates:
             return None
-        return TfliteOperator(**vars(op), operator=operator).on(
-            [*map(self.stored, range(self.input_count))]
-        )
+        inputs = list(map(self.stored, range(self.input_count)))
+        return TfliteOperator(**vars(op), operator=operator).on(inputs)
 
 
 @writes(TfliteOperator)
-def write_as_it_is(node: Node[TfliteOperator], w: Writer) -> None:
+def write_unchanged(node: Node[TfliteOperator], w: Writer) -> None:
     written = w.emit(node.op.kind, node.inputs, node.outputs)
-    vars(written).update(
-        vars(replace(node.op.operator, inputs=written.inputs, outputs=written.outputs))
-    )
+    original = replace(node.op.operator, inputs=written.inputs, outputs=written.outputs)
+    vars(written).update(vars(original))

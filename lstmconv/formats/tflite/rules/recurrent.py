@@ -1,6 +1,6 @@
 """The LSTM and RNN operators.
 
-They insist on variable tensors for their state. A stateless model writes each variable with an
+They require variable tensors for their state. A stateless model writes each variable with an
 ordinary operator first, and a final state is read back by another one afterwards.
 """
 
@@ -18,17 +18,7 @@ from lstmconv.formats.tflite.rules.elementwise import ACTIVATIONS, read_activati
 from lstmconv.formats.tflite.writer import Operand, Writer, writes
 from lstmconv.ir import Node, Op, Replacement, TensorType, Uses, Value, constant, dims, rule
 from lstmconv.ir.graph import next_serial
-from lstmconv.ops import (
-    IDENTITY,
-    TANH,
-    Bidirectional,
-    Broadcast,
-    Lstm,
-    Operands,
-    Recurrent,
-    Rnn,
-    operands_of,
-)
+from lstmconv.ops import Bidirectional, Lstm, Operands, Recurrent, Rnn, operands_of
 from lstmconv.ops.quantized import HybridRnn, IntegerLstm
 from lstmconv.ops.recurrent import present
 from lstmconv.ops.recurrent.features import Feature, features
@@ -69,7 +59,7 @@ def _read_options(node: SourceNode, layout: Layout) -> Recurrent:
     }
     if layout.op is Rnn:
         return Rnn(**common)
-    if activation == IDENTITY:
+    if activation == ops.IDENTITY:
         raise miscomputed("an LSTM with no activation", "with tanh or a ReLU")
     cell, projection = node.option("CellClip") or None, node.option("ProjClip") or None
     return Lstm(**common, output=activation, cell_clip=cell, projection_clip=projection)
@@ -87,23 +77,21 @@ def _read_operands(node: SourceNode, layout: Layout, places: Operands[int]) -> O
 
 
 def _check_bidirectional(
-    node: SourceNode, op: Recurrent, ahead: Operands[Value], behind: Operands[Value]
+    node: SourceNode, op: Recurrent, forward: Operands[Value], backward: Operands[Value]
 ) -> None:
     if isinstance(op, Lstm):
-        if node.option("MergeOutputs") and not op.time_major and ahead.x.shape[0] != 1:
-            raise miscomputed(
-                "a merged, batch-major bidirectional LSTM with a batch above 1", "unmerged"
-            )
-    elif any(weights.type.quantization for weights in present(ahead.weights)) and (
-        op.time_major or ahead.aux
+        if node.option("MergeOutputs") and not op.time_major and forward.x.shape[0] != 1:
+            form = "a merged, batch-major bidirectional LSTM with a batch above 1"
+            raise miscomputed(form, "unmerged")
+    elif any(weights.type.quantization for weights in present(forward.weights)) and (
+        op.time_major or forward.aux
     ):
         raise miscomputed("this hybrid bidirectional RNN", "in float")
-    elif behind.x is not ahead.x and not op.time_major:
+    elif backward.x is not forward.x and not op.time_major:
         raise miscomputed("a batch-major bidirectional RNN with parallel linking", "time major")
-    elif ahead.aux and op.time_major and ahead.aux.shape != ahead.x.shape:
-        raise miscomputed(
-            "a time-major bidirectional RNN with another auxiliary width", "batch major"
-        )
+    elif forward.aux and op.time_major and forward.aux.shape != forward.x.shape:
+        form = "a time-major bidirectional RNN with another auxiliary width"
+        raise miscomputed(form, "batch major")
 
 
 def _run(
@@ -111,10 +99,8 @@ def _run(
 ) -> Sequence[Value]:
     """Apply the op to its variables, and leave the final states in them."""
     matrices = [*present(o.weights)[:1], *present((o.projection,))]
-    require(
-        o.has("weights") and all(each.rank == 2 for each in matrices),
-        "the weights must be matrices",
-    )
+    are_matrices = o.has("weights") and all(each.rank == 2 for each in matrices)
+    require(are_matrices, "the weights must be matrices")
     n, indexes = op.extents(o), [node.index(k) for k in present((places.h, places.c))]
     require(ABSENT not in indexes, "a state input is missing")
     shapes = [(n.batch, n.outputs), (n.batch, n.units)]
@@ -129,10 +115,9 @@ def _run(
 def _read_basic(node: SourceNode) -> Sequence[Value]:
     x, weights, bias = node.input(0), node.input(2), node.input(3)
     require(x.rank == weights.rank == 2, "the input and the weights must be matrices")
-    if read_activation(node) != TANH or node.option("CellClip"):
-        node.context.diagnostics.note(
-            "kernel-quirk", "as on LiteRT, the basic LSTM's activation and cell clip are ignored"
-        )
+    if read_activation(node) != ops.TANH or node.option("CellClip"):
+        text = "as on LiteRT, the basic LSTM's activation and cell clip are ignored"
+        node.context.diagnostics.note("kernel-quirk", text)
 
     def gates(packed: Value) -> tuple[Value, ...]:
         parts = ops.split(packed, 0, 4)
@@ -174,14 +159,13 @@ def can_pair(forward: Node[Recurrent], backward: Node[Recurrent]) -> bool:
         return replace(node.op, reverse=False, partner=None), node.op.extents(operands_of(node))
 
     if isinstance(forward.op, IntegerLstm | HybridRnn):
-        return False  # there is no kernel for the one, and a faulty one for the other
+        return False  # the first has no kernel, and the second a faulty one
     used = features(forward) | features(backward)
     if isinstance(forward.op, Rnn) and (Feature.AUX in used or forward.input is not backward.input):
         return False  # the kernel has faults in both kinds of linking
     linked_twice = Feature.AUX in used and forward.input is not backward.input
-    return shared(forward) == shared(backward) and not (
-        used & {Feature.LAYER_NORM, Feature.DIAGONAL} or linked_twice
-    )
+    is_unsupported = used & {Feature.LAYER_NORM, Feature.DIAGONAL} or linked_twice
+    return shared(forward) == shared(backward) and not is_unsupported
 
 
 def can_merge(forward: Node[Recurrent], backward: Node[Recurrent]) -> bool:
@@ -189,7 +173,7 @@ def can_merge(forward: Node[Recurrent], backward: Node[Recurrent]) -> bool:
 
 
 def _halves(node: Node[Any]) -> list[tuple[Recurrent, Operands[Value], Sequence[Value]]]:
-    """Each direction's op, its operands and its final states."""
+    """Return each direction's op, its operands and its final states."""
     op = node.op
     if isinstance(op, Bidirectional):
         count = len(op.forward.states)
@@ -202,7 +186,7 @@ def _halves(node: Node[Any]) -> list[tuple[Recurrent, Operands[Value], Sequence[
 
 
 def state_ends(node: Node[Any]) -> list[tuple[Value | None, Value]]:
-    """What each of a recurrent operator's variables holds before it, and after it."""
+    """Return the initial and the final value of each of a recurrent operator's variables."""
     return [ends for _, o, finals in _halves(node) for ends in zip((o.h, o.c), finals)]
 
 
@@ -210,9 +194,8 @@ def state_ends(node: Node[Any]) -> list[tuple[Value | None, Value]]:
 def write_recurrent(node: Node[Any], w: Writer) -> None:
     halves = _halves(node)
     op = halves[0][0]
-    prefix = {Bidirectional: "BIDIRECTIONAL_SEQUENCE_", OneStep: ""}.get(
-        type(node.op), "UNIDIRECTIONAL_SEQUENCE_"
-    )
+    prefixes = {Bidirectional: "BIDIRECTIONAL_SEQUENCE_", OneStep: ""}
+    prefix = prefixes.get(type(node.op), "UNIDIRECTIONAL_SEQUENCE_")
     name = prefix + ("LSTM" if isinstance(op, Lstm) else "RNN")
     layout = LAYOUTS[name]
     inputs: list[Operand] = [None] * layout.input_count
@@ -232,7 +215,7 @@ def write_recurrent(node: Node[Any], w: Writer) -> None:
         types = quantized_cells.intermediates(op, stored[0])
         operator.intermediates = [w.tensor(type_, "intermediate") for type_ in types]
     for direction, (cell, _, finals) in enumerate(halves):
-        _read_back(w, node, cell, sequences[direction % len(sequences)], finals, variables)
+        _read_back(w, cell, sequences[direction % len(sequences)], finals, variables)
 
 
 def _options(node: Node[Any], name: str) -> dict[str, Any]:
@@ -250,7 +233,7 @@ def _options(node: Node[Any], name: str) -> dict[str, Any]:
 
 
 def _variable(w: Writer, start: Value | None, type_: TensorType) -> int:
-    """A variable that holds `start` whenever the operator begins.
+    """Return a variable that holds `start` whenever the operator begins.
 
     CAST and BROADCAST_TO write it on every call; RESHAPE of a constant would do so only once.
     """
@@ -262,7 +245,7 @@ def _variable(w: Writer, start: Value | None, type_: TensorType) -> int:
     start = start or ops.zeros(type_.shape, type_.dtype, type_.quantization)
     if type_.quantization:
         quantized_cells.fill_state(w, start, variable)
-    elif spread := start.made_by(Broadcast):
+    elif spread := start.made_by(ops.Broadcast):
         w.emit("BROADCAST_TO", [spread.input, w.vector(type_.shape)], [variable])
     else:
         w.emit("CAST", [start], [variable])
@@ -270,13 +253,9 @@ def _variable(w: Writer, start: Value | None, type_: TensorType) -> int:
 
 
 def _read_back(
-    w: Writer,
-    node: Node[Any],
-    op: Recurrent,
-    y: Value,
-    finals: Sequence[Value],
-    variables: dict[Value, int],
+    w: Writer, op: Recurrent, y: Value, finals: Sequence[Value], variables: dict[Value, int]
 ) -> None:
+    """Write the final states that are used: h from the output, and c from its variable."""
     h, *cells = finals
     if not any(w.uses[final] for final in finals):
         return

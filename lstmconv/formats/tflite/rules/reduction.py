@@ -53,9 +53,8 @@ def write_arg_reduce(node: Node[ArgReduce], w: Writer) -> None:
 
 @reads("CUMSUM")
 def read_cumsum(node: SourceNode) -> Value:
-    return ops.cumsum(
-        node.input(), node.integer_at(1), node.option("Exclusive"), node.option("Reverse")
-    )
+    options = node.option("Exclusive"), node.option("Reverse")
+    return ops.cumsum(node.input(), node.integer_at(1), *options)
 
 
 @writes(CumSum)

@@ -12,7 +12,7 @@ from lstmconv.ir import Op, TensorType, Value, constant
 
 @dataclass(frozen=True)
 class Complex(Op):
-    """From the real and the imaginary part. It is gone once its readers have taken it apart."""
+    """Joins a real and an imaginary part. Its readers take it apart, so it is never written."""
 
     folds = False
 
