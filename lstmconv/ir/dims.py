@@ -1,4 +1,4 @@
-"""Sizes: an `int`, or a polynomial in named symbols with floor division and minimum."""
+"""Symbolic sizes. A size is an `int`, or a polynomial in symbols, quotients and minima."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ _PROOF_DEPTH = 4
 
 @dataclass(frozen=True)
 class Symbol:
-    """A size known only at run time. This class itself is for the dynamic axes of inputs."""
+    """A size that is known only at run time. This base class stands for an input's dynamic axis."""
 
     name: str
     minimum: float = 1
     declared_as: str = field(default="", compare=False)
-    """The name that the file gives it, if another axis has that too."""
+    """Holds the file's name for the axis, if another axis has the same name."""
 
     def __str__(self) -> str:
         return self.name
@@ -38,7 +38,7 @@ class Symbol:
 class LoopCounter(Symbol):
     minimum: float = 0
     samples: tuple[Dim, ...] = field(default=(), compare=False, repr=False)
-    """The trips at which to try the indices that it counts."""
+    """Lists the trips at which the indices that depend on this counter are checked."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ class DataSymbol(Symbol):
 @dataclass
 class Definition:
     value: Any = None
-    """The `Value`. Types are inferred first, so it is filled in when that is made."""
+    """The defining `Value` sets this when it is created, which is after its type is inferred."""
     axis: int | None = None
-    """The size is that of this axis; with None, it is the value's one element."""
+    """The size is that of this axis. If it is None, the size is the value's only element."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Quotient:
     left: Dim
     right: Dim
     truncates: bool = False
-    """It is rounded towards zero, and not down."""
+    """If set, the quotient is rounded towards zero instead of down."""
 
     def __str__(self) -> str:
         left, right = self.left, self.right
@@ -80,7 +80,7 @@ class Min:
 
 @dataclass(frozen=True)
 class Stretched:
-    """What two sizes broadcast to: they are equal, or one is 1 and gives way, also to a 0."""
+    """The size that two sizes broadcast to. If one is 1, it is the other, even if that is 0."""
 
     left: Dim
     right: Dim
@@ -106,7 +106,7 @@ class Expr:
         if other == 1:
             return self
         if isinstance(other, int) and all(0 < abs(m * other) < 2**63 for _, m in self.terms):
-            return Expr(tuple((atoms, m * other) for atoms, m in self.terms))  # still in order
+            return Expr(tuple((atoms, m * other) for atoms, m in self.terms))  # stays sorted
         return _sum((a + b, m * n) for a, m in self.terms for b, n in _terms(other))
 
     __radd__ = __add__
@@ -178,7 +178,7 @@ def _sum(terms: Iterable[Term]) -> Dim:
 
 
 def divide(left: Dim, right: Dim) -> Dim | None:
-    """The quotient, if the division provably leaves no remainder."""
+    """Return the quotient if the division provably leaves no remainder, and otherwise None."""
     if right == 0:
         return None
     if isinstance(left, int) and isinstance(right, int):
@@ -198,13 +198,13 @@ def floor_divide(left: Dim, right: Dim) -> Dim:
         return left // right
     if (exact := divide(left, right)) is not None:
         return exact
-    # Whole multiples come out of the constant, so that equal quotients have one form.
+    # Multiples of the divisor move out of the constant term, so equal quotients have one form.
     whole = dict(_terms(left)).get((), 0) // right if isinstance(right, int) else 0
     return _atom(Quotient(left - whole * right, right)) + whole
 
 
 def truncating_divide(left: Dim, right: Dim) -> Dim | None:
-    """Rounded towards zero, as integer tensors divide. None if the divisor's sign is unknown."""
+    """Divide and round towards zero. Return None if the divisor's sign is unknown."""
     require(right != 0, "a size is divided by zero")
     if (exact := divide(left, right)) is not None:
         return exact
@@ -218,7 +218,7 @@ def truncating_divide(left: Dim, right: Dim) -> Dim | None:
 
 
 def lower_bound(dim: Dim, depth: int = _PROOF_DEPTH) -> float:
-    """Opens up one quotient or minimum at a time, as its parts may cancel with the other terms."""
+    """Return a proved lower bound. Quotients and minima are expanded, as their parts may cancel."""
     bound = _termwise_bound(dim)
     for atoms, factor in _terms(dim) if depth else ():
         match atoms:
@@ -258,7 +258,7 @@ def _atom_bound(atom: Atom) -> float:
 
 
 def at_least(left: Dim, right: Dim) -> bool:
-    """Whether `left >= right` can be proved."""
+    """Return whether `left >= right` can be proved."""
     gap = left - right
     return (lower_bound(gap) if isinstance(gap, Expr) else gap) >= 0
 
@@ -292,7 +292,7 @@ def as_symbol(dim: Dim) -> Symbol | None:
 
 
 def as_capped(dim: Dim) -> tuple[int, Dim] | None:
-    """The number and the other size, if `dim` is the lesser of two such."""
+    """Return (n, size) if `dim` is `min(n, size)` for a number n."""
     match _terms(dim):
         case [[[Min(int() as cap, other) | Min(other, int() as cap)], 1]]:
             return cap, other
@@ -300,7 +300,7 @@ def as_capped(dim: Dim) -> tuple[int, Dim] | None:
 
 
 def symbols_in(dims: Iterable[Dim]) -> list[Symbol]:
-    """In order of first appearance."""
+    """Return the symbols in order of first appearance."""
     found: list[Symbol] = []
     for atom in (atom for dim in dims for atom in _atoms(dim)):
         found += [atom] if isinstance(atom, Symbol) else symbols_in([atom.left, atom.right])
@@ -312,19 +312,19 @@ def depends_on_data(*dims: Dim) -> bool:
 
 
 def may_be_zero(*dims: Dim) -> bool:
-    """The dynamic axes of inputs are never empty, and nor is what is made of those alone."""
+    """Return whether a size may be 0. Formulas in the inputs' axes are assumed not to be."""
     return 0 in dims or depends_on_data(*dims)
 
 
 def is_negative(dim: Dim) -> Dim:
-    """1, 0 or a formula. It is 0 for axes and counters, unless they provably fall below 0."""
+    """Return 1, 0 or a formula for either. Axes and counters give 0 unless proved negative."""
     if depends_on_data(dim) or falls_below(dim, 0):
         return minimum(maximum(-dim, 0), 1)
     return 0
 
 
 def falls_below(dim: Dim, limit: Dim) -> bool:
-    """Whether `dim < limit` can be proved: outright, or at a sample of its loop counters."""
+    """Return whether `dim < limit` can be proved, always or at a sample of its loop counters."""
     gap = limit - dim
     counters = [s for s in symbols_in([gap]) if isinstance(s, LoopCounter) and s.samples]
     trips = itertools.product(*(counter.samples for counter in counters))
@@ -332,7 +332,7 @@ def falls_below(dim: Dim, limit: Dim) -> bool:
 
 
 def is_counted(dim: Dim) -> bool:
-    """Whether it changes with a loop's counter."""
+    """Return whether the size depends on a loop's counter."""
     return any(isinstance(symbol, LoopCounter) for symbol in symbols_in([dim]))
 
 
@@ -355,7 +355,7 @@ def substitute(dim: Dim, bindings: Bindings) -> Dim:
 
 
 def unify(left: Dim, right: Dim, why: str) -> Dim:
-    """The size of two things that must be equal.
+    """Return the common size of two things that must be equal.
 
     Formulas that are neither equal nor solvable are trusted: where they differ at run time,
     the source model fails as well.
@@ -390,33 +390,35 @@ def broadcast(*shapes: Shape) -> Shape:
                 result[axis] = dim
             elif dim not in (1, result[axis]):
                 listed = " and ".join(str(list(each)) for each in shapes)
-                result[axis] = _stretched(result[axis], dim, f"shapes {listed} do not broadcast")
+                result[axis] = _broadcast_sizes(
+                    result[axis], dim, f"shapes {listed} do not broadcast"
+                )
     return tuple(result)
 
 
-def _stretched(left: Dim, right: Dim, why: str) -> Dim:
-    """Only a size that depends on the data may turn out to be 1."""
+def _broadcast_sizes(left: Dim, right: Dim, why: str) -> Dim:
+    """Broadcast two sizes. Only one that depends on the data may turn out to be 1."""
     if isinstance(left, int) or isinstance(right, int) or not depends_on_data(left, right):
         return unify(left, right, why)
-    parts = sorted({*_stretched_parts(left), *_stretched_parts(right)}, key=str)
+    parts = sorted({*_broadcast_parts(left), *_broadcast_parts(right)}, key=str)
     return reduce(lambda a, b: _atom(Stretched(a, b)), parts)
 
 
-def _stretched_parts(dim: Dim) -> list[Dim]:
+def _broadcast_parts(dim: Dim) -> list[Dim]:
     match _terms(dim):
         case [[[Stretched(left, right)], 1]]:
-            return [*_stretched_parts(left), right]
+            return [*_broadcast_parts(left), right]
     return [dim]
 
 
 def as_declared(dim: Dim) -> str:
-    """In the names that the file gives its axes."""
+    """Format a size with the names that the file gives its axes."""
     shared = {s: Symbol(s.declared_as).dim for s in symbols_in([dim]) if s.declared_as}
     return str(substitute(dim, shared))
 
 
 def is_plain(dim: Dim) -> bool:
-    """Whether it is a polynomial in symbols alone."""
+    """Return whether the size is a polynomial in symbols, with no quotient or minimum."""
     return all(isinstance(atom, Symbol) for atom in _atoms(dim))
 
 
@@ -425,5 +427,5 @@ def is_static(dims: Iterable[Dim]) -> bool:
 
 
 def static(dims: Iterable[Dim]) -> tuple[int, ...]:
-    """Dims that the caller knows to be numbers, typed as such."""
+    """Narrow the type of sizes that the caller knows to be numbers."""
     return tuple(int(dim) for dim in dims)  # type: ignore[arg-type]

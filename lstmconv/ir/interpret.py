@@ -1,4 +1,4 @@
-"""Evaluating a graph with NumPy."""
+"""Evaluates a graph with NumPy."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -54,6 +54,5 @@ def _run(node: Node[Any], arguments: Sequence[Array | None], env: Environment) -
         # Type inference trusts formulas that it cannot compare, and here they turned out to differ.
         shapes = ", ".join(str(list(array.shape)) for array in arguments if array is not None)
         why = f"at these input sizes, the shapes {shapes} do not fit together"
-        raise InvalidModelError(
-            why, hint="inputs of the sizes that the model was made for"
-        ) from error
+        hint = "inputs of the sizes that the model was made for"
+        raise InvalidModelError(why, hint=hint) from error

@@ -1,4 +1,4 @@
-"""A graph as text, for debugging and for tests."""
+"""Prints a graph as text, for debugging and for tests."""
 
 from collections.abc import Iterator
 from dataclasses import fields
@@ -33,10 +33,6 @@ def _lines(graph: Graph, names: dict[Value, str]) -> Iterator[str]:
 def _attributes(op: Op) -> Iterator[str]:
     for field in fields(op):
         value = getattr(op, field.name)
-        if (
-            field.repr
-            and field.name != "kind"
-            and not isinstance(value, Graph)
-            and value != field.default
-        ):
+        is_shown_elsewhere = field.name == "kind" or isinstance(value, Graph)
+        if field.repr and not is_shown_elsewhere and value != field.default:
             yield f"{field.name}={value}"

@@ -1,4 +1,4 @@
-"""Making a new graph from an old one: replaying it, or applying rules until none fits."""
+"""Builds a new graph from an old one, by replaying it or by applying rules until none fits."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from lstmconv.ir.graph import Graph, Inputs, Node, Op, Value, defined_size, stam
 from lstmconv.ir.pool import ArrayPool
 
 Uses: TypeAlias = Counter[Value]
-"""How often each value is read. Values made in this sweep count 0."""
+"""Counts how often each value is read. Values that the current sweep made count 0."""
 Replacement: TypeAlias = Value | Sequence[Value] | None
 RuleFunction: TypeAlias = Callable[[Node[Any], Uses], Replacement]
 Visit: TypeAlias = Callable[[Node[Any], Inputs], Sequence[Value] | None]
 
 _MAX_SWEEPS = 200
 _SMALL_BYTES = 256
-"""A constant up to this size may be copied at will, so it counts as read once."""
+"""A constant up to this size is cheap to copy, so it counts as read once."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def replay(
     visit: Visit | None = None,
     constants: Callable[[Value], Value] = lambda value: value,
 ) -> tuple[Value, ...]:
-    """The outputs of `graph` for other inputs and sizes, inferring every type again.
+    """Rebuild `graph` on other inputs and sizes, and return its outputs. Types are inferred anew.
 
     `visit` sees each old node with its new inputs, in bodies too, and may give its new outputs.
     """
@@ -63,7 +63,7 @@ def replay(
             if outputs is None:
                 outputs = node.op.bound(bindings).retrace(arguments, trace)
             elif bindings and _has_stale_sizes(node, bindings):
-                # The visitor built on the old node, and so on sizes that old values define.
+                # The visitor used the old node, so its result may use sizes that old values define.
                 known = mapping | {value: value for value in mapping.values()}
                 outputs = replay(Graph(tuple(known), tuple(outputs)), [*known.values()], bindings)
         stamp(outputs, node.origin)
@@ -73,7 +73,7 @@ def replay(
 
 
 def redefined(old: Sequence[Value], new: Sequence[Value]) -> dict[Symbol, Dim]:
-    """What becomes of the sizes that some values define, when others take their place."""
+    """Map each size that a value in `old` defines to the size that its replacement gives."""
     return {
         symbol: defined_size(after, symbol.definition.axis)
         for before, after in zip(old, new)
@@ -89,12 +89,12 @@ def _has_stale_sizes(node: Node[Any], bindings: Bindings) -> bool:
 
 
 def transform(graph: Graph, visit: Visit) -> Graph:
-    """One pass of `visit` over every node."""
+    """Return the graph after one pass of `visit` over every node."""
     return Graph(graph.inputs, replay(graph, graph.inputs, visit=visit))
 
 
 def redirect(graph: Graph, replacements: Mapping[Node[Any], Sequence[Value]]) -> Graph:
-    """Give some nodes other outputs, which may be built on whatever does not depend on them."""
+    """Replace the outputs of some nodes. A replacement must not depend on a replaced node."""
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         return replacements.get(node) or (node.outputs if tuple(inputs) == node.inputs else None)
@@ -117,7 +117,7 @@ class _Rewriter:
     def __init__(self, rules: tuple[Rule, ...]) -> None:
         self.rules = rules
         self.changed = ""
-        """What last changed the graph."""
+        """Names the rule that last changed the graph."""
         self._by_kind: dict[type[Op], list[Rule]] = {}
         self._arrays = ArrayPool()
         self._constants: dict[object, Value] = {}
@@ -189,9 +189,9 @@ class _Rewriter:
         return self._constants[value]
 
 
-def _check_types(culprit: Rule, node: Node[Any], outputs: Sequence[Value]) -> None:
+def _check_types(applied: Rule, node: Node[Any], outputs: Sequence[Value]) -> None:
     for old, new in zip(node.outputs, outputs, strict=True):
         sizes_agree = all(a == b or not is_static((a, b)) for a, b in zip(old.shape, new.shape))
         if not sizes_agree or old.rank != new.rank or new.type.with_shape(old.shape) != old.type:
-            name = culprit.function.__name__
+            name = applied.function.__name__
             raise AssertionError(f"{name} turned {old.type} into {new.type} at {node.place}")

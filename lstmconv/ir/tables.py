@@ -13,7 +13,7 @@ OpKey: TypeAlias = type[Op] | Variant
 class Table(dict[Key, Entry]):
     @classmethod
     def of(cls, *rows: tuple[Iterable[Key], Entry]) -> Self:
-        """Each row gives some keys their entry."""
+        """Build a table from rows, each of which gives several keys the same entry."""
         table: Self = cls()
         for keys, entry in rows:
             table.register(*keys)(entry)
@@ -31,7 +31,7 @@ class Table(dict[Key, Entry]):
 
 
 class OpTable(Table[OpKey, Entry]):
-    """An op takes the entry for its variant, or else for its class, or else for a base class."""
+    """A lookup tries the op's variant, then its class, and then its base classes."""
 
     def matches(self, op: Op) -> Iterator[Entry]:
         for kind in type(op).__mro__:

@@ -19,7 +19,7 @@ DType: TypeAlias = np.dtype[Any]
 F16, F32, F64, BOOL = map(np.dtype, ("float16", "float32", "float64", "bool"))
 I8, U8, I16, I32, I64 = map(np.dtype, ("int8", "uint8", "int16", "int32", "int64"))
 ELEMENT_NAMES = {"uint16", *(each.name for each in (F16, F32, F64, BOOL, I8, U8, I16, I32, I64))}
-_dtype_name = cache(str)  # type rules word their messages on every call, and NumPy is slow at this
+_dtype_name = cache(str)  # every type rule formats its messages, and NumPy's str() is slow
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Quantization:
 
     @classmethod
     def of(cls, scale: Any, zero_point: Any = 0, axis: int | None = None) -> Quantization:
-        """From numbers or arrays. Scales are rounded to float32, as every format stores them."""
+        """Build one from numbers or arrays. Scales are rounded to float32, as in every format."""
         scales = np.asarray(scale, F32).ravel()
         zero_points = np.asarray(zero_point, I64).ravel()
         require(scales.size and zero_points.size in (1, scales.size), "scales lack zero points")
@@ -53,7 +53,7 @@ class Quantization:
         return self.zero_points[0]
 
     def arrays(self, rank: int) -> tuple[Array, Array]:
-        """Scales and zero points, shaped to broadcast against a tensor of this rank."""
+        """Return the scales and zero points, shaped to broadcast against this rank."""
         shape = [-1 if axis == self.axis else 1 for axis in range(rank)]
         return np.array(self.scales, F32).reshape(shape), np.reshape(self.zero_points, shape)
 
@@ -87,7 +87,7 @@ class TensorType:
 
     @cached_property
     def min_bytes(self) -> int:
-        """The size in memory, with each dynamic axis at its smallest."""
+        """Return the size in memory when each dynamic axis is at its smallest."""
         size = self.dtype.itemsize
         for dim in self.shape:
             size *= dim if isinstance(dim, int) else int(max(lower_bound(dim, depth=0), 1))
@@ -96,6 +96,11 @@ class TensorType:
     @property
     def is_float(self) -> bool:
         return self.dtype.kind == "f"
+
+    @property
+    def is_per_channel(self) -> bool:
+        """Return whether the type is quantized with a scale for each index of an axis."""
+        return self.quantization is not None and self.quantization.axis is not None
 
     def with_shape(self, shape: Iterable[Dim]) -> TensorType:
         return TensorType(self.dtype, tuple(shape), self.quantization)

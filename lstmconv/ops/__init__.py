@@ -81,6 +81,7 @@ from lstmconv.ops.layout import (
     transpose,
     uniform_value,
     unsqueeze,
+    with_rank,
     zero_of,
     zeros,
 )
@@ -119,5 +120,5 @@ from lstmconv.ops.slicing import (
     split,
     window_of,
 )
-from lstmconv.ops.spectral import Dft, Frames, OverlapAdd, dft
-from lstmconv.ops.window import Conv, ConvTranspose, Pool, Window, same_padding
+from lstmconv.ops.spectral import Frames, OverlapAdd, dft
+from lstmconv.ops.window import Conv, ConvTranspose, Pool, Window

@@ -16,11 +16,11 @@ def _affine(x: Value, alpha: float, beta: float) -> Value:
 
 
 def _elu(x: Value, alpha: float) -> Value:
-    unit = e.Unary("elu")(x)
-    return unit if alpha == 1 else e.prelu(unit, alpha)
+    unscaled = e.Unary("elu")(x)
+    return unscaled if alpha == 1 else e.prelu(unscaled, alpha)
 
 
-# For each kind: its meaning on arrays, and on values. Both take x, alpha and beta.
+# Each kind has a function on arrays and one on values. Both take x, alpha and beta.
 _KINDS: dict[str, tuple[Callable[..., Any], Callable[..., Value]]] = {
     "sigmoid": (lambda x, a, b: e.sigmoid.evaluate(x), lambda x, a, b: e.sigmoid(x)),
     "tanh": (lambda x, a, b: np.tanh(x), lambda x, a, b: e.tanh(x)),
@@ -66,7 +66,7 @@ class Activation:
 
     @property
     def is_symmetric(self) -> bool:
-        """Whether f(-x) = 1 - f(x), so that negated weights give the complement of a gate."""
+        """Return whether f(-x) = 1 - f(x), so that negated weights give a gate's complement."""
         return self.kind == "sigmoid" or (self.kind == "hard_sigmoid" and self.beta == 0.5)
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Ops whose meaning is given in other ops."""
+"""Ops that are defined in terms of other ops."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ from lstmconv.ir.interpret import interpret
 
 @dataclass(frozen=True)
 class Composite(Op):
-    """It stays whole for the passes, and for a target that has its operator."""
+    """`expand` defines the op. It is expanded only for a target that lacks its operator."""
 
     def expand(self, *args: Any, **kwargs: Any) -> Value:
         raise NotImplementedError

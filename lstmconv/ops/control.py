@@ -13,31 +13,16 @@ import numpy as np
 
 from lstmconv import limits
 from lstmconv.errors import LimitError, UnsupportedError, require
-from lstmconv.ir import (
-    BOOL,
-    Array,
-    DataSymbol,
-    Dim,
-    Environment,
-    Graph,
-    Inputs,
-    LoopCounter,
-    Node,
-    Op,
-    Symbol,
-    TensorType,
-    dims,
-)
+from lstmconv.ir import BOOL, Array, Environment, Graph, Inputs, Node, Op, TensorType, dims
+from lstmconv.ir.dims import DataSymbol, Dim, LoopCounter, Symbol
 from lstmconv.ir.graph import Trace, Value, ancestors, fresh_size, needed_by, next_serial
 from lstmconv.ir.interpret import interpret
 from lstmconv.ops.layout import uniform_value
 
 Body = Callable[[Sequence[Value]], Sequence[Value]]
 Branch = Callable[[], Sequence[Value]]
-
-
 Axes = frozenset[tuple[int, int]]
-"""Some axes of a loop's carried values, each as (value, axis)."""
+"""Names some axes of a loop's carried values, each as (index of the value, axis)."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +40,7 @@ class Loop(Op):
     trips: Dim | None
     carried: int
     room: int | None = None
-    """The length of each stack, if not `trips`: zeros fill it up. Only writers see this."""
+    """If set, each stacked output is padded with zeros to this length. Only writers see this."""
 
     folds = False
     defines_sizes = True
@@ -72,11 +57,8 @@ class Loop(Op):
     @cached_property
     def _own_symbols(self) -> set[Symbol]:
         parameters = self.body.inputs[: self.carried]
-        return {
-            self.counter,
-            *(s for v in parameters for s in v.defines),
-            *self.body.defined_symbols,
-        }
+        varying = (symbol for value in parameters for symbol in value.defines)
+        return {self.counter, *varying, *self.body.defined_symbols}
 
     @property
     def varying(self) -> Axes:
@@ -85,7 +67,7 @@ class Loop(Op):
 
     @cached_property
     def min_steps(self) -> int:
-        """Counting those of nested loops."""
+        """Return the least number of steps, including those of nested loops."""
         inner = max((node.op.min_steps for node in self.body.find(Loop)), default=1)
         return inner * (self.trips if isinstance(self.trips, int) else 1)
 
@@ -108,21 +90,17 @@ class Loop(Op):
 
     def _stacked(self, row: TensorType) -> TensorType:
         count = fresh_size() if self.trips is None else self.room or self.trips
-        return row.with_shape(
-            (count, *(_seen_from_outside(d, self._own_symbols) for d in row.shape))
-        )
+        shape = (_seen_from_outside(dim, self._own_symbols) for dim in row.shape)
+        return row.with_shape((count, *shape))
 
     def retrace(self, inputs: Inputs, trace: Trace) -> tuple[Value, ...]:
         values = [value for value in inputs if value]
         initial, outer = values[: self.carried], values[self.carried :]
-        return loop(
-            self.counter,
-            self.trips,
-            initial,
-            lambda state: trace(self.body, [*state, *outer]),
-            self.room,
-            self.varying,
-        )
+
+        def step(state: Sequence[Value]) -> Sequence[Value]:
+            return trace(self.body, [*state, *outer])
+
+        return loop(self.counter, self.trips, initial, step, self.room, self.varying)
 
     def run(self, node: Node[Any], arrays: Any, env: Environment) -> list[Array]:
         state, outer = list(arrays[: self.carried]), arrays[self.carried :]
@@ -144,7 +122,7 @@ class Loop(Op):
 
 @dataclass(frozen=True)
 class If(Op):
-    """The outputs of one graph or the other, chosen by the first input.
+    """Runs one graph or the other, as the first input chooses.
 
     It defines each size in which the two differ.
     """
@@ -201,7 +179,7 @@ def loop(
     room: int | None = None,
     varying: Axes = frozenset(),
 ) -> tuple[Value, ...]:
-    """Build a `Loop` from what `step` makes of its parameters. Invariant work moves outside."""
+    """Build a `Loop` whose body is what `step` computes. Loop-invariant work moves outside."""
     parameters, outputs = trace_body(initial, step, varying)
     if not outputs:
         return ()
@@ -210,15 +188,14 @@ def loop(
         if counter in node.op.symbols or not inside.isdisjoint(node.dependencies):
             inside.update(node.outputs)
     outer = _outer_values(outputs, lambda value: value not in inside)
-    return Loop(Graph(parameters + outer, outputs), counter, trips, len(initial), room).apply(
-        *initial, *outer
-    )
+    body = Graph(parameters + outer, outputs)
+    return Loop(body, counter, trips, len(initial), room).apply(*initial, *outer)
 
 
 def trace_body(
     initial: Sequence[Value], step: Body, varying: Axes = frozenset()
 ) -> tuple[tuple[Value, ...], tuple[Value, ...]]:
-    """A loop's parameters and outputs. `step` runs again if it turns out to change a size."""
+    """Return a body's parameters and outputs. If `step` changes a size, it is traced again."""
     parameters = tuple(
         Value(_with_fresh_axes(value.type, k, varying)).define_sizes()
         for k, value in enumerate(initial)

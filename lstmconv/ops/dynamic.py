@@ -10,35 +10,10 @@ import numpy as np
 
 from lstmconv import limits
 from lstmconv.errors import UnsupportedError, require
-from lstmconv.ir import (
-    BOOL,
-    I64,
-    Array,
-    AsSize,
-    Dim,
-    Op,
-    TensorType,
-    Value,
-    dims,
-    fresh_size,
-    sizes,
-)
-from lstmconv.ir.graph import defined_size
-from lstmconv.ops.elementwise import (
-    Cast,
-    Unary,
-    add,
-    cast,
-    div,
-    equal,
-    less,
-    maximum,
-    mul,
-    neg,
-    not_equal,
-    sub,
-    where,
-)
+from lstmconv.ir import BOOL, I64, Array, Dim, TensorType, dims
+from lstmconv.ir.graph import AsSize, Op, Value, defined_size, fresh_size, sizes
+from lstmconv.ops import elementwise as e
+from lstmconv.ops.elementwise import Cast, Unary, add, cast, div, maximum, mul, neg, sub, where
 from lstmconv.ops.indexing import Gather, Iota
 from lstmconv.ops.layout import Concat, Reshape, reshape
 from lstmconv.ops.slicing import pick
@@ -46,7 +21,7 @@ from lstmconv.ops.slicing import pick
 
 @dataclass(frozen=True)
 class NonZero(Op):
-    """The coordinates of the true elements, in row-major order, as int64 [count, rank]."""
+    """Finds the coordinates of the true elements, in row-major order, as int64 [count, rank]."""
 
     defines_sizes = True
     finds_positions = (0,)
@@ -60,17 +35,17 @@ class NonZero(Op):
 
 
 def nonzero(x: Value) -> Value:
-    return NonZero()(x if x.dtype == BOOL else not_equal(x, 0))
+    return NonZero()(x if x.dtype == BOOL else e.not_equal(x, 0))
 
 
 def compress(x: Value, condition: Value, axis: int) -> Value:
-    """`np.compress`."""
+    """Compute `np.compress`."""
     require(condition.rank == 1, f"the condition must be a vector, not {condition.type}")
     return Gather(axis)(x, reshape(nonzero(condition), [-1]))
 
 
 def as_sizes(x: Value) -> list[Dim]:
-    """The elements of an integer tensor: numbers and formulas where known, or else new symbols."""
+    """Return an integer tensor's elements as sizes. Each unknown one becomes a new symbol."""
     known = x.contents if x.data is None else x.data
     count = x.type.size
     if not isinstance(count, int):
@@ -81,19 +56,19 @@ def as_sizes(x: Value) -> list[Dim]:
     if (node := x.made_by(Concat)) and node.op.axis == 0:
         return [size for part in node.operands for size in as_sizes(part)]
     moved = x.producer
-    if moved and isinstance(moved.op, Reshape | Cast) and _holds_all_of(x, moved.input):
+    if moved and isinstance(moved.op, Reshape | Cast) and _is_lossless(x, moved.input):
         return as_sizes(moved.input)
     return [defined_size(AsSize()(pick(reshape(x, [count]), 0, k))) for k in range(count)]
 
 
-def _holds_all_of(x: Value, source: Value) -> bool:
+def _is_lossless(x: Value, source: Value) -> bool:
     return source.dtype.kind == "i" and np.can_cast(source.dtype, x.dtype)
 
 
 def reshape_to(x: Value, shape: Sequence[Dim], zero_copies: bool = False) -> Value:
-    """One size may be -1, and with `zero_copies` a 0 stands for the size of x on that axis.
+    """Reshape x. One size may be -1, and with `zero_copies` a 0 keeps the size of that axis.
 
-    For a size that comes from a tensor, only the run can tell whether it is one of those.
+    For a size that depends on the data, both cases are tested at run time.
     """
     require(not zero_copies or 0 not in shape[x.rank :], f"cannot reshape {x.type} to {shape}")
     shape = [x.shape[k] if zero_copies and dim == 0 else dim for k, dim in enumerate(shape)]
@@ -103,10 +78,10 @@ def reshape_to(x: Value, shape: Sequence[Dim], zero_copies: bool = False) -> Val
     entries = [sizes(dim) for dim in shape]
     for k in signed:
         if zero_copies and k < x.rank:
-            entries[k] = where(equal(entries[k], 0), sizes(x.shape[k]), entries[k])
+            entries[k] = where(e.equal(entries[k], 0), sizes(x.shape[k]), entries[k])
     rest = div(sizes(x.type.size), maximum(neg(reduce(mul, entries)), 1))
     for k in signed:
-        entry = entries[k] if -1 in shape else where(less(entries[k], 0), rest, entries[k])
+        entry = entries[k] if -1 in shape else where(e.less(entries[k], 0), rest, entries[k])
         shape[k] = defined_size(AsSize(minimum=0)(entry))
     return reshape(x, shape)
 
@@ -128,10 +103,8 @@ def _range_length(start: Value, stop: Value, step: Value) -> Dim:
     if all(isinstance(each, float) for each in (first, last, stride)):
         require(math.isfinite(last - first), "a range has no end")
         return max(math.ceil((last - first) / stride), 0)
-    whole = all(
-        value.contents is not None or value.dtype.kind == "i" for value in (start, stop, step)
-    )
-    if whole and step.data is not None:
+    is_integral = all(v.contents is not None or v.dtype.kind == "i" for v in (start, stop, step))
+    if is_integral and step.data is not None:
         first, last = (as_sizes(cast(value, I64))[0] for value in (start, stop))
         stride = int(stride)
         count: Dim = ((last - first) * (1 if stride > 0 else -1) + abs(stride) - 1) // abs(stride)

@@ -131,9 +131,7 @@ class Elementwise(Op):
 
 
 @dataclass(frozen=True)
-class Unary(Elementwise):
-    """The function that `UNARY` lists under `kind`. `round` takes halves to even."""
-
+class _NamedFunction(Elementwise):
     kind: str
 
     @property
@@ -143,6 +141,11 @@ class Unary(Elementwise):
     @property
     def variant(self) -> str:
         return self.kind
+
+
+@dataclass(frozen=True)
+class Unary(_NamedFunction):
+    """Applies the function that `UNARY` lists under `kind`. `round` takes halves to even."""
 
     def infer(self, x: TensorType) -> TensorType:
         kinds = {"not": "b", "abs": "fiu", "neg": "fi", "sign": "fiu"}.get(self.kind, "f")
@@ -157,26 +160,15 @@ class Unary(Elementwise):
 
 
 @dataclass(frozen=True)
-class Binary(Elementwise):
-    """The function that `BINARY` lists under `kind`.
+class Binary(_NamedFunction):
+    """Applies the function that `BINARY` lists under `kind`.
 
     Integer `div` rounds towards zero, and `mod` takes the sign of the divisor.
     """
 
-    kind: str
-
-    @property
-    def label(self) -> str:
-        return self.kind
-
-    @property
-    def variant(self) -> str:
-        return self.kind
-
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        kinds = {"and": "b", "or": "b", "equal": "bfiu", "not_equal": "bfiu", "atan2": "f"}.get(
-            self.kind, "fiu"
-        )
+        special = {"and": "b", "or": "b", "equal": "bfiu", "not_equal": "bfiu", "atan2": "f"}
+        kinds = special.get(self.kind, "fiu")
         if a.dtype != b.dtype or a.dtype.kind not in kinds or a.quantization or b.quantization:
             require(False, f"{self.kind} does not take {a} and {b}")
         dtype = BOOL if self.kind in COMPARISONS else a.dtype
@@ -216,7 +208,7 @@ class Clip(Elementwise):
 
 @dataclass(frozen=True)
 class Where(Elementwise):
-    """`a` where the condition holds, and `b` elsewhere."""
+    """Takes `a` where the condition holds, and `b` elsewhere."""
 
     moves_only = True
     selectors = (0,)
@@ -270,12 +262,12 @@ def cast(x: Value, dtype: DType) -> Value:
 
 
 def expm1(x: Value) -> Value:
-    """exp(x) - 1, with no digits lost near 0."""
+    """Compute exp(x) - 1 without losing digits near 0."""
     return mul(tanh(mul(x, 0.5)), add(exp(x), 1))
 
 
 def log1p(x: Value) -> Value:
-    """log(1 + x), with no digits lost near 0: the factor makes up for the sum's rounding."""
+    """Compute log(1 + x) without losing digits near 0. The factor corrects the sum's rounding."""
     total = add(x, 1)
     factor = div(minimum(x, 1), minimum(sub(total, 1), 1))
     return where(equal(total, 1), x, mul(log(total), factor))

@@ -29,7 +29,7 @@ def _check_indices(indices: Array, extent: int) -> None:
 
 
 def _has_known_sign(index: Dim) -> bool:
-    """A formula can tell it for one from the data. A loop that starts on its axis stays there."""
+    """Return whether `is_negative` holds for this index. A loop's is assumed to stay in range."""
     is_proved = dims.at_least(index, 0) or dims.at_least(-1, index)
     counters = [s for s in dims.symbols_in([index]) if isinstance(s, LoopCounter)]
     starts_outside = dims.at_least(-1, dims.substitute(index, dict.fromkeys(counters, 0)))
@@ -38,11 +38,11 @@ def _has_known_sign(index: Dim) -> bool:
 
 @dataclass(frozen=True)
 class Gather(Movement, AlongAxis):
-    """`np.take`."""
+    """Computes `np.take`."""
 
     axis: int
     wraps: bool = False
-    """An index may be negative, and then counts from the end."""
+    """If set, an index may be negative, and then counts from the end."""
 
     selectors = (1,)
 
@@ -70,9 +70,8 @@ class Gather(Movement, AlongAxis):
             shape = self.infer(x.type, indices.type).shape
             return reshape(narrow(x, self.axis, places[0], 1), shape)
         if places != list(known.flat):
-            return Gather(self.axis)(
-                x, sizes(np.reshape(np.array(places, object), known.shape), indices.dtype)
-            )
+            normalized = np.array(places, object).reshape(known.shape)
+            return Gather(self.axis)(x, sizes(normalized, indices.dtype))
         return None
 
     def evaluate(self, x: Array, indices: Array) -> Any:
@@ -88,12 +87,12 @@ class Gather(Movement, AlongAxis):
 
 @dataclass(frozen=True)
 class Scatter(Movement):
-    """A copy of the vector `x` with `x[indices] = updates`. Of equal indices, the last counts."""
+    """Copies the vector `x` and sets `x[indices] = updates`. Of equal indices, the last counts."""
 
     selectors = (1,)
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
-        return _scattered(x, indices, updates)
+        return _infer_scatter(x, indices, updates)
 
     def shortcut(self, x: Value, indices: Value, updates: Value) -> Value | None:
         return x if indices.shape == (0,) else None
@@ -113,7 +112,7 @@ SCATTER_REDUCTIONS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "mi
 
 @dataclass(frozen=True)
 class ScatterReduce(Op):
-    """As `Scatter`, but each update is combined with what is in its place."""
+    """Works like `Scatter`, but combines each update with the element in its place."""
 
     kind: str
 
@@ -125,7 +124,7 @@ class ScatterReduce(Op):
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         require(x.dtype.kind in "fiu" and not x.quantization, f"cannot reduce {x}")
-        return _scattered(x, indices, updates)
+        return _infer_scatter(x, indices, updates)
 
     def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
         _check_indices(indices, len(x))
@@ -134,7 +133,7 @@ class ScatterReduce(Op):
         return result
 
 
-def _scattered(x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+def _infer_scatter(x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
     fits = x.rank == indices.rank == updates.rank == 1 and x.dtype == updates.dtype
     require(fits and indices.dtype.kind == "i", f"cannot scatter {updates} into {x}")
     dims.unify(indices.shape[0], updates.shape[0], "each update needs one index")
@@ -143,7 +142,7 @@ def _scattered(x: TensorType, indices: TensorType, updates: TensorType) -> Tenso
 
 @dataclass(frozen=True)
 class Iota(Op):
-    """0, 1, ... `count` - 1."""
+    """Produces 0, 1, ... `count` - 1."""
 
     count: Dim
     dtype: DType = I32
@@ -159,7 +158,7 @@ class Iota(Op):
 
 @dataclass(frozen=True)
 class TopK(Op):
-    """The largest values of the last axis, in order, and their int32 indices. Ties keep order."""
+    """Finds the last axis's largest values, sorted, and their int32 indices. Ties keep order."""
 
     count: Dim
 
@@ -179,12 +178,12 @@ class TopK(Op):
 
 
 def positions(shape: tuple[Dim, ...], axis: int) -> Value:
-    """Each element's index on `axis`, shaped to broadcast against `shape`."""
+    """Return each element's index on `axis`, shaped to broadcast against `shape`."""
     return reshape(Iota(shape[axis])(), (d if a == axis else 1 for a, d in enumerate(shape)))
 
 
 def may_be_negative(indices: Value) -> bool:
-    """Unless they are known, or were found as positions and have only been moved since."""
+    """Return False if the indices only rearrange values that are known not to be negative."""
 
     def is_origin(value: Value) -> bool:
         node = value.producer
@@ -197,10 +196,8 @@ def may_be_negative(indices: Value) -> bool:
             return bool(np.all(value.data >= 0))
         if (known := value.contents) is not None:
             return all(_has_known_sign(n) and dims.is_negative(n) == 0 for n in known.flat)
-        return (
-            bool(value.producer and value in value.producer.found_positions)
-            or value.dtype.kind in "bu"
-        )
+        is_position = value.producer is not None and value in value.producer.found_positions
+        return is_position or value.dtype.kind in "bu"
 
     moves = ancestors([indices], is_origin)
     if any(isinstance(node.op, Pad) and node.op.value < 0 for node in moves):
@@ -210,7 +207,7 @@ def may_be_negative(indices: Value) -> bool:
 
 
 def from_start(indices: Value, extent: Dim) -> Value:
-    """Indices that may count from the end, counted from the start."""
+    """Normalize indices that may count from the end."""
     if not may_be_negative(indices):
         return indices
     indices = cast(indices, I32)
@@ -218,7 +215,7 @@ def from_start(indices: Value, extent: Dim) -> Value:
 
 
 def _offsets(shape: Shape, coordinates: Sequence[Value]) -> Value:
-    """Row-major positions among the leading axes. The coordinates broadcast."""
+    """Return the row-major offsets of coordinates on the leading axes. Coordinates broadcast."""
     flat = cast(coordinates[0], I32)
     for extent, coordinate in zip(shape[1:], coordinates[1:]):
         flat = add(mul(flat, sizes(extent, I32)), cast(coordinate, I32))
@@ -226,14 +223,14 @@ def _offsets(shape: Shape, coordinates: Sequence[Value]) -> Value:
 
 
 def gather_at(x: Value, coordinates: Sequence[Value]) -> Value:
-    """`x[tuple(coordinates)]`: the coordinates broadcast, and index the leading axes."""
+    """Take `x[tuple(coordinates)]`. The coordinates broadcast, and index the leading axes."""
     leading = len(coordinates)
     rows = reshape(x, (dims.product(x.shape[:leading]), *x.shape[leading:]))
     return Gather(0)(rows, _offsets(x.shape, coordinates))
 
 
 def scatter_at(x: Value, coordinates: Sequence[Value], updates: Value, kind: str | None) -> Value:
-    """`x[tuple(coordinates)] = updates`, or with the updates combined as `kind` says."""
+    """Set `x[tuple(coordinates)] = updates`, or combine the updates with x as `kind` says."""
     row = dims.product(x.shape[len(coordinates) :])
     places = _offsets(x.shape, coordinates)
     if row != 1:
@@ -243,7 +240,7 @@ def scatter_at(x: Value, coordinates: Sequence[Value], updates: Value, kind: str
 
 
 def along_axis(x: Value, indices: Value, axis: int) -> list[Value]:
-    """The coordinates that `np.take_along_axis` reads."""
+    """Return the coordinates that `np.take_along_axis` reads."""
     require(x.rank == indices.rank, f"{indices.type} cannot index {x.type}")
     return [indices if a == axis else positions(indices.shape, a) for a in range(x.rank)]
 
@@ -267,7 +264,7 @@ def reverse_sequence(x: Value, lengths: Value, time_axis: int, batch_axis: int) 
 def coordinates_of(
     x: Value, indices: Value, batch_axes: int = 0, wraps: bool = False
 ) -> list[Value]:
-    """The last axis of `indices` holds coordinates, which follow any shared batch axes."""
+    """Split the last axis of GatherND's `indices` into coordinates, after any batch axes."""
     depth = indices.shape[-1] if indices.rank > batch_axes >= 0 else 0
     if not isinstance(depth, int):
         raise UnsupportedError(f"the number of coordinates in {indices.type} is not fixed")

@@ -46,7 +46,7 @@ class Reshape(Movement):
         return TensorType(x.dtype, self.shape, q)
 
     def axis_after(self, shape: Shape, axis: int) -> int | None:
-        """Where an axis of the input is in the output, if it is neither merged nor split."""
+        """Return where an input axis is in the output, or None if it is merged or split."""
         before = dims.product(shape[:axis])
         for index, dim in enumerate(self.shape):
             if dim == shape[axis] and dims.product(self.shape[:index]) == before:
@@ -80,7 +80,7 @@ class Transpose(Movement):
         return Transpose(tuple(map(self.perm.index, range(len(self.perm)))))
 
     def is_free(self, shape: Shape) -> bool:
-        """Whether only axes of size 1 move, so that a reshape does the same."""
+        """Return whether only axes of size 1 move, so that a reshape does the same."""
         moved = [axis for axis in self.perm if shape[axis] != 1]
         return moved == sorted(moved)
 
@@ -186,7 +186,7 @@ class Tile(Movement):
 
 @dataclass(frozen=True)
 class Pad(Movement):
-    """Modes are NumPy's. `value` is a stored number: for a quantized zero, the zero point."""
+    """The modes are NumPy's. `value` is a stored number, so a quantized 0 is the zero point."""
 
     before: Shape
     after: Shape
@@ -214,6 +214,10 @@ class Pad(Movement):
     def change_axes(self, change: AxisChange) -> Self:
         return replace(self, before=change.apply(self.before, 0), after=change.apply(self.after, 0))
 
+    def with_padding(self, axis: int, before: Dim, after: Dim) -> Self:
+        befores = dims.replace_at(self.before, axis, before)
+        return replace(self, before=befores, after=dims.replace_at(self.after, axis, after))
+
     def shortcut(self, x: Value) -> Value | None:
         return x if all(pad == 0 for pad in self.before + self.after) else None
 
@@ -225,13 +229,13 @@ class Pad(Movement):
 
 
 def axis_of(axis: int, rank: int) -> int:
-    """An axis that may count from the end, counted from the start."""
+    """Normalize an axis that may count from the end."""
     require(-rank <= axis < rank, f"rank {rank} has no axis {axis}")
     return int(axis) % rank
 
 
 def reshape(x: Value, shape: Iterable[Dim]) -> Value:
-    """One size may be -1."""
+    """Reshape x. One size may be -1, and is then inferred."""
     target = list(shape)
     if -1 in target:
         require(target.count(-1) == 1, f"the shape {target} has more than one -1")
@@ -253,6 +257,11 @@ def unsqueeze(x: Value, *axes: int) -> Value:
     for axis in sorted(axis_of(axis, x.rank + len(axes)) for axis in axes):
         shape.insert(axis, 1)
     return reshape(x, shape)
+
+
+def with_rank(x: Value, rank: int) -> Value:
+    """Add leading axes of size 1, as broadcasting does."""
+    return reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
 def transpose(x: Value, perm: Iterable[int]) -> Value:
@@ -279,14 +288,12 @@ def broadcast(x: Value, shape: Iterable[Dim]) -> Value:
 
 
 def pad_axis(x: Value, axis: int, before: Dim, after: Dim) -> Value:
-    """With zeros."""
-    axis = axis_of(axis, x.rank)
-    widths = (tuple(n if k == axis else 0 for k in range(x.rank)) for n in (before, after))
-    return Pad(next(widths), next(widths))(x)
+    """Pad one axis with zeros."""
+    return Pad((0,) * x.rank, (0,) * x.rank).with_padding(axis_of(axis, x.rank), before, after)(x)
 
 
 def depth_to_space(x: Value, block: Sequence[int], channels_first: bool = False) -> Value:
-    """Each position's channels fill a block. They are [*block, channel], or [channel, *block]."""
+    """Spread each position's channels over a block. `channels_first` selects ONNX's CRD order."""
     require(x.rank == len(block) + 2 and min(block) > 0, f"blocks of {block} do not fit {x.type}")
     (batch, *space, depth), rank = x.shape, len(block)
     channels = depth // dims.product(block)
@@ -298,25 +305,24 @@ def depth_to_space(x: Value, block: Sequence[int], channels_first: bool = False)
 
 
 def space_to_depth(x: Value, block: Sequence[int], channels_first: bool = False) -> Value:
-    """The inverse of `depth_to_space`."""
+    """Undo `depth_to_space`."""
     require(x.rank == len(block) + 2 and min(block) > 0, f"blocks of {block} do not fit {x.type}")
     (batch, *space, channels), rank = x.shape, len(block)
     space = [size // step for size, step in zip(space, block)]
     x = reshape(x, (batch, *(size for pair in zip(space, block) for size in pair), channels))
     inner = tuple(range(2, 2 * rank + 1, 2))
-    x = transpose(
-        x, (0, *range(1, 2 * rank, 2), *((-1, *inner) if channels_first else (*inner, -1)))
-    )
+    depth = (-1, *inner) if channels_first else (*inner, -1)
+    x = transpose(x, (0, *range(1, 2 * rank, 2), *depth))
     return reshape(x, (batch, *space, channels * dims.product(block)))
 
 
 def zeros(shape: Iterable[Dim], dtype: DType, q: Quantization | None = None) -> Value:
-    """Real zeros: a quantized tensor is filled with its zero point."""
+    """Return real zeros, so a quantized tensor is filled with its zero point."""
     return broadcast(constant(q.zero_point if q else 0, dtype, q), shape)
 
 
 def uniform_value(x: Value) -> float | None:
-    """The one stored number that fills `x`, if it is known to hold no other."""
+    """Return the stored number that fills `x`, or None unless x is known to hold no other."""
     while (node := x.made_by(Movement)) and len(node.inputs) == 1 and not isinstance(node.op, Pad):
         x = node.input
     if x.data is None or not x.data.size:
@@ -326,14 +332,14 @@ def uniform_value(x: Value) -> float | None:
 
 
 def is_filled_with(x: Value, size: Dim) -> bool:
-    """Whether every element of an integer tensor is known to be this size."""
-    spread = x.made_by(Broadcast)
-    contents = (spread.input if spread else x).contents
+    """Return whether every element of an integer tensor is known to equal this size."""
+    expanded = x.made_by(Broadcast)
+    contents = (expanded.input if expanded else x).contents
     return uniform_value(x) == size or (contents is not None and set(contents.flat) == {size})
 
 
 def zero_of(x: Value) -> int:
-    """The stored number that stands for 0."""
+    """Return the stored number that stands for 0."""
     return x.type.quantization.zero_point if x.type.quantization else 0
 
 

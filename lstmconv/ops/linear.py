@@ -26,13 +26,13 @@ class Weighted(Op):
         raise NotImplementedError
 
     def sample_axes(self, x: TensorType) -> int:
-        """How many leading axes of x hold samples that the layer treats apart."""
+        """Return how many leading axes of x hold samples that the layer treats separately."""
         return 1
 
 
 @dataclass(frozen=True)
 class Dense(Weighted):
-    """x[..., in] times weights[out, in] transposed, plus an optional bias[out]."""
+    """Multiplies x[..., in] by weights[out, in] transposed, and adds an optional bias[out]."""
 
     core_rank = 1
 
@@ -58,7 +58,7 @@ class Dense(Weighted):
 
 @dataclass(frozen=True)
 class MatMul(Op):
-    """`a @ b`, both of rank 2 or more, with the leading axes broadcast."""
+    """Computes `a @ b`. Both have rank 2 or more, and their leading axes broadcast."""
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         why = f"cannot multiply {a} by {b}"
@@ -85,7 +85,7 @@ def dense(x: Value, weights: Value, bias: Value | None = None) -> Value:
 
 
 def matmul(a: Value, b: Value) -> Value:
-    """As NumPy's: either side may be a vector."""
+    """Multiply as `np.matmul` does, so either side may be a vector."""
     if b.rank == 1:
         return squeeze(matmul(a, unsqueeze(b, 1)), -1)
     return squeeze(matmul(unsqueeze(a, 0), b), -2) if a.rank == 1 else MatMul()(a, b)

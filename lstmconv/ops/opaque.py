@@ -1,4 +1,4 @@
-"""What stands for a source's operator that lstmconv cannot read."""
+"""The op that stands for a source's operator that lstmconv cannot read."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,12 +13,12 @@ class Opaque(Op):
 
     kind: str
     problems: tuple[Problem, ...]
-    """Why it was not read."""
+    """These say why the operator was not read."""
     types: tuple[TensorType, ...]
     """A size of -1 is known only at run time."""
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
-    """In the file that it was read from."""
+    """The input and output names are those of the source file."""
     input_types: tuple[TensorType | None, ...] = ()
 
     folds = False
@@ -30,16 +30,15 @@ class Opaque(Op):
 
     @property
     def settings(self) -> object:
-        """Equal for two that do the same, as far as that is known."""
+        """Return a key that is equal for two ops that are known to do the same."""
         return self
 
     def on(self, inputs: Inputs) -> tuple[Value, ...]:
-        return replace(self, input_types=tuple(v.type if v else None for v in inputs)).apply(
-            *inputs
-        )
+        types = tuple(value.type if value else None for value in inputs)
+        return replace(self, input_types=types).apply(*inputs)
 
     def infer(self, *inputs: TensorType | None) -> tuple[TensorType, ...]:
-        """Nothing is known of what it makes of other inputs."""
+        """Refuse inputs of other types than the file's, as their results' types are unknown."""
         for new, old in zip(filter(None, inputs), filter(None, self.input_types)):
             resized = new.is_static and old.is_static and new.shape != old.shape
             if resized or new.with_shape(old.shape) != old:
@@ -53,5 +52,5 @@ class Opaque(Op):
 
 
 def unread(graph: Graph) -> list[Problem]:
-    """Why the graph's opaque ops were not read."""
+    """Return the reasons why the graph's opaque ops were not read."""
     return [problem for node in graph.find(Opaque) for problem in node.op.problems]

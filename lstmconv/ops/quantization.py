@@ -1,4 +1,4 @@
-"""Moving between real numbers and their compact forms."""
+"""Ops that convert between real numbers and their quantized or float16 forms."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +12,10 @@ from lstmconv.ir.graph import Environment, Node, Op, Value, constant
 from lstmconv.ops.elementwise import Cast, cast
 
 
+def round_away(x: Any) -> Any:
+    return np.trunc(x + np.copysign(0.5, x))
+
+
 def real_values(stored: Array, q: Quantization | None) -> Array:
     if q is None:
         return stored.astype(F32)
@@ -21,7 +25,7 @@ def real_values(stored: Array, q: Quantization | None) -> Array:
 
 @dataclass(frozen=True)
 class Dequantize(Op):
-    """To float32, from a quantized type or from float16.
+    """Converts a quantized type or float16 to float32.
 
     It is not folded, so that weights stay as small as they were stored.
     """
@@ -39,12 +43,12 @@ class Dequantize(Op):
 
 @dataclass(frozen=True)
 class Quantize(Op):
-    """From real numbers, rounding to the nearest and saturating."""
+    """Quantizes real numbers. It rounds to the nearest, and saturates."""
 
     dtype: DType
     quantization: Quantization
     ties_to_even: bool = field(default=False, compare=False)
-    """As in ONNX, and not away from zero. A target's kernel settles ties in its own way."""
+    """If set, ties round to even as in ONNX, not away from zero. A target's kernel may differ."""
 
     core_rank = 0
 
@@ -63,9 +67,7 @@ class Quantize(Op):
         scales, zero_points = self.quantization.arrays(x.ndim)
         steps = (x / scales).astype(np.float64)
         bounds = np.iinfo(self.dtype)
-        nearest = (
-            np.round(steps) if self.ties_to_even else np.trunc(steps + np.copysign(0.5, steps))
-        )
+        nearest = np.round(steps) if self.ties_to_even else round_away(steps)
         return np.clip(nearest + zero_points, bounds.min, bounds.max)
 
 
@@ -73,13 +75,13 @@ dequantize = Dequantize()
 
 
 def is_constant(x: Value) -> bool:
-    """Whether `known_data` has an answer."""
+    """Return whether x is a constant, or the `Dequantize` of one."""
     node = x.made_by(Dequantize)
     return (node.input if node else x).data is not None
 
 
 def known_data(x: Value) -> Array | None:
-    """The elements of a constant, also where it is stored compactly behind a `Dequantize`."""
+    """Return the elements of a constant, also if it is stored behind a `Dequantize`."""
     node = x.made_by(Dequantize)
     if node and node.input.data is not None:
         return real_values(node.input.data, node.input.type.quantization)
@@ -87,21 +89,22 @@ def known_data(x: Value) -> Array | None:
 
 
 def real_data(x: Value) -> Array | None:
-    """As `known_data`, with a quantized constant as the real numbers that it stands for."""
+    """Return `known_data`, with a quantized constant as the real numbers that it stands for."""
     data, q = known_data(x), x.type.quantization
     return real_values(data, q) if q and data is not None else data
 
 
 def expanded(x: Value) -> Value:
-    """A compactly stored constant as a plain one; anything else as it is."""
+    """Fold the `Dequantize` of a constant. Any other value is returned as it is."""
     data = known_data(x)
     return x if data is None or x.data is not None else constant(data)
 
 
 def stored_like(new: Value, old: Value) -> Value:
-    """`new` as compactly as `old` is stored. Each of old's rows has become some rows of new.
+    """Store the constant `new` in the quantized or float16 form that `old` has.
 
-    It holds only old's numbers and zeros, so nothing is lost.
+    Each row of `old` must have become some rows of `new`, which holds only the numbers of `old` and
+    zeros. So nothing is lost.
     """
     node = old.made_by(Dequantize)
     if not node or new.data is None:
@@ -117,7 +120,7 @@ def stored_like(new: Value, old: Value) -> Value:
 
 
 def alike(values: Sequence[Value]) -> list[Value]:
-    """For joining stored numbers: with their quantization if they all have one, or else without."""
+    """Prepare values for joining. They keep their quantization only if all of them have one."""
     casts = (value.made_by(Cast) for value in values)
     typed = [c.input if c and c.input.dtype == v.dtype else v for c, v in zip(casts, values)]
     is_mixed = len({value.type.quantization is None for value in typed}) > 1

@@ -24,10 +24,9 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def identity(kind: str, dtype: DType) -> float:
-    """What a reduction gives for no elements."""
-    low, high = (
-        (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    )
+    """Return the result of a reduction over no elements."""
+    bounds = None if dtype.kind == "f" else np.iinfo(dtype)
+    low, high = (bounds.min, bounds.max) if bounds else (-np.inf, np.inf)
     return {"prod": 1, "max": low, "min": high}.get(kind, 0)
 
 
@@ -38,7 +37,7 @@ def _check_axes(x: TensorType, axes: Iterable[int]) -> None:
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """The function that `REDUCTIONS` lists under `kind`, over sorted `axes`."""
+    """Applies the function that `REDUCTIONS` lists under `kind` over `axes`, which are sorted."""
 
     kind: str
     axes: tuple[int, ...]
@@ -66,9 +65,8 @@ class Reduce(Op):
 
     def shortcut(self, x: Value) -> Value | None:
         if any(x.shape[axis] == 0 for axis in self.axes):
-            return broadcast(
-                constant(identity(self.kind, x.dtype), x.dtype), self.infer(x.type).shape
-            )
+            fill = constant(identity(self.kind, x.dtype), x.dtype)
+            return broadcast(fill, self.infer(x.type).shape)
         return None if self.axes else x
 
     def evaluate(self, x: Array) -> Any:
@@ -76,14 +74,13 @@ class Reduce(Op):
         return REDUCTIONS[self.kind](x, self.axes, keepdims=self.keep, **start)
 
     def evaluate_sizes(self, *contents: Array) -> Array | None:
-        return (
-            np.asarray(self.evaluate(*contents), object) if self.kind in ("sum", "prod") else None
-        )
+        is_polynomial = self.kind in ("sum", "prod")
+        return np.asarray(self.evaluate(*contents), object) if is_polynomial else None
 
 
 @dataclass(frozen=True)
 class ArgReduce(AlongAxis):
-    """The first index of the `max` or the `min` on an axis, which is dropped."""
+    """Finds the first index of the `max` or the `min` on an axis, and drops that axis."""
 
     kind: str
     axis: int
@@ -144,7 +141,7 @@ class Softmax(AlongAxis):
 
 @dataclass(frozen=True)
 class LayerNorm(Op):
-    """(x - mean) / sqrt(variance + epsilon) * scale + bias, over the last axis."""
+    """Computes (x - mean) / sqrt(variance + epsilon) * scale + bias over the last axis."""
 
     epsilon: float
 
@@ -172,7 +169,7 @@ def reduce(kind: str, x: Value, axes: Iterable[int], keep: bool = False) -> Valu
 def local_response_norm(
     x: Value, before: int, after: int, bias: float, alpha: float, beta: float
 ) -> Value:
-    """x / (bias + alpha * the sum of the squares around it on the last axis) ** beta."""
+    """Compute x / (bias + alpha * the sum of the nearby squares on the last axis) ** beta."""
     require(min(before, after) >= 0, "the window is empty")
     limits.check(before + after, limits.WINDOW, "the size of a window")
     squares = pad_axis(mul(x, x), -1, before, after)

@@ -1,4 +1,4 @@
-"""Ops that read a tensor between its elements."""
+"""Ops that interpolate between the elements of a tensor."""
 
 import itertools
 import math
@@ -9,23 +9,9 @@ from typing import Literal
 
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.ir import F32, I32, Dim, Shape, Value, constant, dims, sizes
+from lstmconv.ops import elementwise as e
 from lstmconv.ops.composite import Composite
-from lstmconv.ops.elementwise import (
-    Unary,
-    absolute,
-    add,
-    cast,
-    div,
-    equal,
-    less,
-    maximum,
-    minimum,
-    mod,
-    mul,
-    relu,
-    sub,
-    where,
-)
+from lstmconv.ops.elementwise import Unary, add, cast, div, maximum, minimum, mul, relu, sub, where
 from lstmconv.ops.indexing import Gather, Iota, gather_at, positions
 from lstmconv.ops.layout import broadcast, move_axis, reshape, unsqueeze
 from lstmconv.ops.reduction import reduce
@@ -40,7 +26,7 @@ def _centered(at: Value, scale: Value, old: Value, new: Value) -> Value:
     return sub(div(add(at, 0.5), scale), 0.5)
 
 
-# ONNX's names for where an output position lies in the input, given the scale and both sizes.
+# ONNX's coordinate transformation modes map an output position to a position in the input.
 MAPPINGS: dict[str, Callable[[Value, Value, Value, Value], Value]] = {
     "half_pixel": _centered,
     "pytorch_half_pixel": lambda at, scale, old, new: mul(
@@ -62,30 +48,30 @@ ROUNDINGS: dict[str, Callable[[Value], Value]] = {
 
 
 def clamped(at: Value, extent: Dim) -> Value:
-    """The nearest position that is on the axis."""
+    """Return the nearest position that is on the axis."""
     return minimum(relu(at), sizes(extent - 1, at.dtype))
 
 
 def _weight(distance: Value, mode: Mode, a: float) -> Value:
-    """A triangle, or Keys's cubic kernel with the parameter `a`."""
-    d = absolute(distance)
+    """Evaluate the linear kernel, or Keys's cubic kernel with the parameter `a`."""
+    d = e.absolute(distance)
     if mode == "linear":
         return relu(sub(1, d))
     near = add(mul(mul(d, d), sub(mul(d, a + 2), a + 3)), 1)
     gap = relu(sub(2, d))
-    return where(less(d, 1), near, mul(mul(sub(d, 1), a), mul(gap, gap)))
+    return where(e.less(d, 1), near, mul(mul(sub(d, 1), a), mul(gap, gap)))
 
 
 @dataclass(frozen=True)
 class Resize(Composite):
-    """Gives `axes` these `sizes`."""
+    """Interpolates x so that `axes` get these `sizes`."""
 
     axes: tuple[int, ...]
     sizes: Shape
     mode: Mode
     mapping: str
     scales: tuple[float, ...] = ()
-    """For each axis, if they are not the ratios of the sizes."""
+    """Holds a scale for each axis, if the scales are not the ratios of the sizes."""
     rounding: str = "floor"
     cubic: float = -0.75
     antialias: bool = False
@@ -115,13 +101,13 @@ class Resize(Composite):
         weights = _weight(mul(sub(taps, unsqueeze(at, 1)), narrowing), self.mode, self.cubic)
         inside = clamped(taps, extent)
         if self.exclude_outside:
-            weights = where(equal(taps, inside), weights, 0)
+            weights = where(e.equal(taps, inside), weights, 0)
         weights = cast(div(weights, reduce("sum", weights, [1], keep=True)), x.dtype)
         weights = reshape(weights, (*weights.shape, *[1] * (x.rank - axis - 1)))
         return reduce("sum", mul(Gather(axis)(x, cast(inside, I32)), weights), [axis + 1])
 
     def _narrowing(self, scale: Value) -> float:
-        """Antialiasing widens the kernel by as much as the axis shrinks."""
+        """Return the factor on distances. Antialiasing widens the kernel as the axis shrinks."""
         if not self.antialias:
             return 1
         if scale.data is None:
@@ -155,37 +141,32 @@ class GridSample(Composite):
             terms.append(mul(gather_at(image, [rows, *places]), weight))
         return move_axis(reshape(fold(add, terms), (*grid.shape[:-1], x.shape[1])), -1, 1)
 
-    def _taps(self, unit: Value, extent: Dim) -> list[tuple[Value, Value]]:
-        """The places on one axis that a coordinate reads, each with its weight."""
+    def _taps(self, coordinate: Value, extent: Dim) -> list[tuple[Value, Value]]:
+        """Return the indices on one axis that a coordinate reads, each with its weight."""
         margin = 0 if self.align_corners else 0.5
-        span = sizes(extent - self.align_corners, unit.dtype)
-        at = sub(mul(mul(add(unit, 1), 0.5), span), margin)
+        span = sizes(extent - self.align_corners, coordinate.dtype)
+        at = sub(mul(mul(add(coordinate, 1), 0.5), span), margin)
 
         def padded(place: Value) -> Value:
             if self.padding == "reflection":
-                phase = mod(add(place, margin), maximum(mul(span, 2), 1))
-                place = sub(sub(span, absolute(sub(phase, span))), margin)
+                phase = e.mod(add(place, margin), maximum(mul(span, 2), 1))
+                place = sub(sub(span, e.absolute(sub(phase, span))), margin)
             return clamped(place, extent)
 
         if self.mode == "nearest":
-            taps = [
-                (
-                    Unary("round")(at if self.padding == "zeros" else padded(at)),
-                    constant(1, at.dtype),
-                )
-            ]
+            nearest = Unary("round")(at if self.padding == "zeros" else padded(at))
+            taps = [(nearest, constant(1, at.dtype))]
         else:
-            places = [
-                add(_floor(at), k) for k in range(1 - _REACH[self.mode], _REACH[self.mode] + 1)
-            ]
+            reach = _REACH[self.mode]
+            places = [add(_floor(at), k) for k in range(1 - reach, reach + 1)]
             taps = [(place, _weight(sub(place, at), self.mode, -0.75)) for place in places]
         if self.padding == "zeros":
-            taps = [(p, where(equal(p, padded(p)), weight, 0)) for p, weight in taps]
+            taps = [(p, where(e.equal(p, padded(p)), weight, 0)) for p, weight in taps]
         return [(cast(padded(place), I32), broadcast(weight, at.shape)) for place, weight in taps]
 
 
 def nearest_by_product(x: Value, space: Sequence[Dim], aligned: bool, half_pixel: bool) -> Value:
-    """TFLite's and NNAPI's resizing. ONNX's divides, which in float32 can pick another element."""
+    """Resize as TFLite and NNAPI do. ONNX divides, which in float32 can pick another element."""
     for axis, size in enumerate(space, 1):
         corner = int(aligned and size != 1)
         old, new = sizes(x.shape[axis] - corner, F32), sizes(size - corner, F32)

@@ -1,4 +1,4 @@
-"""Taking part of a tensor."""
+"""Ops that take a part of a tensor."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +9,13 @@ from lstmconv.ir import Array, AxisChange, Dim, Quantization, Shape, TensorType,
 from lstmconv.ir.graph import named_size
 from lstmconv.ops.layout import Movement, axis_of, pad_axis, reshape, squeeze, unsqueeze, zeros
 
-_ENDLESS = 10**9
-"""The smallest number that exporters write for a slice's "to the end": tf2onnx's."""
+_TO_THE_END = 10**9
+"""Exporters write a huge bound for "to the end". This one, tf2onnx's, is the smallest."""
 
 
 @dataclass(frozen=True)
 class Slice(Movement):
-    """On each axis, `counts` elements from `starts`, `steps` apart. Starts are not negative."""
+    """Takes `counts` elements from `starts`, `steps` apart, on each axis. No start is negative."""
 
     starts: Shape
     counts: Shape
@@ -69,7 +69,7 @@ class Slice(Movement):
 
 
 def narrow(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
-    """A slice of one axis."""
+    """Slice one axis."""
     starts: list[Dim] = [0] * x.rank
     counts, steps = list(x.shape), [1] * x.rank
     axis = axis_of(axis, x.rank)
@@ -78,19 +78,19 @@ def narrow(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
 
 
 def pick(x: Value, axis: int, index: Dim) -> Value:
-    """One index of an axis, which is dropped."""
+    """Take one index of an axis, and drop that axis."""
     return squeeze(narrow(x, axis, index, 1), axis)
 
 
 def is_trusted_inside(index: Dim, high: Dim) -> bool:
-    """An index that a loop counts needs no wrapping or clamping, unless a trip shows otherwise."""
+    """Return whether a loop's index is assumed in range, as no sampled trip shows otherwise."""
     if not dims.is_counted(index):
         return False
     return not (dims.falls_below(index, 0) or dims.falls_below(high, index))
 
 
 def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Value:
-    """`x[start:stop:step]` on one axis: bounds may be negative, and are clamped."""
+    """Take `x[start:stop:step]` on one axis. Bounds may be negative, and are clamped."""
     require(step != 0, "a slice has a step of 0")
     extent = x.shape[axis_of(axis, x.rank)]
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
@@ -111,13 +111,10 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
                 return bound
             at = named_size(bound - extent * dims.maximum(dims.minimum(bound, 0), -1))
             return dims.minimum(dims.maximum(at, low), high)
-        if abs(bound) >= _ENDLESS:
+        if abs(bound) >= _TO_THE_END:
             return high if bound > 0 else low
-        if (
-            not isinstance(extent, int)
-            and not dims.may_be_zero(extent)
-            and low - 1 <= bound <= low + 1
-        ):
+        is_dynamic_axis = not isinstance(extent, int) and not dims.may_be_zero(extent)
+        if is_dynamic_axis and low - 1 <= bound <= low + 1:
             return extent + bound if bound < 0 else bound
         return dims.maximum(extent + bound, low) if bound < 0 else dims.minimum(bound, high)
 
@@ -131,7 +128,7 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
     )
     if may_cross or dims.depends_on_data(count):
         count = named_size(dims.maximum(count, 0))
-    if abs(step) >= _ENDLESS and not isinstance(count, int):
+    if abs(step) >= _TO_THE_END and not isinstance(count, int):
         count = 1  # tf2onnx's way to take one index
     return narrow(x, axis, 0, 0) if dims.at_least(0, count) else narrow(x, axis, first, count, step)
 
@@ -141,7 +138,7 @@ def reverse(x: Value, axis: int) -> Value:
 
 
 def split(x: Value, axis: int, parts: int | Sequence[Dim]) -> list[Value]:
-    """Into this many equal parts, or into parts of these sizes."""
+    """Split an axis into this many equal parts, or into parts of these sizes."""
     extent = x.shape[axis_of(axis, x.rank)]
     if isinstance(parts, int):
         require(parts > 0 and not dims.at_least(parts, extent + 1), f"cannot split {x.type}")
@@ -156,13 +153,13 @@ def split(x: Value, axis: int, parts: int | Sequence[Dim]) -> list[Value]:
 
 
 def window_of(x: Value, axis: int, start: Dim, stop: Dim) -> Value:
-    """The elements from `start` up to `stop`, with zeros for those that are outside the axis."""
+    """Take the elements from `start` up to `stop`, with zeros for those outside the axis."""
     before, after = dims.maximum(-start, 0), dims.maximum(stop - x.shape[axis], 0)
     return narrow(pad_axis(x, axis, before, after), axis, start + before, stop - start)
 
 
 def dilate(x: Value, axis: int, step: int) -> Value:
-    """With zeros between the elements, so that those are `step` apart."""
+    """Insert zeros between the elements of an axis, so that they are `step` apart."""
     spaced = pad_axis(unsqueeze(x, axis + 1), axis + 1, 0, step - 1)
-    joined = reshape(spaced, (*x.shape[:axis], x.shape[axis] * step, *x.shape[axis + 1 :]))
+    joined = reshape(spaced, dims.replace_at(x.shape, axis, x.shape[axis] * step))
     return narrow(joined, axis, 0, (x.shape[axis] - 1) * step + 1)

@@ -22,7 +22,7 @@ _LONGEST_PRIME = 4096
 
 @dataclass(frozen=True)
 class Frames(Composite):
-    """From [..., samples] to [..., frames, length]. A last, incomplete frame is dropped."""
+    """Cuts [..., samples] into [..., frames, length]. An incomplete last frame is dropped."""
 
     length: int
     step: int
@@ -31,10 +31,8 @@ class Frames(Composite):
 
     def expand(self, x: Value) -> Value:
         require(min(self.length, self.step) > 0, "frames need a positive length and step")
-        require(
-            not dims.at_least(self.length - 1, x.shape[-1]), f"{x.type} is shorter than a frame"
-        )
         *outer, samples = x.shape
+        require(not dims.at_least(self.length - 1, samples), f"{x.type} is shorter than a frame")
         count, run = (samples - self.length) // self.step + 1, math.gcd(self.length, self.step)
         used = narrow(x, -1, 0, (count - 1) * self.step + self.length)
         firsts = unsqueeze(mul(Iota(count)(), self.step // run), 1)
@@ -45,7 +43,7 @@ class Frames(Composite):
 
 @dataclass(frozen=True)
 class OverlapAdd(Composite):
-    """From [..., frames, length] to [..., samples]: frames are put `step` apart, and summed."""
+    """Puts the frames of [..., frames, length] `step` apart, and sums them to [..., samples]."""
 
     step: int
 
@@ -56,7 +54,7 @@ class OverlapAdd(Composite):
         *outer, count, length = x.shape
         rows, parts = dims.product(outer), (length + self.step - 1) // self.step
         hops = reshape(window_of(x, -1, 0, parts * self.step), (rows, count, parts, self.step))
-        # Read back with a row one hop shorter, each part lies one hop later than the last.
+        # Reading back with rows that are one hop shorter shifts each part one hop past the last.
         flat = reshape(pad_axis(transpose(hops, (0, 2, 1, 3)), 2, 0, parts), (rows, -1))
         span = (count + parts - 1) * self.step
         total = reduce("sum", reshape(narrow(flat, 1, 0, parts * span), (rows, parts, span)), [1])
@@ -66,7 +64,7 @@ class OverlapAdd(Composite):
 
 @dataclass(frozen=True)
 class Dft(Composite):
-    """From [..., n, 1 or 2] to [..., bins, 2]: the first bins of the transform, unscaled."""
+    """Transforms [..., n, 1 or 2] to [..., bins, 2]. It keeps the first bins, unscaled."""
 
     bins: int
     inverse: bool = False
@@ -80,7 +78,7 @@ class Dft(Composite):
         return reshape(self._transform(rows, self.bins), (*x.shape[:-2], self.bins, 2))
 
     def _transform(self, x: Value, bins: int) -> Value:
-        """Cooley and Tukey's split into two shorter transforms, down to matrix products."""
+        """Split the transform by Cooley-Tukey until the parts are short enough for a matrix."""
         rows, (n, parts) = x.shape[0], dims.static(x.shape[1:])
         a = max(factor for factor in range(1, math.isqrt(n) + 1) if n % factor == 0)
         if n <= _LONGEST_DIRECT or a == 1:
@@ -97,10 +95,8 @@ class Dft(Composite):
             return reshape(result, (rows, groups, kept, 2))
 
         y, twiddles = across(x, n // a, a, a), self._roots(n // a, a, n)[..., None]
-        cosines, sines = (
-            constant(twiddles.real * [1, 1], x.dtype),
-            constant(twiddles.imag * [-1, 1], x.dtype),
-        )
+        cosines = constant(twiddles.real * [1, 1], x.dtype)
+        sines = constant(twiddles.imag * [-1, 1], x.dtype)
         y = across(add(mul(y, cosines), mul(reverse(y, -1), sines)), a, n // a, -(-bins // a))
         return narrow(reshape(transpose(y, (0, 2, 1, 3)), (rows, -1, 2)), 1, 0, bins)
 
@@ -111,7 +107,7 @@ class Dft(Composite):
 
 
 def dft(x: Value, axis: int, length: Dim, onesided: bool = False, inverse: bool = False) -> Value:
-    """Along an axis, which is first cut or padded to `length`."""
+    """Transform along an axis, which is first cut or padded to `length`."""
     if not isinstance(length, int):
         raise UnsupportedError(f"a Fourier transform needs a fixed length, not {length}")
     require(length > 0, "a Fourier transform needs a positive length")

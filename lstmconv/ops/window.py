@@ -16,12 +16,12 @@ from lstmconv.ir.graph import check_type
 from lstmconv.ops.linear import Weighted, check_operands
 
 Padding = Callable[[Shape], tuple[Shape, Shape]]
-"""From the sizes of space to the padding before and after."""
+"""Maps the spatial sizes to the padding before and after."""
 
 
 @dataclass(frozen=True)
 class Window(Op):
-    """Each attribute has an entry for each axis of space."""
+    """An op with a sliding window. Each attribute has an entry for each spatial axis."""
 
     kernel: tuple[int, ...]
     strides: tuple[int, ...]
@@ -29,7 +29,7 @@ class Window(Op):
     before: Shape
     after: Shape
     padding: Padding | None = field(default=None, compare=False, repr=False, kw_only=True)
-    """The file's rule, such as SAME, if `before` and `after` are others at other sizes."""
+    """Holds the file's padding rule, such as SAME, if the padding depends on the input's size."""
 
     @property
     def spans(self) -> list[int]:
@@ -52,7 +52,7 @@ class Window(Op):
         return same_padding(space, self.spans, self.strides)
 
     def is_same_padded(self, shape: Shape) -> bool:
-        """Whether the padding is what TensorFlow's SAME gives for an input of this shape."""
+        """Return whether the padding is what TensorFlow's SAME gives for this input shape."""
         return (self.before, self.after) == self.same(shape[1:-1])
 
     def core_axes(self, shape: Shape) -> list[int]:
@@ -80,7 +80,7 @@ class Window(Op):
         return x.with_shape((x.shape[0], *space, channels))
 
     def _taps(self, x: Array, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
-        """For each place in the kernel, what it sees at every output position."""
+        """Yield each kernel position, with the inputs that it reads for all output positions."""
         space = dims.static(self._space(x.shape))
         require(min(space) > 0, f"shape {list(x.shape)} is smaller than the window")
         widths = [(0, 0), *zip(dims.static(self.before), dims.static(self.after)), (0, 0)]
@@ -163,7 +163,7 @@ def _check_filters(
 
 @dataclass(frozen=True)
 class Pool(Window):
-    """The padding takes no part in the maximum or the average."""
+    """Takes the maximum or the average of each window, and leaves the padding out of both."""
 
     kind: Literal["max", "average"] = "max"
 
@@ -188,7 +188,7 @@ class Pool(Window):
 
 
 def same_padding(space: Shape, spans: Sequence[int], strides: Sequence[int]) -> tuple[Shape, Shape]:
-    """Padding before and after that gives ceil(size / stride) outputs, the odd one going after."""
+    """Return the padding that gives ceil(size / stride) outputs. An odd element goes after."""
     require(min(strides, default=0) > 0, "strides must be positive")
     totals = [
         dims.maximum(((size + step - 1) // step - 1) * step + span - size, 0)

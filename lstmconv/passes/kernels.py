@@ -1,4 +1,4 @@
-"""The words in which a target declares the ordinary nodes that it supports."""
+"""The types in which a target declares which non-recurrent nodes it supports."""
 
 from __future__ import annotations
 
@@ -35,14 +35,14 @@ ELEMENT_TYPES = {
         for name in ("i8", "u8", "i16", "u16", "i32", "i64")
     },
 }
-"""By their short names. Those of quantized types start with q."""
+"""Maps short names to element types. The names of quantized types start with q."""
 TYPE_NAMES = {type_: name for name, type_ in ELEMENT_TYPES.items()}
 ANY = " ".join(ELEMENT_TYPES)
 
 
 @dataclass(frozen=True)
 class Condition:
-    """Something else that a kernel demands of a node, and a decomposition that may meet that."""
+    """A further requirement of a kernel, with a rewrite for the nodes that do not meet it."""
 
     text: str
     holds: Callable[[Node[Any]], object]
@@ -51,28 +51,26 @@ class Condition:
 
 @dataclass(frozen=True)
 class Kernel:
-    """What one runtime's kernel for an op takes."""
+    """Describes the nodes that one runtime's kernel for an op accepts."""
 
     types: str
-    """The short names of the element types of the data operands."""
+    """Lists the short names of the element types that the data operands may have."""
     rank: int | None = None
     operands: int | None = None
     outputs: str = ANY
-    """For an op that converts: the element types that it can give."""
+    """Lists the element types that an op which converts types can produce."""
     when: tuple[Condition, ...] = ()
     otherwise: Kernel | None = None
-    """A further kernel, for nodes that this one does not take."""
+    """This further kernel is tried for the nodes that the first does not accept."""
 
     def takes(self, type_: ElementType) -> bool:
         return TYPE_NAMES[type_] in self.types.split()
 
     def unsupported(self, node: Node[Any]) -> Unsupported | None:
         unsupported = self._own_unsupported(node)
-        return (
-            None
-            if unsupported and self.otherwise and not self.otherwise.unsupported(node)
-            else unsupported
-        )
+        if unsupported and self.otherwise and not self.otherwise.unsupported(node):
+            return None
+        return unsupported
 
     def _own_unsupported(self, node: Node[Any]) -> Unsupported | None:
         given, made = element_type(node), ElementType.of(node.output)
@@ -92,7 +90,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Unsupported:
-    """What keeps a target from running a node."""
+    """The reason why a target cannot run a node."""
 
     kind: Literal["op", "type", "condition", "rank", "operands"]
     text: str = ""
@@ -101,6 +99,6 @@ class Unsupported:
 
 
 def element_type(node: Node[Any]) -> ElementType:
-    """The type that selects a node's kernel. A cast sees only the stored numbers."""
+    """Return the type that selects a node's kernel. A cast sees only the stored numbers."""
     value = next(iter(node.data_operands), node.output)
     return ElementType(value.dtype) if isinstance(node.op, Cast) else ElementType.of(value)

@@ -29,7 +29,7 @@ def _fixed(real: float, fraction_bits: int = 15) -> int:
 
 
 def _exp_of_negative(x: Array, fraction_bits: int) -> Any:
-    """A Taylor series for the last quarter, times a constant for each higher bit."""
+    """Compute exp(x) for x <= 0: a Taylor series for the low bits, and a factor for each other."""
     quarter = 1 << fraction_bits - 2
     last = (x & quarter - 1) - quarter
     offset = (last << 15 - fraction_bits) + _fixed(1 / 8)
@@ -45,7 +45,7 @@ def _exp_of_negative(x: Array, fraction_bits: int) -> Any:
 
 
 def _two_over_one_plus(x: Array) -> Any:
-    """In Q2.13, by three steps of Newton's method."""
+    """Compute 2 / (1 + x) in Q2.13, by three steps of Newton's method."""
     half = shift_away(x + ONE, 1)
     result = _fixed(48 / 17, 13) + _times(half, _fixed(-32 / 17, 13))
     for _ in range(3):
@@ -67,7 +67,7 @@ def by_series(kind: Kind, fraction_bits: int = 12) -> Function:
 
 @cache
 def _knots() -> Array:
-    """sigmoid(k / 24) in Q0.16, each raised by half of its chord's error."""
+    """Return sigmoid(k / 24) in Q0.16, each raised by half of its chord's error."""
     knot, middle, following = (
         2**16 / (1 + np.exp((-np.arange(255) - k / 2) / 24)) for k in range(3)
     )
@@ -76,7 +76,7 @@ def _knots() -> Array:
 
 
 def by_table(kind: Kind, scale: float = 2**-12) -> Function:
-    """For inputs of this scale. The table is indexed in steps of 2**-12 / 3."""
+    """Return the function for inputs of this scale. The table is indexed in steps of 2**-12 / 3."""
     fraction, exponent = math.frexp(scale * 3 * 2**12)
     shift = max(15 - exponent, 0)
     factor = int(math.ldexp(fraction, exponent + shift))

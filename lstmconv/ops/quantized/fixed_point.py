@@ -7,6 +7,7 @@ import numpy as np
 
 from lstmconv.errors import require
 from lstmconv.ir import F64, I32, I64, Array, DType, TensorType
+from lstmconv.ops.quantization import round_away
 
 
 def saturate(x: Any, dtype: DType) -> Any:
@@ -15,33 +16,29 @@ def saturate(x: Any, dtype: DType) -> Any:
 
 
 def shift_up(x: Any, bits: Any) -> Any:
-    """x / 2**bits, with halves rounded up."""
+    """Compute x / 2**bits, with halves rounded up."""
     return (x + (1 << bits >> 1)) >> bits
 
 
 def shift_away(x: Any, bits: Any) -> Any:
-    """x / 2**bits, with halves rounded away from zero."""
+    """Compute x / 2**bits, with halves rounded away from zero."""
     return np.sign(x) * shift_up(np.abs(x), bits)
 
 
 def divide(x: Any, divisor: int) -> Any:
-    """Rounding towards zero, as C does."""
+    """Divide and round towards zero, as C does."""
     return np.sign(x) * (np.abs(x) // divisor)
 
 
-def round_away(x: Any) -> Any:
-    return np.trunc(x + np.copysign(0.5, x))
-
-
 def centered(stored: Array, type_: TensorType) -> Array:
-    """The stored numbers less their zero points. float64 multiplies them exactly, and fast."""
+    """Subtract the zero points. The result is float64, which multiplies exactly and fast."""
     q = type_.quantization
     return np.asarray(stored.astype(F64) - (q.arrays(stored.ndim)[1] if q else 0))
 
 
 @dataclass(frozen=True)
 class Multiplier:
-    """Real factors, each as mantissa / 2**31 * 2**exponent."""
+    """Holds real factors in fixed point, each as mantissa / 2**31 * 2**exponent."""
 
     mantissa: Any
     exponent: Any
@@ -55,19 +52,19 @@ class Multiplier:
         return cls(np.where(vanishes, 0, mantissa >> carry), np.maximum(exponent + carry, -31))
 
     def __call__(self, x: Array) -> Any:
-        """For 32-bit accumulators, which are rounded twice."""
+        """Scale 32-bit accumulators. This rounds twice."""
         return shift_away(self._high(x), np.maximum(-self.exponent, 0))
 
     def upwards(self, x: Array) -> Any:
-        """Likewise, but with every half rounded up, as the matrix library ruy does."""
+        """Scale 32-bit accumulators with every half rounded up, as the matrix library ruy does."""
         return shift_up(self._high(x), np.maximum(-self.exponent, 0))
 
     def nearest(self, x: Array) -> Any:
-        """Rounded once, as the kernels do that scale in floating point."""
+        """Scale and round once, as the kernels that scale in floating point do."""
         return round_away(x * np.ldexp(self.mantissa, self.exponent - 31))
 
     def wide(self, x: Array) -> Any:
-        """For 64-bit accumulators, which leave room for only 16 bits of the mantissa."""
+        """Scale 64-bit accumulators, which leave room for only 16 bits of the mantissa."""
         mantissa = np.minimum(shift_up(self.mantissa, 16), 2**15 - 1)
         return shift_up(x.astype(I64) * mantissa, np.maximum(15 - self.exponent, 0))
 
@@ -77,7 +74,7 @@ class Multiplier:
 
 
 def inverse_sqrt(x: Array) -> Multiplier:
-    """1 / sqrt(x) for positive integers, by five steps of Newton's method in Q3.28."""
+    """Compute 1 / sqrt(x) for positive integers, by five steps of Newton's method in Q3.28."""
     bits = np.frexp(np.maximum(x, 2))[1].astype(I64)
     pairs = (31 - bits) // 2 - 1
     half = shift_away(np.where(pairs < 0, x >> 2, x << 2 * np.maximum(pairs, 0)) >> 1, 1)

@@ -11,7 +11,7 @@ import numpy as np
 
 from lstmconv.errors import require
 from lstmconv.ir import F32, Array, Op, Shape, TensorType
-from lstmconv.ops.quantized.fixed_point import round_away
+from lstmconv.ops.quantization import round_away
 from lstmconv.ops.recurrent.base import Operands, Recurrent, Step, present
 from lstmconv.ops.recurrent.lstm import Lstm
 from lstmconv.ops.recurrent.simple import Rnn
@@ -22,7 +22,7 @@ Rounding = Literal["symmetric", "asymmetric", "whole"]
 
 @dataclass(frozen=True)
 class Rounded(Op):
-    """x rounded to 8 bits and back. A row is everything behind the first `outer` axes."""
+    """Rounds x to 8 bits and back. A row spans all the axes after the first `outer`."""
 
     rounding: Rounding
     outer: int

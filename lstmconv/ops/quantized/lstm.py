@@ -8,20 +8,8 @@ from typing import Any
 import numpy as np
 
 from lstmconv.errors import UnsupportedError, require
-from lstmconv.ir import (
-    F32,
-    I8,
-    I16,
-    I32,
-    I64,
-    U8,
-    Array,
-    DType,
-    Environment,
-    Node,
-    Quantization,
-    TensorType,
-)
+from lstmconv.ir.graph import Environment, Node
+from lstmconv.ir.types import F32, I8, I16, I32, I64, U8, Array, DType, Quantization, TensorType
 from lstmconv.ops.activation import SIGMOID, TANH
 from lstmconv.ops.quantized.activations import ONE, by_series, by_table
 from lstmconv.ops.quantized.fixed_point import (
@@ -37,9 +25,9 @@ from lstmconv.ops.recurrent.base import Operands, Step, present
 from lstmconv.ops.recurrent.lstm import CELL, FORGET, INPUT, OUTPUT, Lstm
 
 GATE_SCALE = 2.0**-12
-"""Of the arguments of the gates' activations, which therefore end at 8."""
+"""The arguments of the gates' activations have this scale, so they saturate at 8."""
 NORM_BIAS_SCALE = 2.0**-10
-"""Of a bias that follows layer norm, relative to the norm's scale."""
+"""A bias that follows layer norm has this scale, relative to the norm's scale."""
 CELL_SCALES = tuple(2.0**power for power in range(-15, -8))
 
 
@@ -52,12 +40,12 @@ class IntegerLstm(Lstm):
     """
 
     hidden: Quantization
-    """Of h, and so of the output."""
+    """This is the quantization of h, and so of the output."""
     cell_scale: float
     gate_scales: tuple[float, ...] = (GATE_SCALE,) * 4
-    """Of each gate's z, with layer norm."""
+    """With layer norm, each gate's z has its own scale."""
     product: Quantization | None = None
-    """Of m, where that differs from h."""
+    """This is the quantization of m, if it differs from that of h."""
 
     @property
     def rounds(self) -> bool:
@@ -69,7 +57,7 @@ class IntegerLstm(Lstm):
 
     @property
     def cell_bits(self) -> int:
-        """After the binary point."""
+        """Return the number of fractional bits in the cell state."""
         return -round(math.log2(self.cell_scale))
 
     def state_types(self, o: Operands[TensorType]) -> tuple[TensorType, TensorType]:
@@ -126,7 +114,7 @@ def _scale(type_: TensorType) -> Any:
 
 @dataclass(frozen=True)
 class _Kernel:
-    """Operands and states are kept less their zero points."""
+    """A kernel holds its operands and states with their zero points subtracted."""
 
     op: IntegerLstm
     o: Operands[Any]
@@ -137,7 +125,7 @@ class _Kernel:
         raise NotImplementedError
 
     def _each_row(self, factors: Sequence[Any]) -> Multiplier:
-        """From a factor for each gate, one for each row of the joined matrices."""
+        """Repeat each gate's factor for each of that gate's rows in the joined matrices."""
         return Multiplier.of(np.repeat(factors, len(self.o.weights[CELL])))  # type: ignore[arg-type]
 
     def _input_sums(self) -> Array:
@@ -163,17 +151,17 @@ class _Int8(_Kernel):
         terms = saturate(from_x(self._input_sums()), I16)
         recurrent = np.concatenate(present(o.recurrent)).T
         gates = {k: self._gate(k, z_scales[k]) for k in active}
-        squash, emit = by_series("tanh", op.cell_bits), self._emitter()
+        cell_tanh, to_h = by_series("tanh", op.cell_bits), self._hidden_function()
 
         def step(t: int, state: Sequence[Array]) -> Sequence[Array]:
             h, c = state[0], state[1].astype(I64)
             sums = saturate(terms[t] + from_h(h @ recurrent), I16)
             z = dict(zip(active, sums.reshape(len(h), len(active), -1).swapaxes(0, 1)))
-            keep = gates[FORGET](z[FORGET], c)
-            write = gates[INPUT](z[INPUT], c) if INPUT in z else ONE - keep
-            added = shift_away(write * gates[CELL](z[CELL], c), 30 - op.cell_bits)
-            c = self._bounded_cell(shift_away(keep * c, 15) + added)
-            return emit(gates[OUTPUT](z[OUTPUT], c) * squash(c)), c
+            forget_gate = gates[FORGET](z[FORGET], c)
+            input_gate = gates[INPUT](z[INPUT], c) if INPUT in z else ONE - forget_gate
+            added = shift_away(input_gate * gates[CELL](z[CELL], c), 30 - op.cell_bits)
+            c = self._bounded_cell(shift_away(forget_gate * c, 15) + added)
+            return to_h(gates[OUTPUT](z[OUTPUT], c) * cell_tanh(c)), c
 
         return step
 
@@ -188,7 +176,7 @@ class _Int8(_Kernel):
         return gate
 
     def _normalized(self, k: int, z: Array) -> Any:
-        """The mean and the normalized values have ten more bits than z."""
+        """Apply layer norm. The mean and the normalized values have ten more bits than z."""
         units, scale, bias = z.shape[1], self.scales.norm[k], self.o.bias[k]
         mean = divide(z.sum(1, keepdims=True) << 10, units)
         variance = divide((z * z).sum(1, keepdims=True) * (2**20 // units) - mean * mean, 2**20)
@@ -197,8 +185,8 @@ class _Int8(_Kernel):
         total = (scaled if bias is None else scaled + bias).astype(I64)
         return saturate(Multiplier.of(scale / GATE_SCALE)(shift_away(total, 10)), I16)  # type: ignore[operator]
 
-    def _emitter(self) -> Callable[[Array], Any]:
-        """From m in Q0.30 to h."""
+    def _hidden_function(self) -> Callable[[Array], Any]:
+        """Return the function that computes h from m, which is in Q0.30."""
         op, o = self.op, self.o
         product, zero = op.product or op.hidden, op.hidden.zero_point
         to_product = Multiplier.of(F32.type(2.0**-30 / product.scale))
@@ -209,13 +197,13 @@ class _Int8(_Kernel):
         limit = int(min((op.projection_clip or 0) / h_scale, 127))
         bias = 0 if o.projection_bias is None else o.projection_bias
 
-        def emit(m: Array) -> Any:
+        def to_h(m: Array) -> Any:
             # The kernel stores m with its zero point negated, and clips h around the stored 0.
-            held = saturate(to_product(m) - product.zero_point, I8) + product.zero_point
-            h = to_hidden(held @ o.projection.T + bias) + zero  # type: ignore[union-attr]
+            stored_m = saturate(to_product(m) - product.zero_point, I8) + product.zero_point
+            h = to_hidden(stored_m @ o.projection.T + bias) + zero  # type: ignore[union-attr]
             return (np.clip(h, -limit, limit) if limit else saturate(h, I8)) - zero
 
-        return emit
+        return to_h
 
 
 class _Micro(_Kernel):
@@ -230,17 +218,16 @@ class _Micro(_Kernel):
         terms = saturate(rescale(from_x, self._input_sums()), I16)
         recurrent = np.concatenate(present(self.o.recurrent)).T
         sigmoid, tanh = by_table("sigmoid"), by_table("tanh")
-        squash = by_table("tanh", 2.0**-op.cell_bits)
-        kept, added, shown = map(
-            Multiplier.of, (2.0**-15, 2.0**-30 / op.cell_scale, 2.0**-30 / op.hidden.scale)
-        )
+        cell_tanh = by_table("tanh", 2.0**-op.cell_bits)
+        scale_old, scale_new = Multiplier.of(2.0**-15), Multiplier.of(2.0**-30 / op.cell_scale)
+        to_h = Multiplier.of(2.0**-30 / op.hidden.scale)
 
         def step(t: int, state: Sequence[Array]) -> Sequence[Array]:
             z = saturate(terms[t] + saturate(rescale(from_h, state[0] @ recurrent), I16), I16)
-            write, keep, candidate, show = np.split(z, 4, axis=1)
-            addition = saturate(added(sigmoid(write) * tanh(candidate)), I16)
-            c = self._bounded_cell(kept(sigmoid(keep) * state[1]) + addition)
-            return saturate(shown(sigmoid(show) * squash(c)) + zero, dtype) - zero, c
+            input_gate, forget_gate, candidate, output_gate = np.split(z, 4, axis=1)
+            addition = saturate(scale_new(sigmoid(input_gate) * tanh(candidate)), I16)
+            c = self._bounded_cell(scale_old(sigmoid(forget_gate) * state[1]) + addition)
+            return saturate(to_h(sigmoid(output_gate) * cell_tanh(c)) + zero, dtype) - zero, c
 
         return step
 
@@ -255,10 +242,10 @@ class _Basic(_Kernel):
 
         def step(t: int, state: Sequence[Array]) -> Sequence[Array]:
             z = saturate(to_gate.upwards(terms[t] + state[0] @ recurrent), I16)
-            write, keep, candidate, show = np.split(z, 4, axis=1)
-            addition = shift_away(shift_up(sigmoid(write) * tanh(candidate), 15), 4)
-            c = saturate(shift_up(sigmoid(keep) * state[1].astype(I64), 15) + addition, I16)
-            m = shift_up(sigmoid(show) * tanh(saturate(c << 1, I16)), 15)
+            input_gate, forget_gate, candidate, output_gate = np.split(z, 4, axis=1)
+            addition = shift_away(shift_up(sigmoid(input_gate) * tanh(candidate), 15), 4)
+            c = saturate(shift_up(sigmoid(forget_gate) * state[1].astype(I64), 15) + addition, I16)
+            m = shift_up(sigmoid(output_gate) * tanh(saturate(c << 1, I16)), 15)
             return saturate(shift_away(m, 8), I8), c
 
         return step

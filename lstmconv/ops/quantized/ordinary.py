@@ -17,12 +17,12 @@ from lstmconv.ops.quantized.fixed_point import Multiplier, centered
 UNBOUNDED = Clip()
 _Rounding = Callable[[Multiplier, Array], Any]
 _Kernel = Callable[[Any, Sequence[Any], Sequence[Any], float], Any]
-"""From the op, its inputs in steps from zero, and all the scales, to the result in steps."""
+"""Maps the op, its inputs less their zero points, and the scales to the scaled result."""
 
 
 @dataclass(frozen=True)
 class Quantized(Op):
-    """`result(activation(inner(...)))` of the inputs' real values, as one integer operator.
+    """Computes `result(activation(inner(...)))` on real values, as one integer operator.
 
     With no `inner` and no activation, it only changes the quantization. The ops in `_KERNELS` round
     as LiteRT's kernels do; the others round once, and may be a step away from a runtime's result.
@@ -77,11 +77,11 @@ def _scales(type_: TensorType) -> Array:
     return np.array(type_.quantization.scales, F64).squeeze()
 
 
-def _product(biased: _Rounding, unbiased: _Rounding) -> _Kernel:
+def _product(biased: _Rounding, unbiased: _Rounding | None = None) -> _Kernel:
     """LiteRT picks its routine, and so its rounding, by the types and by the bias."""
 
     def kernel(op: Op, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
-        rounding = unbiased if steps[2] is None else biased
+        rounding = unbiased if unbiased and steps[2] is None else biased
         return rounding(Multiplier.of(scales[0] * scales[1] / scale), op.evaluate(*steps))
 
     return kernel
@@ -97,7 +97,7 @@ def _multiply(op: Op, steps: Sequence[Any], scales: Sequence[Any], scale: float)
 
 
 def _sum(headroom: int) -> _Kernel:
-    """Both sides are shifted left, brought to a common scale, and then combined."""
+    """The kernel shifts both sides left, brings them to a common scale, and combines them."""
 
     def kernel(op: Op, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
         common = 2 * max(scales)
@@ -107,29 +107,26 @@ def _sum(headroom: int) -> _Kernel:
     return kernel
 
 
-def _squash(op: Any, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
+def _table_activation(op: Any, steps: Sequence[Any], scales: Sequence[Any], scale: float) -> Any:
     return np.round(by_table(op.kind, float(scales[0]))(steps[0].astype(I64)) * (2**-15 / scale))
 
 
-def _same(rounding: _Rounding) -> _Kernel:
-    return _product(rounding, rounding)
-
-
-# For each op, by the bytes of an element. `Quantize` stands for a mere change of quantization.
+_ROUNDED_ONCE = _product(Multiplier.nearest)
+# Each op has a kernel for each element size in bytes. `Quantize` stands for requantizing.
 _KERNELS = OpTable[dict[int, _Kernel]].of(
-    ([Dense], {1: _same(Multiplier.nearest), 2: _product(Multiplier.nearest, Multiplier.upwards)}),
-    ([Weighted], {1: _same(Multiplier.nearest), 2: _same(Multiplier.wide)}),
+    ([Dense], {1: _ROUNDED_ONCE, 2: _product(Multiplier.nearest, Multiplier.upwards)}),
+    ([Weighted], {1: _ROUNDED_ONCE, 2: _product(Multiplier.wide)}),
     ([Quantize], {2: _requantize}),
     (Binary.variants("add sub"), {1: _sum(20), 2: _sum(15)}),
     (Binary.variants("mul"), {1: _multiply, 2: _multiply}),
-    (Unary.variants("sigmoid tanh"), {2: _squash}),
+    (Unary.variants("sigmoid tanh"), {2: _table_activation}),
 )
 _MICRO_KERNELS = OpTable[dict[int, _Kernel]].of(
-    ([Weighted], {1: _same(Multiplier.__call__), 2: _same(Multiplier.wide)}),
+    ([Weighted], {1: _product(Multiplier.__call__), 2: _product(Multiplier.wide)}),
     ([Quantize], {1: _requantize}),
 )
 
 
 def unwrapped(op: Op) -> Op:
-    """The op that an integer one computes; any other as it is."""
+    """Return the inner op of a `Quantized`, and any other op as it is."""
     return op.inner if isinstance(op, Quantized) and op.inner else op

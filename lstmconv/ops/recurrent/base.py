@@ -1,4 +1,4 @@
-"""What the LSTM, the GRU and the plain RNN share: operands, shapes and the walk over time."""
+"""The operands, shapes and iteration over time that the LSTM, GRU and plain RNN share."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from lstmconv.ops.activation import Activation
 T = TypeVar("T")
 U = TypeVar("U")
 Gates: TypeAlias = tuple[T | None, ...]
-"""One entry for each of the op's gates, or none at all."""
+"""Holds one entry for each of the op's gates, or no entries at all."""
 Step: TypeAlias = Callable[[int, Sequence[Array]], Sequence[Array]]
 
 PER_GATE = ("weights", "recurrent", "bias", "peephole", "norm", "aux_weights")
@@ -44,7 +44,7 @@ class Operands(Generic[T]):
     aux_weights: Gates[T] = ()
     """[U, A]"""
     aux: T | None = None
-    """Laid out like x, A wide."""
+    """It is laid out like x, with a last axis of size A."""
     projection: T | None = None
     """[O, U]"""
     projection_bias: T | None = None
@@ -60,9 +60,8 @@ class Operands(Generic[T]):
 
     def __post_init__(self) -> None:
         for name in PER_GATE:
-            object.__setattr__(
-                self, name, tuple(getattr(self, name)) or (None,) * len(self.weights)
-            )
+            gates = tuple(getattr(self, name)) or (None,) * len(self.weights)
+            object.__setattr__(self, name, gates)
 
     def flat(self) -> list[T | None]:
         groups = vars(self).values()
@@ -101,7 +100,7 @@ class Recurrent(Op):
     """One direction of one layer. It returns every step's output, then each final state."""
 
     reverse: bool = False
-    """Walk from the last step to the first. Outputs stay in the order of the input."""
+    """If set, it runs from the last step to the first. Outputs stay in the input's order."""
     time_major: bool = True
     gate_clip: float | None = None
     """ONNX's clip: it bounds the argument of each gate's activation."""
@@ -131,7 +130,7 @@ class Recurrent(Op):
         return Operands.from_flat(items, len(self.gates))
 
     def extents(self, operands: Operands[Any]) -> Extents:
-        """Of values, types or arrays."""
+        """Return the layer's sizes. The operands may be values, types or arrays."""
         shape, units = operands.x.shape, present(operands.weights)[0].shape[0]
         outputs = units if operands.projection is None else operands.projection.shape[0]
         return Extents(shape[self.time_axis], shape[1 - self.time_axis], shape[2], units, outputs)
@@ -163,7 +162,7 @@ class Recurrent(Op):
         return [{0: 0, 1: 1, 2: 2}, *({0: 1 - self.time_axis} for _ in self.states)]
 
     def state_types(self, o: Operands[TensorType]) -> tuple[TensorType, TensorType]:
-        """Check the element types, and give those of h and c. Their shapes are ignored."""
+        """Check the element types, and return the types of h and c, whose shapes are ignored."""
         for name, type_, _ in self._expected_shapes(o, self.extents(o)):
             fits = type_.dtype.kind == "i" if name == "lengths" else type_.dtype == o.x.dtype
             require(fits and o.x.is_float, f"the {name} is {type_.dtype}; the input {o.x.dtype}")
@@ -219,7 +218,7 @@ class Recurrent(Op):
         return self.walk(o, self.stepper(o))
 
     def stepper(self, o: Operands[Array]) -> Step:
-        """A function from a time step and the states before it to the states after it."""
+        """Return a function from a time step and the states before it to the states after it."""
         raise NotImplementedError
 
     def walk(self, o: Operands[Array], step: Step) -> tuple[Array, ...]:
@@ -245,11 +244,11 @@ class Recurrent(Op):
         return self.by_time(y), *state
 
     def by_time(self, sequence: Array) -> Array:
-        """Between this op's layout and time major, in either direction."""
+        """Convert a sequence from this op's layout to time major, or back."""
         return sequence if self.time_major else sequence.swapaxes(0, 1)
 
     def input_terms(self, o: Operands[Array]) -> Array:
-        """What the inputs add to the gates that exist, for all steps at once: [T, B, gates * U]."""
+        """Return what the inputs add to the gates, for all steps at once: [T, B, gates * U]."""
         total = None
         for x, gates in ((o.x, o.weights), (o.aux, o.aux_weights)):
             if x is not None:

@@ -49,8 +49,5 @@ class Bidirectional(Op):
         first, second = self.halves(arrays)
         ahead, behind = self.forward.evaluate(*first.flat()), self.backward.evaluate(*second.flat())
         sequences = [ahead[0], behind[0]]
-        return (
-            *([np.concatenate(sequences, 2)] if self.merged else sequences),
-            *ahead[1:],
-            *behind[1:],
-        )
+        sequences = [np.concatenate(sequences, 2)] if self.merged else sequences
+        return *sequences, *ahead[1:], *behind[1:]

@@ -75,7 +75,7 @@ class Lstm(Recurrent):
         return type(self) is Lstm and usual and full and not extras
 
     def stepper(self, o: Operands[Array], probe: Probe | None = None) -> Step:
-        """`probe` sees each gate's z by the gate's name, then "c" and "m", on every step."""
+        """`probe` is called on every step with each gate's name and z, then with "c" and "m"."""
         terms = self.input_terms(o)
         active = [k for k in range(4) if o.weights[k] is not None]
         recurrent = np.concatenate(present(o.recurrent))
@@ -93,10 +93,10 @@ class Lstm(Recurrent):
             h, c = state
             fed = h @ recurrent.T if recurrent.ndim == 2 else np.tile(h, len(active)) * recurrent
             z = dict(zip(active, (terms[t] + fed).reshape(len(h), len(active), -1).swapaxes(0, 1)))
-            opened = {k: activate(k, z[k], c) for k in active[:-1]}
-            write = opened[INPUT] if INPUT in opened else 1 - opened[FORGET]
-            keep = opened[FORGET] if FORGET in opened else 1 - write
-            c = _clip(keep * c + write * opened[CELL], self.cell_clip)
+            activated = {k: activate(k, z[k], c) for k in active[:-1]}
+            input_gate = activated[INPUT] if INPUT in activated else 1 - activated[FORGET]
+            forget_gate = activated[FORGET] if FORGET in activated else 1 - input_gate
+            c = _clip(forget_gate * c + input_gate * activated[CELL], self.cell_clip)
             m = activate(OUTPUT, z[OUTPUT], c) * self.output.evaluate(c)
             watch("c", c)
             watch("m", m)
@@ -108,9 +108,8 @@ class Lstm(Recurrent):
         if o.projection is None:
             return m
         h = m @ o.projection.T
-        return _clip(
-            h if o.projection_bias is None else h + o.projection_bias, self.projection_clip
-        )
+        h = h if o.projection_bias is None else h + o.projection_bias
+        return _clip(h, self.projection_clip)
 
 
 def _clip(x: Any, bound: float | None) -> Array:

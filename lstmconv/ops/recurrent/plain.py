@@ -1,4 +1,4 @@
-"""The usual LSTM in eight NumPy calls a step, as their overhead is most of a small cell's time.
+"""Runs the usual LSTM in eight NumPy calls a step, as call overhead dominates a small cell.
 
 2 sigmoid(z) = tanh(z / 2) + 1, so one tanh does all four gates. Gates and `h` are kept doubled, and
 the halves, which are exact, go into the weights. The batch is the last axis, so that each gate is
@@ -15,7 +15,7 @@ _CACHE_BYTES = 1 << 20
 
 
 def plain_lstm(x: Array, o: Operands[Array], cell_clip: float | None) -> tuple[Array, Array, Array]:
-    """`x` and the outputs are time major, and are walked forwards."""
+    """Run forwards over a time-major `x`, and return the outputs and the final h and c."""
     (steps, batch, width), units = x.shape, len(present(o.weights)[0])
     terms = x.reshape(-1, width) @ _packed(o.weights, 1).T
     if o.has("bias"):
@@ -25,7 +25,7 @@ def plain_lstm(x: Array, o: Operands[Array], cell_clip: float | None) -> tuple[A
         recurrent = np.asfortranarray(recurrent)  # BLAS is faster on a vector this way
 
     work = np.zeros((5, units, batch), x.dtype)
-    z, gates, show, c = work[:4].reshape(-1, batch), work[:3], work[0], work[4]
+    z, gates, output_gate, c = work[:4].reshape(-1, batch), work[:3], work[0], work[4]
     factors, contents, flat_c = work[1:3].reshape(2, -1), work[3:].reshape(2, -1), c.reshape(-1)
     ones, halves, products = np.ones_like(gates), np.full(2, 0.5, x.dtype), np.empty_like(factors)
     y = np.empty((steps, units, batch), x.dtype)
@@ -38,7 +38,7 @@ def plain_lstm(x: Array, o: Operands[Array], cell_clip: float | None) -> tuple[A
         dot(halves, multiply(factors, contents, products), flat_c)
         if cell_clip:
             np.minimum(np.maximum(c, -cell_clip, out=c), cell_clip, out=c)
-        h = multiply(tanh(c, row), show, row)
+        h = multiply(tanh(c, row), output_gate, row)
     y *= 0.5
     return y.swapaxes(1, 2), y[-1].T, c.T
 

@@ -62,10 +62,7 @@ def _batch_axis_moved(graph: Graph, old: Bindings) -> bool:
         )
         for output in graph.outputs:
             axes = axes_with(symbol, output.shape)
-            if (
-                axes
-                and output.shape[input_position : input_position + 1] == (1,)
-                and (axes[0] > input_position + 1 or axes[0] == output.rank - 1)
-            ):
+            is_far = axes and (axes[0] > input_position + 1 or axes[0] == output.rank - 1)
+            if is_far and output.shape[input_position : input_position + 1] == (1,):
                 return True
     return False

@@ -1,4 +1,4 @@
-"""Exporters write framing and slicing as a gather, whose indices hide how it goes on."""
+"""Rewrites gathers as the slices or frames that they stand for, as only those can be resized."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,18 +9,18 @@ from lstmconv import ops
 from lstmconv.ir import Array, Graph, Inputs, Model, Node, Value, dims, replay, transform
 from lstmconv.ir.graph import needed_by
 
-_LONG = 1 << 15
-"""A size for each dynamic axis at which the indices show their pattern."""
+_SAMPLE_SIZE = 1 << 15
+"""Each dynamic axis gets this size, which is large enough for the indices to show a pattern."""
 
 
 def with_gathers_explained(model: Model) -> Model:
-    return model.with_graph(transform(model.graph, _explained))
+    return model.with_graph(transform(model.graph, _as_slice_or_frames))
 
 
-def _explained(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+def _as_slice_or_frames(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
     if not isinstance(node.op, ops.Gather) or node.operands[1].rank not in (1, 2):
         return None
-    x, axis, indices = inputs[0], node.op.axis, _example(node.operands[1])
+    x, axis, indices = inputs[0], node.op.axis, _sample_indices(node.operands[1])
     if not x or indices is None or len(indices) < 2 or indices.min() < 0:
         return None
     rows = indices.reshape(len(indices), -1)
@@ -34,18 +34,16 @@ def _explained(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         return [ops.narrow(x, axis, first, count, step)]
     if step <= 0:
         return None
-    frames = ops.Frames(length, step)(
-        ops.move_axis(ops.narrow(x, axis, first, x.shape[axis] - first), axis, -1)
-    )
+    signal = ops.move_axis(ops.narrow(x, axis, first, x.shape[axis] - first), axis, -1)
+    frames = ops.Frames(length, step)(signal)
     return [ops.move_axis(ops.move_axis(ops.narrow(frames, -2, 0, count), -2, axis), -1, axis + 1)]
 
 
-def _example(indices: Value) -> Array | None:
-    """Their numbers, if they depend on nothing but the sizes of the inputs."""
+def _sample_indices(indices: Value) -> Array | None:
+    """Evaluate the indices at `_SAMPLE_SIZE`, if they depend only on the inputs' sizes."""
     graph = Graph((), (indices,))
     leaves = (value for value in needed_by([indices], lambda value: False) if not value.producer)
-    if any(value.data is None for value in leaves) or any(
-        type(symbol) is not dims.Symbol for symbol in graph.free_symbols
-    ):
+    only_input_axes = all(type(symbol) is dims.Symbol for symbol in graph.free_symbols)
+    if not only_input_axes or any(value.data is None for value in leaves):
         return None
-    return replay(graph, [], dict.fromkeys(graph.free_symbols, _LONG))[0].data
+    return replay(graph, [], dict.fromkeys(graph.free_symbols, _SAMPLE_SIZE))[0].data

@@ -1,4 +1,8 @@
-"""Rebuilding a graph of fixed sizes on inputs that have symbols for some of their axes."""
+"""Rebuilds a graph of fixed sizes on inputs that have symbols for some of their axes.
+
+A singleton is the symbol of a resized axis whose old size is 1. The file's shapes do not show where
+such an axis is, so its place is chosen at each op.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -15,44 +19,46 @@ from lstmconv.passes.axes.factors import Factors, Layouts
 from lstmconv.passes.axes.mapping import input_maps, rewrapped
 from lstmconv.passes.state.slots import sources
 
-_LEAST_GLOBAL = 4
-"""A smaller pool may cover its axis by chance."""
+_MIN_GLOBAL_POOL = 4
+"""A smaller pool may cover its whole axis by chance."""
 _REPEATS: dict[type[Op], str] = {ops.Broadcast: "shape", ops.Tile: "repeats"}
 
 
 class AxisPropagator:
     """Each new tensor has the shape of the old one, once the symbols have their old sizes."""
 
-    def __init__(self, exported: Bindings, steps: Collection[Dim], repeats: bool) -> None:
-        """`steps` are the units that are time. With `repeats`, a repeat to an old size follows."""
+    def __init__(self, old_sizes: Bindings, steps: Collection[Dim], repeats: bool) -> None:
+        """`steps` lists the time singletons. With `repeats`, repeats to an old size also grow."""
         self.diagnostics = Diagnostics()
-        self.layouts = Layouts(exported, self.diagnostics)
+        self.layouts = Layouts(old_sizes, self.diagnostics)
         self._steps, self._repeats = steps, repeats
-        self._lengths: dict[Dim, Dim] = {n: s.dim for s, n in exported.items() if n != 1}
+        self._lengths: dict[Dim, Dim] = {n: s.dim for s, n in old_sizes.items() if n != 1}
         self._trips: dict[Symbol, Dim] = {}
 
     def outputs(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        homes = {u: k for value in inputs[::-1] for u, k in self.layouts.units(value).items()}
+        input_positions: dict[Dim, int] = {}
+        for value in reversed(inputs):
+            input_positions |= self.layouts.singleton_axes(value)
         results = replay(graph, inputs, visit=self._visit)
-        return [self._at_home(new, old, homes) for new, old in zip(results, graph.outputs)]
+        return [self._place_in_output(*v, input_positions) for v in zip(results, graph.outputs)]
 
-    def _at_home(self, x: Value, old: Value, homes: dict[Dim, int]) -> Value:
-        """A unit gets an axis of its own: where the inputs have it, or where ONNX's layers do."""
-        for unit, axis in self.layouts.units(x).items():
-            free = [k for k, dim in enumerate(x.shape[:-1]) if dim in (1, unit)]
-            if free and unit not in self._steps and _has_directions(old):
+    def _place_in_output(self, x: Value, old: Value, input_positions: dict[Dim, int]) -> Value:
+        """Give each singleton its own axis, where the inputs or ONNX's layers have it."""
+        for singleton, axis in self.layouts.singleton_axes(x).items():
+            free = [k for k, dim in enumerate(x.shape[:-1]) if dim in (1, singleton)]
+            if free and singleton not in self._steps and _has_directions(old):
                 place = free[-1]
-            elif homes[unit] in free or x.shape[axis] == unit or not free:
-                place = homes[unit] if homes[unit] in free else axis
+            elif input_positions[singleton] in free or x.shape[axis] == singleton or not free:
+                place = input_positions[singleton] if input_positions[singleton] in free else axis
             else:
                 place = free[-1]
-            x = x if place == axis else self.layouts.moved(x, unit, place)
+            x = x if place == axis else self.layouts.with_singleton_at(x, singleton, place)
         return x
 
     def _visit(self, node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         op, operands = unwrapped(node.op), [value for value in inputs if value]
-        if not any(self.layouts.follows(*value.shape) for value in operands):
-            changed, given = self._repeated(op), self._with_bound(node, inputs)
+        if not any(self.layouts.is_resized(*value.shape) for value in operands):
+            changed, given = self._repeated(op), self._with_resized_limit(node, inputs)
             return None if changed == op and given is inputs else changed.apply(*given)
         if isinstance(op, ops.Reshape):
             return [self.layouts.reshaped(operands[0], op.shape)]
@@ -65,19 +71,19 @@ class AxisPropagator:
         if isinstance(op, ops.Recurrent):
             node = self._in_layout_of_input(node, operands[0])
         maps = input_maps(node)
-        given = self._with_units_placed(node, list(inputs), maps)
-        handed_on = self._align(node, given, maps)
+        given = self._with_singletons_placed(node, list(inputs), maps)
+        passed = self._align(node, given, maps)
         op = self._repeated(self._adapted(node, given, maps))
-        op = op.with_extents({k: dims.product(f) for k, f in handed_on.items()})
-        outputs = rewrapped(node.op, op).apply(*self._with_bound(node, given))
+        op = op.with_extents({k: dims.product(f) for k, f in passed.items()})
+        outputs = rewrapped(node.op, op).apply(*self._with_resized_limit(node, given))
         for value, kept in zip(outputs, node.op.output_axes_mapping(node)):
             axes = enumerate(value.shape)
-            self.layouts.given(value, (handed_on.get(kept.get(k, -1), (dim,)) for k, dim in axes))
+            self.layouts.given(value, (passed.get(kept.get(k, -1), (dim,)) for k, dim in axes))
         if isinstance(op, ops.Window):
             self._lengths |= {
                 self.layouts.old(dim): dim
                 for dim, stride in zip(outputs[0].shape[1:], op.strides)
-                if stride > 1 and self.layouts.follows(dim) and self.layouts.old(dim) != 1
+                if stride > 1 and self.layouts.is_resized(dim) and self.layouts.old(dim) != 1
             }
         return outputs
 
@@ -85,8 +91,8 @@ class AxisPropagator:
         op, space = node.op, node.input.shape[1:-1]
         axes = [k for k, size in enumerate(op.kernel, 1) if size > 1]
         is_whole = not op.is_padded and all(op.kernel[k - 1] == space[k - 1] for k in axes)
-        resized = [op.kernel[k - 1] for k in axes if self.layouts.follows(x.shape[k])]
-        if not is_whole or max(resized, default=0) < _LEAST_GLOBAL:
+        resized = [op.kernel[k - 1] for k in axes if self.layouts.is_resized(x.shape[k])]
+        if not is_whole or max(resized, default=0) < _MIN_GLOBAL_POOL:
             return None
         if any(node.output.shape[k] != x.shape[k] for k in range(1, x.rank - 1) if k not in axes):
             return None
@@ -94,60 +100,61 @@ class AxisPropagator:
         self.diagnostics.note("size-assumed", text, node.place)
         return ops.reduce("max" if op.kind == "max" else "mean", x, axes, keep=True)
 
-    def _with_units_placed(
+    def _with_singletons_placed(
         self, node: Node[Any], inputs: list[Value | None], maps: Sequence[AxisMap]
     ) -> list[Value | None]:
-        """A unit goes to an axis that the op treats position by position, or to a layer's steps."""
+        """Move each singleton off the op's core axes, or to a recurrent layer's time axis."""
         layouts = self.layouts
-        for unit in dict.fromkeys(u for value in inputs if value for u in layouts.units(value)):
-            holders = {k: v for k, v in enumerate(inputs) if v and unit in layouts.units(v)}
-            if unit in self._steps and _takes_one_step(node):
+        axes_of = layouts.singleton_axes
+        for singleton in dict.fromkeys(s for value in inputs if value for s in axes_of(value)):
+            holders = {k: v for k, v in enumerate(inputs) if v and singleton in axes_of(v)}
+            if singleton in self._steps and _takes_one_step(node):
                 axes = dict.fromkeys(holders, node.op.time_axis)
                 if any(value.rank != 3 for value in holders.values()):
                     raise UnsupportedError("its state is computed from the step's own input")
             else:
-                axes = self._common_axes(node, unit, holders, maps)
+                axes = self._common_axes(node, singleton, holders, maps)
             places = {
-                (layouts.units(v)[unit] == axes[k], layouts.of(v)[axes[k]])
+                (axes_of(v)[singleton] == axes[k], layouts.of(v)[axes[k]])
                 for k, v in holders.items()
             }
             if len(places) > 1 or not places.pop()[0]:
                 for k, value in holders.items():
-                    inputs[k] = layouts.moved(value, unit, axes[k])
+                    inputs[k] = layouts.with_singleton_at(value, singleton, axes[k])
         return inputs
 
     def _common_axes(
-        self, node: Node[Any], unit: Dim, holders: dict[int, Value], maps: Sequence[AxisMap]
+        self, node: Node[Any], singleton: Dim, holders: dict[int, Value], maps: Sequence[AxisMap]
     ) -> dict[int, int]:
-        """For each input that holds the unit, an axis; all of them are one axis of the output."""
+        """Choose an axis in each input that holds the singleton. All map to one output axis."""
         sources = {k: {to: axis for axis, to in maps[k].items()} for k in holders}
         common = set.intersection(*map(set, sources.values()))
         if not common:
             raise UnsupportedError("it would mix the rows or the steps of an axis that was 1")
-        now = [maps[k].get(self.layouts.units(value)[unit]) for k, value in holders.items()]
+        now = [maps[k].get(self.layouts.singleton_axes(v)[singleton]) for k, v in holders.items()]
         best = min(common, key=lambda to: (node.output.shape[to] != 1, to not in now, to))
         return {k: each[best] for k, each in sources.items()}
 
     def _align(
         self, node: Node[Any], inputs: list[Value | None], maps: Sequence[AxisMap]
     ) -> dict[int, Factors]:
-        """Give all inputs the resized axes that the op hands on, and say which those are."""
+        """Grow all inputs on the resized axes that the op passes on, and return those axes."""
         axes = [(k, a, to) for k, kept in enumerate(maps) if inputs[k] for a, to in kept.items()]
         found = [(to, self.layouts.of(x)[a]) for k, a, to in axes if (x := inputs[k])]
-        found.sort(key=lambda each: sum(map(self.layouts.follows, each[1])))
-        handed_on = {to: factors for to, factors in found if self.layouts.follows(*factors)}
+        found.sort(key=lambda each: sum(map(self.layouts.is_resized, each[1])))
+        passed = {to: factors for to, factors in found if self.layouts.is_resized(*factors)}
         broadcasts = isinstance(unwrapped(node.op), ops.Elementwise | ops.MatMul)
         for k, axis, to in axes:
-            if to in handed_on and (x := inputs[k]):
-                inputs[k] = self.layouts.stretched(x, axis, handed_on[to], broadcasts)
-        return handed_on
+            if to in passed and (x := inputs[k]):
+                inputs[k] = self.layouts.grown(x, axis, passed[to], broadcasts)
+        return passed
 
     def _adapted(self, node: Node[Any], inputs: Inputs, maps: Sequence[AxisMap]) -> Op:
         """Return the node's op, with its attributes adapted to each resized core axis."""
         op = unwrapped(node.op)
         for old, new, kept in zip(node.inputs, inputs, maps):
             for index, dim in enumerate(new.shape if old and new else ()):
-                if index in kept or not self.layouts.follows(dim):
+                if index in kept or not self.layouts.is_resized(dim):
                     continue
                 size, rule = self.layouts.old(dim), RESIZE_RULES.find(op)
                 is_data = old is node.input or not isinstance(op, ops.Weighted)
@@ -160,7 +167,7 @@ class AxisPropagator:
         return op
 
     def _repeated(self, op: Op) -> Op:
-        """An op that repeats something as often as a resized axis was long goes with that axis."""
+        """Where a number of repeats equals the old size of a resized axis, use the new size."""
         field = _REPEATS.get(type(op))
         if not field or not self._repeats:
             return op
@@ -170,8 +177,8 @@ class AxisPropagator:
             self.diagnostics.note("size-assumed", text)
         return replace(op, **{field: tuple(self._lengths.get(count, count) for count in counts)})
 
-    def _with_bound(self, node: Node[Any], inputs: Inputs) -> Inputs:
-        """Lengths are often limited to the number of steps."""
+    def _with_resized_limit(self, node: Node[Any], inputs: Inputs) -> Inputs:
+        """Resize the n of `minimum(lengths, n)`, as models often clamp lengths to their steps."""
         bound = node.operands[1].contents if node.op == ops.minimum else None
         if bound is None or bound.size != 1 or node.output.dtype.kind != "i":
             return inputs
@@ -183,11 +190,10 @@ class AxisPropagator:
         return [inputs[0], sizes(new, node.output.dtype)]
 
     def _in_layout_of_input(self, node: Node[Any], x: Value) -> Node[Any]:
-        """With one row and one step, a layer's layout says nothing, and its input's counts."""
-        op, units = node.op, self.layouts.units(x)
-        if node.input.shape[:2] != (1, 1) or all(
-            (axis == op.time_axis) == (unit in self._steps) for unit, axis in units.items()
-        ):
+        """With one row and one step, either layout fits a layer, so use that of its input."""
+        op, singleton_axes = node.op, self.layouts.singleton_axes(x)
+        fits = ((axis == op.time_axis) == (s in self._steps) for s, axis in singleton_axes.items())
+        if node.input.shape[:2] != (1, 1) or all(fits):
             return node
         flipped = replace(op, time_major=not op.time_major)
         return Node(flipped, node.inputs, [value.type for value in node.outputs])
@@ -203,22 +209,21 @@ class AxisPropagator:
             results = body([layouts.given(a, layouts.of(b)) for a, b in zip(state, initial)])
             return [*map(layouts.conformed, results, initial), *results[op.carried :]]
 
-        for _ in range(op.carried + 1):  # one carried value may hand an axis to the next
+        for _ in range(op.carried + 1):  # one carried value may pass an axis to the next
             for k, (start, after) in enumerate(zip(initial, body(initial))):
-                initial[k] = (
-                    start if layouts.follows(*start.shape) else layouts.conformed(start, after)
-                )
+                if not layouts.is_resized(*start.shape):
+                    initial[k] = layouts.conformed(start, after)
         trips = self._trips.get(op.counter, op.trips)
         if trips is not None and trips != op.trips:
-            self._check_walk(op, trips, dict(zip(op.body.inputs, inputs)))
+            self._check_trips(op, trips, dict(zip(op.body.inputs, inputs)))
         outputs = ops.loop(op.counter, trips, initial, step, op.room, op.varying)
         rows = body(initial)[op.carried :]
         finals = [layouts.of(value) for value in initial]
         stacks = [((v.shape[0],), *layouts.of(row)) for v, row in zip(outputs[op.carried :], rows)]
         return [*map(layouts.given, outputs, finals + stacks)]
 
-    def _check_walk(self, op: ops.Loop, trips: Dim, inputs: dict[Value, Value]) -> None:
-        """A loop may take more steps only if all that it reads by its counter has them."""
+    def _check_trips(self, op: ops.Loop, trips: Dim, inputs: dict[Value, Value]) -> None:
+        """Refuse more trips unless every tensor that the counter indexes has grown as well."""
         counting = [node for node in op.body.walk() if op.counter in node.op.symbols]
         fits = self.layouts.old(trips) == op.trips and all(
             set(node.op.dims) == {op.counter.dim}
@@ -236,7 +241,7 @@ def _takes_one_step(node: Node[Any]) -> bool:
 
 
 def _has_directions(output: Value) -> bool:
-    """ONNX's layers give [direction, batch, units], and [time, direction, batch, units]."""
+    """Return whether the output has ONNX's layout: [time (optional), direction, batch, units]."""
     return all(
         (layer := each.made_by(ops.Recurrent))
         and output.rank == each.rank + 1

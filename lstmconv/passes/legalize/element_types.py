@@ -1,4 +1,4 @@
-"""Running an op in another element type than its own, for a target that lacks the kernel."""
+"""Runs an op in another element type, for a target that lacks the kernel for its own."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +16,7 @@ _CONVERSIONS = (ops.Cast, ops.Quantize, ops.Dequantize, Quantized, AsSize)
 
 
 def widened(node: Node[Any]) -> Replacement:
-    """In a type that holds all the values of its own. Integers wrap round on the way back."""
+    """Run the node in a type that holds all its values. Integers wrap round on the way back."""
     x = next(iter(node.data_operands), None)
     if x is None or node.op.graphs or isinstance(node.op, _CONVERSIONS):
         return None
@@ -31,7 +31,7 @@ def widened(node: Node[Any]) -> Replacement:
 
 
 def as_last_resort(node: Node[Any], diagnostics: Diagnostics) -> Replacement:
-    """For wide integers. Moving them is exact, and computing with them is so only in a range."""
+    """Run a node on wide integers in a narrower type. Arithmetic is then exact only in a range."""
     x = next(iter(node.data_operands), None)
     if x is None or x.type.quantization or node.op.graphs or isinstance(node.op, _CONVERSIONS):
         return None
@@ -49,7 +49,7 @@ def as_last_resort(node: Node[Any], diagnostics: Diagnostics) -> Replacement:
 
 
 def moved_in_floats(node: Node[Any]) -> Value:
-    """For an op that only moves elements. It loses nothing."""
+    """Run an op that only moves elements in float32, in a way that loses nothing."""
     if node.output.type.quantization:
         reals = (ops.dequantize(v) if v in node.data_operands else v for v in node.operands)
         return quantizer_of(node.output)(on_reals(node)(*reals))
@@ -67,7 +67,7 @@ def _computed_in(dtype: DType, node: Node[Any]) -> list[Value]:
 
 
 def _moved_in_halves(node: Node[Any]) -> Value:
-    """float32 holds each 16-bit half of an integer exactly."""
+    """Move each 16-bit half of an int32 separately, as float32 holds those exactly."""
 
     def moved(half: Callable[[Value], Value]) -> Value:
         op = node.op

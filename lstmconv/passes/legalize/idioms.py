@@ -8,27 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.ir import (
-    Dim,
-    Graph,
-    Inputs,
-    Model,
-    Node,
-    Replacement,
-    Shape,
-    TensorType,
-    Uses,
-    Value,
-    rule,
-    transform,
-)
+from lstmconv.ir import Dim, Graph, Inputs, Model, Node, Shape, TensorType, Value
+from lstmconv.ir.rewrite import Replacement, Uses, rule, transform
 from lstmconv.ops import Concat, Movement, Reshape, Slice
 from lstmconv.passes.legalize.decompositions.layout import picked_axes
 
 
 @dataclass(frozen=True)
 class Split(Movement):
-    """Into equal parts. With `drops_axis`, each has size 1 there and loses that axis."""
+    """Splits an axis into equal parts. With `drops_axis`, each part has size 1 and loses it."""
 
     axis: int
     parts: int
@@ -58,7 +46,7 @@ class Stack(Movement):
 
 @dataclass(frozen=True)
 class Pick(Movement):
-    """One index on each of `axes`, which are dropped."""
+    """Takes one index on each of `axes`, and drops those axes."""
 
     axes: tuple[int, ...]
     indices: Shape
@@ -73,21 +61,16 @@ def _without(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(dim for axis, dim in enumerate(shape) if axis not in axes)
 
 
-def _is_plain(value: Value) -> bool:
-    q = value.type.quantization
-    return q is None or q.axis is None
-
-
 @rule(Reshape)
 def find_pick(node: Node[Reshape], uses: Uses) -> Replacement:
     sliced = node.input.made_by(Slice)
-    if not sliced or uses[node.input] > 1 or not _is_plain(sliced.input):
+    if not sliced or uses[node.input] > 1 or sliced.input.type.is_per_channel:
         return None
     axes = sliced.op.core_axes(sliced.input.shape)
     if any(sliced.op.counts[axis] != 1 for axis in axes):
         return None
-    units = [a for a, dim in enumerate(node.input.shape) if dim == 1 and a not in axes]
-    extras = [] if picked_axes(sliced.op) else [*([unit] for unit in units), units]
+    singletons = [a for a, dim in enumerate(node.input.shape) if dim == 1 and a not in axes]
+    extras = [] if picked_axes(sliced.op) else [*([axis] for axis in singletons), singletons]
     for extra in ([], *extras):
         dropped = sorted(axes + extra)
         if _without(node.input.shape, dropped) == node.op.shape:
@@ -99,30 +82,22 @@ def find_pick(node: Node[Reshape], uses: Uses) -> Replacement:
 def find_stack(node: Node[Concat], uses: Uses) -> Replacement:
     axis, sources = node.op.axis, []
     for part in node.operands:
-        raised = part.made_by(Reshape)
-        if (
-            not raised
-            or part.shape[axis] != 1
-            or raised.input.shape != _without(part.shape, [axis])
-        ):
+        reshape, squeezed = part.made_by(Reshape), _without(part.shape, [axis])
+        if not reshape or part.shape[axis] != 1 or reshape.input.shape != squeezed:
             return None
-        sources.append(raised.input)
-    return Stack(axis)(*sources) if _is_plain(node.output) else None
+        sources.append(reshape.input)
+    return None if node.output.type.is_per_channel else Stack(axis)(*sources)
 
 
 def find_splits(model: Model, supports: Callable[[Node[Any]], bool]) -> Model:
-    """Slices that share out a tensor become one `Split`. Some formats can drop the axis too."""
-    places = {
-        node: place
-        for graph in model.graph.with_nested()
-        for node, place in _parts(graph, supports)
-    }
+    """Replace the slices that partition a tensor by one `Split`, which may also drop the axis."""
+    places = dict(part for graph in model.graph.with_nested() for part in _parts(graph, supports))
     made: dict[tuple[Split, Value], Sequence[Value]] = {}
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         x = inputs[0] if inputs else None
-        if x and isinstance(node.op, Reshape) and (raised := x.made_by(Reshape)):
-            return [node.op(raised.input)] if raised.input.made_by(Split) else None
+        if x and isinstance(node.op, Reshape) and (reshape := x.made_by(Reshape)):
+            return [node.op(reshape.input)] if reshape.input.made_by(Split) else None
         if not x or node not in places:
             return None
         op, index = places[node]
@@ -144,15 +119,15 @@ def _parts(
         for (axis, count), nodes in groups.items():
             starts = {node.op.starts[axis]: node for node in nodes if node.op.steps[axis] == 1}
             ordered = [starts.get(index * count) for index in range(len(nodes))]
-            if not all(ordered) or count * len(nodes) != x.shape[axis] or not _is_plain(x):
+            if not all(ordered) or count * len(nodes) != x.shape[axis] or x.type.is_per_channel:
                 continue
-            drops = count == 1 and all(_only_dropped(graph, node, axis) for node in nodes)
+            drops = count == 1 and all(_is_squeezed(graph, node, axis) for node in nodes)
             op = Split(axis, len(nodes), drops)
             if supports(Node(op, [x], op.infer(x.type))):
                 yield from ((node, (op, index)) for index, node in enumerate(ordered) if node)
 
 
-def _only_dropped(graph: Graph, node: Node[Slice], axis: int) -> bool:
+def _is_squeezed(graph: Graph, node: Node[Slice], axis: int) -> bool:
     dropped = Reshape(_without(node.output.shape, [axis]))
     return any(user.op == dropped for user in graph.users.get(node.output, []))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lstmconv import ops
-from lstmconv.ir import AxisChange, Dim, Node, Op, Replacement, Shape, Value, dims
+from lstmconv.ir import AxisChange, Dim, Node, Op, Replacement, Value, dims
 from lstmconv.passes.legalize.decompositions.reduction import divided_sum
 
 _MAX_RANK = 4
@@ -60,12 +60,8 @@ def _axis_by_axis(op: Op, inputs: Sequence[Value]) -> Value | None:
     return result
 
 
-def _aligned(x: Value, rank: int) -> Shape:
-    return (1,) * (rank - x.rank) + x.shape
-
-
 def _broadcast(op: ops.Broadcast, x: Value) -> Value:
-    x = ops.reshape(x, _aligned(x, len(op.shape)))
+    x = ops.with_rank(x, len(op.shape))
     for axis, size in enumerate(op.shape):
         rows = _around(x, axis)
         rows = ops.broadcast(rows, dims.replace_at(rows.shape, 1, size))
@@ -76,7 +72,8 @@ def _broadcast(op: ops.Broadcast, x: Value) -> Value:
 def _elementwise(op: Op, inputs: Sequence[Value]) -> Value:
     """Merge each run of neighbouring axes on which the same inputs are broadcast."""
     full = dims.broadcast(*(x.shape for x in inputs))
-    axes = [sizes for sizes in zip(*(_aligned(x, len(full)) for x in inputs)) if set(sizes) != {1}]
+    aligned = ((1,) * (len(full) - x.rank) + x.shape for x in inputs)
+    axes = [sizes for sizes in zip(*aligned) if set(sizes) != {1}]
     runs = [list(run) for _, run in itertools.groupby(axes, lambda sizes: [d == 1 for d in sizes])]
     if len(runs) > _MAX_RANK:
         return op(*(ops.reshape(ops.broadcast(x, full), [-1]) for x in inputs))

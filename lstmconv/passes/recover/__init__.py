@@ -1,4 +1,4 @@
-"""Recovering LSTMs, GRUs and plain RNNs from loops and from cells decomposed into ordinary ops."""
+"""Recovers LSTMs, GRUs and plain RNNs from loops and from cells decomposed into ordinary ops."""
 
 from lstmconv.passes.recover.driver import recover
 

@@ -1,9 +1,8 @@
-"""Reading a view as an activation function of another view."""
+"""Matches a view as an activation function of another view."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,18 +16,18 @@ _RAMPS: dict[tuple[float, float], Activation] = {
     (0, 6): ops.RELU6,
     (-1, 1): ops.RELU1,
 }
-_TWINS = {(ops.tanh, (0.5, 0.5)): (ops.SIGMOID, 2), (ops.sigmoid, (2, -1)): (ops.TANH, 0.5)}
+_EQUIVALENTS = {(ops.tanh, (0.5, 0.5)): (ops.SIGMOID, 2), (ops.sigmoid, (2, -1)): (ops.TANH, 0.5)}
 """tanh(x) / 2 + 1 / 2 is sigmoid(2 x), and 2 sigmoid(x) - 1 is tanh(x / 2)."""
 _USUAL_SLOPE = 0.2
 
 
 @dataclass(frozen=True)
 class Activated:
-    """`function(scale * argument + shift)`, or 1 minus that. `core` is the nonlinear step."""
+    """Stands for `function(scale * argument + shift)`, or with `complement` for 1 minus that."""
 
     function: Activation
     argument: View
-    core: View
+    nonlinearity: View
     scale: float = 1
     shift: float = 0
     complement: bool = False
@@ -38,8 +37,8 @@ class Activated:
 
 
 @dataclass(frozen=True)
-class Line:
-    """`scale * inner + shift`"""
+class Linear:
+    """Stands for `scale * inner + shift`."""
 
     inner: View
     scale: float = 1
@@ -47,22 +46,22 @@ class Line:
 
 
 def read_activation(tracer: Tracer, view: View) -> Activated | None:
-    outer = read_line(tracer, view)
+    outer = read_linear(tracer, view)
     for complement, scale, shift in (
         (False, outer.scale, outer.shift),
         (True, -outer.scale, 1 - outer.shift),
     ):
         for reader in _READERS:
-            if found := reader(tracer, Line(outer.inner, scale, shift)):
+            if found := reader(tracer, Linear(outer.inner, scale, shift)):
                 return ~found if complement else found
     return None
 
 
-def read_line(tracer: Tracer, view: View) -> Line:
-    """Look behind arithmetic with single numbers."""
-    line = Line(view)
+def read_linear(tracer: Tracer, view: View) -> Linear:
+    """Match a view as a linear function of another, through arithmetic with scalars."""
+    linear = Linear(view)
     for _ in range(4):
-        op, operands = tracer.op(line.inner), tracer.operands(line.inner)
+        op, operands = tracer.op(linear.inner), tracer.operands(linear.inner)
         a, b = [*map(tracer.scalar, operands), None, None][:2]
         number, inner = (b, operands[:1]) if a is None else (a, operands[1:])
         scale: float
@@ -81,12 +80,12 @@ def read_line(tracer: Tracer, view: View) -> Line:
             scale, shift = 1 / b, 0
         else:
             break
-        line = Line(inner[0], line.scale * scale, line.shift + line.scale * shift)
-    return line
+        linear = Linear(inner[0], linear.scale * scale, linear.shift + linear.scale * shift)
+    return linear
 
 
 def read_bounds(tracer: Tracer, view: View) -> tuple[View, float, float]:
-    """What a view clips, and to which range. A lower and an upper bound may come separately."""
+    """Return the view that is clipped, and the range. The two bounds may be separate ops."""
     inner, low, high = _read_clip(tracer, view)
     deeper, inner_low, inner_high = _read_clip(tracer, inner)
     if high == math.inf and inner_low == -math.inf and low < inner_high:
@@ -96,8 +95,8 @@ def read_bounds(tracer: Tracer, view: View) -> tuple[View, float, float]:
     return inner, low, high
 
 
-def read_limit(tracer: Tracer, view: View) -> tuple[View, float | None]:
-    """Look behind a clip that is the same on both sides of 0."""
+def read_symmetric_clip(tracer: Tracer, view: View) -> tuple[View, float | None]:
+    """Return (x, limit) if the view clips x to [-limit, limit], and otherwise (view, None)."""
     inner, low, high = read_bounds(tracer, view)
     return (inner, high) if 0 < high == -low < math.inf else (view, None)
 
@@ -107,81 +106,77 @@ def _read_clip(tracer: Tracer, view: View) -> tuple[View, float, float]:
     if isinstance(op, ops.Clip) and (operands := tracer.operands(view)):
         return operands[0], op.low, op.high
     if op in (ops.maximum, ops.minimum):
-        for x, other in tracer.either_way(view, op):
+        for x, other in tracer.commuted_operands(view, op):
             if (bound := tracer.scalar(other)) is not None:
                 return (x, bound, math.inf) if op == ops.maximum else (x, -math.inf, bound)
     return view, -math.inf, math.inf
 
 
 def _is_rounded(found: float, exact: float, view: View) -> bool:
-    """Whether a number is another, but for the rounding of a constant such as 1/6."""
+    """Return whether two numbers differ only by the rounding of a constant such as 1/6."""
     return abs(found - exact) <= float(np.finfo(view.value.dtype).eps)
 
 
-def _smooth(tracer: Tracer, line: Line) -> Activated | None:
-    op, operands = tracer.op(line.inner), tracer.operands(line.inner)
+def _read_smooth(tracer: Tracer, linear: Linear) -> Activated | None:
+    op, operands = tracer.op(linear.inner), tracer.operands(linear.inner)
     if not isinstance(op, ops.Unary) or not operands:
         return None
-    x, outer = operands[0], (line.scale, line.shift)
+    x, outer = operands[0], (linear.scale, linear.shift)
     if op.kind in ("sigmoid", "tanh", "softplus", "elu") and outer == (1, 0):
-        return Activated(Activation(op.kind, int(op.kind == "elu")), x, line.inner)
-    inner = read_line(tracer, x)
-    if (op, outer) in _TWINS:
-        function, factor = _TWINS[op, outer]
-        return Activated(
-            function, inner.inner, line.inner, factor * inner.scale, factor * inner.shift
-        )
-    if op == ops.tanh and line.shift == 0:
-        inner = Line(x) if inner.shift else inner
-        function = Activation("scaled_tanh", line.scale, inner.scale)
-        return Activated(function, inner.inner, line.inner)
+        return Activated(Activation(op.kind, int(op.kind == "elu")), x, linear.inner)
+    inner = read_linear(tracer, x)
+    if (op, outer) in _EQUIVALENTS:
+        function, factor = _EQUIVALENTS[op, outer]
+        scale, shift = factor * inner.scale, factor * inner.shift
+        return Activated(function, inner.inner, linear.inner, scale, shift)
+    if op == ops.tanh and linear.shift == 0:
+        inner = Linear(x) if inner.shift else inner
+        function = Activation("scaled_tanh", linear.scale, inner.scale)
+        return Activated(function, inner.inner, linear.inner)
     return None
 
 
-def _ramp(tracer: Tracer, line: Line) -> Activated | None:
-    x, low, high = read_bounds(tracer, line.inner)
-    if (line.scale, line.shift) == (1, 0) and (low, high) in _RAMPS:
-        return Activated(_RAMPS[low, high], x, line.inner)
-    ends = (line.scale * low + line.shift, line.scale * high + line.shift)
+def _read_ramp(tracer: Tracer, linear: Linear) -> Activated | None:
+    x, low, high = read_bounds(tracer, linear.inner)
+    if (linear.scale, linear.shift) == (1, 0) and (low, high) in _RAMPS:
+        return Activated(_RAMPS[low, high], x, linear.inner)
+    ends = (linear.scale * low + linear.shift, linear.scale * high + linear.shift)
     if not (_is_rounded(ends[0], 0, x) and _is_rounded(ends[1], 1, x)):
         return None
-    inner = read_line(tracer, x)
+    inner = read_linear(tracer, x)
     slope, middle = inner.scale / (high - low), (inner.shift - low) / (high - low)
-    if read_limit(tracer, inner.inner)[1]:  # a gate clip cannot move across the line
-        return Activated(Activation("hard_sigmoid", slope, middle), inner.inner, line.inner)
+    if read_symmetric_clip(tracer, inner.inner)[
+        1
+    ]:  # a gate clip cannot move across the linear function
+        return Activated(Activation("hard_sigmoid", slope, middle), inner.inner, linear.inner)
     alpha = float(x.value.dtype.type(_USUAL_SLOPE)) if abs(slope) == 1 else abs(slope)
     function = Activation("hard_sigmoid", alpha, 0.5)
-    return Activated(function, inner.inner, line.inner, slope / alpha, (middle - 0.5) / alpha)
+    return Activated(function, inner.inner, linear.inner, slope / alpha, (middle - 0.5) / alpha)
 
 
-def _leaky(tracer: Tracer, line: Line) -> Activated | None:
-    operands = tracer.operands(line.inner, ops.prelu)
+def _read_leaky(tracer: Tracer, linear: Linear) -> Activated | None:
+    operands = tracer.operands(linear.inner, ops.prelu)
     slope = tracer.scalar(operands[1]) if operands else None
-    if slope is None or (line.scale, line.shift) != (1, 0):
+    if slope is None or (linear.scale, linear.shift) != (1, 0):
         return None
     if inner := tracer.operands(operands[0], ops.Unary("elu")):
-        return Activated(Activation("elu", slope), inner[0], line.inner)
-    return Activated(Activation("leaky_relu", slope), operands[0], line.inner)
+        return Activated(Activation("elu", slope), inner[0], linear.inner)
+    return Activated(Activation("leaky_relu", slope), operands[0], linear.inner)
 
 
-def _fraction(tracer: Tracer, line: Line) -> Activated | None:
-    """x / (1 + |x|), and 1 / (1 + exp(-x))."""
-    operands = tracer.operands(line.inner, ops.div)
-    if not operands or (line.scale, line.shift) != (1, 0):
+def _read_fraction(tracer: Tracer, linear: Linear) -> Activated | None:
+    """Match x / (1 + |x|), or 1 / (1 + exp(-x))."""
+    operands = tracer.operands(linear.inner, ops.div)
+    if not operands or (linear.scale, linear.shift) != (1, 0):
         return None
-    above, below = operands[0], read_line(tracer, operands[1])
-    if (below.scale, below.shift) != (1, 1):
+    numerator, denominator = operands[0], read_linear(tracer, operands[1])
+    if (denominator.scale, denominator.shift) != (1, 1):
         return None
-    if tracer.operands(below.inner, ops.absolute) == [above]:
-        return Activated(Activation("softsign"), above, line.inner)
-    if tracer.scalar(above) == 1 and (power := tracer.operands(below.inner, ops.exp)):
-        return Activated(ops.SIGMOID, power[0], line.inner, scale=-1)
+    if tracer.operands(denominator.inner, ops.absolute) == [numerator]:
+        return Activated(Activation("softsign"), numerator, linear.inner)
+    if tracer.scalar(numerator) == 1 and (power := tracer.operands(denominator.inner, ops.exp)):
+        return Activated(ops.SIGMOID, power[0], linear.inner, scale=-1)
     return None
 
 
-_READERS: tuple[Callable[[Tracer, Line], Activated | None], ...] = (
-    _smooth,
-    _ramp,
-    _leaky,
-    _fraction,
-)
+_READERS = (_read_smooth, _read_ramp, _read_leaky, _read_fraction)

@@ -1,4 +1,4 @@
-"""Reading a view as a sum of constant matrices times other views, plus a bias.
+"""Matches a view as an affine form: a sum of constant matrices times other views, plus a bias.
 
 Gate order, split or joined products, a hoisted input product and a forget-bias constant are all
 ways to write one such form.
@@ -15,20 +15,20 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.ir import F64, Array, Dim, Node, Shape, Value
 from lstmconv.passes.recover.access_patterns import (
-    ONCE,
+    SINGLE,
     AccessPattern,
-    Walk,
+    StridedAxis,
     broadcast_strides,
     remap,
     strides_of,
 )
 from lstmconv.passes.recover.tracing import Tracer, View
 
-Leaves: TypeAlias = Callable[[View], bool]
-"""Says which views are states, and so not to be taken apart."""
+IsLeaf: TypeAlias = Callable[[View], bool]
+"""Tells whether a view is a state, which must not be taken apart."""
 
 _MAX_NODES = 64
-"""Far more than a gate needs. It keeps a deep residual network from being read again and again."""
+"""A gate needs far fewer nodes. The limit keeps deep residual networks quick to read."""
 _PRODUCTS = ops.Dense | ops.MatMul | ops.Conv
 _SIGNS = {ops.add: (1, 1), ops.sub: (1, -1), ops.neg: (-1,)}
 
@@ -40,7 +40,7 @@ class Affine:
     terms: dict[View, Array] = field(default_factory=dict)
     """[units, width of the view], or [units] for a factor on each unit."""
     biased: bool = False
-    """A constant was added, even if it is zero."""
+    """Records that a constant was added, even if it is zero."""
 
     def shift(self, rows: Array) -> None:
         self.bias = self.bias + (rows if np.any(rows != rows[0]) else rows[:1])
@@ -73,12 +73,12 @@ def as_matrix(weights: Array) -> Array:
 
 
 def scale(weights: Array, factor: float | Array) -> Array:
-    """With each unit's weights multiplied. Untouched weights stay a view of the stored ones."""
+    """Multiply each unit's weights. With a factor of 1, they stay a view of the stored ones."""
     return weights if np.all(factor == 1) else (weights.T * np.asarray(factor, F64)).T
 
 
-def read_form(tracer: Tracer, view: View, is_leaf: Leaves) -> Affine | None:
-    """Each path takes one product at most, so layers before the cell stay as they are."""
+def read_form(tracer: Tracer, view: View, is_leaf: IsLeaf) -> Affine | None:
+    """Match an affine form. Each path takes one product at most, so earlier layers stay apart."""
     form = Affine(np.zeros((1, view.width)))
     pending = [(view, np.ones(view.width))]
     for _ in range(_MAX_NODES):
@@ -104,7 +104,7 @@ def _summands(tracer: Tracer, view: View) -> list[tuple[View, Any]]:
     op = tracer.op(view)
     if isinstance(op, ops.Unary | ops.Binary) and op in _SIGNS:
         return list(zip(tracer.operands(view), _SIGNS[op]))
-    for x, other in tracer.either_way(view, ops.mul):
+    for x, other in tracer.commuted_operands(view, ops.mul):
         if (factor := tracer.vector(other)) is not None:
             return [(x, factor.astype(F64))]
     if operands := tracer.operands(view, ops.div):
@@ -126,44 +126,41 @@ def add_product(tracer: Tracer, form: Affine, source: View, matrix: Array) -> No
 
 
 def _product(tracer: Tracer, view: View) -> tuple[View, Array, View | None] | None:
-    """The source, the constant matrix and the bias of a matrix product."""
+    """Return the input, the constant matrix and the bias of a matrix product."""
     node = tracer.producer(view)
-    sides = list(_sides(node)) if node else []
-    if not node or not sides:
+    factors = list(_factors(node)) if node else []
+    if not node or not factors:
         return None
-    patterns = [remap(view.pattern, view.value.shape, strides) for _, strides, _ in sides]
+    patterns = [remap(view.pattern, view.value.shape, strides) for _, strides, _ in factors]
     for data, weights in ((0, 1), (1, 0)):
         read, held = patterns[data], patterns[weights]
         if not read or not held or read.columns.stride or held.rows.stride or held.steps.stride:
             continue
-        (x, _, along_x), (w, _, along_w) = sides[data], sides[weights]
-        stored = View(w, AccessPattern.of(held.offset, ONCE, held.columns, along_w))
+        (x, _, along_x), (w, _, along_w) = factors[data], factors[weights]
+        stored = View(w, AccessPattern.of(held.offset, SINGLE, held.columns, along_w))
         matrix = tracer.array(tracer.origin(stored))
         if matrix is None or len(matrix) != view.width:
             continue
         bias = tracer.broadcast_from(view, node.operands[2]) if node.operands[2:] else None
         if bias or not node.operands[2:]:
-            return (
-                View(x, AccessPattern.of(read.offset, read.steps, read.rows, along_x)),
-                matrix,
-                bias,
-            )
+            source = View(x, AccessPattern.of(read.offset, read.steps, read.rows, along_x))
+            return source, matrix, bias
     return None
 
 
-def _sides(node: Node[Any]) -> Iterator[tuple[Value, Shape, Walk]]:
-    """Each factor of a product: its stride on each axis of the result, and the summed walk."""
+def _factors(node: Node[Any]) -> Iterator[tuple[Value, Shape, StridedAxis]]:
+    """Yield each factor of a product, its strides on the result's axes, and its summed axis."""
     rank = node.output.rank
     if isinstance(node.op, ops.MatMul):
         a, b = node.operands
         left, right = broadcast_strides(a.shape, rank), broadcast_strides(b.shape, rank)
-        yield a, (*left[:-1], 0), Walk(a.shape[-1], 1)
-        yield b, (*right[:-2], 0, right[-1]), Walk(b.shape[-2], b.shape[-1])
+        yield a, (*left[:-1], 0), StridedAxis(a.shape[-1], 1)
+        yield b, (*right[:-2], 0, right[-1]), StridedAxis(b.shape[-2], b.shape[-1])
     elif isinstance(node.op, ops.Dense) or _is_pointwise(node):
         x, weights = node.operands[:2]
         depth: Dim = x.shape[-1]
-        yield x, (*strides_of(x.shape)[:-1], 0), Walk(depth, 1)
-        yield weights, (*[0] * (rank - 1), depth), Walk(depth, 1)
+        yield x, (*strides_of(x.shape)[:-1], 0), StridedAxis(depth, 1)
+        yield weights, (*[0] * (rank - 1), depth), StridedAxis(depth, 1)
 
 
 def _is_pointwise(node: Node[Any]) -> bool:

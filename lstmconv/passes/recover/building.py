@@ -1,6 +1,4 @@
-"""Making the recurrent op for a cell."""
-
-from __future__ import annotations
+"""Builds the recurrent op for a matched cell."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -9,15 +7,15 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import F16, Array, DType, Value, constant
-from lstmconv.passes.recover.access_patterns import ONCE, extract
+from lstmconv.passes.recover.access_patterns import SINGLE, extract
 from lstmconv.passes.recover.affine import as_matrix
 from lstmconv.passes.recover.cells import CellMatch, Output, op_of
-from lstmconv.passes.recover.steps import HELD
+from lstmconv.passes.recover.steps import RESET_TERM
 from lstmconv.passes.recover.tracing import View
 
 
 class LayerBuilder:
-    """Ops that it makes from equal weights share them."""
+    """Builds recurrent ops, which share their constants where their weights are equal."""
 
     def __init__(self) -> None:
         self._constants: dict[tuple[object, ...], Value] = {}
@@ -31,19 +29,19 @@ class LayerBuilder:
         reverse: bool,
         lengths: Value | None = None,
     ) -> tuple[Value, ...]:
-        """The op's results for a time-major x and these initial states."""
+        """Return the recurrent op's results for a time-major x and these initial states."""
         op = replace(op_of(cell, output), reverse=reverse)
-        compact = any(array.dtype == F16 for array in cell.table.values())
+        has_float16 = any(array.dtype == F16 for array in cell.table.values())
         arrays = _arrays(cell, output)
-        operands = arrays.map(lambda array: self._constant(array, x.dtype, compact))
+        operands = arrays.map(lambda array: self._constant(array, x.dtype, has_float16))
         h, c, *_ = (None if not s or ops.is_zero(s) else s for s in (*states, None))
         return op.on(replace(operands, x=x, h=h, c=c, lengths=lengths))
 
-    def _constant(self, array: Array, dtype: DType, compact: bool) -> Value:
+    def _constant(self, array: Array, dtype: DType, has_float16: bool) -> Value:
         """Weights that were stored as float16 stay so, unless folding gave them more digits."""
         stored = array.astype(dtype)
         with np.errstate(over="ignore"):
-            if compact and np.array_equal(half := stored.astype(F16), stored):
+            if has_float16 and np.array_equal(half := stored.astype(F16), stored):
                 stored = half
         key = (dtype, stored.dtype, stored.shape, stored.tobytes())
         if key not in self._constants:
@@ -67,7 +65,7 @@ def _arrays(cell: CellMatch, output: Output) -> ops.Operands[Array]:
     def feedback(gate: str) -> Array:
         if diagonal:
             return table["recurrent", gate, 0]
-        return block("recurrent", HELD if gate == "candidate" else gate, 0, output.view.width)
+        return block("recurrent", RESET_TERM if gate == "candidate" else gate, 0, output.view.width)
 
     def vectors(operand: str, without: str = "") -> tuple[Array | None, ...]:
         if not any(key[0] == operand for key in table):
@@ -77,7 +75,7 @@ def _arrays(cell: CellMatch, output: Output) -> ops.Operands[Array]:
 
     biases = tuple(cell.biases[name][0] if name else None for name in names)
     has_bias = any(bias is not None and bias.any() for bias in biases)
-    reset_bias = cell.biases[HELD][0] if HELD in cell.biases else None
+    reset_bias = cell.biases[RESET_TERM][0] if RESET_TERM in cell.biases else None
     return ops.Operands(
         np.zeros(0),
         weights=tuple(weights(name) if name else None for name in names),
@@ -92,12 +90,12 @@ def _arrays(cell: CellMatch, output: Output) -> ops.Operands[Array]:
 
 
 def joined(parts: Iterable[Value | None]) -> Value | None:
-    """Side by side, if all of them are there."""
+    """Concatenate on the last axis, or return None if a part is missing."""
     listed = list(parts)
     return None if None in listed else ops.concat([part for part in listed if part], -1)
 
 
-def matrix_of(pieces: Iterable[View]) -> Value | None:
-    """The [rows, columns] of views that do not change from step to step."""
-    whole = joined(extract(view.value, view.pattern._replace(steps=ONCE)) for view in pieces)
+def as_state_matrix(pieces: Iterable[View]) -> Value | None:
+    """Join views that do not change from step to step into one [rows, columns] tensor."""
+    whole = joined(extract(view.value, view.pattern._replace(steps=SINGLE)) for view in pieces)
     return whole and ops.squeeze(whole, 0)

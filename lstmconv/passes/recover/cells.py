@@ -1,4 +1,4 @@
-"""A step with its sources sorted into input and state, and its weights by name."""
+"""Sorts a step's sources into input and state, and its weights by operand and gate."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import Array, Graph
-from lstmconv.passes.recover.activations import read_limit
+from lstmconv.passes.recover.activations import read_symmetric_clip
 from lstmconv.passes.recover.affine import as_matrix, read_form
-from lstmconv.passes.recover.steps import HELD, StepMatch
+from lstmconv.passes.recover.steps import RESET_TERM, StepMatch
 from lstmconv.passes.recover.tracing import Tracer, View
 
 Table: TypeAlias = Mapping[tuple[str, str, int], Array]
-"""Arrays by operand, gate and input. What is missing is zero."""
+"""Maps (operand, gate, input index) to an array. A missing entry is zero."""
 
 _MAX_PROJECTION_NODES = 6
 
 
 @dataclass(frozen=True, eq=False)
 class Output:
-    """What may be a step's h: its output as it is, or projected."""
+    """A candidate for a step's h, which is its output as it is or after a projection."""
 
     view: View
     table: Table
@@ -37,15 +37,15 @@ class Output:
 @dataclass(frozen=True, eq=False)
 class CellMatch:
     op: ops.Recurrent
-    """The step's own, unless that is a first step, which shows too little of the equations."""
+    """This is the step's own op, except on a first step, which shows too little of the cell."""
     step: StepMatch
     inputs: Sequence[View]
-    """x, in pieces from left to right."""
+    """Holds x, in pieces from left to right."""
     h: Sequence[View] | Array
-    """In pieces, or as a constant. No pieces mean zero."""
+    """Holds h in pieces, or as a constant. With no pieces, h is zero."""
     table: Table
     biases: Mapping[str, Array]
-    """Each gate's [rows or 1, units], before any normalization."""
+    """Holds each gate's bias as [rows or 1, units], before any normalization."""
 
     def matches(self, other: CellMatch) -> bool:
         return (
@@ -58,11 +58,11 @@ class CellMatch:
 
     @property
     def is_complete(self) -> bool:
-        """Whether it has all that a recurrent op needs, and nothing that one lacks."""
+        """Return whether it has all that a recurrent op needs, and nothing that one lacks."""
         step = self.step
         normalized = [self.biases[name] for name, g in step.gates.items() if g.scale is not None]
         feedback = [array for key, array in self.table.items() if key[0] == "recurrent"]
-        gates = self.biases.keys() - {HELD}
+        gates = self.biases.keys() - {RESET_TERM}
         return (
             (len(feedback) == len(gates) or any(array.ndim == 2 for array in feedback))
             and (step.before is not None or isinstance(step.op, ops.Rnn))
@@ -73,7 +73,7 @@ class CellMatch:
 
 
 def bind(step: StepMatch, h: Sequence[View]) -> CellMatch | None:
-    """The cell that a step is if these sources are its h."""
+    """Return the cell that the step computes if these sources are its h."""
     inputs = [source for source in step.sources if source not in h]
     table: dict[tuple[str, str, int], Array] = {}
     for name, gate in step.gates.items():
@@ -92,12 +92,11 @@ def bind(step: StepMatch, h: Sequence[View]) -> CellMatch | None:
             table["norm", name, 0] = gate.scale
         if gate.shift is not None and gate.shift.any():
             table["bias", name, 0] = gate.shift
-    misplaced = {("weights", HELD), ("recurrent", "candidate")}
+    misplaced = {("weights", RESET_TERM), ("recurrent", "candidate")}
     if not inputs or any(key[:2] in misplaced for key in table):
         return None
-    return CellMatch(
-        step.op, step, inputs, h, table, {name: g.form.bias for name, g in step.gates.items()}
-    )
+    biases = {name: gate.form.bias for name, gate in step.gates.items()}
+    return CellMatch(step.op, step, inputs, h, table, biases)
 
 
 def complete(step: StepMatch, h: Sequence[View]) -> CellMatch | None:
@@ -106,7 +105,7 @@ def complete(step: StepMatch, h: Sequence[View]) -> CellMatch | None:
 
 
 def states_of(step: StepMatch, tracer: Tracer, width: int) -> Iterator[Sequence[View]]:
-    """The runs of a step's sources that may be an h of this width."""
+    """Yield each sequence of the step's sources that could be an h of this width."""
     if isinstance(step.op, ops.Gru):
         if step.before and tracer.array(step.before) is None:
             yield tracer.pieces(step.before)
@@ -118,7 +117,7 @@ def states_of(step: StepMatch, tracer: Tracer, width: int) -> Iterator[Sequence[
 
 
 def outputs_of(step: StepMatch, graph: Graph, tracer: Tracer) -> Iterator[Output]:
-    """The plain output first, then each stage of a projection that is its only use."""
+    """Yield the plain output, and then each stage of a projection that is its only use."""
     yield Output(step.output, {})
     value = step.output.value
     for _ in range(_MAX_PROJECTION_NODES if isinstance(step.op, ops.Lstm) else 0):
@@ -127,12 +126,12 @@ def outputs_of(step: StepMatch, graph: Graph, tracer: Tracer) -> Iterator[Output
         node = graph.users[value][0]
         value = node.output
         if value.type.is_float and not isinstance(node.op, ops.Movement):
-            for view in tracer.wholes(value):
+            for view in tracer.whole_views(value):
                 yield from filter(None, [_projection(tracer, view, step.output)])
 
 
 def _projection(tracer: Tracer, view: View, source: View) -> Output | None:
-    inner, clip = read_limit(tracer, view)
+    inner, clip = read_symmetric_clip(tracer, view)
     form = read_form(tracer, inner, source.__eq__)
     if not form or list(form.terms) != [source] or not form.has_matrix or len(form.bias) > 1:
         return None

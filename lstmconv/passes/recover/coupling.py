@@ -1,4 +1,4 @@
-"""Coupled gates that were written as four, for a format that has no CIFG."""
+"""Recovers coupled gates that were written as four gates, for a format that has no CIFG."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ from lstmconv.passes.recover.substitution import Fusion, recovered
 
 
 def couple_gates(node: Node[Any]) -> Fusion | None:
-    """sigmoid(-z) is 1 - sigmoid(z), so an input gate that negates the forget gate can go."""
+    """Drop an input gate that negates the forget gate, since sigmoid(-z) is 1 - sigmoid(z)."""
     if type(node.op) is not ops.Lstm or not node.op.gate.is_symmetric:
         return None
     o = ops.operands_of(node)
@@ -23,9 +23,8 @@ def couple_gates(node: Node[Any]) -> Fusion | None:
     if ops.is_zero(ops.expanded(groups["weights"][FORGET])):
         return None  # zeros negate one another by chance
     groups = {name: (None, *gates[FORGET:]) for name, gates in groups.items()}
-    note = recovered(
-        node.place, "the input gate is 1 minus the forget gate, so the two are coupled"
-    )
+    text = "the input gate is 1 minus the forget gate, so the two are coupled"
+    note = recovered(node.place, text)
     return Fusion(dict(zip(node.outputs, node.op.on(replace(o, **groups)))), [note])
 
 

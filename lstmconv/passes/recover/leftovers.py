@@ -1,4 +1,4 @@
-"""Loops that look like recurrent layers and were not recovered, and why not."""
+"""Finds the loops that look like recurrent layers but were not recovered, and says why."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from lstmconv import ops
 from lstmconv.errors import Problem
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import Graph, Node, Value
+from lstmconv.ir import Graph, Node
 from lstmconv.ir.graph import ancestors
 from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.passes.recover.loop_state import carried_layer
@@ -18,22 +18,19 @@ def unrecovered_loops(graph: Graph) -> Iterator[Problem]:
     for outer in graph.with_nested():
         for node in outer.nodes:
             if isinstance(node.op, ops.Loop) and (products := _recurrent_products(node.op)):
-                why = (
-                    f"this loop looks recurrent, and stays a loop, as {_why(node, outer, products)}"
-                )
+                reason = _why(node, outer, products)
+                why = f"this loop looks recurrent, and stays a loop, as {reason}"
                 yield Problem(why, node.place, Hint("{}, which keeps it", Option("lstm", "auto")))
 
 
 def _recurrent_products(loop: ops.Loop) -> list[Node[Any]]:
-    """The layers with weights on the way from a carried value to its next value."""
+    """Return the layers with weights between a carried value and its next value."""
     body = loop.body
     if body.find(ops.Recurrent):
         return []
     products = []
     for before, after in zip(body.inputs[: loop.carried], body.outputs):
-        reached: set[Value] = (
-            {before} if before.type.is_float or before.type.quantization else set()
-        )
+        reached = {before} if before.type.is_float or before.type.quantization else set()
         for node in ancestors([after], set(body.inputs).__contains__):
             if not reached.isdisjoint(node.operands):
                 reached.update(node.outputs)

@@ -1,6 +1,4 @@
-"""Checking that a loop carries a step's states from each trip to the next."""
-
-from __future__ import annotations
+"""Checks that a loop carries a step's states from each trip to the next."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,12 +17,12 @@ class Carried:
 
     initial: View
     new: View
-    """What the cell makes of it."""
+    """This is the state that the cell computes."""
     after: View
-    """What the next trip gets: `new`, except in the rows that `mask` holds."""
+    """The next trip gets this. It is `new`, except in the rows that `mask` skips."""
     mask: Mask | None = None
-    outlasts_empty_rows: bool = False
-    """A row of length 0 ends as it began, where a recurrent op would give zeros."""
+    keeps_empty_rows: bool = False
+    """A row of length 0 keeps its initial state, where a recurrent op would give zeros."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +30,10 @@ class LoopCell:
     cell: CellMatch
     output: Output
     states: Sequence[Carried]
-    shown: Sequence[View]
-    """The views of the body that are the recurrent op's output on each trip."""
-    held: Sequence[Carried]
-    """With flags: h, and whatever else the loop carries to repeat the last output in a gap."""
+    output_views: Sequence[View]
+    """These views of the body equal the recurrent op's output on each trip."""
+    repeated: Sequence[Carried]
+    """With flags, these carried values repeat the last output on skipped steps. One is h."""
 
     @property
     def mask(self) -> Mask | None:
@@ -53,9 +51,8 @@ def carried_layer(step: StepMatch, node: Node[ops.Loop], tracer: Tracer) -> Loop
             if h and h.new == output.view and (cell := complete(step, [source])):
                 states = [h, other] if other and not is_gru else [h]
                 if all(state.mask == h.mask and state.after.is_whole for state in states):
-                    return LoopCell(
-                        cell, output, states, _shown(h, node, tracer), _held(h, node, tracer)
-                    )
+                    views = _output_views(h, node, tracer)
+                    return LoopCell(cell, output, states, views, _repeated_in_gaps(h, node, tracer))
     return None
 
 
@@ -68,40 +65,40 @@ def _carried(view: View, node: Node[ops.Loop], tracer: Tracer) -> Carried | None
     after = tracer.origin(View(body.outputs[index], view.pattern))
     choice = read_choice(tracer, after, node.op.counter)
     if choice and choice.running == view:
-        choice = choice.turned_to([choice.ended])
+        choice = choice.oriented([choice.ended])
     mask = choice and choice.mask
     is_inside = isinstance(mask, Lengths) and not _is_outside(mask.lengths, node)
     if not choice or choice.ended != view or is_inside:
         return Carried(initial, after, after)
     given = begins_at_zero(tracer, initial, mask) if isinstance(mask, Lengths) else None
-    outlasts = not given and tracer.scalar(initial) != 0
-    return Carried(given or initial, choice.running, after, choice.mask, outlasts)
+    keeps_empty_rows = not given and tracer.scalar(initial) != 0
+    return Carried(given or initial, choice.running, after, choice.mask, keeps_empty_rows)
 
 
 def _is_outside(view: View, node: Node[ops.Loop]) -> bool:
-    body = node.op.body
-    return (
-        view.value not in body.inputs[: node.op.carried] and view.value.producer not in body.nodes
-    )
+    body, value = node.op.body, view.value
+    return value not in body.inputs[: node.op.carried] and value.producer not in body.nodes
 
 
-def _held(h: Carried, node: Node[ops.Loop], tracer: Tracer) -> list[Carried]:
+def _repeated_in_gaps(h: Carried, node: Node[ops.Loop], tracer: Tracer) -> list[Carried]:
     parameters = node.op.body.inputs[: node.op.carried] if isinstance(h.mask, Flags) else ()
-    found = (_carried(view, node, tracer) for each in parameters for view in tracer.wholes(each))
+    found = (
+        _carried(view, node, tracer) for each in parameters for view in tracer.whole_views(each)
+    )
     alike = (each for each in found if each and (each.mask, each.new) == (h.mask, h.new))
     return [each for each in alike if each.after.is_whole]
 
 
-def _shown(h: Carried, node: Node[ops.Loop], tracer: Tracer) -> list[View]:
-    """With a mask, the op gives h only where it is blanked on the steps that are left out."""
+def _output_views(h: Carried, node: Node[ops.Loop], tracer: Tracer) -> list[View]:
+    """Return the views that equal the op's output, which is 0 on the steps that a mask skips."""
     if not h.mask:
         return [h.new]
-    views = (view for each in node.op.body.nodes for view in tracer.wholes(each.output))
+    views = (view for each in node.op.body.nodes for view in tracer.whole_views(each.output))
     return [
         view
         for view in views
         if (found := read_choice(tracer, view, node.op.counter))
-        and (choice := found.turned_to([h.new, h.after])).mask == h.mask
+        and (choice := found.oriented([h.new, h.after])).mask == h.mask
         and choice.running in (h.new, h.after)
         and tracer.scalar(choice.ended) == 0
     ]

@@ -1,10 +1,8 @@
-"""Cells in a loop's body.
+"""Recovers the cells in a loop's body.
 
 The loop is split in three: what leads to a cell is done for all steps first, the cell becomes a
 recurrent op, and what follows is done afterwards. Only what cannot be vectorized stays a loop.
 """
-
-from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -13,8 +11,14 @@ from typing import Any
 from lstmconv import ops
 from lstmconv.ir import Bindings, Dim, Expr, Graph, Inputs, Node, Value, dims, replay
 from lstmconv.ir.graph import stamp
-from lstmconv.passes.recover.access_patterns import AccessPattern, Walk, backwards, extract, typical
-from lstmconv.passes.recover.building import LayerBuilder, joined, matrix_of
+from lstmconv.passes.recover.access_patterns import (
+    AccessPattern,
+    StridedAxis,
+    backwards,
+    estimate,
+    extract,
+)
+from lstmconv.passes.recover.building import LayerBuilder, as_state_matrix, joined
 from lstmconv.passes.recover.loop_state import LoopCell, carried_layer
 from lstmconv.passes.recover.masks import Flags, Lengths
 from lstmconv.passes.recover.packing import Packing
@@ -32,11 +36,10 @@ def fuse_loop(node: Node[ops.Loop], graph: Graph) -> Fusion | None:
     if not is_dynamic_axis and not dims.at_least(trips, 1):
         return None  # a recurrent op makes one step at least
     splitter = _Splitter(node, trips, graph, packs=True)
-    fusion = splitter.fuse()
+    if (fusion := splitter.fuse()) or not splitter.packed:
+        return fusion
     # A masked cell whose raw state is read must not keep the body's other cells from fusing.
-    return fusion or (
-        _Splitter(node, trips, graph, packs=False).fuse() if splitter.packed else None
-    )
+    return _Splitter(node, trips, graph, packs=False).fuse()
 
 
 class _Splitter:
@@ -48,9 +51,9 @@ class _Splitter:
         self.tracer = Tracer(graph.inputs, self.counter, trips)
         self.varying = {*self.parameters, *(v for n in self.body.nodes for v in n.outputs)}
         self.sequences: dict[Value, Value] = {}
-        """For values of the body that the new ops give: what they are on each trip."""
+        """Maps each body value that a new op computes to its values on all trips."""
         self.finals: dict[Value, Value] = {}
-        """Likewise, what they are on the last trip."""
+        """Maps such a body value to its value on the last trip."""
 
     def fuse(self) -> Fusion | None:
         steps = find_steps(self.body, self.tracer)
@@ -69,28 +72,27 @@ class _Splitter:
         if not layer or not inputs:
             return False
         x, reverse = inputs
-        initial = [matrix_of([state.initial]) for state in layer.states]
+        initial = [as_state_matrix([state.initial]) for state in layer.states]
         if None in initial:
             return False
         if isinstance(layer.mask, Flags):
-            return self._fuse_packed(
-                layer, layer.mask, ops.reverse(x, 0) if reverse else x, initial
-            )
+            by_trip = ops.reverse(x, 0) if reverse else x
+            return self._fuse_packed(layer, layer.mask, by_trip, initial)
         lengths = layer.mask and layer.mask.vector()
         if layer.mask and not lengths:
             return False
         y, *finals = LayerBuilder().layer(layer.cell, layer.output, x, initial, reverse, lengths)
         y = ops.reverse(y, 0) if reverse else y
-        self.sequences.update((view.value, view.filled(y)) for view in layer.shown)
+        self.sequences.update((view.value, view.filled(y)) for view in layer.output_views)
         self._set_finals(layer, initial, finals, lengths)
         return True
 
     def _fuse_packed(self, layer: LoopCell, mask: Flags, x: Value, initial: Inputs) -> bool:
-        """x is in the order of the trips."""
+        """Fuse a cell that is masked by flags. x is in the order of the trips."""
         view = self._vectorized_view(mask.flags)
         flags = view and _by_trip(view)
-        starts = [start for state in layer.held if (start := matrix_of([state.initial]))]
-        if not self.packs or not flags or len(starts) < len(layer.held):
+        starts = [start for state in layer.repeated if (start := as_state_matrix([state.initial]))]
+        if not self.packs or not flags or len(starts) < len(layer.repeated):
             return False
         self.packed = True
         flags = ops.broadcast(ops.squeeze(flags, 2), x.shape[:2])
@@ -98,10 +100,11 @@ class _Splitter:
         y, *finals = LayerBuilder().layer(
             layer.cell, layer.output, packing.packed(x), initial, False, packing.lengths
         )
-        self.sequences.update((each.value, each.filled(packing.blanked(y))) for each in layer.shown)
+        for each in layer.output_views:
+            self.sequences[each.value] = each.filled(packing.unpacked(y))
         self._set_finals(layer, initial, finals, packing.lengths)
-        for state, start in zip(layer.held, starts):
-            held = packing.held(y, start)
+        for state, start in zip(layer.repeated, starts):
+            held = packing.forward_filled(y, start)
             self.sequences[state.after.value] = state.after.filled(held)
             self.finals[state.after.value] = state.after.filled(ops.pick(held, 0, self.trips - 1))
         return True
@@ -110,33 +113,33 @@ class _Splitter:
         self, layer: LoopCell, initial: Inputs, finals: Sequence[Value], lengths: Value | None
     ) -> None:
         for state, first, final in zip(layer.states, initial, finals):
-            if lengths and state.outlasts_empty_rows:
+            if lengths and state.keeps_empty_rows:
                 final = ops.where(ops.less(0, ops.unsqueeze(lengths, 1)), final, first)
             self.finals[state.after.value] = state.after.filled(final)
 
     def _inputs(self, layer: LoopCell) -> tuple[Value, bool] | None:
-        """x in the order in which it is stored, and whether the loop reads that backwards."""
+        """Return x in its stored order, and whether the loop reads it backwards."""
         views = [view for each in layer.cell.inputs if (view := self._vectorized_view(each))]
         if len(views) < len(layer.cell.inputs):
             return None
-        strides = (typical(view.pattern.steps.stride) for view in views)
+        strides = (estimate(view.pattern.steps.stride) for view in views)
         reverse = next(filter(None, strides), 0) < 0
         reverse = layer.mask.reverse if isinstance(layer.mask, Lengths) else reverse
         x = joined(extract(value, backwards(w) if reverse else w) for value, w in views)
         return (x, reverse) if x else None
 
     def _vectorized_view(self, view: View) -> View | None:
-        """The same elements, in a value that exists outside the loop."""
+        """Return a view of the same elements in a value that exists outside the loop."""
         if view.value not in self.varying:
             return view
         whole = self._vectorized(view.value)
         offset, steps, rows, columns = view.pattern
-        steps = Walk(self.trips, steps.stride + view.value.type.size)
+        steps = StridedAxis(self.trips, steps.stride + view.value.type.size)
         pattern = AccessPattern.of(offset, steps, rows, columns)
         return self.tracer.origin(View(whole, pattern)) if whole else None
 
     def _vectorized(self, value: Value) -> Value | None:
-        """A value of the body for all trips, unless it needs carried values."""
+        """Return a body value for all trips at once, or None if it needs carried values."""
         part = self._part([value], self.sequences)
         if _reads(part, self.parameters) or self.counter in dims.symbols_in(value.shape):
             return None
@@ -151,21 +154,17 @@ class _Splitter:
     def _vectorize_node(self, node: Node[Any], known: Mapping[Value, Value]) -> Value | None:
         op = node.op
         if self.counter not in op.symbols:
-            return vectorize(
-                node, [value and known.get(value) for value in node.inputs], self.trips
-            )
+            return vectorize(node, [v and known.get(v) for v in node.inputs], self.trips)
         if not isinstance(op, ops.Slice) or node.input in known:
             return None
-        lines = [
-            line for start in op.starts if (line := linear_in(start, self.counter, self.trips))
-        ]
-        if len(lines) < len(op.starts) or self.counter in dims.symbols_in(op.counts):
+        linear_starts = [linear_in(start, self.counter, self.trips) for start in op.starts]
+        if None in linear_starts or self.counter in dims.symbols_in(op.counts):
             return None
-        starts, advance = zip(*lines)
+        starts, advance = zip(*filter(None, linear_starts))
         return vectorize_slices(node.input, replace(op, starts=starts), advance, self.trips)
 
     def _results(self) -> list[Value] | None:
-        """What replaces each output of the loop. What has to stay must not need a cell's state."""
+        """Return the loop's new outputs, or None if what stays a loop needs a cell's state."""
         carried = len(self.parameters)
         results = [
             self._final(value) if index < carried else self._vectorized(value)
@@ -187,7 +186,7 @@ class _Splitter:
         return self._replay([value], self.finals, {self.counter: self.trips - 1})[0]
 
     def _loop(self, kept: Sequence[int], outputs: Sequence[Value]) -> tuple[Value, ...]:
-        """A loop with only these carried values and outputs, which reads the cells' results."""
+        """Build a loop with only these carried values and outputs. It reads the cells' results."""
 
         def step(state: Sequence[Value]) -> Sequence[Value]:
             given = {h: ops.pick(y, 0, self.counter.dim) for h, y in self.sequences.items()}
@@ -197,7 +196,7 @@ class _Splitter:
         return ops.loop(self.counter, self.trips, [self.node.operands[k] for k in kept], step)
 
     def _part(self, outputs: Sequence[Value], given: Iterable[Value]) -> Graph:
-        """The part of the body that computes `outputs`, if `given` is known."""
+        """Return the part of the body that computes `outputs` from the inputs and `given`."""
         return Graph((*self.body.inputs, *given), tuple(outputs))
 
     def _replay(
@@ -208,7 +207,7 @@ class _Splitter:
 
 
 def _by_trip(view: View) -> Value | None:
-    if typical(view.pattern.steps.stride) >= 0:
+    if estimate(view.pattern.steps.stride) >= 0:
         return extract(*view)
     stored = extract(view.value, backwards(view.pattern))
     return stored and ops.reverse(stored, 0)

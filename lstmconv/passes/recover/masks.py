@@ -1,4 +1,4 @@
-"""Reading a choice between a new and an old state as a mask: by sequence lengths, or by flags."""
+"""Matches a choice between a new and an old state as a mask, by sequence lengths or by flags."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import BOOL, I32, Dim, Sizes, Symbol, Value, dims, sizes
-from lstmconv.passes.recover.access_patterns import ONCE, extract
+from lstmconv.passes.recover.access_patterns import SINGLE, extract
 from lstmconv.passes.recover.tracing import Tracer, View, linear_in
 
 
@@ -21,9 +21,9 @@ class Lengths(NamedTuple):
     reverse: bool
 
     def vector(self) -> Value | None:
-        """The lengths, within the range that a recurrent op takes."""
+        """Return the lengths, clamped to the range that a recurrent op accepts."""
         value, pattern = self.lengths
-        found = extract(value, pattern._replace(steps=ONCE))
+        found = extract(value, pattern._replace(steps=SINGLE))
         if found is None:
             return None
         lengths = ops.reshape(found, [pattern.rows.length])
@@ -46,14 +46,14 @@ class Choice(NamedTuple):
     running: View
     ended: View
 
-    def turned_to(self, running: Collection[View]) -> Choice:
+    def oriented(self, running: Collection[View]) -> Choice:
         if isinstance(self.mask, Flags) and self.ended in running:
             return Choice(Flags(self.mask.flags, not self.mask.wanted), self.ended, self.running)
         return self
 
 
 def read_choice(tracer: Tracer, view: View, counter: Symbol) -> Choice | None:
-    """Of a choice by flags, which branch is the running one is left to `turned_to`."""
+    """Match a masked update. With flags, the caller picks the running branch with `oriented`."""
     operands = tracer.operands(view, ops.where) or _weighted_sum(tracer, view)
     if not operands:
         return None
@@ -64,7 +64,7 @@ def read_choice(tracer: Tracer, view: View, counter: Symbol) -> Choice | None:
         return by_lengths
     if test.pattern.columns.stride:
         return None
-    flags = View(test.value, test.pattern._replace(columns=ONCE))
+    flags = View(test.value, test.pattern._replace(columns=SINGLE))
     return Choice(Flags(flags, True), *branches)
 
 
@@ -72,11 +72,11 @@ def _weighted_sum(tracer: Tracer, view: View) -> list[View]:
     """tf2onnx writes a choice as `a * test + b * not test`."""
 
     def weighted(term: View) -> Iterator[tuple[View, View]]:
-        for x, weight in tracer.either_way(term, ops.mul):
+        for x, weight in tracer.commuted_operands(term, ops.mul):
             tests = tracer.operands(weight) if isinstance(tracer.op(weight), ops.Cast) else []
             yield from ((test, x) for test in tests if test.value.dtype == BOOL)
 
-    for first, second in tracer.either_way(view, ops.add):
+    for first, second in tracer.commuted_operands(view, ops.add):
         for (test, a), (other, b) in itertools.product(weighted(first), weighted(second)):
             if tracer.operands(other, ops.logical_not) == [test]:
                 return [test, a, b]
@@ -90,17 +90,17 @@ def _by_lengths(tracer: Tracer, test: View, branches: list[View], counter: Symbo
     slack = int(op == ops.less_equal)
     # The test is a < b + slack. With the time as b, its opposite is time + slack - 1 < a.
     for order, shift in ((1, -slack), (-1, slack - 1)):
-        clock, bound = sides[::order]
-        line, lengths = _read_clock(tracer, clock, counter), _per_row(bound)
-        if line and lengths:
-            start, slope = line[0] + shift, line[1]
+        time, bound = sides[::order]
+        linear, lengths = _read_time(tracer, time, counter), _per_row(bound)
+        if linear and lengths:
+            start, slope = linear[0] + shift, linear[1]
             if (start, slope) in ((0, 1), (test.pattern.steps.length - 1, -1)):
                 return Choice(Lengths(lengths, slope != 1), *branches[::order])
     return None
 
 
-def _read_clock(tracer: Tracer, view: View, counter: Symbol) -> tuple[Dim, Dim] | None:
-    """The start and the slope of an integer that only depends on the trip."""
+def _read_time(tracer: Tracer, view: View, counter: Symbol) -> tuple[Dim, Dim] | None:
+    """Return the start and the slope of an integer that depends only on the trip."""
     offset, steps, rows, columns = view.pattern
     op, data = tracer.op(view), view.value.data
     if rows.stride or columns.stride:
@@ -112,7 +112,7 @@ def _read_clock(tracer: Tracer, view: View, counter: Symbol) -> tuple[Dim, Dim] 
 
 
 def begins_at_zero(tracer: Tracer, view: View, mask: Lengths) -> View | None:
-    """The s of `where(0 < lengths, s, 0)`, which is how a recurrent op reads its state anyway."""
+    """Return s if the view is `where(0 < lengths, s, 0)`, which a recurrent op does itself."""
     operands = tracer.operands(view, ops.where)
     sides = tracer.operands(operands[0], ops.less) if operands else []
     if not sides or not ops.is_zero(sides[0].value) or tracer.scalar(operands[2]) != 0:
@@ -121,7 +121,7 @@ def begins_at_zero(tracer: Tracer, view: View, mask: Lengths) -> View | None:
 
 
 def _per_row(view: View) -> View | None:
-    """One column of a view whose columns and steps are all the same."""
+    """Return one column of a view, if all its columns and steps are the same."""
     value, pattern = view
     varies = pattern.steps.stride or pattern.columns.stride
-    return None if varies else View(value, pattern._replace(columns=ONCE))
+    return None if varies else View(value, pattern._replace(columns=SINGLE))

@@ -1,4 +1,4 @@
-"""Any mask on a recurrent op: the kept steps move to the front, and the results move back."""
+"""Applies any mask to a recurrent op: kept steps move to the front, and the results move back."""
 
 from lstmconv import ops
 from lstmconv.ir import I32, Value, sizes
@@ -13,7 +13,7 @@ class Packing:
         self.lengths = ops.pick(self._counts, 0, kept.shape[0] - 1)
 
     def packed(self, x: Value) -> Value:
-        """The steps that are left out follow the kept ones."""
+        """Reorder each row so that its kept steps come first."""
         steps = positions(self._kept.shape, 0)
         behind = ops.add(ops.sub(steps, self._counts), self.lengths)
         places = ops.where(self._kept, ops.sub(self._counts, 1), behind)
@@ -21,17 +21,17 @@ class Packing:
         order = ops.Scatter()(sources, targets, sources)
         return _rows_at(x, ops.reshape(order, self._kept.shape))
 
-    def held(self, y: Value, initial: Value) -> Value:
-        """On each step, the result of the last kept one, or `initial` before the first."""
+    def forward_filled(self, y: Value, initial: Value) -> Value:
+        """Give each step the result of the last kept step, or `initial` before the first."""
         return _rows_at(ops.concat([ops.unsqueeze(initial, 0), y], 0), self._rows(self._counts))
 
-    def blanked(self, y: Value) -> Value:
-        """The results on their own steps, with zeros between."""
+    def unpacked(self, y: Value) -> Value:
+        """Move the results back to their own steps, with zeros on the skipped steps."""
         earlier = ops.maximum(ops.sub(self._counts, 1), 0)
         return ops.where(ops.unsqueeze(self._kept, 2), _rows_at(y, self._rows(earlier)), 0)
 
     def _rows(self, steps: Value) -> Value:
-        """Where these steps of each row are, once steps and rows are one axis."""
+        """Return the index of these steps of each row, once steps and rows are one axis."""
         shape = self._kept.shape
         return ops.add(ops.mul(steps, sizes(shape[1], I32)), positions(shape, 1))
 

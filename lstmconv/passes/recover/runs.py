@@ -1,4 +1,4 @@
-"""Chaining unrolled steps into runs of one cell, and judging steps that stand alone."""
+"""Chains unrolled steps into runs of one cell, and decides whether a lone step is a cell."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class RunFinder:
         self._by_state: dict[View, StepMatch] = {}
 
     def runs(self, steps: Sequence[StepMatch]) -> list[Run]:
-        """In the order of their first steps."""
+        """Return the runs in the order of their first steps."""
         self._by_state = {step.state: step for step in steps}
         started: list[tuple[StepMatch, Run]] = []
         tails: dict[View, tuple[StepMatch, Run]] = {}
@@ -48,7 +48,9 @@ class RunFinder:
                 run = Run([], [])
                 started.append((step, run))
             tails[step.state] = step, run
-        found = (self._close(run) if run.cells else self._alone(step) for step, run in started)
+        found = (
+            self._close(run) if run.cells else self._single_step_run(step) for step, run in started
+        )
         return [run for run in found if run]
 
     def _outputs(self, step: StepMatch) -> Iterator[Output]:
@@ -75,22 +77,22 @@ class RunFinder:
         last = next(filter(run.outputs[0].matches, self._outputs(run.cells[-1].step)), None)
         return Run(run.cells, [*run.outputs, last]) if last else Run(run.cells[:-1], run.outputs)
 
-    def _alone(self, step: StepMatch) -> Run | None:
-        """Any source of the right width gives the right numbers as h. Take the likeliest."""
+    def _single_step_run(self, step: StepMatch) -> Run | None:
+        """Match a lone step. Any source of the right width works as h, so take the likeliest."""
         plain, *projected = self._outputs(step)
         streams = step.state.value in self._returned
         projected = [each for each in reversed(projected) if each.view.value in self._returned]
         for output in [*projected, plain] if streams else [plain, *projected]:
             states = states_of(step, self._tracer, output.view.width)
-            for h in sorted(states, key=lambda h: self._likeness(step, h), reverse=True):
+            for h in sorted(states, key=lambda h: self._h_likelihood(step, h), reverse=True):
                 # Without state going in and out, a plain RNN's step is just a dense layer.
                 is_cell = step.before or (streams and h[0].value in self._ports)
                 if is_cell and (cell := complete(step, h)):
                     return Run([cell], [output])
         return None
 
-    def _likeness(self, step: StepMatch, pieces: Sequence[View]) -> tuple[object, ...]:
-        """How much these look like the h that goes with the step's other state."""
+    def _h_likelihood(self, step: StepMatch, pieces: Sequence[View]) -> tuple[object, ...]:
+        """Return a sort key for how likely these pieces are to be the step's h."""
         h: Value = pieces[0].value
         c = (step.before or step.state).value
         earlier = step.before and self._by_state.get(step.before)

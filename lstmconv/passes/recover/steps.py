@@ -1,6 +1,4 @@
-"""Finding single steps of LSTMs, GRUs and plain RNNs."""
-
-from __future__ import annotations
+"""Finds single steps of LSTMs, GRUs and plain RNNs."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,14 +9,14 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.ir import F16, F32, Array, Graph, Value
 from lstmconv.ir.graph import ancestors
-from lstmconv.passes.recover.activations import Activated, read_activation, read_limit
-from lstmconv.passes.recover.affine import Affine, Leaves, add_product, read_form
+from lstmconv.passes.recover.activations import Activated, read_activation, read_symmetric_clip
+from lstmconv.passes.recover.affine import Affine, IsLeaf, add_product, read_form
 from lstmconv.passes.recover.gates import Gate, read_gate
 from lstmconv.passes.recover.state_update import StateUpdate, read_gated, read_state_updates
 from lstmconv.passes.recover.tracing import Tracer, View
 
-HELD = "held"
-"""Listed among a GRU's gates: the part of its candidate that the reset gate multiplies."""
+RESET_TERM = "reset_term"
+"""A GRU lists this among its gates: the term of its candidate that the reset gate multiplies."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,19 +25,19 @@ class StepMatch:
 
     op: ops.Recurrent
     gates: Mapping[str, Gate]
-    """By the op's names for them. A first step may have lost some to zero state."""
+    """The keys are the op's gate names. A first step from zero state may lack some gates."""
     output: View
-    """h, before any projection."""
+    """This is h, before any projection."""
     state: View
-    """An LSTM's new c, or else `output`."""
+    """This is an LSTM's new c, and for other cells it is `output`."""
     before: View | None
-    """What `state` was, where the equations show it: for an LSTM or a GRU."""
+    """This is the previous `state`, which only the equations of an LSTM or a GRU show."""
     inner: tuple[Value, ...]
-    """Results that a recurrent op would not return."""
+    """These are the intermediate results, which a recurrent op would not return."""
 
     @cached_property
     def sources(self) -> list[View]:
-        """What the gates read, peepholes aside."""
+        """Return the views that the gates read, apart from peepholes."""
         read = (
             source
             for name, gate in self.gates.items()
@@ -54,18 +52,15 @@ class StepMatch:
 
 
 def find_steps(graph: Graph, tracer: Tracer) -> list[StepMatch]:
-    """In execution order. The search goes backwards, so it meets a cell before its gates."""
+    """Return the steps in execution order. It searches backwards, to meet a cell before a gate."""
     steps: list[StepMatch] = []
     taken: set[Value] = set()
     for node in reversed(graph.nodes):
         value = node.output
-        if (
-            not isinstance(node.op, ops.Elementwise)
-            or value.dtype not in (F16, F32)
-            or value in taken
-        ):
+        may_end_step = isinstance(node.op, ops.Elementwise) and value.dtype in (F16, F32)
+        if not may_end_step or value in taken:
             continue
-        found = (s for view in tracer.wholes(value) for r in _READERS for s in r(tracer, view))
+        found = (s for view in tracer.whole_views(value) for r in _READERS for s in r(tracer, view))
         if step := next(found, None):
             steps.append(step)
             # A step that shows no old state may be an ordinary layer on top of a true one.
@@ -74,7 +69,7 @@ def find_steps(graph: Graph, tracer: Tracer) -> list[StepMatch]:
 
 
 def _interior(step: StepMatch) -> Iterator[Value]:
-    """The values between a step's products and its output."""
+    """Return the values between a step's products and its output."""
     read = {view.value for view in (*step.sources, step.before) if view}
 
     def is_outside(value: Value) -> bool:
@@ -86,65 +81,61 @@ def _interior(step: StepMatch) -> Iterator[Value]:
 
 
 def _read_lstm(tracer: Tracer, view: View) -> Iterator[StepMatch]:
-    for show, shown in read_gated(tracer, view):
-        for squash in _activations(tracer, shown):
-            if squash.complement or (squash.scale, squash.shift) != (1, 0):
+    for output_gate, activated_cell in read_gated(tracer, view):
+        for activation in _activations(tracer, activated_cell):
+            if activation.complement or (activation.scale, activation.shift) != (1, 0):
                 continue
-            update, cell_clip = read_limit(tracer, squash.argument)
-            for state_update in read_state_updates(tracer, update):
-                op = ops.Lstm(gate=show.function, output=squash.function, cell_clip=cell_clip)
-                yield from _lstm_steps(tracer, op, view, squash.argument, show, state_update)
+            unclipped, clip = read_symmetric_clip(tracer, activation.argument)
+            op = ops.Lstm(gate=output_gate.function, output=activation.function, cell_clip=clip)
+            for update in read_state_updates(tracer, unclipped):
+                yield from _lstm_steps(tracer, op, view, activation.argument, output_gate, update)
 
 
 def _lstm_steps(
-    tracer: Tracer, op: ops.Lstm, view: View, cell: View, show: Activated, state_update: StateUpdate
+    tracer: Tracer, op: ops.Lstm, view: View, c: View, output_gate: Activated, update: StateUpdate
 ) -> Iterator[StepMatch]:
-    opened = {"input": state_update.write, "forget": state_update.keep}
-    if state_update.is_coupled or not state_update.keep:
-        opened = (
-            {"forget": ~state_update.write}
-            if state_update.write.complement
-            else {"input": state_update.write}
-        )
-    named = {name: gate for name, gate in {**opened, "output": show}.items() if gate}
+    update_gates = {"input": update.write, "forget": update.keep}
+    if update.is_coupled or not update.keep:
+        write = update.write
+        update_gates = {"forget": ~write} if write.complement else {"input": write}
+    named = {name: gate for name, gate in {**update_gates, "output": output_gate}.items() if gate}
     if any(gate.function != op.gate for gate in named.values()):
         return
-    for candidate in _activations(tracer, state_update.new):
+    for candidate in _activations(tracer, update.new):
         activated = {**named, "cell": candidate}
-        gates = _read_gates(tracer, activated, (state_update.old, cell).__contains__)
+        gates = _read_gates(tracer, activated, (update.old, c).__contains__)
         if gates and _share_a_source(gates["cell"], gates["output"]):
             full = replace(op, candidate=candidate.function, gate_clip=gates["cell"].limit)
-            inner = tuple(each.core.value for each in activated.values())
-            yield StepMatch(full, gates, view, cell, state_update.old, inner)
+            inner = tuple(each.nonlinearity.value for each in activated.values())
+            yield StepMatch(full, gates, view, c, update.old, inner)
 
 
 def _read_gru(tracer: Tracer, view: View) -> Iterator[StepMatch]:
-    for state_update in read_state_updates(tracer, view):
-        if state_update.is_coupled or not state_update.keep:
-            for candidate in _activations(tracer, state_update.new):
-                yield from _gru_steps(
-                    tracer, view, ~state_update.write, candidate, state_update.old
-                )
+    for update in read_state_updates(tracer, view):
+        if update.is_coupled or not update.keep:
+            for candidate in _activations(tracer, update.new):
+                yield from _gru_steps(tracer, view, ~update.write, candidate, update.old)
 
 
 def _gru_steps(
-    tracer: Tracer, view: View, update: Activated, candidate: Activated, old: View | None
+    tracer: Tracer, view: View, z: Activated, candidate: Activated, old: View | None
 ) -> Iterator[StepMatch]:
+    """Match a GRU whose update gate is `z`."""
+
     def resets(source: View) -> list[tuple[Activated, View]]:
-        return [pair for pair in read_gated(tracer, source) if pair[0].function == update.function]
+        return [pair for pair in read_gated(tracer, source) if pair[0].function == z.function]
 
     def is_leaf(source: View) -> bool:
         return source == old or bool(resets(source))
 
-    activated = {"update": update, "candidate": candidate}
+    activated = {"update": z, "candidate": candidate}
     gates = _read_gates(tracer, activated, is_leaf)
     if not gates or not _share_a_source(*gates.values()) or gates["update"].scale is not None:
         return
-    op = ops.Gru(
-        gate=update.function, candidate=candidate.function, gate_clip=gates["update"].limit
-    )
+    clip = gates["update"].limit
+    op = ops.Gru(gate=z.function, candidate=candidate.function, gate_clip=clip)
     terms = gates["candidate"].form.terms
-    held: Affine | None = Affine(np.zeros((1, view.width)))
+    reset_term: Affine | None = Affine(np.zeros((1, view.width)))
     gated = [source for source in terms if source not in gates["update"].form.terms]
     if source := next(filter(resets, gated), None):
         (activated["reset"], x), weights = resets(source)[0], terms.pop(source)
@@ -152,15 +143,15 @@ def _gru_steps(
         if not reset or reset.limit != op.gate_clip or reset.scale is not None:
             return
         gates["reset"], op = reset, replace(op, reset_after=weights.ndim == 1)
-        held = _held_form(tracer, x, weights, is_leaf)
+        reset_term = _reset_term_form(tracer, x, weights, is_leaf)
     # With no activation and no reset gate, it is a highway layer or a minGRU.
-    if held and (candidate.function != ops.IDENTITY or "reset" in gates):
-        inner = tuple(each.core.value for each in activated.values())
-        yield StepMatch(op, {**gates, HELD: Gate(held)}, view, view, old, inner)
+    if reset_term and (candidate.function != ops.IDENTITY or "reset" in gates):
+        inner = tuple(each.nonlinearity.value for each in activated.values())
+        yield StepMatch(op, {**gates, RESET_TERM: Gate(reset_term)}, view, view, old, inner)
 
 
-def _held_form(tracer: Tracer, x: View, weights: Array, is_leaf: Leaves) -> Affine | None:
-    """`weights` times the x that a reset gate multiplies: a product before the gate, or after."""
+def _reset_term_form(tracer: Tracer, x: View, weights: Array, is_leaf: IsLeaf) -> Affine | None:
+    """Return the form of `weights` times x. The product comes before the reset gate or after."""
     if weights.ndim == 1:
         form = read_form(tracer, x, is_leaf)
         return form and form.scaled(weights)
@@ -176,7 +167,7 @@ def _read_rnn(tracer: Tracer, view: View) -> Iterator[StepMatch]:
     gates = candidate and _read_gates(tracer, {"only": candidate}, lambda source: False)
     if candidate and gates and gates["only"].scale is None:
         op = ops.Rnn(candidate=candidate.function, gate_clip=gates["only"].limit)
-        inner = {candidate.core.value} - {view.value}
+        inner = {candidate.nonlinearity.value} - {view.value}
         yield StepMatch(op, gates, view, view, None, tuple(inner))
 
 
@@ -184,15 +175,15 @@ _READERS = (_read_lstm, _read_gru, _read_rnn)
 
 
 def _activations(tracer: Tracer, view: View) -> list[Activated]:
-    """A candidate, or an LSTM's cell, may also have no activation."""
+    """Return the ways to read a view as an activation, the last of which is the identity."""
     found = read_activation(tracer, view)
     return [*([found] if found else []), Activated(ops.IDENTITY, view, view)]
 
 
 def _read_gates(
-    tracer: Tracer, activated: Mapping[str, Activated], is_leaf: Leaves
+    tracer: Tracer, activated: Mapping[str, Activated], is_leaf: IsLeaf
 ) -> dict[str, Gate] | None:
-    """All of them, if they are clipped and normalized alike and each has a product."""
+    """Match all the gates, if they are clipped and normalized alike and each has a product."""
     gates = {}
     for name, each in activated.items():
         gate = read_gate(tracer, each, is_leaf)

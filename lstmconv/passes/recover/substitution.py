@@ -1,6 +1,4 @@
-"""Putting recurrent ops in the place of what they compute."""
-
-from __future__ import annotations
+"""Puts recurrent ops in the place of the nodes that they compute."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,10 +13,10 @@ from lstmconv.ir.graph import stamp
 @dataclass(frozen=True, eq=False)
 class Fusion:
     replaced: Mapping[Value, Value]
-    """New values for old ones. They are built on the old graph."""
+    """Maps old values to new ones, which are built on the old graph."""
     notes: Sequence[Note]
     inner: Collection[Value] = ()
-    """Old values that must fall out of use, or the cell would be computed twice."""
+    """These old values must fall out of use, or the cell would be computed twice."""
 
 
 def recovered(place: str, text: str) -> Note:
@@ -26,9 +24,10 @@ def recovered(place: str, text: str) -> Note:
 
 
 def substitute(graph: Graph, fusions: Sequence[Fusion]) -> Graph | list[Fusion]:
-    """The new graph, or else the fusions that prevent it.
+    """Return the new graph, or else the fusions that prevent it.
 
-    One does if its input depends on its own output, or if something else reads its inner values.
+    A fusion prevents it if its input depends on its own output, or if another node reads one of its
+    inner values.
     """
     replaced = {old: new for fusion in fusions for old, new in fusion.replaced.items()}
     needs = _dependencies(graph, replaced)
@@ -37,9 +36,8 @@ def substitute(graph: Graph, fusions: Sequence[Fusion]) -> Graph | list[Fusion]:
     try:
         order = list(TopologicalSorter(needs).static_order())
     except CycleError as error:
-        return [
-            fusion for fusion in fusions if not fusion.replaced.keys().isdisjoint(error.args[1])
-        ]
+        cycle = error.args[1]
+        return [fusion for fusion in fusions if not fusion.replaced.keys().isdisjoint(cycle)]
     made: dict[Value, Value] = {}
     sizes: dict[Symbol, Dim] = {}
     for value in order:

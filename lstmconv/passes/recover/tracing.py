@@ -1,6 +1,4 @@
-"""Following a matrix back through the ops that only move it."""
-
-from __future__ import annotations
+"""Follows a matrix back through the ops that only move its elements."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -13,10 +11,10 @@ from lstmconv import ops
 from lstmconv.ir import F16, Array, Dim, Node, Op, Symbol, Value, dims
 from lstmconv.passes.recover.access_patterns import (
     AccessPattern,
-    Walk,
+    StridedAxis,
     broadcast_strides,
+    first_step_matrix,
     locate,
-    one_step_of,
     remap,
     strides_of,
     whole_patterns,
@@ -38,7 +36,7 @@ class View(NamedTuple):
         return self.pattern in whole_patterns(self.value.shape, self.pattern.steps.length)
 
     def filled(self, matrix: Value) -> Value:
-        """What replaces the value of a whole view, given its [..., rows, columns]."""
+        """Return what replaces the value of a whole view, given the view's [..., rows, columns]."""
         leading = matrix.shape[:-2]
         if self.pattern.columns.stride not in (0, 1):
             matrix = ops.move_axis(matrix, -1, -2)
@@ -61,7 +59,7 @@ class Tracer:
         self._operands: dict[View, list[View]] = {}
         self._edges: dict[Node[Any], list[int]] = {}
 
-    def wholes(self, value: Value) -> list[View]:
+    def whole_views(self, value: Value) -> list[View]:
         return [View(value, pattern) for pattern in whole_patterns(value.shape, self._trips)]
 
     def producer(self, view: View) -> Node[Any] | None:
@@ -72,7 +70,7 @@ class Tracer:
         return node.op if node else None
 
     def operands(self, view: View, op: Op | None = None) -> list[View]:
-        """What an elementwise op made this view from; nothing if that op is not `op`."""
+        """Return the operands of the elementwise op that made the view, or [] if it is not `op`."""
         node = self.producer(view)
         if not node or not (node.op == op if op else isinstance(node.op, ops.Elementwise)):
             return []
@@ -81,8 +79,8 @@ class Tracer:
             self._operands[view] = [] if None in views else [each for each in views if each]
         return self._operands[view]
 
-    def either_way(self, view: View, op: Op) -> Iterator[tuple[View, View]]:
-        """The operands of a commutative op, in both orders."""
+    def commuted_operands(self, view: View, op: Op) -> Iterator[tuple[View, View]]:
+        """Yield the operands of a commutative op in both orders."""
         if operands := self.operands(view, op):
             yield operands[0], operands[1]
             yield operands[1], operands[0]
@@ -95,13 +93,13 @@ class Tracer:
         return found and self.origin(View(operand, found))
 
     def origin(self, view: View) -> View:
-        """As far back as the view stays in one piece."""
+        """Follow a view back for as long as it stays in one piece."""
         while len(earlier := self._step_back(view)) == 1:
             view = earlier[0]
         return view
 
     def pieces(self, view: View) -> list[View]:
-        """The origins of its columns, from left to right."""
+        """Return the origins of the view's columns, from left to right."""
         found, pending = [], [view]
         while pending:
             view = pending.pop()
@@ -112,7 +110,7 @@ class Tracer:
         return found
 
     def array(self, view: View) -> Array | None:
-        """A float constant that is the same on each step, as [rows or 1, columns]."""
+        """Return the view as [rows or 1, columns], if it is one float constant on all steps."""
         value = view.value
         if node := value.made_by(ops.Dequantize):
             if node.input.dtype != F16:
@@ -121,11 +119,11 @@ class Tracer:
         if value.data is None or not value.type.is_float or view.pattern.steps.stride != 0:
             return None
         if view not in self._arrays:
-            self._arrays[view] = one_step_of(value.data, view.pattern)
+            self._arrays[view] = first_step_matrix(value.data, view.pattern)
         return self._arrays[view]
 
     def vector(self, view: View) -> Array | None:
-        """A constant whose rows are all the same."""
+        """Return the row of a constant view whose rows are all the same."""
         array = self.array(view)
         return None if array is None or np.any(array[1:] != array[0]) else array[0]
 
@@ -134,7 +132,7 @@ class Tracer:
         return None if array is None or np.any(array != array[0, 0]) else float(array[0, 0])
 
     def same(self, a: View, b: View) -> bool:
-        """Folding may have made several copies of one constant."""
+        """Compare views, and also their numbers, as folding may have copied a constant."""
         if a == b:
             return True
         first, second = self.array(a), self.array(b)
@@ -159,50 +157,50 @@ class Tracer:
             case ops.Slice():
                 start = sum(index * stride for index, stride in zip(op.starts, strides))
                 apart = tuple(step * stride for step, stride in zip(op.steps, strides))
-                pattern = self._counted(remap(view.pattern, shape, apart, start))
+                pattern = self._with_counter_as_steps(remap(view.pattern, shape, apart, start))
             case ops.Concat():
                 return self._parts(node, view.pattern)
         return [View(x, pattern)] if pattern else []
 
-    def _counted(self, pattern: AccessPattern | None) -> AccessPattern | None:
-        """With the loop's counter moved from the offset to the steps."""
+    def _with_counter_as_steps(self, pattern: AccessPattern | None) -> AccessPattern | None:
+        """Move the loop's counter from the pattern's offset to its steps."""
         if pattern is None or self._counter is None:
             return pattern
-        line = linear_in(pattern.offset, self._counter, self._trips)
-        if line is None:
+        linear = linear_in(pattern.offset, self._counter, self._trips)
+        if linear is None:
             return None
-        steps = Walk(self._trips, pattern.steps.stride + line[1])
-        return AccessPattern.of(line[0], steps, pattern.rows, pattern.columns)
+        steps = StridedAxis(self._trips, pattern.steps.stride + linear[1])
+        return AccessPattern.of(linear[0], steps, pattern.rows, pattern.columns)
 
     def _parts(self, node: Node[ops.Concat], pattern: AccessPattern) -> list[View]:
         axis, shape = node.op.axis, node.output.shape
         outer, inner = dims.product(shape[:axis]), dims.product(shape[axis + 1 :])
-        place = locate(pattern, (outer, shape[axis], inner))
-        if place is None or not dims.is_static((*place.span(1), shape[axis])):
+        indexed = locate(pattern, (outer, shape[axis], inner))
+        if indexed is None or not dims.is_static((*indexed.span(1), shape[axis])):
             return []
         if node not in self._edges:
             extents = dims.static(part.shape[axis] for part in node.operands)
             self._edges[node] = [0, *accumulate(extents)]
-        edges, (low, high) = self._edges[node], dims.static(place.span(1))
+        edges, (low, high) = self._edges[node], dims.static(indexed.span(1))
         first, last = (bisect_right(edges, index) - 1 for index in (low, high))
-        if first != last and [move[1] for move in place.moves] != [0, 0, 1]:
+        if first != last and [move[1] for move in indexed.moves] != [0, 0, 1]:
             return []
         views = []
         for index in range(first, last + 1):
             part, (begin, end) = node.inputs[index], edges[index : index + 2]
             assert part is not None
-            here = place
+            in_part = indexed
             if first != last:
                 width = min(end, high + 1) - max(begin, low)
-                corner = (place.first[0], max(begin, low), place.first[2])
-                here = place._replace(first=corner, lengths=(*place.lengths[:2], width))
+                corner = (indexed.first[0], max(begin, low), indexed.first[2])
+                in_part = indexed._replace(first=corner, lengths=(*indexed.lengths[:2], width))
             strides = ((end - begin) * inner, inner, 1)
-            views.append(View(part, here.pattern(strides, -begin * inner)))
+            views.append(View(part, in_part.pattern(strides, -begin * inner)))
         return views
 
 
 def linear_in(dim: Dim, counter: Symbol, trips: Dim) -> tuple[Dim, Dim] | None:
-    """The start and the slope of a size that changes evenly with a loop's counter."""
+    """Return the start and the slope of a size that is linear in a loop's counter."""
     for _ in range(2):  # counting from the end, and back, drops clamps that never act
         dim = dims.substitute(dim, {counter: trips - 1 - counter.dim})
     start = dims.substitute(dim, {counter: 0})

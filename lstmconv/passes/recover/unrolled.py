@@ -1,6 +1,4 @@
-"""Cells that are decomposed for each step, or for the one step of a streaming model."""
-
-from __future__ import annotations
+"""Recovers cells that are unrolled, or decomposed for the one step of a streaming model."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,8 +9,8 @@ from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.ir import Graph, Origin, Value, constant
 from lstmconv.ir.graph import stamp
-from lstmconv.passes.recover.access_patterns import evenly_spaced, extract, typical
-from lstmconv.passes.recover.building import LayerBuilder, joined, matrix_of
+from lstmconv.passes.recover.access_patterns import estimate, evenly_spaced, extract
+from lstmconv.passes.recover.building import LayerBuilder, as_state_matrix, joined
 from lstmconv.passes.recover.runs import Run, RunFinder
 from lstmconv.passes.recover.steps import find_steps
 from lstmconv.passes.recover.substitution import Fusion, recovered, substitute
@@ -23,7 +21,7 @@ _MAX_SINGLE_USES = 32
 
 
 def fuse_unrolled(graph: Graph, diagnostics: Diagnostics, singles: bool) -> Graph:
-    """A run that cannot be one op falls apart into steps, which are fused if `singles`."""
+    """Fuse each run. One that cannot be one op is split into steps, which fuse if `singles`."""
     tracer, builder = Tracer(graph.inputs), LayerBuilder()
     runs = RunFinder(graph, tracer).runs(find_steps(graph, tracer))
     while runs := _worth_fusing(runs, singles):
@@ -82,12 +80,12 @@ def _fuse(
 def _goes_backwards(pieces: Sequence[Sequence[View]]) -> bool:
     for first, second, *_ in (views for views in pieces if len(views) > 1):
         if first.value is second.value and first != second:
-            return typical(second.pattern.offset - first.pattern.offset) < 0
+            return estimate(second.pattern.offset - first.pattern.offset) < 0
     return False
 
 
 def _sequence(views: Sequence[View]) -> Value | None:
-    """[steps, rows, columns]: a slice of one tensor where that will do, or else a stack."""
+    """Join views into [steps, rows, columns], by slicing one tensor if possible, or by stacking."""
     value = views[0].value
     if all(view.value is value for view in views):
         pattern = evenly_spaced([view.pattern for view in views])
@@ -100,12 +98,11 @@ def _sequence(views: Sequence[View]) -> Value | None:
 def _initial_states(run: Run, x: Value) -> list[Value] | None:
     cell = run.cells[0]
     step, batch = cell.step, x.shape[1]
+    states: list[Value | None]
     if isinstance(cell.h, np.ndarray):
-        states: list[Value | None] = [
-            ops.broadcast(constant(cell.h, x.dtype), (batch, cell.h.shape[1]))
-        ]
+        states = [ops.broadcast(constant(cell.h, x.dtype), (batch, cell.h.shape[1]))]
     else:
-        states = [matrix_of(cell.h)]
+        states = [as_state_matrix(cell.h)]
     if isinstance(step.op, ops.Lstm) and step.before:
-        states.append(matrix_of([step.before]))
+        states.append(as_state_matrix([step.before]))
     return None if None in states else [state for state in states if state]

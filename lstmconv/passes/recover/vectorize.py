@@ -1,9 +1,7 @@
-"""Doing for all steps at once what was done for each.
+"""Computes for all steps at once what was computed for each step.
 
 A vectorized value has a new first axis, with an entry for each step.
 """
-
-from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -57,7 +55,7 @@ def _aligned(x: Value, rank: int) -> Value:
 
 
 def vectorize_slices(x: Value, first: ops.Slice, advance: Shape, count: Dim) -> Value | None:
-    """`count` slices of x, each starting `advance` after the last, if they step along one axis."""
+    """Stack `count` slices of x, each starting `advance` after the last, along one axis only."""
     moving = [(axis, step) for axis, step in enumerate(advance) if step != 0]
     if len(moving) != 1:
         return None
@@ -71,7 +69,7 @@ def vectorize_slices(x: Value, first: ops.Slice, advance: Shape, count: Dim) -> 
 
 
 def restack(graph: Graph) -> Graph:
-    """Where steps are cut from sequences, treated alike and joined, treat the sequences.
+    """Where steps are cut from sequences, treated alike and joined, treat the whole sequences.
 
     That is how Keras writes a `TimeDistributed` layer, and what surrounds an unrolled cell.
     """
@@ -110,12 +108,9 @@ class _Stacker:
             vectorized.append(None if shared or None in column else self.stack(column, depth + 1))
             if not shared and not vectorized[-1]:
                 return None
-        alike = all(len(node.inputs) == len(first.inputs) for node in nodes)
-        return (
-            vectorize(first, vectorized, len(nodes), limits.RANK)
-            if alike and any(vectorized)
-            else None
-        )
+        if not any(vectorized) or any(len(node.inputs) != len(first.inputs) for node in nodes):
+            return None
+        return vectorize(first, vectorized, len(nodes), limits.RANK)
 
 
 def _stack_slices(nodes: Sequence[Node[Any]]) -> Value | None:

@@ -1,4 +1,4 @@
-"""Arithmetic that does nothing, or that fits into the op before it."""
+"""Drops arithmetic that does nothing, and folds arithmetic into the op before it."""
 
 import math
 from typing import Any
@@ -34,7 +34,7 @@ def _orders(node: Node[Binary]) -> list[tuple[Value, Value]]:
 
 
 def _with_number(value: Value, kind: str) -> tuple[Value, float] | None:
-    """The x and the number, if `value` is `kind(x, number)` with the shape of x."""
+    """Return (x, number) if `value` is `kind(x, number)` and has the shape of x."""
     node = value.made_by(Binary)
     for x, other in _orders(node) if node and node.op.kind == kind else ():
         if x.shape == value.shape and (number := ops.uniform_value(other)) is not None:
@@ -71,7 +71,7 @@ def use_simpler_op(node: Node[Binary], uses: Uses) -> Replacement:
 
 @rule(Binary)
 def find_gelu(node: Node[Binary], uses: Uses) -> Replacement:
-    """x * (erf(x / sqrt(2)) + 1), as exporters write twice the GELU for want of an operator."""
+    """Match x * (erf(x / sqrt(2)) + 1), which is twice the GELU, as exporters spell it out."""
     for x, other in _orders(node) if node.op.kind == "mul" else ():
         shifted = _with_number(other, "add")
         erf = shifted[0].made_by(Unary) if shifted and shifted[1] == 1 else None
@@ -90,12 +90,12 @@ def merge_powers_of_two(node: Node[Binary], uses: Uses) -> Replacement:
 
 @rule(Clip)
 def merge_clips(node: Node[Clip], uses: Uses) -> Replacement:
-    """Two one-sided clips. A full one stays apart, as it may be a cell's clip before its ReLU."""
+    """Merge two one-sided clips. A two-sided one stays, as it may be a cell clip before a ReLU."""
     first = node.input.made_by(Clip)
     if not first or any(math.isfinite(op.high - op.low) for op in (first.op, node.op)):
         return None
     if _is_opposite(first.op, first.input.made_by(Clip)):
-        return None  # those two go together first
+        return None  # those two are merged first
     merged = Clip(max(first.op.low, node.op.low), min(first.op.high, node.op.high))
     return merged(first.input) if merged.low <= merged.high else None
 
@@ -115,9 +115,9 @@ def invert_comparison(node: Node[Unary], uses: Uses) -> Replacement:
 
 @rule(Unary)
 def fold_negation(node: Node[Unary], uses: Uses) -> Replacement:
-    compact = node.input.made_by(Dequantize)
-    if node.op.kind == "neg" and compact and (data := compact.input.data) is not None:
-        q = compact.input.type.quantization
+    stored = node.input.made_by(Dequantize)
+    if node.op.kind == "neg" and stored and (data := stored.input.data) is not None:
+        q = stored.input.type.quantization
         if not q or (not any(q.zero_points) and data.min() > np.iinfo(data.dtype).min < 0):
             return ops.dequantize(constant(-data, q=q))
     return None
@@ -131,7 +131,7 @@ def skip_lossless_cast(node: Node[Cast], uses: Uses) -> Replacement:
 
 
 @rule(Where)
-def drop_decided_choice(node: Node[Where], uses: Uses) -> Replacement:
+def drop_constant_where(node: Node[Where], uses: Uses) -> Replacement:
     condition, a, b = node.operands
     decided = ops.uniform_value(condition)
     return None if decided is None else ops.broadcast(a if decided else b, node.output.shape)
@@ -140,10 +140,9 @@ def drop_decided_choice(node: Node[Where], uses: Uses) -> Replacement:
 @rule(Binary)
 def broadcast_implicitly(node: Node[Binary], uses: Uses) -> Replacement:
     for index, value in enumerate(node.operands):
-        if (spread := value.made_by(Broadcast)) and node.operands[
-            1 - index
-        ].shape == node.output.shape:
-            return node.op(*(spread.input if each is value else each for each in node.operands))
+        expanded = value.made_by(Broadcast)
+        if expanded and node.operands[1 - index].shape == node.output.shape:
+            return node.op(*(expanded.input if each is value else each for each in node.operands))
     return None
 
 
@@ -156,11 +155,8 @@ def drop_trivial_reduction(node: Node[Reduce], uses: Uses) -> Replacement:
 @rule(MatMul)
 def dense_for_matrix(node: Node[MatMul], uses: Uses) -> Replacement:
     x, matrix = node.operands
-    if (
-        matrix.rank == 2
-        and x.type.is_float
-        and (ops.is_constant(matrix) or matrix.made_by(Transpose))
-    ):
+    transposes_freely = ops.is_constant(matrix) or matrix.made_by(Transpose)
+    if matrix.rank == 2 and x.type.is_float and transposes_freely:
         return ops.dense(x, ops.transpose(matrix, (1, 0)))
     return None
 
@@ -171,16 +167,13 @@ def _channel_vector(value: Value, layer: Node[Any]) -> Value | None:
         return None
     if value.data is not None and value.type.size == 1:
         return ops.broadcast(ops.reshape(value, ()), [channels])
-    return (
-        ops.reshape(value, [channels])
-        if value.shape[-1:] == (value.type.size,) == (channels,)
-        else None
-    )
+    is_vector = value.shape[-1:] == (value.type.size,) == (channels,)
+    return ops.reshape(value, [channels]) if is_vector else None
 
 
 @rule(Binary)
 def fold_into_layer(node: Node[Binary], uses: Uses) -> Replacement:
-    """A constant added to, or multiplied with, each channel of a dense layer or convolution."""
+    """Fold a constant bias or factor for each channel into a dense layer or a convolution."""
     for result, other in _orders(node) if node.op.kind in ("add", "mul") else ():
         layer: Node[Op] | None = result.producer
         if not layer or not isinstance(layer.op, Weighted) or uses[result] > 1:
@@ -203,26 +196,26 @@ def fold_into_layer(node: Node[Binary], uses: Uses) -> Replacement:
 
 @rule(Binary)
 def fold_into_scales(node: Node[Binary], uses: Uses) -> Replacement:
-    """A positive factor for each row of a hybrid dense layer, which is that row's scale."""
+    """Fold a positive factor for each row of a hybrid dense layer into that row's scale."""
     result, other = node.operands
     layer = result.made_by(Dense) if node.op.kind == "mul" and uses[result] == 1 else None
     if not layer or not layer.input.made_by(Rounded):
         return None
     x, _, bias = layer.inputs
-    compact, vector = layer.operands[1].made_by(Dequantize), _channel_vector(other, layer)
-    q = compact and compact.input.type.quantization
-    if not compact or not q or q.axis is not None or q.zero_point or not vector:
+    stored, vector = layer.operands[1].made_by(Dequantize), _channel_vector(other, layer)
+    q = stored and stored.input.type.quantization
+    if not stored or not q or q.axis is not None or q.zero_point or not vector:
         return None
-    if compact.input.data is None or vector.data is None:
+    if stored.input.data is None or vector.data is None:
         return None
     scales = vector.data * F32.type(q.scale)
     if not (np.isfinite(scales) & (scales > 0)).all():
         return None
-    weights = ops.dequantize(constant(compact.input.data, q=Quantization.of(scales, 0, 0)))
+    weights = ops.dequantize(constant(stored.input.data, q=Quantization.of(scales, 0, 0)))
     return layer.op(x, weights, bias and ops.mul(bias, vector))
 
 
-TIDY_RULES = (drop_neutral, skip_lossless_cast, drop_decided_choice, fold_into_layer)
+TIDY_RULES = (drop_neutral, skip_lossless_cast, drop_constant_where, fold_into_layer)
 RULES = (
     *TIDY_RULES,
     use_simpler_op,

@@ -1,7 +1,7 @@
-"""A loop as a loop over blocks of steps, and back.
+"""Splits a loop into a loop over blocks of steps, and merges such blocks again.
 
 LiteRT copies all of a loop's values on every trip, so stacking T rows in one loop copies T * T of
-them. In blocks of about the square root of T, the copying is lost in the cell's own work.
+them. In blocks of about the square root of T, the cell's own work outweighs the copying.
 """
 
 import math
@@ -38,9 +38,8 @@ def stack_in_blocks(node: Node[Loop], uses: Uses) -> Replacement:
         return replay(op.body, [*state, *outer], {op.counter: size * block.dim + within.dim})
 
     def steps(state: Sequence[Value]) -> Sequence[Value]:
-        return ops.loop(
-            within, dims.minimum(size, trips - size * block.dim), state, step, room=size
-        )
+        count = dims.minimum(size, trips - size * block.dim)
+        return ops.loop(within, count, state, step, room=size)
 
     results = ops.loop(block, _block_count(trips, size), initial, steps)
     rows = (ops.reshape(s, (s.shape[0] * size, *s.shape[2:])) for s in results[op.carried :])
@@ -55,8 +54,12 @@ def merge_blocks(node: Node[Loop], uses: Uses) -> Replacement:
         return None
     inner = loops[0]
     size, trips = split[0], split[1] + split[0] * op.counter.dim
-    stacks = [_filled_up(value, inner) for value in body.outputs[op.carried :]]
-    if op.trips != _block_count(trips, size) or not all(stacks) or not _only_relays(op, inner):
+    stacks = [_unpadded_stack(value, inner) for value in body.outputs[op.carried :]]
+    if (
+        op.trips != _block_count(trips, size)
+        or not all(stacks)
+        or not _only_carries_inner(op, inner)
+    ):
         return None
     given = dict(zip(body.inputs, node.operands))
     inputs, count = [given.get(value, value) for value in inner.operands], inner.op.carried
@@ -73,24 +76,23 @@ def merge_blocks(node: Node[Loop], uses: Uses) -> Replacement:
     results = dict(zip(inner.outputs, merged))
     blocks = []
     for stack, old in zip(filter(None, stacks), node.outputs[op.carried :]):
-        spare = ops.zeros(
-            (op.trips * size - trips, *old.shape[2:]), old.dtype, old.type.quantization
-        )
-        blocks.append(ops.reshape(ops.concat([results[stack], spare], 0), old.shape))
+        shape = (op.trips * size - trips, *old.shape[2:])
+        padding = ops.zeros(shape, old.dtype, old.type.quantization)
+        blocks.append(ops.reshape(ops.concat([results[stack], padding], 0), old.shape))
     return *(results[value] for value in body.outputs[: op.carried]), *blocks
 
 
-def _filled_up(value: Value, inner: Node[Loop]) -> Value | None:
-    """The inner loop's stack, if `value` is that with zeros after it."""
+def _unpadded_stack(value: Value, inner: Node[Loop]) -> Value | None:
+    """Return the inner loop's stack, if `value` is that stack with zeros after it."""
     joined = value.made_by(Concat)
     if not joined or joined.op.axis != 0 or len(joined.inputs) != 2:
         return None
-    stack, spare = joined.operands
-    return stack if stack in inner.outputs[inner.op.carried :] and ops.is_zero(spare) else None
+    stack, padding = joined.operands
+    return stack if stack in inner.outputs[inner.op.carried :] and ops.is_zero(padding) else None
 
 
-def _only_relays(op: Loop, inner: Node[Loop]) -> bool:
-    """Whether the outer loop just hands the inner one its own values back."""
+def _only_carries_inner(op: Loop, inner: Node[Loop]) -> bool:
+    """Return whether the outer loop only passes the inner loop's results back to it."""
     count = inner.op.carried
     outer_ends = set(zip(op.body.inputs[: op.carried], op.body.outputs))
     fixed = all(v in op.body.inputs[op.carried :] for v in inner.operands[count:])

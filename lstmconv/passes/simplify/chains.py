@@ -1,6 +1,6 @@
-"""The shortest way to do what a chain of reshapes and transposes does.
+"""Finds the shortest equivalent of a chain of reshapes and transposes.
 
-Axes are followed as strands: a reshape regroups and splits strands, and a transpose reorders them.
+Each axis is a product of factors. Reshapes regroup and split them, and transposes reorder them.
 """
 
 from collections.abc import Sequence
@@ -12,17 +12,17 @@ from lstmconv.ops import Reshape, Transpose
 Layout = Reshape | Transpose
 
 
-class _Strand(NamedTuple):
+class _Factor(NamedTuple):
     place: tuple[int, ...]
-    """The source axis, then which part of each split: sorting by it gives the source's order."""
+    """Holds the source axis, then the part of each split. Sorting by it gives the source order."""
     size: Dim
 
 
-_Axes = list[list[_Strand]]
+_Axes = list[list[_Factor]]
 
 
 def chain_behind(value: Value) -> tuple[Value, list[Value]]:
-    """Where the reshapes and transposes that end in `value` start, and the result of each."""
+    """Return the input of the reshapes and transposes that end in `value`, and their results."""
     links: list[Value] = []
     while value.producer and isinstance(value.producer.op, Layout):
         links.insert(0, value)
@@ -41,8 +41,8 @@ def applied(source: Value, chain: Sequence[Layout]) -> Value:
 
 
 def shortest(shape: Shape, chain: Sequence[Layout]) -> list[Layout]:
-    """A transpose is preferred to a reshape that does the same, as other rules see through it."""
-    axes: _Axes | None = [[_Strand((a,), dim)] * (dim != 1) for a, dim in enumerate(shape)]
+    """Return the shortest equivalent chain. Transposes win ties, as rules see through them."""
+    axes: _Axes | None = [[_Factor((a,), dim)] * (dim != 1) for a, dim in enumerate(shape)]
     for op in chain:
         if axes is not None:
             axes = [axes[a] for a in op.perm] if isinstance(op, Transpose) else _regroup(axes, op)
@@ -53,20 +53,20 @@ def shortest(shape: Shape, chain: Sequence[Layout]) -> list[Layout]:
 
 
 def _regroup(axes: _Axes, op: Reshape) -> _Axes | None:
-    pending = [strand for axis in axes for strand in axis]
+    pending = [factor for axis in axes for factor in axis]
     result: _Axes = []
     for dim in op.shape:
         result.append([])
         while dim != 1:
             if not pending:
                 return None
-            place, size = strand = pending.pop(0)
+            place, size = factor = pending.pop(0)
             if rest := dims.divide(dim, size):
-                result[-1].append(strand)
+                result[-1].append(factor)
                 dim = rest
             elif rest := dims.divide(size, dim):
-                result[-1].append(_Strand((*place, 0), dim))
-                pending.insert(0, _Strand((*place, 1), rest))
+                result[-1].append(_Factor((*place, 0), dim))
+                pending.insert(0, _Factor((*place, 1), rest))
                 dim = 1
             else:
                 return None
@@ -74,27 +74,27 @@ def _regroup(axes: _Axes, op: Reshape) -> _Axes | None:
 
 
 def _candidates(shape: Shape, axes: _Axes) -> list[list[Layout]]:
-    result = tuple(dims.product(strand.size for strand in axis) for axis in axes)
-    flat = [strand for axis in axes for strand in axis]
+    result = tuple(dims.product(factor.size for factor in axis) for axis in axes)
+    flat = [factor for axis in axes for factor in axis]
     original = sorted(flat)
     found: list[list[Layout]] = [[]] if flat == original and result == shape else []
-    order = list(dict.fromkeys(strand.place[0] for strand in flat))
-    if flat == [strand for axis in order for strand in original if strand.place[0] == axis]:
+    order = list(dict.fromkeys(factor.place[0] for factor in flat))
+    if flat == [factor for axis in order for factor in original if factor.place[0] == axis]:
         if [dim for dim in result if dim != 1] == [shape[axis] for axis in order]:
-            found += [[_spread(order, shape, result)]] if len(shape) == len(result) else []
-        found.append([_spread(order, shape, shape), Reshape(result)])
+            found += [[_transpose_to(order, shape, result)]] if len(shape) == len(result) else []
+        found.append([_transpose_to(order, shape, shape), Reshape(result)])
     if flat == original:
         found.append([Reshape(result)])
     filled = [index for index, axis in enumerate(axes) if axis]
     ranked = sorted(filled, key=lambda index: axes[index][0].place)
-    if original == [strand for index in ranked for strand in axes[index]]:
-        undo = _spread(ranked, result, result)
+    if original == [factor for index in ranked for factor in axes[index]]:
+        undo = _transpose_to(ranked, result, result)
         found.append([Reshape(tuple(result[axis] for axis in undo.perm)), undo.inverse])
-    apart = Reshape(tuple(strand.size for strand in original))
+    apart = Reshape(tuple(factor.size for factor in original))
     return [*found, [apart, Transpose(tuple(map(original.index, flat))), Reshape(result)]]
 
 
-def _spread(order: Sequence[int], shape: Shape, result: Shape) -> Transpose:
+def _transpose_to(order: Sequence[int], shape: Shape, result: Shape) -> Transpose:
     """Put the axes of `order` where `result` is not 1, and the axes of size 1 between them."""
-    filled, units = iter(order), (axis for axis, dim in enumerate(shape) if dim == 1)
-    return Transpose(tuple(next(units if dim == 1 else filled) for dim in result))
+    filled, singletons = iter(order), (axis for axis, dim in enumerate(shape) if dim == 1)
+    return Transpose(tuple(next(singletons if dim == 1 else filled) for dim in result))

@@ -14,7 +14,7 @@ RULES = (
     *recurrent.RULES,
 )
 TIDY_RULES = (*arithmetic.TIDY_RULES, *slices.RULES, *layout.RULES)
-"""Those that bring in no new kind of op and leave recurrent ops alone, for use while legalizing."""
+"""These add no new kind of op and leave recurrent ops alone, so they are safe while legalizing."""
 
 
 def simplify(model: Model, rules: Iterable[Rule] = RULES) -> Model:

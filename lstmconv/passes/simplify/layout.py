@@ -8,21 +8,17 @@ from lstmconv.ops import Concat, Dense, Elementwise, Reshape, Slice, Softmax, Tr
 from lstmconv.passes.simplify.chains import Layout, applied, chain_behind, layouts, shortest
 
 
-def _has_channel_scales(value: Value) -> bool:
-    return bool(value.type.quantization and value.type.quantization.axis is not None)
-
-
 @rule(Reshape, Transpose)
 def shorten_chain(node: Node[Layout], uses: Uses) -> Replacement:
     source, links = chain_behind(node.output)
-    if _has_channel_scales(source):
+    if source.type.is_per_channel:
         return None
     shared = max((k + 1 for k, link in enumerate(links[:-1]) if uses[link] > 1), default=0)
     for start in dict.fromkeys([0, shared]):
         base, chain = (source, *links)[start], layouts(links[start:])
         better = shortest(base.shape, chain)
-        turned = [*map(type, chain)] == [Reshape] and [*map(type, better)] == [Transpose]
-        if turned or len(better) < min(len(chain), len(links) - shared + 1):
+        is_transpose = [*map(type, chain)] == [Reshape] and [*map(type, better)] == [Transpose]
+        if is_transpose or len(better) < min(len(chain), len(links) - shared + 1):
             return applied(base, better)
     return None
 
@@ -31,7 +27,7 @@ def shorten_chain(node: Node[Layout], uses: Uses) -> Replacement:
 def lift_into_concat(node: Node[Layout], uses: Uses) -> Replacement:
     """Rearrange the parts instead of the whole, where that cancels more than it adds."""
     joined = node.input.made_by(Concat)
-    if not joined or uses[node.input] > 1 or _has_channel_scales(node.input):
+    if not joined or uses[node.input] > 1 or node.input.type.is_per_channel:
         return None
     moved = _for_parts(node.op, joined)
     if moved is None:
@@ -61,14 +57,14 @@ def _for_parts(op: Layout, joined: Node[Concat]) -> tuple[int, list[Layout]] | N
 
 
 def _before_transpose(value: Value, op: Transpose) -> Value | None:
-    """What `op` turns into `value`, if that takes no work."""
+    """Return the value that `op` turns into `value`, if getting it takes no work at run time."""
     node = value.made_by(Transpose)
     if node and node.op == op:
         return node.input
     if value.type.size == 1 and value.rank < len(op.perm):
         return value if value.rank == 0 or value.data is None else ops.reshape(value, ())
     if ops.is_constant(value):
-        return op.inverse(ops.reshape(value, (1,) * (len(op.perm) - value.rank) + value.shape))
+        return op.inverse(ops.with_rank(value, len(op.perm)))
     if node and shortest(node.input.shape, [node.op, op.inverse]) == []:
         return node.input
     return None
@@ -113,7 +109,7 @@ def _before_reshape(value: Value, moved: Node[Reshape]) -> Value | None:
     node = value.made_by(Reshape)
     if node and node.op == moved.op and node.input.shape == source.shape:
         return node.input
-    if not ops.is_constant(value) or _has_channel_scales(value):
+    if not ops.is_constant(value) or value.type.is_per_channel:
         return None
     sizes = [1] * source.rank
     for axis, dim in enumerate(value.type.static_shape, len(shape) - value.rank):

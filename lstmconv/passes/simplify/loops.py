@@ -1,4 +1,4 @@
-"""Loops come to carry only their true state, and to stack what they write step by step."""
+"""Reduces a loop's carried values to its true state, and stacks what it writes step by step."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from lstmconv.ops import Concat, Loop, Slice
 def _rebuild(
     node: Node[Loop], carried: Sequence[int], stacked: Sequence[Value]
 ) -> tuple[list[Value], Sequence[Value]]:
-    """Keep some carried values, holding the others at their start; stack these body values."""
+    """Rebuild the loop with only these carried and stacked values. Others keep their start."""
     op, inputs = node.op, node.operands
     body = Graph(op.body.inputs, (*(op.body.outputs[k] for k in carried), *stacked))
 
@@ -54,14 +54,13 @@ def drop_idle_values(node: Node[Loop], uses: Uses) -> Replacement:
     carried = [k for k in sorted(live) if k < op.carried]
     finals, stacked = _rebuild(node, carried, [body.outputs[k] for k in rows])
     kept = dict(zip(rows, stacked))
-    return *finals, *(
-        kept.get(k) or Value(v.type) for k, v in enumerate(node.outputs) if k >= op.carried
-    )
+    stacks = [kept.get(k) or Value(v.type) for k, v in enumerate(node.outputs) if k >= op.carried]
+    return *finals, *stacks
 
 
 @rule(Loop)
 def stack_written_rows(node: Node[Loop], uses: Uses) -> Replacement:
-    """A buffer whose row at the counter is replaced on each trip, as Keras and TFLite do."""
+    """Stack the rows of a buffer that each trip writes at its counter, as in Keras and TFLite."""
     op, body = node.op, node.op.body
     for index in range(op.carried if op.trips is not None else 0):
         written = _written_row(op, body.inputs[index], body.outputs[index])
@@ -79,13 +78,9 @@ def stack_written_rows(node: Node[Loop], uses: Uses) -> Replacement:
 
 
 def _written_row(op: Loop, before: Value, after: Value) -> tuple[Value, int, bool] | None:
-    joined = after.made_by(Concat)
-    if (
-        not joined
-        or len(joined.inputs) != 3
-        or op.body.uses[before] != 2
-        or op.body.uses[after] > 1
-    ):
+    """Return the row, its axis and whether rows go backwards, if a trip replaces just one row."""
+    joined, uses = after.made_by(Concat), op.body.uses
+    if not joined or len(joined.inputs) != 3 or uses[before] != 2 or uses[after] > 1:
         return None
     head, row, tail = joined.operands
     axis, place = joined.op.axis, head.shape[joined.op.axis]
@@ -96,12 +91,10 @@ def _written_row(op: Loop, before: Value, after: Value) -> tuple[Value, int, boo
         return None
     for part, start in ((head, 0), (tail, place + 1)):
         sliced = part.made_by(Slice)
-        if not sliced or sliced.input is not before or op.body.uses[part] > 1:
+        if not sliced or sliced.input is not before or uses[part] > 1:
             return None
-        if sliced.op.core_axes(before.shape) != [axis] or (
-            sliced.op.starts[axis],
-            sliced.op.steps[axis],
-        ) != (start, 1):
+        is_in_place = (sliced.op.starts[axis], sliced.op.steps[axis]) == (start, 1)
+        if not is_in_place or sliced.op.core_axes(before.shape) != [axis]:
             return None
     return row, axis, place != op.counter.dim
 

@@ -1,4 +1,4 @@
-"""What a recurrent op can take over from the ops around it."""
+"""Folds the ops around a recurrent op into it."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,30 +12,26 @@ SWAP = Transpose((1, 0, 2))
 
 
 @rule(Recurrent)
-def drop_idle_operands(node: Node[Recurrent], uses: Uses) -> Replacement:
+def drop_default_operands(node: Node[Recurrent], uses: Uses) -> Replacement:
     o = operands_of(node)
-    idle = [
+    defaults = [
         name
         for name, state in (("h", o.h), ("c", o.c))
         if state and not state.type.quantization and ops.is_zero(state)
     ]
     if o.lengths and is_filled_with(o.lengths, node.op.extents(o).steps):
-        idle.append("lengths")
-    absent: dict[str, Any] = dict.fromkeys(idle)
-    return node.op.on(replace(o, **absent)) if idle else None
+        defaults.append("lengths")
+    absent: dict[str, Any] = dict.fromkeys(defaults)
+    return node.op.on(replace(o, **absent)) if defaults else None
 
 
 def _in_other_layout(x: Value, time_major: bool) -> Value | None:
-    """`x` with time and batch swapped, if that is nearer to how it was computed."""
+    """Return `x` with time and batch swapped, if that undoes a transpose or a reshape."""
     if (node := x.made_by(Transpose)) and node.op == SWAP:
         return node.input
     reshaped = x.made_by(Reshape)  # with a batch of 1, exporters reshape in place of a transpose
-    if (
-        reshaped
-        and time_major
-        and x.shape[1] == 1 != x.shape[0]
-        and reshaped.input.shape[:1] == (1,)
-    ):
+    has_one_row = time_major and x.shape[1] == 1 != x.shape[0]
+    if reshaped and has_one_row and reshaped.input.shape[:1] == (1,):
         return ops.reshape(reshaped.input, SWAP.infer(x.type).shape)
     return None
 
@@ -73,4 +69,4 @@ def final_state_for_last_step(node: Node[Slice], uses: Uses) -> Replacement:
     return None
 
 
-RULES = (drop_idle_operands, absorb_transpose, absorb_reversal, final_state_for_last_step)
+RULES = (drop_default_operands, absorb_transpose, absorb_reversal, final_state_for_last_step)

@@ -1,4 +1,4 @@
-"""Slices, joins and broadcasts that undo or repeat one another."""
+"""Simplifies slices, concatenations and broadcasts that undo or repeat one another."""
 
 from itertools import accumulate
 from typing import Any
@@ -21,10 +21,10 @@ def merge_slices(node: Node[Slice], uses: Uses) -> Replacement:
 
 @rule(Slice)
 def slice_before_reshape(node: Node[Slice], uses: Uses) -> Replacement:
-    moved, op = node.input.made_by(Reshape), node.op
-    if not moved:
+    reshape, op = node.input.made_by(Reshape), node.op
+    if not reshape:
         return None
-    x = moved.input
+    x = reshape.input
     if uses[node.input] > 1 and not (x.producer and isinstance(x.producer.op, Slice | Concat)):
         return None
     back = Reshape(x.shape)
@@ -53,7 +53,7 @@ def slice_one_part(node: Node[Slice], uses: Uses) -> Replacement:
 
 @rule(Slice)
 def slice_whole_parts(node: Node[Slice], uses: Uses) -> Replacement:
-    """So a buffer that is filled row by row becomes one join of its rows."""
+    """Take whole parts directly, so a buffer that is filled row by row becomes one `Concat`."""
     joined, op = node.input.made_by(Concat), node.op
     axis = joined.op.axis if joined else 0
     if not joined or node.input.type.quantization or op.core_axes(node.input.shape) != [axis]:
@@ -102,7 +102,7 @@ def broadcast_instead_of_tile(node: Node[Tile], uses: Uses) -> Replacement:
 
 @rule(Broadcast, Reshape, Transpose, Slice, Concat)
 def fill_uniform(node: Node[Any], uses: Uses) -> Replacement:
-    """A tensor of one repeated number is a broadcast scalar, however it was arranged."""
+    """Replace a tensor of one repeated number by a broadcast scalar."""
     q = node.output.type.quantization
     if (q and q.axis is not None) or (isinstance(node.op, Broadcast) and not node.input.rank):
         return None
@@ -114,11 +114,11 @@ def fill_uniform(node: Node[Any], uses: Uses) -> Replacement:
 
 @rule(Reshape, Slice)
 def broadcast_last(node: Node[Reshape | Slice], uses: Uses) -> Replacement:
-    """Do it to the small tensor, so that a learned initial state is one broadcast constant."""
-    spread, op, shape = node.input.made_by(Broadcast), node.op, node.input.shape
-    if not spread or spread.input.data is None or node.output.type.quantization:
+    """Reshape or slice before a broadcast, so a learned initial state is one broadcast constant."""
+    expanded, op, shape = node.input.made_by(Broadcast), node.op, node.input.shape
+    if not expanded or expanded.input.data is None or node.output.type.quantization:
         return None
-    small = ops.reshape(spread.input, (1,) * (len(shape) - spread.input.rank) + spread.input.shape)
+    small = ops.with_rank(expanded.input, len(shape))
     sizes: list[Dim] = [1] * node.output.rank
     for axis, dim in enumerate(small.shape):
         if dim != 1 and isinstance(op, Slice):
@@ -133,7 +133,7 @@ def broadcast_last(node: Node[Reshape | Slice], uses: Uses) -> Replacement:
 
 @rule(Reshape, Transpose, Slice, Concat)
 def arrange_before_dequantizing(node: Node[Any], uses: Uses) -> Replacement:
-    """Compact weights are rearranged as they are stored."""
+    """Rearrange quantized or float16 weights in their stored form, so that they stay small."""
     stored = [part.input for value in node.operands if (part := value.made_by(Dequantize))]
     if len(stored) < len(node.inputs) or len({value.dtype for value in stored}) > 1:
         return None

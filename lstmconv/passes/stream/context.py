@@ -1,4 +1,4 @@
-"""One node that is being streamed, with all that its rule may ask."""
+"""What a streaming rule can ask about the node that it streams."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _LONGEST_STRIDE = 4097
 
 @cache
 def _many_calls() -> int:
-    """Formulas in the length are judged this far on, where every stride fits and no clamp acts."""
+    """Return a call count that every stride divides, and at which no size is still clamped."""
     return math.lcm(*range(1, _LONGEST_STRIDE))
 
 
@@ -34,12 +34,12 @@ class UnevenStrideError(UnsupportedError):
 
 @dataclass(frozen=True)
 class FrameRate:
-    """How a size that depends on the length of the sequence grows with the calls."""
+    """Tells how a size that depends on the sequence's length grows with the calls."""
 
     frames: int
 
     def growth(self, dim: Dim) -> Dim:
-        """With each call. A stride may make that uneven, and then calls must be longer."""
+        """Return how much the size grows in each call. Raise if a stride makes that uneven."""
         start = self._after(dim, _many_calls())
         total = self._after(dim, 2 * _many_calls()) - start
         for calls in range(1, _LONGEST_STRIDE):
@@ -51,7 +51,7 @@ class FrameRate:
         raise needs_whole_sequence(f"a size of {dim}, which does not grow evenly,")
 
     def at_first_call(self, dim: Dim) -> int:
-        """Had it always grown as it does later on."""
+        """Return the size at the first call, extrapolated back from its steady growth."""
         size = self._after(dim, _many_calls()) - (_many_calls() - 1) * self.growth(dim)
         if not isinstance(size, int):
             raise UnsupportedError(f"its place in time, {dim}, depends on more than the length")
@@ -66,20 +66,20 @@ class StreamContext:
     node: Node[Any]
     inputs: list[Value | None]
     chunks: dict[int, Chunk]
-    """The inputs that are sequences, by position."""
+    """Holds the inputs that are sequences, by position."""
     buffers: Buffers
     rate: FrameRate
     state_names: Sequence[str | None]
-    """For each state of a layer: its name, or None if the model takes and returns it already."""
+    """Names each state of a layer, or has None if the model already takes and returns it."""
     lag: int = 0
-    """Set by a rule that gives the last steps: how many more the whole sequence has by then."""
+    """A rule that returns the last steps sets this to how many steps its result is behind."""
 
     @property
     def chunk(self) -> Chunk:
         return self.chunks[min(self.chunks)]
 
     def apply(self, op: Op, x: Value) -> Value:
-        """The node's op with other attributes, and with another first input."""
+        """Apply `op` in place of the node's op, with x as the first input."""
         return rewrapped(self.node.op, op)(x, *self.inputs[1:])
 
 

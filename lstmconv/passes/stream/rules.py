@@ -1,4 +1,4 @@
-"""How each op that works along time is done a chunk at a time."""
+"""The rules that compute, one chunk at a time, each op that works along time."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,15 +15,16 @@ from lstmconv.passes.stream.buffers import Chunk, farthest_mirrored
 from lstmconv.passes.stream.context import StreamContext, UnevenStrideError, needs_whole_sequence
 
 Results: TypeAlias = Sequence[Chunk | Value]
-"""A plain value is no sequence, but the answer for the steps so far."""
+"""A result that is a plain value is not a sequence. It holds the result for the steps so far."""
 
 RULES: OpTable[Callable[[Any, StreamContext], Results]] = OpTable()
 
 
 def sliding(chunk: Chunk, span: int, step: int, before: int = 0) -> tuple[Chunk, int, int]:
-    """For an op whose step k reads `span` steps from `k * step - before` on.
+    """Plan an op whose step k reads `span` steps, starting at `k * step - before`.
 
-    Gives the chunk of its results, still without its value, and the window that those read.
+    Return the chunk of results, still without its value, and the first step and the width of the
+    input window that they read.
     """
     stride, rest = divmod(chunk.stride, step)
     if rest:
@@ -34,12 +35,12 @@ def sliding(chunk: Chunk, span: int, step: int, before: int = 0) -> tuple[Chunk,
     return result, first * step - before, (result.width - 1) * step + span
 
 
-def _spreading(
+def _overlapping(
     context: StreamContext, span: int, step: int, before: int
 ) -> tuple[Chunk, Chunk, int]:
-    """For an op whose input k adds to `span` steps from `k * step - before` on.
+    """Plan an op whose input k adds to `span` steps, starting at `k * step - before`.
 
-    Gives the chunk of its finished results, the inputs for them, and how many results precede it.
+    Return the chunk of finished results, the inputs that they need, and how many results to crop.
     """
     chunk = context.chunk
     stride, end = chunk.stride * step, chunk.end * step - before
@@ -58,24 +59,23 @@ def _window(op: ops.Conv | ops.Pool, context: StreamContext) -> Results:
     before = context.rate.at_first_call(op.before[k])
     result, first, width = sliding(chunk, op.spans[k], op.strides[k], before)
     valid = op.with_padding(k, 0, 0)
-    if before and op.variant == "max":
+    if before and op.variant == "max" and op.dilations[k] == 1:
         # Repeating step 0 changes no maximum, and keeps the tensor's range fit for quantizing.
-        is_dense = op.dilations[k] == 1
-        seen = (
-            buffers.mirrored(chunk, first, width, "edge")
-            if is_dense
-            else buffers.window(chunk, first, width, -np.inf)
-        )
+        window = buffers.mirrored(chunk, first, width, "edge")
+    elif before and op.variant == "max":
+        window = buffers.window(chunk, first, width, -np.inf)
     else:
-        seen = buffers.window(chunk, first, width, ops.zero_of(chunk.value) if before else None)
-    y = context.apply(valid, seen.value)
+        window = buffers.window(chunk, first, width, ops.zero_of(chunk.value) if before else None)
+    y = context.apply(valid, window.value)
     if before and op.variant == "average":
-        y = ops.mul(y, _share_inverse(context, op, result, before))
+        y = ops.mul(y, _padding_correction(context, op, result, before))
     return [result.holding(y)]
 
 
-def _share_inverse(context: StreamContext, op: ops.Window, result: Chunk, before: int) -> Value:
-    """What makes up for the zeros in each window, as the padding takes no part in an average."""
+def _padding_correction(
+    context: StreamContext, op: ops.Window, result: Chunk, before: int
+) -> Value:
+    """Return the factors that take the padding's zeros out of each window's average."""
     k, x = result.axis - 1, context.chunk.value
     calls = -((result.first * op.strides[k] - before) // context.chunk.stride)
     steps = np.arange(calls + 1)[:, None] * result.stride + np.arange(result.first, result.end)
@@ -95,9 +95,8 @@ def _frames(op: ops.Frames, context: StreamContext) -> Results:
 def _transposed(op: ops.ConvTranspose, context: StreamContext) -> Results:
     k = context.chunk.axis - 1
     span, step = op.spans[k], op.strides[k]
-    result, inputs, before = _spreading(
-        context, span, step, context.rate.at_first_call(op.before[k])
-    )
+    cropped = context.rate.at_first_call(op.before[k])
+    result, inputs, before = _overlapping(context, span, step, cropped)
     after = (inputs.width - 1) * step + span - before - result.width
     return [result.holding(context.apply(op.with_padding(k, before, after), inputs.value))]
 
@@ -107,7 +106,7 @@ def _overlap_add(op: ops.OverlapAdd, context: StreamContext) -> Results:
     length = context.chunk.value.shape[-1]
     if context.chunk.axis != context.chunk.value.rank - 2 or not isinstance(length, int):
         raise needs_whole_sequence("adding up frames that are as long as the input")
-    result, inputs, before = _spreading(context, length, op.step, 0)
+    result, inputs, before = _overlapping(context, length, op.step, 0)
     return [result.holding(ops.window_of(op(inputs.value), -1, before, before + result.width))]
 
 
@@ -115,30 +114,30 @@ def _overlap_add(op: ops.OverlapAdd, context: StreamContext) -> Results:
 def _repeating(op: ops.Resize, context: StreamContext) -> Results:
     chunk, k = context.chunk, op.axes.index(context.chunk.axis)
     times, steps = context.rate.at_first_call(op.sizes[k]) // chunk.stride, np.arange(4, dtype=F32)
-    alone = replace(op, axes=(0,), sizes=(4 * max(times, 1),), scales=op.scales[k : k + 1])
+    on_vector = replace(op, axes=(0,), sizes=(4 * max(times, 1),), scales=op.scales[k : k + 1])
     is_whole = op.sizes[k] == context.node.input.shape[chunk.axis] * times
-    if not is_whole or not np.array_equal(alone.evaluate(steps), steps.repeat(times)):
+    if not is_whole or not np.array_equal(on_vector.evaluate(steps), steps.repeat(times)):
         raise UnsupportedError("only a resize that repeats each step can stream")
     y = context.apply(replace(op, sizes=replace_at(op.sizes, k, chunk.width * times)), chunk.value)
     return [Chunk(y, chunk.axis, chunk.stride * times, chunk.width * times, chunk.first * times)]
 
 
 def _padded(context: StreamContext, before: int, mode: str, fill: float) -> Chunk:
-    """A stream has no end, so padding there is never reached."""
+    """Pad the start of a sequence. A stream never ends, so it needs no padding at the end."""
     chunk, buffers = context.chunk, context.buffers
     if not before:
         return chunk
     first = min(chunk.first, -before)
     if mode == "constant":
-        seen = buffers.window(chunk, first, chunk.end - first, fill)
+        window = buffers.window(chunk, first, chunk.end - first, fill)
     elif mode == "wrap":
         raise needs_whole_sequence("padding that wraps around")
     else:
         waited = (farthest_mirrored(mode, before) - chunk.end) // chunk.stride + 1
         end = chunk.end if waited <= 0 else -before - (waited - 1) * chunk.stride
         first = min(first, end - chunk.stride)
-        seen = buffers.mirrored(chunk, first, end - first, mode)
-    return replace(seen, first=first + before)
+        window = buffers.mirrored(chunk, first, end - first, mode)
+    return replace(window, first=first + before)
 
 
 @RULES.register(ops.Pad)
@@ -147,8 +146,7 @@ def _pad(op: ops.Pad, context: StreamContext) -> Results:
     if context.rate.growth(op.before[axis]) != 0:
         raise needs_whole_sequence("padding up to a length")
     padded = _padded(context, context.rate.at_first_call(op.before[axis]), op.mode, op.value)
-    others = replace(op, before=replace_at(op.before, axis, 0), after=replace_at(op.after, axis, 0))
-    return [padded.holding(others(padded.value))]
+    return [padded.holding(op.with_padding(axis, 0, 0)(padded.value))]
 
 
 @RULES.register(ops.Concat)
@@ -170,9 +168,8 @@ def _slice(op: ops.Slice, context: StreamContext) -> Results:
     if rate.growth(start) == 0:
         result, first, width = sliding(chunk, 1, step, -rate.at_first_call(start))
         if rate.growth(count) != result.stride:
-            raise UnsupportedError(
-                "it takes only the first steps, which a stream soon leaves behind"
-            )
+            why = "it takes only the first steps, which a stream soon leaves behind"
+            raise UnsupportedError(why)
         window = context.buffers.window(chunk, first, width)
         return [result.holding(op.with_range(axis, 0, result.width)(window.value))]
     if (rate.growth(start), rate.growth(count)) != (chunk.stride, 0):
@@ -187,14 +184,14 @@ def _slice(op: ops.Slice, context: StreamContext) -> Results:
 @RULES.register(ops.CumSum)
 def _cumulative(op: ops.CumSum, context: StreamContext) -> Results:
     chunk = context.chunk
-    seen = context.buffers.window(chunk, min(chunk.end - chunk.stride, 0), chunk.stride, 0)
-    total = context.buffers.new("sum{}", ops.narrow(seen.value, op.axis, 0, 1).type)
-    sums = ops.add(op(seen.value) if seen.width > 1 else seen.value, total)
-    context.buffers.keep(total, ops.narrow(sums, op.axis, seen.width - 1, 1))
-    return [seen.holding(sums)]
+    window = context.buffers.window(chunk, min(chunk.end - chunk.stride, 0), chunk.stride, 0)
+    total = context.buffers.new("sum{}", ops.narrow(window.value, op.axis, 0, 1).type)
+    sums = ops.add(op(window.value) if window.width > 1 else window.value, total)
+    context.buffers.keep(total, ops.narrow(sums, op.axis, window.width - 1, 1))
+    return [window.holding(sums)]
 
 
-_WHOLE = {
+_DESCRIPTIONS = {
     ops.Softmax: "a softmax over time, as in attention,",
     ops.MatMul: "a product that sums over time, as in attention,",
     ops.Dense: "a dense layer across time",
@@ -206,4 +203,4 @@ _WHOLE = {
 def refusal(op: Op) -> UnsupportedError:
     if isinstance(op, ops.Reduce):
         return needs_whole_sequence(f"a {op.kind} over all time")
-    return needs_whole_sequence(_WHOLE.get(type(op), f"{op.label} along time"))
+    return needs_whole_sequence(_DESCRIPTIONS.get(type(op), f"{op.label} along time"))

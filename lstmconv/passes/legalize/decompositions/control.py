@@ -1,4 +1,4 @@
-"""Loops."""
+"""Rewrites loops whose stacked outputs a target cannot produce."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,7 +15,7 @@ def _knows_stacks(node: Node[Loop]) -> bool:
 
 
 def join_rows(node: Node[Loop], axes: Mapping[Value, int]) -> Sequence[Value]:
-    """The loop's outputs, with each stack a carried value that starts empty and grows.
+    """Return the loop's outputs, with each stack carried as a value that starts empty and grows.
 
     The rows of a stack in `axes` are joined on that axis of theirs, in which they may differ.
     """
@@ -48,7 +48,7 @@ KNOWN_STACKS = Condition(
 
 
 def stacks(update: Kernel) -> Condition:
-    """For a target that writes each row into its stack with this kernel."""
+    """Return the condition for a target that writes each row into its stack with this kernel."""
 
     def fits(stack: Value) -> bool:
         return update.takes(ElementType.of(stack)) and stack.rank <= (update.rank or stack.rank)

@@ -10,7 +10,7 @@ from lstmconv import ops
 from lstmconv.ir import BOOL, F32, I32, Node, Replacement, Value, constant
 from lstmconv.ops import Binary, Cast, Clip, Unary, Where
 from lstmconv.passes.kernels import Condition
-from lstmconv.passes.legalize.decompositions.registry import decomposes
+from lstmconv.passes.legalize.decompositions.registry import always_decomposes, decomposes
 from lstmconv.passes.target import Target
 
 # Abramowitz and Stegun's formula 7.1.26, whose error of 1.5e-7 is that of float32 rounding.
@@ -24,7 +24,7 @@ _ATAN_POLYNOMIAL = (
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """They start with that of the highest power."""
+    """Evaluate a polynomial whose coefficients start with that of the highest power."""
     total = constant(coefficients[0], x.dtype)
     for coefficient in coefficients[1:]:
         total = ops.add(ops.mul(total, x), coefficient)
@@ -74,7 +74,7 @@ def _acos(x: Value) -> Value:
 
 
 def _asinh(x: Value) -> Value:
-    """The root never sees infinity, of which LiteRT 2.1 makes NaN."""
+    """The root is never given infinity, for which LiteRT 2.1 returns NaN."""
     size = ops.absolute(x)
     inverse = ops.div(1, ops.maximum(size, float(np.finfo(x.dtype).eps)))
     root = ops.sqrt(ops.add(ops.mul(inverse, inverse), 1))
@@ -124,7 +124,7 @@ def by_formula(node: Node[Unary | Binary], target: Target) -> Replacement:
 
 @decomposes(*Binary.variants("minimum maximum"))
 def extremum_by_choice(node: Node[Binary], target: Target) -> Replacement:
-    """For integers only, as a comparison loses a NaN."""
+    """This is for integers only, because a comparison would lose a NaN."""
     a, b = node.operands
     if a.type.is_float or not target.has(ops.Where(), a.dtype):
         return None
@@ -152,11 +152,9 @@ def mod_by_division(node: Node[Binary], target: Target) -> Replacement:
 
 @decomposes(*Binary.variants("div"))
 def round_quotient_up(node: Node[Binary], target: Target) -> Replacement:
-    """Towards zero is one more than the floor, for a negative quotient with a remainder."""
+    """Truncate by adding 1 to the floor of a negative quotient that has a remainder."""
     a, b = node.operands
-    if a.type.is_float or not (
-        target.has(ops.floor_divide, a.dtype) or target.has(ops.mod, a.dtype)
-    ):
+    if a.type.is_float or not any(target.has(op, a.dtype) for op in (ops.floor_divide, ops.mod)):
         return None
     floor = ops.floor_divide(a, b)
     inexact = ops.not_equal(ops.mul(floor, b), a)
@@ -180,7 +178,7 @@ def floor_divide(node: Node[Binary], target: Target) -> Replacement:
 
 
 def _divide_multiple(rest: Value, divisor: Value) -> Value:
-    """An exact quotient of 64 bits, as each float32 estimate of what is left gives 22 more."""
+    """Divide a 64-bit multiple of the divisor exactly. Each float32 estimate adds 22 bits."""
     estimates = []
     for _ in range(3):
         ratio = ops.div(ops.cast(rest, F32), ops.cast(divisor, F32))
@@ -208,17 +206,12 @@ def _power_by_logarithm(x: Value, exponent: Value) -> Value:
     size = ops.exp(ops.mul(ops.log(ops.absolute(x)), exponent))
     parity = ops.mod(exponent, 2)
     sign = ops.where(ops.equal(ops.mod(exponent, 1), 0), ops.sub(1, ops.mul(parity, 2)), math.nan)
-    return ops.where(
-        ops.equal(exponent, 0), 1, ops.where(ops.less(x, 0), ops.mul(size, sign), size)
-    )
+    power = ops.where(ops.less(x, 0), ops.mul(size, sign), size)
+    return ops.where(ops.equal(exponent, 0), 1, power)
 
 
-@decomposes(Clip)
-def clip_by_extremes(node: Node[Clip], target: Target) -> Replacement:
-    return _by_extremes(node)
-
-
-def _by_extremes(node: Node[Clip]) -> Value:
+@always_decomposes(Clip)
+def _clip_by_min_max(node: Node[Clip]) -> Value:
     x, op = node.input, node.op
     x = x if op.low == -math.inf else ops.maximum(x, op.low)
     return x if op.high == math.inf else ops.minimum(x, op.high)
@@ -226,7 +219,7 @@ def _by_extremes(node: Node[Clip]) -> Value:
 
 def clips(*native: Clip) -> Condition:
     listed = " or ".join(f"{clip.low:g} to {clip.high:g}" for clip in native)
-    return Condition(f"it clips from {listed}", lambda node: node.op in native, _by_extremes)
+    return Condition(f"it clips from {listed}", lambda node: node.op in native, _clip_by_min_max)
 
 
 @decomposes(Where)

@@ -23,7 +23,7 @@ def _check_comparisons(count: int, what: str, target: Target) -> None:
 
 @decomposes(TopK)
 def rank_by_counting(node: Node[TopK], target: Target) -> Replacement:
-    """Each element counts those that go before it."""
+    """Sort by counting, for each element, the elements that come before it."""
     x, indices = node.input, node.outputs[1]
     if not x.type.is_static or x.type.quantization:
         return None
@@ -45,7 +45,7 @@ def scatter_by_gathering(node: Node[Scatter], target: Target) -> Replacement:
 
 
 def _gather_last_update(node: Node[Scatter], dtype: DType = I32) -> Value:
-    """The old elements and then the updates are numbered, and each place takes its highest."""
+    """Number the old elements and then the updates, and gather each place's highest number."""
     x, indices, updates = node.operands
     numbers = ops.cast(Iota(x.shape[0] + updates.shape[0])(), dtype)
     old, new = ops.split(numbers, 0, [x.shape[0], updates.shape[0]])
@@ -57,10 +57,8 @@ def _has_distinct_indices(node: Node[Scatter]) -> bool:
     indices = node.operands[1]
     while (moved := indices.producer) and isinstance(moved.op, ops.Cast | ops.Reshape):
         indices = moved.input
-    sorted_ = indices.made_by(TopK)
-    return bool(
-        sorted_ and indices in sorted_.found_positions and indices.type.size == indices.shape[-1]
-    )
+    top = indices.made_by(TopK)
+    return bool(top and indices in top.found_positions and indices.type.size == indices.shape[-1])
 
 
 DISTINCT_INDICES = Condition("its indices are distinct", _has_distinct_indices, _gather_last_update)
@@ -68,16 +66,16 @@ DISTINCT_INDICES = Condition("its indices are distinct", _has_distinct_indices, 
 
 @decomposes(ScatterReduce)
 def scatter_by_comparing(node: Node[ScatterReduce], target: Target) -> Replacement:
-    """Each place looks at every update."""
+    """Compare each position with every index, and reduce the updates that match."""
     kind, (x, indices, updates) = node.op.kind, node.operands
     if ScatterReduce in target.kernels or not (x.type.is_static and indices.type.is_static):
         return None
     (extent,), (count,) = x.type.static_shape, indices.type.static_shape
     _check_comparisons(extent * count, "scattering", target)
-    named = ops.equal(constant(np.arange(extent)[:, None], indices.dtype), indices)
+    hits = ops.equal(constant(np.arange(extent)[:, None], indices.dtype), indices)
     own = ops.unsqueeze(x, 1)
-    idle = own if kind in ("max", "min") else identity(kind, x.dtype)
-    return ops.reduce(kind, ops.concat([own, ops.where(named, updates, idle)], 1), [1])
+    neutral = own if kind in ("max", "min") else identity(kind, x.dtype)
+    return ops.reduce(kind, ops.concat([own, ops.where(hits, updates, neutral)], 1), [1])
 
 
 def _count_from_start(node: Node[Gather]) -> Value:

@@ -11,18 +11,13 @@ from lstmconv import ops
 from lstmconv.ir import Node, Replacement, Value, constant, dims
 from lstmconv.ops import Conv, ConvTranspose, Dense, MatMul, Pad, Pool, Window
 from lstmconv.passes.kernels import Condition
-from lstmconv.passes.legalize.decompositions.registry import decomposes
-from lstmconv.passes.target import Target
+from lstmconv.passes.legalize.decompositions.registry import always_decomposes
 
 WindowT = TypeVar("WindowT", bound=Window)
 
 
-@decomposes(Dense)
-def dense_by_matmul(node: Node[Dense], target: Target) -> Replacement:
-    return _by_matmul(node)
-
-
-def _by_matmul(node: Node[Dense]) -> Value:
+@always_decomposes(Dense)
+def _dense_by_matmul(node: Node[Dense]) -> Value:
     x, weights, *bias = node.operands
     return reduce(ops.add, bias, ops.matmul(x, ops.transpose(weights, (1, 0))))
 
@@ -30,12 +25,12 @@ def _by_matmul(node: Node[Dense]) -> Value:
 FLOAT_MATRIX = Condition(
     "its input is a float matrix",
     lambda node: node.input.rank == 2 and node.input.type.is_float,
-    _by_matmul,
+    _dense_by_matmul,
 )
 
 
-@decomposes(MatMul)
-def matmul_by_sums(node: Node[MatMul], target: Target) -> Replacement:
+@always_decomposes(MatMul)
+def matmul_by_sums(node: Node[MatMul]) -> Replacement:
     a, b = node.operands
     return ops.reduce("sum", ops.mul(ops.unsqueeze(a, -1), ops.unsqueeze(b, -3)), [-2])
 
@@ -55,7 +50,7 @@ SAME_BATCHES = Condition(
 def _in_two_dimensions(node: Node[Conv | Pool]) -> Replacement:
     op = node.op
     if len(op.kernel) > 2:
-        return _depth_as_channels(node) if isinstance(op, Conv) else _pool_depth_apart(node)
+        return _depth_as_channels(node) if isinstance(op, Conv) else _pool_depth_separately(node)
     flat = replace(
         op,
         kernel=(1, *op.kernel),
@@ -75,7 +70,7 @@ def _on_axes(op: WindowT, axes: slice) -> WindowT:
 
 
 def _depth_as_channels(node: Node[Any]) -> Value:
-    """The first axis of space joins the batch, and the kernel's taps along it join the channels."""
+    """Merge the first spatial axis into the batch, and its kernel taps into the channels."""
     op, (x, weights, *_), (batch, depth, *rest) = node.op, node.operands, node.output.shape
     x = ops.pad_axis(x, 1, op.before[0], op.after[0])
     starts = (k * op.dilations[0] for k in range(op.kernel[0]))
@@ -83,12 +78,11 @@ def _depth_as_channels(node: Node[Any]) -> Value:
     joined = ops.concat([ops.reshape(tap, (-1, op.groups, weights.shape[-1])) for tap in taps], 2)
     filters = ops.reshape(ops.move_axis(weights, 1, -2), (weights.shape[0], *op.kernel[1:], -1))
     images = ops.reshape(joined, (batch * depth, *x.shape[2:-1], op.kernel[0] * x.shape[-1]))
-    return ops.reshape(
-        _on_axes(op, slice(1, None))(images, filters, node.inputs[2]), (batch, depth, *rest)
-    )
+    y = _on_axes(op, slice(1, None))(images, filters, node.inputs[2])
+    return ops.reshape(y, (batch, depth, *rest))
 
 
-def _pool_depth_apart(node: Node[Any]) -> Value:
+def _pool_depth_separately(node: Node[Any]) -> Value:
     op, (batch, depth, *rest) = node.op, node.input.shape
     planes = _on_axes(op, slice(1, None))(ops.reshape(node.input, (batch * depth, *rest)))
     columns = ops.reshape(planes, (batch, depth, dims.product(planes.shape[1:])))
@@ -98,26 +92,22 @@ def _pool_depth_apart(node: Node[Any]) -> Value:
 def padded_apart(node: Node[Conv | Pool]) -> Value:
     op, x = node.op, node.input
     none = (0,) * len(op.kernel)
-    bare, pad = replace(op, before=none, after=none), Pad((0, *op.before, 0), (0, *op.after, 0))
+    unpadded, pad = replace(op, before=none, after=none), Pad((0, *op.before, 0), (0, *op.after, 0))
     if isinstance(op, Conv):
-        return bare(pad(x), *node.inputs[1:])
+        return unpadded(pad(x), *node.inputs[1:])
     if op.kind == "max":
-        return bare(replace(pad, value=float(np.finfo(x.dtype).min))(x))
+        return unpadded(replace(pad, value=float(np.finfo(x.dtype).min))(x))
     ones = ops.broadcast(constant(1, x.dtype), (1, *x.shape[1:-1], 1))
-    return ops.div(bare(pad(x)), bare(pad(ones)))
+    return ops.div(unpadded(pad(x)), unpadded(pad(ones)))
 
 
 def _pool_by_slices(node: Node[Pool]) -> Value:
-    """As the maximum or the mean of shifted slices."""
+    """Compute the pool as the maximum or the mean of shifted slices."""
     op, x, shape = node.op, node.input, node.output.shape
     if op.is_padded:
         return padded_apart(node)
-    taps = (
-        ops.Slice(
-            (0, *(k * gap for k, gap in zip(place, op.dilations)), 0), shape, (1, *op.strides, 1)
-        )(x)
-        for place in np.ndindex(op.kernel)
-    )
+    starts = ([k * gap for k, gap in zip(place, op.dilations)] for place in np.ndindex(op.kernel))
+    taps = (ops.Slice((0, *start, 0), shape, (1, *op.strides, 1))(x) for start in starts)
     total = reduce(ops.maximum if op.kind == "max" else ops.add, taps)
     return total if op.kind == "max" else ops.div(total, math.prod(op.kernel))
 
@@ -157,11 +147,7 @@ UNDILATED_GROUPS = Condition(
 )
 
 
-@decomposes(ConvTranspose)
-def conv_transpose_by_phases(node: Node[ConvTranspose], target: Target) -> Value:
-    return conv_by_phases(node)
-
-
+@always_decomposes(ConvTranspose)
 def conv_by_phases(node: Node[ConvTranspose]) -> Value:
     """Each phase of a stride sees every stride-th weight, and so is a plain convolution.
 
@@ -177,7 +163,7 @@ def conv_by_phases(node: Node[ConvTranspose]) -> Value:
     weights = ops.reshape(weights, (channels, *split, weights.shape[-1]))
     order = (0, *range(2, 2 * rank + 1, 2), *range(1, 2 * rank, 2), -1)
     weights = ops.reshape(ops.transpose(weights, order), (-1, *taps, weights.shape[-1]))
-    # The rows of phases that hold the result. What lies beyond the input's reach is only the bias.
+    # Only these rows of phases hold the result. Rows beyond the input's reach hold just the bias.
     firsts = [cropped // stride for cropped, stride in zip(op.before, op.strides)]
     ends = [
         (cropped + size + stride - 1) // stride
@@ -190,11 +176,8 @@ def conv_by_phases(node: Node[ConvTranspose]) -> Value:
     offsets = (ops.Tile((1, phases))(ops.unsqueeze(ops.expanded(b), 1)) for b in bias)
     weights = ops.stored_like(weights, node.operands[1])
     plain = Conv(taps, (1,) * rank, (1,) * rank, (0,) * rank, (0,) * rank, op.groups)
-    y = ops.depth_to_space(
-        plain(x, weights, next((ops.reshape(b, [-1]) for b in offsets), None)),
-        op.strides,
-        channels_first=True,
-    )
+    y = plain(x, weights, next((ops.reshape(b, [-1]) for b in offsets), None))
+    y = ops.depth_to_space(y, op.strides, channels_first=True)
     for axis, (cropped, stride) in enumerate(zip(op.before, op.strides), 1):
         y = ops.narrow(y, axis, cropped - cropped // stride * stride, node.output.shape[axis])
     return y

@@ -1,7 +1,6 @@
 """Pads, tiles and slices."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from lstmconv import ops
 from lstmconv.ir import I32, Dim, Node, Replacement, Value, constant, dims, sizes
@@ -10,7 +9,7 @@ from lstmconv.passes.kernels import Condition
 from lstmconv.passes.legalize.decompositions.registry import decomposes
 from lstmconv.passes.target import Target
 
-# For each mode: the place that a position outside an axis of n elements is read from.
+# Each mode maps a position outside an axis of n elements to the index that it is read from.
 _SOURCES: dict[str, Callable[[Value, Value], Value]] = {
     "edge": lambda at, n: ops.minimum(ops.maximum(at, 0), ops.sub(n, 1)),
     "wrap": ops.mod,
@@ -42,7 +41,7 @@ def pad_by_joining(node: Node[Pad], target: Target) -> Replacement:
     if x.type.quantization or not target.has(ops.Concat(0), x.dtype):
         return None
     for axis, widths in enumerate(zip(op.before, op.after)):
-        shapes = ((*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in widths)
+        shapes = (dims.replace_at(x.shape, axis, width) for width in widths)
         head, tail = (ops.broadcast(constant(op.value, x.dtype), shape) for shape in shapes)
         x = ops.concat([head, x, tail], axis)
     return x
@@ -55,21 +54,20 @@ def tile_by_broadcasting(node: Node[Tile], target: Target) -> Replacement:
         return None
     for axis, repeats in enumerate(node.op.repeats):
         before, after = x.shape[:axis], x.shape[axis:]
-        spread = ops.broadcast(ops.unsqueeze(x, axis), (*before, repeats, *after))
-        x = ops.reshape(spread, (*before, repeats * after[0], *after[1:]))
+        repeated = ops.broadcast(ops.unsqueeze(x, axis), (*before, repeats, *after))
+        x = ops.reshape(repeated, (*before, repeats * after[0], *after[1:]))
     return x
 
 
 def picked_axes(op: Slice) -> list[int]:
-    """Those on which one index is taken, at a place that a loop's counter or the data decides."""
+    """Return the axes on which one index is taken, chosen by a loop's counter or by the data."""
     moves = (dims.is_counted(start) or dims.depends_on_data(start) for start in op.starts)
     return [axis for axis, holds in enumerate(moves) if holds and op.counts[axis] == 1]
 
 
 def _take_step_first(node: Node[Slice]) -> Value:
     op, axis = node.op, picked_axes(node.op)[0]
-    starts = tuple(0 if k == axis else start for k, start in enumerate(op.starts))
-    return replace(op, starts=starts)(ops.narrow(node.input, axis, op.starts[axis], 1))
+    return op.with_range(axis, 0, 1)(ops.narrow(node.input, axis, op.starts[axis], 1))
 
 
 STEP_APART = Condition(

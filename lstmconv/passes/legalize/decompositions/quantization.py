@@ -10,17 +10,12 @@ from lstmconv.ir import F32, I16, Node, Quantization, Replacement, Value, consta
 from lstmconv.ops import Dequantize, Quantize
 from lstmconv.ops.quantized import Rounded
 from lstmconv.passes.kernels import Condition
-from lstmconv.passes.legalize.decompositions.registry import decomposes
+from lstmconv.passes.legalize.decompositions.registry import always_decomposes
 from lstmconv.passes.legalize.element_types import moved_in_floats
-from lstmconv.passes.target import Target
 
 
-@decomposes(Dequantize)
-def dequantize_by_arithmetic(node: Node[Dequantize], target: Target) -> Replacement:
-    return _by_arithmetic(node)
-
-
-def _by_arithmetic(node: Node[Dequantize]) -> Value:
+@always_decomposes(Dequantize)
+def _dequantize_by_arithmetic(node: Node[Dequantize]) -> Value:
     x, q = node.input, node.input.type.quantization
     if x.data is not None:
         return ops.expanded(node.output)
@@ -35,20 +30,20 @@ def _by_arithmetic(node: Node[Dequantize]) -> Value:
     return ops.mul(ops.sub(stored, zero_points), scales)
 
 
-@decomposes(Rounded)
-def skip_rounding(node: Node[Rounded], target: Target) -> Replacement:
-    """Only a hybrid kernel rounds its input, and none has taken this one."""
+@always_decomposes(Rounded)
+def skip_rounding(node: Node[Rounded]) -> Replacement:
+    """Drop the rounding. Only hybrid kernels round their inputs, and none absorbed this node."""
     return node.input
 
 
 def scales(text: str, holds: Callable[[Value, Quantization], object]) -> Condition:
-    """A demand on how the input of a `Dequantize` is quantized."""
+    """Return a condition on how the input of a `Dequantize` is quantized."""
 
     def is_met(node: Node[Dequantize]) -> object:
         q = node.input.type.quantization
         return q is None or holds(node.input, q)
 
-    return Condition(text, is_met, _by_arithmetic)
+    return Condition(text, is_met, _dequantize_by_arithmetic)
 
 
 ONE_SCALE = scales("it has one scale", lambda x, q: q.axis is None)

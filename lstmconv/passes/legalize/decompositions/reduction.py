@@ -5,7 +5,7 @@ from functools import reduce
 
 from lstmconv import ops
 from lstmconv.ir import F32, Node, Replacement, Value, dims, sizes
-from lstmconv.ops import ArgReduce, CumSum, LayerNorm, Pad, Reduce, Softmax
+from lstmconv.ops import ArgReduce, CumSum, LayerNorm, Reduce, Softmax
 from lstmconv.passes.kernels import Condition
 from lstmconv.passes.legalize.decompositions.registry import decomposes
 from lstmconv.passes.target import Target
@@ -60,8 +60,7 @@ def cumsum_by_doubling(node: Node[CumSum], target: Target) -> Replacement:
     if not isinstance(extent, int):
         return None
     while shift < extent:
-        before = tuple(shift * (k == axis) for k in range(x.rank))
-        x = ops.add(x, Pad(before, (0,) * x.rank)(ops.narrow(x, axis, 0, extent - shift)))
+        x = ops.add(x, ops.pad_axis(ops.narrow(x, axis, 0, extent - shift), axis, shift, 0))
         shift *= 2
     return x
 

@@ -1,4 +1,4 @@
-"""Ops that give their own expansion, and the forms of `Resize` that kernels take."""
+"""Expands composite ops, and brings `Resize` into the forms that kernels accept."""
 
 from dataclasses import replace
 
@@ -6,21 +6,16 @@ from lstmconv import ops
 from lstmconv.ir import Node, Value, dims
 from lstmconv.ops import Composite, Resize
 from lstmconv.passes.kernels import Condition
-from lstmconv.passes.legalize.decompositions.registry import decomposes
-from lstmconv.passes.target import Target
+from lstmconv.passes.legalize.decompositions.registry import always_decomposes
 
 
+@always_decomposes(Composite)
 def by_definition(node: Node[Composite]) -> Value:
     return node.op.expand(*node.operands)
 
 
-@decomposes(Composite)
-def expand(node: Node[Composite], target: Target) -> Value:
-    return by_definition(node)
-
-
 def space_from(first: int) -> Condition:
-    """The resized axes follow the batch (1), or the batch and the channels (2)."""
+    """Require the resized axes to follow the batch (1), or the batch and the channels (2)."""
 
     def space(node: Node[Resize], start: int) -> tuple[int, ...]:
         return tuple(range(start, start + node.input.rank - 2))
