@@ -4,9 +4,11 @@ import random
 
 import numpy as np
 
-from tests.support import normal, onnx_file
+import lstmconv
+from tests.support import OnnxRuntime, assert_same, normal, onnx_file, runtime
 
 WIDTH = 3
+LSTM = ("LSTM", 4)
 
 
 class Stack:
@@ -105,3 +107,13 @@ def streamed(session, conversion, x, frames, axis=2):
         y, *state = session(np.ascontiguousarray(chunk), *state)
         results.append(y)
     return results
+
+
+def assert_streams(source, target, frames, x, session=runtime, axis=2, **options):
+    result = lstmconv.convert(source, target, stream=frames, **{"verify": False} | options)
+    joined = np.concatenate(streamed(session(target), result, x, frames, axis), axis)
+    silent, found = np.split(joined, [result.delay], axis)
+    (expected,) = OnnxRuntime(source)(x)
+    assert found.shape[axis] > expected.shape[axis] / 2 and not silent.any()
+    assert_same([found], [expected.take(range(found.shape[axis]), axis)], 1e-4)
+    return result

@@ -5,7 +5,7 @@ import pytest
 
 import lstmconv
 from lstmconv import UnsupportedError, UsageError
-from tests.passes.stream.stacks import WIDTH, Stack, streamed
+from tests.passes.stream.stacks import LSTM, WIDTH, Stack, assert_streams, streamed
 from tests.support import (
     LiteRt,
     Micro,
@@ -14,20 +14,7 @@ from tests.support import (
     fused_count,
     normal,
     onnx_file,
-    runtime,
 )
-
-LSTM = ("LSTM", 4)
-
-
-def assert_streams(source, target, frames, x, session=runtime, axis=2, **options):
-    result = lstmconv.convert(source, target, stream=frames, **{"verify": False} | options)
-    joined = np.concatenate(streamed(session(target), result, x, frames, axis), axis)
-    silent, found = np.split(joined, [result.delay], axis)
-    (expected,) = OnnxRuntime(source)(x)
-    assert found.shape[axis] > expected.shape[axis] / 2 and not silent.any()
-    assert_same([found], [expected.take(range(found.shape[axis]), axis)], 1e-4)
-    return result
 
 
 @pytest.mark.parametrize("seed", range(24))

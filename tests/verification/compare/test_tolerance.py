@@ -4,32 +4,22 @@ import numpy as np
 import pytest
 
 import lstmconv
+from lstmconv.verification.compare.tolerance import FLOAT16, FLOAT32
 from tests.support import normal, onnx_file
-
-WHOLE_NUMBERS = np.float32([np.roll(np.arange(-4, 4), k) for k in range(8)])
-"""Eight calls. Nothing rounds such numbers, so they do not drift."""
+from tests.verification.compare.support import WHOLE_NUMBERS, codes, verified
 
 on_both_sides = pytest.mark.parametrize(
     ("share", "verdict"), [(0.9, "equivalent"), (1.1, "different")]
 )
 
 
-def codes(found):
-    return {note.code for note in found.diagnostics}
-
-
 def off_by(error, x, folder, dtype="float32", **options):
-    """Verifies a model that gives `x + error` against one that gives `x`."""
-    type_ = {"float32": "float"}.get(dtype, dtype) + str(list(x.shape[1:]))
-    text = f"({type_} x, {type_} error) => ({type_} y) {{ y = %s }}"
-    exact = onnx_file(folder / "exact.onnx", text % "Max(x, x)")
-    near = onnx_file(folder / "near.onnx", text % "Add(x, error)")
-    inputs = {"x": x.astype(dtype), "error": np.broadcast_to(error, x.shape).astype(dtype)}
-    return lstmconv.verify(exact, near, inputs=inputs, **options)
+    bodies = "y = Max(x, x)", "y = Add(x, error)"
+    return verified(folder, bodies, x.astype(dtype), error, **options)
 
 
-@pytest.mark.parametrize(("dtype", "atol"), [("float32", 1e-5), ("float16", 4e-3)])
 @on_both_sides
+@pytest.mark.parametrize(("dtype", "atol"), [("float32", 1e-5), ("float16", 4e-3)])
 def test_a_zero_may_be_off_by_atol(dtype, atol, share, verdict, tmp_path):
     error = share * atol * (WHOLE_NUMBERS == 0)
     assert off_by(error, WHOLE_NUMBERS, tmp_path, dtype).verdict == verdict
@@ -71,6 +61,13 @@ def test_the_snr_counts_only_what_varies(least, verdict, tmp_path):
     assert [check.calls for check in found.gates] == [8]
 
 
+@pytest.mark.parametrize(("error", "verdict"), [(1e-4, "equivalent"), (2e-4, "different")])
+def test_a_small_result_may_drift_by_the_rounding_of_its_large_parts(error, verdict, tmp_path):
+    bodies = "high = Add(x, k) same = Abs(high) y = Sub(same, k)", "y = Add(x, error)"
+    x = WHOLE_NUMBERS / 16 + np.float32(2**-7)
+    assert verified(tmp_path, bodies, x, error, {"k": np.float32(300)}).verdict == verdict
+
+
 def amid_chaos(x, error, folder):
     """The twin rounds otherwise, which changes the first four rows wholly unless they are 0."""
     text = """(float[8, 16] x, float[8, 16] error) => (float[8, 16] y) {
@@ -110,3 +107,18 @@ def test_an_output_that_is_all_chaos_does_not_pass(tmp_path):
     x[:, 4:] *= 3e6
     found = amid_chaos(x, last_elements(0), tmp_path)
     assert (found.verdict, [check.calls for check in found.gates]) == ("different", [0])
+
+
+@pytest.mark.parametrize("steps", [1, 512, 1024, 5000])
+@pytest.mark.parametrize("variation", [0, 0.1, 3, 1e4])
+@pytest.mark.parametrize(
+    ("tolerance", "atol", "rtol", "rounding"),
+    [(FLOAT32, 1e-5, 1e-4, 2**-23), (FLOAT16, 4e-3, 4e-3, 2**-11)],
+    ids=["float32", "float16"],
+)
+def test_the_formula_is_the_manuals(tolerance, atol, rtol, rounding, variation, steps):
+    size, v = np.array([0.01, 1, 50]), 2 * variation
+    relative = (rtol + min(steps, 1024) * rounding) * np.minimum(v, size)
+    expected = atol * min(v, 1) + relative + 2 * rounding * size
+    underflow = 2**-23 if tolerance is FLOAT16 else 2**-120
+    np.testing.assert_allclose(tolerance.allowed(-size, steps, variation), expected + underflow)
