@@ -90,6 +90,11 @@ def test_a_range_fits_a_type_to_within_a_step(low, high, fits):
     assert Range(low, high).fits(ops.Quantize(I8, Quantization.of(1))) == fits
 
 
+def test_a_range_holds_zero_and_no_infinity():
+    assert Range.of(np.float32([-3, -2, np.inf])) == Range(-3, 0)
+    assert Range.of(np.float32([3, 2, -np.inf])) == Range(0, 3)
+
+
 def scales_of(weights, **options):
     return symmetric_weights(np.float32(weights), **options).type.quantization.scales
 

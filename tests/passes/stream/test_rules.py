@@ -60,6 +60,18 @@ def scanned(s, x):
     return final, f"{final}_1"
 
 
+def looped(s, x, step):
+    """`step` makes a `part` on trip `i`, from all of `x`."""
+    body = f"""b (int64 i, bool on, float[1, 3] s) => (bool still, float[1, 3] t, float[1, 3] u) {{
+        still = Identity(on) {step.format(x=x)} sum = Add(s, part) t = Sin(sum) u = Cos(sum)
+    }}"""
+    trips = s.node("Squeeze", length(s, x))
+    final = s.node(f"Loop <body = {body}>", trips, '""', s.weight(1, WIDTH), outputs=2)
+    return s.node("Transpose <perm = [1, 2, 0]>", f"{final}_1")
+
+
+STEP = "here = Gather <axis = 2> ({x}, i)"
+
 # The layers, the fewest frames of a call, and the delay in steps of the output.
 LAYERS = {
     "a padded max pool": (pool("Max", [2, 0]), 1, 0),
@@ -100,6 +112,8 @@ LAYERS = {
     "a reshape into frames": (framed, 2, 0),
     "a path that waits": (lambda s, x: s.node("Add", conv(s, x, 2, 0), conv(s, x, 0, 2)), 1, 2),
     "a loop": (lambda s, x: scanned(s, x)[1], 1, 0),
+    "a counted loop": (lambda s, x: looped(s, x, f"{STEP} part = Neg(here)"), 1, 0),
+    "a late cell": (lambda s, x: s.cell(conv(s, x, 1, 1)), 1, 1),
     "a late loop": (lambda s, x: scanned(s, conv(s, x, 1, 1))[1], 1, 1),
 }
 
@@ -171,12 +185,13 @@ def test_time_that_is_merged_with_another_axis_can_wait(tmp_path):
 def test_the_state_is_named_and_no_larger_than_it_must_be(tmp_path):
     def layers(s, x):
         x = s.node("CumSum", conv(s, conv(s, x, 2, 0), 4, 0, kernel=5), 2)
-        return scanned(s, s.node("Add", x, position(s, x)))[1]
+        return transposed(s, scanned(s, s.node("Add", x, position(s, x)))[1], 5, 2)
 
     source = behind_a_cell(layers, tmp_path)
     result = lstmconv.convert(source, tmp_path / "s.onnx", stream=2, verify=False)
     sizes = {each.name: np.prod(each.shape) for each in result.inputs[1:]}
-    steps = {"lstm0_h": 1, "lstm0_c": 1, "history0": 2, "history1": 4, "sum0": 1, "loop0_0": 1}
+    steps = dict.fromkeys(["lstm0_h", "lstm0_c", "sum0", "loop0_0"], 1)
+    steps |= {"history0": 2, "history1": 4, "history2": 2}
     assert sizes == {name: WIDTH * n for name, n in steps.items()} | {"position0": 1, "calls": 1}
 
 
@@ -193,6 +208,15 @@ NEED_THE_WHOLE = {
     "the length as a number": lambda s, x: s.node("Div", x, s.node("Cast <to = 1>", length(s, x))),
     "the last step on every step": lambda s, x: s.node(
         "Add", x, s.node("Tanh", s.node("Slice", x, [-1], [END], [2]))
+    ),
+    "a loop that reads every step on each trip": lambda s, x: looped(
+        s, x, f"{STEP} m = ReduceMax <keepdims = 0> ({{x}}, {s.constant([2])}) part = Add(here, m)"
+    ),
+    "a loop that reads the first step on each trip": lambda s, x: looped(
+        s, x, f"{STEP} first = Gather <axis = 2> ({{x}}, {s.constant(0)}) part = Add(here, first)"
+    ),
+    "a loop that reads the length": lambda s, x: looped(
+        s, x, f"{STEP} n = Shape <start = 2> ({{x}}) f = Cast <to = 1> (n) part = Div(here, f)"
     ),
     "an output with time merged": merged,
     "a sum along merged time": lambda s, x: s.node("CumSum", merged(s, x), 2),

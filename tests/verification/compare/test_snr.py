@@ -44,6 +44,26 @@ def test_each_of_a_few_quantities_needs_3_db(columns, small_db, passes, tmp_path
     assert found.verdict == verdict_of(passes) and found.snr_db > 40
 
 
+@pytest.mark.parametrize("ending", ["Add(scores, offset)", "Mul(scores, offset)"])
+def test_a_head_is_found_behind_arithmetic_and_over_many_steps(ending, tmp_path):
+    x = np.broadcast_to(WHOLE_NUMBERS[:, None, None] * np.float32([1] + [100] * 7), (8, 1, 17, 8))
+    bodies = [
+        f"{front} scores = MatMul({name}, w) y = {ending}"
+        for front, name in [("", "x"), (NOISY, "z")]
+    ]
+    weights = {"w": np.eye(8, dtype="float32")[::-1], "offset": 1 + normal(17, 1, scale=0.01)}
+    for error, verdict in [(SPREAD / 2, "within-bound"), (SPREAD, "different")]:
+        weights |= {"step": np.float32(error), "zero": np.int8(0)}
+        assert verified(tmp_path, bodies, x, error, weights).verdict == verdict
+
+
+def test_8_bit_weights_alone_make_a_model_quantized(tmp_path):
+    bodies = "y = Mul(x, w)", "narrow = DequantizeLinear(stored, step) y = Mul(x, narrow)"
+    weights = {"w": np.full(8, 1.01, "float32"), "stored": np.full(8, 100, "int8")}
+    found = verified(tmp_path, bodies, WHOLE_NUMBERS, 0, weights | {"step": np.float32(0.01)})
+    assert (found.verdict, found.snr_db) == ("within-bound", pytest.approx(40, abs=0.5))
+
+
 def test_columns_that_no_head_makes_are_judged_together(tmp_path):
     x = WHOLE_NUMBERS * np.float32([1] + [100] * 7)
     assert newly_quantized(x, 2 * SPREAD, tmp_path).verdict == "within-bound"

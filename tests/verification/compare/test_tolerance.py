@@ -68,6 +68,23 @@ def test_a_small_result_may_drift_by_the_rounding_of_its_large_parts(error, verd
     assert verified(tmp_path, bodies, x, error, {"k": np.float32(300)}).verdict == verdict
 
 
+@pytest.mark.parametrize(("error", "verdict"), [(1e-4, "equivalent"), (1e-3, "different")])
+def test_a_result_may_drift_by_the_rounding_of_its_input(error, verdict, tmp_path):
+    bodies = "y = Sin(x)", "sine = Sin(x) y = Add(sine, error)"
+    assert verified(tmp_path, bodies, WHOLE_NUMBERS + 1000.5, error).verdict == verdict
+
+
+@pytest.mark.parametrize(("share", "verdict"), [(0.7, "equivalent"), (1.5, "different")])
+@pytest.mark.parametrize(("dtype", "noise"), [("float32", 2**-17), ("float16", 2**-8)])
+def test_a_result_may_drift_by_noise_on_its_weights(dtype, noise, share, verdict, tmp_path):
+    """Each result is 20.5 times a number less 19.5 times that number."""
+    bodies = "y = MatMul(x, w)", "product = MatMul(x, w) y = Add(product, error)"
+    w = np.zeros((8, 8), dtype)
+    w[:2] = [[20.5], [-19.5]]
+    x = np.repeat(WHOLE_NUMBERS[:, :1], 8, 1).astype(dtype)
+    assert verified(tmp_path, bodies, x, share * 40 * noise * x, {"w": w}).verdict == verdict
+
+
 def amid_chaos(x, error, folder):
     """The twin rounds otherwise, which changes the first four rows wholly unless they are 0."""
     text = """(float[8, 16] x, float[8, 16] error) => (float[8, 16] y) {
@@ -107,6 +124,12 @@ def test_an_output_that_is_all_chaos_does_not_pass(tmp_path):
     x[:, 4:] *= 3e6
     found = amid_chaos(x, last_elements(0), tmp_path)
     assert (found.verdict, [check.calls for check in found.gates]) == ("different", [0])
+    assert found.max_error == 0
+
+
+def test_chaos_that_both_models_share_is_compared(tmp_path):
+    found = verified(tmp_path, ["y = Sin(x)"] * 2, normal(2, 8, scale=3e6), 0)
+    assert found.verdict == "equivalent" and "probes-chaotic" not in codes(found)
 
 
 @pytest.mark.parametrize("steps", [1, 512, 1024, 5000])
