@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lstmconv.api.comparison import verify
-    from lstmconv.api.conversion import Conversion, convert
+    from lstmconv.api.conversion import Conversion, convert, save
     from lstmconv.api.inspection import Inspection, TargetSupport, inspect
     from lstmconv.api.making import Case, build, make
     from lstmconv.api.model import Model, load
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from lstmconv.api.recording import write_recorder
     from lstmconv.api.roundtrips import roundtrip
     from lstmconv.api.running import Session, run
-    from lstmconv.api.saving import save
     from lstmconv.api.summary import InnerTensorInfo, LayerInfo, StateInfo, TensorInfo
     from lstmconv.api.trip import Trip
     from lstmconv.diagnostics import Note
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
         WriteError,
     )
     from lstmconv.maker.layer import Cell, Layer
+    from lstmconv.passes.plan import LayerPlan
     from lstmconv.verification.result import Check, Diagnosis, LayerCheck, Verification
 
 __all__ = [
@@ -48,6 +48,7 @@ __all__ = [
     "Layer",
     "LayerCheck",
     "LayerInfo",
+    "LayerPlan",
     "LimitError",
     "Model",
     "Note",
@@ -78,7 +79,7 @@ __all__ = [
 
 _HOMES = {
     "api.comparison": ("verify",),
-    "api.conversion": ("Conversion", "convert"),
+    "api.conversion": ("Conversion", "convert", "save"),
     "api.inspection": ("Inspection", "TargetSupport", "inspect"),
     "api.making": ("Case", "build", "make"),
     "api.model": ("Model", "load"),
@@ -86,11 +87,11 @@ _HOMES = {
     "api.recording": ("write_recorder",),
     "api.roundtrips": ("roundtrip",),
     "api.running": ("Session", "run"),
-    "api.saving": ("save",),
     "api.summary": ("InnerTensorInfo", "LayerInfo", "StateInfo", "TensorInfo"),
     "api.trip": ("Trip",),
     "diagnostics": ("Note",),
     "maker.layer": ("Cell", "Layer"),
+    "passes.plan": ("LayerPlan",),
     "verification.result": ("Check", "Diagnosis", "LayerCheck", "Verification"),
 }
 

@@ -94,7 +94,7 @@ def _merged(first: Note, *rest: Note) -> Note:
     others = [place for note in rest for place in note.places]
     if not others:
         return first
-    listed = ", ".join(others) if len(others) < _NAMED_PLACES else f"{len(others)} more nodes"
+    listed = ", ".join(others) if len(others) < _NAMED_PLACES else f"{len(others)} more"
     return Note(first.code, f"{first.text}; likewise for {listed}", (*first.places, *others))
 
 

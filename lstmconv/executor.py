@@ -10,7 +10,7 @@ from lstmconv.ir import Array, Dim, Environment, Model, Port, Symbol, TensorType
 from lstmconv.ir.graph import Observer
 from lstmconv.ir.interpret import interpret
 from lstmconv.ir.model import find_port
-from lstmconv.ops import zero_of
+from lstmconv.ops.quantization import Quantize, real_values
 
 
 class Executor:
@@ -79,17 +79,37 @@ def sizes_shown(model: Model, feeds: Mapping[str, Any]) -> dict[Symbol, Dim]:
     }
 
 
-def with_zeros_for_rest(model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
-    """The inputs that are left out are fresh state."""
+def with_initial_state(model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    """Give each input that is left out the value that a state has on the first call."""
     sizes = dict.fromkeys(model.symbols, 1) | sizes_shown(model, feeds)
     fresh = {
-        port.name: np.full(
-            dims.static(dims.substitute(d, sizes) for d in v.shape), zero_of(v), v.dtype
+        port.name: filled(
+            model.initial_input(k),
+            dims.static(dims.substitute(dim, sizes) for dim in value.shape),
+            value.type,
         )
-        for port, v in zip(model.inputs, model.input_values)
+        for k, (port, value) in enumerate(zip(model.inputs, model.input_values))
         if port.name not in feeds
     }
     return {**fresh, **feeds}
+
+
+def filled(values: Array, shape: tuple[int, ...], type_: TensorType) -> Array:
+    return stored(np.broadcast_to(values, shape), type_)
+
+
+def real(array: Array, type_: TensorType) -> Array:
+    """Return the numbers that a tensor of this type stands for."""
+    q = type_.quantization
+    return real_values(array, q) if q else array
+
+
+def stored(values: Array, type_: TensorType) -> Array:
+    """Return real numbers as a tensor of this type holds them."""
+    if q := type_.quantization:
+        values = Quantize(type_.dtype, q).evaluate(values)
+    with np.errstate(all="ignore"):
+        return np.asarray(values, type_.dtype, order="C")
 
 
 def _converted(port: Port, type_: TensorType, array: Array) -> Array:

@@ -28,10 +28,11 @@ from benchmarks import peers
 from portability import corpus, player
 
 import lstmconv
+from lstmconv.executor import real
 from lstmconv.formats.catalog import target_format
 from lstmconv.ir import F16, Array, Model
 from lstmconv.runtimes.catalog import MICRO
-from lstmconv.verification.inputs.probes import InputGenerator, ProbeSpec, real
+from lstmconv.verification.inputs.probes import InputGenerator, ProbeSpec
 from lstmconv.verification.models import ModelUnderTest
 from lstmconv.verification.runner import Runner
 from tests.support import imported

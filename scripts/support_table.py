@@ -16,7 +16,7 @@ from lstmconv.passes.target import Target
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 TARGETS = {
-    f"`{profile}`" if each.profiles else each.title: each.target(ExportOptions(profile=profile))
+    f"`{profile}`" if each.profiles else each.title: each.profile(ExportOptions(profile=profile))
     for each in FORMATS.values()
     for profile in each.profiles or ["litert"]
 }

@@ -12,13 +12,17 @@ import tflite
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import lstmconv
-from lstmconv.formats.catalog import target_format
-from lstmconv.formats.files import publish, staging
+from lstmconv.diagnostics import Diagnostics
+from lstmconv.formats.catalog import DEFAULT_SIGNATURE, target_format
 from lstmconv.formats.options import ExportOptions, ReadOptions
-from lstmconv.pipeline import exporting, loading
-from lstmconv.pipeline.job import Destination, Job
-from lstmconv.pipeline.options import Options
-from lstmconv.pipeline.stages import LOADING
+from lstmconv.formats.publishing import publish, staging
+from lstmconv.passes.legalize import legalize
+from lstmconv.passes.naming import name_layers
+from lstmconv.passes.planner import make_plan
+from lstmconv.pipeline.importing import import_model
+from lstmconv.pipeline.loading import load
+from lstmconv.pipeline.source import ModelSource
+from lstmconv.pipeline.writing import Destination, write
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "fixtures"
@@ -133,31 +137,33 @@ def assert_same(got, expected, tolerance=2e-5):
         np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
+def legalized(model, target, form="auto", diagnostics=None):
+    """Plan and legalize a model of the IR as it is."""
+    diagnostics = Diagnostics() if diagnostics is None else diagnostics
+    name_layers(model.graph)
+    return legalize(model, target, make_plan(model, target, form, diagnostics), diagnostics)
+
+
 def exported(model, path, **options):
     """Legalize and write a model of the IR as it is, and give the notes."""
     format_, _ = target_format(path)
+    options, diagnostics = ExportOptions(**options), Diagnostics()
+    model = legalized(model, format_.profile(options), options.lstm, diagnostics)
     with staging(path) as folder:
-        destination = Destination(format_, path, folder)
-        job = Job(
-            path.name,
-            Options(export=ExportOptions(**options)),
-            built=model,
-            destination=destination,
-        )
-        job.run([loading.read, exporting.legalize, exporting.write, exporting.write_code])
-        publish(job.staged, path)
-    return job.diagnostics.texts
+        to = Destination(format_, options, path, folder)
+        publish(write({DEFAULT_SIGNATURE: model}, to, diagnostics).path, path)
+    return diagnostics.texts
 
 
 def opened(path, **options):
-    return loading.open_file(path, Options(read=ReadOptions(**options)))
+    return import_model(ModelSource.open(path), ReadOptions(**options))
 
 
 def imported(path, **options):
     """A file in the IR, as its importer gives it."""
-    return opened(path, **options).run([loading.read])
+    return opened(path, **options).model
 
 
 def loaded(path, **options):
     """Likewise, but simplified and with its layers recovered."""
-    return opened(path, **options).run(LOADING)
+    return load(opened(path, **options)).model

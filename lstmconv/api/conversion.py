@@ -1,33 +1,31 @@
-"""Converting a model: read, change, write, verify, and only then put the files in place."""
+"""Converts a model: reads, changes, writes and verifies it, and only then puts files in place."""
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from lstmconv.api import summary
-from lstmconv.api.model import Model, ModelLike, start_job
+from lstmconv.api.keywords import DEFAULTS, ConvertKeywords, takes
+from lstmconv.api.model import Model, ModelLike, imported, loaded
 from lstmconv.api.summary import TensorInfo
-from lstmconv.diagnostics import Note, note_fields
+from lstmconv.choices import FormatName
+from lstmconv.diagnostics import Diagnostics, Note, note_fields
 from lstmconv.errors import UsageError, titled
-from lstmconv.formats import mapping
-from lstmconv.formats.arrays import Arrays, PathLike
-from lstmconv.formats.catalog import FORMATS, Format, FormatName, target_format
-from lstmconv.formats.files import publish, staging
-from lstmconv.formats.options import ExportOptions, Profile, Shapes
+from lstmconv.formats import mapping, publishing
+from lstmconv.formats.arrays import PathLike
+from lstmconv.formats.catalog import FORMATS, Format, target_format
 from lstmconv.hints import Hint, Option
-from lstmconv.passes.quantize.precision import Precision
-from lstmconv.passes.state.modes import StateMode
-from lstmconv.passes.target import Form
-from lstmconv.pipeline import loading
-from lstmconv.pipeline.importing import advising
-from lstmconv.pipeline.job import Destination, Job
-from lstmconv.pipeline.options import Options, check_choice, read_options, verify_options
-from lstmconv.pipeline.stages import STAGES
+from lstmconv.passes.plan import LayerPlan
+from lstmconv.pipeline import conversion, loading, signatures
+from lstmconv.pipeline.importing import import_model
+from lstmconv.pipeline.options import Options, check_choice
+from lstmconv.pipeline.writing import Destination
 from lstmconv.runtimes.processes import preload
 from lstmconv.verification.result import Verification
+
+_NEED_VERIFICATION = ("inputs", "atol", "rtol", "min_snr", "seed", "require_runtime")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,51 +33,30 @@ class Conversion:
     """What `convert` did."""
 
     files: tuple[Path, ...]
-    """The target, then any files that were written beside it."""
+    """The target comes first, and then any files that were written beside it."""
     data: bytes | None = field(default=None, repr=False)
-    """The converted model, if no target was named."""
+    """This is the converted model, if no target was named."""
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    plan: tuple[LayerPlan, ...] = ()
     notes: tuple[str, ...]
     diagnostics: tuple[Note, ...] = ()
-    """The notes, with their codes."""
+    """These are the notes, with their codes."""
     verification: Verification
     delay: int | None = None
-    """Of a stream: by how many of its steps the first output is late."""
+    """A stream's first output is late by this many of its steps."""
     min_runtime_version: str | None = None
-    """Of a TFLite file: the oldest release of TensorFlow Lite that has all its operators."""
+    """This is the oldest release of TensorFlow Lite that has all of a TFLite file's operators."""
 
 
+@takes(ConvertKeywords)
 @mapping.releasing
 def convert(
     source: ModelLike,
     target: PathLike | None = None,
     *,
     format: FormatName | None = None,
-    shapes: Shapes | None = None,
-    constants: Mapping[str, Any] | None = None,
-    state: StateMode = "auto",
-    state_pairs: Mapping[str, str] | None = None,
-    stream: int | None = None,
-    keep_outputs: Sequence[str] = (),
-    cut_inputs: Sequence[str] = (),
-    signature: str | None = None,
-    lstm: Form = "auto",
-    profile: Profile = "litert",
-    drop_cell_clip: bool = False,
-    quantize: Precision | None = None,
-    calibration: Arrays | None = None,
-    float_io: bool = False,
-    opset: int | None = None,
-    verify: bool = True,
-    inputs: Arrays | None = None,
-    atol: float | None = None,
-    rtol: float | None = None,
-    min_snr: float | None = None,
-    seed: int = 0,
-    require_runtime: bool = False,
-    report: PathLike | None = None,
-    save_inputs: PathLike | None = None,
+    **keywords: Unpack[ConvertKeywords],
 ) -> Conversion:
     """Convert `source` to the format that `target`'s name gives, with the command's options.
 
@@ -87,45 +64,43 @@ def convert(
     If the two models differ, nothing is written and `VerificationError` is raised.
     """
     format_ = _format(target, format)
-    path = Path(f"converted{format_.suffix}" if target is None else target)
-    checks = verify_options(atol, rtol, min_snr, seed, require_runtime, report, save_inputs)
-    options = Options(
-        read=read_options(shapes, constants, signature, keep_outputs, cut_inputs),
-        state=state,
-        state_pairs=dict(state_pairs or {}),
-        stream=stream,
-        drop_cell_clip=drop_cell_clip,
-        quantize=quantize,
-        calibration=calibration,
-        float_io=float_io,
-        export=ExportOptions(lstm, profile, opset, single_file=target is None),
-        verify=checks if verify else None,
-        inputs=inputs,
-    )
+    options = Options.of({**keywords, "single_file": target is None})
     options.check_for(format_)
-    if verify:
-        preload(format_.runtime_for(profile))
-    elif report or save_inputs:
-        why = f"{Option('report')} and {Option('save_inputs')} need verification"
-        raise UsageError(why, hint=Hint("leave {} out", Option("verify", False)))
-    if isinstance(source, Model) and target is not None:
-        _free_files(source, path)
-    job = start_job(source, options)
-    given = {"inputs": inputs, "atol": atol, "rtol": rtol, "min_snr": min_snr}
-    given |= {"seed": seed or None, "require_runtime": require_runtime or None}
-    for keyword in (keyword for keyword in given if given[keyword] is not None and not verify):
-        text = f"{Option(keyword)} is ignored, because of {Option('verify', False)}"
-        job.diagnostics.note("option-ignored", text)
-    with titled(f"cannot read {job.name}"):
-        preload(job.format.runtime_for("litert") if verify and job.format else None)
-    # For bytes, a name that nothing else in the shared folder has.
-    place = Path(tempfile.gettempdir(), os.urandom(5).hex()) if target is None else path
-    with titled(f"cannot convert {job.name} to {format_.title}"), staging(place) as folder:
-        result, staged = _stage(job, Destination(format_, path, folder))
-        del job  # its weights are views of the source, which may be the file to replace
+    profile, diagnostics = format_.profile(options.export), Diagnostics()
+    if options.verify:
+        preload(profile.runtime)
+    else:
+        _note_unverified(keywords, diagnostics)
+    # Bytes are staged under a name that nothing else in the shared folder has.
+    place = Path(tempfile.gettempdir(), os.urandom(5).hex()) if target is None else Path(target)
+    if isinstance(source, Model):
+        _free_files(source, place)
+    read = imported(source, options.read, signatures.keeps_all(options, profile))
+    preload(read.source.format.runtime if options.verify and read.source.format else None)
+    paths, title = read.source.paths, f"cannot convert {read.source.name} to {format_.title}"
+    replaced = paths if paths and publishing.is_same_entry(paths[0], place) else []
+    data = [keywords.get("calibration"), keywords.get("inputs")]
+    with titled(title), publishing.staging(place) as folder:
+        publishing.refuse_overwriting([place], [*data, *(() if replaced else paths)])
+        publishing.refuse_overwriting(options.checks.files, [*data, *paths])
+        path = Path(f"converted{format_.suffix}") if target is None else place
+        converted = conversion.convert(
+            loaded(source, read, options),
+            options,
+            Destination(format_, options.export, path, folder),
+            diagnostics,
+            lambda staged: publishing.check_side_files(staged, place, [*data, *paths], replaced),
+        )
+        result, staged = _described(converted, diagnostics), converted.staged.path
+        del read, converted  # their weights are views of the source, which may be replaced now
         if target is None:
             return replace(result, data=staged.read_bytes())
-        return replace(result, files=tuple(publish(staged, path)))
+        return replace(result, files=tuple(publishing.publish(staged, place, replaced)))
+
+
+def save(model: Model, target: PathLike, **options: Unpack[ConvertKeywords]) -> Conversion:
+    """Write a loaded or made model. This is `convert`, and takes its keywords."""
+    return convert(model, target, **options)
 
 
 def _format(target: PathLike | None, name: FormatName | None) -> Format:
@@ -145,27 +120,35 @@ def _format(target: PathLike | None, name: FormatName | None) -> Format:
     return format_
 
 
+def _note_unverified(keywords: ConvertKeywords, diagnostics: Diagnostics) -> None:
+    if keywords.get("report") or keywords.get("save_inputs"):
+        why = f"{Option('report')} and {Option('save_inputs')} need verification"
+        raise UsageError(why, hint=Hint("leave {} out", Option("verify", False)))
+    for name in _NEED_VERIFICATION:
+        value = keywords.get(name)
+        if value is not None and (DEFAULTS[name] is None or value != DEFAULTS[name]):
+            text = f"{Option(name)} is ignored, because of {Option('verify', False)}"
+            diagnostics.note("option-ignored", text)
+
+
 def _free_files(model: Model, target: Path) -> None:
     """A loaded model outlives the call, so to be saved over its own file it moves to memory."""
-    files = model._job.source.files() if model._job.source else []
-    if Path(os.path.realpath(target)) in files and mapping.is_mapped(files):
-        model._job = model._job.in_memory()
+    old = model._loaded.imported
+    file, paths = old.source.file, old.source.paths
+    if file and Path(os.path.realpath(target)) in paths and mapping.is_mapped(paths):
+        source = replace(old.source, file=file.in_memory())
+        model._loaded = loading.load(import_model(source, old.options))
 
 
-def _stage(job: Job, destination: Destination) -> tuple[Conversion, Path]:
-    """The result, and the file, which has passed but is not yet in its place."""
-    job.destination = destination
-    job.run([loading.read])
-    with advising(job):
-        model = job.run(STAGES)
-    assert job.staged
-    result = Conversion(
+def _described(converted: conversion.Converted, diagnostics: Diagnostics) -> Conversion:
+    model, streamed = converted.lowered.model, converted.lowered.reference.streamed
+    return Conversion(
         files=(),
         inputs=summary.port_infos(model.inputs, model.input_values),
         outputs=summary.port_infos(model.outputs, model.output_values),
-        **note_fields(job.diagnostics),
-        verification=job.verification,
-        delay=job.streamed.delay if job.streamed else None,
-        min_runtime_version=job.min_runtime_version,
+        plan=converted.lowered.plan.layers,
+        **note_fields(diagnostics),
+        verification=converted.verification,
+        delay=streamed.delay if streamed else None,
+        min_runtime_version=converted.staged.min_runtime_version,
     )
-    return result, job.staged

@@ -2,31 +2,31 @@
 
 import copy
 import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
-from lstmconv import ir
 from lstmconv.api import summary
-from lstmconv.api.model import Model, ModelLike, job_for
+from lstmconv.api.keywords import ReadKeywords, takes
+from lstmconv.api.model import Model, ModelLike, source_of, whole_model
 from lstmconv.api.summary import InnerTensorInfo, LayerInfo, StateInfo, TensorInfo
+from lstmconv.choices import ProfileName
 from lstmconv.diagnostics import Diagnostics, Note, note_fields
 from lstmconv.errors import LimitError, Problem, UnsupportedError
-from lstmconv.formats.catalog import FORMATS, Format
+from lstmconv.formats.catalog import DEFAULT_SIGNATURE, FORMATS, Format
 from lstmconv.formats.mapping import releasing
-from lstmconv.formats.options import ExportOptions, Profile, Shapes
+from lstmconv.formats.options import ExportOptions
 from lstmconv.hints import Advice
-from lstmconv.ops import Recurrent
-from lstmconv.passes.quantize.expansion import expand_unsupported, integer_loop_plan
+from lstmconv.passes.plan import LayerPlan
 from lstmconv.passes.recover.leftovers import unrecovered_loops
-from lstmconv.passes.recurrent.placement import Plan, plan
-from lstmconv.passes.target import Target
-from lstmconv.pipeline import exporting, loading, transforming
-from lstmconv.pipeline.importing import advising
-from lstmconv.pipeline.job import Destination, Job
-from lstmconv.pipeline.options import read_options
-from lstmconv.pipeline.stages import LOADING, through
+from lstmconv.pipeline import signatures
+from lstmconv.pipeline.adapting import adapt
+from lstmconv.pipeline.importing import attempt, cut_hints
+from lstmconv.pipeline.loading import Loaded
+from lstmconv.pipeline.lowering import lower, plan
+from lstmconv.pipeline.options import Options
+from lstmconv.pipeline.writing import Destination, write
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +36,10 @@ class TargetSupport:
     format: str
     profile: str | None
     result: str
-    """`native` if every layer stays one operator, otherwise `lowered` or `refused`."""
+    """This is `native` if every layer stays one operator, or else `lowered` or `refused`."""
+    plan: tuple[LayerPlan, ...] = ()
     layers: Mapping[str, str]
-    """For each layer: `fused`, `loop`, `unrolled` or `refused`."""
+    """This gives just the form of each layer in the plan."""
     reasons: tuple[str, ...]
 
 
@@ -52,48 +53,31 @@ class Inspection:
     targets: tuple[TargetSupport, ...]
     notes: tuple[str, ...]
     diagnostics: tuple[Note, ...] = ()
-    """The notes, with their codes."""
+    """These are the notes, with their codes."""
     tensors: tuple[InnerTensorInfo, ...] = ()
-    """Only if they were asked for."""
+    """These are listed only if they were asked for."""
 
 
+@takes(ReadKeywords)
 @releasing
 def inspect(
-    source: ModelLike,
-    *,
-    shapes: Shapes | None = None,
-    constants: Mapping[str, Any] | None = None,
-    signature: str | None = None,
-    keep_outputs: Sequence[str] = (),
-    cut_inputs: Sequence[str] = (),
-    tensors: bool = False,
+    source: ModelLike, *, tensors: bool = False, **keywords: Unpack[ReadKeywords]
 ) -> Inspection:
     """Describe a model, and try it against every target and profile.
 
     With `tensors`, list those to cut at too. Unsupported operators are then notes, not an error.
     """
-    job = job_for(source, read_options(shapes, constants, signature, keep_outputs, cut_inputs))
     try:
-        loading.refuse_unread(job)
+        loaded = whole_model(source, keywords)
     except UnsupportedError as error:
-        if not (tensors and job.context and job.context.tensors):
-            raise
-        return Inspection(
-            format=Model(job).format,
-            inputs=(),
-            outputs=(),
-            state=(),
-            lstms=(),
-            targets=(),
-            **note_fields(map(_as_note, error.problems)),
-            tensors=summary.inner_tensor_infos(job.context),
-        )
-    job.run(LOADING)  # once, for every target
-    model = Model(job)
+        if tensors and (found := _only_tensors(source, Options.of(keywords), error)):
+            return found
+        raise
+    model, context = Model(loaded), loaded.imported.context
     targets = tuple(
-        _support(job, format_, profile)
+        _support(loaded, format_, profile)
         for format_ in FORMATS.values()
-        for profile in tuple(format_.profiles) or (None,)
+        for profile in format_.profiles or (None,)
     )
     return Inspection(
         format=model.format,
@@ -102,50 +86,58 @@ def inspect(
         state=model.state,
         lstms=copy.deepcopy(model.lstms),  # or their parameters would keep the file mapped
         targets=targets,
-        **note_fields(job.diagnostics),
-        tensors=summary.inner_tensor_infos(job.context) if tensors and job.context else (),
+        **note_fields(loaded.notes),
+        tensors=summary.inner_tensor_infos(context) if tensors and context else (),
     )
 
 
-def _support(loaded: Job, format_: Format, profile: Profile | None) -> TargetSupport:
-    """The model goes through the pipeline as `convert` would take it, into a temporary folder."""
-    options = replace(loaded.options, export=ExportOptions(profile=profile or "litert"))
-    with tempfile.TemporaryDirectory() as folder:
-        destination = Destination(format_, Path(f"trial{format_.suffix}"), Path(folder))
-        job = loaded.fork(options=options, destination=destination)
-        model = job.run(through(transforming.set_state))
-        refusals = _refusals(job)
-    plans = _plans(model, job.target)
-    lowered = [
-        _explained(f"{name}: {p.why}", p.hint) for name, p in plans.items() if p.form != "fused"
-    ]
-    lowered += [f"{loop.at}: {loop.why}" for loop in unrecovered_loops(model.graph)]
+def _only_tensors(given: ModelLike, options: Options, error: UnsupportedError) -> Inspection | None:
+    """List the tensors of a model that was refused, as far as it can be read."""
+    source = source_of(given)
+    if not source.format:
+        return None
+    context = attempt(source, signatures.choose(source, options.read, False, Diagnostics())).context
+    return (
+        Inspection(
+            format=source.format.name,
+            inputs=(),
+            outputs=(),
+            state=(),
+            lstms=(),
+            targets=(),
+            **note_fields(map(_as_note, error.problems)),
+            tensors=summary.inner_tensor_infos(context),
+        )
+        if context.tensors
+        else None
+    )
+
+
+def _support(loaded: Loaded, format_: Format, profile: ProfileName | None) -> TargetSupport:
+    """The model is converted as `convert` would do it, into a temporary folder."""
+    options = Options(export=ExportOptions(profile=profile) if profile else ExportOptions())
+    target, ignored, refusals = format_.profile(options.export), Diagnostics(), []
+    planned = plan(adapt(loaded, options, target, ignored), target, "auto", ignored)
+    try:
+        with tempfile.TemporaryDirectory() as folder, cut_hints(loaded.imported, loaded.model):
+            to = Destination(format_, options.export, Path(f"trial{format_.suffix}"), Path(folder))
+            write({DEFAULT_SIGNATURE: lower(planned, ignored).model}, to, ignored)
+    except (UnsupportedError, LimitError) as error:
+        refusals = list(dict.fromkeys(_explained(each.why, each.hint) for each in error.problems))
+    layers = planned.plan.layers
+    causes: dict[str, list[str]] = {}
+    for each in (each for each in layers if each.form != "fused"):
+        causes.setdefault(_explained(each.why, each.hint), []).append(each.layer)
+    lowered = [f"{', '.join(names)}: {why}" for why, names in causes.items()]
+    lowered += [f"{loop.at}: {loop.why}" for loop in unrecovered_loops(planned.model.graph)]
     return TargetSupport(
         format=format_.name,
         profile=profile,
         result="refused" if refusals else "lowered" if lowered else "native",
-        layers={name: each.form for name, each in plans.items()},
+        plan=layers,
+        layers={each.layer: each.form for each in layers},
         reasons=tuple(refusals or lowered),
     )
-
-
-def _plans(model: ir.Model, target: Target) -> dict[str, Plan]:
-    """Integer loops leave the graph before the other layers are placed."""
-    expanded = expand_unsupported(model, target, "auto", Diagnostics())
-    others = (plan(expanded, node, target, "auto") for node in expanded.graph.find(Recurrent))
-    return {
-        node.place: integer_loop_plan(model, node, target) or next(others)
-        for node in model.graph.find(Recurrent)
-    }
-
-
-def _refusals(job: Job) -> list[str]:
-    try:
-        with advising(job):
-            job.run(through(exporting.write))
-    except (UnsupportedError, LimitError) as error:
-        return list(dict.fromkeys(_explained(each.why, each.hint) for each in error.problems))
-    return []
 
 
 def _as_note(problem: Problem) -> Note:

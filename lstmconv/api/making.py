@@ -6,25 +6,25 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from lstmconv import ir, progress
-from lstmconv.api.model import Model
-from lstmconv.api.saving import save
+from lstmconv.api.conversion import save
+from lstmconv.api.model import Model, built_model
 from lstmconv.api.summary import TensorInfo
 from lstmconv.diagnostics import Note, note_fields
 from lstmconv.errors import UsageError, titled
 from lstmconv.executor import Executor
 from lstmconv.formats.arrays import PathLike, save_arrays
 from lstmconv.formats.catalog import NNAPI, target_format
-from lstmconv.formats.files import Source, make_folder, publish, staging
+from lstmconv.formats.files import Source
 from lstmconv.formats.nnapi.c_suite import Vector, write_program
 from lstmconv.formats.nnapi.json_reader import parse
 from lstmconv.formats.options import VERBATIM, ExportOptions
+from lstmconv.formats.publishing import make_folder, publish, refuse_foreign, staging
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import Array
 from lstmconv.maker.choices import ActivationName, FeatureName, Kind
 from lstmconv.maker.layer import Layer, layer_model
 from lstmconv.maker.recipe import INTEGERS, Recipe
 from lstmconv.maker.suite import suite
-from lstmconv.pipeline.job import Job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,13 +40,13 @@ class Case:
     seed: int
     notes: tuple[str, ...]
     diagnostics: tuple[Note, ...] = ()
-    """The notes, with their codes."""
+    """These are the notes, with their codes."""
 
 
 def build(layer: Layer) -> Model:
-    """A model of one LSTM layer, to `run` or to `save` in any format."""
+    """Make a model of one LSTM layer, to `run` or to `save` in any format."""
     with titled("cannot build the layer"):
-        return Model(Job("the built layer", built=layer_model(layer)))
+        return built_model("the built layer", layer_model(layer))
 
 
 def make(
@@ -95,7 +95,7 @@ def make(
         )
         if not all:
             return _write({stem: recipe}, path, path.name[len(stem) :], verify)
-        recipes = suite(recipe, format_.name, format_.target(ExportOptions()))
+        recipes = suite(recipe, format_.name, format_.profile(ExportOptions()))
         named = {"-".join([stem, each.kind, *names]): each for names, each in recipes}
         make_folder(path.parent)
         program = path.name if format_ is NNAPI and NNAPI.is_code(path) else None
@@ -105,7 +105,7 @@ def make(
 def _write(
     recipes: Mapping[str, Recipe], main: Path, suffix: str, verify: bool, program: str | None = None
 ) -> tuple[Case, ...]:
-    """All of the files, or none. `main` is the only model, or else the index."""
+    """Write all of the files, or none. `main` is the only model, or else the index."""
     with staging(main) as folder:
         items = progress.track(recipes.items(), "Making models")
         cases = [_write_case(recipe, folder / name, suffix, verify) for name, recipe in items]
@@ -116,20 +116,21 @@ def _write(
                 index["program"] = program
             text = json.dumps(index, indent=2, default=str)
             (folder / main.name).write_text(text + "\n", "utf-8")
+            refuse_foreign(main, folder / main.name)  # the user did not name the index either
         publish(folder / main.name, main)
     return tuple(_placed(case, main.parent) for case in cases)
 
 
-def _cooked(recipe: Recipe) -> tuple[ir.Model, dict[str, Array]]:
-    model, feeds = recipe.cook()
+def _built(recipe: Recipe) -> tuple[ir.Model, dict[str, Array]]:
+    model, feeds = recipe.build()
     return replace(model, annotations={**model.annotations, VERBATIM: True}), feeds
 
 
 def _write_case(recipe: Recipe, stem: Path, suffix: str, verify: bool) -> Case:
     """The paths in the result are bare names."""
-    model, feeds = _cooked(recipe)
+    model, feeds = _built(recipe)
     file, inputs, expected = (Path(stem.name + k) for k in (suffix, ".inputs.npz", ".expected.npz"))
-    written = save(Model(Job(stem.name, built=model)), stem.parent / file, verify=verify)
+    written = save(built_model(stem.name, model), stem.parent / file, verify=verify)
     save_arrays(_typed(feeds, written.inputs), stem.parent / inputs)
     save_arrays(_typed(Executor(model)(feeds), written.outputs), stem.parent / expected)
     return Case(
@@ -152,8 +153,8 @@ def _write_program(recipes: Mapping[str, Recipe], path: Path) -> None:
 
 def _vector(recipe: Recipe, stem: Path) -> Vector:
     """C cannot be read back, so the model is written again, as the graph file that its C holds."""
-    (model, feeds), file = _cooked(recipe), stem.with_name(stem.name + NNAPI.suffix)
-    save(Model(Job(stem.name, built=model)), file, verify=False)
+    (model, feeds), file = _built(recipe), stem.with_name(stem.name + NNAPI.suffix)
+    save(built_model(stem.name, model), file, verify=False)
     document = parse(Source(memoryview(file.read_bytes()), file))
     return Vector(stem.name, document, feeds, Executor(model)(feeds))
 

@@ -2,59 +2,61 @@
 
 import os
 import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, Unpack, runtime_checkable
 
 from lstmconv import ir
 from lstmconv.api import summary
+from lstmconv.api.keywords import ReadKeywords, takes
 from lstmconv.api.summary import LayerInfo, StateInfo, TensorInfo
 from lstmconv.errors import UsageError
 from lstmconv.formats.arrays import PathLike
 from lstmconv.formats.files import Source
 from lstmconv.formats.mapping import release, releasing
-from lstmconv.formats.options import ReadOptions, Shapes
+from lstmconv.formats.options import ReadOptions
 from lstmconv.pipeline import loading
-from lstmconv.pipeline.job import Job
-from lstmconv.pipeline.options import Options, read_options
-from lstmconv.pipeline.stages import LOADING
+from lstmconv.pipeline.importing import Imported, import_model, refuse_unread
+from lstmconv.pipeline.loading import Loaded
+from lstmconv.pipeline.options import Options
+from lstmconv.pipeline.source import ModelSource
 
 
 @runtime_checkable
 class Message(Protocol):
-    """An `onnx.ModelProto`, described so that `onnx` need not be imported."""
+    """This describes an `onnx.ModelProto`, so that `onnx` need not be imported."""
 
     def SerializeToString(self) -> bytes: ...  # noqa: N802
 
 
 class MappedFileOwner:
-    """Has a job, whose files it unmaps as soon as it goes, and not at the next collection."""
+    """Unmaps the files of its model as soon as it goes, and not at the next collection."""
 
-    _job: Job
+    _loaded: Loaded
 
     def __del__(self) -> None:
-        if hasattr(self, "_job") and self._job.source:
-            job, files = weakref.ref(self._job), self._job.source.files()
+        if hasattr(self, "_loaded"):
+            loaded, files = weakref.ref(self._loaded), self._loaded.imported.source.paths
             vars(self).clear()
-            if job() is None:
+            if loaded() is None:
                 release(files)
 
 
 class Model(MappedFileOwner):
     """A loaded model, to look at or to pass to the other calls. Get one from `load`."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded = loaded
 
     @property
     def _model(self) -> ir.Model:
-        return self._job.run(LOADING)
+        return self._loaded.model
 
     @property
     def format(self) -> str | None:
-        """`onnx`, `tflite` or `nnapi`; None for a model made from arrays."""
-        return self._job.format.name if self._job.format else None
+        """This is `onnx`, `tflite` or `nnapi`, or None for a model that was made from arrays."""
+        format_ = self._loaded.imported.source.format
+        return format_.name if format_ else None
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -70,58 +72,61 @@ class Model(MappedFileOwner):
 
     @property
     def lstms(self) -> tuple[LayerInfo, ...]:
-        """Each direction of each LSTM, GRU and RNN, in execution order."""
+        """These are the directions of each LSTM, GRU and RNN, in execution order."""
         return summary.layer_infos(self._model)
 
     def __repr__(self) -> str:
-        return f"<lstmconv.Model of {self._job.name}>"
+        return f"<lstmconv.Model of {self._loaded.imported.source.name}>"
 
 
 ModelLike = Model | PathLike | bytes | Message
 
 
-def open_model(given: ModelLike, options: ReadOptions) -> Job:
-    """A job whose model has been read, all of it."""
-    job = job_for(given, options)
-    loading.refuse_unread(job)
-    return job
+def built_model(name: str, model: ir.Model) -> Model:
+    return Model(loading.load(import_model(ModelSource(name, built=model), ReadOptions())))
 
 
-def job_for(given: ModelLike, options: ReadOptions) -> Job:
-    """A `Model`'s own is for looking at: fork it to go on."""
+def source_of(given: ModelLike) -> ModelSource:
+    if isinstance(given, Model):
+        return given._loaded.imported.source
     if isinstance(given, Message):
         given = given.SerializeToString()
+    if isinstance(given, bytes | bytearray | memoryview):
+        return ModelSource("the model", Source(memoryview(bytes(given))))
+    if isinstance(given, str | os.PathLike):
+        return ModelSource.open(Path(given))
+    hint = "a path, bytes, an onnx.ModelProto or a lstmconv.Model"
+    raise UsageError(f"a {type(given).__name__} is not a model", hint=hint)
+
+
+def imported(given: ModelLike, options: ReadOptions, one_of_all: bool = False) -> Imported:
+    """A `Model` is imported again only if the options add to those that it was loaded with."""
     if isinstance(given, Model):
-        job = given._job
-        job = job if options == ReadOptions() else job.restarted(job.options.read | options)
-    elif isinstance(given, bytes | bytearray | memoryview):
-        job = Job("the model", Options(read=options), Source(memoryview(bytes(given))))
-    elif isinstance(given, str | os.PathLike):
-        job = loading.open_file(Path(given), Options(read=options))
-    else:
-        hint = "a path, bytes, an onnx.ModelProto or a lstmconv.Model"
-        raise UsageError(f"a {type(given).__name__} is not a model", hint=hint)
-    return job
+        if options == ReadOptions():
+            return given._loaded.imported
+        options = given._loaded.imported.options | options
+        one_of_all = one_of_all and not (options.signature or options.cuts)
+    return import_model(source_of(given), options, one_of_all)
 
 
-def start_job(given: ModelLike, options: Options) -> Job:
-    """A job of its own."""
-    job = job_for(given, options.read)
-    job = job.restarted(job.options.read) if options.stream else job  # to be read with time free
-    return job.fork(options=replace(options, read=job.options.read))
+def loaded(given: ModelLike, read: Imported, options: Options) -> Loaded:
+    """Load what `imported` gave, unless a `Model` has that already."""
+    if options.stream:
+        return loading.load_to_stream(read, options.stream)
+    if isinstance(given, Model) and given._loaded.imported is read:
+        return given._loaded
+    return loading.load(read)
 
 
+def whole_model(given: ModelLike, keywords: Mapping[str, Any]) -> Loaded:
+    """Load a model, and refuse it if any of its operators is unknown."""
+    options = Options.of(keywords)
+    refuse_unread(read := imported(given, options.read))
+    return loaded(given, read, options)
+
+
+@takes(ReadKeywords)
 @releasing
-def load(
-    source: ModelLike,
-    *,
-    shapes: Shapes | None = None,
-    constants: Mapping[str, Any] | None = None,
-    signature: str | None = None,
-    keep_outputs: Sequence[str] = (),
-    cut_inputs: Sequence[str] = (),
-) -> Model:
+def load(source: ModelLike, **keywords: Unpack[ReadKeywords]) -> Model:
     """Read a model from a path, from bytes, or from an `onnx.ModelProto`."""
-    return Model(
-        open_model(source, read_options(shapes, constants, signature, keep_outputs, cut_inputs))
-    )
+    return Model(whole_model(source, keywords))

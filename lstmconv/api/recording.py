@@ -1,11 +1,10 @@
-"""Writing the source of the NNAPI recorder."""
+"""Writes the source of the NNAPI recorder."""
 
 from pathlib import Path
 
-from lstmconv.errors import UsageError
 from lstmconv.formats.arrays import PathLike
-from lstmconv.formats.files import make_folder, publish, staging
 from lstmconv.formats.nnapi.recorder import recorder_sources
+from lstmconv.formats.publishing import make_folder, publish, refuse_foreign, staging
 
 
 def write_recorder(folder: PathLike) -> tuple[Path, ...]:
@@ -15,9 +14,7 @@ def write_recorder(folder: PathLike) -> tuple[Path, ...]:
     """
     files = {Path(folder, name): text.encode() for name, text in recorder_sources().items()}
     for path, content in files.items():
-        if path.is_file() and path.read_bytes() != content:
-            why = "a different file of this name is there already"
-            raise UsageError(why, at=str(path), hint="name a new folder")
+        refuse_foreign(path, content)
     for path, content in files.items():
         make_folder(path.parent)
         with staging(path) as staged:

@@ -9,14 +9,16 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from lstmconv import hints, progress
-from lstmconv.api.comparison import open_with_what_applies, verify
+from lstmconv.api.comparison import import_what_applies, verify
 from lstmconv.api.conversion import convert
 from lstmconv.api.junit import write_junit
+from lstmconv.api.keywords import RoundtripKeywords, takes
 from lstmconv.api.model import Model, load
 from lstmconv.api.trip import Outcome, Trip
+from lstmconv.choices import FormatName
 from lstmconv.diagnostics import Note, note_fields
 from lstmconv.errors import (
     Error,
@@ -26,17 +28,19 @@ from lstmconv.errors import (
     VerificationError,
 )
 from lstmconv.formats.arrays import PathLike
-from lstmconv.formats.catalog import FORMATS, FormatName
-from lstmconv.formats.files import publish, staging
-from lstmconv.formats.options import Profile, ReadOptions, Shapes
+from lstmconv.formats.catalog import FORMATS
+from lstmconv.formats.publishing import publish, refuse_overwriting, staging
 from lstmconv.hints import Option
-from lstmconv.passes.state.modes import StateMode
-from lstmconv.pipeline.options import check_choice, read_options
+from lstmconv.pipeline import loading
+from lstmconv.pipeline.importing import refuse_unread
+from lstmconv.pipeline.options import Options, check_choice
 from lstmconv.verification.inputs.probes import TYPICAL
 from lstmconv.verification.inputs.sizing import Sizer, number
-from lstmconv.verification.models import VerifyOptions, check_suffix
+from lstmconv.verification.models import check_suffix
 
 _SUFFIXES = tuple(each.suffix for each in FORMATS.values())
+_FOR_SOME = ("shapes", "constants", "state_pairs", "profile")
+"""These keywords apply only to the models or the formats that they fit."""
 _OUTCOMES: dict[type[Error], Outcome] = {
     VerificationError: "different",
     UnsupportedError: "refused",
@@ -46,33 +50,22 @@ _OUTCOMES: dict[type[Error], Outcome] = {
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Request:
     via: Sequence[FormatName]
-    read: ReadOptions
-    state_pairs: Mapping[str, str]
-    profile: Profile
-    options: Mapping[str, Any]
-    """Keywords that `convert` and `verify` share."""
+    options: Options
+    keywords: Mapping[str, Any]
+    """`convert` and `verify` take these for every model and format."""
     syntax: hints.Syntax = field(default_factory=hints.syntax)
 
 
+@takes(RoundtripKeywords)
 def roundtrip(
     paths: PathLike | Iterable[PathLike],
     *,
     via: FormatName | Sequence[FormatName] = (),
-    shapes: Shapes | None = None,
-    constants: Mapping[str, Any] | None = None,
-    state: StateMode = "auto",
-    state_pairs: Mapping[str, str] | None = None,
-    profile: Profile = "litert",
-    drop_cell_clip: bool = False,
-    atol: float | None = None,
-    rtol: float | None = None,
-    min_snr: float | None = None,
-    seed: int = 0,
-    require_runtime: bool = False,
     jobs: int | None = None,
     junit: PathLike | None = None,
+    **keywords: Unpack[RoundtripKeywords],
 ) -> list[Trip]:
     """Convert each model, or each in a folder, to every other format and back, and verify both.
 
@@ -81,40 +74,29 @@ def roundtrip(
     formats = [via] if isinstance(via, str) else list(dict.fromkeys(via))
     for name in formats:
         check_choice("format", name, FormatName)
-    check_choice("state", state, StateMode)
-    check_choice("profile", profile, Profile)
     if jobs is not None and jobs < 1:
         raise UsageError(f"{jobs} is not a number of processes", at=str(Option("jobs")))
-    bounds: dict[str, Any] = {
-        "atol": atol,
-        "rtol": rtol,
-        "min_snr": min_snr,
-        "seed": seed,
-        "require_runtime": require_runtime,
-    }
-    VerifyOptions(**bounds)  # a wrong value is refused once, and not for each model
-    options = bounds | {"state": state, "drop_cell_clip": drop_cell_clip}
-    plan = _Plan(
-        formats, read_options(shapes, constants), dict(state_pairs or {}), profile, options
-    )
+    shared = {name: each for name, each in keywords.items() if name not in _FOR_SOME}
+    request = _Request(formats, Options.of(keywords), shared)
     models = _models([paths] if isinstance(paths, str | os.PathLike) else paths)
     if not junit:
-        return _all_trips(models, plan, jobs)
+        return _all_trips(models, request, jobs)
     path = Path(junit)
     check_suffix("junit", path, ".xml")
+    refuse_overwriting([path], models)
     with staging(path) as folder:  # a wrong path is refused before the work is done
-        trips = _all_trips(models, plan, jobs)
+        trips = _all_trips(models, request, jobs)
         write_junit(trips, folder / path.name)
         publish(folder / path.name, path)
     return trips
 
 
-def _all_trips(models: Sequence[Path], plan: _Plan, jobs: int | None) -> list[Trip]:
-    trips = dict(_in_pool(models, plan, jobs or os.cpu_count() or 1))
+def _all_trips(models: Sequence[Path], request: _Request, jobs: int | None) -> list[Trip]:
+    trips = dict(_in_pool(models, request, jobs or os.cpu_count() or 1))
     for model in (each for each in models if each not in trips):
         # A worker that dies takes the pool along, so what is left runs one model to a pool.
         trips[model] = [Trip(model=model, outcome="error", message="the worker process died")]
-        trips.update(_in_pool([model], plan, 1))
+        trips.update(_in_pool([model], request, 1))
     return [trip for model in models for trip in trips[model]]
 
 
@@ -129,10 +111,12 @@ def _models(paths: Iterable[PathLike]) -> list[Path]:
     return list(dict.fromkeys(found))
 
 
-def _in_pool(models: Sequence[Path], plan: _Plan, jobs: int) -> Iterator[tuple[Path, list[Trip]]]:
+def _in_pool(
+    models: Sequence[Path], request: _Request, jobs: int
+) -> Iterator[tuple[Path, list[Trip]]]:
     pool = ProcessPoolExecutor(min(jobs, len(models)))
     try:
-        futures = {pool.submit(_quietly, model, plan): model for model in models}
+        futures = {pool.submit(_quietly, model, request): model for model in models}
         with progress.step("Round trips", len(models)) as advance:
             for future in as_completed(futures):
                 yield futures[future], future.result()
@@ -143,21 +127,22 @@ def _in_pool(models: Sequence[Path], plan: _Plan, jobs: int) -> Iterator[tuple[P
         pool.shutdown(cancel_futures=True)
 
 
-def _quietly(path: Path, plan: _Plan) -> list[Trip]:
+def _quietly(path: Path, request: _Request) -> list[Trip]:
     """A fork inherits the listener to progress, which only the parent may use."""
-    return contextvars.Context().run(hints.using(plan.syntax)(_trips), path, plan)
+    return contextvars.Context().run(hints.using(request.syntax)(_trips), path, request)
 
 
-def _trips(path: Path, plan: _Plan) -> list[Trip]:
+def _trips(path: Path, request: _Request) -> list[Trip]:
     try:
-        source = load(Model(open_with_what_applies(path, plan.read)))
+        refuse_unread(imported := import_what_applies(path, request.options.read))
+        source = Model(loading.load(imported))
     except Exception as error:  # noqa: BLE001 (one bad model does not stop the rest)
         return [_failed(path, error)]
     trips = []
-    for via in plan.via or [name for name in FORMATS if name != source.format]:
+    for via in request.via or [name for name in FORMATS if name != source.format]:
         start = time.perf_counter()
         try:
-            trip = _with_sizes(path, source, via, plan)
+            trip = _with_sizes(path, source, via, request)
         except Exception as error:  # noqa: BLE001
             trip = _failed(path, error)
         trips.append(replace(trip, via=via, seconds=time.perf_counter() - start))
@@ -175,29 +160,30 @@ def _failed(path: Path, error: Exception) -> Trip:
     )
 
 
-def _with_sizes(path: Path, source: Model, via: FormatName, plan: _Plan) -> Trip:
+def _with_sizes(path: Path, source: Model, via: FormatName, request: _Request) -> Trip:
     """Where a format refuses dynamic axes, small sizes stand for them."""
     try:
-        return _there_and_back(path, source, via, plan)
+        return _there_and_back(path, source, via, request)
     except UnsupportedError:
         if not (model := source._model).symbols:
             raise
     sizes = Sizer(model, {}).choose(TYPICAL.steps, TYPICAL.batch)
     ports = zip(model.inputs, model.input_values)
     shapes = {p.name: [number(d, sizes) for d in v.shape] for p, v in ports if not v.type.is_static}
-    trip = _there_and_back(path, load(source, shapes=shapes), via, plan)
+    trip = _there_and_back(path, load(source, shapes=shapes), via, request)
     listed = ", ".join(f"{symbol} = {size}" for symbol, size in sizes.items())
     pinned = Note("sizes-pinned", f"dynamic axes were fixed, at {listed}")
     return replace(trip, **note_fields([pinned, *trip.diagnostics]))
 
 
-def _there_and_back(path: Path, source: Model, via: FormatName, plan: _Plan) -> Trip:
-    def profile(name: FormatName) -> Profile:
-        return plan.profile if FORMATS[name].profiles else "litert"
+def _there_and_back(path: Path, source: Model, via: FormatName, request: _Request) -> Trip:
+    def profile(name: FormatName) -> Any:
+        return request.options.export.profile if FORMATS[name].profiles else None
 
-    home, ports = (source._job.format or FORMATS[via]).name, source._model.inputs
-    pairs = {k: v for k, v in plan.state_pairs.items() if any(p.answers_to(k) for p in ports)}
-    options = {**plan.options, "state_pairs": pairs}
+    home, ports = (source._loaded.imported.source.format or FORMATS[via]).name, source._model.inputs
+    pairs = request.options.state_pairs.items()
+    named = {k: v for k, v in pairs if any(port.answers_to(k) for port in ports)}
+    options = {**request.keywords, "state_pairs": named}
     with tempfile.TemporaryDirectory() as folder:
         there = Path(folder, f"there{FORMATS[via].suffix}")
         back = Path(folder, f"back{FORMATS[home].suffix}")

@@ -3,18 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from lstmconv import ir
 from lstmconv.api.parameters import Parameters, StoredParameters
+from lstmconv.executor import stored
 from lstmconv.formats.reading import ImportContext
 from lstmconv.ir import dims
 from lstmconv.ops import Recurrent, operands_of
 from lstmconv.ops.recurrent import FORGET, INPUT, Lstm
 from lstmconv.passes.naming import kind_of
 from lstmconv.passes.recurrent.pair import opposites
-from lstmconv.passes.state.modes import initial_values, state_pairs
+from lstmconv.passes.state.modes import with_all_state_hidden
 
 Size = int | str
-"""A number, the name of a dynamic axis, or `?` for a size that depends on the data."""
+"""A size is a number, the name of a dynamic axis, or `?` for a size that depends on the data."""
 
 _OPTIONAL = {
     "bias": "bias",
@@ -48,7 +51,7 @@ class InnerTensorInfo:
     dtype: str | None
     shape: tuple[Size, ...] | None
     origin: str
-    """The node that makes it."""
+    """This node makes it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,9 +61,9 @@ class StateInfo(TensorInfo):
     kind: str
     """`hidden` is kept inside, `explicit` is passed in and out, and `reset` starts afresh."""
     initial: object
-    """A number that fills it, or nested lists that broadcast to its shape."""
+    """This is a number that fills it, or nested lists that broadcast to its shape."""
     output: str | None = None
-    """The output to feed back into an explicit state."""
+    """This output is to be fed back into an explicit state."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +75,7 @@ class LayerInfo:
     origin: str
     direction: str
     partner: str | None
-    """The other direction, in a bidirectional layer."""
+    """This names the other direction of a bidirectional layer."""
     time_major: bool
     steps: Size
     batch: Size
@@ -81,7 +84,7 @@ class LayerInfo:
     output_size: Size
     dtype: str
     present: frozenset[str]
-    """The optional inputs that exist."""
+    """These optional inputs exist."""
     activations: tuple[str, ...]
     cell_clip: float | None
     projection_clip: float | None
@@ -89,7 +92,7 @@ class LayerInfo:
 
     @property
     def parameters(self) -> Parameters | None:
-        """None if the model takes them as inputs, or computes them."""
+        """Return the weights, or None if the model takes them as inputs or computes them."""
         stored: StoredParameters | None = vars(self).get("_stored")
         return stored.read() if stored else None
 
@@ -117,7 +120,7 @@ def port_infos(ports: Sequence[ir.Port], values: Sequence[ir.Value]) -> tuple[Te
 
 
 def inner_tensor_infos(context: ImportContext) -> tuple[InnerTensorInfo, ...]:
-    """Those that depend on an input, with the inputs first."""
+    """List the tensors that depend on an input, with the inputs first."""
     name_graph = context.name_graph
     places = {
         ref.index: place
@@ -145,22 +148,23 @@ def inner_tensor_infos(context: ImportContext) -> tuple[InnerTensorInfo, ...]:
 
 def state_infos(model: ir.Model) -> tuple[StateInfo, ...]:
     def describe(
-        name: str, value: ir.Value, kind: str, initial: object, output: str | None = None
+        name: str, value: ir.Value, kind: str, start: ir.Array, output: str | None = None
     ) -> StateInfo:
-        return StateInfo(
-            **vars(tensor_info(name, value.type)), kind=kind, initial=initial, output=output
-        )
-
-    found = []
-    for index, position in state_pairs(model, {}).items():
-        value, q = model.input_values[index], model.input_values[index].type.quantization
-        names = model.inputs[index].name, model.outputs[position].name
-        found.append(describe(names[0], value, "explicit", q.zero_point if q else 0, names[1]))
-    hidden = {before for before, _ in model.state_values}
-    for name, (value, start) in initial_values(model).items():
         uniform = start.size and (start == start.flat[0]).all()
         initial = start.flat[0].item() if uniform else start.tolist()
-        found.append(describe(name, value, "hidden" if value in hidden else "reset", initial))
+        info = vars(tensor_info(name, value.type))
+        return StateInfo(**info, kind=kind, initial=initial, output=output)
+
+    found = []
+    for index, position in model.state_pairs.items():
+        value, names = model.input_values[index], (model.inputs[index], model.outputs[position])
+        start = stored(model.initial_input(index), value.type)
+        start = start if start.any() else np.array(0)
+        found.append(describe(names[0].name, value, "explicit", start, names[1].name))
+    hidden, opened = {before for before, _ in model.state_values}, with_all_state_hidden(model)
+    for state, (value, _) in zip(opened.states, opened.state_values):
+        kind = "hidden" if value in hidden else "reset"
+        found.append(describe(state.name, value, kind, state.initial))
     return tuple(found)
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from lstmconv.choices import FormatName
 from lstmconv.diagnostics import Note
-from lstmconv.formats.catalog import FormatName
 
 Outcome = Literal["equivalent", "within-bound", "different", "invalid", "refused", "error"]
 

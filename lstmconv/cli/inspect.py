@@ -1,43 +1,33 @@
 """`lstmconv inspect`"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import lstmconv
+from lstmconv.api.keywords import ReadKeywords
 from lstmconv.cli import options, terminal
 
 if TYPE_CHECKING:
+    from lstmconv.api.inspection import TargetSupport
     from lstmconv.api.summary import InnerTensorInfo, LayerInfo, StateInfo, TensorInfo
 
 _STATE_KINDS = {"hidden": "kept between calls", "reset": "reset on every call"}
 
 
+@options.with_flags(ReadKeywords)
 def inspect(
     model: Annotated[Path, Argument(help="An ONNX, TFLite or NNAPI model.")],
-    shape: options.Shapes = None,
-    constant: options.Constants = None,
-    signature: options.Signature = None,
-    keep_output: options.KeptOutputs = None,
-    cut_input: options.CutInputs = None,
     tensors: Annotated[
         bool,
         Option("--tensors", help="List the tensors to cut at, also with unsupported operators."),
     ] = False,
     as_json: options.Json = False,
+    **keywords: Any,
 ) -> None:
     """Show a model's inputs, outputs, state and layers, and each target's support."""
-    shapes, constants = options.parse_shapes(shape), options.parse_constants(constant)
-    found = lstmconv.inspect(
-        model,
-        shapes=shapes,
-        constants=constants,
-        signature=signature,
-        keep_outputs=keep_output or (),
-        cut_inputs=cut_input or (),
-        tensors=tensors,
-    )
+    found = lstmconv.inspect(model, tensors=tensors, **keywords)
     terminal.show_notes(found.notes)
     if as_json:
         terminal.show_json(vars(found))
@@ -52,10 +42,7 @@ def inspect(
             ),
         ],
         ("Layer", "Sizes", "Optional inputs", "Options"): [*map(_layer_row, found.lstms)],
-        ("Target", "Support", "Why"): [
-            (" ".join(filter(None, (fit.format, fit.profile))), fit.result, "; ".join(fit.reasons))
-            for fit in found.targets
-        ],
+        ("Target", "Support", "Plan", "Why"): [*map(_target_row, found.targets)],
         ("Tensor", "Type", "From"): [
             (each.name, _known_type(each), each.origin) for each in found.tensors
         ],
@@ -83,6 +70,15 @@ def _describe_state(state: "StateInfo") -> str:
         "its own values (see --json)" if isinstance(state.initial, list) else f"{state.initial:g}"
     )
     return f"{_STATE_KINDS.get(state.kind, f'fed from {state.output}')}; starts as {start}"
+
+
+def _target_row(fit: "TargetSupport") -> tuple[str, ...]:
+    layers: dict[str, list[str]] = {}
+    for each in fit.plan:
+        layers.setdefault(f"{each.form}, {each.precision}", []).append(each.layer)
+    plan = "; ".join(f"{', '.join(names)}: {fate}" for fate, names in layers.items())
+    target = " ".join(filter(None, (fit.format, fit.profile)))
+    return target, fit.result, plan, "; ".join(fit.reasons)
 
 
 def _layer_row(layer: "LayerInfo") -> tuple[str, ...]:

@@ -1,114 +1,32 @@
-"""The options that several commands share, and their parsing."""
+"""The command's option for each of the library's keywords, and its parsing."""
 
+import functools
+import inspect
 import json
 import shlex
 from collections.abc import Callable, Mapping
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from typer import Option
 
 from lstmconv import hints
+from lstmconv.api.keywords import DEFAULTS
+from lstmconv.choices import Form, Precision, ProfileName, StateMode
 from lstmconv.errors import UsageError
 
 T = TypeVar("T")
-
-
-class StateMode(StrEnum):
-    AUTO = "auto"
-    RESET = "reset"
-    CARRY = "carry"
-    EXPLICIT = "explicit"
-
-
-class RuntimeProfile(StrEnum):
-    LITERT = "litert"
-    COMPILED = "compiled"
-    MICRO = "micro"
-    ETHOS_U = "ethos-u"
-
-
-def _repeated(flag: str, metavar: str, help: str) -> Any:
-    return Option(flag, metavar=metavar, help=f"{help} Repeatable.")
-
-
-def _file(flag: str, suffix: str, help: str) -> Any:
-    return Option(flag, metavar=f"FILE{suffix}", help=help)
-
-
+Command = Callable[..., None]
 Texts = list[str] | None
-Shapes = Annotated[
-    Texts,
-    _repeated(
-        "--shape",
-        "NAME=1,50,8",
-        "Fix or change an input's shape. A name or -1 makes an axis dynamic.",
-    ),
-]
-Constants = Annotated[Texts, _repeated("--set", "NAME=VALUE", "Replace an input by a constant.")]
-StatePairs = Annotated[
-    Texts, _repeated("--state-pair", "INPUT=OUTPUT", "This input is state, fed from that output.")
-]
-KeptOutputs = Annotated[
-    Texts, _repeated("--keep-output", "NAME", "Keep only what this output or inner tensor needs.")
-]
-CutInputs = Annotated[Texts, _repeated("--cut-input", "NAME", "Make this inner tensor an input.")]
-Signature = Annotated[
-    str | None, Option(metavar="NAME", help="Which of a TFLite file's signatures to read.")
-]
-State = Annotated[
-    StateMode,
-    Option(
-        case_sensitive=False,
-        help="reset: start every call afresh. carry: keep state inside. "
-        "explicit: pass it in and out. auto: as the source does.",
-    ),
-]
-Stream = Annotated[
-    int | None,
-    Option(
-        metavar="FRAMES",
-        help="Take this many steps of time in each call, and keep the history as state.",
-    ),
-]
-Profile = Annotated[
-    RuntimeProfile, Option(case_sensitive=False, help="The TFLite runtime that the file is for.")
-]
-DropCellClip = Annotated[
-    bool,
-    Option(
-        "--drop-cell-clip",
-        help="Leave the cell clip out, so that a Keras LSTM stays fused in ONNX.",
-    ),
-]
-Inputs = Annotated[
-    Path | None,
-    Option("--inputs", metavar="PATH", help="Verify on this NumPy file, or folder of them."),
-]
-Atol = Annotated[
-    float | None, Option(help="Absolute tolerance. By default it follows the precision.")
-]
-Rtol = Annotated[
-    float | None, Option(help="Relative tolerance. By default it follows the precision.")
-]
-MinSnr = Annotated[
-    float | None,
-    Option(
-        metavar="DB", help="The lowest signal-to-noise ratio allowed where the arithmetic changes."
-    ),
-]
-Seed = Annotated[int, Option(help="The seed of the generated inputs.")]
-RequireRuntime = Annotated[
-    bool,
-    Option("--require-runtime", help="Exit 3 if the executor would stand in for a real runtime."),
-]
-Report = Annotated[Path | None, _file("--report", ".html", "Write the verification as one page.")]
-SaveInputs = Annotated[
-    Path | None,
-    _file("--save-inputs", ".npz", "If the models differ, save the inputs that show it."),
-]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+
+
+class Flag(NamedTuple):
+    name: str
+    type: Any
+    help: str
+    metavar: str | None = None
+    parse: Callable[[Any], Any] = lambda given: given
 
 
 def _assignments(flag: str, texts: Texts, example: str, parse: Callable[[str], T]) -> dict[str, T]:
@@ -148,32 +66,134 @@ def _sizes(text: str) -> tuple[int | str, ...]:
     )
 
 
-def parse_shapes(texts: Texts) -> dict[str, tuple[int | str, ...]]:
-    return _assignments("--shape", texts, "x=1,50,8", _sizes)
+def _names(texts: Texts) -> list[str]:
+    return texts or []
 
 
-def parse_constants(texts: Texts) -> dict[str, Any]:
-    return _assignments("--set", texts, "sr=16000", _numbers)
+def _repeated(name: str, metavar: str, help: str, parse: Callable[[Texts], Any]) -> Flag:
+    return Flag(name, Texts, f"{help} Repeatable.", metavar, parse)
 
 
-def parse_state_pairs(texts: Texts) -> dict[str, str]:
-    return _assignments("--state-pair", texts, "h0=hn", str)
+def _assigning(name: str, metavar: str, help: str, example: str, parse: Any) -> Flag:
+    return _repeated(name, metavar, help, lambda texts: _assignments(name, texts, example, parse))
 
 
-_FLAGS = {
-    "shapes": "--shape",
-    "constants": "--set",
-    "state_pairs": "--state-pair",
-    "keep_outputs": "--keep-output",
-    "cut_inputs": "--cut-input",
+FLAGS = {
+    "shapes": _assigning(
+        "--shape",
+        "NAME=1,50,8",
+        "Fix or change an input's shape. A name or -1 makes an axis dynamic.",
+        "x=1,50,8",
+        _sizes,
+    ),
+    "constants": _assigning(
+        "--set", "NAME=VALUE", "Replace an input by a constant.", "sr=16000", _numbers
+    ),
+    "state": Flag(
+        "--state",
+        StateMode,
+        "reset: start every call afresh. carry: keep state inside. "
+        "explicit: pass it in and out. auto: as the source does.",
+    ),
+    "state_pairs": _assigning(
+        "--state-pair", "INPUT=OUTPUT", "This input is state, fed from that output.", "h0=hn", str
+    ),
+    "stream": Flag(
+        "--stream",
+        int | None,
+        "Take this many steps of time in each call, and keep the history as state.",
+        "FRAMES",
+    ),
+    "keep_outputs": _repeated(
+        "--keep-output", "NAME", "Keep only what this output or inner tensor needs.", _names
+    ),
+    "cut_inputs": _repeated("--cut-input", "NAME", "Make this inner tensor an input.", _names),
+    "signature": Flag(
+        "--signature", str | None, "Which of a TFLite file's signatures to read.", "NAME"
+    ),
+    "lstm": Flag(
+        "--lstm", Form, "auto: fused where exact. fused: refuse otherwise. fastest: time each form."
+    ),
+    "profile": Flag("--profile", ProfileName, "The TFLite runtime that the file is for."),
+    "drop_cell_clip": Flag(
+        "--drop-cell-clip",
+        bool,
+        "Leave the cell clip out, so that a Keras LSTM stays fused in ONNX.",
+    ),
+    "quantize": Flag(
+        "--quantize", Precision | None, "Change the precision. By default it is the source's."
+    ),
+    "calibration": Flag(
+        "--calibration",
+        Path | None,
+        "Samples for int8 and int16x8: a NumPy file, or a folder.",
+        "PATH",
+    ),
+    "float_io": Flag("--float-io", bool, "Keep float inputs and outputs with int8 and int16x8."),
+    "opset": Flag("--opset", int | None, "The ONNX opset. By default 14, or what the model needs."),
+    "verify": Flag("--no-verify", bool, "Write the target unchecked.", parse=lambda skip: not skip),
+    "inputs": Flag(
+        "--inputs", Path | None, "Verify on this NumPy file, or folder of them.", "PATH"
+    ),
+    "atol": Flag(
+        "--atol", float | None, "Absolute tolerance. By default it follows the precision."
+    ),
+    "rtol": Flag(
+        "--rtol", float | None, "Relative tolerance. By default it follows the precision."
+    ),
+    "min_snr": Flag(
+        "--min-snr",
+        float | None,
+        "The lowest signal-to-noise ratio allowed where the arithmetic changes.",
+        "DB",
+    ),
+    "seed": Flag("--seed", int, "The seed of the generated inputs."),
+    "require_runtime": Flag(
+        "--require-runtime", bool, "Exit 3 if the executor would stand in for a real runtime."
+    ),
+    "report": Flag("--report", Path | None, "Write the verification as one page.", "FILE.html"),
+    "save_inputs": Flag(
+        "--save-inputs",
+        Path | None,
+        "If the models differ, save the inputs that show it.",
+        "FILE.npz",
+    ),
 }
 
 
+def with_flags(keywords: Any) -> Callable[[Command], Command]:
+    """Give a command the option for each of these keywords. Its `**keywords` get them parsed."""
+    flags = {name: flag for name, flag in FLAGS.items() if name in keywords.__annotations__}
+
+    def parameter(name: str, flag: Flag) -> inspect.Parameter:
+        option = Option(flag.name, help=flag.help, metavar=flag.metavar, case_sensitive=False)
+        return inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default={bool: False, Texts: None}.get(flag.type, DEFAULTS[name]),
+            annotation=Annotated[flag.type, option],
+        )
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def parsing(**given: Any) -> None:
+            command(**given | {name: flag.parse(given[name]) for name, flag in flags.items()})
+
+        *own, _ = inspect.signature(command).parameters.values()
+        parameters = [*own, *(parameter(*each) for each in flags.items())]
+        vars(parsing)["__signature__"] = inspect.Signature(parameters)
+        parsing.__annotations__ = {each.name: each.annotation for each in parameters}
+        return parsing
+
+    return decorate
+
+
 def as_flags(option: hints.Option) -> str:
-    """One of the library's keywords as a shell user types it."""
-    flag, value = _FLAGS.get(option.keyword, f"--{option.keyword.replace('_', '-')}"), option.value
+    """Spell one of the library's keywords as a shell user types it."""
+    known, value = FLAGS.get(option.keyword), option.value
+    flag = known.name if known else f"--{option.keyword.replace('_', '-')}"
     if value is None or isinstance(value, bool):
-        return flag.replace("--", "--no-") if value is False else flag
+        return flag
     if isinstance(value, Mapping):
         value = [f"{name}={_listed(each)}" for name, each in value.items()]
     arguments = value if isinstance(value, list) else [value]

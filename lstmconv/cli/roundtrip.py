@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from typer import Argument, Exit, Option
 
 import lstmconv
+from lstmconv.api.keywords import RoundtripKeywords
+from lstmconv.choices import FormatName
 from lstmconv.cli import options, terminal
 from lstmconv.cli.failures import BAD_INPUT, DIFFERENT, FAILED, REFUSED
 
@@ -19,53 +21,26 @@ if TYPE_CHECKING:
 _EXIT_CODES = {"different": DIFFERENT, "error": FAILED, "invalid": BAD_INPUT, "refused": REFUSED}
 
 
-class Format(StrEnum):
-    ONNX = "onnx"
-    TFLITE = "tflite"
-    NNAPI = "nnapi"
+Format = StrEnum("Format", get_args(FormatName))  # type: ignore[misc]
 
 
+@options.with_flags(RoundtripKeywords)
 def roundtrip(
     paths: Annotated[list[Path], Argument(help="Models, or folders to search for them.")],
     via: Annotated[
         list[Format] | None,
         Option(case_sensitive=False, help="By default, each other format. Repeatable."),
     ] = None,
-    shape: options.Shapes = None,
-    constant: options.Constants = None,
-    state: options.State = options.StateMode.AUTO,
-    state_pair: options.StatePairs = None,
-    profile: options.Profile = options.RuntimeProfile.LITERT,
-    drop_cell_clip: options.DropCellClip = False,
-    atol: options.Atol = None,
-    rtol: options.Rtol = None,
-    min_snr: options.MinSnr = None,
-    seed: options.Seed = 0,
-    require_runtime: options.RequireRuntime = False,
     jobs: Annotated[int | None, Option(help="Processes. By default, one for each core.")] = None,
     junit: Annotated[
         Path | None, Option(metavar="FILE.xml", help="Write the results as JUnit XML.")
     ] = None,
     as_json: options.Json = False,
+    **keywords: Any,
 ) -> None:
     """Convert models to the other formats and back, and verify both steps."""
-    trips = lstmconv.roundtrip(
-        paths,
-        via=[each.value for each in via or ()],
-        shapes=options.parse_shapes(shape),
-        constants=options.parse_constants(constant),
-        state=state.value,
-        state_pairs=options.parse_state_pairs(state_pair),
-        profile=profile.value,
-        drop_cell_clip=drop_cell_clip,
-        atol=atol,
-        rtol=rtol,
-        min_snr=min_snr,
-        seed=seed,
-        require_runtime=require_runtime,
-        jobs=jobs,
-        junit=junit,
-    )
+    formats: list[Any] = [str(each) for each in via or ()]
+    trips = lstmconv.roundtrip(paths, via=formats, jobs=jobs, junit=junit, **keywords)
     counts: Counter[str] = Counter(trip.outcome for trip in trips)
     if as_json:
         terminal.show_json({"counts": counts, "trips": trips})

@@ -1,15 +1,17 @@
 """`lstmconv run`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import lstmconv
+from lstmconv.api.keywords import ReadKeywords
 from lstmconv.cli import options, terminal
 from lstmconv.diagnostics import Diagnostics, note_fields
 
 
+@options.with_flags(ReadKeywords)
 def run(
     model: Annotated[Path, Argument(help="An ONNX, TFLite or NNAPI model.")],
     inputs: Annotated[
@@ -19,25 +21,15 @@ def run(
     output: Annotated[
         Path, Option(metavar="FILE.npz", help="Where to write the outputs, by name.")
     ],
-    shape: options.Shapes = None,
-    constant: options.Constants = None,
-    signature: options.Signature = None,
-    keep_output: options.KeptOutputs = None,
-    cut_input: options.CutInputs = None,
     as_json: options.Json = False,
+    **keywords: Any,
 ) -> None:
     """Run a model once on the NumPy executor, from its initial state."""
     from lstmconv.formats.arrays import save_arrays
+    from lstmconv.formats.publishing import refuse_overwriting
 
-    shapes, constants = options.parse_shapes(shape), options.parse_constants(constant)
-    session = lstmconv.Session(
-        model,
-        shapes=shapes,
-        constants=constants,
-        signature=signature,
-        keep_outputs=keep_output or (),
-        cut_inputs=cut_input or (),
-    )
+    session = lstmconv.Session(model, **keywords)
+    refuse_overwriting([output], [inputs, *session._loaded.imported.source.paths])
     diagnostics = Diagnostics()
     results = session._call(inputs, diagnostics)
     save_arrays(results, output)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from lstmconv import limits
 from lstmconv.errors import UsageError, located
-from lstmconv.formats.files import publish, staging
+from lstmconv.formats.publishing import ARCHIVE_COMMENT, publish, staging
 from lstmconv.hints import python_line, worded
 from lstmconv.ir import Array
 
@@ -65,7 +65,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def load_arrays(path: Path) -> dict[str, Array] | Array:
-    """An archive's arrays by name, or the one array of an `.npy` file."""
+    """Read an archive's arrays by name, or the one array of an `.npy` file."""
     try:
         with reading(path), path.open("rb") as file, located(str(path)):
             loaded = np.load(file, allow_pickle=False)
@@ -96,7 +96,7 @@ def _not_numpy(path: Path, error: Exception) -> UsageError:
 
 
 def _converting(path: Path, module: str, call: str, star: str = "") -> str:
-    """The line that makes arrays of a file."""
+    """Return a line of Python that makes arrays of a file."""
     modules = ", ".join(dict.fromkeys(["numpy", module]))
     arrays = star + call.format("'{file}'")
     line = worded(
@@ -107,7 +107,7 @@ def _converting(path: Path, module: str, call: str, star: str = "") -> str:
 
 
 def load_tensor(path: Path) -> tuple[str, Array]:
-    """The name and the elements of an ONNX `TensorProto`."""
+    """Read the name and the elements of an ONNX `TensorProto`."""
     import onnx
     from google.protobuf.message import DecodeError
 
@@ -121,9 +121,10 @@ def load_tensor(path: Path) -> tuple[str, Array]:
 
 
 def save_arrays(arrays: Mapping[str, Array], path: Path) -> None:
-    """As `numpy.savez`, but for any names, atomically, and with the same bytes each time."""
+    """Write what `numpy.savez` does, but for any names, atomically and reproducibly."""
     with staging(path) as folder:
         with zipfile.ZipFile(folder / path.name, "w") as archive:
+            archive.comment = ARCHIVE_COMMENT
             for name, array in arrays.items():
                 with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as file:
                     np.lib.format.write_array(file, np.asarray(array), allow_pickle=False)

@@ -4,31 +4,31 @@ Each format's package is laid out alike:
 
     importer    a whole file to a model       reader    one node, as its reading rule sees it
     exporter    a legal model to a file       writer    what a writing rule emits with
-    target      the nodes that it supports    rules/    reading and writing, by family of ops
-    wiring      its tensors' names, and a part of a file for the runtime (if it has one)
+    target      its runtimes' profiles        rules/    reading and writing, by family of ops
+    name_graph  its tensors' names, and a part of a file for the runtime (if it has one)
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, get_args
 
+from lstmconv.choices import FormatName, ProfileName
 from lstmconv.errors import UsageError
-from lstmconv.runtimes.catalog import COMPILED_MODEL, LITERT, MICRO, ONNXRUNTIME, Runtime
+from lstmconv.runtimes.catalog import LITERT, ONNXRUNTIME, Runtime
 
 if TYPE_CHECKING:
     from lstmconv.diagnostics import Diagnostics
     from lstmconv.formats.cuts import NameGraph
     from lstmconv.formats.files import Source
-    from lstmconv.formats.options import ExportOptions, Profile
+    from lstmconv.formats.options import ExportOptions
+    from lstmconv.formats.profile import Profile
     from lstmconv.formats.reading import ImportContext
     from lstmconv.ir import Model
-    from lstmconv.passes.target import Target
 
-FormatName = Literal["onnx", "tflite", "nnapi"]
 DEFAULT_SIGNATURE = "serving_default"
 
 
@@ -37,10 +37,10 @@ class SignatureInfo:
     """One of a file's entry points."""
 
     inputs: set[str]
-    """Every name that its inputs answer to."""
+    """These are all the names that its inputs answer to."""
     uses: set[str]
     changes: set[str]
-    """Variables, by name."""
+    """It uses and changes the variables of these names."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -49,17 +49,18 @@ class Format:
     title: str
     suffix: str
     code_suffix: str | None = None
-    """Of source code that holds a model. It is checked as the model file that it holds."""
+    """Source code with this suffix holds a model file, and is verified as that file."""
     magic: bytes
-    """A pattern for the start of a file."""
+    """The start of a file matches this pattern."""
     options: tuple[str, ...] = ()
-    """The export options that only this format takes."""
+    """Only this format takes these export options."""
     has_signatures: bool = False
     runtime: Runtime | None = None
-    profiles: Mapping[Profile, Runtime] = field(default_factory=dict)
+    """This runs a source file, and files that are written for the default profile."""
 
-    def runtime_for(self, profile: Profile) -> Runtime | None:
-        return self.profiles.get(profile, self.runtime)
+    @property
+    def profiles(self) -> tuple[ProfileName, ...]:
+        return get_args(ProfileName) if "profile" in self.options else ()
 
     def is_code(self, path: Path) -> bool:
         return path.name.lower().endswith(self.code_suffix or ())
@@ -78,9 +79,9 @@ class Format:
         """Write a part of a file, with its operators as they are. `model` is that part, as read."""
         self._module("name_graph").extract(source, signature, part, model, path)
 
-    def target(self, options: ExportOptions) -> Target:
-        target: Target = self._module("target").target(options)
-        return target
+    def profile(self, options: ExportOptions) -> Profile:
+        profile: Profile = self._module("target").profile(options)
+        return profile
 
     def write(
         self,
@@ -116,7 +117,7 @@ TFLITE = Format(
     magic=rb".{4}TFL3",
     options=("profile",),
     has_signatures=True,
-    profiles={"litert": LITERT, "compiled": COMPILED_MODEL, "micro": MICRO, "ethos-u": MICRO},
+    runtime=LITERT,
 )
 NNAPI = Format(
     name="nnapi",

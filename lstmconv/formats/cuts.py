@@ -90,7 +90,7 @@ class NameGraph:
             hint=Hint("{}{}", hint, Option("tensors", True)),
         )
 
-    def around(self, refused: Collection[NodeRef]) -> tuple[list[str], list[str]]:
+    def cuts_to_exclude(self, refused: Collection[NodeRef]) -> tuple[list[str], list[str]]:
         """Return the outputs to keep and the inputs to cut, so as to leave out `refused`."""
         early = {
             ref

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
+import numpy as np
+
+from lstmconv.choices import Form, ProfileName
+from lstmconv.errors import UsageError
 from lstmconv.passes.axes.resize import Shapes as Shapes
-from lstmconv.passes.target import Form
 
-Profile = Literal["litert", "compiled", "micro", "ethos-u"]
-MICRO_PROFILES = ("micro", "ethos-u")
 VERBATIM = "_verbatim"
-"""An annotation of a test model: its operators have just the inputs and options that it has."""
+"""A test model has this annotation, so that it is written with just what it has."""
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,24 @@ class ReadOptions:
     constants: Mapping[str, Any] = field(default_factory=dict)
     signature: str | None = None
     keep_outputs: Sequence[str] = ()
-    """The outputs or inner tensors that are wanted, if not all the outputs."""
+    """Only these outputs or inner tensors are wanted, if any are named."""
     cut_inputs: Sequence[str] = ()
-    """Inner tensors that become inputs."""
+    """These inner tensors become inputs."""
+
+    def __post_init__(self) -> None:
+        for name, shape in self.shapes.items():
+            if not all(map(_is_size, shape)):
+                why = f"the sizes {list(shape)} are not all positive integers, names or -1"
+                raise UsageError(why, at=name)
+        vars(self).update(
+            shapes={
+                name: tuple(size if isinstance(size, str) else int(size) for size in shape)
+                for name, shape in self.shapes.items()
+            },
+            constants=dict(self.constants),
+            keep_outputs=_names(self.keep_outputs),
+            cut_inputs=_names(self.cut_inputs),
+        )
 
     def __or__(self, later: "ReadOptions") -> "ReadOptions":
         return ReadOptions(
@@ -32,11 +48,25 @@ class ReadOptions:
             (*self.cut_inputs, *later.cut_inputs),
         )
 
+    @property
+    def cuts(self) -> bool:
+        return bool(self.keep_outputs or self.cut_inputs)
+
+
+def _is_size(size: object) -> bool:
+    if isinstance(size, str):
+        return size.isidentifier()
+    return isinstance(size, int | np.integer) and bool(size > 0 or size == -1)
+
+
+def _names(given: Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
 
 @dataclass(frozen=True)
 class ExportOptions:
     lstm: Form = "auto"
-    profile: Profile = "litert"
+    profile: ProfileName = "litert"
     opset: int | None = None
     single_file: bool = False
     """Nothing may be written beside the model."""

@@ -71,7 +71,7 @@ class Declared:
 
     @property
     def type(self) -> TensorType | None:
-        """If it is whole, and one that the IR has."""
+        """Return the type, if it is complete and the IR has it."""
         if self.shape is None or self.dtype not in ELEMENT_NAMES:
             return None
         return TensorType(np.dtype(self.dtype), self.shape, self.quantization)
@@ -83,30 +83,36 @@ class SourceNode(Protocol):
     def read(self) -> Sequence[Value]: ...
 
     def declared(self) -> Sequence[Declared]:
-        """Of its outputs."""
+        """Return the types that the file declares for its outputs."""
 
     def opaque(self, op: ops.Opaque) -> Sequence[Value] | None:
-        """Its outputs, from an op that can write it back as it is. None if there is no such op."""
+        """Return its outputs from an op that can write it back as it is, if there is one."""
 
 
 @dataclass
 class ImportContext:
-    """An importer's state during one attempt to read a model."""
+    """This is an importer's state during one attempt to read a model."""
 
     options: ReadOptions
     implied: dict[Symbol, Dim] = field(default_factory=dict)
-    """Sizes that earlier attempts found the graph to require."""
+    """Earlier attempts found that the graph requires these sizes."""
     tensors: dict[str, Declared] = field(default_factory=dict)
-    """Those of the main graph, as far as it has been read. For a cut, those of the whole too."""
+    """These are the main graph's tensors so far, and for a cut those of the whole graph too."""
 
     diagnostics: Diagnostics = field(default_factory=Diagnostics, init=False)
     problems: list[Problem] = field(default_factory=list, init=False)
     resized: dict[tuple[Port, int], int] = field(default_factory=dict, init=False)
-    """The input axes that the file fixes and the options changed, with the file's sizes."""
+    """The options change these fixed input axes, of these sizes. Each is read as a symbol."""
+    new_sizes: dict[Symbol, Dim] = field(default_factory=dict, init=False)
+    """The options give those symbols these numbers."""
+    has_baked_sizes: bool = field(default=False, init=False)
+    """The graph works only where one of those symbols has the file's own size."""
+    declared_shapes: dict[str, Shape] = field(default_factory=dict, init=False)
+    """The file gives its inputs these shapes, before any option changes them."""
     name_graph: NameGraph = field(default_factory=lambda: NameGraph({}, {}, ()), init=False)
-    """Of the part that is read."""
+    """This is the part of the graph that is read."""
     places: dict[str, NodeRef] = field(default_factory=dict, init=False)
-    """For each node that was read, nested ones too, the node of the main graph that holds it."""
+    """This maps each node that was read, nested ones too, to the main graph's that holds it."""
     _ref: NodeRef | None = field(default=None, init=False)
     _values: dict[Port, Value] = field(default_factory=dict, init=False)
     _nested_nodes: int = field(default=0, init=False)
@@ -125,6 +131,7 @@ class ImportContext:
                 self.places[place] = reader
             with self._kept(place):
                 types[port] = self._completed(port, self.tensors.get(name, Declared()))
+        self.declared_shapes = {port.name: type_.shape for port, type_ in types.items()}
         self._values = values = self._input_values(types, [*whole.inputs | self.name_graph.inputs])
         self.tensors |= {
             self.name_graph.inputs[port]: Declared.of(v.type) for port, v in values.items()
@@ -147,7 +154,7 @@ class ImportContext:
         return type_.with_shape(map(own, range(type_.rank), shape))
 
     def _input_values(self, types: dict[Port, TensorType], ports: list[Port]) -> dict[Port, Value]:
-        """With the options applied."""
+        """Make a value for each input, with the options applied."""
         shapes, fixed = (
             {ports[find_port(ports, name, "input")]: each for name, each in given.items()}
             for given in (self.options.shapes, self.options.constants)
@@ -168,7 +175,7 @@ class ImportContext:
         return values
 
     def _unranked(self, port: Port) -> tuple[int, ...]:
-        """The shape of an input whose rank the file does not give."""
+        """Take the shape of an input from the options, as the file does not give its rank."""
         for name, shape in self.options.shapes.items():
             if port.answers_to(name):
                 return tuple(size if isinstance(size, int) else -1 for size in shape)
@@ -186,15 +193,20 @@ class ImportContext:
         if len(shape) != type_.rank:
             raise UsageError(f"the shape {list(shape)} does not have the rank of {type_}")
         sizes = [wanted_size(port, k, *each) for k, each in enumerate(zip(shape, type_.shape))]
+        check_type(type_.with_shape(sizes), limits.INPUT_BYTES)
+        is_new = any(map(port.answers_to, [*self.options.cut_inputs, *self.options.constants]))
         for axis, (dim, size) in enumerate(zip(type_.shape, sizes)):
             if symbol := dims.as_symbol(dim):
                 pinned.setdefault(symbol, size)
-            elif isinstance(dim, int) and dim != size:
+            elif isinstance(dim, int) and dim != size and not is_new:
                 self.resized[port, axis] = dim
+                if isinstance(size, int):
+                    sizes[axis] = Symbol(f"{port.name}_{axis}").dim
+                    self.new_sizes[Symbol(f"{port.name}_{axis}")] = size
         return type_.with_shape(sizes)
 
     def main_node(self, ref: NodeRef, place: str, node: SourceNode) -> Sequence[Value] | None:
-        """As `node`. Where the file has the types of a refused node's outputs, go on with them."""
+        """Read a node of the main graph. If it is refused, go on with its declared types."""
         self._ref, known, unknown = ref, len(self.problems), False
 
         def read() -> Sequence[Value]:
@@ -254,7 +266,7 @@ class ImportContext:
 
     @contextmanager
     def nested(self, nodes: int = 0, limit: int = limits.NESTING) -> Iterator[None]:
-        """Around the reading of a loop's body, a branch or a function, which may be read often."""
+        """Limit the reading of a loop's body, a branch or a function, which may be read often."""
         self._depths[limit] += 1
         self._nested_nodes += nodes + 1
         try:
@@ -265,12 +277,23 @@ class ImportContext:
             self._depths[limit] -= 1
 
     @property
+    def exported_sizes(self) -> dict[Dim, int]:
+        """Map what each resized axis is read as to the size that the file gives it."""
+        resized = ((p, axis, n) for (p, axis), n in self.resized.items() if p in self._values)
+        return {self._values[port].shape[axis]: size for port, axis, size in resized}
+
+    def accepts_implied(self, symbol: Symbol, size: Dim) -> bool:
+        is_baked = self.exported_sizes.get(symbol.dim) == size
+        self.has_baked_sizes |= is_baked
+        return is_baked
+
+    @property
     def _inputs(self) -> dict[Port, Value]:
-        """Those that the options have not made constants."""
+        """Return the inputs that the options have not made constants."""
         return {port: value for port, value in self._values.items() if value.data is None}
 
     def hint_to_fix(self, value: Value) -> Advice:
-        """The option that would make `value` a constant."""
+        """Suggest the option that would make `value` a constant."""
         return advice.deciding(value, {port.name: each for port, each in self._inputs.items()})
 
     def branch(self, condition: Value, then: Branch, otherwise: Branch) -> Sequence[Value]:
@@ -287,7 +310,7 @@ class ImportContext:
         value_of: Callable[[str], Value | None],
         states: Sequence[tuple[State, Value, Value | None]] = (),
     ) -> Model:
-        """The finished model. Each state comes with its value before a call and after it."""
+        """Finish the model. Each state comes with its value before a call and after it."""
         results = [
             *map(value_of, self.name_graph.outputs.values()),
             *(after for *_, after in states),

@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +15,19 @@ from lstmconv import limits
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UsageError, hinted, located
 from lstmconv.formats.arrays import Arrays, load_arrays, load_tensor, reading
-from lstmconv.ir import Array, Dim, Model, Port, Shape
+from lstmconv.hints import Hint, Option, worded
+from lstmconv.ir import Array, Model, Port, Shape
 from lstmconv.ir.model import find_port
-from lstmconv.passes.quantize.calibration import batch_sizes, fitted_stack, layout
 
 Batch = dict[str, Array]
-"""An array for each input: one call's, or those of several calls stacked."""
+"""A batch has an array for each input: that of one call, or those of several calls stacked."""
 
 _NUMPY_SUFFIXES = (".npy", ".npz")
 _POSITIONAL_KEY = re.compile(r"arr_\d+")
 
 
 def drawn(given: Arrays | None) -> Arrays | None:
-    """Data that can be read again. A generator may reuse its arrays, so they are copied."""
+    """Return data that can be read again. A generator may reuse its arrays, so they are copied."""
     if callable(given):
         return drawn(given())
     if (
@@ -67,7 +66,7 @@ def read_samples(
     diagnostics: Diagnostics,
     known: Collection[str] = (),
 ) -> list[Batch]:
-    """In order, with a new batch wherever the shapes change.
+    """Read samples in order, with a new batch wherever the shapes change.
 
     The `state` inputs may be left out. Arrays with the `known` names are kept, and any that the
     model has no use for are left out with a note.
@@ -83,7 +82,7 @@ def read_call(
     diagnostics: Diagnostics | None,
     known: Collection[str] = (),
 ) -> Batch:
-    """As `read_samples`, for a single call, and without the `known` arrays.
+    """Read the inputs of a single call, without the `known` arrays.
 
     Where no note can be given, an array of no use is an error: it may be a state, misnamed.
     """
@@ -100,8 +99,38 @@ def read_call(
     return call
 
 
+def layout(model: Model, state: Collection[int] = ()) -> str:
+    """Describe the arrays that a model expects."""
+    parts = [
+        f"{port.name!r} of shape [{', '.join(map(str, ('N', *value.shape)))}]"
+        + (" (or leave it out, to carry the state)" if index in state else "")
+        for index, (port, value) in enumerate(zip(model.inputs, model.input_values))
+    ]
+    holder = worded(library="a dict", shell="an .npz file")
+    return f"{holder} of N samples, with {', '.join(parts)}; N may replace a batch of 1"
+
+
+def as_calls(
+    name: str, array: Array, shape: Shape, batch_axis: int | None, by_rows: bool = False
+) -> Array:
+    """Stack an array's calls on a first axis. A call may lack its batch axis, if that is 1.
+
+    An array that fits the input as it is makes one call, unless it is to be taken `by_rows`.
+    """
+    if array.size == 1 and all(size == 1 for size in shape):
+        return array.reshape(1, *[1] * len(shape))
+    for stack in (array, array[None]) if by_rows else (array[None], array):
+        sizes = stack.shape[1:]
+        axes = sorted(range(len(shape)), key=lambda axis: axis != batch_axis)
+        for each in (sizes, *((*sizes[:k], 1, *sizes[k:]) for k in axes)) if stack.ndim else ():
+            fits = all(a == b or not isinstance(a, int) for a, b in zip(shape, each))
+            if fits and len(each) == len(shape):
+                return stack.reshape(len(stack), *each)
+    raise UsageError(f"{name!r} has shape {list(array.shape)}")
+
+
 def stacked(samples: Iterable[Batch]) -> list[Batch]:
-    """Single calls, with each run of equally shaped ones stacked."""
+    """Stack each run of single calls whose shapes are equal."""
     runs = itertools.groupby(samples, lambda each: {k: x.shape for k, x in each.items()})
     groups = ([*run] for _, run in runs)
     return [{name: np.stack([each[name] for each in run]) for name in run[0]} for run in groups]
@@ -117,13 +146,6 @@ class _Reader:
     @property
     def _needed(self) -> list[Port]:
         return [port for k, port in enumerate(self.model.inputs) if k not in self.state]
-
-    @cached_property
-    def _batch_sizes(self) -> set[Dim]:
-        return batch_sizes(self.model)
-
-    def _fitted(self, array: Array, shape: Shape) -> Array | None:
-        return fitted_stack(array, shape, self._batch_sizes)
 
     def batches(self, given: Any) -> list[Batch]:
         if isinstance(given, str | os.PathLike):
@@ -146,7 +168,7 @@ class _Reader:
         )
 
     def _whole(self, given: Any) -> Array | None:
-        """The one array that this is, unless it is a list of samples."""
+        """Return the one array that this is, unless it is a list of samples."""
         if _is_array(given):
             array = _as_array(given)
             return None if array.dtype == object and array.ndim else array
@@ -159,7 +181,7 @@ class _Reader:
         return None
 
     def _folder(self, folder: Path) -> Iterator[tuple[str, Any]]:
-        """NumPy's files, or ONNX's `test_data_set_N`: one such folder, or their parent."""
+        """Read NumPy's files, or ONNX's `test_data_set_N`: one such folder, or their parent."""
         with reading(folder):
             entries = sorted((p for p in folder.iterdir() if p.name[0] != "."), key=_natural_order)
         if sets := [p for p in entries if re.fullmatch(r"test_data_set_\d+", p.name)]:
@@ -207,37 +229,41 @@ class _Reader:
         for port in self._needed:
             if not any(map(port.answers_to, arrays)):
                 found = ", ".join(map(repr, arrays)) or "no arrays"
-                raise UsageError(f"there is no array named {port.name!r}; found {found}")
+                why = f"there is no array named {port.name!r}; found {found}"
+                raise UsageError(why, hint=self._hint_to_pair(port))
         extra = [name for name in arrays if not self._is_wanted(name)]
         if extra and self.diagnostics is None:
             raise UsageError(f"the model has no input named {extra[0]!r}")
         self._ignore(extra, "as the model has no such input")
         return {name: _numbers(name, x) for name, x in arrays.items() if self._is_wanted(name)}
 
+    def _hint_to_pair(self, port: Port) -> Hint | str:
+        """An input that an output could feed may be state that the graph does not show."""
+        model = self.model
+        type_ = model.input_values[model.inputs.index(port)].type
+        for k, (output, value) in enumerate(zip(model.outputs, model.output_values)):
+            if value.type == type_ and k not in model.state_pairs.values() and self._needed[1:]:
+                pair = Option("state_pairs", {port.name: output.name})
+                return Hint("{}; or if it is state, {}", layout(model, self.state), pair)
+        return ""
+
     def _batch(self, given: Any) -> Batch:
-        """Stacks, except where a first axis may count samples as well as be the model's own."""
+        """An array that fits as one call stays as it is, since its rows may yet be samples."""
         batch = self._named(given)
         for name, array in batch.items():
             if (shape := self._shape_of(name)) is None:
                 continue
             if array.ndim < len(shape) and array.size > 1:  # one sample, or a table of frames?
                 raise UsageError(f"{name!r} has shape {list(array.shape)}")
-            is_call = array.ndim == len(shape) and self._fitted(array[None], shape) is not None
-            if not is_call or self._fitted(array, shape) is None:
-                batch[name] = self._stack(name, array)
+            calls = self._stack(name, array)
+            batch[name] = array if calls.shape == (1, *array.shape) else calls
         return batch
 
     def _stack(self, name: str, array: Array) -> Array:
-        """Of one sample, which may lack its batch axis of 1, or else of several."""
-        shape = self._shape_of(name)
-        if shape is None:
+        if (shape := self._shape_of(name)) is None:
             return array[None]
-        if array.size == 1 and all(size == 1 for size in shape):
-            return array.reshape(1, *[1] * len(shape))
-        for stack in (array[None], array):
-            if (fitted := self._fitted(stack, shape)) is not None:
-                return fitted
-        raise UsageError(f"{name!r} has shape {list(array.shape)}")
+        index = find_port(self.model.inputs, name, "input")
+        return as_calls(name, array, shape, self.model.axes(index).batch)
 
     def _shape_of(self, name: Any) -> Shape | None:
         ports = zip(self.model.inputs, self.model.input_values)
@@ -273,7 +299,7 @@ def _holds_arrays(item: Any) -> bool:
 
 
 def _holds_numbers(item: Any) -> bool:
-    """Nested lists, as `tolist` gives them."""
+    """Say whether these are nested lists of numbers, as `tolist` gives them."""
     while isinstance(item, list | tuple) and item:
         item = item[0]
     return np.isscalar(item)

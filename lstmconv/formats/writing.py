@@ -141,7 +141,7 @@ class GraphWriter(Generic[Ref]):
             left, right = self._formula(part.left, shape), self._formula(part.right, shape)
             if isinstance(part, dims.Min):
                 return ops.minimum(left, right)
-            if isinstance(part, dims.Stretched):
+            if isinstance(part, dims.Broadcasted):
                 return ops.mul(ops.maximum(left, right), ops.minimum(ops.minimum(left, right), 1))
             if not part.truncates and not dims.at_least(part.left, 0):  # `div` would truncate
                 sign = ops.maximum(ops.minimum(left, 0), -1)

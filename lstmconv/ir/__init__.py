@@ -17,7 +17,7 @@ from lstmconv.ir.graph import (
     fresh_size,
     sizes,
 )
-from lstmconv.ir.model import Model, Port, State
+from lstmconv.ir.model import Axes, Interface, Model, Port, State, StatePair
 from lstmconv.ir.pool import ArrayPool
 from lstmconv.ir.printer import format_graph
 from lstmconv.ir.rewrite import (

@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, reduce
 from typing import Any, TypeAlias, TypeVar
@@ -79,7 +81,7 @@ class Min:
 
 
 @dataclass(frozen=True)
-class Stretched:
+class Broadcasted:
     """The size that two sizes broadcast to. If one is 1, it is the other, even if that is 0."""
 
     left: Dim
@@ -89,7 +91,7 @@ class Stretched:
         return f"broadcast({self.left},{self.right})"
 
 
-Atom: TypeAlias = Symbol | Quotient | Min | Stretched
+Atom: TypeAlias = Symbol | Quotient | Min | Broadcasted
 Term: TypeAlias = tuple[tuple[Atom, ...], int]
 
 
@@ -250,7 +252,7 @@ def _atom_bound(atom: Atom) -> float:
     if isinstance(atom, Symbol):
         return atom.minimum
     left, right = lower_bound(atom.left), lower_bound(atom.right)
-    if isinstance(atom, Min | Stretched):
+    if isinstance(atom, Min | Broadcasted):
         return min(left, right)
     if isinstance(atom.right, int) and right > 0 and left > -math.inf:
         return left // right
@@ -343,7 +345,7 @@ def substitute(dim: Dim, bindings: Bindings) -> Dim:
         left, right = substitute(atom.left, bindings), substitute(atom.right, bindings)
         if isinstance(atom, Min):
             return minimum(left, right)
-        if isinstance(atom, Stretched):
+        if isinstance(atom, Broadcasted):
             numbers = [size for size in (left, right) if isinstance(size, int) and size != 1]
             return numbers[0] if numbers else broadcast((left,), (right,))[0]
         truncated = truncating_divide(left, right) if atom.truncates else None
@@ -352,6 +354,21 @@ def substitute(dim: Dim, bindings: Bindings) -> Dim:
     if not isinstance(dim, Expr):
         return dim
     return sum(factor * product(map(resolve, atoms)) for atoms, factor in dim.terms)
+
+
+_accepts_implied: ContextVar[Callable[[Symbol, Dim], bool] | None] = ContextVar(
+    "implied sizes", default=None
+)
+
+
+@contextmanager
+def accepting_implied(accepts: Callable[[Symbol, Dim], bool]) -> Iterator[None]:
+    """Let `unify` go on past an implied size, if the caller will bind the symbol to it later."""
+    token = _accepts_implied.set(accepts)
+    try:
+        yield
+    finally:
+        _accepts_implied.reset(token)
 
 
 def unify(left: Dim, right: Dim, why: str) -> Dim:
@@ -375,6 +392,8 @@ def unify(left: Dim, right: Dim, why: str) -> Dim:
         size = divide(-rest, slope) if at_least(slope, 1) or at_least(-slope, 1) else None
         if size is not None and (isinstance(size, int) or as_symbol(size)):
             require(at_least(size, 1), why)
+            if (accepts := _accepts_implied.get()) and accepts(symbol, size):
+                break
             error = ImpliedSizeError(why)
             error.symbol, error.size = symbol, size
             raise error
@@ -401,12 +420,12 @@ def _broadcast_sizes(left: Dim, right: Dim, why: str) -> Dim:
     if isinstance(left, int) or isinstance(right, int) or not depends_on_data(left, right):
         return unify(left, right, why)
     parts = sorted({*_broadcast_parts(left), *_broadcast_parts(right)}, key=str)
-    return reduce(lambda a, b: _atom(Stretched(a, b)), parts)
+    return reduce(lambda a, b: _atom(Broadcasted(a, b)), parts)
 
 
 def _broadcast_parts(dim: Dim) -> list[Dim]:
     match _terms(dim):
-        case [[[Stretched(left, right)], 1]]:
+        case [[[Broadcasted(left, right)], 1]]:
             return [*_broadcast_parts(left), right]
     return [dim]
 

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -85,7 +85,9 @@ class Value:
 Inputs: TypeAlias = Sequence[Value | None]
 Trace: TypeAlias = Callable[["Graph", Sequence[Value]], Sequence[Value]]
 Observer: TypeAlias = Callable[["Node[Any]", Sequence[Array | None], Sequence[Array]], None]
-"""Sees a node with its input and output arrays."""
+"""An observer sees each node with its input and output arrays."""
+Rounding: TypeAlias = Literal["litert", "micro"]
+"""Integer kernels round differently on each runtime. This names the one to imitate."""
 
 
 @dataclass(frozen=True)
@@ -93,13 +95,12 @@ class Environment:
     """What an op runs under."""
 
     sizes: Bindings = field(default_factory=dict)
-    micro_rounding: bool = False
-    """Integer ops round as TFLite Micro's kernels do, where those differ from LiteRT's."""
+    rounding: Rounding = "litert"
     observe_nested: Observer | None = None
     """Sees the nodes of loop bodies and branches."""
 
     def with_sizes(self, sizes: Bindings) -> Environment:
-        return Environment({**self.sizes, **sizes}, self.micro_rounding, self.observe_nested)
+        return Environment({**self.sizes, **sizes}, self.rounding, self.observe_nested)
 
 
 class Variant(NamedTuple):

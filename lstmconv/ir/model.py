@@ -1,8 +1,10 @@
-"""A whole model: a graph, the names of its inputs and outputs, and its hidden state."""
+"""A whole model: a graph, its inputs and outputs, and its state."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from lstmconv.errors import UsageError
 from lstmconv.ir.dims import Symbol, symbols_in
@@ -16,11 +18,11 @@ class Port:
 
     name: str
     alias: str = ""
-    """Another name that it answers to, such as that of a TFLite signature's tensor."""
+    """A second name that options accept, such as that of a TFLite signature's tensor."""
     scratch: bool = False
-    """An output whose contents mean nothing: zeros here, and never compared."""
-    initial: Array | None = field(default=None, compare=False)
-    """For a state that was made an input: what it starts as. It broadcasts to the shape."""
+    """The contents of this output mean nothing, so they are never compared."""
+    added: bool = field(default=False, compare=False)
+    """The conversion added this port, so no option can name it."""
 
     def answers_to(self, name: str) -> bool:
         return name in (self.name, self.alias or self.name)
@@ -32,8 +34,36 @@ class State:
 
     name: str
     initial: Array
-    streams: bool = False
-    """The source meant it to be kept, as with a resource variable."""
+    deliberate: bool = False
+    """The source means to keep it. Google's fused LSTMs keep theirs by accident."""
+
+
+@dataclass(frozen=True, eq=False)
+class StatePair:
+    """An input, and the output of the call before that the caller feeds to it."""
+
+    input: str
+    output: str
+    initial: Array | None = None
+    """The real numbers for the first call, unless they are zeros. They broadcast to the shape."""
+
+
+class Axes(NamedTuple):
+    """Which axis of an input is time, and which is the batch."""
+
+    time: int | None = None
+    batch: int | None = None
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a model's ports mean. It is found on loading, and written into every converted file."""
+
+    state: tuple[StatePair, ...] = ()
+    axes: Mapping[str, Axes] = field(default_factory=dict)
+    """The keys are the names of inputs."""
+    is_stream: bool = False
+    """All that must last between calls is state already, so other layers start afresh."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +74,9 @@ class Model:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     states: tuple[State, ...] = ()
+    interface: Interface = field(default_factory=Interface)
     metadata: Mapping[str, str] = field(default_factory=dict)
-    """Facts for the application, such as a sample rate."""
+    """These are facts for the application, such as a sample rate."""
     annotations: Mapping[str, Any] = field(default_factory=dict)
     """What only one format understands, under that format's own keys. Passes hand it on.
 
@@ -62,21 +93,42 @@ class Model:
 
     @property
     def state_values(self) -> list[tuple[Value, Value]]:
-        """Each state's value before a call and after it."""
+        """Give each hidden state's value before a call and after it."""
         graph = self.graph
         return list(zip(graph.inputs[len(self.inputs) :], graph.outputs[len(self.outputs) :]))
 
     @property
+    def state_pairs(self) -> dict[int, int]:
+        """Map the position of each state input to that of the output which feeds it."""
+        inputs, outputs = (
+            {port.name: k for k, port in enumerate(ports)} for ports in (self.inputs, self.outputs)
+        )
+        pairs = (p for p in self.interface.state if p.input in inputs and p.output in outputs)
+        return dict(sorted((inputs[pair.input], outputs[pair.output]) for pair in pairs))
+
+    def axes(self, position: int) -> Axes:
+        return self.interface.axes.get(self.inputs[position].name, Axes())
+
+    def initial_input(self, position: int) -> Array:
+        """Give the real numbers that a state input takes on the first call."""
+        name = self.inputs[position].name
+        known = (pair.initial for pair in self.interface.state if pair.input == name)
+        return next((each for each in known if each is not None), np.zeros(()))
+
+    @property
     def symbols(self) -> list[Symbol]:
-        """The dynamic axes."""
+        """List the dynamic axes."""
         return symbols_in(dim for value in self.graph.inputs for dim in value.shape)
 
     def with_graph(self, graph: Graph) -> "Model":
         return replace(self, graph=graph)
 
+    def with_interface(self, **changes: Any) -> "Model":
+        return replace(self, interface=replace(self.interface, **changes))
+
 
 def find_port(ports: Sequence[Port], name: str, kind: str) -> int:
-    """The position of the input or output that the user means."""
+    """Return the position of the input or output that the user means."""
     exact = [index for index, port in enumerate(ports) if port.name == name]
     for index in exact or (index for index, port in enumerate(ports) if port.answers_to(name)):
         return index

@@ -79,7 +79,7 @@ class Recipe:
     def plus(self, *features: FeatureName) -> "Recipe":
         return replace(self, features=self.features.union(features))
 
-    def cook(self) -> tuple[Model, dict[str, Array]]:
+    def build(self) -> tuple[Model, dict[str, Array]]:
         """Return the model, and an array for each of its inputs."""
         rng = np.random.default_rng(self.seed)
         switches = {name.replace("-", "_") for name in self.features}

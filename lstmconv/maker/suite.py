@@ -105,7 +105,7 @@ def _with_random_options(
 
 def _is_native(recipe: Recipe, target: Target) -> bool:
     try:
-        model, _ = replace(recipe, batch=2, steps=2, inputs=2, units=2, outputs=2).cook()
+        model, _ = replace(recipe, batch=2, steps=2, inputs=2, units=2, outputs=2).build()
     except UsageError:
         return False
     nodes = sorted(model.graph.find(Lstm), key=lambda node: node.op.reverse)

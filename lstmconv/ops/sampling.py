@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce as fold
 from typing import Literal
 
@@ -79,6 +79,21 @@ class Resize(Composite):
 
     def core_axes(self, shape: Shape) -> tuple[int, ...]:
         return self.axes
+
+    def shortcut(self, x: Value) -> Value | None:
+        """A resize of all axes is narrowed to the spatial ones, in either layout, if it can be."""
+        if len(self.axes) < x.rank:
+            return None
+        scales = self.scales or (1,) * x.rank
+        changed = {a for a in self.axes if self.sizes[a] != x.shape[a] or scales[a] != 1}
+        for axes in (range(2, x.rank), range(1, x.rank - 1)) if changed else ():
+            if changed <= set(axes):
+                part = slice(axes.start, axes.stop)
+                narrow = replace(
+                    self, axes=(*axes,), sizes=self.sizes[part], scales=self.scales[part]
+                )
+                return narrow(x)
+        return None if changed else x
 
     def expand(self, x: Value) -> Value:
         for k, (axis, size) in enumerate(zip(self.axes, self.sizes)):

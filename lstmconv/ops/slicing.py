@@ -38,8 +38,6 @@ class Slice(Movement):
         spans = zip(self.starts, self.counts, self.steps, shape)
         return [axis for axis, (*span, extent) in enumerate(spans) if span != [0, extent, 1]]
 
-    axes = core_axes
-
     def change_axes(self, change: AxisChange) -> Self:
         starts, steps = change.apply(self.starts, 0), change.apply(self.steps, 1)
         counts = (n if a is None else self.counts[a] for a, n in zip(change.sources, change.shape))

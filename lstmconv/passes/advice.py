@@ -5,27 +5,27 @@ from collections.abc import Mapping, Sequence
 from lstmconv.hints import Advice, Hint, Option
 from lstmconv.ir import Model, Value, dims
 from lstmconv.ir.graph import ancestors, needed_by
-from lstmconv.ops import Binary, Recurrent, operands_of
+from lstmconv.ops import Binary
 
 _EXAMPLE_LENGTH = 100
 _MAX_SETTINGS = 8
 
 
 def named_inputs(model: Model) -> dict[str, Value]:
-    """Those that the source has, and so that an option can name."""
+    """Return the inputs that the source has, which are those that an option can name."""
     ports = zip(model.inputs, model.input_values)
-    return {port.name: value for port, value in ports if port.initial is None}
+    return {port.name: value for port, value in ports if not port.added}
 
 
 def pinning(model: Model) -> Advice:
-    """The shapes that would fix every dynamic axis."""
-    layers = model.graph.find(Recurrent)
-    batches = [node.op.extents(operands_of(node)).batch for node in layers]
+    """Suggest shapes that would fix every dynamic axis."""
+    axes = ((value, model.axes(k).batch) for k, value in enumerate(model.input_values))
+    batches = [value.shape[axis] for value, axis in axes if axis is not None]
     return example_shapes(named_inputs(model), batches)
 
 
 def example_shapes(inputs: Mapping[str, Value], batches: Sequence[dims.Dim] = ()) -> Advice:
-    """1 for a batch, and a round number for a length."""
+    """Suggest shapes with 1 for each batch, and a round number for each length."""
     batches = batches or [value.shape[0] for value in inputs.values() if value.rank]
     shapes = {
         name: tuple(
@@ -38,7 +38,7 @@ def example_shapes(inputs: Mapping[str, Value], batches: Sequence[dims.Dim] = ()
 
 
 def deciding(condition: Value, inputs: Mapping[str, Value]) -> Advice:
-    """The option that would make a value a constant. A model's real data is not one to set."""
+    """Suggest the option that would make a value a constant, unless it depends on real data."""
     nodes = ancestors([condition], lambda value: False)
     read = set(needed_by([condition], lambda value: False))
     compared = [

@@ -5,29 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 from lstmconv.ir import Graph, Inputs, Model, Node, Value, transform
-from lstmconv.ir.graph import needed_by
 from lstmconv.ir.model import find_port
 from lstmconv.ops import Lstm
 
 
 def keep_outputs(model: Model, names: Sequence[str]) -> Model:
-    """Only these outputs, in the model's order, and the hidden state that they need."""
+    """Keep only these outputs of a model that has no hidden state, in the model's order."""
     kept = sorted({find_port(model.outputs, name, "output") for name in names})
-    outputs = [model.output_values[index] for index in kept]
-    ends = model.state_values
-    needed: list[int] = []
-    while True:
-        roots = [*outputs, *(ends[k][1] for k in needed)]
-        read = set(needed_by(roots, lambda _: False))
-        found = [k for k, (before, _) in enumerate(ends) if before in read]
-        if found == needed:
-            break
-        needed = found
     return replace(
         model,
-        graph=Graph((*model.input_values, *(ends[k][0] for k in needed)), tuple(roots)),
-        outputs=tuple(model.outputs[index] for index in kept),
-        states=tuple(model.states[k] for k in needed),
+        graph=Graph(model.graph.inputs, tuple(model.output_values[k] for k in kept)),
+        outputs=tuple(model.outputs[k] for k in kept),
     )
 
 

@@ -1,1 +1,1 @@
-"""A conversion from end to end. `stages` lists the steps."""
+"""A conversion from end to end. `conversion.convert` shows the steps."""

@@ -1,99 +1,168 @@
-"""The stages from a file to the model that the user means."""
+"""From an imported model to the one that the user means: canonical, and at the sizes asked for."""
 
-from dataclasses import replace
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
-from lstmconv import progress
-from lstmconv.errors import UnsupportedError, UsageError, titled
-from lstmconv.formats.files import Source
-from lstmconv.formats.options import ReadOptions
+from lstmconv.diagnostics import Diagnostics, Note
+from lstmconv.errors import Error, InvalidModelError, UnsupportedError, titled
+from lstmconv.formats.options import ReadOptions, Shapes
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import Model
-from lstmconv.ops import unread
-from lstmconv.passes import prepare
-from lstmconv.passes import recover as recovery
-from lstmconv.passes import simplify as simplifier
-from lstmconv.passes.axes.mapping import TIME
-from lstmconv.passes.axes.time import with_time_named
+from lstmconv.ops import Loop, Recurrent, operands_of
+from lstmconv.passes.axes.baked_sizes import note_old_numbers
+from lstmconv.passes.axes.mapping import TIME, axes_with
+from lstmconv.passes.axes.resize import changed_axes, resize, with_time_named
+from lstmconv.passes.canonical import Canonical, canonicalize
+from lstmconv.passes.naming import with_layer_names
+from lstmconv.passes.recover import recover
 from lstmconv.passes.recover.leftovers import unrecovered_loops
-from lstmconv.pipeline import resizing, signatures
-from lstmconv.pipeline.importing import advising
-from lstmconv.pipeline.job import Job
-from lstmconv.pipeline.options import Options
+from lstmconv.passes.simplify import simplify
+from lstmconv.pipeline.importing import Imported, import_model
 
 
-def open_file(path: Path, options: Options) -> Job:
-    with titled(f"cannot read {path}"):
-        return Job(str(path), options, Source.open(path))
+@dataclass(frozen=True, kw_only=True)
+class Loaded:
+    """This is the model that `load`, `run` and `inspect` show."""
+
+    imported: Imported
+    model: Model
+    base: Canonical
+    """`model` is this, with `shapes` propagated through its layers."""
+    shapes: Shapes
+    exported: Model | None
+    """This is the canonical model at the file's own sizes, if that was needed on the way."""
+    notes: tuple[Note, ...]
 
 
-def read(job: Job) -> Model:
-    if job.options.stream:
-        job.options = replace(job.options, read=with_time_free(job))
-    options = job.options.read
-    if job.built:
-        if options.constants or options.signature or options.cut_inputs:
-            raise UsageError("this model has no file to read again", hint="save it first")
-        job.pending_shapes = options.shapes
-        return job.built
-    with titled(f"cannot read {job.name}"), progress.step(f"Reading {job.name}"), advising(job):
-        model = resizing.import_with_shapes(job, signatures.choose(job))
-    job.diagnostics.extend(job.context.diagnostics if job.context else ())
-    return model
+def load(imported: Imported) -> Loaded:
+    """A graph that computes with its sizes takes the new ones. Any other has its layers resized."""
+    loaded = _resized(_canonical(imported))
+    if loaded.shapes:
+        model = loaded.model
+        outputs = zip(model.outputs, model.output_values)
+        listed = ", ".join(f"{port.name!r} {list(value.shape)}" for port, value in outputs)
+        text = f"the file's graph fixes other sizes, so its layers were resized, to give {listed}"
+        loaded = replace(loaded, notes=(*loaded.notes, Note("resized", text)))
+    return replace(loaded, notes=(*loaded.notes, *_singleton_guess(loaded)))
 
 
-def with_time_free(job: Job) -> ReadOptions:
-    """The job's options, with shapes that name the axis of time."""
-    options = job.options.read
-    if any(TIME.name in shape for shape in options.shapes.values()):
-        return options
+def load_to_stream(imported: Imported, frames: int) -> Loaded:
+    """A model that takes one step a call is loaded as it is, if one frame is what is asked."""
     try:
-        model = load_again(job, resizing.exported_options(options))
+        return load_with_time_axis(imported)
     except UnsupportedError:
-        model = load_again(job, options)
-    with titled(f"cannot stream {job.name}"):
-        return replace(options, shapes=with_time_named(model, options.shapes))
+        model = (loaded := load(imported)).model
+        if frames == 1 and _takes_one_step(model) and (model.states or model.state_pairs):
+            return loaded
+        raise
 
 
-def load_again(job: Job, options: ReadOptions) -> Model:
-    return job.unstreamed(options).run([read, simplify, recover, cut, resize])
+def load_with_time_axis(imported: Imported) -> Loaded:
+    """Load a model with `TIME` on its axis of time, so that it can be streamed."""
+    base = _canonical(imported)
+    if any(TIME.name in shape for shape in imported.shapes.values()):
+        return _resized(base)
+    with titled(f"cannot stream {imported.source.name}"):
+        try:
+            shapes = with_time_named(base.model, imported.shapes)
+            loaded = _with_time_propagated(base, shapes)
+        except UnsupportedError:
+            _refuse_single_steps(base.model)
+            raise
+        layers = loaded.model.graph.find(Recurrent)
+        if not any(axes_with(TIME, (node.input.shape[node.op.time_axis],)) for node in layers):
+            _refuse_single_steps(base.model)
+    return loaded
 
 
-def refuse_unread(job: Job) -> None:
-    """For a job that needs all of its model, and cannot hand an operator on as it is."""
-    if problems := unread(job.run([read]).graph):
-        with titled(f"cannot read {job.name}"), advising(job):
-            raise UnsupportedError.of(problems)
+def _with_time_propagated(base: Loaded, shapes: Shapes) -> Loaded:
+    """Where that would take a guess, the file is read again, as its graph may know better."""
+    imported = base.imported
+    if not imported.source.file or not changed_axes(base.model, shapes):
+        return _resized(replace(base, shapes=shapes))
+    with suppress(UnsupportedError):
+        if (loaded := _resized(replace(base, shapes=shapes))).notes == base.notes:
+            return loaded
+    options = imported.options | ReadOptions(shapes, signature=imported.signature)
+    again = import_model(imported.source, options, one_of_all=not options.cuts)
+    return _resized(_canonical(replace(again, notes=imported.notes)))
 
 
-def simplify(job: Job) -> Model:
-    with titled(f"cannot read {job.name}"), progress.step("Simplifying"):
-        return simplifier.simplify(job.model)
+def _takes_one_step(model: Model) -> bool:
+    return any(node.input.shape[node.op.time_axis] == 1 for node in model.graph.find(Recurrent))
 
 
-def recover(job: Job) -> Model:
-    with titled(f"cannot read {job.name}"), progress.step("Recovering layers"):
-        model = recovery.recover(job.model, job.diagnostics)
-    for loop in unrecovered_loops(model.graph):
-        job.diagnostics.note("loop-kept", f"{loop.at}: {loop.why}", loop.at)
-    return model
+def _refuse_single_steps(model: Model) -> None:
+    if _takes_one_step(model):
+        hint = Hint("leave {} out; {} keeps its state", Option("stream"), Option("state"))
+        why = "it streams already, and cannot take more steps in a call"
+        raise UnsupportedError(why, hint=hint)
 
 
-def cut(job: Job) -> Model | None:
-    """The importer has cut a file's graph already. This is for a model that has no file."""
-    names = job.options.read.keep_outputs
-    return prepare.keep_outputs(job.model, names) if names and job.built else None
+def _canonical(imported: Imported) -> Loaded:
+    """The result's model does not have its `shapes` yet."""
+    diagnostics, own = Diagnostics(), None
+    with titled(f"cannot read {imported.source.name}"):
+        with suppress(InvalidModelError, UnsupportedError):
+            if imported.symbolic_model:
+                bound = resize(imported.symbolic_model, imported.shapes, diagnostics)
+                own = canonicalize(bound, diagnostics)
+        base = own or canonicalize(imported.model, diagnostics)
+    for loop in unrecovered_loops(base.recovered.graph):
+        diagnostics.note("loop-kept", f"{loop.at}: {loop.why}", loop.at)
+    is_pending = imported.source.built or changed_axes(base.recovered, imported.shapes)
+    return Loaded(
+        imported=imported,
+        model=base.recovered,
+        base=base,
+        shapes=imported.shapes if is_pending else {},
+        exported=None if own else base.recovered,
+        notes=(*with_layer_names(imported.notes, base.recovered.graph), *diagnostics),
+    )
 
 
-def resize(job: Job) -> Model | None:
-    if not job.pending_shapes:
-        resizing.note_readings(job, job.after[read], job.model)
+def _resized(loaded: Loaded) -> Loaded:
+    diagnostics, imported = Diagnostics(loaded.notes), loaded.imported
+    with titled(f"cannot give {imported.source.name} these shapes"):
+        model = _propagated(loaded.base, loaded.shapes, diagnostics)
+    if old := changed_axes(imported.model, {**imported.shapes, **loaded.shapes}):
+        graph = (imported.symbolic_model if not loaded.shapes else None) or imported.model
+        note_old_numbers(graph.graph, set(old.values()), diagnostics)
+    return replace(loaded, model=model, notes=tuple(diagnostics))
+
+
+def _propagated(base: Canonical, shapes: Shapes, diagnostics: Diagnostics) -> Model:
+    """A masked loop is resized before it is recovered, as fusing it computes with its sizes."""
+    try:
+        return simplify(resize(base.recovered, shapes, diagnostics)) if shapes else base.recovered
+    except UnsupportedError:
+        with suppress(UnsupportedError):
+            if base.simplified.graph.find(Loop):
+                model = resize(base.simplified, shapes, diagnostics)
+                return recover(simplify(model), Diagnostics())
+        raise
+
+
+def _singleton_guess(loaded: Loaded) -> list[Note]:
+    old = changed_axes(loaded.imported.model, loaded.imported.shapes).values()
+    layers = (node.op.extents(operands_of(node)) for node in loaded.model.graph.find(Recurrent))
+    if 1 in old and (first := next(layers, None)) and first.steps == 1 != first.batch:
+        text = f"the axis of size 1 is taken to be the batch; if it is not, name it {TIME}"
+        return [Note("size-assumed", text)]
+    return []
+
+
+def with_symbolic_sizes(loaded: Loaded) -> Model | None:
+    """Return the model with a symbol for each fixed axis that the options changed, if they did."""
+    imported = loaded.imported
+    if not (changed := changed_axes(imported.model, imported.shapes)):
         return None
-    with titled(f"cannot give {job.name} these shapes"):
-        model = resizing.resized(job, job.after[simplify])
-    resizing.note_readings(job, job.after[read], model)
-    outputs = zip(model.outputs, model.output_values)
-    listed = ", ".join(f"{port.name!r} {list(value.shape)}" for port, value in outputs)
-    text = f"the file's graph fixes other sizes, so its layers were resized, to give {listed}"
-    if not job.options.stream:
-        job.diagnostics.note("resized", text)
-    return model
+    shapes = {
+        name: [-1 if (name, axis) in changed else size for axis, size in enumerate(shape)]
+        for name, shape in imported.shapes.items()
+    }
+    with suppress(Error):
+        if imported.symbolic_model and not loaded.shapes:
+            return canonicalize(imported.symbolic_model, Diagnostics()).recovered
+        return _propagated(loaded.base, shapes, Diagnostics())
+    return None

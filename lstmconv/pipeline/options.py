@@ -1,21 +1,17 @@
-"""Everything that the user asks of one job. It is checked once, and frozen."""
+"""Everything that the user asks of one call. It is checked once, and never changes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any, get_args
 
-import numpy as np
-
+from lstmconv.choices import Form, Precision, ProfileName, StateMode
 from lstmconv.errors import UsageError, located
-from lstmconv.formats.arrays import Arrays, PathLike
+from lstmconv.formats.arrays import Arrays
 from lstmconv.formats.catalog import FORMATS, Format
-from lstmconv.formats.options import ExportOptions, Profile, ReadOptions, Shapes
+from lstmconv.formats.options import ExportOptions, ReadOptions
 from lstmconv.formats.samples import drawn
 from lstmconv.hints import Hint, Option
-from lstmconv.passes.quantize.precision import INTEGERS, Precision
-from lstmconv.passes.state.modes import StateMode
-from lstmconv.passes.target import Form
+from lstmconv.passes.quantize.precision import INTEGERS
 from lstmconv.verification.models import VerifyOptions
 
 
@@ -26,21 +22,40 @@ class Options:
     state_pairs: Mapping[str, str] = field(default_factory=dict)
     drop_cell_clip: bool = False
     stream: int | None = None
-    """The frames that each call takes."""
+    """Each call takes this many frames."""
     quantize: Precision | None = None
     calibration: Arrays | None = None
     float_io: bool = False
     export: ExportOptions = field(default_factory=ExportOptions)
-    verify: VerifyOptions | None = None
+    verify: bool = True
+    checks: VerifyOptions = field(default_factory=VerifyOptions)
     inputs: Arrays | None = None
-    """To verify on."""
+    """Verification runs on these."""
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> "Options":
+        """Sort the library's keywords into their records. None stands for the default."""
+        given = {name: value for name, value in keywords.items() if value is not None}
+
+        def taken(record: Any) -> dict[str, Any]:
+            return {
+                each.name: given.pop(each.name) for each in fields(record) if each.name in given
+            }
+
+        own = taken(cls)
+        return cls(
+            read=ReadOptions(**taken(ReadOptions)),
+            export=ExportOptions(**taken(ExportOptions)),
+            checks=VerifyOptions(**taken(VerifyOptions)),
+            **own,
+        )
 
     def __post_init__(self) -> None:
         for keyword in ("calibration", "inputs"):
             with located(str(Option(keyword))):
                 object.__setattr__(self, keyword, drawn(getattr(self, keyword)))
         check_choice("lstm form", self.export.lstm, Form)
-        check_choice("profile", self.export.profile, Profile)
+        check_choice("profile", self.export.profile, ProfileName)
         check_choice("state", self.state, StateMode)
         if self.stream is not None:
             self._check_stream()
@@ -78,50 +93,3 @@ def check_choice(option: str, value: object, choices: Any) -> None:
     if value not in get_args(choices):
         hint = f"one of {', '.join(get_args(choices))}"
         raise UsageError(f"there is no {option} {value!r}", hint=hint)
-
-
-def _is_size(size: object) -> bool:
-    if isinstance(size, str):
-        return size.isidentifier()
-    return isinstance(size, int | np.integer) and bool(size > 0 or size == -1)
-
-
-def read_options(
-    shapes: Shapes | None = None,
-    constants: Mapping[str, Any] | None = None,
-    signature: str | None = None,
-    keep_outputs: Sequence[str] = (),
-    cut_inputs: Sequence[str] = (),
-) -> ReadOptions:
-    for name, shape in (shapes or {}).items():
-        if not all(map(_is_size, shape)):
-            why = f"the sizes {list(shape)} are not all positive integers, names or -1"
-            raise UsageError(why, at=name)
-    sizes = {
-        name: tuple(size if isinstance(size, str) else int(size) for size in shape)
-        for name, shape in (shapes or {}).items()
-    }
-    kept, cut = (
-        (names,) if isinstance(names, str) else tuple(names) for names in (keep_outputs, cut_inputs)
-    )
-    return ReadOptions(sizes, dict(constants or {}), signature, kept, cut)
-
-
-def verify_options(
-    atol: float | None,
-    rtol: float | None,
-    min_snr: float | None,
-    seed: int,
-    require_runtime: bool = False,
-    report: PathLike | None = None,
-    save_inputs: PathLike | None = None,
-) -> VerifyOptions:
-    return VerifyOptions(
-        atol=atol,
-        rtol=rtol,
-        min_snr=min_snr,
-        seed=seed,
-        require_runtime=require_runtime,
-        report=Path(report) if report else None,
-        save_inputs=Path(save_inputs) if save_inputs else None,
-    )

@@ -1,53 +1,49 @@
-"""Comparing two models that hold an operator which nothing here can run: the parts around it."""
+"""Cuts two models around an operator that nothing here can run, so the parts can be compared."""
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from lstmconv.formats.cuts import NameGraph
 from lstmconv.formats.options import ReadOptions
-from lstmconv.hints import Option
-from lstmconv.ir import Node, Value
+from lstmconv.ir import Model, Node, Value
 from lstmconv.ops import Opaque
-from lstmconv.pipeline import loading
-from lstmconv.pipeline.job import Job
+from lstmconv.pipeline.importing import Imported, import_model, refuse_unread
 
 Pairs = Sequence[tuple[Node[Opaque], Node[Opaque]]]
 _RANDOM = re.compile("random|multinomial|bernoulli", re.IGNORECASE)
 
 
 class Parts(NamedTuple):
-    ours: Job
-    theirs: Job
+    ours: Imported
+    theirs: Imported
     aliases: dict[str, str]
-    """Our name for each of their tensors at the cuts."""
+    """This gives our name for each of their tensors at the cuts."""
     note: str
 
 
-def kept_operators(job: Job, other: Job) -> Pairs:
-    """The operators that neither model's importer knows. Both must have the same ones."""
-    ours, theirs = (
-        sorted(each.run([loading.read]).graph.find(Opaque), key=lambda node: node.op.kind)
-        for each in (job, other)
+def kept_operators(ours: Imported, theirs: Imported) -> Pairs:
+    """Pair the operators that neither model's importer knows. Both must have the same ones."""
+    first, second = (
+        sorted(each.model.graph.find(Opaque), key=lambda node: node.op.kind)
+        for each in (ours, theirs)
     )
-    if [node.op.settings for node in ours] != [node.op.settings for node in theirs]:
-        loading.refuse_unread(job)
-        loading.refuse_unread(other)
-    return list(zip(ours, theirs))
+    if [node.op.settings for node in first] != [node.op.settings for node in second]:
+        refuse_unread(ours)
+        refuse_unread(theirs)
+    return list(zip(first, second))
 
 
-def _are_fed_alike(job: Job, other: Job, kept: Pairs) -> bool:
+def _are_fed_alike(ours: Model, theirs: Model, kept: Pairs) -> bool:
     """No part computes the constants and the inputs that go straight into those operators."""
 
-    def source(each: Job, value: Value) -> object:
-        model = each.run([loading.read])
+    def source(model: Model, value: Value) -> object:
         if value in model.input_values:
             return model.inputs[model.input_values.index(value)].name
         return None if value.data is None else value.data.tobytes()
 
     operands = (pair for a, b in kept for pair in zip(a.operands, b.operands))
-    sources = ((source(job, a), source(other, b)) for a, b in operands)
+    sources = ((source(ours, a), source(theirs, b)) for a, b in operands)
     return all(a is None or b is None or a == b for a, b in sources)
 
 
@@ -55,12 +51,12 @@ def is_random(kept: Pairs) -> bool:
     return any(_RANDOM.search(node.op.kind) for node, _ in kept)
 
 
-def around(job: Job, other: Job, kept: Pairs) -> Iterator[Parts]:
-    """All but those operators. Then, in case made-up results will not do, what is before them."""
-    assert job.context and other.context
-    if not _are_fed_alike(job, other, kept):
-        loading.refuse_unread(job)
-    name_graphs = job.context.name_graph, other.context.name_graph
+def around(first: Imported, second: Imported, kept: Pairs) -> Iterator[Parts]:
+    """Yield all but those operators. Then, if made-up results will not do, what is before them."""
+    assert first.context and second.context
+    if not _are_fed_alike(first.model, second.model, kept):
+        refuse_unread(first)
+    name_graphs = first.context.name_graph, second.context.name_graph
     results = [pair for a, b in kept for pair in zip(a.op.output_names, b.op.output_names)]
     arguments = [
         pair
@@ -73,16 +69,15 @@ def around(job: Job, other: Job, kept: Pairs) -> Iterator[Parts]:
         for ours, theirs in results + arguments
     }
     listed = ", ".join(dict.fromkeys(node.op.kind for node, _ in kept))
-    ignored = f", and not on {Option('inputs')}" if job.options.inputs is not None else ""
     for goes_on, extent in ((True, "before and after"), (False, "before")):
         ours, theirs = (
             _part(
                 each, name_graph, [a[side] for a in arguments], [r[side] for r in results], goes_on
             )
-            for side, (each, name_graph) in enumerate(zip((job, other), name_graphs))
+            for side, (each, name_graph) in enumerate(zip((first, second), name_graphs))
         )
         if ours and theirs:
-            note = f"only what comes {extent} {listed} was compared{ignored}"
+            note = f"only what comes {extent} {listed} was compared"
             yield Parts(ours, theirs, aliases, note)
 
 
@@ -91,8 +86,8 @@ def _port_name(name_graph: NameGraph, tensor: str) -> str:
 
 
 def _part(
-    job: Job, name_graph: NameGraph, arguments: list[str], results: list[str], goes_on: bool
-) -> Job | None:
+    whole: Imported, name_graph: NameGraph, arguments: list[str], results: list[str], goes_on: bool
+) -> Imported | None:
     later = {name for ref in name_graph.downstream(results) for name in ref.outputs}
     left_out = {*results, *(() if goes_on else later)}
     outputs = [
@@ -102,10 +97,8 @@ def _part(
     ]
     read = {name for ref in name_graph.upstream(outputs, results) for name in ref.inputs}
     cut = ReadOptions(
-        signature=job.signature,
+        signature=whole.signature,
         keep_outputs=[_port_name(name_graph, name) for name in outputs],
         cut_inputs=[_port_name(name_graph, name) for name in results if name in read],
     )
-    part = job.restarted(job.options.read | cut)
-    part.options = replace(part.options, inputs=None)
-    return part if outputs else None
+    return import_model(whole.source, whole.options | cut) if outputs else None

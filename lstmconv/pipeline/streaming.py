@@ -1,87 +1,80 @@
-"""The stage that makes a stream, and the note for those who may have meant to ask for one."""
+"""Makes a stream, and warns those who may have meant to ask for one."""
 
-import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Error, Problem, UnsupportedError, UsageError
-from lstmconv.formats.options import ReadOptions
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import Model, dims, transform
-from lstmconv.ir.model import find_port
-from lstmconv.passes import advice
+from lstmconv.ir import Dim, Model, Shape, dims, transform
+from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.passes.axes.mapping import TIME, axes_with
 from lstmconv.passes.axes.resize import resize
+from lstmconv.passes.naming import name_layers
 from lstmconv.passes.quantize.calibration import Feed
 from lstmconv.passes.recover import recover
 from lstmconv.passes.simplify import simplify
-from lstmconv.passes.state import modes
+from lstmconv.passes.state.modes import stateless
 from lstmconv.passes.stream import driver as streamer
 from lstmconv.passes.stream.driver import Streamed
-from lstmconv.pipeline import loading, resizing
-from lstmconv.pipeline.job import Job
+from lstmconv.pipeline.loading import Loaded, load_with_time_axis
 
 
-def stream(job: Job) -> Model | None:
-    options = job.options
-    if not options.stream:
-        return None
+def stream(
+    loaded: Loaded, model: Model, frames: int, diagnostics: Diagnostics
+) -> tuple[Model, Streamed]:
+    """Stream `model`, which is the loaded one as other options have left it."""
     # A fused mask moves steps about, so its loop is streamed first, and fused afterwards.
-    loops = job.after[loading.simplify]
-    is_masked = bool(job.model.graph.find(ops.Scatter)) and loops.graph.find(ops.Loop)
+    loops = loaded.base.simplified
+    is_masked = bool(model.graph.find(ops.Scatter)) and loops.graph.find(ops.Loop)
+    by_loops = is_masked and model.graph is loaded.model.graph
     try:
-        if is_masked and job.model is job.after[loading.resize]:
-            loops = simplify(resize(loops, job.pending_shapes, job.diagnostics))
-            streamed = _streamed(job, loops, options.stream)
-            model = recover(simplify(streamed.model), Diagnostics())
-        else:
-            streamed = _streamed(job, job.model, options.stream)
-            model = simplify(streamed.model)
+        if by_loops:
+            loops = simplify(resize(loops, loaded.shapes, diagnostics))
+            name_layers(loops.graph)
+            model = replace(loops, interface=model.interface)
+        model = _with_settled_padding(stateless(model), _declared_length(loaded), diagnostics)
+        streamed = streamer.stream(model, frames)
     except UnsupportedError as error:
         hint = Hint("leave {} out, and give it whole sequences", Option("stream"))
         raise UnsupportedError.of(
             Problem(p.why, p.at, p.hint or hint) for p in error.problems
         ) from error
-    job.streamed, whole = streamed, streamed.whole
-    named = {whole.inputs[k].name: whole.outputs[v].name for k, v in streamed.pairs.items()}
-    mode = "explicit" if options.state == "auto" else options.state
-    job.options = replace(options, state=mode, state_pairs=named)
-    job.diagnostics.note("streamed", _described(streamed))
-    return model
+    diagnostics.note("streamed", _described(streamed))
+    model = simplify(streamed.model)
+    model = recover(model, Diagnostics()) if by_loops else model
+    name_layers(model.graph)
+    return model, streamed
 
 
-def _streamed(job: Job, model: Model, frames: int) -> Streamed:
-    model = _with_settled_padding(job, modes.frozen(model))
-    return streamer.stream(model, frames, modes.state_pairs(model, job.options.state_pairs))
-
-
-def _with_settled_padding(job: Job, model: Model) -> Model:
+def _with_settled_padding(model: Model, length: Dim, diagnostics: Diagnostics) -> Model:
     """With a stride, SAME padding depends on the length, which a stream does not know."""
     windows = [node for node in model.graph.find(ops.Window) if axes_with(TIME, node.op.before)]
     if not windows:
         return model
-    if length := _exported_length(job, job.options.read):
+    if isinstance(length, int):
         settled = {node: node.op.bound({TIME: length}) for node in windows}
         graph = transform(model.graph, lambda n, x: settled[n].apply(*x) if n in settled else None)
         return model.with_graph(graph)
     text = "SAME padding is taken as it is for a length that the strides divide"
-    job.diagnostics.note("size-assumed", text)
+    diagnostics.note("size-assumed", text)
     return model
 
 
-def _exported_length(job: Job, options: ReadOptions) -> int | None:
-    """Of the axis that the options name time, if the file fixes it."""
-    name, shape = next(each for each in options.shapes.items() if TIME.name in each[1])
-    try:
-        model = loading.load_again(job, resizing.exported_options(options))
-    except UnsupportedError:
-        return None
-    length = model.input_values[find_port(model.inputs, name, "input")].shape[
-        shape.index(TIME.name)
-    ]
-    return length if isinstance(length, int) else None
+def _length(model: Model, shapes: Mapping[str, Shape] = {}) -> Dim:
+    """Return the size of the time axis: in these shapes of the inputs, or else in the model's."""
+    for index, (port, value) in enumerate(zip(model.inputs, model.input_values)):
+        if (axis := model.axes(index).time) is not None:
+            return shapes.get(port.name, value.shape)[axis]
+    return TIME.dim
+
+
+def _declared_length(loaded: Loaded) -> Dim:
+    imported = loaded.imported
+    own = {p.name: v.shape for p, v in zip(imported.model.inputs, imported.model.input_values)}
+    return _length(loaded.model, imported.context.declared_shapes if imported.context else own)
 
 
 def _described(streamed: Streamed) -> str:
@@ -96,7 +89,7 @@ def _described(streamed: Streamed) -> str:
         parts += ["there is no delay"]
     size = sum(value.type.size for value, _ in streamed.model.state_values)
     numbers = f"{size:,}" if isinstance(size, int) else dims.as_declared(size)
-    kind = "further state" if streamed.pairs else "state"
+    kind = "further state" if streamed.whole.state_pairs else "state"
     return "; ".join([*parts, f"the {kind} is {numbers} numbers, and starts as zeros"])
 
 
@@ -104,32 +97,32 @@ def _steps(count: int) -> str:
     return f"{count} step{'s' * (count != 1)}"
 
 
-def note_lost_history(job: Job) -> None:
+def note_lost_history(loaded: Loaded, diagnostics: Diagnostics) -> None:
     """Keeping only the cells' state is no stream, if other ops look at neighbouring steps."""
+    steps, whole = _length(loaded.model), _declared_length(loaded)
+    if not isinstance(steps, int) or (isinstance(whole, int) and steps >= whole):
+        return
+    windowed = ops.Window | ops.Frames | ops.CumSum
+    if steps == 1 and not any(
+        isinstance(unwrapped(n.op), windowed) for n in loaded.model.graph.walk()
+    ):
+        return
     with suppress(Error):
-        options = loading.with_time_free(job)
-        whole = modes.frozen(loading.load_again(job, options))
-        streamed = streamer.finest_stream(whole, modes.state_pairs(whole, job.options.state_pairs))
-        name, timeline = next(iter(streamed.inputs.items()))
-        steps = advice.named_inputs(job.model)[name].shape[timeline.axis]
-        if (
-            streamed.has_history
-            and isinstance(steps, int)
-            and steps < (_exported_length(job, options) or math.inf)
-        ):
+        streamed = streamer.finest_stream(stateless(load_with_time_axis(loaded.imported).model))
+        if streamed.has_history:
             option = Option("stream", -(-steps // streamed.frames) * streamed.frames)
             text = (
                 "only the cells keep state, so the convolutions or other operators along time "
                 f"lose their history between calls; {option} keeps it"
             )
-            job.diagnostics.note("history-lost", text)
+            diagnostics.note("history-lost", text)
 
 
 def calls_of(streamed: Streamed, clip: Feed, model: Model) -> list[Feed]:
-    """A calibration sample as calls of the stream, whose state is fed back."""
+    """Cut a clip into calls of the stream, without the state, which is fed back."""
     if streamed.length(clip) < streamed.frames:
         why = f"a calibration clip has {_steps(streamed.length(clip))}, less than one call"
         raise UsageError(why, hint="whole clips")
-    state = {model.inputs[index].name for index in modes.state_pairs(model, {})}
+    state = {model.inputs[index].name for index in model.state_pairs}
     fed = {port.name for port in model.inputs} - state
     return [{name: call[name] for name in fed & call.keys()} for call in streamed.calls(clip)]

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
 from lstmconv import progress
+from lstmconv.choices import Form
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import LimitError, UnsupportedError
+from lstmconv.formats.catalog import DEFAULT_SIGNATURE
 from lstmconv.formats.mapping import releasing
 from lstmconv.formats.samples import Batch
 from lstmconv.hints import Option
@@ -16,51 +18,45 @@ from lstmconv.ir import Array, Model
 from lstmconv.ops import Opaque, Recurrent, operands_of
 from lstmconv.ops.quantized.lstm import IntegerLstm
 from lstmconv.ops.recurrent.base import present
-from lstmconv.passes.target import Form
-from lstmconv.pipeline import exporting, streaming
-from lstmconv.pipeline.given import given_inputs
-from lstmconv.pipeline.job import Job
-from lstmconv.pipeline.options import Options
-from lstmconv.pipeline.verifying import staged_job, under_test
+from lstmconv.passes.quantize.precision import INTEGERS
+from lstmconv.pipeline import streaming
+from lstmconv.pipeline.adapting import Reference, given_inputs
+from lstmconv.pipeline.lowering import lower, plan
+from lstmconv.pipeline.verifying import read_back, under_test
+from lstmconv.pipeline.writing import Destination, write
 from lstmconv.verification.models import ModelUnderTest
 
 _TIMING_ROUNDS = 3
 _MAX_UNROLLED_BYTES = 1 << 29
 
 
-def choose_form(job: Job) -> None:
-    if job.options.export.lstm != "fastest":
-        return
-    graph, runtime = job.model.graph, job.to.format.runtime_for(job.options.export.profile)
-    integer = graph.find(IntegerLstm)  # whose other forms compute in floats
-    unknown = graph.find(Opaque)
-    if not runtime or integer or unknown or not graph.find(Recurrent):
-        job.options = _with_form(job.options, "auto")
+def fastest_form(reference: Reference, to: Destination, diagnostics: Diagnostics) -> Form:
+    graph, precision = reference.model.graph, reference.options.quantize
+    # The other forms of an integer layer compute in floats.
+    in_integers = precision in INTEGERS if precision else bool(graph.find(IntegerLstm))
+    can_run = to.profile.runtime and not graph.find(Opaque)
+    if in_integers or not can_run or not graph.find(Recurrent):
         text = f"there is nothing to time here, so {Option('lstm', 'fastest')} acts as auto"
-    else:
-        call = _sample_call(job)
-        seconds = _timings(job, call)
-        best = min(seconds, key=seconds.__getitem__)
-        job.options = _with_form(job.options, best)
-        listed = ", ".join(f"{form} {1000 * each:.3g} ms" for form, each in seconds.items())
-        where = f"on this machine, at {_sizes(job, call)}"
-        text = f"{Option('lstm', best)} is the fastest {where}: {listed}"
-    job.diagnostics.note("form-timed", text)
+        diagnostics.note("form-timed", text)
+        return "auto"
+    call = _sample_call(reference, diagnostics)
+    seconds = _timings(reference, to, call)
+    best = min(seconds, key=seconds.__getitem__)
+    listed = ", ".join(f"{form} {1000 * each:.3g} ms" for form, each in seconds.items())
+    where = f"on this machine, at {_sizes(reference, call)}"
+    diagnostics.note("form-timed", f"{Option('lstm', best)} is the fastest {where}: {listed}")
+    return best
 
 
-def _with_form(options: Options, form: Form) -> Options:
-    return replace(options, export=replace(options.export, lstm=form))
-
-
-def _sample_call(job: Job) -> list[Array]:
-    """The user's call of median size, with zeros for inputs that it lacks, or a made-up one."""
+def _sample_call(reference: Reference, diagnostics: Diagnostics) -> list[Array]:
+    """Take the user's call of median size, with zeros for inputs that it lacks, or make one up."""
     from lstmconv.verification.inputs import probes, replay
 
-    model, batches = job.model, given_inputs(job)
+    model, batches = reference.model, given_inputs(reference, diagnostics)
     if not batches:
         spec = probes.ProbeSpec("timed", steps=50, batch=1, calls=1)
         return probes.InputGenerator(model).make(spec).calls[0]
-    if streamed := job.streamed:
+    if streamed := reference.streamed:
         clip = replay.clips(streamed, *_as_given(streamed.whole, batches[0]))[0]
         batches = streaming.calls_of(streamed, clip, model)[:1]
     given = (replay.from_arrays(model, *_as_given(model, batch), {}) for batch in batches)
@@ -69,31 +65,31 @@ def _sample_call(job: Job) -> list[Array]:
 
 
 def _as_given(model: Model, batch: Batch) -> tuple[Batch, dict[int, Array]]:
-    """The arrays that this model takes, and a zero for each input in case it has none."""
+    """Return the arrays that this model takes, and a zero for each input in case it has none."""
     arrays = {name: x for name, x in batch.items() if any(p.answers_to(name) for p in model.inputs)}
     return arrays, dict.fromkeys(range(len(model.inputs)), np.zeros(()))
 
 
-def _sizes(job: Job, call: Sequence[Array]) -> str:
-    listed = ", ".join(f"{port.name} {list(x.shape)}" for port, x in zip(job.model.inputs, call))
-    if job.options.inputs is not None or not job.model.symbols:
+def _sizes(reference: Reference, call: Sequence[Array]) -> str:
+    ports = reference.model.inputs
+    listed = ", ".join(f"{port.name} {list(x.shape)}" for port, x in zip(ports, call))
+    if reference.options.inputs is not None or not reference.model.symbols:
         return listed
     return f"the made-up sizes {listed} ({Option('inputs')} or {Option('shapes')} gives yours)"
 
 
 @releasing
-def _timings(job: Job, call: Sequence[Array]) -> dict[Form, float]:
+def _timings(reference: Reference, to: Destination, call: Sequence[Array]) -> dict[Form, float]:
     from lstmconv.verification.runner import time_call
 
     def written(form: Form) -> ModelUnderTest:
-        trial = job.fork(options=_with_form(job.options, form))
-        trial.run([exporting.legalize, exporting.write])
-        return replace(
-            under_test(staged_job(trial), trial.to.folder), profile=job.options.export.profile
-        )
+        ignored = Diagnostics()
+        lowered = lower(plan(reference, to.profile, form, ignored), ignored)
+        staged = write({DEFAULT_SIGNATURE: lowered.model}, to, ignored)
+        return under_test(read_back(staged, to, DEFAULT_SIGNATURE), to.folder, to.options.profile)
 
     models: dict[Form, ModelUnderTest] = {"auto": written("auto")}
-    for form in _other_forms(job.model):
+    for form in _other_forms(reference.model):
         with suppress(UnsupportedError, LimitError):
             models[form] = written(form)
     seconds = dict.fromkeys(models, math.inf)

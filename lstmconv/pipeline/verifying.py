@@ -1,106 +1,123 @@
-"""The stage that compares the staged file with its source, and what it hands to verification."""
+"""Hands a staged file and its reference to verification."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from lstmconv.diagnostics import Note
+from lstmconv.choices import ProfileName
+from lstmconv.diagnostics import Diagnostics, Note
 from lstmconv.errors import Error, Problem, VerificationError
+from lstmconv.formats.files import new_folder
 from lstmconv.formats.mapping import releasing
 from lstmconv.formats.options import ReadOptions
 from lstmconv.hints import Option
 from lstmconv.ir import Model
-from lstmconv.pipeline import loading, parts, resizing, transforming
-from lstmconv.pipeline.given import given_inputs
-from lstmconv.pipeline.job import Job
-from lstmconv.pipeline.options import Options
-from lstmconv.pipeline.signatures import written_as
+from lstmconv.passes.canonical import canonicalize
+from lstmconv.passes.state.pairs import with_given_pairs
+from lstmconv.pipeline import parts
+from lstmconv.pipeline.adapting import Reference, adapt, given_inputs
+from lstmconv.pipeline.calibrating import Calibration
+from lstmconv.pipeline.importing import Imported, import_model
+from lstmconv.pipeline.loading import load, load_with_time_axis, with_symbolic_sizes
+from lstmconv.pipeline.lowering import Lowered
+from lstmconv.pipeline.source import ModelSource
+from lstmconv.pipeline.writing import Destination, Staged
 from lstmconv.verification.models import ModelUnderTest
 from lstmconv.verification.result import Verification, with_notes_first
 
 
 @releasing
-def verify(job: Job) -> None:
-    if job.options.verify is None:
-        return
-    for each in (job, *job.others):
-        staged = staged_job(job, None if each is job else each.signature)
-        verification = compare(each, staged, job.to.folder, job.diagnostics.texts)
+def verify(
+    lowered: Mapping[str, Lowered], staged: Staged, to: Destination, diagnostics: Diagnostics
+) -> Verification:
+    """Compare each signature of the staged file with its reference, and raise if they differ."""
+    passed = None
+    for key, each in lowered.items():
+        other = read_back(staged, to, key)
+        found = compare(each.reference, other, to.folder, diagnostics, each.calibration)
         try:
-            verification.raise_if_failed()
+            found.raise_if_failed()
         except VerificationError as error:
-            if verification.diagnosis and verification.diagnosis.kind == "differs":
+            if found.diagnosis and found.diagnosis.kind == "differs":
                 error.title = "the converted model differs from its source"
             error.title += ", so nothing was written"
-            error.verification = with_notes_first(job.diagnostics, verification)
+            error.verification = with_notes_first(diagnostics, found)
             raise
-        job.verification = verification if each is job else job.verification & verification
+        passed = passed & found if passed else found
+    return passed or Verification()
 
 
-def staged_job(job: Job, signature: str | None = None) -> Job:
-    """The staged file, read back under the target's name."""
-    assert job.staged
-    key = signature or written_as(job) if job.to.format.has_signatures else None
-    options = Options(read=ReadOptions(signature=key), export=job.options.export)
-    staged = replace(loading.open_file(job.staged, options), name=str(job.to.path))
+def read_back(staged: Staged, to: Destination, signature: str) -> Imported:
+    """Import the staged file, under the target's name."""
+    source = replace(ModelSource.open(staged.model_path), name=str(to.path))
+    key = signature if to.format.has_signatures else None
     try:
-        staged.run([loading.read])
+        return import_model(source, ReadOptions(signature=key))
     except Error as error:
         hint = f"report it, with the model; {Option('verify', False)} writes the file unchecked"
         bug = Error.of(Problem(each.why, each.at, hint) for each in error.problems)
         bug.title = "lstmconv has a bug: it cannot read what it wrote"
         raise bug from error
-    return staged
 
 
-def compare(job: Job, other: Job, scratch: Path, notes: Sequence[str] = ()) -> Verification:
-    """`other` against the job's source, as the options changed that. `notes` go in the report."""
+def compare(
+    reference: Reference,
+    other: Imported,
+    scratch: Path,
+    diagnostics: Diagnostics,
+    calibration: Calibration = Calibration(),  # noqa: B008 (it is frozen)
+) -> Verification:
+    """Where both models have an operator that nothing here runs, compare the parts around it."""
     from lstmconv.verification.runner import runs
 
-    kept = parts.kept_operators(job, other)
-    changed = job.after[transforming.set_state] is not job.after[loading.recover]
-    if not kept or (not changed and not parts.is_random(kept) and runs(under_test(job, scratch))):
-        return _compare(job, other, scratch, notes)
+    loaded, options = reference.loaded, reference.options
+    kept = parts.kept_operators(loaded.imported, other)
+    is_unchanged = loaded.exported and reference.model.graph is loaded.exported.graph
+    if not kept or (
+        is_unchanged and not parts.is_random(kept) and runs(under_test(loaded.imported, scratch))
+    ):
+        return _compare(reference, other, scratch, diagnostics, calibration)
     nothing = "nothing was compared, as all of the model is behind or in an unknown operator"
     verification = with_notes_first([Note("part-compared", nothing)], Verification())
-    done = list(job.after)
-    for ours, theirs, aliases, note in parts.around(job, other, kept):
-        ours.run(done[: done.index(transforming.set_state) + 1])
-        verification = _compare(ours, theirs, scratch, notes, aliases)
-        verification = with_notes_first([Note("part-compared", note)], verification)
+    ignored = f", and not on {Option('inputs')}" if options.inputs is not None else ""
+    for ours, theirs, aliases, note in parts.around(loaded.imported, other, kept):
+        part = (load_with_time_axis if reference.streamed else load)(ours)
+        adapted = adapt(part, replace(options, inputs=None), reference.target, Diagnostics())
+        verification = _compare(adapted, theirs, scratch, diagnostics, Calibration(), aliases)
+        verification = with_notes_first([Note("part-compared", note + ignored)], verification)
         if verification.checks:
             break
     return verification
 
 
 def _compare(
-    job: Job, other: Job, scratch: Path, notes: Sequence[str], aliases: Mapping[str, str] = {}
+    reference: Reference,
+    other: Imported,
+    scratch: Path,
+    diagnostics: Diagnostics,
+    calibration: Calibration,
+    aliases: Mapping[str, str] = {},
 ) -> Verification:
     from lstmconv.verification.check import check
 
-    options, changed = job.options, job.after[transforming.set_state]
-    assert options.verify
-    if given := given_inputs(job):
-        choices = replace(options.verify, inputs=given)
+    loaded, options = reference.loaded, reference.options
+    if given := given_inputs(reference, diagnostics):
+        checks = replace(options.checks, inputs=given)
     else:
-        choices = replace(options.verify, inputs=job.held_out, background=job.calibrated_on)
-    exported = _as_exported(job)
-    recovered = exported.run([loading.read, loading.simplify, loading.recover])
-    drops_clip = job.after[transforming.drop_cell_clip] is not job.after[loading.resize]
-    reference = replace(
-        under_test(exported, scratch),
-        prepared=recovered,
-        changed=None if changed is recovered else changed,
-        streamed=job.streamed,
-        symbolic_model=None if job.streamed else _freed(job, recovered),
-        state_pairs=options.state_pairs,
-        approximated_by=str(Option("drop_cell_clip", True)) if drops_clip else "",
+        checks = replace(options.checks, inputs=calibration.held_out, background=calibration.used)
+    exported = loaded.exported or canonicalize(loaded.imported.model, Diagnostics()).recovered
+    exported = with_given_pairs(exported, options.state_pairs)
+    ours = replace(
+        under_test(loaded.imported, scratch),
+        prepared=exported,
+        changed=None if reference.model.graph is exported.graph else reference.model,
+        streamed=reference.streamed,
+        symbolic_model=None if reference.streamed else with_symbolic_sizes(loaded),
+        approximated_by=str(Option("drop_cell_clip", True)) if reference.drops_clip else "",
     )
-    tested = under_test(other, scratch)
-    model = _as_part(tested.model, aliases) if aliases else tested.model
-    tested = replace(tested, model=model, profile=other.options.export.profile)
-    return check(reference, tested, choices, notes)
+    theirs = under_test(other, scratch, options.export.profile)
+    theirs = replace(theirs, model=_as_part(theirs.model, aliases)) if aliases else theirs
+    return check(ours, theirs, checks, diagnostics.texts)
 
 
 def _as_part(model: Model, aliases: Mapping[str, str]) -> Model:
@@ -114,44 +131,25 @@ def _as_part(model: Model, aliases: Mapping[str, str]) -> Model:
     return replace(model, inputs=inputs, outputs=outputs)
 
 
-def under_test(job: Job, scratch: Path) -> ModelUnderTest:
+def under_test(
+    imported: Imported, scratch: Path, profile: ProfileName = "litert"
+) -> ModelUnderTest:
     """Runtimes need a file, so a part of a source, or one that came as bytes, goes to `scratch`."""
-    model, source, format_, read = job.run([loading.read]), job.source, job.format, job.options.read
-    path = whole = source.path if source else None
-    if source and format_ and job.context and format_.runtime_for("litert"):
-        path = whole = source.on_disk(scratch, format_.suffix)
-        if read.keep_outputs or read.cut_inputs:
-            path = scratch / f"source{id(job)}{format_.suffix}"
-            format_.extract(source, job.signature, job.context.name_graph, model, path)
+    file, format_, context = imported.source.file, imported.source.format, imported.context
+    path = whole = file.path if file else None
+    if file and format_ and context and format_.runtime:
+        path = whole = file.on_disk(scratch, format_.suffix)
+        if imported.options.cuts:
+            path = new_folder(scratch) / f"part{format_.suffix}"
+            format_.extract(file, imported.signature, context.name_graph, imported.model, path)
     return ModelUnderTest(
-        name=job.name,
+        name=imported.source.name,
         format=format_,
         path=path,
         folder=whole.parent if whole else None,
-        model=model,
-        size=source.size() if source else None,
-        signature=job.signature,
-        constants=job.context.options.constants if job.context else {},
+        model=imported.model,
+        size=file.size() if file else None,
+        profile=profile,
+        signature=imported.signature,
+        constants=context.options.constants if context else {},
     )
-
-
-def _as_exported(job: Job) -> Job:
-    """With the sizes that the file fixes, which are the only ones that its runtime takes."""
-    if job.context and job.context.resized:
-        exported = job.unstreamed(resizing.exported_options(job.context.options))
-        with suppress(Error):
-            exported.run([loading.read])
-            return exported
-    return job
-
-
-def _freed(job: Job, exported: Model) -> Model | None:
-    options = job.options.read
-    if changed := resizing.changed_axes(exported, options.shapes):
-        shapes = {
-            name: [-1 if (name, axis) in changed else size for axis, size in enumerate(shape)]
-            for name, shape in options.shapes.items()
-        }
-        with suppress(Error):
-            return loading.load_again(job, replace(options, shapes=shapes))
-    return None

@@ -2,19 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lstmconv.ir.graph import Rounding
 
 
 @dataclass(frozen=True, eq=False)
 class Runtime:
     name: str
     module: str
-    """It has the runtime's `Session`, and only the child process imports it."""
+    """This module has the runtime's `Session`, and only the child process imports it."""
     gaps: Mapping[str, str] = field(default_factory=dict)
-    """Valid models that it cannot run: a part of its message, and the cause."""
+    """It cannot run some valid models. This maps a part of its message to the cause."""
     noise: str = ""
-    """Why its integer results may be worse than a file says."""
+    """This says why its integer results may be worse than a file says."""
     too_old: str | None = None
-    """A pattern for its message about a file of a later version than it knows."""
+    """Its message about a file of a later version than it knows matches this pattern."""
+    rounding: "Rounding" = "litert"
+    needs_output_sizes: bool = False
+    """The caller must allocate each output, even one whose size depends on the data."""
+    checks_versions: bool = False
+    """It refuses a file whose operators have later versions than it knows."""
 
     def known_gap(self, refusal: str) -> str | None:
         gaps = {"No module named": "it is not installed", **self.gaps}
@@ -34,8 +43,15 @@ ONNXRUNTIME = Runtime(
     noise="its int8 products saturate on x86 processors without VNNI",
     too_old="is till opset|Unsupported model IR version",
 )
-LITERT = Runtime("LiteRT", "lstmconv.runtimes.litert", _FLEX, too_old=_OLD_KERNELS)
-COMPILED_MODEL = Runtime(
-    "LiteRT CompiledModel", "lstmconv.runtimes.compiled_model", _FLEX, too_old=_OLD_KERNELS
+LITERT = Runtime(
+    "LiteRT", "lstmconv.runtimes.litert", _FLEX, too_old=_OLD_KERNELS, checks_versions=True
 )
-MICRO = Runtime("TFLite Micro", "lstmconv.runtimes.micro")
+COMPILED_MODEL = Runtime(
+    "LiteRT CompiledModel",
+    "lstmconv.runtimes.compiled_model",
+    _FLEX,
+    too_old=_OLD_KERNELS,
+    checks_versions=True,
+    needs_output_sizes=True,
+)
+MICRO = Runtime("TFLite Micro", "lstmconv.runtimes.micro", rounding="micro")

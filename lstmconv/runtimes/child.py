@@ -15,7 +15,15 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from lstmconv.runtimes.protocol import Array, BaseSession, CallSequence, File, Reply, Request, play
+from lstmconv.runtimes.protocol import (
+    Array,
+    BaseSession,
+    CallSequence,
+    File,
+    Reply,
+    Request,
+    run_calls,
+)
 
 _LOG_NOISE = re.compile("INFO|WARNING")
 _TIMING_SECONDS = 0.1
@@ -43,7 +51,7 @@ class _FileRunner:
             return self.refusal
         _take_log()
         try:
-            return play(sequence, self, self.reset)
+            return run_calls(sequence, self, self.reset)
         except Exception as error:  # noqa: BLE001 (each runtime raises types of its own)
             printed = [line for line in _take_log().splitlines() if not _LOG_NOISE.match(line)]
             why = " ".join(" ".join([str(error), *printed[:2]]).split()) or repr(error)

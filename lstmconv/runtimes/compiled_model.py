@@ -32,7 +32,7 @@ class Session(BaseSession):
         inputs = {name: model.create_input_buffer_by_name(key, name) for name in feeds}
         for name, array in feeds.items():
             inputs[name].write(array.reshape(-1).view(np.int8))
-        outputs = dict(map(self._output_buffer, names, self.file["room"]))
+        outputs = dict(map(self._output_buffer, names, self.file["max_output_sizes"]))
         model.run_by_name(key, inputs, outputs)
         details = model.get_output_tensor_details(key)
         return [self._read(outputs[name], details[name]) for name in names]

@@ -30,7 +30,7 @@ class File(TypedDict):
     signature: str | None
     inputs: Sequence[str]
     outputs: Sequence[str]
-    room: Sequence[int]
+    max_output_sizes: Sequence[int]
     """The most elements that each output will have."""
     constants: Mapping[str, Any]
     """Values for the file's inputs that are not in `inputs`."""
@@ -68,7 +68,7 @@ class BaseSession:
         return None
 
 
-def play(
+def run_calls(
     sequence: CallSequence,
     session: Callable[[Sequence[Array]], Sequence[Array]],
     reset: Callable[[], object],

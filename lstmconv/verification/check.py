@@ -8,13 +8,13 @@ from functools import cached_property
 from lstmconv import progress
 from lstmconv.diagnostics import Diagnostics, note_fields
 from lstmconv.errors import Problem, UnsupportedError, UsageError
-from lstmconv.executor import bind_sizes
+from lstmconv.executor import bind_sizes, real
 from lstmconv.formats.arrays import save_arrays
 from lstmconv.formats.samples import Batch, stacked
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import Array, Model
+from lstmconv.ir import Array
 from lstmconv.ops import Opaque
-from lstmconv.passes.state.modes import initial_values, state_pairs
+from lstmconv.passes.state.modes import with_all_state_hidden
 from lstmconv.passes.stream.driver import Streamed
 from lstmconv.verification import remarks
 from lstmconv.verification.compare import overlap
@@ -23,9 +23,9 @@ from lstmconv.verification.compare.matching import pair, pair_by_name
 from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.given import GivenInputs
-from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator, Probe, real
+from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator, Probe
 from lstmconv.verification.inputs.sizing import affordable_calls, is_quick
-from lstmconv.verification.layers.evidence import failure_by_trace
+from lstmconv.verification.layers.evidence import failure_from_parameters
 from lstmconv.verification.layers.review import Review
 from lstmconv.verification.models import ModelUnderTest, VerifyOptions
 from lstmconv.verification.result import Diagnosis, Purpose, Verdict, Verification
@@ -64,16 +64,22 @@ class _Verifier:
         self.given = None if options.inputs is None else GivenInputs(reference, options.inputs)
         self.diagnostics = Diagnostics()
         self.results: list[ComparisonResult] = []
+        self.fallback_reasons: list[str] = []
+        """These say why the executor stood in for a real runtime."""
         self.review: Review | None = None
 
     def decide(self) -> Verification:
         reference = self.reference
         runner = Runner(reference, reference.changed) if reference.changed else self.source_runner
-        feedback = self._feedback(runner.recovered)
+        feedback = runner.recovered.state_pairs
         pairing = pair(runner.model, self.other.model, feedback, self._starts, self.diagnostics)
         if fault := pairing.fault():
             return self._verification("different", Diagnosis(summary=fault, kind="not-compared"))
-        remarks.on_pairing(pairing, self.reference, self.other, self.options, self.diagnostics)
+        remarks.on_pairing(pairing, self.other, self.options, self.diagnostics)
+        for tested in (each for each in (reference, self.other) if not each.runtime):
+            why = "NNAPI has no runtime off Android" if tested.format else "there is no file"
+            self.fallback_reasons.append(f"{why}, so only the executor ran {tested.name}")
+            self.diagnostics.note("executor-used", self.fallback_reasons[-1])
         gate = self._compare(pairing, runner, "gate")
         if gate.passed:
             # A bound on quantization noise leaves room for a kernel to misread the file.
@@ -89,28 +95,22 @@ class _Verifier:
         return self._conclude()
 
     def _require_runtimes(self) -> None:
-        reasons = [note.text for note in self.diagnostics if note.code == "executor-used"]
-        if reasons and self.options.require_runtime:
+        if (reasons := dict.fromkeys(self.fallback_reasons)) and self.options.require_runtime:
             hint = Hint("leave {} out, to accept the executor", Option("require_runtime", True))
             raise UnsupportedError.of(Problem(why, hint=hint) for why in reasons)
 
-    def _feedback(self, model: Model) -> dict[int, int]:
-        named = {
-            source: sink
-            for source, sink in self.reference.state_pairs.items()
-            if any(port.answers_to(source) for port in model.inputs)
-            and any(port.answers_to(sink) for port in model.outputs)
-        }
-        return state_pairs(model, named)
-
     @cached_property
     def _starts(self) -> Mapping[str, Array]:
-        known = {port.name for port in self.reference.model.inputs}
+        """Give the initial value of each state that either model may take as an input."""
+        source = self.reference.recovered
+        starts = {source.inputs[k].name: source.initial_input(k) for k in source.state_pairs}
+        known = {port.name for port in source.inputs}
         if self.reference.streamed or all(port.name in known for port in self.other.model.inputs):
-            return {}
-        found = initial_values(self.reference.recovered).items()
-        return {
-            name: real(start, value.type) for name, (value, start) in found if name not in known
+            return starts
+        hidden = with_all_state_hidden(source)
+        states = zip(hidden.states, hidden.state_values)
+        return starts | {
+            s.name: real(s.initial, v.type) for s, (v, _) in states if s.name not in known
         }
 
     def _compare(self, pairing: Pairing, runner: Runner, purpose: Purpose) -> ComparisonResult:
@@ -127,30 +127,29 @@ class _Verifier:
         else:
             probes = given.probes(pairing)
         comparison = Comparison(
-            pairing, runner, self.other_runner, self.diagnostics, has_same_gap=self._source_fails
+            pairing,
+            runner,
+            self.other_runner,
+            self.diagnostics,
+            source_also_fails=self._source_fails,
+            fallback_reasons=self.fallback_reasons,
         )
         comparison.run(probes, generator)
         if self.options.background and comparison.trials:
             self._add_background(comparison, self.options.background)
         if given is not None and not comparison.trials:
-            why = f"{self.reference.name} cannot run these inputs: {comparison.obstacle}"
+            why = f"{self.reference.name} cannot run these inputs: {comparison.reference_failure}"
             raise UsageError(why, at=str(Option("inputs")))
         if 0 < len(comparison.trials) < len(probes):
             dropped = len(probes) - len(comparison.trials)
             self.diagnostics.note(
                 "probes-dropped",
                 f"{dropped} of {len(probes)} probes were dropped, because the reference could not "
-                f"run them: {comparison.obstacle}",
+                f"run them: {comparison.reference_failure}",
             )
         result = judge(comparison, self.options, purpose, purpose == "gate")
-        is_noisy = any(note.code == "reference-noisy" for note in self.diagnostics)
-        if (
-            is_noisy
-            and not result.passed
-            and runner.runtime
-            and runner.runtime.noise
-            and not runner.precise
-        ):
+        can_retry = runner.runtime and runner.runtime.noise and not runner.precise
+        if result.reference_is_noisy and not result.passed and can_retry:
             runner.precise = True
             text = f"{runner.name} was run again, with slower kernels that do not saturate"
             self.diagnostics.note("reference-noisy", text)
@@ -175,7 +174,7 @@ class _Verifier:
         return not self.source_runner.runtime or not runs(self.reference)
 
     def _reviewed(self, result: ComparisonResult, generator: InputGenerator) -> ComparisonResult:
-        """The result, once the probes that the models' insides call for have run too."""
+        """Judge again, after running the probes that differences inside the models call for."""
         options, comparison = self.options, result.comparison
         self.review = review = Review(result, generator, options)
         if not result.passed:
@@ -186,15 +185,15 @@ class _Verifier:
             if not review.rounds:  # or else the bound is for ordinary inputs
                 result = judge(comparison, options, "gate", required=True)
         own_bound = (options.atol, options.rtol, options.min_snr) == (None, None, None)
-        for trial in comparison.trials if review.leads and own_bound else ():
-            result = failure_by_trace(result, review, trial) if result.passed else result
+        for trial in comparison.trials if review.differing_layers and own_bound else ():
+            result = failure_from_parameters(result, review, trial) if result.passed else result
         if result.passed and review.rounds:
             del comparison.trials[usual:]
         return result
 
     def _through(self, gate: Pairing, runner: Runner) -> Pairing:
-        """A form of the source with the other model, by way of the source as it was changed."""
-        feedback = self._feedback(runner.recovered)
+        """Pair a form of the source with the other model, by way of the changed source."""
+        feedback = runner.recovered.state_pairs
         named = pair_by_name(runner.model, gate.reference, feedback, self._starts)
         inputs = {a.index: b for a, b in gate.inputs}
         outputs = {a.index: b for a, b in gate.outputs}
@@ -211,36 +210,36 @@ class _Verifier:
         source = self._through(gate, self.source_runner)
         length = overlap.min_test_length(streamed)
         length = max(map(streamed.length, self.given.clips(streamed))) if self.given else length
-        own, source_was_compared = overlap.own_length(source, streamed, length), False
+        own, source_was_compared = overlap.source_length(source, streamed, length), False
         if own and (own == length or not self.given) and not self.reference.approximated_by:
-            joined = overlap.joined(source, gate, streamed, own)
+            joined = overlap.stream_pairing(source, gate, streamed, own)
             source_was_compared = len(joined.outputs) == len(source.outputs)
             if joined.outputs:
                 self._compare(joined, self.source_runner, "gate")
         if not source_was_compared or own < length:
             runner = Runner(self.reference, streamed.whole)
-            joined = overlap.joined(self._through(gate, runner), gate, streamed, length)
+            joined = overlap.stream_pairing(self._through(gate, runner), gate, streamed, length)
             if not joined.outputs:
                 why = f"the clips end before the stream's delay of {streamed.delay} steps does"
                 raise UsageError(why, at=str(Option("inputs")), hint="longer clips")
             self._compare(joined, runner, "gate")
         if not source_was_compared:
             text = (
-                f"{self.reference.name} cannot give all that the stream is to match, so the "
-                "executor ran the whole sequences, and was itself compared with that file"
+                f"{self.reference.name} does not return every step of the stream at this length, "
+                "so the stream was compared with the executor, and the executor with that file"
             )
             self.diagnostics.note("reference-changed", text)
             self._against_executor(self.source_runner, None, required=True)
 
     def _against_source(self, gate: Pairing) -> None:
-        """Options were applied to the IR, so the source's own file is heard as well."""
+        """Options were applied to the IR, so the source's own file is compared as well."""
         reference, given = self.reference, self.given
         pairing = self._through(gate, self.source_runner)
         symbolic_model = None if reference.approximated_by or given else reference.symbolic_model
-        if shared := symbolic_model and overlap.resized(pairing, gate, symbolic_model):
+        if shared := symbolic_model and overlap.resize_pairing(pairing, gate, symbolic_model):
             self._compare(shared, self.source_runner, "gate")
         drifts = reference.approximated_by and not is_quantized(gate)
-        # Arrays for an axis that was freed may have a size that the source does not take.
+        # Arrays for an axis that became dynamic may have a size that the source does not take.
         if not pairing.fault() and not (
             given and reference.symbolic_model and not given.fits(pairing)
         ):
@@ -261,7 +260,7 @@ class _Verifier:
     def _against_executor(
         self, runner: Runner, gate: ComparisonResult | None, required: bool
     ) -> None:
-        """Whether a file computes on its runtime what lstmconv reads in it."""
+        """Check that a file computes on its runtime what lstmconv reads in it."""
         if not runner.runtime or runner.model.graph.find(Opaque):
             return
         pairing = pair_by_name(runner.model, runner.model, {}, {})
@@ -269,7 +268,13 @@ class _Verifier:
         probe = self._first_probe(runner, gate) if gate else generator.make(TYPICAL)
         if not required and not is_quick(runner.model, probe.calls[0]):
             return
-        comparison = Comparison(pairing, runner, runner.executed(), self.diagnostics)
+        comparison = Comparison(
+            pairing,
+            runner,
+            runner.executed(),
+            self.diagnostics,
+            fallback_reasons=self.fallback_reasons,
+        )
         comparison.run([probe], generator)
         if runner.runtime and comparison.trials:
             result = judge(comparison, VerifyOptions(), "executor", required)

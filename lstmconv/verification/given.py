@@ -36,7 +36,7 @@ class GivenInputs:
         ]
 
     def clips(self, streamed: Streamed) -> list[dict[str, Array]]:
-        state = dict.fromkeys(streamed.pairs, ZERO)
+        state = dict.fromkeys(streamed.whole.state_pairs, ZERO)
         batches = self._usable(streamed.whole)
         return [clip for each in batches for clip in replay.clips(streamed, each, state)]
 

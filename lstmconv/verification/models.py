@@ -7,16 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lstmconv.choices import ProfileName
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UsageError
 from lstmconv.formats.catalog import Format
-from lstmconv.formats.options import Profile
+from lstmconv.formats.options import ExportOptions
 from lstmconv.formats.samples import Batch
 from lstmconv.hints import Option
 from lstmconv.ir import Model
-from lstmconv.passes.recover import recover
-from lstmconv.passes.simplify import simplify
+from lstmconv.passes.canonical import canonicalize
 from lstmconv.passes.stream.driver import Streamed
+from lstmconv.runtimes.catalog import Runtime
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,35 +25,39 @@ class ModelUnderTest:
     """One of the two models to compare."""
 
     name: str
-    """What messages call it."""
     format: Format | None = None
     path: Path | None = None
-    """The file for the real runtime. Without one, the executor stands alone."""
+    """The real runtime runs this file. Without one, the executor stands alone."""
     folder: Path | None = None
-    """Where the files are that it names, if not beside `path`."""
+    """The files that it names are here, if not beside `path`."""
     model: Model
-    """As the file reads, with `constants` folded in and dynamic axes perhaps pinned."""
+    """This is the file as it reads, with `constants` folded in and dynamic axes perhaps pinned."""
     size: int | None = None
-    """In bytes, with any weights beside the file."""
-    profile: Profile = "litert"
+    """This counts its bytes, with any weights beside the file."""
+    profile: ProfileName = "litert"
     signature: str | None = None
     constants: Mapping[str, Any] = field(default_factory=dict)
-    state_pairs: Mapping[str, str] = field(default_factory=dict)
     prepared: Model | None = None
-    """`model` simplified and with its cells recovered, if the caller has that already."""
+    """The caller may give the canonical form of `model`, if it has that already."""
     changed: Model | None = None
-    """As the options changed it, quantization apart. Only a reference has this."""
+    """The options made this of a reference, before any quantization."""
     streamed: Streamed | None = None
-    """How `changed` takes a sequence in several calls, if it does."""
+    """This says how `changed` takes a sequence in several calls, if it does."""
     symbolic_model: Model | None = None
-    """With a symbol for each fixed axis that the options changed."""
+    """This has a symbol for each fixed axis that the options changed."""
     approximated_by: str = ""
-    """The option that made `changed` compute something else, so that drift is expected."""
+    """This option made `changed` compute something else, so drift is expected."""
 
     @cached_property
     def recovered(self) -> Model:
-        """`model` with a recurrent op for each cell, whatever form the file has it in."""
-        return self.prepared or recover(simplify(self.model), Diagnostics())
+        """Return `model` with a recurrent op for each cell, whatever form the file has it in."""
+        return self.prepared or canonicalize(self.model, Diagnostics()).recovered
+
+    @cached_property
+    def runtime(self) -> Runtime | None:
+        if not (self.format and self.path):
+            return None
+        return self.format.profile(ExportOptions(profile=self.profile)).runtime_for(self.model)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,26 +65,33 @@ class VerifyOptions:
     """The user's choices. A tolerance of None follows the models' precision."""
 
     inputs: Sequence[Batch] | None = None
-    """Arrays to use in place of the generated probes. State starts afresh with each batch."""
+    """These replace the generated probes. State starts afresh with each batch."""
     background: Sequence[Batch] = ()
-    """Further samples, which only show how much the reference's outputs vary."""
+    """These further samples only show how much the reference's outputs vary."""
     atol: float | None = None
     rtol: float | None = None
     min_snr: float | None = None
-    """In decibels, where the arithmetic changed."""
+    """This bound in decibels holds where the arithmetic changed."""
     seed: int = 0
     require_runtime: bool = False
     report: Path | None = None
     save_inputs: Path | None = None
-    """Where to write the inputs on which the models differ."""
+    """The inputs on which the models differ are written here."""
 
     def __post_init__(self) -> None:
         for name in ("atol", "rtol", "min_snr", "seed"):
             value = getattr(self, name)
             if value is not None and not 0 <= value < math.inf:
                 raise UsageError(f"{value} is negative or not finite", at=str(Option(name)))
+        for name in ("report", "save_inputs"):
+            vars(self)[name] = Path(path) if (path := getattr(self, name)) else None
         check_suffix("report", self.report, ".html", ".htm")
         check_suffix("save_inputs", self.save_inputs, ".npz")
+
+    @property
+    def files(self) -> list[Path | None]:
+        """List the files that a verification may write."""
+        return [self.report, self.save_inputs]
 
 
 def check_suffix(keyword: str, path: Path | None, *suffixes: str) -> None:

@@ -17,7 +17,6 @@ _MAX_NAMES = 6
 
 def on_pairing(
     pairing: Pairing,
-    reference: ModelUnderTest,
     other: ModelUnderTest,
     options: VerifyOptions,
     diagnostics: Diagnostics,
@@ -42,10 +41,6 @@ def on_pairing(
         diagnostics.note(
             "state-reset", f"{name} keeps no state, so the reference was reset before each call"
         )
-    for tested in (reference, other):
-        if not tested.format or not tested.format.runtime_for(tested.profile):
-            why = "NNAPI has no runtime off Android" if tested.format else "there is no file"
-            diagnostics.note("executor-used", f"{why}, so only the executor ran {tested.name}")
     if is_quantized(pairing) and options.inputs is None:
         diagnostics.note(
             "random-inputs",

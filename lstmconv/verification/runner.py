@@ -7,19 +7,17 @@ from typing import TypeAlias
 
 from lstmconv.errors import InvalidModelError, LimitError, UnsupportedError, UsageError
 from lstmconv.executor import Executor, bind_sizes, checked_inputs
-from lstmconv.formats.catalog import TFLITE
-from lstmconv.ir import F64, I16, Array, Bindings, Model, dims
-from lstmconv.ir.graph import Environment, Observer
-from lstmconv.ops import Recurrent
+from lstmconv.ir import F64, Array, Bindings, Model, dims
+from lstmconv.ir.graph import Environment, Observer, Rounding
 from lstmconv.runtimes import processes
-from lstmconv.runtimes.catalog import COMPILED_MODEL, MICRO, Runtime
-from lstmconv.runtimes.protocol import CallSequence, File, Reply, Request, play
+from lstmconv.runtimes.catalog import Runtime
+from lstmconv.runtimes.protocol import CallSequence, File, Reply, Request, run_calls
 from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator
 from lstmconv.verification.inputs.sizing import number, work
 from lstmconv.verification.models import ModelUnderTest
 
 Outputs: TypeAlias = list[list[Array]]
-"""Each output of each call."""
+"""These are the outputs of each call."""
 
 EXECUTOR = "the executor"
 _MIN_DEADLINE_SECONDS = 60
@@ -34,21 +32,17 @@ class Runner:
     model: Model
     runtime: Runtime | None = None
     refusal: str = ""
-    """Why the runtime did not load the file."""
+    """This says why the runtime did not load the file."""
     arena_bytes: int | None = None
     precise: bool = False
     """The runtime uses its slower kernels, which lack its `noise`."""
-    imitates: Runtime | None = None
-    """The runtime whose integer roundings the executor is to follow."""
+    rounding: Rounding = "litert"
+    """The executor rounds integers as this runtime does."""
 
     @classmethod
     def real(cls, tested: ModelUnderTest) -> "Runner":
-        """On the real runtime, if there is one."""
-        runtime = tested.format.runtime_for(tested.profile) if tested.format else None
-        layers = tested.model.graph.find(Recurrent)
-        if tested.format is TFLITE and any(layer.input.dtype == I16 for layer in layers):
-            runtime = MICRO  # no other runtime has a 16x8 LSTM
-        return cls(tested, tested.model, runtime if tested.path else None)
+        """Run a model on its real runtime, if it has one."""
+        return cls(tested, tested.model, tested.runtime)
 
     @property
     def name(self) -> str:
@@ -68,19 +62,20 @@ class Runner:
         return doubles and ("double" in refusal or "NOT_IMPLEMENTED" in refusal)
 
     def known_gap(self, refusal: str) -> str | None:
-        """Why a refusal is no fault of the file's."""
+        """Say why a refusal is no fault of the file's."""
         if self.lacks_float64(refusal):
             return "it has no float64 kernel for this model"
         return self.runtime.known_gap(refusal) if self.runtime else None
 
     def executed(self) -> "Runner":
-        return Runner(self.tested, self.model, imitates=self.runtime)
+        return Runner(
+            self.tested, self.model, rounding=self.runtime.rounding if self.runtime else "litert"
+        )
 
     def run(self, sequences: Sequence[CallSequence]) -> list[Outputs | str]:
-        """For each sequence, its outputs, or why it could not be run."""
+        """Return the outputs of each sequence, or why it could not be run."""
         if not self.runtime:
-            micro = self.imitates is MICRO
-            return [execute(self.model, each, micro_rounding=micro) for each in sequences]
+            return [execute(self.model, each, rounding=self.rounding) for each in sequences]
         reply = self.ask(sequences)
         self.refusal = reply["refusal"]
         self.arena_bytes = reply.get("arena_bytes", self.arena_bytes)
@@ -99,7 +94,7 @@ class Runner:
             signature=tested.signature,
             inputs=[port.name for port in model.inputs],
             outputs=[port.name for port in model.outputs],
-            room=self._output_sizes(sequences, sizes),
+            max_output_sizes=self._output_sizes(sequences, sizes),
             constants=dict(tested.constants),
             precise=self.precise,
         )
@@ -112,10 +107,10 @@ class Runner:
         return processes.ask(self.runtime, request)
 
     def _output_sizes(self, sequences: Sequence[CallSequence], sizes: list[Bindings]) -> list[int]:
-        """The most elements of each output. Where the data decides that, the executor tells."""
+        """Bound the elements of each output. Where the data decides that, the executor tells."""
         counts = [value.type.size for value in self.model.output_values]
         calls = [[number(count, each) for count in counts] for each in sizes]
-        if self.runtime is COMPILED_MODEL and dims.depends_on_data(*counts):
+        if self.runtime and self.runtime.needs_output_sizes and dims.depends_on_data(*counts):
             runs = (
                 run for each in sequences if not isinstance(run := execute(self.model, each), str)
             )
@@ -127,9 +122,9 @@ def execute(
     model: Model,
     sequence: CallSequence,
     observe: Observer | None = None,
-    micro_rounding: bool = False,
+    rounding: Rounding = "litert",
 ) -> Outputs | str:
-    executor = Executor(model, observe, Environment(micro_rounding=micro_rounding))
+    executor = Executor(model, observe, Environment(rounding=rounding))
     names = [port.name for port in model.inputs]
 
     def call(arrays: Sequence[Array]) -> list[Array]:
@@ -137,7 +132,7 @@ def execute(
         return [results[port.name] for port in model.outputs]
 
     try:
-        return play(sequence, call, executor.reset)
+        return run_calls(sequence, call, executor.reset)
     except LimitError:
         raise
     except (InvalidModelError, UnsupportedError, UsageError) as error:
@@ -145,13 +140,13 @@ def execute(
 
 
 def runs(tested: ModelUnderTest) -> bool:
-    """Whether its real runtime takes it."""
+    """Say whether its real runtime takes it."""
     runner, calls = Runner.real(tested), InputGenerator(tested.model).make(TYPICAL).calls
     return not isinstance(runner.run([CallSequence(calls=calls, feedback={}, resets=0)])[0], str)
 
 
 def time_call(tested: ModelUnderTest, call: Sequence[Array]) -> float:
-    """The seconds that one call takes on the real runtime, at best."""
+    """Measure the seconds that one call takes on the real runtime, at best."""
     runner, model = Runner.real(tested), tested.model
     if not runner.runtime:
         raise UnsupportedError(f"no runtime here can time {tested.name}")

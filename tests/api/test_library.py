@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import lstmconv
-from lstmconv.api.saving import ConvertOptions
+from lstmconv.api.keywords import DEFAULTS
 from lstmconv.passes.recover import driver
+from lstmconv.pipeline.options import Options
 from tests.support import FIXTURES, LiteRt, OnnxRuntime, assert_same, converted, normal, onnx_file
 
 GESTURES = FIXTURES / "gestures.onnx"
@@ -101,7 +102,7 @@ def test_summaries_stay_plain_data():
     assert pickle.loads(pickle.dumps(parameters)).weights["forget"].shape == (24, 3)
 
 
-@pytest.mark.parametrize(("count", "others"), [(2, "gru1"), (5, "4 more nodes")])
+@pytest.mark.parametrize(("count", "others"), [(2, "gru1"), (5, "4 more")])
 def test_note_for_each_layer_is_said_once_and_has_a_code(count, others, command, tmp_path):
     layers = " ".join(f"y{k} = GRU<hidden_size = 2>(x, w{k}, r)" for k in range(count))
     outputs = ", ".join(f"float[4, 1, 1, 2] y{k}" for k in range(count))
@@ -143,11 +144,12 @@ def test_every_returned_type_is_exported_and_documented(name):
     assert f"`{name}" in (FIXTURES.parent / "docs" / "library.md").read_text("utf-8")
 
 
-def test_save_is_typed_as_convert_is():
-    keywords = typing.get_type_hints(lstmconv.convert)
-    for name in ("source", "target", "format", "return"):
-        keywords.pop(name, None)
-    assert typing.get_type_hints(ConvertOptions) == keywords
+def test_the_keywords_are_spelled_out_and_checked():
+    parameters = inspect.signature(lstmconv.convert).parameters
+    assert (parameters["cut_inputs"].default, parameters["verify"].default) == ((), True)
+    assert Options.of(DEFAULTS) == Options()
+    with pytest.raises(TypeError, match="quantize"):
+        lstmconv.verify(GESTURES, GESTURES, quantize="int8")
 
 
 def test_inspect_recovers_the_layers_once_for_all_targets(monkeypatch):

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import pytest
 
-from lstmconv.formats.files import publish, staging
+from lstmconv.formats.publishing import publish, staging
 from lstmconv.formats.tflite.decoder import decode
 from lstmconv.formats.tflite.encoder import encode
 from tests.support import FIXTURES, converted, needs_links, onnx_file
@@ -190,9 +190,10 @@ def test_an_interrupt_between_two_files_puts_the_older_ones_back(tmp_path, monke
     target, replace = tmp_path / "model", Path.replace
     for name in ("model", "weights"):
         (tmp_path / name).write_text("older")
+    old_files = [target, tmp_path / "weights"]
 
     def interrupted(path, place):
-        if place == target:
+        if place == target and path.read_text() == "newer":
             raise KeyboardInterrupt
         return replace(path, place)
 
@@ -200,7 +201,7 @@ def test_an_interrupt_between_two_files_puts_the_older_ones_back(tmp_path, monke
     with pytest.raises(KeyboardInterrupt), staging(target) as folder:
         for name in ("model", "weights", "header"):
             (folder / name).write_text("newer")
-        publish(folder / "model", target)
+        publish(folder / "model", target, replaced=old_files)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {
         "model": "older",
         "weights": "older",

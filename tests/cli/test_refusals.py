@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lstmconv
-from lstmconv.pipeline import exporting
+from lstmconv.formats.tflite import exporter
 from tests.regressions.support import FILES
 from tests.support import FIXTURES, normal, onnx_file
 
@@ -92,11 +92,7 @@ def test_causes_in_the_source_and_in_the_target_come_at_once(command):
 
 
 def test_a_file_that_cannot_be_read_back_is_our_bug_and_not_a_damaged_input(command, monkeypatch):
-    def stage_rubbish(job, name):
-        (path := job.to.folder / name).write_bytes(b"\0\0\0\0TFL3")
-        return path
-
-    monkeypatch.setattr(exporting, "_stage", stage_rubbish)
+    monkeypatch.setattr(exporter, "encode", lambda document, file: file.write(b"\0\0\0\0TFL3"))
     result = command("convert", FIXTURES / "gestures.onnx", "m.tflite")
     assert result.exit_code == 4
     assert "lstmconv has a bug" in result.stderr and ".lstmconv-" not in result.stderr

@@ -223,12 +223,13 @@ def test_bytes_take_no_fixed_name_in_the_temporary_folder(tmp_path, monkeypatch)
 
 
 @needs_links
-def test_a_link_that_the_user_did_not_name_is_not_followed_elsewhere(tmp_path):
+def test_a_link_that_the_user_did_not_name_is_neither_followed_nor_replaced(tmp_path):
     (folder := tmp_path / "out").mkdir()
     (tmp_path / "notes").write_text("older")
     (folder / "m.nnapi.bin").symlink_to(tmp_path / "notes")
-    target = converted(small_model(tmp_path / "m.onnx"), folder / "m.nnapi.json")
-    assert ((tmp_path / "notes").read_text(), len(lstmconv.load(target).lstms)) == ("older", 1)
+    with pytest.raises(lstmconv.UsageError, match="did not write it"):
+        converted(small_model(tmp_path / "m.onnx"), folder / "m.nnapi.json")
+    assert ((folder / "m.nnapi.bin").read_text(), names(folder)) == ("older", ["m.nnapi.bin"])
 
 
 @posix_only

@@ -70,7 +70,7 @@ def test_every_model_of_a_suite_is_one_operator_and_gives_its_outputs(suffix, co
 def test_nnapi_suite_has_the_integer_lstms_and_no_step_from_a_zero_state():
     sizes = dict.fromkeys(["batch", "steps", "inputs", "units", "outputs"], 2)
     base = Recipe(kind="sequence", features=frozenset(), activation="tanh", seed=0, **sizes)
-    recipes = [recipe for _, recipe in suite(base, "nnapi", NNAPI.target(ExportOptions()))]
+    recipes = [recipe for _, recipe in suite(base, "nnapi", NNAPI.profile(ExportOptions()))]
     assert Counter(each.integer for each in recipes) == {None: 108, "int8": 8, "uint8": 1}
     assert all({"h-input", "c-input"} <= each.features for each in recipes if each.kind == "step")
 

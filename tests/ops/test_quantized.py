@@ -35,7 +35,9 @@ def test_integer_lstm_is_bit_exact(dtype, profile, runtime, count, thorough, tmp
         for _ in range(2):
             feeds = random_feeds(rng, model)
             for ours in readings:
-                executor = Executor(ours, None, Environment(micro_rounding=runtime is micro))
+                executor = Executor(
+                    ours, None, Environment(rounding="micro" if runtime is micro else "litert")
+                )
                 np.testing.assert_equal(executor(feeds), real(feeds), f"seed {seed}")
 
 

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import lstmconv
+from lstmconv.formats.recorded import KEY
 from tests.regressions.support import FILES, source_runtime
 from tests.support import LiteRt, OnnxRuntime, assert_same, fused_count, normal, onnx_file, runtime
 
@@ -86,7 +87,8 @@ def test_a_string_lookup_is_left_out_and_the_embedding_is_not(tmp_path):
 
 def test_metadata_travels_to_onnx_and_through_tflite(tmp_path):
     def properties(path):
-        return {each.key: each.value for each in onnx.load(path).metadata_props}
+        entries = onnx.load(path).metadata_props
+        return {each.key: each.value for each in entries if each.key != KEY}
 
     source = FILES / "metadata/m.onnx"
     (there,) = lstmconv.convert(source, tmp_path / "there.tflite").files

@@ -4,10 +4,10 @@ import numpy as np
 
 import lstmconv
 from lstmconv import ops
+from lstmconv.api.model import built_model
 from lstmconv.formats.catalog import ONNX
 from lstmconv.ir import F32, Graph, Model, Port, Symbol, TensorType, Value, constant
 from lstmconv.ops import Lstm, Operands
-from lstmconv.pipeline.job import Job
 from lstmconv.verification.models import ModelUnderTest
 from tests.support import loaded
 
@@ -58,7 +58,7 @@ def in_memory(model, name="model", **rest):
 
 def written(model, path, **options):
     """The model as a file, unchecked."""
-    lstmconv.save(lstmconv.Model(Job(path.name, built=model)), path, verify=False, **options)
+    lstmconv.save(built_model(path.name, model), path, verify=False, **options)
     return path
 
 

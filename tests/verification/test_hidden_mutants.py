@@ -13,7 +13,13 @@ from lstmconv.ir import F16, F32, Graph, constant, replay
 from lstmconv.ops import Lstm
 from lstmconv.passes.retype import retype
 from tests.verification.models import cell, model_of, tensor, weights, written
-from tests.verification.mutations import attributes, gates_swapped, halved, one_changed, operand
+from tests.verification.mutations import (
+    attributes,
+    gates_swapped,
+    one_changed,
+    operand,
+    with_float16_weights,
+)
 
 UNITS = 8
 MEANS, SPREADS = constant([15, 101_325, 0], F32), constant([8, 300, 0.001], F32)
@@ -49,7 +55,7 @@ def in_int8(model, path):
 DAMAGES = {
     "none": lambda model: model,
     "gates swapped": gates_swapped(1, 3),
-    "bias half lost": operand("bias", halved),
+    "bias half lost": operand("bias", with_float16_weights),
     "bias dropped": operand("bias", lambda _: ()),
     "input weight off by 0.1": operand("weights", one_changed),
     "recurrent weight off by 0.1": operand("recurrent", one_changed),

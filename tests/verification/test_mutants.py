@@ -16,11 +16,11 @@ from tests.verification.mutations import (
     directions_swapped,
     final_states_swapped,
     gates_swapped,
-    halved,
     in_layer,
     one_changed,
     operand,
     output_reversed,
+    with_float16_weights,
 )
 
 FORMATS = ("onnx", "tflite", "nnapi.json")
@@ -79,7 +79,11 @@ MUTANTS = {
         "forget and output gates swapped in lstm1",
     ),
     "gates c and o swapped": ("streaming", gates_swapped(2, 3), "cell and output gates swapped"),
-    "bias half lost": ("classifier", operand("bias", halved), "input gate's bias: scaled by 0.5"),
+    "bias half lost": (
+        "classifier",
+        operand("bias", with_float16_weights),
+        "input gate's bias: scaled by 0.5",
+    ),
     "peephole dropped": (
         "bidirectional",
         operand("peephole", lambda _: ()),

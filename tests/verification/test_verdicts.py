@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import LimitError, UsageError, VerificationError
 from lstmconv.ir import Graph, Value, constant, replay
 from lstmconv.ops import RELU, Lstm
@@ -131,14 +132,14 @@ def test_a_fixed_axis_is_tried_at_its_size_and_noted():
 
 @pytest.mark.parametrize("mode", ["reset", "carry", "explicit"])
 def test_hidden_state_matches_each_way_of_holding_it(mode):
-    hidden = apply_mode(tagger(3, 1), "carry", {})
-    assert compare(hidden, apply_mode(hidden, mode, {})).verdict == "equivalent"
+    hidden = apply_mode(tagger(3, 1), "carry", Diagnostics())
+    assert compare(hidden, apply_mode(hidden, mode, Diagnostics())).verdict == "equivalent"
 
 
 @pytest.mark.parametrize("mode", ["carry", "explicit"])
 def test_a_stateless_reference_takes_a_stateful_twin_only_on_request(mode):
     model = tagger(3, 1)
-    twin = apply_mode(model, mode, {})
+    twin = apply_mode(model, mode, Diagnostics())
     assert compare(model, twin).verdict == "different"
     assert (
         check(in_memory(model, changed=twin), in_memory(twin), VerifyOptions()).verdict
@@ -147,7 +148,7 @@ def test_a_stateless_reference_takes_a_stateful_twin_only_on_request(mode):
 
 
 def test_a_wrong_change_by_an_option_is_caught_against_the_source():
-    wrong = apply_mode(tagger(3, 1, gain=0.6), "carry", {})
+    wrong = apply_mode(tagger(3, 1, gain=0.6), "carry", Diagnostics())
     found = check(in_memory(tagger(3, 1), changed=wrong), in_memory(wrong), VerifyOptions())
     assert found.verdict == "different"
 
@@ -159,7 +160,7 @@ def test_drift_from_a_dropped_clip_is_reported_beside_the_gate():
     found = check(reference, in_memory(dropped), VerifyOptions())
     assert (found.verdict, found.max_error) == ("within-bound", 0)
     assert [check.max_error > 0.1 for check in found.checks if check.purpose == "drift"] == [True]
-    assert found.notes[0].startswith("--drop-cell-clip changed the outputs by up to")
+    assert found.notes[-1].startswith("--drop-cell-clip changed the outputs by up to")
 
 
 def test_the_first_diverging_layer_and_step_are_named():

@@ -92,6 +92,7 @@ class Document:
     main: Subgraph
     referenced: list[Subgraph] = field(default_factory=list)
     relaxed: bool = False
+    metadata: dict[str, str] = field(default_factory=dict)
 
     @property
     def subgraphs(self) -> dict[str, Subgraph]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError
+from lstmconv.formats import recorded
 from lstmconv.formats.catalog import NNAPI
 from lstmconv.formats.nnapi import rules  # noqa: F401 (importing the rules registers them)
 from lstmconv.formats.nnapi.c_writer import write_c
@@ -24,15 +25,14 @@ def write(
 ) -> None:
     (model,) = models.values()
     document = _build(model, diagnostics)
-    if model.metadata:
-        listed = ", ".join(map(repr, model.metadata))
-        diagnostics.note("metadata-dropped", f"NNAPI has no place for the metadata {listed}")
     level = feature_level(document)
     android = ANDROID_VERSIONS.get(level, "12 with an updated NNAPI module")
     text = f"the graph needs NNAPI feature level {level} (Android {android})"
     diagnostics.note("runtime-needed", text)
     if NNAPI.is_code(path):
         write_c(document, path)
+        if listed := ", ".join(repr(key) for key in model.metadata if key != recorded.KEY):
+            diagnostics.note("metadata-dropped", f"C has no place for the metadata {listed}")
     else:
         write_json(document, path, pooled=not options.single_file)
 
@@ -43,7 +43,9 @@ def _build(model: Model, diagnostics: Diagnostics) -> Document:
     referenced: list[Subgraph] = []
     main = Writer(model.graph, referenced).subgraph([port.scratch for port in model.outputs])
     _name_ports(model, main, diagnostics)
-    document = Document(main, referenced, model.annotations.get(RELAXED, False))
+    document = Document(
+        main, referenced, model.annotations.get(RELAXED, False), dict(model.metadata)
+    )
     if problems := violations(document) or list(kernel_faults(document)):
         raise UnsupportedError.of(map(_as_refusal, problems))
     return document

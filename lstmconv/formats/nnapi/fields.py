@@ -85,6 +85,9 @@ class Field:
         place = f"{self.place}.{key}" if self.place else key
         return Field(self.raw[key] if key in self else default, place)
 
+    def entries(self) -> dict[str, Field]:
+        return {key: self[key] for key in self._members() if key in self}
+
     def items(self) -> list[Field]:
         if not isinstance(self.raw, list):
             self.expected("a list")

@@ -82,7 +82,9 @@ class _Importer:
             results = self.context.main_node(ref, node.place, node)
             values |= dict(zip(node.operation.outputs, results or ())) | fed
         model = self.context.model(lambda name: values.get(operands[name]))
-        return replace(model, annotations={RELAXED: self.document.relaxed})
+        return replace(
+            model, metadata=self.document.metadata, annotations={RELAXED: self.document.relaxed}
+        )
 
     def _quantization(self, operand: Operand) -> Quantization | None:
         """Android ignores the scale of an integer tensor, unless it is a bias."""

@@ -19,7 +19,8 @@ from lstmconv.formats.nnapi.fields import Field
 from lstmconv.ir import BOOL, F32, U8, Array
 
 FORMAT = "nnapi-graph"
-VERSION = 1
+VERSION = 2
+"""Version 2 adds `metadata`, and nothing else."""
 
 _TYPES = {each.code: each for each in OperandType}
 _TYPE_CODES = {each.name: each.code for each in OperandType} | {"MODEL": OperandType.SUBGRAPH.code}
@@ -70,10 +71,13 @@ def parse(source: Source) -> Document:
     if (version := top["version"].integer(1)) > VERSION:
         why = f"the file has version {version}, and this lstmconv reads version {VERSION}"
         top["version"].fail(why, "upgrade lstmconv")
-    top.allow("format", "version", RELAXED, "pools", "main", "referenced")
+    top.allow(
+        "format", "version", RELAXED, "pools", "main", "referenced", *["metadata"] * (version > 1)
+    )
     pools = _Pools(top.get("pools", []), source)
     graphs = [_subgraph(each, pools) for each in [top["main"], *top.get("referenced", []).items()]]
-    return Document(graphs[0], graphs[1:], top.get(RELAXED, False).flag())
+    metadata = {key: item.text() for key, item in top.get("metadata", {}).entries().items()}
+    return Document(graphs[0], graphs[1:], top.get(RELAXED, False).flag(), metadata)
 
 
 def _subgraph(field: Field, pools: _Pools) -> Subgraph:

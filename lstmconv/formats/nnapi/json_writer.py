@@ -21,9 +21,10 @@ def write_json(document: Document, path: Path, pooled: bool = True) -> None:
     offsets = write_pool(document, pool) if pooled else {}
     members = {
         "format": json.dumps(FORMAT),
-        "version": json.dumps(VERSION),
+        "version": json.dumps(VERSION if document.metadata else 1),
         RELAXED: json.dumps(document.relaxed),
         "pools": json.dumps([pool.name] if offsets else []),
+        **({"metadata": json.dumps(document.metadata)} if document.metadata else {}),
         "main": _subgraph(document.main, offsets),
         "referenced": _block("[]", (_subgraph(graph, offsets) for graph in document.referenced)),
     }

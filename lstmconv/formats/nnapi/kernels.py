@@ -22,7 +22,7 @@ from lstmconv.passes.legalize.decompositions.layers import (
     SAME_BATCHES,
     UNDILATED,
     UNDILATED_GROUPS,
-    padded_apart,
+    pad_separately,
 )
 from lstmconv.passes.legalize.decompositions.quantization import SAME_SCALE, scales
 from lstmconv.passes.legalize.element_types import moved_in_floats
@@ -96,7 +96,7 @@ _NO_MATRIX = Condition(
 _NARROW_PADDING = Condition(
     "its padding is narrower than its dilated window",
     lambda node: not any(map(dims.at_least, node.op.before + node.op.after, node.op.spans * 2)),
-    padded_apart,
+    pad_separately,
 )
 _ENDS_ON_DATA = Condition("a condition ends it", lambda node: node.op.trips is None)
 _AT_MOST_PLANAR = replace(PLANAR, holds=lambda node: len(node.op.kernel) <= 2)

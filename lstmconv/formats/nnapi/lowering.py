@@ -1,14 +1,12 @@
 """Rewrites that only NNAPI needs."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError
 from lstmconv.formats.nnapi.rules.elementwise import SaturatingCast
-from lstmconv.formats.nnapi.rules.reduction import take_in_scale
+from lstmconv.formats.nnapi.rules.reduction import fuse_softmax_scale
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import (
     F16,
@@ -16,25 +14,21 @@ from lstmconv.ir import (
     I16,
     I32,
     U8,
-    Graph,
     Model,
     Node,
     Replacement,
     Uses,
-    Value,
     rewrite,
     rule,
 )
-from lstmconv.ir.graph import ancestors
 from lstmconv.ops import Dequantize, Lstm, Quantize, Rnn, operands_of
 from lstmconv.ops.quantized import IntegerLstm
-from lstmconv.passes.quantize.qdq import on_reals, to_qdq
-from lstmconv.passes.simplify import simplify, tidy
+from lstmconv.passes.quantize.qdq import on_reals
+from lstmconv.passes.simplify import simplify
 
 
 def without_int16(model: Model, diagnostics: Diagnostics) -> Model:
     """Only the integer LSTMs take 16-bit tensors. Between other operations they become floats."""
-    model = _with_float_cells(model, diagnostics)
     graph = rewrite(model.graph, [_skip_rounding]) if model.graph.find(Dequantize) else model.graph
     if len(graph.find(Quantize)) < len(model.graph.find(Quantize)):
         diagnostics.note(
@@ -62,32 +56,6 @@ def without_int16(model: Model, diagnostics: Diagnostics) -> Model:
     return model
 
 
-def _with_float_cells(model: Model, diagnostics: Diagnostics) -> Model:
-    """Nothing turns a 16-bit cell state into floats or back, so such a layer computes in floats."""
-    while layers := set(_layers_with_real_cells(model.graph)):
-        for place in sorted(node.place for node in layers):
-            why = "NNAPI cannot convert its 16-bit cell state to or from floats"
-            text = f"{place} keeps 8-bit weights but computes in floats, because {why}"
-            diagnostics.note("float-fallback", text, place)
-        model = tidy(model.with_graph(to_qdq(model.graph, lambda node: node not in layers)))
-    return model
-
-
-def _layers_with_real_cells(graph: Graph) -> Iterator[Node[Any]]:
-    def origins(c: Value | None) -> list[Node[Any]]:
-        """The nodes that computed a cell state, before it was moved."""
-        nodes = ancestors([c] if c else [], lambda v: not (v.producer and v.producer.op.moves_only))
-        moved = [c, *(value for node in nodes for value in node.data_operands)]
-        return [v.producer for v in moved if v and v.dtype == I16 and v.producer]
-
-    for node in graph.walk():
-        if isinstance(node.op, Dequantize):
-            yield from (each for each in origins(node.input) if isinstance(each.op, IntegerLstm))
-        elif isinstance(node.op, IntegerLstm):
-            starts = origins(operands_of(node).c)
-            yield from (node for each in starts if isinstance(each.op, Quantize))
-
-
 def with_float32_rnns(model: Model, diagnostics: Diagnostics) -> Model:
     """Android's RNN kernels, unlike its LSTM kernels, add up float16 in float16."""
     is_needed = any(node.input.dtype == F16 for node in model.graph.find(Rnn))
@@ -103,7 +71,7 @@ def _widen_rnn(node: Node[Rnn], uses: Uses) -> Replacement:
 
 
 def with_scaled_softmax(model: Model, diagnostics: Diagnostics) -> Model:
-    return simplify(model, [take_in_scale]) if model.graph.find(ops.Softmax) else model
+    return simplify(model, [fuse_softmax_scale]) if model.graph.find(ops.Softmax) else model
 
 
 @rule(Dequantize)

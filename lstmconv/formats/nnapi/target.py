@@ -6,6 +6,7 @@ from lstmconv import ops
 from lstmconv.formats.nnapi import lowering, positions
 from lstmconv.formats.nnapi.kernels import KERNELS
 from lstmconv.formats.options import ExportOptions
+from lstmconv.formats.profile import Profile
 from lstmconv.ir import F32, F64, I8, I16, I32, I64, DType, Node, Replacement, Uses, Value, rule
 from lstmconv.ops import Lstm, Operands, Recurrent, Rnn, operands_of
 from lstmconv.ops.quantized import IntegerLstm
@@ -13,7 +14,7 @@ from lstmconv.ops.recurrent.base import present
 from lstmconv.ops.recurrent.features import Feature, features
 from lstmconv.passes.legalize.decompositions.indexing import rank_by_counting
 from lstmconv.passes.quantize.fusion import quantizer_of
-from lstmconv.passes.target import Integers, Target
+from lstmconv.passes.target import Integers
 
 _SHARED = frozenset({Feature.BATCH_MAJOR, Feature.RELU, Feature.RELU6, Feature.SIGMOID})
 _LSTM = _SHARED | {
@@ -67,11 +68,12 @@ def _keep_order_of_ties(node: Node[ops.TopK], uses: Uses) -> Replacement:
     if node.input.type.quantization:
         values, indices = node.op.apply(ops.dequantize(node.input))
         return quantizer_of(node.input)(values), indices
-    return rank_by_counting(node, _TARGET)
+    return rank_by_counting(node, _PROFILE)
 
 
-_TARGET = Target(
+_PROFILE = Profile(
     name="NNAPI",
+    runtime=None,
     cells={Lstm: _LSTM, Rnn: _SHARED | {Feature.IDENTITY}, IntegerLstm: _INTEGER_LSTM},
     kernels=KERNELS,
     substitutes={I64: I32, F64: F32},
@@ -83,7 +85,12 @@ _TARGET = Target(
         *positions.RULES,
     ),
     integer_lowerings=(lowering.one_step_each,),
-    integers=Integers(unsupported_reason=_unsupported_reason, int16=False, per_channel=False),
+    integers=Integers(
+        unsupported_reason=_unsupported_reason,
+        int16=False,
+        per_channel=False,
+        symmetric_output=True,
+    ),
     pairs=_pairs,
     loops=False,
     whiles=True,
@@ -91,5 +98,5 @@ _TARGET = Target(
 )
 
 
-def target(options: ExportOptions) -> Target:
-    return _TARGET
+def profile(options: ExportOptions) -> Profile:
+    return _PROFILE

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
-from lstmconv.formats.onnx import readers, rules, wire  # noqa: F401 (importing the rules registers them)
+from lstmconv.formats.onnx import other_runtimes, rules, wire  # noqa: F401 (importing the rules registers them)
 from lstmconv.formats.onnx.rules.opaque import OnnxNode
 from lstmconv.formats.onnx.rules.quantized import min_opset
 from lstmconv.formats.onnx.target import DEFAULT_OPSET
@@ -48,7 +48,7 @@ def write(
     if opset < DEFAULT_OPSET and not document.domains:
         _check_old_opset(proto, document.weights)
     if document.portable:
-        readers.note_faults(model, document.opset, diagnostics)
+        other_runtimes.note_faults(model, document.opset, diagnostics)
     if options.single_file and _is_too_large(document.weights):
         why = "an ONNX file holds 2 GB at most, so these weights need a second file"
         raise UnsupportedError(why, hint=Option("target", "model.onnx"))

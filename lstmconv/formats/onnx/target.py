@@ -20,6 +20,7 @@ from lstmconv.formats.onnx.rules import (
     sampling,
 )
 from lstmconv.formats.options import ExportOptions
+from lstmconv.formats.profile import Profile
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import AsSize, OpKey, OpTable, Sizes
 from lstmconv.ops import Binary, Gru, Lstm, Reduce, Rnn, Unary
@@ -36,7 +37,7 @@ from lstmconv.passes.legalize.decompositions.layers import (
 from lstmconv.passes.legalize.decompositions.quantization import scales
 from lstmconv.passes.legalize.decompositions.reduction import LAST_AXIS
 from lstmconv.passes.legalize.decompositions.sampling import space_from
-from lstmconv.passes.target import Target
+from lstmconv.runtimes.catalog import ONNXRUNTIME
 
 DEFAULT_OPSET = 14
 _COMMON = {
@@ -131,15 +132,16 @@ def _kernels(opset: int, may_rise: bool) -> OpTable[Kernel]:
 
 
 @cache
-def target(options: ExportOptions) -> Target:
+def profile(options: ExportOptions) -> Profile:
     newest = onnx.defs.onnx_opset_version()
     if options.opset is not None and not OLDEST_OPSET <= options.opset <= newest:
         hint = Hint(
             "{}, or another from {} to {}", Option("opset", DEFAULT_OPSET), OLDEST_OPSET, newest
         )
         raise UsageError(f"there is no opset {options.opset}", hint=hint)
-    return Target(
+    return Profile(
         name="ONNX",
+        runtime=ONNXRUNTIME,
         cells={
             Lstm: frozenset(_GATED | {Feature.PEEPHOLE, Feature.COUPLED_FORGET}),
             Gru: frozenset(_GATED),

@@ -85,7 +85,7 @@ class _Decoder:
             Metadata(self.text(each.Name()), self.buffer_at(each.Buffer()))
             for each in self.tables(root, "Metadata")
         ]
-        return Document(subgraphs, signatures, metadata)
+        return Document(subgraphs, signatures, metadata, self.text(root.Description()))
 
     def buffer_at(self, index: int) -> Array | None:
         require(index < max(len(self.buffers), 1), f"there is no buffer {index}")

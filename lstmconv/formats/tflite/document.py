@@ -66,6 +66,9 @@ class Subgraph:
     outputs: list[int] = field(default_factory=list)
 
 
+PRODUCER = "lstmconv"
+
+
 @dataclass
 class Signature:
     subgraph: int
@@ -84,3 +87,4 @@ class Document:
     subgraphs: list[Subgraph] = field(default_factory=list)
     signatures: dict[str, Signature] = field(default_factory=dict)
     metadata: list[Metadata] = field(default_factory=list)
+    description: str = PRODUCER

@@ -94,7 +94,7 @@ class _Encoder:
             Version=3,
             OperatorCodes=[self.code(*key) for key in self.codes],
             Subgraphs=subgraphs,
-            Description="lstmconv",
+            Description=self.document.description,
             Buffers=[self.table("Buffer"), *(self.buffer(*each) for each in self.weights)],
             Metadata=[self.metadata(each) for each in self.document.metadata] or None,
             SignatureDefs=[self.signature(*each) for each in self.document.signatures.items()],

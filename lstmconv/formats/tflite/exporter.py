@@ -9,22 +9,22 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.errors import InvalidModelError, UnsupportedError
+from lstmconv.errors import UnsupportedError
 from lstmconv.formats.catalog import TFLITE
-from lstmconv.formats.options import ExportOptions, Profile
-from lstmconv.formats.tflite import delegates, metadata, rules, variables, versions  # noqa: F401 (importing the rules registers them)
+from lstmconv.formats.options import ExportOptions
+from lstmconv.formats.tflite import delegates, metadata, rules, target, variables, versions  # noqa: F401 (importing the rules registers them)
 from lstmconv.formats.tflite.c_array import write_c_array
 from lstmconv.formats.tflite.document import Document, Signature
 from lstmconv.formats.tflite.encoder import encode
+from lstmconv.formats.tflite.profile import TfliteProfile
 from lstmconv.formats.tflite.rules.control import resource_handle
-from lstmconv.formats.tflite.rules.recurrent import state_ends
+from lstmconv.formats.tflite.rules.recurrent import initial_and_final_states
 from lstmconv.formats.tflite.writer import Context, Writer
 from lstmconv.formats.writing import output_names
-from lstmconv.ir import Bindings, Model, Node, State, Symbol, Value, constant, dims, replay
+from lstmconv.ir import Model, Node, State, Value, constant
 from lstmconv.ir.graph import ancestors
 from lstmconv.passes import advice
-
-_CANDIDATE_SIZES = (1, 2, 4, 12, 60, 240, 960, 3840, 20160)  # rich in divisors, for reshapes
+from lstmconv.passes.axes.sizes import SizeSearch
 
 
 def write(
@@ -33,7 +33,7 @@ def write(
     entries, archived = metadata.carried(next(iter(models.values())), diagnostics)
     document = Document(metadata=entries)
     for key, model in models.items():
-        _add_signature(document, key, model, options.profile, diagnostics)
+        _add_signature(document, key, model, target.profile(options), diagnostics)
     oldest = versions.min_runtime_version(document)
     document.metadata.insert(0, metadata.runtime_entry(oldest))
     with BytesIO() if TFLITE.is_code(path) else path.open("wb") as file:
@@ -45,11 +45,12 @@ def write(
 
 
 def _add_signature(
-    document: Document, key: str, model: Model, profile: Profile, diagnostics: Diagnostics
+    document: Document, key: str, model: Model, profile: TfliteProfile, diagnostics: Diagnostics
 ) -> None:
-    finals = (final for node in model.graph.walk() for _, final in state_ends(node))
+    finals = (final for node in model.graph.walk() for _, final in initial_and_final_states(node))
+    # LiteRT prepares the graph at its default sizes before any resizing, so those must work.
     context = Context(
-        profile, _default_sizes(model), not all(v.type.is_static for v in finals), document
+        profile, SizeSearch(model).smallest(), not all(v.type.is_static for v in finals), document
     )
     w = Writer(context, key if document.subgraphs else "main")
     states = dict(zip(model.states, model.state_values))
@@ -72,7 +73,7 @@ def _add_signature(
     w.end(model.output_values)
     if context.problems:
         raise UnsupportedError.of(context.problems)
-    if profile == "litert" and model.symbols:
+    if profile.guards_resizing and model.symbols:
         delegates.guard_resizing(w)
     for each in context.writers:
         _finish(each)
@@ -81,15 +82,18 @@ def _add_signature(
 
 def _finish(w: Writer) -> None:
     if w.dynamic_variables:
-        variables.size_first(w, w.dynamic_variables)
+        variables.allocate_variables_first(w, w.dynamic_variables)
     for operator in w.graph.operators:
         operator.version = max(operator.version, versions.version(w.graph, operator))
 
 
 def _is_plain(model: Model, state: State, before: Value, after: Value) -> bool:
-    """Whether the state can live in its operator's variable, which starts as zeros."""
+    """Say whether the state can live in its operator's variable, which starts as zeros."""
     users = model.graph.users.get(before, [])
-    own = model.graph.uses[before] == len(users) == 1 and (before, after) in state_ends(users[0])
+    own = model.graph.uses[before] == len(users) == 1 and (
+        before,
+        after,
+    ) in initial_and_final_states(users[0])
     return own and ops.is_zero(constant(state.initial, q=before.type.quantization))
 
 
@@ -119,26 +123,3 @@ def _named_ports(w: Writer, model: Model, diagnostics: Diagnostics) -> Signature
     for port, (name, index) in zip(model.inputs + model.outputs, inputs + outputs):
         graph.tensors[index].name = port.alias or name
     return Signature(w.number, inputs, outputs)
-
-
-def _default_sizes(model: Model) -> Bindings:
-    """Small sizes at which the graph works: LiteRT prepares it at those before any resizing."""
-
-    def works(sizes: dict[Symbol, int]) -> bool:
-        inputs = [
-            Value(v.type.with_shape(dims.substitute(d, sizes) for d in v.shape))
-            for v in model.graph.inputs
-        ]
-        try:
-            replay(model.graph, inputs, sizes)
-        except InvalidModelError:
-            return False
-        return True
-
-    symbols = model.symbols
-    candidates = (dict.fromkeys(symbols, n) for n in _CANDIDATE_SIZES)
-    sizes = next(filter(works, candidates), dict.fromkeys(symbols, 1)) if symbols else {}
-    for symbol in symbols:
-        if sizes[symbol] > 1 and works(sizes | {symbol: 1}):
-            sizes[symbol] = 1
-    return sizes

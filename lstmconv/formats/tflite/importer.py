@@ -2,18 +2,17 @@
 
 from dataclasses import replace
 
-from lstmconv import ops
 from lstmconv.errors import located, require
 from lstmconv.formats.catalog import SignatureInfo
 from lstmconv.formats.files import Source
 from lstmconv.formats.reading import Declared, ImportContext
 from lstmconv.formats.tflite import metadata
 from lstmconv.formats.tflite.decoder import decode
-from lstmconv.formats.tflite.document import Document, Signature
+from lstmconv.formats.tflite.document import PRODUCER, Document, Signature
 from lstmconv.formats.tflite.name_graph import name_graph_of, tensor_names, variable_name
 from lstmconv.formats.tflite.reader import Scope, SignatureState, declared_type
 from lstmconv.formats.tflite.rules.opaque import MainNode
-from lstmconv.ir import Graph, Model, Port, Value, constant, replay
+from lstmconv.ir import Model, Port, Value
 from lstmconv.passes.quantize.fusion import fuse_qdq
 
 
@@ -42,13 +41,18 @@ def read(source: Source, context: ImportContext) -> Model:
             return scope.values[k] if (k := indexes[name]) in scope.values else scope.value(k)
 
     variables = scope.signature.variables.values()
-    states = [(each.state, each.before, each.now) for each in variables if each.state]
-    model = _without_constant_states(context.model(value_of, states))
+    is_ours = document.description == PRODUCER  # and then its state is no accident
+    states = [
+        (replace(each.state, deliberate=is_ours or each.state.deliberate), each.before, each.now)
+        for each in variables
+        if each.state
+    ]
+    model = context.model(value_of, states)
     return metadata.attached(model.with_graph(fuse_qdq(model.graph)), source, document)
 
 
 def signatures(source: Source) -> dict[str, SignatureInfo]:
-    """In the order of their graphs, the first of which a plain `invoke` runs."""
+    """List the signatures in the order of their graphs. A plain `invoke` runs the first."""
     document = source.parsed(decode)
     ordered = sorted(document.signatures.items(), key=lambda each: each[1].subgraph)
     return {key: _describe(document, signature) for key, signature in ordered}
@@ -69,25 +73,3 @@ def _describe(document: Document, signature: Signature) -> SignatureInfo:
         uses=set(variables.values()),
         changes={name for index, name in variables.items() if index in assigned},
     )
-
-
-def _without_constant_states(model: Model) -> Model:
-    """A variable that no call changes, such as a weight, is a constant."""
-    ends = dict(zip(model.states, model.state_values))
-    moving = {
-        state: (before, after) for state, (before, after) in ends.items() if before is not after
-    }
-    if len(moving) == len(ends):
-        return model
-    starts: list[Value] = [
-        before
-        if state in moving
-        else ops.broadcast(constant(state.initial, q=before.type.quantization), before.shape)
-        for state, (before, _) in ends.items()
-    ]
-    kept = Graph(
-        model.graph.inputs, (*model.output_values, *(after for _, after in moving.values()))
-    )
-    inputs = (*model.input_values, *(before for before, _ in moving.values()))
-    graph = Graph(inputs, replay(kept, [*model.input_values, *starts]))
-    return replace(model, graph=graph, states=tuple(moving))

@@ -11,8 +11,7 @@ from lstmconv.formats.tflite.rules.opaque import TfliteOperator
 from lstmconv.formats.tflite.rules.quantized import Hybrid
 from lstmconv.formats.tflite.rules.quantized_cells import BasicStep
 from lstmconv.formats.tflite.rules.recurrent import OneStep
-from lstmconv.formats.tflite.rules.slicing import MICRO_GATHERS
-from lstmconv.ir import I16, AsSize, OpTable, Sizes, dims
+from lstmconv.ir import F32, I8, I16, AsSize, OpTable, Sizes, dims
 from lstmconv.ops import Binary, Pad, Reduce, Softmax, Unary
 from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.kernels import ANY, Condition, Kernel
@@ -47,6 +46,12 @@ _NO_INT16_RELU1 = Condition(
 _PLAIN_INT16 = scales(
     "it has 8 bits, or one scale and no zero point",
     lambda x, q: x.dtype.itemsize == 1 or (q.axis is None and not q.zero_point),
+)
+# LiteRT 1.0 fails on the other forms of these two, or miscomputes them, whatever their versions.
+_INT16_SOFTMAX = Kernel("qi16", rank=4, when=(LAST_AXIS,))
+_NEW_SCALE = Condition(
+    "a quantized result has another scale than the input",
+    lambda node: not (q := node.input.type.quantization) or q != node.output.type.quantization,
 )
 
 LITERT = OpTable[Kernel].of(
@@ -93,10 +98,14 @@ LITERT = OpTable[Kernel].of(
     ([ops.Iota], Kernel("f32 i32 i64")),
     ([ops.TopK], Kernel("f32 i32 i64 qi8 qu8")),
     ([ops.NonZero], Kernel("bool")),
-    (Reduce.variants("sum mean max min"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=6)),
+    (Reduce.variants("sum"), Kernel("f32 i32 i64 qi8 qu8", rank=6, when=(_NEW_SCALE,))),
+    (Reduce.variants("mean max min"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=6)),
     ([*Reduce.variants("prod"), ops.CumSum], Kernel("f32 i32 i64")),
     ([ops.ArgReduce], Kernel("f32 i32 qi8 qu8")),
-    (Softmax.variants("plain"), Kernel(f"f32 {_INTEGER}", rank=6, when=(LAST_AXIS,))),
+    (
+        Softmax.variants("plain"),
+        Kernel("f32 qi8 qu8", rank=6, when=(LAST_AXIS,), otherwise=_INT16_SOFTMAX),
+    ),
     (Softmax.variants("log"), Kernel("f32 qi8 qu8", when=(LAST_AXIS,))),
     ([ops.Dense], Kernel(f"f32 {_INTEGER}", rank=6)),
     ([ops.MatMul], Kernel("f32 qi8 qi16", rank=5)),
@@ -113,6 +122,7 @@ LITERT = OpTable[Kernel].of(
 )
 
 _MICRO_INTEGER = "qi8 qi16"
+MICRO_GATHERS = (F32, I8)
 _FIXED_OR_GATHERED = Condition(
     "it is at a fixed place, or GATHER takes its type",
     lambda node: dims.is_static(node.op.indices) or node.input.dtype in MICRO_GATHERS,

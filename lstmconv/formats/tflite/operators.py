@@ -30,7 +30,7 @@ def options_table(name: str) -> str:
     return _OPTION_TABLES.get(name, name.title().replace("_", "")) + "Options"
 
 
-def is_unforeseeable(graph: Subgraph, op: Operator) -> bool:
+def has_dynamic_output(graph: Subgraph, op: Operator) -> bool:
     """Return whether LiteRT may have to run this operator to learn the shape of its output."""
     return op.name.startswith("CUSTOM") or any(
         graph.tensors[k].data is None for k in op.inputs[_SHAPE_INPUTS.get(op.name, slice(0))]

@@ -1,10 +1,11 @@
-"""What each TFLite runtime supports."""
+"""The profile of each TFLite runtime."""
 
 from dataclasses import replace
 
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.formats.options import ExportOptions
 from lstmconv.formats.tflite import kernels
+from lstmconv.formats.tflite.profile import TfliteProfile
 from lstmconv.formats.tflite.rules import quantized, quantized_cells, recurrent
 from lstmconv.ir import F16, F32, F64, I16, I32, I64, Model, Node, Replacement, Uses, rule
 from lstmconv.ops import Lstm, Rnn
@@ -12,7 +13,8 @@ from lstmconv.ops.quantized import HybridLstm, HybridRnn, IntegerLstm
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
 from lstmconv.passes.simplify import TIDY_RULES, blocks, simplify
-from lstmconv.passes.target import Integers, Target
+from lstmconv.passes.target import Integers
+from lstmconv.runtimes.catalog import COMPILED_MODEL, LITERT, MICRO
 
 _EVERY_CELL = {Feature.BATCH_MAJOR, Feature.RELU, Feature.RELU6, Feature.RELU1}
 _LSTM_OPTIONS = {
@@ -23,7 +25,7 @@ _LSTM_OPTIONS = {
 
 @rule(Lstm)
 def _batch_inside(node: Node[Lstm], uses: Uses) -> Replacement:
-    """Batch major, LiteRT runs the rows one by one. From 8 rows, two transposes cost less."""
+    """LiteRT runs batch-major rows one by one, so from 8 rows two transposes cost less."""
     op, batch = node.op, node.input.shape[0]
     if op.time_major or type(op) is not Lstm or not isinstance(batch, int) or batch < 8:
         return None
@@ -41,8 +43,11 @@ def _note_16x8(model: Model, diagnostics: Diagnostics) -> Model:
     return model
 
 
-_COMPILED = Target(
+_COMPILED = TfliteProfile(
     name="LiteRT's CompiledModel",
+    runtime=COMPILED_MODEL,
+    signatures=True,
+    fixed_output_buffers=True,
     cells={},
     kernels=kernels.LITERT,
     substitutes={F64: None, F16: F32},
@@ -56,6 +61,9 @@ _COMPILED = Target(
 _LITERT = replace(
     _COMPILED,
     name="TFLite",
+    runtime=LITERT,
+    fixed_output_buffers=False,
+    guards_resizing=True,
     cells={
         **dict.fromkeys((Lstm, HybridLstm), frozenset(_EVERY_CELL | _LSTM_OPTIONS)),
         **dict.fromkeys((Rnn, HybridRnn), frozenset(_EVERY_CELL | {Feature.IDENTITY})),
@@ -79,6 +87,12 @@ _MICRO_INTEGERS = Integers(
 _MICRO = replace(
     _COMPILED,
     name="TFLite Micro",
+    runtime=MICRO,
+    signatures=False,
+    fixed_output_buffers=False,
+    has_fill=False,
+    gathered_types=kernels.MICRO_GATHERS,
+    empty_constants=True,
     cells=dict.fromkeys((Lstm, IntegerLstm), frozenset({Feature.BATCH_MAJOR, Feature.CELL_CLIP})),
     kernels=kernels.MICRO,
     substitutes={F64: None, F16: F32, I64: I32},
@@ -101,8 +115,8 @@ _ETHOS_U = replace(
     loops=False,
     branches=False,
 )
-_TARGETS = {"litert": _LITERT, "compiled": _COMPILED, "micro": _MICRO, "ethos-u": _ETHOS_U}
+_PROFILES = {"litert": _LITERT, "compiled": _COMPILED, "micro": _MICRO, "ethos-u": _ETHOS_U}
 
 
-def target(options: ExportOptions) -> Target:
-    return _TARGETS[options.profile]
+def profile(options: ExportOptions) -> TfliteProfile:
+    return _PROFILES[options.profile]

@@ -10,15 +10,15 @@ from typing import Any
 
 from lstmconv import ops
 from lstmconv.formats.tflite.document import Operator
-from lstmconv.formats.tflite.operators import is_unforeseeable
+from lstmconv.formats.tflite.operators import has_dynamic_output
 from lstmconv.formats.tflite.writer import Writer
 from lstmconv.ir import TensorType, constant
 
 
-def size_first(w: Writer, variables: dict[int, TensorType]) -> None:
+def allocate_variables_first(w: Writer, variables: dict[int, TensorType]) -> None:
     graph = w.graph
     others = (op for op in graph.operators if not variables.keys() & op.outputs)
-    at_risk = any(is_unforeseeable(graph, op) for op in others)
+    at_risk = any(has_dynamic_output(graph, op) for op in others)
     first: list[Operator] = []
     for variable, type_ in variables.items():
         writer = w.makers[variable]

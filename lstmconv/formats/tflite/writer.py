@@ -9,9 +9,9 @@ from typing import Any
 
 from lstmconv import ops
 from lstmconv.errors import Problem
-from lstmconv.formats.options import MICRO_PROFILES, Profile
 from lstmconv.formats.tflite import operators
 from lstmconv.formats.tflite.document import ABSENT, Document, Operator, Subgraph, Tensor
+from lstmconv.formats.tflite.profile import TfliteProfile
 from lstmconv.formats.writing import GraphWriter
 from lstmconv.ir import I32, Bindings, Graph, Node, OpTable, TensorType, Value, constant, dims
 
@@ -25,18 +25,14 @@ Operand = Value | int | None
 class Context:
     """What all the subgraphs of one signature share."""
 
-    profile: Profile
+    profile: TfliteProfile
     default_sizes: Bindings
-    """What each dynamic axis is until the caller resizes it."""
+    """Each dynamic axis has this size until the caller resizes it."""
     resizes_state: bool = False
-    """Whether a variable tensor has a dynamic size."""
+    """Some variable tensor has a dynamic size."""
     document: Document = field(default_factory=Document)
     problems: list[Problem] = field(default_factory=list)
     writers: list[Writer] = field(default_factory=list)
-
-    @property
-    def micro(self) -> bool:
-        return self.profile in MICRO_PROFILES
 
 
 class Writer(GraphWriter[int]):
@@ -51,7 +47,7 @@ class Writer(GraphWriter[int]):
         context.writers.append(self)
         self.uses: Counter[Value] = Counter()
         self.carried: set[Value] = set()
-        """States that live in a recurrent operator's own variables from call to call."""
+        """These states live in a recurrent operator's own variables from call to call."""
         self.dynamic_variables: dict[int, TensorType] = {}
         self.makers: dict[int, Operator] = {}
 
@@ -117,17 +113,16 @@ class Writer(GraphWriter[int]):
             graph.outputs.append(index)
 
     def _needs_fixed_buffer(self, output: int) -> bool:
-        """CompiledModel gives each output a buffer, which an operator must not reallocate."""
-        if self.context.profile != "compiled" or self is not self.context.writers[0]:
+        if not self.context.profile.fixed_output_buffers or self is not self.context.writers[0]:
             return False
-        return operators.is_unforeseeable(self.graph, self.makers[output])
+        return operators.has_dynamic_output(self.graph, self.makers[output])
 
     def reshape_target(self, shape: dims.Shape) -> Value:
         one_dynamic = sum(not isinstance(dim, int) for dim in shape) == 1 and 0 not in shape
         return self.vector(-1 if one_dynamic and not isinstance(d, int) else d for d in shape)
 
     def size_parameters(self, symbols: Sequence[dims.Symbol]) -> list[Value]:
-        """Scalar inputs that tell a nested graph these sizes."""
+        """Make the scalar inputs that tell a nested graph these sizes."""
         parameters = [Value(TensorType(I32, ())) for _ in symbols]
         self.given_sizes.update(zip(symbols, parameters))
         return parameters

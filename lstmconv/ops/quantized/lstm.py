@@ -101,7 +101,9 @@ class IntegerLstm(Lstm):
         types = self.name(node.inputs).map(lambda value: value.type)
         stored = self.name(arrays)
         o = self.name([a if t is None else centered(a, t) for a, t in zip(arrays, types.flat())])  # type: ignore[arg-type]
-        kind = _Micro if env.micro_rounding and stored.x.dtype == I8 else _KERNELS[stored.x.dtype]
+        kind = (
+            _Micro if env.rounding == "micro" and stored.x.dtype == I8 else _KERNELS[stored.x.dtype]
+        )
         kernel = kind(self, o, types.map(_scale), stored.x.dtype)
         y, h, c = self.walk(o, kernel.stepper())
         y, h = ((each + self.hidden.zero_point).astype(stored.x.dtype) for each in (y, h))

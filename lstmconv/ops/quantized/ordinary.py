@@ -53,7 +53,7 @@ class Quantized(Op):
     def run(self, node: Node[Any], arrays: Any, env: Environment) -> list[Array]:
         inner = self.bound(env.sizes).inner or UNBOUNDED
         types = [value.type if value else None for value in node.inputs]
-        tables = (_MICRO_KERNELS, _KERNELS) if env.micro_rounding else (_KERNELS,)
+        tables = (_MICRO_KERNELS, _KERNELS) if env.rounding == "micro" else (_KERNELS,)
         width = node.input.dtype.itemsize
         found = ((table.find(self.inner or self.result) or {}).get(width) for table in tables)
         kernel = next(filter(None, found), None)

@@ -9,8 +9,8 @@ from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.ir import Bindings, Graph, Node, dims
 from lstmconv.ops.quantized.ordinary import unwrapped
-from lstmconv.passes.axes.attributes import RESIZE_RULES, at_larger_sizes
 from lstmconv.passes.axes.mapping import TIME, axes_with
+from lstmconv.passes.axes.resize_rules import RESIZE_RULES, at_larger_sizes
 
 _MIN_SUSPECT_SIZE = 3
 """The numbers 2 and 0.5 are too common to suggest a size."""

@@ -13,7 +13,7 @@ _SAMPLE_SIZE = 1 << 15
 """Each dynamic axis gets this size, which is large enough for the indices to show a pattern."""
 
 
-def with_gathers_explained(model: Model) -> Model:
+def with_gathers_as_slices(model: Model) -> Model:
     return model.with_graph(transform(model.graph, _as_slice_or_frames))
 
 

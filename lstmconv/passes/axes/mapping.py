@@ -1,11 +1,10 @@
 """Helpers for following a symbolic axis through the nodes of a graph."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.ir import AxisMap, Dim, Graph, Node, Op, Shape, Symbol, dims
+from lstmconv.ir import AxisMap, Graph, Node, Op, Shape, Symbol, dims
 from lstmconv.ops.quantized.ordinary import unwrapped
 
 TIME = Symbol("time")
@@ -16,14 +15,6 @@ def input_maps(node: Node[Op]) -> list[AxisMap]:
     """Return the op's `axes_mapping`, padded so that every input has a map."""
     maps = node.op.axes_mapping(node)
     return maps + [{}] * (len(node.inputs) - len(maps))
-
-
-def output_maps(node: Node[Op]) -> list[AxisMap]:
-    return node.op.output_axes_mapping(node)
-
-
-def with_extents(op: Op, extents: Mapping[int, Dim]) -> Op:
-    return op.with_extents(extents)
 
 
 def rewrapped(op: Any, inner: Op) -> Op:

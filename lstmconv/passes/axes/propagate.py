@@ -14,9 +14,9 @@ from lstmconv.errors import UnsupportedError
 from lstmconv.ir import AxisMap, Bindings, Dim, Symbol, dims, replay
 from lstmconv.ir.graph import Graph, Inputs, Node, Op, Sizes, Value, sizes
 from lstmconv.ops.quantized.ordinary import unwrapped
-from lstmconv.passes.axes.attributes import RESIZE_RULES, ResizedAxis
 from lstmconv.passes.axes.factors import Factors, Layouts
 from lstmconv.passes.axes.mapping import input_maps, rewrapped
+from lstmconv.passes.axes.resize_rules import RESIZE_RULES, ResizedAxis
 from lstmconv.passes.state.slots import sources
 
 _MIN_GLOBAL_POOL = 4

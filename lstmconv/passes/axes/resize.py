@@ -15,22 +15,23 @@ from lstmconv.errors import (
     UsageError,
     located,
 )
-from lstmconv.ir import Bindings, Dim, Graph, Model, Port, Symbol, Value, dims, replay
+from lstmconv.hints import Hint, Option
+from lstmconv.ir import Axes, Bindings, Dim, Graph, Model, Port, Symbol, Value, dims, replay
 from lstmconv.ir.dims import ImpliedSizeError
 from lstmconv.ir.model import find_port
-from lstmconv.passes.axes.framing import with_gathers_explained
+from lstmconv.passes.axes.framing import with_gathers_as_slices
 from lstmconv.passes.axes.mapping import TIME
 from lstmconv.passes.axes.propagate import AxisPropagator
-from lstmconv.passes.state.slots import find_pairs
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
-"""For some inputs, each axis's size. A name makes it dynamic, and so does -1."""
+"""These give some inputs a size for each axis. A name makes it dynamic, and so does -1."""
 
 _EXPORT = "export the model with these sizes, or with dynamic axes"
+_STEPS, _ROWS = Symbol("<steps>"), Symbol("<rows>")
 
 
 def wanted_size(port: Port, axis: int, size: int | str, own: Dim) -> Dim:
-    """What an entry of `Shapes` asks of an axis that is `own` now."""
+    """Return the size that an entry of `Shapes` asks of an axis whose size is `own` now."""
     if size == -1:
         return Symbol(f"{port.name}_{axis}").dim if isinstance(own, int) else own
     return Symbol(size).dim if isinstance(size, str) else size
@@ -50,13 +51,10 @@ def resize(model: Model, shapes: Shapes, diagnostics: Diagnostics) -> Model:
     changes, sizes = _changes(model, shapes)
     try:
         if changes:
-            model = _freed(with_gathers_explained(model), changes, diagnostics)
+            model = _with_symbols(with_gathers_as_slices(model), changes, diagnostics)
         for change in changes:
-            other = sizes.setdefault(change.symbol, change.new)
-            if other != change.new and not (dims.as_symbol(other) and dims.as_symbol(change.new)):
-                why = f"the graph ties two axes that are given the sizes {other} and {change.new}"
-                raise UsageError(why, hint="one size for both")
-        return bound(model, sizes)
+            _assign(sizes, change.symbol, change.new)
+        return _with_roles(bound(model, sizes), shapes, changes)
     except LimitError:
         raise
     except (InvalidModelError, UnsupportedError) as error:
@@ -67,8 +65,43 @@ def resize(model: Model, shapes: Shapes, diagnostics: Diagnostics) -> Model:
         ) from error
 
 
+def _with_roles(model: Model, shapes: Shapes, changes: Sequence[_Change]) -> Model:
+    """The new shapes may settle that an axis is time."""
+    times = {change.index: change.axis for change in changes if change.symbol == _STEPS} | {
+        find_port(model.inputs, name, "input"): shape.index(TIME.name)
+        for name, shape in shapes.items()
+        if TIME.name in shape
+    }
+    axes = dict(model.interface.axes)
+    for index, axis in times.items():
+        time, batch = model.axes(index)
+        axes[model.inputs[index].name] = Axes(axis, time if batch == axis else batch)
+    return model.with_interface(axes=axes)
+
+
+def _assign(sizes: dict[Symbol, Dim], symbol: Symbol, new: Dim) -> None:
+    other = sizes.setdefault(symbol, new)
+    if other != new and not (dims.as_symbol(other) and dims.as_symbol(new)):
+        why = f"the graph ties two axes that are given the sizes {other} and {new}"
+        raise UsageError(why, hint="one size for both")
+
+
+def with_time_named(model: Model, shapes: Shapes) -> Shapes:
+    """Return the shapes, with the name `time` on each input's axis of time."""
+    named = dict(shapes)
+    for index, (port, value) in enumerate(zip(model.inputs, model.input_values)):
+        if (axis := model.axes(index).time) is not None:
+            name = next(filter(port.answers_to, named), port.name)
+            shape = named.get(name, [dim if isinstance(dim, int) else -1 for dim in value.shape])
+            named[name] = tuple(TIME.name if k == axis else size for k, size in enumerate(shape))
+    if named == shapes:
+        hint = Hint("{}, with the name time for the axis to stream", Option("shapes"))
+        raise UnsupportedError("no input has an axis of time", hint=hint)
+    return named
+
+
 def bound(model: Model, sizes: Bindings) -> Model:
-    """With sizes, or other symbols, for some dynamic axes."""
+    """Give some dynamic axes sizes, or other symbols."""
     inputs = tuple(
         Value(value.type.with_shape(dims.substitute(dim, sizes) for dim in value.shape))
         for value in model.graph.inputs
@@ -76,23 +109,24 @@ def bound(model: Model, sizes: Bindings) -> Model:
     return model.with_graph(Graph(inputs, replay(model.graph, inputs, sizes)))
 
 
-def is_single_step(model: Model, value: Value, axis: int, is_no_batch: bool = False) -> bool:
-    """Whether an input's axis of size 1 is time. Of two such axes, the batch comes first."""
-    layers = [node.op.extents(ops.operands_of(node)) for node in model.graph.find(ops.Recurrent)]
-    ones = [k for k, dim in enumerate(value.shape) if dim == 1]
-    return value.rank > 1 and any(
-        each.steps == 1 and (is_no_batch or ones[0] < axis or (each.batch != 1 and len(ones) == 1))
-        for each in layers
-    )
+def changed_axes(model: Model, shapes: Shapes) -> dict[tuple[str, int], int]:
+    """Return the fixed axes for which the shapes ask something else, with their sizes."""
+    return {
+        (name, axis): dim
+        for name, shape in shapes.items()
+        for axis, dim in enumerate(model.input_values[find_port(model.inputs, name, "input")].shape)
+        if isinstance(dim, int) and axis < len(shape) and dim != shape[axis]
+    }
 
 
 def _changes(model: Model, shapes: Shapes) -> tuple[list[_Change], dict[Symbol, Dim]]:
-    """Those of fixed axes, and the new sizes of dynamic ones."""
-    pairs = find_pairs(model)
+    """Return the changes of fixed axes, and the new sizes of dynamic ones."""
+    layers = model.graph.find(ops.Recurrent)
+    takes_one_step = any(node.input.shape[node.op.time_axis] == 1 for node in layers)
     keeps_batch = any(
         tuple(shape) == model.input_values[index].shape
         for name, shape in shapes.items()
-        if (index := find_port(model.inputs, name, "input")) in pairs
+        if (index := find_port(model.inputs, name, "input")) in model.state_pairs
     )
     changes: list[_Change] = []
     sizes: dict[Symbol, Dim] = {}
@@ -105,28 +139,28 @@ def _changes(model: Model, shapes: Shapes) -> tuple[list[_Change], dict[Symbol, 
         for axis, (old, size) in enumerate(zip(value.shape, shape)):
             new = wanted_size(port, axis, size, old)
             if symbol := dims.as_symbol(old):
-                sizes.setdefault(symbol, new)
+                _assign(sizes, symbol, new)
             elif isinstance(old, int) and new != old:
                 # Nothing in a graph ties axes of size 1, so their roles do.
-                is_time = old == 1 and is_single_step(
-                    model, value, axis, keeps_batch or size == TIME.name
-                )
-                role = "steps" if is_time else "rows"
-                symbol = Symbol(f"<{role}>" if old == 1 else f"<{port.name} {axis}>")
+                is_batch = axis == model.axes(index).batch or index in model.state_pairs
+                is_time = value.rank > 1 and (keeps_batch or size == TIME.name or not is_batch)
+                role = _STEPS if is_time and takes_one_step else _ROWS
+                symbol = role if old == 1 else Symbol(f"<{port.name} {axis}>")
                 if any((each.index, each.symbol) == (index, symbol) for each in changes):
-                    why = f"only one of the axes of size 1 in {port.name!r} can be its {role}"
+                    what = "steps" if role == _STEPS else "rows"
+                    why = f"only one of the axes of size 1 in {port.name!r} can be its {what}"
                     raise UnsupportedError(why, hint=_EXPORT)
                 changes.append(_Change(index, axis, old, new, symbol))
     return changes, sizes
 
 
-def _freed(model: Model, changes: Sequence[_Change], diagnostics: Diagnostics) -> Model:
+def _with_symbols(model: Model, changes: Sequence[_Change], diagnostics: Diagnostics) -> Model:
     """Where the graph ties two axes, this starts again with one symbol for both."""
     while True:
         try:
             with suppress(UnsupportedError, InvalidModelError):
-                return _followed(model, changes, diagnostics, repeats=True)
-            return _followed(model, changes, diagnostics, repeats=False)
+                return _propagated(model, changes, diagnostics, repeats=True)
+            return _propagated(model, changes, diagnostics, repeats=False)
         except ImpliedSizeError as error:
             symbols = {change.symbol for change in changes}
             if not (tied := dims.as_symbol(error.size)) or not {tied, error.symbol} <= symbols:
@@ -135,10 +169,10 @@ def _freed(model: Model, changes: Sequence[_Change], diagnostics: Diagnostics) -
                 change.symbol = tied if change.symbol == error.symbol else change.symbol
 
 
-def _followed(
+def _propagated(
     model: Model, changes: Sequence[_Change], diagnostics: Diagnostics, repeats: bool
 ) -> Model:
-    graph, steps = model.graph, Symbol("<steps>")
+    graph, steps = model.graph, _STEPS
     propagator = AxisPropagator({each.symbol: each.old for each in changes}, [steps.dim], repeats)
     inputs = list(graph.inputs)
     for change in changes:
@@ -149,7 +183,7 @@ def _followed(
         range(len(model.inputs), len(inputs)), range(len(model.outputs), len(graph.outputs))
     )
     states = {
-        k: v for k, v in (*find_pairs(model).items(), *hidden) if inputs[k] is graph.inputs[k]
+        k: v for k, v in (*model.state_pairs.items(), *hidden) if inputs[k] is graph.inputs[k]
     }
     if states:  # a run from zeros shows which of the axes each state has
         zeros = [

@@ -1,4 +1,4 @@
-"""From any model to one that holds only nodes that a target supports, or to a refusal."""
+"""Reduces a model to the nodes that a target supports, or refuses it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -17,25 +17,26 @@ from lstmconv.passes.kernels import Unsupported
 from lstmconv.passes.legalize import decompositions, element_types, idioms, structure  # noqa: F401 (importing the decompositions registers them)
 from lstmconv.passes.legalize.decompositions.registry import DECOMPOSITIONS
 from lstmconv.passes.legalize.ranks import with_axes_merged
+from lstmconv.passes.plan import Plan
 from lstmconv.passes.quantize import fuse_qdq
 from lstmconv.passes.quantize.expansion import expand_unsupported
 from lstmconv.passes.recurrent import lower, placement
 from lstmconv.passes.retype import retype, uses_dtype
 from lstmconv.passes.simplify import simplify
-from lstmconv.passes.target import Form, Target
+from lstmconv.passes.target import Target
 
 Check = Callable[[Node[Any]], bool]
 
 
-def legalize(model: Model, target: Target, form: Form, diagnostics: Diagnostics) -> Model:
+def legalize(model: Model, target: Target, plan: Plan, diagnostics: Diagnostics) -> Model:
     """A refusal lists the operators that could not be read, with every other cause that shows."""
     opaque = model.graph.find(Opaque)
     unread = [p for node in opaque if not target.supports(node) for p in node.op.problems]
     problems = [*unread, *structure.obstacles(model, target)]
     try:
-        model = _legalized(
-            model, target, form, diagnostics, only_layers=len(problems) > len(unread)
-        )
+        plan.raise_if_refused()
+        if len(problems) == len(unread):
+            model = _legalized(model, target, plan, diagnostics)
     except UnsupportedError as error:
         problems += error.problems
     except InvalidModelError:
@@ -51,18 +52,13 @@ def legalize(model: Model, target: Target, form: Form, diagnostics: Diagnostics)
     return model
 
 
-def _legalized(
-    model: Model, target: Target, form: Form, diagnostics: Diagnostics, only_layers: bool
-) -> Model:
+def _legalized(model: Model, target: Target, plan: Plan, diagnostics: Diagnostics) -> Model:
     model = _with_substitutes(model, target, diagnostics)
-    model = expand_unsupported(model, target, form, diagnostics)
+    model = expand_unsupported(model, target, plan)
     for prepare in target.preparations:
         model = prepare(model, diagnostics)
-    model = placement.place_layers(model, target, form, diagnostics)
-    if only_layers:
-        return model
-    unrolls = form == "unrolled" or not target.loops
-    model = simplify(lower.unroll_counted(model) if unrolls else model, placement.RULES)
+    model = placement.place_layers(model, target, plan)
+    model = simplify(lower.unroll_counted(model) if plan.unrolls_loops else model, placement.RULES)
     if problems := list(structure.changing_sizes(model, target)):
         raise UnsupportedError.of(problems)
 
@@ -102,7 +98,7 @@ def _is_quantized(node: Node[Any]) -> bool:
 
 
 def _vetoed(inner: Rule, is_legal: Check) -> Rule:
-    """The rule, wherever it makes no node that is illegal. So it never undoes a decomposition."""
+    """Limit a rule to where it makes no illegal node, so that it undoes no decomposition."""
 
     @wraps(inner.function)
     def function(node: Node[Any], uses: Uses) -> Replacement:
@@ -131,7 +127,7 @@ def _decomposer(is_legal: Check, target: Target, diagnostics: Diagnostics) -> Ru
 def _remedies(
     node: Node[Any], unsupported: Unsupported, target: Target, diagnostics: Diagnostics
 ) -> Iterator[Replacement]:
-    """From the best to the last resort."""
+    """Yield the replacements for an unsupported node, from the best to the last resort."""
     if unsupported.condition:
         yield unsupported.condition.remedy(node)
     elif unsupported.kind == "rank":

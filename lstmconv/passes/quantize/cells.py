@@ -8,9 +8,6 @@ from typing import Any
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.diagnostics import Diagnostics
-from lstmconv.errors import Problem, UnsupportedError
-from lstmconv.hints import Option
 from lstmconv.ir import (
     I8,
     I16,
@@ -29,6 +26,7 @@ from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.ops.quantized.lstm import CELL_SCALES, NORM_BIAS_SCALE
 from lstmconv.ops.recurrent import present
 from lstmconv.ops.recurrent.base import Gates
+from lstmconv.passes.plan import Plan
 from lstmconv.passes.quantize.calibration import Statistics
 from lstmconv.passes.quantize.fusion import integer_bias, product_scales, quantizer_of
 from lstmconv.passes.quantize.qdq import recast
@@ -38,81 +36,56 @@ from lstmconv.passes.recurrent import lower
 from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
 from lstmconv.passes.recurrent.lower import unroll_counted
 from lstmconv.passes.simplify import tidy
-from lstmconv.passes.target import Form, Target
+from lstmconv.passes.target import Target
 
 _NEARLY_FULL = 1.8
 _ALIKE = 1.25
 """A scale that is this much coarser than need be costs 2 dB."""
-LOWERING_TEXT = {
-    "floats": "computes in floats",
-    "unrolled": "is unrolled",
-    "loop": "is written in ordinary integer operators",
-}
 
 
-def why_not_integer(layer: PendingLayer, target: Target, dtype: DType) -> str:
-    """Nothing, if the target's integer LSTM operator can run this layer."""
-    if type(layer.op) not in (ops.Lstm, IntegerLstm) or IntegerLstm not in target.cells:
-        return f"{target.name} has no integer {layer.op.label.removeprefix('integer ')} operator"
-    if missing := layer.features - target.cells[IntegerLstm]:
-        listed = ", ".join(sorted(feature.value for feature in missing))
-        return f"{target.name}'s integer LSTM operator does not support: {listed}"
-    starts = any(state and not ops.is_zero(state) for state in (layer.o.h, layer.o.c))
-    fault = target.integers.stateful_unsupported_reason if starts or layer.cell_is_read else ""
-    return target.integers.unsupported_reason(layer.op, layer.o, dtype) or fault
-
-
-def prepared(
-    model: Model, target: Target, dtype: DType, form: Form, diagnostics: Diagnostics
-) -> Model:
-    """Each cell fits the integer LSTM operator, is unrolled, or awaits a loop or floats."""
-    refusals: list[Problem] = []
-    own = target.integers.other_cells
-    fate = own if own == "loop" else {"unrolled": "unrolled", "loop": "floats"}.get(form, own)
+def prepared(model: Model, target: Target, plan: Plan, dtype: DType) -> Model:
+    """Adapt the layers that become the integer LSTM operator, and unroll those without loops."""
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
-        if not isinstance(node.op, ops.Recurrent):
+        if not isinstance(node.op, ops.Recurrent) or not plan.in_integers(node):
             return None
         layer = replace(PendingLayer.of(node, model.graph.nested_uses), o=node.op.name(inputs))
-        plainer = adapted(layer, target.cells.get(IntegerLstm, layer.features))
-        why = _why_not_fused(plainer, target, dtype, form)
-        if not why:
-            return plainer.build()
-        if form == "fused" and fate != "floats" and node in reached:
-            refusals.append(Problem(why, node.place, Option("lstm", "auto")))
-        is_fixed = isinstance(node.op.extents(layer.o).steps, int)
-        ends_as = fate if is_fixed and node in reached else "floats"
-        diagnostics.note(
-            "layer-lowered", f"{node.place} {LOWERING_TEXT[ends_as]}, as {why}", node.place
-        )
-        if ends_as != "unrolled":
+        if plan[node].form == "fused":
+            return adapted(layer, target.cells[IntegerLstm]).build()
+        if target.integers.other_cells == "loop":
             return None
         return lower.as_loop(layer.op, layer.o, in_8_bits=dtype == I8)
 
-    reached = set(quantized_nodes(model.graph, target))
     changed = model.with_graph(transform(model.graph, visit))
-    if refusals:
-        raise UnsupportedError.of(refusals)
-    return tidy(unroll_counted(changed) if fate == "unrolled" or not target.loops else changed)
+    return tidy(unroll_counted(changed) if _unrolls(target, plan.unrolls_loops) else changed)
 
 
-def quantized_nodes(graph: Graph, target: Target) -> Iterator[Node[Any]]:
-    """Branches stay in floats, and so do loops unless the target has integer ones."""
+def _unrolls(target: Target, asked: bool) -> bool:
+    """Say whether loops are unrolled before calibration, as the target has no integer ones."""
+    kind = target.integers.other_cells
+    return kind == "unrolled" or (kind == "floats" and (asked or not target.loops))
+
+
+def quantized_nodes(graph: Graph, target: Target, unrolls: bool = False) -> Iterator[Node[Any]]:
+    """Branches stay in floats, and so does a loop, unless it is unrolled or has integer kernels."""
     for node in graph.nodes:
-        if isinstance(node.op, ops.Loop) and target.integers.other_cells == "loop":
-            yield from quantized_nodes(node.op.body, target)
+        if isinstance(node.op, ops.Loop) and (
+            target.integers.other_cells == "loop"
+            or (isinstance(node.op.trips, int) and _unrolls(target, unrolls))
+        ):
+            yield from quantized_nodes(node.op.body, target, unrolls)
         else:
             yield node
 
 
-def fused_cells(graph: Graph, target: Target, dtype: DType, form: Form) -> set[Node[Any]]:
-    """Those that become the integer LSTM operator."""
-    layers = {n: PendingLayer.of(n, graph.nested_uses) for n in graph.find(ops.Recurrent)}
-    return {n for n, layer in layers.items() if not _why_not_fused(layer, target, dtype, form)}
+def fused_cells(graph: Graph, plan: Plan) -> set[Node[Any]]:
+    """Return the layers that become the integer LSTM operator."""
+    layers = graph.find(ops.Recurrent)
+    return {node for node in layers if plan.in_integers(node) and plan[node].form == "fused"}
 
 
-def lowered_cells(graph: Graph, fused: set[Node[Any]]) -> dict[Node[Any], Graph]:
-    """Each other cell as a loop, from those of its operands that are not constants."""
+def lowered_cells(graph: Graph, plan: Plan) -> dict[Node[Any], Graph]:
+    """Give each layer that becomes an integer loop as a graph of its non-constant operands."""
 
     def as_loop(node: Node[ops.Recurrent]) -> Graph:
         o = ops.operands_of(node)
@@ -120,25 +93,16 @@ def lowered_cells(graph: Graph, fused: set[Node[Any]]) -> dict[Node[Any], Graph]
         inputs = dict.fromkeys(value for value in node.operands if not ops.is_constant(value))
         return Graph(tuple(inputs), tuple(lower.as_loop(node.op, o, hoists=False, packs=packs)))
 
-    others = (node for node in graph.find(ops.Recurrent) if node not in fused)
-    return {node: as_loop(node) for node in others if node.input.type.is_static}
+    layers = (node for node in graph.find(ops.Recurrent) if plan.in_integers(node))
+    return {n: as_loop(n) for n in layers if plan[n].form != "fused" and n.input.type.is_static}
 
 
 def _are_alike(matrices: Gates[Value]) -> bool:
-    """Whether the gates' weights lose little by sharing one scale, and so one dense layer."""
+    """Say whether the gates' weights lose little by sharing one scale, and so one dense layer."""
     if any(matrix.data is None for matrix in present(matrices)):
         return False
     peaks = [np.abs(_data(matrix)).max() for matrix in present(matrices)]
     return bool(max(peaks) <= _ALIKE * min(peaks))
-
-
-def _why_not_fused(layer: PendingLayer, target: Target, dtype: DType, form: Form) -> str:
-    parameters = replace(layer.o, h=None, c=None, aux=None, lengths=None).flat()[1:]
-    if why := why_not_integer(layer, target, dtype):
-        return why
-    if not all(ops.is_constant(value) for value in parameters if value):
-        return "its weights are inputs"
-    return f"{Option('lstm', form)} asks" if form in ("loop", "unrolled") else ""
 
 
 def hidden_quantizer(seen: Range, dtype: DType, bounded: bool) -> Quantize:

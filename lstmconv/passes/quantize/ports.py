@@ -6,7 +6,6 @@ from lstmconv import ops
 from lstmconv.ir import F32, Graph, Model, Value, rewrite, rule
 from lstmconv.ops import dequantize
 from lstmconv.ops.quantized import Quantized
-from lstmconv.passes.quantize.calibration import Pairs
 from lstmconv.passes.quantize.fusion import fuse_qdq, round_once, stored
 from lstmconv.passes.quantize.integer import Quantizer
 from lstmconv.passes.quantize.states import readers
@@ -19,10 +18,10 @@ def holds_indices(graph: Graph, value: Value) -> bool:
     return value.type.is_float and any(cast.output.dtype.kind in "iu" for cast in casts)
 
 
-def quantized(model: Model, quantizer: Quantizer, pairs: Pairs, float_io: bool) -> Model:
+def quantized(model: Model, quantizer: Quantizer, float_io: bool) -> Model:
     graph = model.graph
     ports_in, ports_out = len(model.inputs), len(model.outputs)
-    fed_by = dict(pairs) | {ports_in + k: ports_out + k for k in range(len(model.states))}
+    fed_by = model.state_pairs | {ports_in + k: ports_out + k for k in range(len(model.states))}
     entries = {
         k: quantizer.entry(old, graph.outputs[fed_by[k]] if k in fed_by else old)
         for k, old in enumerate(graph.inputs)

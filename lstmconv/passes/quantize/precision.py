@@ -2,30 +2,30 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal
 
 from lstmconv import ops
+from lstmconv.choices import Precision
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
 from lstmconv.hints import Option
-from lstmconv.ir import F16, F32, F64, I8, I16, Model
+from lstmconv.ir import F16, F32, F64, I8, I16, DType, Model
 from lstmconv.ops.quantized import IntegerLstm
+from lstmconv.passes.plan import Plan
 from lstmconv.passes.quantize import cells, trained, weights
-from lstmconv.passes.quantize.calibration import Feed, Pairs, Statistics
+from lstmconv.passes.quantize.calibration import Feed, Statistics
 from lstmconv.passes.quantize.integer import Quantizer
 from lstmconv.passes.quantize.ports import holds_indices, quantized
 from lstmconv.passes.quantize.qdq import dequantized
 from lstmconv.passes.recover import recover
 from lstmconv.passes.retype import retype
 from lstmconv.passes.simplify import simplify
-from lstmconv.passes.target import Form, Target
+from lstmconv.passes.target import Target
 
-Precision = Literal["float32", "float16", "dynamic", "int8", "int16x8"]
 INTEGERS = {"int8": I8, "int16x8": I16}
 
 
-def in_float32(model: Model, precision: Precision, diagnostics: Diagnostics) -> Model:
-    """The start of every change of precision. Cells that rounding hid may now be recovered."""
+def _in_float32(model: Model, precision: Precision, diagnostics: Diagnostics) -> Model:
+    """Start a change of precision. Cells that rounding hid may be recovered now."""
     for dtype in (F16, F64):
         model = retype(model, dtype, F32, diagnostics, f"{Option('quantize')} starts from float32")
     plain = simplify(dequantized(model))
@@ -35,7 +35,9 @@ def in_float32(model: Model, precision: Precision, diagnostics: Diagnostics) -> 
     values = (value for node in model.graph.walk() for value in node.operands)
     if precision not in INTEGERS or not any(value.type.quantization for value in values):
         return plain
-    kept = simplify(dequantized(model, partial(trained.usable, dtype=INTEGERS[precision])))
+    kept = simplify(
+        dequantized(model, partial(trained.equivalent_quantizer, dtype=INTEGERS[precision]))
+    )
     if why := _why_replaced(model, kept, plain):
         diagnostics.note("source-scales", f"the source's scales are replaced, as {why}")
         return plain
@@ -58,47 +60,57 @@ def _why_replaced(source: Model, kept: Model, plain: Model) -> str:
     return ""
 
 
-def with_weights_in(model: Model, precision: Precision, target: Target) -> Model:
-    if precision == "float32":
+def with_weights_in(
+    source: Model, precision: Precision, target: Target, diagnostics: Diagnostics
+) -> Model:
+    """Do all that needs no calibration. For an integer precision, the result is in float32."""
+    model = _in_float32(source, precision, diagnostics)
+    if precision in INTEGERS:
         return model
+    if precision == "float16" and not target.float16_weights:
+        raise UnsupportedError(f"{target.name} reads no float16", hint=Option("quantize", "int8"))
     if precision == "float16":
-        if not target.float16_weights:
-            raise UnsupportedError(
-                f"{target.name} reads no float16", hint=Option("quantize", "int8")
-            )
-        return model.with_graph(weights.halved(model.graph))
-    return model.with_graph(weights.hybrid(model.graph, target.integers.per_channel))
+        model = model.with_graph(weights.with_float16_weights(model.graph))
+    elif precision == "dynamic":
+        model = model.with_graph(weights.hybrid(model.graph, target.integers.per_channel))
+    if _is_float32(source) and _is_float32(model):
+        why = "is in float32 already" if precision == "float32" else "has no weights to narrow"
+        text = f"{Option('quantize', precision)} changes nothing, as the model {why}"
+        diagnostics.note("option-ignored", text)
+    return model
+
+
+def _is_float32(model: Model) -> bool:
+    values = (value for node in model.graph.walk() for value in (*node.operands, *node.outputs))
+    return not any(value.type.quantization or value.dtype in (F16, F64) for value in values)
 
 
 def in_integers(
     model: Model,
-    precision: Precision,
+    dtype: DType,
     target: Target,
+    plan: Plan,
     runs: Sequence[Sequence[Feed]],
+    float_io: bool,
     diagnostics: Diagnostics,
-    *,
-    form: Form = "auto",
-    pairs: Pairs = (),
-    float_io: bool = False,
 ) -> Model:
-    dtype = INTEGERS[precision]
+    """Calibrate a float model on runs of calls, and quantize its activations to `dtype`."""
     if dtype == I16 and not target.integers.int16:
         raise UnsupportedError(
             f"{target.name} has no 16-bit operators", hint=Option("quantize", "int8")
         )
-    model = cells.prepared(model, target, dtype, form, diagnostics)
+    plan.raise_if_refused()
+    model = cells.prepared(model, target, plan, dtype)
     for port, value in zip(model.inputs, model.input_values):
         if holds_indices(model.graph, value):
             diagnostics.note(
                 "float-fallback",
                 f"input {port.name!r} stays float32, as the model casts it to integers",
             )
-    fused = cells.fused_cells(model.graph, target, dtype, form)
     loops = target.integers.other_cells == "loop"
-    seen = Statistics(
-        model, runs, pairs, cells.lowered_cells(model.graph, fused) if loops else None
-    )
-    model = quantized(model, Quantizer(model.graph, seen, target, dtype, fused), pairs, float_io)
+    seen = Statistics(model, runs, cells.lowered_cells(model.graph, plan) if loops else None)
+    fused = cells.fused_cells(model.graph, plan)
+    model = quantized(model, Quantizer(model.graph, seen, target, dtype, fused), float_io)
     kinds = {
         node.op.label
         for node in cells.quantized_nodes(model.graph, target)

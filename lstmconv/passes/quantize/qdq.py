@@ -94,13 +94,7 @@ def dequantized(
         for state, (v, _) in zip(model.states, model.state_values)
     )
     outputs = replay(graph, inputs, visit=visit, constants=real)
-    ports = tuple(
-        replace(port, initial=real_values(port.initial, q))
-        if port.initial is not None and (q := value.type.quantization)
-        else port
-        for port, value in zip(model.inputs, model.input_values)
-    )
-    return replace(model, graph=Graph(inputs, outputs), inputs=ports, states=states)
+    return replace(model, graph=Graph(inputs, outputs), states=states)
 
 
 def _rectified(node: Node[ops.Quantize], x: Value) -> Value:
@@ -142,10 +136,9 @@ def recast(op: ops.Recurrent, kind: type[RecurrentT], **changes: Any) -> Recurre
 
 def in_floats(node: Node[Any], inputs: Inputs) -> Sequence[Value]:
     op = node.op
-    if isinstance(op, IntegerLstm):
-        return _float_lstm(op, op.name(inputs))
-    if isinstance(op, HybridCell):
-        return recast(op, _PLAIN[type(op)]).apply(*inputs)
+    if isinstance(op, ops.Recurrent):
+        plain, operands = float_cell(op, op.name(inputs))
+        return plain.on(operands)
     if isinstance(op, Quantized):
         reals = [value and dequantize(value) for value in inputs]
         return [op.activation(op.inner(*reals) if op.inner else reals[0])]
@@ -153,10 +146,13 @@ def in_floats(node: Node[Any], inputs: Inputs) -> Sequence[Value]:
     return [inputs[0]]
 
 
-def _float_lstm(op: IntegerLstm, o: Operands[Value]) -> Sequence[Value]:
+def float_cell(op: ops.Recurrent, o: Operands[Value]) -> tuple[ops.Recurrent, Operands[Value]]:
+    """Return the float op that an integer or a hybrid layer stands for, with its operands."""
+    if not isinstance(op, IntegerLstm):
+        return recast(op, _PLAIN[type(op)]) if isinstance(op, HybridCell) else op, o
     # A cell that is clipped anyway may as well saturate where the int16 one does.
     cell_clip = op.cell_clip and min(op.cell_clip, op.cell_scale * 2**15)
-    return recast(op, ops.Lstm, cell_clip=cell_clip).on(real_operands(op, o))
+    return recast(op, ops.Lstm, cell_clip=cell_clip), real_operands(op, o)
 
 
 def real_operands(op: IntegerLstm, o: Operands[Value]) -> Operands[Value]:

@@ -58,7 +58,7 @@ def state_quantizers(
         if name == "h":
             projects = any(ops.operands_of(node).projection for node in nodes)
             # The kernels clip around the stored 0, and Android's, which needs layer norm, has none.
-            if any(
+            if target.integers.symmetric_output or any(
                 features(node) & {Feature.PROJECTION_CLIP, Feature.LAYER_NORM} for node in nodes
             ):
                 range_ = range_.symmetric

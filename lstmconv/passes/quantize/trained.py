@@ -11,7 +11,7 @@ from lstmconv.passes.quantize.fusion import quantizer_of, stored
 from lstmconv.passes.quantize.scales import Moments, symmetric_weights
 
 
-def usable(x: Value, dtype: DType) -> Quantize | None:
+def equivalent_quantizer(x: Value, dtype: DType) -> Quantize | None:
     """Return a quantizer equivalent to that of `x`, if the kernels of `dtype` accept it."""
     if not (q := x.type.quantization):
         return None

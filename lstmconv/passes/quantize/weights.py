@@ -20,7 +20,7 @@ _MIN_ELEMENTS = 64
 """Smaller tensors take less room than the operator that would expand them."""
 
 
-def halved(graph: Graph) -> Graph:
+def with_float16_weights(graph: Graph) -> Graph:
     """Store weights as float16, except those whose values are too large for it."""
 
     def halve(value: Value) -> Value:

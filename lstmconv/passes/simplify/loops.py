@@ -34,7 +34,7 @@ def inline_single_trip(node: Node[Loop], uses: Uses) -> Replacement:
 
 
 @rule(Loop)
-def drop_idle_values(node: Node[Loop], uses: Uses) -> Replacement:
+def drop_unused_values(node: Node[Loop], uses: Uses) -> Replacement:
     op, body = node.op, node.op.body
     live = {k for k, value in enumerate(node.outputs) if uses[value]}
     live |= {0} if op.trips is None else set()
@@ -99,4 +99,4 @@ def _written_row(op: Loop, before: Value, after: Value) -> tuple[Value, int, boo
     return row, axis, place != op.counter.dim
 
 
-RULES = (inline_single_trip, drop_idle_values, stack_written_rows)
+RULES = (inline_single_trip, drop_unused_values, stack_written_rows)

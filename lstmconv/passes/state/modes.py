@@ -1,14 +1,16 @@
-"""The four ways in which a converted model can hold its state."""
+"""`--state`: the ways in which a converted model can hold its state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from lstmconv import ops
+from lstmconv.choices import StateMode
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError, UsageError
+from lstmconv.executor import real, stored
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import (
     Array,
@@ -18,64 +20,76 @@ from lstmconv.ir import (
     Node,
     Port,
     State,
+    StatePair,
     Value,
     constant,
     dims,
     replay,
 )
-from lstmconv.ir.model import find_port
-from lstmconv.ops import Broadcast, If, Recurrent, operands_of
+from lstmconv.ir.graph import needed_by
 from lstmconv.passes import advice
-from lstmconv.passes.state.slots import Slot, find_pairs, slots, sources, state_inputs
+from lstmconv.passes.state.pairs import continuing_pairs, with_pairs_by_graph
+from lstmconv.passes.state.slots import Slot, slots, sources, state_inputs, through_gates
 
-StateMode = Literal["auto", "reset", "carry", "explicit"]
 
-
-def choose_mode(model: Model, keeps_state: bool, diagnostics: Diagnostics) -> StateMode:
-    """What `auto` means for this model, in a target that can or cannot keep state."""
+def like_source(model: Model, keeps_state: bool, diagnostics: Diagnostics) -> Model:
+    """Carry out `auto`, for a target that can or cannot keep state inside."""
     if not model.states:
-        return "auto"
-    steps = [node.op.extents(operands_of(node)).steps for node in model.graph.find(Recurrent)]
+        return model
+    steps = {node.input.shape[node.op.time_axis] for node in model.graph.find(ops.Recurrent)}
     carry, reset, explicit = (Option("state", mode) for mode in ("carry", "reset", "explicit"))
     if keeps_state:
-        why = f"the source keeps state between calls, and so does the target ({carry})"
-        diagnostics.note("state-mode", f"{why}; {reset} starts every call afresh")
-        return "auto"
-    if any(state.streams for state in model.states) or set(steps) == {1}:
-        diagnostics.note(
-            "state-mode", f"the source streams, so its state became inputs and outputs ({explicit})"
+        text = (
+            f"the source keeps state between calls, and so does the target ({carry}); "
+            f"{reset} starts every call afresh"
         )
-        return "explicit"
-    diagnostics.note(
-        "state-mode",
-        "the source keeps state between calls but takes whole sequences, so every call now starts "
-        f"afresh ({reset}); {explicit} keeps the state",
-    )
-    return "reset"
+    elif any(state.deliberate for state in model.states) or steps == {1}:
+        text = f"the source streams, so its state became inputs and outputs ({explicit})"
+        model = _exposed(model)
+    else:
+        text = (
+            "the source keeps state between calls but takes whole sequences, so every call now "
+            f"starts afresh ({reset}); {explicit} keeps the state"
+        )
+        model = stateless(model)
+    diagnostics.note("state-mode", text)
+    return model
 
 
-def apply_mode(
-    model: Model, mode: StateMode, named_pairs: Mapping[str, str], is_stream: bool = False
-) -> Model:
-    """A stream has its state already. Its other cells, as across frequency, must start afresh."""
-    named = _named_pairs(model, named_pairs)  # checked in every mode
-    if mode == "auto":
+def apply_mode(model: Model, mode: StateMode, diagnostics: Diagnostics) -> Model:
+    """Carry out `reset`, `carry` or `explicit`."""
+    if not (model.state_pairs or model.states):
+        _refuse_layers_in_branches(model, mode)
+    if mode == "reset":
+        changed = stateless(_without_state_ports(model))
+    else:
+        lasting = _lasting_slots(model, diagnostics)
+        changed = _with_slots_opened(
+            _without_state_ports(model) if mode == "carry" else model, lasting
+        )
+        if mode == "explicit":
+            changed = _exposed(changed if model.interface.is_stream else _in_layer_order(changed))
+    before, after = ((each.inputs, each.outputs, each.states) for each in (model, changed))
+    if before == after:
+        _note_no_change(model, mode, diagnostics)
         return model
-    shown = find_pairs(model)
-    pairs = _merged(named, shown)
-    if not (named_pairs or model.states):
-        _refuse_cells_in_branches(model, mode)
-    if is_stream:
-        return _expose(model, pairs) if mode == "explicit" else _hide_ports(model, pairs, {})
-    if mode == "explicit":
-        return _expose(_name_states(_open_slots(model)), pairs)
-    model = _hide_ports(model, pairs, shown)
-    return frozen(model) if mode == "reset" else _open_slots(model)
+    return changed.with_interface(is_stream=mode != "reset")
 
 
-def _refuse_cells_in_branches(model: Model, mode: StateMode) -> None:
-    for node in model.graph.find(If):
-        if any(branch.find(Recurrent) for branch in node.op.graphs):
+def _note_no_change(model: Model, mode: StateMode, diagnostics: Diagnostics) -> None:
+    if not (model.states or model.state_pairs):
+        text = (
+            f"{Option('state', mode)} changes nothing, as no state was found; "
+            f"{Option('state_pairs')} names an input and the output that feeds it"
+        )
+    else:
+        text = f"{Option('state', mode)} changes nothing, as the model holds its state so already"
+    diagnostics.note("option-ignored", text)
+
+
+def _refuse_layers_in_branches(model: Model, mode: StateMode) -> None:
+    for node in model.graph.find(ops.If):
+        if any(branch.find(ops.Recurrent) for branch in node.op.graphs):
             why = f"{Option('state', mode)} cannot reach the cells inside this branch"
             hint = advice.deciding(node.input, advice.named_inputs(model))
             raise UnsupportedError(
@@ -85,90 +99,66 @@ def _refuse_cells_in_branches(model: Model, mode: StateMode) -> None:
             )
 
 
-def state_pairs(model: Model, named: Mapping[str, str]) -> dict[int, int]:
-    """Input and output positions: those that the user names, and those that the graph shows."""
-    outputs = {port.name: index for index, port in enumerate(model.outputs)}
-    exposed = {
-        index: outputs[f"{port.name}_out"]
-        for index, port in enumerate(model.inputs)
-        if port.initial is not None and f"{port.name}_out" in outputs
-    }
-    return _merged(_named_pairs(model, named), find_pairs(model) | exposed)
+def _lasting_slots(model: Model, diagnostics: Diagnostics) -> set[str]:
+    """Name the slots whose state is to last between calls.
+
+    Where some layers have state already, one that takes another number of steps walks another
+    axis, such as frequency, and must start afresh.
+    """
+    every = slots(model.graph)
+    inputs = {*model.state_pairs, *state_inputs(model)}
+    held = {*(model.input_values[k] for k in inputs), *(v for v, _ in model.state_values)}
+    stateful = [s for s in every if s.initial and held & sources(s.initial, through_gates)]
+    if model.interface.is_stream:
+        return {slot.name for slot in stateful}
+    steps = {slot.steps for slot in stateful or every}
+    for slot in (slot for slot in every if slot not in stateful):
+        name = slot.node.place
+        if _known_start(slot) is None:
+            why = f"its first state is computed; {Option('state_pairs')} names state ports"
+        elif slot.steps not in steps:
+            why = "it does not walk the axis that the layers with state do"
+        else:
+            continue
+        diagnostics.note("state-mode", f"{name} gains no state, as {why}", name)
+    return {slot.name for slot in every if slot.steps in steps}
 
 
-def fed_back(model: Model, named: Mapping[str, str]) -> dict[int, int]:
-    """As `state_pairs`, with those that an earlier conversion named so: a stream's history."""
-    outputs = {port.name: index for index, port in enumerate(model.outputs)}
-    by_name = {
-        index: position
-        for index, port in enumerate(model.inputs[1:], 1)
-        if (position := outputs.get(f"{port.name}_out")) is not None
-        and model.input_values[index].type == model.output_values[position].type
-    }
-    return _merged(state_pairs(model, named), by_name)
-
-
-def _named_pairs(model: Model, named: Mapping[str, str]) -> dict[int, int]:
-    pairs = {}
-    for source, sink in named.items():
-        index = find_port(model.inputs, source, "input")
-        pairs[index] = find_port(model.outputs, sink, "output")
-        before, after = model.input_values[index].type, model.output_values[pairs[index]].type
-        clash = any(a != b and dims.is_static((a, b)) for a, b in zip(before.shape, after.shape))
-        if clash or (before.dtype, before.rank) != (after.dtype, after.rank):
-            why = (
-                f"output {sink!r} is {after}, so it cannot feed input {source!r}, which is {before}"
-            )
-            raise UsageError(why, hint=Hint("check {}", Option("state_pairs")))
-    return pairs
-
-
-def _merged(named: dict[int, int], shown: dict[int, int]) -> dict[int, int]:
-    unclaimed = {k: v for k, v in shown.items() if v not in named.values()}
-    return dict(sorted((unclaimed | named).items()))
-
-
-def initial_values(model: Model) -> dict[str, tuple[Value, Array]]:
-    """The states that `explicit` would add: by name, each one's input and what it starts as."""
-    opened = _name_states(_open_slots(model))
-    return {s.name: (v, s.initial) for s, (v, _) in zip(opened.states, opened.state_values)}
+def with_all_state_hidden(model: Model) -> Model:
+    """Give every layer that starts from a constant a hidden state, named as `explicit` would."""
+    names = {slot.name for slot in slots(model.graph)}
+    return _in_layer_order(_with_slots_opened(model, names))
 
 
 def note_nonzero_starts(model: Model, diagnostics: Diagnostics) -> None:
-    """No format holds an initial value for an input, and callers expect to start from zeros."""
-    if names := [
-        repr(port.name)
-        for port, value in zip(model.inputs, model.input_values)
-        if port.initial is not None and (port.initial != _zero(value)).any()
-    ]:
+    """No runtime gives an input an initial value, and callers expect to start from zeros."""
+    inputs = [model.inputs[k] for k in model.state_pairs if model.initial_input(k).any()]
+    if names := ", ".join(repr(port.name) for port in inputs):
         text = (
-            f"the first call must not get zeros for {', '.join(names)}, but the initial values "
-            "that inspecting the source gives"
+            f"the first call must not get zeros for {names}, but the initial values that "
+            "inspecting the file gives"
         )
         diagnostics.note("state-mode", text)
 
 
-def _zero(value: Value) -> Array:
-    return np.array(ops.zero_of(value), value.dtype)
-
-
 def _known_start(slot: Slot) -> Array | None:
     if slot.initial is None:
-        return _zero(slot.final)
-    spread = slot.initial.made_by(Broadcast)
+        return np.array(ops.zero_of(slot.final), slot.final.dtype)
+    spread = slot.initial.made_by(ops.Broadcast)
     return ops.known_data(spread.input if spread else slot.initial)
 
 
 def _started(node: Node[Any], inputs: Inputs, starts: Mapping[Any, Any]) -> Sequence[Value]:
-    if isinstance(node.op, Recurrent):
+    if isinstance(node.op, ops.Recurrent):
         return node.op.on(replace(node.op.name(inputs), **starts))
     return node.op.retrace([starts.get(k, value) for k, value in enumerate(inputs)], replay)  # type: ignore[no-any-return]
 
 
-def _open_slots(model: Model) -> Model:
-    """Each cell that starts from a constant starts from a new hidden state instead."""
+def _with_slots_opened(model: Model, names: Collection[str]) -> Model:
+    """Start these slots from new hidden states, if they start from constants now."""
     graph = model.graph
-    opened = [(s, start) for s in slots(graph) if (start := _known_start(s)) is not None]
+    named = (slot for slot in slots(graph) if slot.name in names)
+    opened = [(slot, start) for slot in named if (start := _known_start(slot)) is not None]
     inputs = {slot: Value(slot.final.type) for slot, _ in opened}
 
     def visit(node: Node[Any], arguments: Inputs) -> Sequence[Value] | None:
@@ -177,68 +167,84 @@ def _open_slots(model: Model) -> Model:
 
     wider = Graph(graph.inputs, (*graph.outputs, *(slot.final for slot in inputs)))
     outputs = replay(wider, graph.inputs, visit=visit)
-    states = (*model.states, *(State(slot.name, start) for slot, start in opened))
+    states = (*model.states, *(State(slot.name, start, deliberate=True) for slot, start in opened))
     return replace(model, graph=Graph((*graph.inputs, *inputs.values()), outputs), states=states)
 
 
-def _name_states(model: Model) -> Model:
-    """Name and order the hidden states by the cells that they start."""
+def with_states_named(model: Model) -> Model:
+    """Name each hidden state of a source after the layer that it starts, or else by its number."""
     every = slots(model.graph)
-    rows = []
-    for number, (state, (before, after)) in enumerate(zip(model.states, model.state_values)):
-        started = [
-            k for k, slot in enumerate(every) if slot.initial and before in sources(slot.initial)
-        ]
-        name = every[started[0]].name if len(started) == 1 else f"state{number}"
-        rows.append((min(started, default=len(every)), replace(state, name=name), before, after))
-    rows.sort(key=lambda row: row[0])
-    graph = Graph(
-        (*model.input_values, *(row[2] for row in rows)),
-        (*model.output_values, *(row[3] for row in rows)),
+    states = (
+        replace(state, name=every[started[0]].name if len(started) == 1 else f"state{number}")
+        for number, (state, started) in enumerate(zip(model.states, _started_slots(model, every)))
     )
-    return replace(model, graph=graph, states=tuple(row[1] for row in rows))
+    return _in_layer_order(replace(model, states=tuple(states)))
 
 
-def _expose(model: Model, pairs: Mapping[int, int]) -> Model:
+def _in_layer_order(model: Model) -> Model:
+    every = slots(model.graph)
+    firsts = [min(started, default=len(every)) for started in _started_slots(model, every)]
+    order = sorted(range(len(firsts)), key=firsts.__getitem__)
+    return _with_only_states(model, [model.states[k] for k in order])
+
+
+def _started_slots(model: Model, every: Sequence[Slot]) -> list[list[int]]:
+    """Give, for each hidden state, the positions of the slots that start from it."""
+    origins = [sources(slot.initial) if slot.initial else set() for slot in every]
+    return [[k for k, each in enumerate(origins) if v in each] for v, _ in model.state_values]
+
+
+def _exposed(model: Model) -> Model:
+    """Make each hidden state a pair of ports, and return the state of any input that lacks one."""
     taken = {port.name for port in model.inputs + model.outputs}
 
-    def port(name: str, initial: Array | None = None) -> Port:
+    def port(name: str) -> Port:
         while name in taken:
             name += "_"
-        return Port(name, initial=initial)
+        taken.add(name)
+        return Port(name, added=True)
 
-    unreturned = [
-        s for k, started in state_inputs(model).items() if k not in pairs for s in started
-    ]
+    lone = (each for k, each in state_inputs(model).items() if k not in model.state_pairs)
+    unreturned = [slot for started in lone for slot in started]
     names = [state.name for state in model.states]
-    return replace(
+    inputs = list(map(port, names))
+    outputs = [port(f"{name}_out") for name in (*names, *(slot.name for slot in unreturned))]
+    starts = (real(s.initial, v.type) for s, (v, _) in zip(model.states, model.state_values))
+    pairs = (
+        StatePair(before.name, after.name, start if start.any() else None)
+        for before, after, start in zip(inputs, outputs, starts)
+    )
+    model = replace(
         model,
         graph=Graph(model.graph.inputs, (*model.graph.outputs, *(s.final for s in unreturned))),
-        inputs=(*model.inputs, *(port(state.name, state.initial) for state in model.states)),
-        outputs=(*model.outputs, *(port(f"{n}_out") for n in names + [s.name for s in unreturned])),
+        inputs=(*model.inputs, *inputs),
+        outputs=(*model.outputs, *outputs),
         states=(),
-    )
+    ).with_interface(state=(*model.interface.state, *pairs))
+    return with_pairs_by_graph(model) if unreturned else model
 
 
-def _hide_ports(model: Model, pairs: Mapping[int, int], shown: Mapping[int, int]) -> Model:
-    """State inputs and outputs go. Cells start from zeros; other pairs become hidden state."""
-    inputs, outputs = model.input_values, model.output_values
+def _without_state_ports(model: Model) -> Model:
+    """Start layers from constants in place of state inputs, and hide any other pairs."""
+    inputs, outputs, pairs = model.input_values, model.output_values, model.state_pairs
     lone = set(state_inputs(model)) - set(pairs)
     kept_in = [k for k in range(len(inputs)) if k not in pairs and k not in lone]
     kept_out = [k for k in range(len(outputs)) if k not in pairs.values()]
     if all(model.outputs[k].scratch for k in kept_out):
         kept_out = list(range(len(outputs)))  # the state is all that this model returns
-    lone |= {k for k, v in pairs.items() if shown.get(k) == v}
-    pairs = {k: v for k, v in pairs.items() if k not in lone}
-    hidden = [*model.state_values, *((inputs[k], outputs[v]) for k, v in pairs.items())]
+    # A layer that takes its state directly can keep it in its own operator.
+    lone |= {k for k, _ in pairs.items() & continuing_pairs(model).items()}
+    starts = {k: stored(model.initial_input(k), inputs[k].type) for k in sorted({*pairs, *lone})}
+    others = [k for k in pairs if k not in lone]
+    hidden = [*model.state_values, *((inputs[k], outputs[pairs[k]]) for k in others)]
     graph = Graph(
         (*(inputs[k] for k in kept_in), *(before for before, _ in hidden)),
         (*(outputs[k] for k in kept_out), *(after for _, after in hidden)),
     )
-    states = (State(model.inputs[k].name, _zero(inputs[k]), streams=True) for k in pairs)
+    states = (State(model.inputs[k].name, starts[k], deliberate=True) for k in others)
     model = replace(
         model,
-        graph=_started_from(graph, {inputs[k]: _zero(inputs[k]) for k in sorted(lone)}),
+        graph=_started_from(graph, {inputs[k]: starts[k] for k in sorted(lone)}),
         inputs=tuple(model.inputs[k] for k in kept_in),
         outputs=tuple(model.outputs[k] for k in kept_out),
         states=(*model.states, *states),
@@ -246,17 +252,45 @@ def _hide_ports(model: Model, pairs: Mapping[int, int], shown: Mapping[int, int]
     known = dims.symbols_in(dim for value in model.input_values for dim in value.shape)
     if any(symbol not in known for value in inputs for symbol in dims.symbols_in(value.shape)):
         raise UsageError("only a state input gives one of the dynamic sizes", hint=Option("shapes"))
+    return model.with_interface(state=())
+
+
+def stateless(model: Model) -> Model:
+    """Start every call from the initial values of the hidden state."""
+    return _with_only_states(model, ())
+
+
+def with_live_states(model: Model) -> Model:
+    """Keep only the hidden state that calls change and that an output depends on.
+
+    A variable that no call changes is a weight, and one that no output reads, such as the seed of
+    a dropout layer, does nothing.
+    """
+    ends = dict(zip(model.states, model.state_values))
+    live: list[State] = []
+    while len(live) < len(ends):
+        read = set(needed_by([*model.output_values, *(ends[s][1] for s in live)], lambda _: False))
+        found = [s for s, (before, after) in ends.items() if before in read and before is not after]
+        if found == live:
+            return _with_only_states(model, live)
+        live = found
     return model
 
 
-def frozen(model: Model) -> Model:
-    """Every call starts from the initial values of the hidden state."""
-    starts = {value: state.initial for state, (value, _) in zip(model.states, model.state_values)}
-    graph = _started_from(Graph(model.input_values, model.output_values), starts)
-    return replace(model, graph=graph, states=())
+def _with_only_states(model: Model, kept: Collection[State]) -> Model:
+    """Replace each other hidden state by its initial value."""
+    ends = dict(zip(model.states, model.state_values))
+    graph = Graph(
+        (*model.input_values, *(ends[state][0] for state in kept)),
+        (*model.output_values, *(ends[state][1] for state in kept)),
+    )
+    starts = {ends[state][0]: state.initial for state in ends if state not in kept}
+    return replace(model, graph=_started_from(graph, starts), states=tuple(kept))
 
 
 def _started_from(graph: Graph, starts: Mapping[Value, Array]) -> Graph:
+    if not starts:
+        return graph
     filled = [
         ops.broadcast(constant(start, value.dtype, value.type.quantization), value.shape)
         for value, start in starts.items()

@@ -1,121 +1,115 @@
-"""Finding a model's recurrent state, and the inputs and outputs that hold it."""
+"""The states of a graph's layers and loops, and the inputs that start them."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from lstmconv import ops
+from lstmconv.ir import Dim, Graph, Model, Node, Value
 
-from lstmconv.ir import Array, Graph, Model, Node, Value, dims
-from lstmconv.ir.graph import ancestors
-from lstmconv.ops import Concat, Loop, Recurrent, Reshape, Slice, Transpose, operands_of
-from lstmconv.ops.elementwise import Cast
-from lstmconv.ops.quantization import Dequantize, Quantize
+CONVERSIONS = (ops.Cast, ops.Quantize, ops.Dequantize)
+_REARRANGING = (ops.Reshape, ops.Transpose, ops.Slice, ops.Concat, *CONVERSIONS)
 
-_CONVERSIONS = (Cast, Quantize, Dequantize)
-_WIRING = (Reshape, Transpose, Slice, Concat, *_CONVERSIONS)
+Route = Callable[[Node[Any]], list[Value]]
+"""A route says which operands of a node may hand a state on to its result."""
 
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """One state of one cell: where it starts (None for zeros) and where it ends."""
+    """One state of one layer or loop."""
 
     name: str
     node: Node[Any]
     operand: str | int
     initial: Value | None
+    """None stands for zeros."""
     final: Value
+    steps: Dim | None
 
 
 def slots(graph: Graph) -> list[Slot]:
-    """The states of the recurrent ops, and what any other loop feeds back to itself."""
+    """List the states of the recurrent ops, and what any other loop feeds back to itself."""
     found, loops = [], 0
     for node in graph.nodes:
-        if isinstance(node.op, Recurrent):
-            o = operands_of(node)
-            for key, final in zip(node.op.states, node.outputs[1:]):
-                found.append(Slot(f"{node.origin.layer}_{key}", node, key, getattr(o, key), final))
-        elif isinstance(node.op, Loop):
-            for index, parameter in enumerate(node.op.body.inputs[: node.op.carried]):
-                if (
-                    parameter.type.is_float
-                    and node.op.body.uses[parameter]
-                    and not parameter.defines
-                ):
-                    ends = node.inputs[index], node.outputs[index]
-                    found.append(Slot(f"loop{loops}_{index}", node, index, *ends))
+        if isinstance(op := node.op, ops.Recurrent):
+            o, steps = ops.operands_of(node), node.input.shape[op.time_axis]
+            for key, final in zip(op.states, node.outputs[1:]):
+                found.append(Slot(f"{node.place}_{key}", node, key, getattr(o, key), final, steps))
+        elif isinstance(op, ops.Loop):
+            for k, carried in enumerate(op.body.inputs[: op.carried]):
+                if carried.type.is_float and op.body.uses[carried] and not carried.defines:
+                    ends = node.inputs[k], node.outputs[k]
+                    found.append(Slot(f"loop{loops}_{k}", node, k, *ends, op.trips))
             loops += 1
     return found
 
 
-def sources(value: Value) -> set[Value]:
-    """What `value` is made of by mere rearranging."""
-    nodes = ancestors([value], _ends_wiring)
-    return {v for v in [value, *(v for node in nodes for v in node.operands)] if _ends_wiring(v)}
+def direct(node: Node[Any]) -> list[Value]:
+    """Follow the ops that only rearrange a state or change its type."""
+    return node.operands if isinstance(node.op, _REARRANGING) else []
 
 
-def _ends_wiring(value: Value) -> bool:
-    return not (value.producer and isinstance(value.producer.op, _WIRING))
+def through_gates(node: Node[Any]) -> list[Value]:
+    """Also follow a gate that clears or replaces whole rows, as `h * (1 - start)` does."""
+    if node.op == ops.add and not any(_is_gated(value) for value in node.operands):
+        return []
+    if node.op == ops.add or _is_gated(node.output):
+        states = (v for v in node.data_operands if v.shape == node.output.shape)
+        return [value for value in states if not _is_per_row(value) and not _is_fixed(value)]
+    return direct(node)
 
 
-def state_inputs(model: Model) -> dict[int, list[Slot]]:
-    """The inputs that only start cells, by position, with the slots that each starts."""
-    graph, every = model.graph, slots(model.graph)
+def _is_gated(value: Value) -> bool:
+    node = value.producer
+    if node and node.op == ops.mul:
+        return any(_is_per_row(each) and not ops.is_constant(each) for each in node.operands)
+    return bool(node and isinstance(node.op, ops.Where))
+
+
+def _is_per_row(value: Value) -> bool:
+    node = value.producer
+    spread = node.input if node and isinstance(node.op, ops.Broadcast | ops.Tile) else value
+    return spread.shape[-1:] in ((), (1,))
+
+
+def _is_fixed(value: Value) -> bool:
+    """Say whether this is a constant, perhaps gated, such as a learned initial state."""
+    node = value.producer
+    if node and (_is_gated(value) or isinstance(node.op, ops.Broadcast)):
+        return all(_is_fixed(each) or _is_per_row(each) for each in node.data_operands)
+    return ops.is_constant(value)
+
+
+def sources(value: Value, route: Route = direct) -> set[Value]:
+    """Return the values that `value` is made of along a route."""
+    found: set[Value] = set()
+    pending, seen = [value], {value}
+    for each in pending:
+        operands = route(each.producer) if each.producer else []
+        found.update(() if operands else [each])
+        pending += set(operands) - seen
+        seen.update(operands)
+    return found
+
+
+def state_inputs(model: Model, route: Route = direct) -> dict[int, list[Slot]]:
+    """Map the position of each input that only starts layers to the slots that it starts."""
+    starts = [(slot, sources(slot.initial, route)) for slot in slots(model.graph) if slot.initial]
     found = {}
     for index, value in enumerate(model.input_values):
-        started = [slot for slot in every if slot.initial and value in sources(slot.initial)]
-        if started and _uses_behind_wiring(graph, value) == len(started):
+        started = [slot for slot, origins in starts if value in origins]
+        if started and _uses_at_end(model.graph, value, route) == len(started):
             found[index] = started
     return found
 
 
-def _uses_behind_wiring(graph: Graph, value: Value) -> int:
+def _uses_at_end(graph: Graph, value: Value, route: Route) -> int:
     count, pending, seen = 0, [value], {value}
-    while pending:
-        value = pending.pop()
-        count += graph.uses[value]
-        for node in graph.users.get(value, []):
-            if isinstance(node.op, _WIRING):
-                count -= node.inputs.count(value)
+    for each in pending:
+        count += graph.uses[each]
+        for node in graph.users.get(each, []):
+            if each in route(node):
+                count -= node.inputs.count(each)
                 pending += {node.output} - seen
                 seen.add(node.output)
     return count
-
-
-def find_pairs(model: Model) -> dict[int, int]:
-    """Input and output positions such that feeding the output back continues each cell.
-
-    Every element of every final state gets a number. A pair holds if, on the way out and in
-    again, each number arrives where it started, however states are stacked and sliced.
-    """
-    candidates = state_inputs(model)
-    sizes = dict.fromkeys([*model.symbols, *model.graph.defined_symbols], 2)
-    numbers: dict[Value, Array] = {}
-    start = 0
-    for slot in slots(model.graph) if candidates else ():
-        shape = dims.static(dims.substitute(dim, sizes) for dim in slot.final.shape)
-        numbers[slot.final] = np.arange(start, start := start + math.prod(shape)).reshape(shape)
-        y = slot.node.output
-        if slot.operand == "h" and y.type.size == slot.final.type.size:
-            numbers[y] = np.expand_dims(numbers[slot.final], slot.node.op.time_axis)
-
-    def follow(value: Value | None, known: dict[Value, Array]) -> Array | None:
-        if not value or not sources(value) <= known.keys():
-            return None
-        arrays = dict(known)
-        for node in ancestors([value], _ends_wiring):
-            given = [arrays[operand] for operand in node.operands]
-            keeps = isinstance(node.op, _CONVERSIONS)
-            arrays[node.output] = given[0] if keeps else node.op.bound(sizes).evaluate(*given)
-        return arrays[value]
-
-    pairs: dict[int, int] = {}
-    for index, started in candidates.items():
-        value = model.input_values[index]
-        for position, output in enumerate(model.output_values):
-            fed = follow(output, numbers) if output.shape == value.shape else None
-            if fed is not None and position not in pairs.values() and output.dtype == value.dtype:
-                arrivals = ((follow(s.initial, {value: fed}), numbers[s.final]) for s in started)
-                if all(got is not None and np.array_equal(got, sent) for got, sent in arrivals):
-                    pairs.setdefault(index, position)
-    return pairs

@@ -34,7 +34,7 @@ class Chunk:
     def end(self) -> int:
         return self.first + self.width
 
-    def holding(self, value: Value) -> Self:
+    def with_value(self, value: Value) -> Self:
         return replace(self, value=value)
 
     def narrowed(self, first: int, width: int) -> Self:
@@ -56,7 +56,7 @@ class Buffers:
         """Add a state that holds what `keep` got in the last call. A `{}` gets a number."""
         before = Value(type_)
         zero = np.array(ops.zero_of(before), type_.dtype)
-        self._states[before] = State(name.format(self._names[name]), zero, streams=True)
+        self._states[before] = State(name.format(self._names[name]), zero, deliberate=True)
         self._names[name] += 1
         return before
 
@@ -122,7 +122,7 @@ class Buffers:
         begins = -(np.arange(chunk.first, chunk.end) // chunk.stride)
         shape = [-1 if axis == chunk.axis else 1 for axis in range(x.rank)]
         begun = ops.less_equal(constant(begins.reshape(shape), I32), self.calls(int(begins[0])))
-        return chunk.holding(ops.where(begun, x, constant(fill, x.dtype, x.type.quantization)))
+        return chunk.with_value(ops.where(begun, x, constant(fill, x.dtype, x.type.quantization)))
 
     def mirrored(self, chunk: Chunk, first: int, width: int, mode: str) -> Chunk:
         """Return a `window` whose steps before 0 repeat later ones, if those have arrived."""

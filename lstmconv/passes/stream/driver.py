@@ -14,15 +14,12 @@ from lstmconv.hints import Option
 from lstmconv.ir import Array, Graph, Inputs, Model, Node, Value, constant, dims, replay, transform
 from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.passes import advice
-from lstmconv.passes.axes.attributes import changed
-from lstmconv.passes.axes.framing import with_gathers_explained
+from lstmconv.passes.axes.framing import with_gathers_as_slices
 from lstmconv.passes.axes.mapping import (
     TIME,
     axes_with,
     input_maps,
-    output_maps,
     rewrapped,
-    with_extents,
 )
 from lstmconv.passes.axes.resize import bound
 from lstmconv.passes.state.slots import sources
@@ -38,11 +35,11 @@ from lstmconv.passes.stream.rules import RULES, Results, refusal, sliding
 
 
 class Timeline(NamedTuple):
-    """Of an input or an output that is a sequence."""
+    """This describes an input or an output that is a sequence."""
 
     axis: int
     steps: int
-    """In each call."""
+    """Each call has this many."""
     delay: int = 0
 
 
@@ -50,17 +47,16 @@ class Timeline(NamedTuple):
 class Streamed:
     model: Model
     """All its state is hidden, apart from the pairs that the source had."""
-    pairs: Mapping[int, int]
     whole: Model
-    """What the calls give together: the source, unless `lags`."""
+    """The calls together give what this does. It is the source, unless `lags`."""
     lags: bool
-    """An answer on the last step is for an earlier one, as the later ones need look-ahead."""
+    """An output of the last step is for an earlier one, as the later ones need look-ahead."""
     has_history: bool
     """Other ops than the cells need state too."""
     inputs: Mapping[str, Timeline]
     outputs: Mapping[str, Timeline]
     delay: int
-    """In steps of the first output that is a sequence, or else in calls."""
+    """This counts steps of the first output that is a sequence, or else calls."""
 
     @property
     def frames(self) -> int:
@@ -70,7 +66,7 @@ class Streamed:
         return min(int(clip[name].shape[each.axis]) for name, each in self.inputs.items())
 
     def calls(self, clip: Mapping[str, Array]) -> list[dict[str, Array]]:
-        """Whole sequences as the inputs of each call. Steps that fill no call are left out."""
+        """Cut whole sequences into the inputs of calls. Steps that fill no call are left out."""
         return [
             {**clip}
             | {
@@ -81,43 +77,42 @@ class Streamed:
         ]
 
 
-def stream(model: Model, frames: int, pairs: Mapping[int, int]) -> Streamed:
-    """The model has `TIME` in its inputs, and no state but the `pairs` of its ports."""
+def stream(model: Model, frames: int) -> Streamed:
+    """Stream a model that has `TIME` in its inputs, and no hidden state."""
     model = _prepared(model)
     try:
-        return _Streamer(model, frames, pairs).streamed()
+        return _Streamer(model, frames).streamed()
     except UnevenStrideError as error:
-        least = _finest(model, pairs).frames
+        least = _finest(model).frames
         why = f"its strides need a multiple of {least} frames in each call"
         hint = Option("stream", -(-frames // least) * least)
         raise UnsupportedError(why, at=error.problems[0].at, hint=hint) from error
 
 
-def finest_stream(model: Model, pairs: Mapping[int, int]) -> Streamed:
-    """With as few frames in a call as the strides allow."""
-    return _finest(_prepared(model), pairs)
+def finest_stream(model: Model) -> Streamed:
+    """Stream a model with as few frames in a call as its strides allow."""
+    return _finest(_prepared(model))
 
 
 def _prepared(model: Model) -> Model:
     named = [each for each in model.symbols if TIME.name in (each.name, each.declared_as)]
-    return with_gathers_explained(bound(model, dict.fromkeys(named, TIME.dim)))
+    return with_gathers_as_slices(bound(model, dict.fromkeys(named, TIME.dim)))
 
 
-def _finest(model: Model, pairs: Mapping[int, int], frames: int = 1) -> Streamed:
+def _finest(model: Model, frames: int = 1) -> Streamed:
     try:
-        return _Streamer(model, frames, pairs).streamed()
+        return _Streamer(model, frames).streamed()
     except UnevenStrideError as error:
-        return _finest(model, pairs, frames * error.factor)
+        return _finest(model, frames * error.factor)
 
 
 class _Streamer:
-    def __init__(self, model: Model, frames: int, pairs: Mapping[int, int]) -> None:
+    def __init__(self, model: Model, frames: int) -> None:
         self.model, self.rate, self.buffers = model, FrameRate(frames), Buffers()
-        self.pairs = pairs
-        self.paired = {model.input_values[index] for index in pairs}
+        self.paired = {model.input_values[index] for index in model.state_pairs}
         self.chunks: dict[Value, Chunk] = {}
         self.last_step_outputs: set[Value] = set()
-        """What depends on the last steps, and so is new in each call."""
+        """These depend on the last steps, and so are new in each call."""
         self.lags: dict[Node[Any], int] = {}
         self.late_calls = self.cell_states = 0
 
@@ -140,9 +135,9 @@ class _Streamer:
         graph = Graph((*inputs, *(s[1] for s in states)), (*outputs, *(s[2] for s in states)))
         ports = zip(model.inputs, model.input_values)
         timelines = {model.outputs[k].name: _timeline(chunk) for k, chunk in delayed.items()}
+        hidden = tuple(state for state, _, _ in states)
         return Streamed(
-            replace(model, graph=graph, states=tuple(state for state, _, _ in states)),
-            self.pairs,
+            replace(model, graph=graph, states=hidden).with_interface(is_stream=True),
             model.with_graph(transform(model.graph, self._earlier)),
             bool(self.lags),
             len(states) > self.cell_states + self.buffers.counts_calls,
@@ -152,7 +147,7 @@ class _Streamer:
         )
 
     def _in_step(self) -> dict[int, Chunk]:
-        """The outputs that are sequences: all as late as the latest, and zeros until they begin."""
+        """Delay all sequence outputs as much as the latest, with zeros until they begin."""
         outputs = enumerate(self.model.output_values)
         chunks = {k: self.chunks[value] for k, value in outputs if value in self.chunks}
         ticks = math.gcd(*(chunk.stride for chunk in chunks.values()))
@@ -236,7 +231,7 @@ class _Streamer:
         return result if end >= result.end else self.buffers.window(result, first, end - first)
 
     def _generated(self, context: StreamContext) -> Chunk:
-        """A sequence that is made from the length alone: a count, or one thing on each step."""
+        """Stream a sequence that is made from the length alone: a count, or a repeat."""
         op, shape = context.node.op, context.node.output.shape
         axes = axes_with(TIME, shape)
         stride = self.rate.growth(shape[axes[0]]) if len(axes) == 1 else None
@@ -248,19 +243,19 @@ class _Streamer:
             return Chunk(ops.add(done, ops.Iota(stride, op.dtype)()), 0, stride, stride)
         (x,), (axis,) = [value for value in context.inputs if value], axes
         if isinstance(op, ops.Tile):
-            x = replace(op, repeats=changed(op.repeats, axis, 1))(x)
-        return Chunk(ops.broadcast(x, changed(shape, axis, stride)), axis, stride, stride)
+            x = replace(op, repeats=dims.replace_at(op.repeats, axis, 1))(x)
+        return Chunk(ops.broadcast(x, dims.replace_at(shape, axis, stride)), axis, stride, stride)
 
     def _earlier(self, node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
-        """In the whole model, an answer on the step that the stream has reached."""
+        """Make the whole model's last-step output that of the step which the stream has reached."""
         op, lag = node.op, self.lags.get(node)
         if not lag:
             return None
         if isinstance(op, ops.Slice):
             axis = self.chunks[node.input].axis
-            return replace(op, starts=changed(op.starts, axis, op.starts[axis] - lag)).apply(
-                *inputs
-            )
+            return replace(
+                op, starts=dims.replace_at(op.starts, axis, op.starts[axis] - lag)
+            ).apply(*inputs)
         if isinstance(op, ops.Loop):
             finals = replace(op, trips=(op.trips or 0) - lag).retrace(inputs, replay)
             return *finals[: op.carried], *op.retrace(inputs, replay)[op.carried :]
@@ -277,7 +272,7 @@ def _timeline(chunk: Chunk) -> Timeline:
 
 
 def _step_by_step(context: StreamContext, axis: int) -> Results:
-    """An op that treats each step alone. Inputs that are early wait for the others."""
+    """Stream an op that treats each step alone. Inputs that are early wait for the others."""
     chunks = context.chunks.values()
     if len({(chunk.stride, chunk.outer, chunk.inner) for chunk in chunks}) > 1:
         raise UnsupportedError("its inputs do not keep step with each other")
@@ -286,12 +281,14 @@ def _step_by_step(context: StreamContext, axis: int) -> Results:
     given = {k: context.buffers.window(c, first, end - first) for k, c in context.chunks.items()}
     inputs = [given[k].value if k in given else value for k, value in enumerate(context.inputs)]
     chunk, node = next(iter(given.values())), context.node
-    op = with_extents(unwrapped(node.op), {axis: chunk.value.shape[chunk.axis]})
+    op = unwrapped(node.op).with_extents({axis: chunk.value.shape[chunk.axis]})
     if TIME in op.symbols:
         raise needs_whole_sequence("comparing each step with every other, as in attention,")
     return [
         replace(chunk, value=value, axis=next(a for a, to in kept.items() if to == axis))
-        for value, kept in zip(rewrapped(node.op, op).apply(*inputs), output_maps(node))
+        for value, kept in zip(
+            rewrapped(node.op, op).apply(*inputs), node.op.output_axes_mapping(node)
+        )
     ]
 
 
@@ -311,9 +308,11 @@ def _reshaped(context: StreamContext, op: ops.Reshape) -> Chunk:
         raise needs_whole_sequence("a reshape that mixes time with other axes")
     if not inner and isinstance(frame, int):
         result, first, width = sliding(chunk, frame, frame)
-        chunk = result.holding(context.buffers.window(chunk, first, width).value)
+        chunk = result.with_value(context.buffers.window(chunk, first, width).value)
     if isinstance(inner, int):
         stride, width, first = (inner * each for each in (chunk.stride, chunk.width, chunk.first))
         chunk, inner = replace(chunk, stride=stride, width=width, first=first), 1
-    value = ops.reshape(chunk.value, changed(op.shape, axis, outer * chunk.width * (inner or 1)))
+    value = ops.reshape(
+        chunk.value, dims.replace_at(op.shape, axis, outer * chunk.width * (inner or 1))
+    )
     return replace(chunk, value=value, axis=axis, outer=outer, inner=inner or 1)

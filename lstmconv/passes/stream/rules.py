@@ -69,7 +69,7 @@ def _window(op: ops.Conv | ops.Pool, context: StreamContext) -> Results:
     y = context.apply(valid, window.value)
     if before and op.variant == "average":
         y = ops.mul(y, _padding_correction(context, op, result, before))
-    return [result.holding(y)]
+    return [result.with_value(y)]
 
 
 def _padding_correction(
@@ -88,7 +88,7 @@ def _padding_correction(
 @RULES.register(ops.Frames)
 def _frames(op: ops.Frames, context: StreamContext) -> Results:
     result, first, width = sliding(context.chunk, op.length, op.step)
-    return [result.holding(op(context.buffers.window(context.chunk, first, width).value))]
+    return [result.with_value(op(context.buffers.window(context.chunk, first, width).value))]
 
 
 @RULES.register(ops.ConvTranspose)
@@ -98,7 +98,7 @@ def _transposed(op: ops.ConvTranspose, context: StreamContext) -> Results:
     cropped = context.rate.at_first_call(op.before[k])
     result, inputs, before = _overlapping(context, span, step, cropped)
     after = (inputs.width - 1) * step + span - before - result.width
-    return [result.holding(context.apply(op.with_padding(k, before, after), inputs.value))]
+    return [result.with_value(context.apply(op.with_padding(k, before, after), inputs.value))]
 
 
 @RULES.register(ops.OverlapAdd)
@@ -107,7 +107,7 @@ def _overlap_add(op: ops.OverlapAdd, context: StreamContext) -> Results:
     if context.chunk.axis != context.chunk.value.rank - 2 or not isinstance(length, int):
         raise needs_whole_sequence("adding up frames that are as long as the input")
     result, inputs, before = _overlapping(context, length, op.step, 0)
-    return [result.holding(ops.window_of(op(inputs.value), -1, before, before + result.width))]
+    return [result.with_value(ops.window_of(op(inputs.value), -1, before, before + result.width))]
 
 
 @RULES.register(ops.Resize)
@@ -146,7 +146,7 @@ def _pad(op: ops.Pad, context: StreamContext) -> Results:
     if context.rate.growth(op.before[axis]) != 0:
         raise needs_whole_sequence("padding up to a length")
     padded = _padded(context, context.rate.at_first_call(op.before[axis]), op.mode, op.value)
-    return [padded.holding(op.with_padding(axis, 0, 0)(padded.value))]
+    return [padded.with_value(op.with_padding(axis, 0, 0)(padded.value))]
 
 
 @RULES.register(ops.Concat)
@@ -171,7 +171,7 @@ def _slice(op: ops.Slice, context: StreamContext) -> Results:
             why = "it takes only the first steps, which a stream soon leaves behind"
             raise UnsupportedError(why)
         window = context.buffers.window(chunk, first, width)
-        return [result.holding(op.with_range(axis, 0, result.width)(window.value))]
+        return [result.with_value(op.with_range(axis, 0, result.width)(window.value))]
     if (rate.growth(start), rate.growth(count)) != (chunk.stride, 0):
         raise needs_whole_sequence("a slice whose place is a share of the length")
     first, count = rate.at_first_call(start), rate.at_first_call(count)
@@ -188,7 +188,7 @@ def _cumulative(op: ops.CumSum, context: StreamContext) -> Results:
     total = context.buffers.new("sum{}", ops.narrow(window.value, op.axis, 0, 1).type)
     sums = ops.add(op(window.value) if window.width > 1 else window.value, total)
     context.buffers.keep(total, ops.narrow(sums, op.axis, window.width - 1, 1))
-    return [window.holding(sums)]
+    return [window.with_value(sums)]
 
 
 _DESCRIPTIONS = {

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from lstmconv.executor import real
 from lstmconv.passes.quantize import dequantized
 from lstmconv.verification.compare.comparator import Comparator, OutputResult
 from lstmconv.verification.compare.drift import distance
@@ -19,7 +20,6 @@ from lstmconv.verification.compare.tolerance import (
     required_snr_db,
 )
 from lstmconv.verification.compare.trials import Comparison
-from lstmconv.verification.inputs.probes import real
 from lstmconv.verification.models import VerifyOptions
 from lstmconv.verification.result import Purpose
 from lstmconv.verification.runner import Outputs, execute

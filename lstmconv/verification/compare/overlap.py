@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lstmconv.errors import UnsupportedError
-from lstmconv.executor import sizes_shown
+from lstmconv.executor import filled, sizes_shown
 from lstmconv.ir import Array, Dim, Model, Symbol, dims
 from lstmconv.passes.axes.mapping import TIME, axes_with, is_independent
 from lstmconv.passes.axes.resize import bound
 from lstmconv.passes.quantize.calibration import Feed
-from lstmconv.passes.state.modes import frozen, state_pairs
+from lstmconv.passes.state.modes import stateless
 from lstmconv.passes.stream.driver import Streamed, finest_stream
 from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare.pairing import ZERO, Pairing
 from lstmconv.verification.compare.ports import inputs_of
-from lstmconv.verification.inputs.probes import Probe, filled
+from lstmconv.verification.inputs.probes import Probe
 from lstmconv.verification.inputs.sizing import Sizer, number
 
 Region = dict[int, slice]
@@ -109,7 +109,7 @@ class Joined(Overlap):
         return np.concatenate(arrays, timeline.axis) if timeline and len(arrays) > 1 else arrays[-1]
 
 
-def joined(base: Pairing, gate: Pairing, streamed: Streamed, length: int) -> Joined:
+def stream_pairing(base: Pairing, gate: Pairing, streamed: Streamed, length: int) -> Joined:
     """Pair a whole sequence with a stream, leaving out outputs that they do not share."""
     calls, rest = divmod(length, streamed.frames)
     ends_together = not rest and (not streamed.lags or base.reference is streamed.whole)
@@ -140,7 +140,7 @@ def min_test_length(streamed: Streamed) -> int:
     return (-(-least // frames) + max(delays, default=streamed.delay) + _EXTRA_CALLS) * frames
 
 
-def own_length(source: Pairing, streamed: Streamed, wanted: int) -> int:
+def source_length(source: Pairing, streamed: Streamed, wanted: int) -> int:
     """Return the length to run the source at, or 0 if another of its fixed axes was changed."""
     for ours, theirs in source.inputs:
         timeline = streamed.inputs.get(ours.port.name)
@@ -183,7 +183,7 @@ class Resized(Overlap):
         return [feed]
 
 
-def resized(base: Pairing, gate: Pairing, symbolic_model: Model) -> Resized | None:
+def resize_pairing(base: Pairing, gate: Pairing, symbolic_model: Model) -> Resized | None:
     """Pair a source with its resized form, or return None if no output need stay the same."""
     shapes = {ref.port.name: ref.type.shape for ref in inputs_of(symbolic_model)}
     sizes: dict[Symbol, tuple[int, Dim]] = {}
@@ -234,9 +234,9 @@ def _shared_prefix(
 ) -> tuple[_SizeChange, dict[str, Region]]:
     """Return the change of length, and the leading steps that both lengths must agree on."""
     named = {each: Symbol(f"other {each}").dim for each in model.symbols} | {symbol: TIME.dim}
-    model = bound(frozen(model), named)
+    model = bound(stateless(model), named)
     try:
-        streamed = finest_stream(model, state_pairs(model, {}))
+        streamed = finest_stream(model)
         frames, timelines = streamed.frames, streamed.outputs
     except UnsupportedError:
         frames, timelines = 1, {}

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lstmconv.executor import bind_sizes
+from lstmconv.executor import bind_sizes, filled, real, stored
 from lstmconv.hints import Option
 from lstmconv.ir import Array, Dim, Model, Symbol, TensorType, dims
 from lstmconv.ops import Dequantize
@@ -21,7 +21,7 @@ from lstmconv.verification.compare.ports import (
     unmatched,
 )
 from lstmconv.verification.inputs.domains import domain_of
-from lstmconv.verification.inputs.probes import Probe, filled, real, stored
+from lstmconv.verification.inputs.probes import Probe
 from lstmconv.verification.inputs.sizing import number
 
 ZERO = np.zeros(())
@@ -34,14 +34,14 @@ class Pairing:
     inputs: Match
     outputs: Match
     feedback: Mapping[int, int]
-    """The reference's state: for each such input, the output that continues it."""
+    """This maps each state input of the reference to the output that feeds it."""
     starts: Mapping[str, Array]
-    """The initial values of state inputs that are not zero, by name."""
+    """These are the initial values of state inputs, by name. Any others start as zeros."""
     ports_changed: bool = False
     """An option changed which ports there are, or how state is held."""
 
     call_description: str = ""
-    """How the other model is called, if not as the reference is."""
+    """This says how the other model is called, if not as the reference is."""
 
     @cached_property
     def spare_inputs(self) -> tuple[list[PortRef], list[PortRef]]:
@@ -53,44 +53,49 @@ class Pairing:
 
     @cached_property
     def exposed(self) -> dict[int, int]:
-        """State that only the other model takes and returns."""
-        match = next(by_shape(self.spare_inputs[1], self.spare_outputs[1]))
-        return {a.index: b.index for a, b in match}
+        """Return the state that only the other model takes and returns.
+
+        Another converter's file may not show its pairs, and then they are matched by shape.
+        """
+        inputs, outputs = self.spare_inputs[1], self.spare_outputs[1]
+        pairs = self.other.state_pairs
+        known = [(a, b) for a in inputs for b in outputs if pairs.get(a.index) == b.index]
+        return positions(known + next(by_shape(*unmatched(inputs, outputs, known))))
 
     @cached_property
     def shared(self) -> dict[int, int]:
-        """The reference's state that the other model takes and returns too."""
+        """Return the reference's state that the other model takes and returns too."""
         inputs, outputs = positions(self.inputs), positions(self.outputs)
         return {k: v for k, v in self.feedback.items() if k in inputs and v in outputs}
 
     @cached_property
     def carries(self) -> bool:
-        """Whether state that the two hold in different ways lives on from call to call."""
+        """Say whether state that the two hold in different ways lives on from call to call."""
         own = len(self.reference.states) + len(self.spare_inputs[0])
         theirs = len(self.other.states) + len(self.exposed)
         return own == theirs if self.ports_changed else bool(own and theirs)
 
     @cached_property
     def pinned(self) -> dict[Symbol, Dim]:
-        """The dynamic axes that the other model fixes."""
+        """Return the dynamic axes that the other model fixes."""
         axes = (pair for a, b in self.inputs for pair in zip(a.type.shape, b.type.shape))
         return {s: size for dim, size in axes if (s := dims.as_symbol(dim)) and type(size) is int}
 
     @property
     def state_inputs(self) -> dict[int, Array]:
-        """The reference's, with their initial values."""
+        """Return the reference's state inputs, with their initial values."""
         indices = {*self.feedback, *(ref.index for ref in self.spare_inputs[0])}
         return {k: self.starts.get(self.reference.inputs[k].name, ZERO) for k in sorted(indices)}
 
     @property
     def spans(self) -> dict[int, tuple[float, float]]:
-        """What the other model's quantization leaves of each input's range."""
+        """Return what the other model's quantization leaves of each input's range."""
         graph = self.other.graph
         spans = {a.index: domain_of(graph, graph.inputs[b.index]).span for a, b in self.inputs}
         return {index: span for index, span in spans.items() if span}
 
     def output_step(self, output: int) -> float:
-        """The step of an output that the reference rounds, which its twin may be off by."""
+        """Return the step of an output that the reference rounds. The other may be off by it."""
         a, b = self.outputs[output]
         value = self.reference.output_values[a.index]
         while value.producer and (value.producer.op.moves_only or value.made_by(Dequantize)):
@@ -99,11 +104,11 @@ class Pairing:
         return max(max(q.scales) for q in (own, b.type.quantization) if q) if own else 0
 
     def remembers(self, probe: Probe) -> bool:
-        """Whether this probe's calls depend on the calls before them."""
+        """Say whether this probe's calls depend on the calls before them."""
         return self.carries or (probe.streams and bool(self.shared))
 
     def fault(self) -> str | None:
-        """Why the two cannot be compared."""
+        """Say why the two cannot be compared, if they cannot."""
         for a, b in self.inputs + self.outputs:
             if not shapes_agree(a.type, b.type):
                 return f"{a} has shape {list(b.type.shape)}, not {list(a.type.shape)}"
@@ -166,11 +171,11 @@ class Pairing:
         return [arrays[index] for index in range(len(arrays))]
 
     def results(self, calls: list[list[Array]], side: int) -> list[list[Array]]:
-        """What is compared of all the calls of one probe."""
+        """Return what is compared of all the calls of one probe."""
         return [self.real_outputs(call, side) for call in calls]
 
     def real_outputs(self, call: list[Array], side: int) -> list[Array]:
-        """The paired outputs of the reference (side 0) or the other (1), as real numbers."""
+        """Give the paired outputs of the reference (side 0) or the other (1) as real numbers."""
         arrays = []
         for refs in self.outputs:
             type_ = completed(refs[0].type, refs[1].type)[side]

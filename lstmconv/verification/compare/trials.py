@@ -36,11 +36,11 @@ class Comparison:
     other: Runner
     diagnostics: Diagnostics
     trials: list[Trial] = field(default_factory=list)
-    obstacle: str = ""
+    reference_failure: str = ""
     """Why the reference could not run a probe."""
     background: Outputs = field(default_factory=list)
     """Further results of the reference, which only show how much its outputs vary."""
-    has_same_gap: Callable[[], bool] = lambda: False
+    source_also_fails: Callable[[], bool] = lambda: False
     """Returns whether the source's own file cannot be run either."""
     fallback_reasons: list[str] = field(default_factory=list)
     """Says, for each runtime that the executor replaced, why it did."""
@@ -49,9 +49,9 @@ class Comparison:
         try:
             accepted = self._run_reference(probes, generator)
         except RuntimeCrashError as error:
-            accepted, self.obstacle = [], error.problems[0].why
+            accepted, self.reference_failure = [], error.problems[0].why
         if not accepted and not self.trials and self.reference.runtime:
-            self._fall_back(self.reference, self.obstacle)
+            self._fall_back(self.reference, self.reference_failure)
             accepted = self._run_reference(probes, generator)
         sequences = [self.pairing.other_calls(probe) for probe, _ in accepted]
         results = self.other.run(sequences) if sequences else []
@@ -72,7 +72,7 @@ class Comparison:
 
     def _is_runtime_limitation(self, refusal: str) -> bool:
         if self.other.lacks_float64(refusal):
-            return self.has_same_gap()
+            return self.source_also_fails()
         return bool(self.other.known_gap(refusal))
 
     def real(self, result: Outputs | str, side: int) -> Outputs | str:
@@ -88,8 +88,8 @@ class Comparison:
             retries = []
             for probe, result in zip(probes, results):
                 milder = probe.spec and probe.spec.milder()
-                if obstacle := _unusable_reason(result, last_chance=not milder):
-                    self.obstacle = obstacle
+                if reference_failure := _unusable_reason(result, last_chance=not milder):
+                    self.reference_failure = reference_failure
                     retries += [generator.make(milder)] if milder else []
                 elif not isinstance(real := self.real(result, 0), str):
                     accepted.append((probe, real))

@@ -43,7 +43,9 @@ def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | No
     if not failures:
         why = "rounding alone changes the reference's outputs too much"
         if not comparison.trials:
-            why = f"the reference ran no probe ({comparison.obstacle or 'it has no output'})"
+            why = (
+                f"the reference ran no probe ({comparison.reference_failure or 'it has no output'})"
+            )
         return Diagnosis(
             summary=f"nothing was compared: {why}",
             kind="not-compared",

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from lstmconv.executor import real
 from lstmconv.ir import Array, Model, Node
 from lstmconv.ops import Operands, Recurrent
 from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare.drift import distance
-from lstmconv.verification.inputs.probes import real
 from lstmconv.verification.runner import execute
 
 _DATA = ("x", "aux", "h", "c", "lengths")

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from lstmconv.executor import filled, stored
 from lstmconv.ir import Array, Bindings, Model, Shape, TensorType, dims
-from lstmconv.ops import Quantize
-from lstmconv.ops.quantization import real_values
 from lstmconv.verification.inputs.domains import Domain, domain_of
 from lstmconv.verification.inputs.levels import input_levels
 from lstmconv.verification.inputs.sizing import (
@@ -165,35 +164,16 @@ class InputGenerator:
             else:
                 values = _draw(value.type, shape, domain, sizes, spec, rng)
                 if not domain.is_weight and index not in self._state_inputs:
-                    _shape_in_time(values, self.time_axis(value.shape), domain, spec, rng)
+                    _shape_in_time(values, self.model.axes(index).time, domain, spec, rng)
                 arrays.append(stored(values, value.type))
         return arrays
 
-    def time_axis(self, shape: Shape, guess: bool = True) -> int | None:
-        """The axis for time. A wrong `guess` weakens a probe, and leaves it valid."""
+    def output_time_axis(self, shape: Shape) -> int | None:
+        """Return the axis of an output that is as long as the layers' walk over time."""
         axes = sorted(range(len(shape)), key=lambda axis: axis != 1) if len(shape) > 1 else []
         timed = [a for a in axes if set(dims.symbols_in([shape[a]])) & set(self.sizer.timed)]
         walked = [a for a in axes if shape[a] != 1 and shape[a] in self._walks]
-        leading = [a for a in axes if guess and len(shape) > 2 and a < 2 and shape[a] != 1]
-        return next(iter(timed + walked + leading), None)
-
-
-def filled(values: Array, shape: tuple[int, ...], type_: TensorType) -> Array:
-    return stored(np.broadcast_to(values, shape), type_)
-
-
-def real(array: Array, type_: TensorType) -> Array:
-    """The numbers that a tensor of this type stands for."""
-    q = type_.quantization
-    return real_values(array, q) if q else array
-
-
-def stored(values: Array, type_: TensorType) -> Array:
-    """Real numbers as a tensor of this type holds them."""
-    if q := type_.quantization:
-        values = Quantize(type_.dtype, q).evaluate(values)
-    with np.errstate(all="ignore"):
-        return np.asarray(values, type_.dtype, order="C")
+        return next(iter(timed + walked), None)
 
 
 def _draw(
@@ -240,7 +220,7 @@ def bounds_of(type_: TensorType, domain: Domain) -> tuple[float, float]:
 def _shape_in_time(
     values: Array, axis: int | None, domain: Domain, spec: ProbeSpec, rng: np.random.Generator
 ) -> None:
-    if axis is None or not values.size:
+    if axis is None or values.ndim < 2 or values.shape[axis] == 1 or not values.size:
         return
     by_time = np.moveaxis(values, axis, 0)
     if spec.held:

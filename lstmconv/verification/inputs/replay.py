@@ -5,18 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from lstmconv.errors import UsageError
-from lstmconv.executor import bind_sizes, checked_inputs, sizes_shown
+from lstmconv.errors import UsageError, located
+from lstmconv.executor import bind_sizes, checked_inputs, filled, sizes_shown, stored
+from lstmconv.formats.samples import as_calls
 from lstmconv.hints import Option
-from lstmconv.ir import Array, Bindings, Model, Shape, dims
+from lstmconv.ir import Array, Bindings, Model, dims
 from lstmconv.ir.model import find_port
 from lstmconv.passes.stream.driver import Streamed
-from lstmconv.verification.inputs.probes import Probe, filled, stored
+from lstmconv.verification.inputs.probes import Probe
 from lstmconv.verification.inputs.sizing import number, step_counts
 
 
 def to_arrays(model: Model, probe: Probe, calls: int, state: Collection[int]) -> dict[str, Array]:
-    """The first calls, stacked. State that is fed back is left out."""
+    """Stack the first calls of a probe. State that is fed back is left out."""
     return {
         port.name: np.stack([call[index] for call in probe.calls[:calls]])
         for index, port in enumerate(model.inputs)
@@ -35,7 +36,11 @@ def from_arrays(
                 f"input {model.inputs[index].name!r} holds NaN", at=str(Option("inputs"))
             )
     shapes = [tuple(dims.substitute(d, pinned) for d in v.shape) for v in model.input_values]
-    stacks = {index: _as_stack(array, shapes[index]) for index, array in given.items()}
+    with located(str(Option("inputs"))):
+        stacks = {
+            k: as_calls(model.inputs[k].name, array, shapes[k], model.axes(k).batch)
+            for k, array in given.items()
+        }
     counts = {len(stack) for stack in stacks.values()} - {1}
     if len(counts) > 1 or 0 in counts:
         why = f"the arrays hold {' and '.join(map(str, sorted(counts)))} calls"
@@ -48,19 +53,8 @@ def from_arrays(
         for call in range(counts.pop() if counts else 2)  # a second call shows leftover state
     ]
     sizes = bind_sizes(model, calls[0])
-    for symbol, size in pinned.items():
-        if sizes[symbol] != size:
-            why = f"the arrays have {symbol} = {sizes[symbol]}, and the other model needs {size}"
-            raise UsageError(why, at=str(Option("inputs")))
     steps = max((number(walk, sizes) for walk in step_counts(model.graph)), default=1)
     return Probe("given inputs", calls, bool(omitted) or not state, steps * len(calls))
-
-
-def _as_stack(array: Array, shape: Shape) -> Array:
-    if array.ndim == len(shape) + 1:
-        return array
-    stands_for_batch = array.ndim == len(shape) > 0 and shape[0] == 1
-    return array[:, None] if stands_for_batch else array[None]
 
 
 def _call(model: Model, arrays: dict[int, Array], omitted: Mapping[int, Array]) -> list[Array]:
@@ -79,7 +73,7 @@ def _call(model: Model, arrays: dict[int, Array], omitted: Mapping[int, Array]) 
 def clips(
     streamed: Streamed, arrays: Mapping[str, Any], state: Mapping[int, Array]
 ) -> list[dict[str, Array]]:
-    """Whole sequences, cut to whole calls. Arrays of one call each are the calls of one stream."""
+    """Cut whole sequences to whole calls. Arrays of one call each are the calls of one stream."""
     model = streamed.whole
     names = [port.name for port in model.inputs]
     calls = from_arrays(model, arrays, state, {}).calls

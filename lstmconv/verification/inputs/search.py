@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from lstmconv.executor import real, stored
 from lstmconv.ir import Array
 from lstmconv.verification.inputs.levels import STANDARD
-from lstmconv.verification.inputs.probes import InputGenerator, Probe, bounds_of, real, stored
+from lstmconv.verification.inputs.probes import InputGenerator, Probe, bounds_of
 from lstmconv.verification.inputs.sizing import number
 
 Goal = Callable[[Probe], float]

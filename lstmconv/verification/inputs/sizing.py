@@ -1,12 +1,12 @@
 """Sizes for the dynamic axes that the graph can take, and what a call then costs."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import chain
 from typing import Any
 
-from lstmconv.errors import InvalidModelError, LimitError
+from lstmconv.errors import LimitError
 from lstmconv.executor import bind_sizes
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import (
@@ -18,14 +18,10 @@ from lstmconv.ir import (
     Model,
     Node,
     Symbol,
-    TensorType,
     dims,
 )
-from lstmconv.ops import If, Loop, Pad, Recurrent
-
-# Every small size, then round ones, which suit strides, windows and reshapes.
-_SIZES = sorted({*range(1, 33), *(m << k for m in (1, 3, 5, 7, 15, 25, 125) for k in range(15))})
-_LARGEST = 1 << 17
+from lstmconv.ops import Loop, Recurrent
+from lstmconv.passes.axes.sizes import SizeSearch, candidate_sizes
 
 # Rough costs in the executor. Estimates, and not timings, keep the probes reproducible.
 _SECONDS_A_NODE = 2e-5
@@ -121,16 +117,12 @@ class Sizer:
     """Chooses sizes for a model's dynamic axes, apart from those that are `pinned`."""
 
     def __init__(self, model: Model, pinned: Bindings) -> None:
-        self._pinned = dict(pinned)
-        self._free = [symbol for symbol in model.symbols if symbol not in pinned]
+        self._search = SizeSearch(model, pinned)
         self._walks = list(dict.fromkeys(step_counts(model.graph)))
-        self._nodes = [node for node in _dynamic_nodes(model.graph) if self._free]
-        self._known: dict[tuple[Dim, ...], bool] = {}
         inner_axes = (dim for value in model.input_values for dim in value.shape[1:])
         self.timed = dims.symbols_in(self._walks or inner_axes)
         """The symbols that decide the number of steps."""
-        uniform = (self._pinned | dict.fromkeys(self._free, size) for size in _candidates(2))
-        self._start = next(filter(self._fits, uniform), self._pinned | dict.fromkeys(self._free, 2))
+        self._start = self._search.uniform(2)
 
     def steps(self, sizes: Bindings) -> int:
         return max((number(walk, sizes) for walk in self._walks), default=1)
@@ -142,65 +134,15 @@ class Sizer:
         """
         sizes = dict(self._start)
         groups: dict[str, set[Symbol]] = {}
-        for symbol in self._free:
+        for symbol in self._search.free:
             groups.setdefault(symbol.declared_as or symbol.name, set()).add(symbol)
         for group in groups.values():
             walks = [walk for walk in self._walks if group.intersection(dims.symbols_in([walk]))]
             wanted = steps if group.intersection(self.timed) else batch
-            options = [sizes | dict.fromkeys(group, size) for size in _candidates(wanted)]
+            options = [sizes | dict.fromkeys(group, size) for size in candidate_sizes(wanted)]
             long = (each for each in options if any(number(w, each) >= steps for w in walks))
-            sizes = next((each for each in chain(long, options) if self._fits(each)), sizes)
-        for symbol in (each for each in self._free if each.declared_as and apart):
+            sizes = next((each for each in chain(long, options) if self._search.fits(each)), sizes)
+        for symbol in (each for each in self._search.free if each.declared_as and apart):
             longer = sizes | {symbol: sizes[symbol] + 1}
-            sizes = longer if self._fits(longer) else sizes
+            sizes = longer if self._search.fits(longer) else sizes
         return sizes
-
-    def _fits(self, sizes: Bindings) -> bool:
-        key = tuple(sizes[symbol] for symbol in self._free)
-        if key not in self._known:
-            try:
-                self._known[key] = all(_takes(node, sizes) for node in self._nodes)
-            except InvalidModelError:
-                self._known[key] = False
-        return self._known[key]
-
-
-def _candidates(least: int) -> list[int]:
-    return [least, *(size for size in _SIZES if least < size <= _LARGEST)]
-
-
-def _dynamic_nodes(graph: Graph) -> Iterator[Node[Any]]:
-    """One node for each distinct demand on the sizes."""
-    seen = set()
-    for node in graph.nodes:
-        types = tuple(value.type for value in (*node.operands, *node.outputs))
-        dynamic = node.op.symbols or not all(type_.is_static for type_ in types)
-        if (
-            dynamic
-            and not _has_data_sizes(node)
-            and not node.op.graphs
-            and (node.op, types) not in seen
-        ):
-            seen.add((node.op, types))
-            yield node
-        if isinstance(node.op, If):
-            yield from chain.from_iterable(map(_dynamic_nodes, node.op.graphs))
-
-
-def _has_data_sizes(node: Node[Any]) -> bool:
-    shapes = (dim for value in (*node.operands, *node.outputs) for dim in value.shape)
-    return dims.depends_on_data(*shapes, *(symbol.dim for symbol in node.op.symbols))
-
-
-def _takes(node: Node[Any], sizes: Bindings) -> bool:
-    def bound(type_: TensorType) -> TensorType:
-        return type_.with_shape(number(dim, sizes) for dim in type_.shape)
-
-    op = node.op.bound(sizes)
-    op.infer(*(value and bound(value.type) for value in node.inputs))
-    if isinstance(op, Pad) and op.mode != "constant":
-        widths = zip(op.before, op.after, bound(node.input.type).shape)
-        if any(dims.at_least(pad, size) for *pads, size in widths for pad in pads):
-            return False
-    shapes = (value.shape for value in node.outputs)
-    return all(dim == 0 or number(dim, sizes) > 0 for shape in shapes for dim in shape)

@@ -19,7 +19,9 @@ _MAX_UNEXPLAINED = 0.5
 _MIN_OVER_ROUNDING = 100
 
 
-def failure_by_trace(result: ComparisonResult, review: Review, trial: Trial) -> ComparisonResult:
+def failure_from_parameters(
+    result: ComparisonResult, review: Review, trial: Trial
+) -> ComparisonResult:
     """Return the result as a failure if the differing parameters predict most of the error.
 
     If a converter only folded or reordered parameters, the prediction is either far off, or no
@@ -35,7 +37,7 @@ def failure_by_trace(result: ComparisonResult, review: Review, trial: Trial) -> 
         if _is_predicted([[call[output] for call in run] for run in runs]):
             samples = (Sample(trial, call, output) for call in range(len(probe.calls)))
             worst = max(samples, key=lambda sample: sample.error.max(initial=0))
-            names = ", ".join(pair.ours.name for pair in review.leads[:_MAX_NAMES])
+            names = ", ".join(pair.ours.name for pair in review.differing_layers[:_MAX_NAMES])
             bound = f"no measurable effect of the parameters that differ in {names}"
             largest = max(old.check.max_error, float(worst.error.max()))
             check = replace(old.check, passed=False, bound=bound, max_error=largest)

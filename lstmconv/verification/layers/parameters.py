@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from lstmconv import ops
+from lstmconv.executor import stored
 from lstmconv.ir import F16, Array, Inputs, Model, Node, Value, transform
 from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.verification.compare.drift import distance
-from lstmconv.verification.inputs.probes import stored
 from lstmconv.verification.result import Agreement
 
 _KINDS = {

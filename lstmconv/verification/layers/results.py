@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from lstmconv.executor import real
 from lstmconv.ir import Array, Model, Node, Value
 from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.compare.signal import Signal
-from lstmconv.verification.inputs.probes import real
 from lstmconv.verification.runner import Outputs, execute
 
 Watched = dict[Value, list[Array]]

@@ -11,11 +11,12 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from lstmconv.executor import filled, stored
 from lstmconv.ir import Array
 from lstmconv.ops import Opaque
 from lstmconv.verification.compare.bounds import ComparisonResult, is_coarse, is_quantized
 from lstmconv.verification.compare.tolerance import required_snr_db
-from lstmconv.verification.inputs.probes import InputGenerator, Probe, ProbeSpec, filled, stored
+from lstmconv.verification.inputs.probes import InputGenerator, Probe, ProbeSpec
 from lstmconv.verification.inputs.search import Search
 from lstmconv.verification.inputs.sizing import cost, is_quick, number
 from lstmconv.verification.layers import goals, power
@@ -110,7 +111,7 @@ class Review:
         return tuple(map(check, self.pairs))
 
     @cached_property
-    def leads(self) -> list[LayerPair]:
+    def differing_layers(self) -> list[LayerPair]:
         return [pair for pair in self.pairs if pair.agreement == "different" or pair.lost_clips]
 
     @cached_property
@@ -124,8 +125,10 @@ class Review:
         return self._changed(np.random.default_rng(0))
 
     def _changed(self, rng: np.random.Generator | None) -> ModelRunner:
-        numbers = {old: new for pair in self.leads for old, new in pair.changes(rng).items()}
-        clips = {pair.ours.node: pair.lost_clips for pair in self.leads}
+        numbers = {
+            old: new for pair in self.differing_layers for old, new in pair.changes(rng).items()
+        }
+        clips = {pair.ours.node: pair.lost_clips for pair in self.differing_layers}
         return replace(self.ours, model=with_changes(self.ours.model, numbers, clips))
 
     @cached_property
@@ -185,10 +188,14 @@ class Review:
 
     def _lead_probes(self) -> Iterator[Probe]:
         has_unchecked = not self._is_coarse and False in self._checked.values()
-        if self.leads or has_unchecked:
-            name = self.leads[0].ours.name if self.leads else "the unchecked layers"
+        if self.differing_layers or has_unchecked:
+            name = (
+                self.differing_layers[0].ours.name
+                if self.differing_layers
+                else "the unchecked layers"
+            )
             perturbed = self.suspect if self._is_coarse else self._theirs
-            seconds = _SECONDS_PER_LEAD if self.leads else _SECONDS_PER_SEARCH
+            seconds = _SECONDS_PER_LEAD if self.differing_layers else _SECONDS_PER_SEARCH
             limits = _QUANTIZED_SPREADS if self._quantized else [_FLOAT_SPREADS]
             yield from (
                 self._search(perturbed, name, seconds / len(limits), each) for each in limits

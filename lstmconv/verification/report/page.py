@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, tostring
 
 import numpy as np
 
-from lstmconv.formats.files import publish, staging
+from lstmconv.formats.publishing import publish, staging
 from lstmconv.ir import Array, Node
 from lstmconv.ops import Recurrent, operands_of
 from lstmconv.ops.recurrent.features import Feature, features
@@ -162,7 +162,7 @@ def _plots(comparison: Comparison) -> Iterator[Element]:
     yield _tag("div", *keys, kind="legend")
     figures = []
     for output, (ref, _) in enumerate(comparison.pairing.outputs[:_MAX_PLOTS]):
-        axis = generator.time_axis(ref.type.shape, guess=False)
+        axis = generator.output_time_axis(ref.type.shape)
         curves = {
             trial.probe.name: np.concatenate(
                 [_by_step(Sample(trial, call, output), axis) for call in range(len(trial.expected))]

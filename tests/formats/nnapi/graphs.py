@@ -7,7 +7,7 @@ import numpy as np
 from lstmconv.executor import Executor
 from lstmconv.ir import Graph, Model, Port, TensorType, Value
 from lstmconv.passes.simplify import simplify
-from lstmconv.pipeline import loading
+from lstmconv.pipeline.importing import refuse_unread
 from tests.support import FIXTURES, exported, opened
 
 KERNEL_CASES = FIXTURES / "android"
@@ -28,12 +28,10 @@ def write(model, path):
 
 
 def read(path, notes=None, **options):
-    job = opened(path, **options)
-    model = job.run([loading.read])
-    loading.refuse_unread(job)
+    refuse_unread(imported := opened(path, **options))
     if notes is not None:
-        notes += job.diagnostics.texts
-    return model
+        notes += (note.text for note in imported.notes)
+    return imported.model
 
 
 def operations(path):

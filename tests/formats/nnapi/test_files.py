@@ -89,7 +89,7 @@ def test_operations_may_come_in_any_order(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "at", "why"),
     [
-        ({"version": 2}, "version", "has version 2"),
+        ({"version": 3}, "version", "has version 3"),
         ({"format": "onnx"}, "format", 'expected "nnapi-graph"'),
         ({"main.operands.0.dimension": [2]}, "main.operands[0]", "'dimension' is unknown"),
         ({"main.operands.0.type": "FLOAT64"}, "main.operands[0].type", "an operand type"),

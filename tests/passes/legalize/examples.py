@@ -85,6 +85,7 @@ class Tensors:
             return op(*inputs)
         kernel = kernel_of(op, self.type.dtype)
         keeps = not kernel or not kernel.rescales or isinstance(op, ops.Clip | ops.Reduce)
+        keeps = keeps and op.variant != "sum"  # older LiteRT sums only into another scale
         q = kernel.outputs.get(self.type.dtype) if kernel else None
         reals = (x and ops.dequantize(x) for x in inputs)
         return ops.Quantize(self.type.dtype, q or self.quantization(4 if keeps else 16))(op(*reals))

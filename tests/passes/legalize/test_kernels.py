@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from lstmconv import ops
-from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import InvalidModelError, RuntimeCrashError, UnsupportedError
 from lstmconv.executor import Executor
 from lstmconv.formats.catalog import NNAPI, ONNX, TFLITE
@@ -16,12 +15,11 @@ from lstmconv.formats.options import ExportOptions
 from lstmconv.ir import Graph, Model, Port, Value, Variant
 from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.kernels import ANY, ELEMENT_TYPES, element_type
-from lstmconv.passes.legalize.driver import legalize
 from lstmconv.verification.models import ModelUnderTest
 from lstmconv.verification.runner import Runner
 from tests.passes.legalize.examples import EXAMPLES, Tensors
 from tests.passes.legalize.gaps import NOT_RUN, REFUSED, known, matches
-from tests.support import exported, imported, needs_micro
+from tests.support import exported, imported, legalized, needs_micro
 
 TARGETS = {
     "onnx": (ONNX, "litert"),
@@ -101,7 +99,7 @@ def fault_in(model, arrays, format_, profile, path, runs):
 
 def written_types(model, target, kernel):
     """The element types in which legalization leaves this kernel to run."""
-    nodes = legalize(model, target, "auto", Diagnostics()).graph.walk()
+    nodes = legalized(model, target).graph.walk()
     pairs = ((node, getattr(node.op, "inner", None) or node.op) for node in nodes)
     return {element_type(node) for node, op in pairs if target.kernels.find(op) is kernel}
 
@@ -112,7 +110,7 @@ def written_types(model, target, kernel):
 @pytest.mark.parametrize("key", EXAMPLES, ids=name_of)
 def test_an_op_is_right_in_every_type_but_for_the_known_gaps(key, name, thorough, tmp_path):
     format_, profile = TARGETS[name]
-    target = format_.target(ExportOptions(profile=profile))
+    target = format_.profile(ExportOptions(profile=profile))
     kernel = target.kernels.get(key) or target.kernels.get(getattr(key, "op", key))
     limit = kernel.rank if kernel and kernel.rank else 4
     faults, tried, written = {}, set(), set()
@@ -150,7 +148,7 @@ def test_an_op_is_right_in_every_type_but_for_the_known_gaps(key, name, thorough
 @pytest.mark.parametrize("name", TARGETS)
 def test_every_listed_op_has_an_example(name):
     format_, profile = TARGETS[name]
-    kernels = format_.target(ExportOptions(profile=profile)).kernels
+    kernels = format_.profile(ExportOptions(profile=profile)).kernels
     covered = {*EXAMPLES, *(key.op for key in EXAMPLES if isinstance(key, Variant))}
     missing = [key for key in kernels if key not in covered]
     assert all(isinstance(key, type) and ".ops." not in key.__module__ for key in missing)

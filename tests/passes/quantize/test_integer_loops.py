@@ -192,10 +192,8 @@ def test_padding_is_zeroed_in_integers(tmp_path):
     assert "FLOAT32" not in tensor_types(path)
 
 
-@pytest.mark.parametrize(
-    ("profile", "fate"), [("micro", "ordinary integer operators"), ("litert", "computes in floats")]
-)
-def test_cell_inside_a_loop_gets_its_note(profile, fate, tmp_path):
+@pytest.mark.parametrize(("profile", "form"), [("micro", "loop"), ("litert", "unrolled")])
+def test_cell_inside_a_loop_computes_in_integers(profile, form, tmp_path):
     x, counter = Value(TensorType(F32, (2, 3, 1, 4))), ops.new_counter()
 
     def step(state):
@@ -205,4 +203,7 @@ def test_cell_inside_a_loop_gets_its_note(profile, fate, tmp_path):
     _, y = ops.loop(counter, 2, [ops.zeros((3, 1, 4), F32)], step)
     source = written(model_of({"x": x}, {"y": y}), tmp_path / "m.onnx")
     result = for_micro(source, tmp_path / "m.tflite", normal(4, 2, 3, 1, 4), profile=profile)
-    assert any(fate in note and "GRU" in note for note in result.notes), result.notes
+    assert [(each.layer, each.form, each.precision) for each in result.plan] == [
+        ("gru0", form, "int8")
+    ]
+    assert "FLOAT32" not in tensor_types(result.files[0])

@@ -10,7 +10,8 @@ from lstmconv.formats.catalog import FORMATS
 from lstmconv.formats.options import ExportOptions
 from lstmconv.ir import F32, I32, TensorType, Value, constant
 from lstmconv.ops.quantization import real_values
-from lstmconv.passes.quantize.precision import in_integers
+from lstmconv.passes.plan import Plan
+from lstmconv.passes.quantize.precision import INTEGERS, in_integers
 from tests.passes.quantize.support import (
     litert,
     micro,
@@ -91,10 +92,9 @@ def test_layer(name, route, precision, tmp_path):
     x = Value(TensorType(F32, SHAPE))
     model = model_of({"x": x}, {"y": (LAYERS | IN_FLOATS)[name](x)})
     samples = np.random.default_rng(1).uniform(-2, 2, (8, *SHAPE)).astype(F32)
-    target = FORMATS[file.split(".")[1]].target(ExportOptions(profile=profile))
-    integer = in_integers(
-        model, precision, target, [[{"x": each} for each in samples]], Diagnostics()
-    )
+    target = FORMATS[file.split(".")[1]].profile(ExportOptions(profile=profile))
+    runs = [[{"x": each} for each in samples]]
+    integer = in_integers(model, INTEGERS[precision], target, Plan(), runs, False, Diagnostics())
     path = written(integer, tmp_path / file, profile=profile)
 
     (given,), (result,) = integer.input_values, integer.output_values

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from lstmconv.passes.simplify import simplify
-from lstmconv.pipeline.stages import LOADING
+from lstmconv.pipeline.loading import load
 from tests.support import assert_same, exported, normal, opened, runtime
 
 DYNAMIC_SIZE = 3
@@ -38,9 +38,9 @@ class Bench:
         The result must give on both runtimes what the file gives on its own.
         """
         source = self.write(model, f"source.{via}", form)
-        job = opened(source)
-        result = job.run(LOADING)
-        self.notes += job.diagnostics.texts
+        loaded = load(opened(source))
+        result = loaded.model
+        self.notes += (note.text for note in loaded.notes)
         inputs = inputs_for(model, lengths)
         expected = runtime(source)(*inputs)
         for name in ("target.onnx", "target.tflite"):

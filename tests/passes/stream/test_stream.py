@@ -68,7 +68,7 @@ def test_a_head_behind_look_ahead_answers_late(tmp_path):
     result = lstmconv.convert(source, tmp_path / "s.tflite", stream=1)
     flushed = np.pad(x, [(0, 0), (0, 0), (0, result.delay)])
     assert_same(streamed(LiteRt(result.files[0]), result, flushed, 1)[-1:], OnnxRuntime(source)(x))
-    assert result.delay == 1 and "executor ran the whole" in " ".join(result.verification.notes)
+    assert result.delay == 1 and "compared with the executor" in " ".join(result.verification.notes)
 
 
 @pytest.mark.parametrize("length", ["T", 256])

@@ -7,6 +7,7 @@ from lstmconv.errors import UsageError
 from lstmconv.executor import Executor
 from lstmconv.ir import I8, I32, I64, Quantization, TensorType, Value
 from lstmconv.ops import Conv, Gather, Lstm, Pad
+from lstmconv.passes.axes.roles import with_axis_roles
 from lstmconv.verification.inputs import replay
 from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator
 from tests.passes.stream.stacks import Stack
@@ -14,7 +15,7 @@ from tests.verification.models import BATCH, TIME, cell, model_of, streamer, tag
 
 
 def probes_of(model, **options):
-    generator = InputGenerator(model, **options)
+    generator = InputGenerator(with_axis_roles(model), **options)
     return {spec.name: generator.make(spec) for spec in generator.specs(quantized=False)}
 
 

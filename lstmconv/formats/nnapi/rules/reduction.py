@@ -67,7 +67,7 @@ class ScaledSoftmax(Softmax):
 
 
 @rule(Softmax)
-def take_in_scale(node: Node[Softmax], uses: Uses) -> Replacement:
+def fuse_softmax_scale(node: Node[Softmax], uses: Uses) -> Replacement:
     op, product = node.op, node.input.made_by(Binary)
     is_scaled = product and product.op == ops.mul and not product.input.made_by(ops.Dequantize)
     if type(op) is Softmax and product and is_scaled:

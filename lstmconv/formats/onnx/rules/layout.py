@@ -139,7 +139,7 @@ def read_slice(node: SourceNode) -> Value:
 
 @writes(Slice)
 def write_slice(node: Node[Slice], w: Writer) -> None:
-    axes = node.op.axes(node.input.shape)
+    axes = node.op.core_axes(node.input.shape)
     starts, stops = zip(*(slice_bounds(node.op, node.input.shape, axis) for axis in axes))
     steps = [node.op.steps[axis] for axis in axes]
     ends = [_OPEN_ENDS[step > 0] if stop is None else stop for stop, step in zip(stops, steps)]

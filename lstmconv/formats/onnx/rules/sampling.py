@@ -37,9 +37,7 @@ def read_resize(node: SourceNode) -> Value:
     fits = len(new) == len(axes) and len(scales) in (0, len(axes))
     require(fits, f"the sizes do not fit {x.type}")
     shape, factors = dict(zip(axes, new)), dict(zip(axes, scales))
-    changed = [a for a in axes if shape[a] != x.shape[a] or factors.get(a, 1) != 1]
-    layouts = (range(2, x.rank), range(1, x.rank - 1), range(x.rank))
-    space = tuple(next(each for each in layouts if set(changed) <= set(each)))
+    space = tuple(range(x.rank))
     ratios = all(
         n * Fraction(s).denominator == o * Fraction(s).numerator
         for o, n, s in zip(old, new, scales)
@@ -53,7 +51,7 @@ def read_resize(node: SourceNode) -> Value:
         if min(scales, default=1) < 1 < max(scales):
             why = "before opset 11, growing and shrinking at once is not supported"
             raise UnsupportedError(why)
-    op = Resize(
+    return Resize(
         space,
         tuple(shape.get(axis, x.shape[axis]) for axis in space),
         _MODES[node.choice("mode", *_MODES)],
@@ -63,8 +61,7 @@ def read_resize(node: SourceNode) -> Value:
         node.real("cubic_coeff_a", -0.75),
         node.flag("antialias"),
         node.flag("exclude_outside"),
-    )
-    return op(x) if changed else x
+    )(x)
 
 
 def _scales(node: SourceNode, position: int) -> list[float]:

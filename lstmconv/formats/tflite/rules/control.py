@@ -149,7 +149,7 @@ def _unforeseeable(w: Writer, x: Value, counter: Value) -> Value:
 def _blank(w: Writer, stack: Value) -> Value:
     """Zeros that are made at run time. BROADCAST_TO would copy them one by one."""
     blank, zero = Value(stack.type), ops.zeros((), stack.dtype, stack.type.quantization)
-    if w.context.micro:  # whose FILL takes no int16
+    if not w.context.profile.has_fill:
         return ops.Broadcast(stack.shape).unfolded(zero)
     w.emit("FILL", [w.vector(stack.shape), zero], [blank])
     return blank
@@ -192,7 +192,7 @@ def read_assignment(node: SourceNode) -> Sequence[Value]:
             raise UnsupportedError("a variable's first value must be a constant")
         before = Value(value.type)
         variables[name] = Variable(
-            State(name.decode(errors="replace"), initial, streams=True), before, before
+            State(name.decode(errors="replace"), initial, deliberate=True), before, before
         )
     elif name in variables and variables[name].state:
         require(value.dtype == variables[name].before.dtype, "a variable changes its type")

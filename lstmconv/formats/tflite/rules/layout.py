@@ -83,7 +83,7 @@ def write_reshape(node: Node[Reshape | Transpose], w: Writer) -> None:
     """Adding or dropping axes of size 1 needs no shape computed at run time."""
     x, shape = node.input, node.output.shape
     target = w.reshape_target(shape)
-    is_constant = target.data is not None and (shape or w.context.micro)  # [] has no buffer
+    is_constant = target.data is not None and (shape or w.context.profile.empty_constants)
     if not is_constant and (dropped := added_axes(shape, x.shape)):
         w.emit("SQUEEZE", [x], node.outputs, SqueezeDims=np.array(dropped, np.int32))
     elif not is_constant and (added := added_axes(x.shape, shape)):
@@ -149,7 +149,7 @@ def read_zeros_like(node: SourceNode) -> Value:
 @writes(Broadcast)
 def write_broadcast(node: Node[Broadcast], w: Writer) -> None:
     x, shape = node.input, w.vector(node.op.shape)
-    can_fill = x.type.size == 1 and x.dtype in _FILLED and not w.context.micro
+    can_fill = x.type.size == 1 and x.dtype in _FILLED and w.context.profile.has_fill
     if can_fill and dims.may_be_zero(*node.op.shape):  # an empty BROADCAST_TO crashes LiteRT 2.1
         w.emit("FILL", [shape, ops.reshape(x, ())], node.outputs)
     else:

@@ -165,7 +165,7 @@ def _scaled_afterwards(op: Hybrid, x: Value, weights: Value, bias: Value | None)
 def reverse_by_parts(node: Node[ops.Slice], uses: Uses) -> Replacement:
     """Ethos-U55 and U65 cannot reverse an axis, as a backward LSTM needs."""
     x, op = node.input, node.op
-    axes = op.axes(x.shape)
+    axes = op.core_axes(x.shape)
     if len(axes) != 1 or op.steps[axes[0]] != -1 or not x.type.quantization:
         return None
     (axis,), counts = axes, node.output.type.static_shape
@@ -221,28 +221,9 @@ def _write_as_rows(node: Node[Quantized], w: Writer) -> dict[str, Any]:
     return product.options
 
 
-def _is_too_new(node: Node[Quantized]) -> bool:
-    """Whether LiteRT 1.0 fails on this operator, or miscomputes it, whatever its version says."""
-    inner, x, y = node.op.inner, node.input, node.output
-    if isinstance(inner, ops.Reduce):  # it adds the raw integers, and can rescale only 8 bits
-        return inner.kind == "sum" and (x.dtype == I16 or quantizer_of(x) == quantizer_of(y))
-    if isinstance(inner, ops.Softmax):
-        return x.dtype == I16 and x.rank > 4
-    return not inner and x.dtype.itemsize < y.dtype.itemsize
-
-
-def _write_in_floats(node: Node[Quantized], w: Writer) -> None:
-    real = Value(TensorType(F32, node.input.shape))
-    w.emit("DEQUANTIZE", [node.input], [real])
-    w.emit("QUANTIZE", [node.op.inner(real) if node.op.inner else real], node.outputs)
-
-
 @writes(Quantized)
 def write_quantized(node: Node[Quantized], w: Writer) -> None:
     op, inputs, x = node.op, list(node.inputs), node.input
-    if not w.context.micro and _is_too_new(node):
-        _write_in_floats(node, w)
-        return
     if isinstance(op.inner, Conv) and not inputs[2]:
         zeros = ops.zeros(node.output.shape[-1:], F32)
         inputs[2] = integer_bias(zeros, product_scales(*node.operands), x.dtype)

@@ -137,10 +137,14 @@ def fill_state(w: Writer, start: Value, variable: int) -> None:
 
 
 def read_cell_state(w: Writer, variable: int, h: Value, c: Value) -> None:
-    """c + 0 * h, which no delegate can run before the LSTM."""
+    """Read c as c + 0 * h, which no delegate can run before the LSTM."""
     like_c = quantizer_of(c)
     zero = constant([[0]], I16, like_c.quantization)
-    nothing = Quantized(ops.mul, like_c)(requantized(ops.narrow(h, 1, 0, 1), like_c), zero)
+    column = ops.narrow(h, 1, 0, 1)
+    wide = requantized(column, like_c)
+    if wide is not column and wide.producer and not w.context.profile.supports(wide.producer):
+        wide = like_c(ops.dequantize(column))
+    nothing = Quantized(ops.mul, like_c)(wide, zero)
     w.emit("ADD", [variable, nothing], [c], FusedActivationFunction=0, PotScaleInt16=False)
 
 

@@ -185,7 +185,7 @@ def _halves(node: Node[Any]) -> list[tuple[Recurrent, Operands[Value], Sequence[
     return [(cell, cell.name(node.inputs), node.outputs[-len(cell.states) :])]
 
 
-def state_ends(node: Node[Any]) -> list[tuple[Value | None, Value]]:
+def initial_and_final_states(node: Node[Any]) -> list[tuple[Value | None, Value]]:
     """Return the initial and the final value of each of a recurrent operator's variables."""
     return [ends for _, o, finals in _halves(node) for ends in zip((o.h, o.c), finals)]
 

@@ -6,13 +6,10 @@ from lstmconv.formats.loops import write_block
 from lstmconv.formats.tflite.reader import SourceNode, reads
 from lstmconv.formats.tflite.writer import Writer, int32s, writes
 from lstmconv.formats.writing import slice_bounds
-from lstmconv.ir import F32, I8, Dim, Node, Value, dims
+from lstmconv.ir import Dim, Node, Value, dims
 from lstmconv.ops import Slice
 from lstmconv.ops.slicing import is_trusted_inside
 from lstmconv.passes.legalize.idioms import Pick, Split
-
-MICRO_GATHERS = (F32, I8)
-"""The element types that TFLite Micro's GATHER takes."""
 
 
 @reads("SLICE")
@@ -65,11 +62,11 @@ def read_reverse(node: SourceNode) -> Value:
 @writes(Slice)
 def write_slice(node: Node[Slice], w: Writer) -> None:
     x, op = node.input, node.op
-    axis, *others = op.axes(x.shape)
+    axis, *others = op.core_axes(x.shape)
     if not others and op.steps[axis] == -1 and op.counts == x.shape:
         w.emit("REVERSE_V2", [x, int32s([axis])], node.outputs)
     elif not others and op.counts[axis] == 1 and _moves(op.starts[axis], x.shape[axis]):
-        if w.context.micro and x.dtype not in MICRO_GATHERS:
+        if x.dtype not in (w.context.profile.gathered_types or [x.dtype]):
             w.emit("SLICE", [x, w.vector(op.starts), w.vector(op.counts)], node.outputs)
         else:
             w.emit("GATHER", [x, w.vector([op.starts[axis]])], node.outputs, Axis=axis)

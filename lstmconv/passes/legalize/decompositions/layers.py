@@ -89,7 +89,7 @@ def _pool_depth_separately(node: Node[Any]) -> Value:
     return ops.reshape(_on_axes(op, slice(1))(columns), node.output.shape)
 
 
-def padded_apart(node: Node[Conv | Pool]) -> Value:
+def pad_separately(node: Node[Conv | Pool]) -> Value:
     op, x = node.op, node.input
     none = (0,) * len(op.kernel)
     unpadded, pad = replace(op, before=none, after=none), Pad((0, *op.before, 0), (0, *op.after, 0))
@@ -105,7 +105,7 @@ def _pool_by_slices(node: Node[Pool]) -> Value:
     """Compute the pool as the maximum or the mean of shifted slices."""
     op, x, shape = node.op, node.input, node.output.shape
     if op.is_padded:
-        return padded_apart(node)
+        return pad_separately(node)
     starts = ([k * gap for k, gap in zip(place, op.dilations)] for place in np.ndindex(op.kernel))
     taps = (ops.Slice((0, *start, 0), shape, (1, *op.strides, 1))(x) for start in starts)
     total = reduce(ops.maximum if op.kind == "max" else ops.add, taps)
@@ -127,17 +127,17 @@ PLANAR = Condition("its window has two axes", lambda n: len(n.op.kernel) == 2, _
 SAME_OR_VALID = Condition(
     "its padding is TensorFlow's SAME, or none",
     lambda node: not node.op.is_padded or node.op.is_same_padded(node.input.shape),
-    padded_apart,
+    pad_separately,
 )
 FIXED_PADDING = Condition(
     "its padding is fixed",
     lambda node: dims.is_static(node.op.before + node.op.after),
-    padded_apart,
+    pad_separately,
 )
 NARROW_PADDING = Condition(
     "its padding is narrower than its window",
     lambda node: not any(map(dims.at_least, node.op.before + node.op.after, node.op.kernel * 2)),
-    padded_apart,
+    pad_separately,
 )
 UNDILATED = Condition("it has no dilation", lambda n: max(n.op.dilations) == 1, _pool_by_slices)
 UNDILATED_GROUPS = Condition(

@@ -15,8 +15,6 @@ from lstmconv.ir.dims import replace_at
 from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.passes.axes.mapping import TIME, axes_with
 
-changed = replace_at
-
 
 @dataclass
 class ResizedAxis:

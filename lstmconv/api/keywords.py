@@ -1,0 +1,92 @@
+"""The library's keywords, listed once. The command makes its options from these lists too."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ParamSpec, TypedDict, TypeVar
+
+if TYPE_CHECKING:
+    from lstmconv.choices import Form, Precision, ProfileName, StateMode
+    from lstmconv.formats.arrays import Arrays, PathLike
+    from lstmconv.formats.options import Shapes
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class _InputKeywords(TypedDict, total=False):
+    shapes: Shapes | None
+    constants: Mapping[str, Any] | None
+
+
+class ReadKeywords(_InputKeywords, total=False):
+    signature: str | None
+    keep_outputs: Sequence[str]
+    cut_inputs: Sequence[str]
+
+
+class RoundtripKeywords(_InputKeywords, total=False):
+    state: StateMode
+    state_pairs: Mapping[str, str] | None
+    profile: ProfileName
+    drop_cell_clip: bool
+    atol: float | None
+    rtol: float | None
+    min_snr: float | None
+    seed: int
+    require_runtime: bool
+
+
+class VerifyKeywords(ReadKeywords, RoundtripKeywords, total=False):
+    stream: int | None
+    inputs: Arrays | None
+    report: PathLike | None
+    save_inputs: PathLike | None
+
+
+class ConvertKeywords(VerifyKeywords, total=False):
+    lstm: Form
+    quantize: Precision | None
+    calibration: Arrays | None
+    float_io: bool
+    opset: int | None
+    verify: bool
+
+
+DEFAULTS: Mapping[str, Any] = {
+    **dict.fromkeys(ConvertKeywords.__annotations__),
+    **dict.fromkeys(["keep_outputs", "cut_inputs"], ()),
+    **dict.fromkeys(["drop_cell_clip", "require_runtime", "float_io"], False),
+    "state": "auto",
+    "lstm": "auto",
+    "profile": "litert",
+    "seed": 0,
+    "verify": True,
+}
+
+
+def takes(
+    keywords: Any,
+) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
+    """Spell out a call's `**keywords` in its signature, for `help`, and reject any others."""
+
+    def decorate(call: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        signature = inspect.signature(call)
+        *own, _ = signature.parameters.values()
+        shared = (
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=DEFAULTS[name])
+            for name in keywords.__annotations__
+        )
+        signature = signature.replace(parameters=[*own, *shared])
+
+        @functools.wraps(call)
+        def checked(*arguments: Parameters.args, **given: Parameters.kwargs) -> Result:
+            signature.bind(*arguments, **given)
+            return call(*arguments, **given)
+
+        vars(checked)["__signature__"] = signature
+        return checked
+
+    return decorate

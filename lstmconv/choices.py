@@ -1,0 +1,9 @@
+"""The values that options choose among. This imports nothing heavy, so the command can use it."""
+
+from typing import Literal
+
+FormatName = Literal["onnx", "tflite", "nnapi"]
+ProfileName = Literal["litert", "compiled", "micro", "ethos-u"]
+StateMode = Literal["auto", "reset", "carry", "explicit"]
+Form = Literal["auto", "fused", "loop", "unrolled", "fastest"]
+Precision = Literal["float32", "float16", "dynamic", "int8", "int16x8"]

@@ -1,0 +1,42 @@
+"""What becomes of each recurrent layer. `planner` decides it, and the passes carry it out."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lstmconv.errors import Problem, UnsupportedError
+from lstmconv.ir import Node
+
+LayerForm = Literal["fused", "loop", "unrolled", "refused"]
+INTEGER_PRECISIONS = ("int8", "uint8", "int16x8")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerPlan:
+    """The form and the precision in which one recurrent layer is written."""
+
+    layer: str
+    form: LayerForm
+    precision: str
+    """This is one of the precisions of `quantize`, or else `uint8` or `float64`."""
+    why: str
+    hint: str = ""
+    """This says what to try for a better form, if anything helps."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    layers: tuple[LayerPlan, ...] = ()
+    unrolls_loops: bool = False
+    """Every loop with a fixed number of trips is unrolled, whether or not it is a layer."""
+    keeps_single_trips: bool = False
+    """A loop of one trip stays a loop."""
+
+    def __getitem__(self, node: Node[Any]) -> LayerPlan:
+        return next(each for each in self.layers if each.layer == node.origin.layer)
+
+    def in_integers(self, node: Node[Any]) -> bool:
+        return self[node].precision in INTEGER_PRECISIONS
+
+    def raise_if_refused(self) -> None:
+        if refused := [each for each in self.layers if each.form == "refused"]:
+            raise UnsupportedError.of(Problem(each.why, each.layer, each.hint) for each in refused)

@@ -1,0 +1,215 @@
+"""Decides the form and the precision of each recurrent layer, for one target."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lstmconv import ops
+from lstmconv.choices import Form
+from lstmconv.diagnostics import Code, Diagnostics
+from lstmconv.hints import Advice, Hint, Option
+from lstmconv.ir import F16, I8, I16, U8, DType, Model, Node, Value, dims
+from lstmconv.ops.quantized import HybridCell, IntegerLstm
+from lstmconv.ops.recurrent import present
+from lstmconv.ops.recurrent.features import Feature
+from lstmconv.passes import advice
+from lstmconv.passes.plan import LayerForm, LayerPlan, Plan
+from lstmconv.passes.quantize.cells import quantized_nodes
+from lstmconv.passes.quantize.qdq import float_cell
+from lstmconv.passes.quantize.states import readers
+from lstmconv.passes.recurrent import lower
+from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
+from lstmconv.passes.target import Target
+
+_INTEGER_NAMES = {I8: "int8", U8: "uint8", I16: "int16x8"}
+_LOWERING_TEXT = {"loop": "is written as {} loop", "unrolled": "is unrolled"}
+
+
+def make_plan(
+    model: Model,
+    target: Target,
+    form: Form,
+    diagnostics: Diagnostics,
+    integers: DType | None = None,
+    float_io: bool = False,
+) -> Plan:
+    """`integers` is the type of the activations, if this float model is about to be quantized."""
+    planner = _Planner(model, target, form, diagnostics, integers, float_io)
+    return Plan(
+        tuple(map(planner.plan, dict.fromkeys(model.graph.find(ops.Recurrent)))),
+        unrolls_loops=form == "unrolled" or not target.loops,
+        keeps_single_trips=form == "loop",
+    )
+
+
+@dataclass(frozen=True)
+class _Planner:
+    model: Model
+    target: Target
+    form: Form
+    diagnostics: Diagnostics
+    integers: DType | None
+    float_io: bool
+
+    def plan(self, node: Node[ops.Recurrent]) -> LayerPlan:
+        """A layer keeps its integer arithmetic where the target allows, and else uses floats."""
+        layer = self._pending(node)
+        if not (self.integers or node.op.rounds):
+            return self._in_floats(node, layer)
+        why = self._why_not_fused(node)
+        name = "dynamic" if isinstance(node.op, HybridCell) else _INTEGER_NAMES[self._dtype(node)]
+        if not why:
+            return self._fused(node, name)
+        if form := self._integer_form(node):
+            if self.form == "fused":
+                return _refused(node, name, why, Option("lstm", "auto"))
+            self._note("layer-lowered", node, _LOWERING_TEXT[form].format("an integer"), why)
+            return LayerPlan(layer=node.place, form=form, precision=name, why=why)
+        outcome = "keeps 8-bit weights but computes in floats"
+        self._note("layer-lowered" if self.integers else "float-fallback", node, outcome, why)
+        op, operands = float_cell(layer.op, layer.o)
+        plan = self._in_floats(node, replace(layer, op=op, o=operands))
+        return replace(plan, why="; ".join(dict.fromkeys([plan.why, f"it {outcome}, as {why}"])))
+
+    def _pending(self, node: Node[ops.Recurrent]) -> PendingLayer:
+        return PendingLayer.of(node, self.model.graph.nested_uses)
+
+    def _dtype(self, node: Node[ops.Recurrent]) -> DType:
+        return self.integers or node.input.dtype
+
+    @property
+    def _asked(self) -> str:
+        return f"{Option('lstm', self.form)} asks" if self.form in ("loop", "unrolled") else ""
+
+    def _fused(self, node: Node[Any], precision: str) -> LayerPlan:
+        why = f"{self.target.name} has an operator for it"
+        return LayerPlan(layer=node.place, form="fused", precision=precision, why=why)
+
+    def _note(self, code: Code, node: Node[Any], outcome: str, why: str) -> None:
+        self.diagnostics.note(code, f"{node.place} {outcome}, as {why}", node.place)
+
+    def _why_not_fused(self, node: Node[ops.Recurrent]) -> str:
+        """Say why a layer cannot be one integer or hybrid operator, or nothing if it can."""
+        if not isinstance(node.op, HybridCell):
+            return self._why_no_integer_operator(node) or self._why_state_is_real(node)
+        taken = self.target.cells.get(type(node.op))
+        if taken is None or adapted(self._pending(node), taken).features - taken:
+            return f"{self.target.name} has no hybrid operator for this {node.op.label}"
+        return self._asked
+
+    def _why_no_integer_operator(self, node: Node[ops.Recurrent]) -> str:
+        target, taken = self.target, self.target.cells.get(IntegerLstm)
+        if type(node.op) not in (ops.Lstm, IntegerLstm) or taken is None:
+            return f"{target.name} has no integer {node.op.label.removeprefix('integer ')} operator"
+        layer = adapted(self._pending(node), taken)
+        if missing := layer.features - taken:
+            return f"{target.name}'s integer LSTM operator does not support: {_listed(missing)}"
+        if why := target.integers.unsupported_reason(layer.op, layer.o, self._dtype(node)):
+            return why
+        starts = any(state and not ops.is_zero(state) for state in (layer.o.h, layer.o.c))
+        if (starts or layer.cell_is_read) and (why := target.integers.stateful_unsupported_reason):
+            return why
+        parameters = replace(layer.o, h=None, c=None, aux=None, lengths=None).flat()[1:]
+        if self.integers and not all(ops.is_constant(value) for value in parameters if value):
+            return "its weights are inputs"
+        if self.integers and not self._is_quantized(node):
+            return "it is inside a branch or a loop that stays in floats"
+        return self._asked
+
+    def _why_state_is_real(self, node: Node[ops.Recurrent]) -> str:
+        """Without 16-bit operators, only ports and fused LSTMs can give or take a cell state."""
+        graph, linked = self.model.graph, [node]
+        for layer in linked if not self.target.integers.int16 else ():
+            ends = [layer.outputs[2], *_moved_from(ops.operands_of(layer).c)]
+            nodes = [*readers(graph, ends), *(value.producer for value in ends if value.producer)]
+            moved = (value for each in nodes if each.op.moves_only for value in each.outputs)
+            ports = {*self.model.input_values, *self.model.output_values}
+            others = [each for each in nodes if not each.op.moves_only and each not in linked]
+            if (self.float_io and ports & {*ends, *moved}) or any(
+                not isinstance(each.op, ops.Lstm) or self._why_no_integer_operator(each)
+                for each in others
+            ):
+                return f"{self.target.name} cannot convert its 16-bit cell state to or from floats"
+            linked += dict.fromkeys(others)
+        return ""
+
+    def _is_quantized(self, node: Node[Any]) -> bool:
+        return node in quantized_nodes(self.model.graph, self.target, self.form == "unrolled")
+
+    def _integer_form(self, node: Node[ops.Recurrent]) -> LayerForm | None:
+        """Choose the form of a layer in ordinary integer operators, if the target has one."""
+        o, steps = ops.operands_of(node), node.input.shape[node.op.time_axis]
+        has_loops = self.target.integers.other_cells == "loop"
+        if self.integers:
+            unrolls = self.target.integers.other_cells == "unrolled" and self.form != "loop"
+            fits = has_loops or unrolls or self.form == "unrolled"
+            fits = fits and isinstance(steps, int) and self._is_quantized(node)
+        else:
+            fits = has_loops and o.x.dtype in (I8, I16) and not o.has("norm")
+        is_loop = has_loops and self.form != "unrolled" and (steps != 1 or self.form == "loop")
+        return None if not fits else "loop" if is_loop else "unrolled"
+
+    def _in_floats(self, node: Node[ops.Recurrent], layer: PendingLayer) -> LayerPlan:
+        target, asked, precision = self.target, self.form, self._float_precision(layer)
+        why, hint = (self._asked, "") if self._asked else self._why_no_float_operator(layer)
+        steps = layer.op.extents(layer.o).steps
+        if not why:
+            return self._fused(node, precision)
+        if type(layer.op) not in lower.CELLS:
+            return _refused(node, precision, why, Option("quantize", "float32"))
+        if asked == "fused":
+            fallback = Hint("{}, which falls back to an exact form", Option("lstm", "auto"))
+            return _refused(node, precision, why, hint or fallback)
+        if asked == "loop" and not target.loops:
+            why = f"lstmconv writes no loops for {target.name}"
+            return _refused(node, precision, why, Option("lstm", "unrolled"))
+        is_loop = asked == "loop" or (asked != "unrolled" and target.loops and steps != 1)
+        if not is_loop and dims.depends_on_data(steps):
+            why = "unrolling needs a fixed length, and this one depends on the data"
+            return _refused(node, precision, why, Option("lstm", "auto") if target.loops else "")
+        if not is_loop and not isinstance(steps, int):
+            why = f"unrolling needs a fixed length, not {steps}"
+            return _refused(node, precision, why, advice.pinning(self.model))
+        form: LayerForm = "loop" if is_loop else "unrolled"
+        if not self._asked:
+            reason = f"{why}; try {hint}" if hint else why
+            self._note("layer-lowered", node, _LOWERING_TEXT[form].format("a"), reason)
+        return LayerPlan(layer=node.place, form=form, precision=precision, why=why, hint=str(hint))
+
+    def _why_no_float_operator(self, layer: PendingLayer) -> tuple[str, Advice]:
+        target, op = self.target, layer.op
+        operator = f"{target.name}'s {op.label} operator"
+        if type(op) not in target.cells:
+            return f"{target.name} has no {op.label} operator", ""
+        missing = adapted(layer, target.kept_features(op)).features - target.cells[type(op)]
+        if missing:
+            hint = Hint("{} to leave it out", Option("drop_cell_clip", True))
+            why = f"{operator} does not support: {_listed(missing)}"
+            return why, hint if missing == {Feature.CELL_CLIP} else ""
+        if not target.data_batches and dims.depends_on_data(op.extents(layer.o).batch):
+            return f"{operator} takes no batch that depends on the data", ""
+        return "", ""
+
+    def _float_precision(self, layer: PendingLayer) -> str:
+        weights = present(layer.o.weights)[0]
+        compact = weights.made_by(ops.Dequantize)
+        if (compact.input if compact else weights).dtype == F16 and self.target.float16_weights:
+            return "float16"
+        return (self.target.substitutes.get(weights.dtype) or weights.dtype).name
+
+
+def _refused(node: Node[Any], precision: str, why: str, hint: Advice) -> LayerPlan:
+    return LayerPlan(layer=node.place, form="refused", precision=precision, why=why, hint=str(hint))
+
+
+def _listed(features: Iterable[Feature]) -> str:
+    return ", ".join(feature.value for feature in Feature if feature in features)
+
+
+def _moved_from(value: Value | None) -> list[Value]:
+    """List a value that is no constant, and all that it was moved from."""
+    found = [value] if value and not ops.is_constant(value) else []
+    for each in found:
+        if each.producer and each.producer.op.moves_only:
+            found += (v for v in each.producer.data_operands if not ops.is_constant(v))
+    return found
