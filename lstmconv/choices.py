@@ -5,5 +5,6 @@ from typing import Literal
 FormatName = Literal["onnx", "tflite", "nnapi"]
 ProfileName = Literal["litert", "compiled", "micro", "ethos-u"]
 StateMode = Literal["auto", "reset", "carry", "explicit"]
+Assumption = Literal["scales", "fixed"]
 Form = Literal["auto", "fused", "loop", "unrolled", "fastest"]
 Precision = Literal["float32", "float16", "dynamic", "int8", "int16x8"]

@@ -66,6 +66,13 @@ class UnsupportedError(Error):
     """A valid model cannot be converted as asked."""
 
 
+class AmbiguousSizeError(UnsupportedError):
+    """Some numbers in a model may or may not stand for a size that is to change."""
+
+    nodes: tuple[str, ...] = ()
+    """`assume` takes these keys."""
+
+
 class VerificationError(Error):
     """Two models that should agree compute different things."""
 

@@ -55,7 +55,7 @@ def verify(
 
 def _import_other(source: ModelLike, options: ReadOptions) -> Imported:
     """Its inputs keep their shapes, unless it cannot be read without the given ones."""
-    options = replace(options, keep_outputs=(), cut_inputs=())
+    options = replace(options, keep_outputs=(), cut_inputs=(), assume={})
     try:
         return import_what_applies(source, replace(options, shapes={}))
     except UnsupportedError:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypedDict, TypeVar
 
 if TYPE_CHECKING:
-    from lstmconv.choices import Form, Precision, ProfileName, StateMode
+    from lstmconv.choices import Assumption, Form, Precision, ProfileName, StateMode
     from lstmconv.formats.arrays import Arrays, PathLike
     from lstmconv.formats.options import Shapes
 
@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 class _InputKeywords(TypedDict, total=False):
     shapes: Shapes | None
     constants: Mapping[str, Any] | None
+    assume: Mapping[str, Assumption] | None
 
 
 class ReadKeywords(_InputKeywords, total=False):

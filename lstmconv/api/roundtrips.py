@@ -39,7 +39,7 @@ from lstmconv.verification.inputs.sizing import Sizer, number
 from lstmconv.verification.models import check_suffix
 
 _SUFFIXES = tuple(each.suffix for each in FORMATS.values())
-_FOR_SOME = ("shapes", "constants", "state_pairs", "profile")
+_FOR_SOME = ("shapes", "constants", "assume", "state_pairs", "profile")
 """These keywords apply only to the models or the formats that they fit."""
 _OUTCOMES: dict[type[Error], Outcome] = {
     VerificationError: "different",

@@ -89,6 +89,13 @@ FLAGS = {
     "constants": _assigning(
         "--set", "NAME=VALUE", "Replace an input by a constant.", "sr=16000", _numbers
     ),
+    "assume": _assigning(
+        "--assume",
+        "NODE=scales|fixed",
+        "Whether a number at this node changes with the size that --shape changes.",
+        "Div_7=scales",
+        str.lower,
+    ),
     "state": Flag(
         "--state",
         StateMode,

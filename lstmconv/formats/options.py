@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lstmconv.choices import Form, ProfileName
+from lstmconv.choices import Assumption, Form, ProfileName
 from lstmconv.errors import UsageError
 from lstmconv.passes.axes.resize import Shapes as Shapes
 
@@ -23,6 +23,8 @@ class ReadOptions:
     """Only these outputs or inner tensors are wanted, if any are named."""
     cut_inputs: Sequence[str] = ()
     """These inner tensors become inputs."""
+    assume: Mapping[str, Assumption] = field(default_factory=dict)
+    """This says, for a number at each of these nodes, whether it changes with a resized axis."""
 
     def __post_init__(self) -> None:
         for name, shape in self.shapes.items():
@@ -35,6 +37,7 @@ class ReadOptions:
                 for name, shape in self.shapes.items()
             },
             constants=dict(self.constants),
+            assume=dict(self.assume),
             keep_outputs=_names(self.keep_outputs),
             cut_inputs=_names(self.cut_inputs),
         )
@@ -46,6 +49,7 @@ class ReadOptions:
             later.signature or self.signature,
             later.keep_outputs or self.keep_outputs,
             (*self.cut_inputs, *later.cut_inputs),
+            {**self.assume, **later.assume},
         )
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, get_args
 
-from lstmconv.choices import Form, Precision, ProfileName, StateMode
+from lstmconv.choices import Assumption, Form, Precision, ProfileName, StateMode
 from lstmconv.errors import UsageError, located
 from lstmconv.formats.arrays import Arrays
 from lstmconv.formats.catalog import FORMATS, Format
@@ -56,6 +56,8 @@ class Options:
                 object.__setattr__(self, keyword, drawn(getattr(self, keyword)))
         check_choice("lstm form", self.export.lstm, Form)
         check_choice("profile", self.export.profile, ProfileName)
+        for choice in self.read.assume.values():
+            check_choice("assumption", choice, Assumption)
         check_choice("state", self.state, StateMode)
         if self.stream is not None:
             self._check_stream()

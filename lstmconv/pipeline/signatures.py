@@ -50,7 +50,7 @@ def choose(
         {name: each for name, each in given.items() if name not in foreign}
         for given in (options.shapes, options.constants)
     )
-    return ReadOptions(shapes, constants, key)
+    return replace(options, shapes=shapes, constants=constants, signature=key)
 
 
 def refuse_shared_variables(source: ModelSource) -> None:
