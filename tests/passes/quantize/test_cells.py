@@ -11,7 +11,7 @@ from lstmconv.formats.tflite.decoder import decode
 from lstmconv.ir import I8, constant
 from tests.passes.quantize.cells import integer_cell
 from tests.passes.quantize.support import snr
-from tests.support import LiteRt, converted, fused_count, normal
+from tests.support import LiteRt, Micro, assert_same, converted, fused_count, normal
 from tests.verification.models import cell, model_of, tensor, weights, written
 
 SAMPLES = normal(30, 5, 1, 3)
@@ -66,6 +66,19 @@ def test_gates_share_a_product_only_if_their_weights_are_alike(spread, products,
     graphs = decode(memoryview(target.read_bytes())).subgraphs
     counts = [sum(each.name == "FULLY_CONNECTED" for each in g.operators) for g in graphs]
     assert (counts[0], sum(counts)) == (0, products)
+
+
+def test_a_loop_adds_a_large_peephole_before_its_gate_saturates(tmp_path):
+    """The cell counts to 12, and the output gate takes that less 7."""
+    x, samples = tensor(12, 1, 1), normal(10, 12, 1, 1, scale=0.1)
+    small, one = (constant(np.full((1, 1), 0.01, "float32")),) * 4, constant(np.float32([1]))
+    bias = tuple(constant(np.float32([b])) for b in (7, 7, 7, -7))
+    y, *_ = ops.Lstm().on(ops.Operands(x, small, small, bias, (one, one, None, one)))
+    source = written(model_of({"x": x}, {"y": y}), tmp_path / "a.tflite")
+    fused = converted(source, tmp_path / "m.tflite", **IN_INT8 | {"calibration": samples})
+    looped = converted(fused, tmp_path / "loop.tflite", profile="micro")
+    assert (fused_count(fused), fused_count(looped)) == (1, 0)
+    assert_same(Micro(looped)(samples[0]), LiteRt(fused)(samples[0]), 0.01)
 
 
 def test_a_single_step_needs_no_loop(tmp_path):

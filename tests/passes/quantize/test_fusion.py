@@ -112,7 +112,7 @@ def test_trained_scales_for_rows_stay_only_where_the_kernel_takes_them(profile, 
 
 
 def test_trained_scales_of_another_width_are_replaced(tmp_path):
-    source = between_pairs(tmp_path / "m.onnx", "b = Mul(a, a)")
+    source = between_pairs(tmp_path / "m.onnx", "b = Mul(a, a)", zero_point=0)
     target = converted(source, tmp_path / "m.tflite", quantize="int16x8", calibration=SAMPLES)
     assert {each.type for each in tflite_graph(target).tensors} == {"INT16"}
 
@@ -124,9 +124,9 @@ def test_the_largest_is_found_among_stored_numbers(tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["int8", "dynamic"])
-def test_a_table_has_8_bits_and_its_reshaped_indices_stay_floats(precision, tmp_path):
-    body = "flat = Flatten <axis = 0> (x) k = Cast <to = 6> (flat) y = Gather(table, k)"
-    source = model(tmp_path / "m.onnx", body, "float[1, 16, 4]", table=normal(500, 4))
+def test_a_table_has_8_bits_and_its_moved_indices_stay_floats(precision, tmp_path):
+    body = "both = Concat <axis = 1> (x, x) k = Cast <to = 6> (both) y = Gather(table, k)"
+    source = model(tmp_path / "m.onnx", body, "float[2, 16, 4]", table=normal(500, 4))
     tokens = np.float32(np.arange(160).reshape(10, 2, 8) * 3)
     options = {"calibration": tokens} if precision == "int8" else {}
     result = lstmconv.convert(source, tmp_path / "m.tflite", quantize=precision, **options)
@@ -151,3 +151,10 @@ def test_weights_are_narrowed_from_64_elements_on(precision, shape, peak, expect
     graph = tflite_graph(converted(source, tmp_path / "m.tflite", quantize=precision))
     types = {each.type for each in graph.tensors if each.shape == shape}
     assert types | {"FLOAT32"} == {expected, "FLOAT32"}
+
+
+def test_a_convolution_with_computed_weights_is_still_right(tmp_path):
+    body = "i = Reshape(x, image) k = Tanh(i) c = Conv <pads = [1, 1, 1, 1]> (i, k) y = Flatten(c)"
+    source = model(tmp_path / "m.onnx", body)
+    options = {"quantize": "int8", "calibration": SAMPLES, "float_io": True}
+    assert_near(source, converted(source, tmp_path / "m.tflite", **options))

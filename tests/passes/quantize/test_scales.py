@@ -6,7 +6,7 @@ import pytest
 import lstmconv
 from lstmconv import ops
 from lstmconv.ir import F32, I8, I16, Quantization, TensorType, Value, constant
-from lstmconv.passes.quantize.scales import Range, min_scale, symmetric_weights
+from lstmconv.passes.quantize.scales import Moments, Range, min_scale, symmetric_weights
 from tests.passes.quantize.support import model_of, tflite_graph, written
 from tests.support import normal
 
@@ -107,6 +107,14 @@ def test_no_scale_is_so_small_that_a_bias_overflows():
     assert (min_scale(-(2.0**40), 4, I8), min_scale(2.0**40, 4, I16)) == (2**8, 1)
 
 
+def test_inputs_that_always_agree_make_up_for_each_others_rounding():
+    """Each weight lies 0.4 of a step above a whole number, so the nearest would lose 12.4."""
+    weights, seen = np.float32([[127] + [0.4] * 31]), np.repeat(normal(5000, 1), 32, 1)
+    seen[:, 0] = normal(5000, seed=1, scale=30)  # a loud input does not drown the others
+    stored = symmetric_weights(weights, moments=Moments.of(seen)).data
+    assert stored.sum() == round(weights.sum())
+
+
 def test_weights_that_are_not_finite_are_refused():
     with pytest.raises(lstmconv.UnsupportedError):
         scales_of([[1, np.inf]])
@@ -144,3 +152,10 @@ def test_a_cell_holds_twice_its_peak_or_its_clip(steps, clip, limit, tmp_path):
 def test_fewer_than_ten_samples_get_a_note(count, tmp_path):
     result = quantized(ops.tanh, normal(count, 1, 4), tmp_path)
     assert ("few-samples" in {note.code for note in result.diagnostics}) == (count < 10)
+
+
+def test_integer_samples_for_a_quantized_input_are_its_stored_numbers(tmp_path):
+    first = quantized(lambda x: ops.add(x, x), spanning(-1, 4.1), tmp_path)
+    options = {"quantize": "int16x8", "calibration": {"x": np.int8(spanning(-128, 127))}}
+    second = lstmconv.convert(first.files[0], tmp_path / "wide.tflite", verify=False, **options)
+    assert scale_of(second.inputs[0]) == (2 * 4.1 / 32767, 0)

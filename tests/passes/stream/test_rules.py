@@ -210,13 +210,15 @@ NEED_THE_WHOLE = {
         "Add", x, s.node("Tanh", s.node("Slice", x, [-1], [END], [2]))
     ),
     "a loop that reads every step on each trip": lambda s, x: looped(
-        s, x, f"{STEP} m = ReduceMax <keepdims = 0> ({{x}}, {s.constant([2])}) part = Add(here, m)"
+        s,
+        x,
+        f"{STEP} m = MatMul(s, {{x}}) top = ReduceMax <keepdims = 0> (m) part = Add(here, top)",
     ),
-    "a loop that reads the first step on each trip": lambda s, x: looped(
-        s, x, f"{STEP} first = Gather <axis = 2> ({{x}}, {s.constant(0)}) part = Add(here, first)"
+    "a loop that walks backwards": lambda s, x: looped(
+        s, x, f"k = Sub({s.constant(-1)}, i) part = Gather <axis = 2> ({{x}}, k)"
     ),
-    "a loop that reads the length": lambda s, x: looped(
-        s, x, f"{STEP} n = Shape <start = 2> ({{x}}) f = Cast <to = 1> (n) part = Div(here, f)"
+    "a loop that computes with its count": lambda s, x: looped(
+        s, x, f"{STEP} count = Cast <to = 1> (i) part = Mul(here, count)"
     ),
     "an output with time merged": merged,
     "a sum along merged time": lambda s, x: s.node("CumSum", merged(s, x), 2),

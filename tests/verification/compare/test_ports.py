@@ -37,3 +37,10 @@ def test_ports_of_other_types_are_compared_in_real_numbers(first, second, tmp_pa
         )
     found = lstmconv.verify(files[first], files[second], inputs={"x": samples}, min_snr=30)
     assert found.verdict == "within-bound" and 30 < found.snr_db < 55
+
+
+def test_a_smaller_batch_is_compared_with_the_sources_last_rows(tmp_path):
+    source = model(tmp_path / "m.onnx")
+    found = lstmconv.convert(source, tmp_path / "o.onnx", shapes={"x": (1, 8)}).verification
+    assert found.verdict == "equivalent"
+    assert "onnxruntime" in {check.reference_runtime for check in found.gates}

@@ -141,3 +141,11 @@ def test_a_coarse_model_needs_9_db_less_than_its_own_snr(own_db, least_db, margi
 def test_one_call_in_five_may_go_astray(wrong, tmp_path):
     x, errors = np.round(3 * normal(20, 8)), 50 * (np.arange(20) < wrong)[:, None]
     assert behind_rounding(x, errors, tmp_path).verdict == verdict_of(wrong == 4)
+
+
+def test_no_call_with_a_nan_is_spared(tmp_path):
+    ends = "y = Add(r, r)", "root = Sqrt(error) y = Sum(r, r, root)"
+    bodies = [f"{ROUNDED.format('x', 'r')} {end}" for end in ends]
+    x, errors = np.round(3 * normal(20, 8)), np.where(np.arange(20) == 7, -1, 0)[:, None]
+    found = verified(tmp_path, bodies, x, errors, {"step": np.float32(1), "zero": np.int8(0)})
+    assert found.verdict == "different"
