@@ -70,11 +70,11 @@ class Note:
     code: Code
     text: str
     places: tuple[str, ...] = ()
-    """The nodes that it is about, if it is about some."""
+    """It is about these layers or nodes, if it is about any."""
 
 
 class NoteFields(TypedDict):
-    """How every result holds its notes."""
+    """Every result holds its notes in these fields."""
 
     notes: tuple[str, ...]
     diagnostics: tuple[Note, ...]
@@ -99,7 +99,7 @@ def _merged(first: Note, *rest: Note) -> Note:
 
 
 class Diagnostics:
-    """The notes of one job, in order, and each only once."""
+    """Gathers the notes of one call, in order, and each only once."""
 
     def __init__(self, notes: Iterable[Note] = ()) -> None:
         self._notes = dict.fromkeys(notes)

@@ -15,7 +15,7 @@ class Problem:
     why: str
     at: str
     hint: str
-    """What to try."""
+    """This says what to try."""
 
     def __init__(self, why: str, at: str = "", hint: Advice = "") -> None:
         vars(self).update(why=why, at=at, hint=str(hint))
@@ -77,7 +77,7 @@ class VerificationError(Error):
     """Two models that should agree compute different things."""
 
     verification: Any = None
-    """From `convert`: the `Verification` that failed."""
+    """`convert` sets this to the `Verification` that failed."""
 
 
 class RuntimeCrashError(Error):
@@ -125,7 +125,7 @@ def titled(title: str) -> Iterator[None]:
 
 
 def _grouped(problems: Iterable[Problem]) -> list[Problem]:
-    """One entry for each cause, with a count of its places."""
+    """Keep one entry for each cause, with a count of its places."""
     places: dict[tuple[str, str], list[str]] = {}
     for problem in problems:
         places.setdefault((problem.why, problem.hint), []).append(problem.at)

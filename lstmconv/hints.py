@@ -42,12 +42,12 @@ class Together(Hint):
 
 
 def worded(*, library: str, shell: str) -> str:
-    """Where more than the options' names differs between the two callers."""
+    """Choose a text, where more than the options' names differs between the two callers."""
     return library if syntax() is as_keyword else shell
 
 
 def python_line(code: str, file: PurePath) -> str:
-    """A command for any shell, Windows' too. In the code, `{file}` stands inside single quotes."""
+    """Make a command for any shell, Windows' too. The code has `{file}` in single quotes."""
     name = re.sub(r"""['"`$%!\\\x00-\x1f]""", lambda m: f"\\x{ord(m[0]):02x}", file.as_posix())
     return 'python -c "' + code.replace("{file}", name) + '"'
 

@@ -29,19 +29,19 @@ class Parameters:
     projection: Array | None
     projection_bias: Array | None
     reset_bias: Array | None
-    """The part of a GRU's candidate bias that the reset gate multiplies."""
+    """This is the part of a GRU's candidate bias that the reset gate multiplies."""
 
 
 @dataclass(frozen=True)
 class StoredParameters:
-    """As the file has them, and with no tie to the rest of the graph."""
+    """Holds a layer's parameters as the file has them, with no tie to the rest of the graph."""
 
     op: Recurrent
     operands: Operands[Value]
 
     @classmethod
     def of(cls, node: Node[Recurrent]) -> "StoredParameters | None":
-        """None if any of them is computed at run time."""
+        """Return None if any parameter is computed at run time."""
         o = replace(ops.operands_of(node), aux=None, h=None, c=None, lengths=None)
         if not all(ops.is_constant(value) for value in o.flat()[1:] if value):
             return None

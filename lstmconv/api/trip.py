@@ -16,14 +16,14 @@ class Trip:
 
     model: Path
     via: FormatName | None = None
-    """None if the model could not be read."""
+    """This is None if the model could not be read."""
     outcome: Outcome
     max_error: float | None = None
     message: str = ""
-    """What went wrong, if anything did."""
+    """This says what went wrong, if anything did."""
     notes: tuple[str, ...] = ()
     diagnostics: tuple[Note, ...] = ()
-    """The notes, with their codes."""
+    """These are the notes, with their codes."""
     seconds: float = 0
 
     @property

@@ -86,7 +86,7 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 @contextmanager
 def show_step(title: str, parts: int | None) -> Iterator[Advance]:
-    """A line on a terminal that lasts as long as the step. A pipe gets nothing."""
+    """Show a line on a terminal for as long as the step lasts. A pipe gets nothing."""
     global _display
     if not sys.stderr.isatty():
         yield lambda: None

@@ -19,7 +19,7 @@ from lstmconv.ir import Array
 
 PathLike = str | os.PathLike[str]
 Arrays = Mapping[str, Any] | ArrayLike | PathLike | Iterable[Any] | Callable[[], Iterable[Any]]
-"""Arrays by name, one array, a file or a folder of them, or samples one by one."""
+"""Data is arrays by name, one array, a file or a folder of them, or samples one by one."""
 
 _UNREADABLE = (
     ValueError,

@@ -130,7 +130,7 @@ FORMATS = {each.name: each for each in (ONNX, TFLITE, NNAPI)}
 
 
 def target_format(path: Path) -> tuple[Format, str]:
-    """The format that a file's name asks for, whatever its case, and the suffix that does."""
+    """Return the format that a file's name asks for, in any letter case, and its suffix."""
     suffixes = {s: f for f in FORMATS.values() for s in (f.suffix, f.code_suffix) if s}
     for suffix, format_ in suffixes.items():
         if path.name.lower().endswith(suffix):

@@ -35,7 +35,7 @@ def contents(path: Path) -> memoryview:
 
 
 def is_mapped(paths: Collection[Path]) -> bool:
-    """Whether any of these files is. The paths are resolved ones."""
+    """Say whether any of these files is mapped. The paths are resolved ones."""
     return any(path in paths for path in _maps.copy().values())
 
 

@@ -1,6 +1,8 @@
 """Tables of rules and facts. Each rejects a second entry for a key."""
 
+import pkgutil
 from collections.abc import Callable, Iterable, Iterator
+from importlib import import_module
 from typing import Self, TypeAlias, TypeVar
 
 from lstmconv.ir.graph import Op, Variant
@@ -8,6 +10,12 @@ from lstmconv.ir.graph import Op, Variant
 Key = TypeVar("Key")
 Entry = TypeVar("Entry")
 OpKey: TypeAlias = type[Op] | Variant
+
+
+def import_rules(package: str) -> None:
+    """Import each module of a package, which registers its rules in their tables."""
+    for module in pkgutil.iter_modules(import_module(package).__path__):
+        import_module(f"{package}.{module.name}")
 
 
 class Table(dict[Key, Entry]):

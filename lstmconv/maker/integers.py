@@ -8,21 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.ir import (
-    F32,
-    I8,
-    I16,
-    I32,
-    U8,
-    Array,
-    DType,
-    Graph,
-    Model,
-    Quantization,
-    Value,
-    constant,
-)
+from lstmconv.ir import Graph, Model, Value, constant
 from lstmconv.ir.graph import Origin, stamp
+from lstmconv.ir.types import F32, I8, I16, I32, U8, Array, DType, Quantization
 from lstmconv.ops import Lstm, Operands, Quantize, operands_of
 from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.ops.quantized.lstm import NORM_BIAS_SCALE

@@ -20,7 +20,7 @@ class GivenInputs:
     batches: Sequence[Batch]
 
     def probes(self, pairing: Pairing) -> list[Probe]:
-        """One for each batch, or for a stream for each clip of the length that is compared."""
+        """Make a probe of each batch, or for a stream of each clip of the compared length."""
         model, streamed = pairing.reference, self.reference.streamed
         if not streamed:
             state, pinned = pairing.state_inputs, pairing.pinned
@@ -47,7 +47,7 @@ class GivenInputs:
             return False
 
     def _usable(self, model: Model) -> list[Batch]:
-        """Without the inputs that options added to this model, or took from it."""
+        """Leave out the inputs that options added to this model, or took from it."""
         reference = self.reference
         ports = (*reference.model.inputs, *(reference.changed or model).inputs)
         absent = [port for port in ports if port not in model.inputs]

@@ -34,19 +34,19 @@ class Check:
     """`gate` compares the two models, `drift` does so with the reference untouched by options,
     and `executor` compares one file's real runtime with lstmconv's reading of it."""
     required: bool
-    """Whether a failure makes the verdict `different`."""
+    """A failure of this check makes the verdict `different`."""
     reference: str
     other: str
     output: str
     passed: bool
     bound: str
-    """The rule that was applied, in words."""
+    """This describes the rule that was applied."""
     calls: int
     max_error: float
-    """In real units. Infinite for a NaN or a wrong shape."""
+    """This is in real units, and is infinite for a NaN or a wrong shape."""
     snr_db: float
     top_class_agreement: float | None = None
-    """The share of rows whose largest element is in the same place, for class scores."""
+    """For class scores, this share of the rows has its largest element in the same place."""
     reference_runtime: str = "executor"
     other_runtime: str = "executor"
 
@@ -59,12 +59,12 @@ class LayerCheck:
     origin: str
     counterpart: str | None
     parameters: Agreement
-    """Over every element. `rounded` is as near as their types allow."""
+    """Every element is compared. `rounded` means that they are as near as their types allow."""
     max_error: float | None
-    """Of its results on the executor, with the errors of the layers before it."""
+    """This is measured on the executor, and includes the errors of the layers before it."""
     snr_db: float | None
     checked: bool | None
-    """Whether damage to it would have moved the outputs beyond the bound."""
+    """If true, damage to the layer would have moved the outputs beyond the bound."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,13 +93,13 @@ class Verification:
     verdict: Verdict = "unchecked"
     notes: tuple[str, ...] = ()
     diagnostics: tuple[Note, ...] = ()
-    """The notes, with their codes."""
+    """These are the notes, with their codes."""
     checks: tuple[Check, ...] = ()
     diagnosis: Diagnosis | None = None
     reference_bytes: int | None = None
     other_bytes: int | None = None
     arena_bytes: int | None = None
-    """The tensor arena that TFLite Micro used for the other model."""
+    """TFLite Micro used a tensor arena of this size for the other model."""
     layers: tuple[LayerCheck, ...] = ()
     parameters_match: bool = False
     """Each layer of either model has a counterpart, whose parameters are equal or rounded."""
@@ -112,24 +112,24 @@ class Verification:
 
     @property
     def max_error(self) -> float | None:
-        """The largest error of any gate, or None if nothing was compared."""
+        """Return the largest error of any gate, or None if nothing was compared."""
         return max((check.max_error for check in self.gates), default=None)
 
     @property
     def snr_db(self) -> float | None:
-        """The lowest signal-to-noise ratio of any gate."""
+        """Return the lowest signal-to-noise ratio of any gate."""
         return min((check.snr_db for check in self.gates), default=None)
 
     @property
     def lossiest_layer(self) -> str | None:
-        """The name of the one that adds the most noise to what the layers before it have."""
+        """Name the layer that adds the most noise to what the layers before it have."""
         measured = [(each.name, each.snr_db) for each in self.layers if each.snr_db is not None]
         noise = [10 ** (-max(snr_db, -100) / 10) for _, snr_db in measured]
         added = [each - max(noise[:k], default=0) for k, each in enumerate(noise)]
         return measured[added.index(max(added))][0] if any(noise) else None
 
     def __and__(self, other: "Verification") -> "Verification":
-        """Of two signatures that have passed."""
+        """Combine the verifications of two signatures that have passed."""
         verdict = other.verdict if self.verdict == "equivalent" else self.verdict
         return replace(
             self,
@@ -153,7 +153,7 @@ class Verification:
             raise error
 
     def to_json(self) -> dict[str, Any]:
-        """Plain data for `json.dumps`. A figure that is not finite becomes None."""
+        """Return plain data for `json.dumps`. A figure that is not finite becomes None."""
         figures = ("verdict", "max_error", "snr_db", "lossiest_layer")
         document: dict[str, Any] = _plain(self)
         del document["failing_inputs"]

@@ -23,7 +23,7 @@ class Operand:
     """0 is an unknown extent. A tensor with none has an unknown rank."""
     lifetime: Lifetime = Lifetime.TEMPORARY_VARIABLE
     data: Array | None = None
-    """A constant's elements, in its shape. For a subgraph, its index among the referenced."""
+    """These are a constant's elements, or for a subgraph its index among the referenced."""
     scale: float = 0
     zero_point: int = 0
     channels: ChannelQuant | None = None
@@ -47,7 +47,7 @@ class Operand:
 
     @property
     def index(self) -> int:
-        """Of a subgraph, among the referenced."""
+        """Return a subgraph's index among the referenced."""
         assert self.data is not None
         return int(self.data)
 
@@ -71,7 +71,7 @@ class Operation:
     inputs: list[Operand]
     outputs: list[Operand]
     place: str = ""
-    """Where it is in the file that was read, or the source's node that it was written for."""
+    """This is its place in the file that was read, or the source's node that it stands for."""
 
 
 @dataclass(eq=False)
@@ -96,7 +96,7 @@ class Document:
 
     @property
     def subgraphs(self) -> dict[str, Subgraph]:
-        """By their places in the file."""
+        """Return the graphs by their places in the file."""
         return {"main": self.main} | {f"referenced[{k}]": g for k, g in enumerate(self.referenced)}
 
     def operands(self) -> Iterator[Operand]:
@@ -106,5 +106,5 @@ class Document:
         return (operation for graph in self.subgraphs.values() for operation in graph.operations)
 
     def subgraph(self, operand: Operand) -> Subgraph:
-        """The graph that a SUBGRAPH operand stands for."""
+        """Return the graph that a SUBGRAPH operand stands for."""
         return self.referenced[operand.index]

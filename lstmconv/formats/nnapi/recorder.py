@@ -50,7 +50,7 @@ _FILES = ("Makefile", "android/NeuralNetworks.h", "recorder.h", *_SOURCES)
 
 
 def recorder_sources() -> dict[str, str]:
-    """The text of each file, by its path."""
+    """Return the text of each file, by its path."""
     slots = {
         slot.kind: slot
         for signature in SIGNATURES.values()
@@ -96,7 +96,7 @@ def _allowed_types(slot: Slot) -> str:
 
 
 def _overloads() -> Iterator[str]:
-    """The signatures by which lstmconv validates a file, so that the two cannot disagree."""
+    """Write the signatures that lstmconv validates by as C, so that the two cannot disagree."""
     for name, signature in SIGNATURES.items():
         for overload in signature.overloads:
             yield f"    {{ANEURALNETWORKS_{name}, {_mask(signature.types)}, {signature.rank or 0},"

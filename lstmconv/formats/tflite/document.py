@@ -27,7 +27,7 @@ class Tensor:
     type: str
     shape: tuple[int, ...]
     signature: tuple[int, ...] = ()
-    """The shape with -1 for each dynamic axis, if it has any."""
+    """This is the shape with -1 for each dynamic axis, if it has any."""
     data: Array | None = None
     """Bytes when decoded; the elements, in any layout, when encoded."""
     quantization: Quantization | None = None
@@ -35,7 +35,7 @@ class Tensor:
     has_rank: bool = True
     """Without it, an empty shape may stand for an unknown one."""
     packing: str = ""
-    """How the data is stored, if not plainly: `sparse`, `external` or `blockwise`."""
+    """This says how the data is stored, if not plainly: `sparse`, `external` or `blockwise`."""
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Operator:
     outputs: list[int]
     options_table: str = ""
     options: dict[str, Any] = field(default_factory=dict)
-    """By the schema's field names, in CamelCase."""
+    """The keys are the schema's field names, in CamelCase."""
     intermediates: list[int] = field(default_factory=list)
     version: int = 1
     custom_options: Array | None = None

@@ -58,7 +58,7 @@ def _archived(source: Source) -> dict[str, bytes]:
 
 
 def carried(model: Model, diagnostics: Diagnostics) -> tuple[list[Metadata], dict[str, bytes]]:
-    """The entries and the archived files that still fit the model."""
+    """Return the entries and the archived files that still fit the model."""
     entries, files = (dict(model.annotations.get(key, {})) for key in (_ENTRIES, _ARCHIVE))
     sides = zip(model.inputs, model.input_values), zip(model.outputs, model.output_values)
     ports = [[(p.alias or p.name, v.dtype.name, v.type.quantization) for p, v in s] for s in sides]

@@ -32,7 +32,7 @@ def obstacles(model: Model, target: Target) -> Iterator[Problem]:
 
 
 def changing_sizes(model: Model, target: Target) -> Iterator[Problem]:
-    """For a target of fixed sizes, once its loops have been unrolled."""
+    """Find the sizes that change, once the loops for a target of fixed sizes are unrolled."""
     inputs = advice.named_inputs(model)
     for node in () if target.dynamic_shapes else model.graph.walk():
         inherited = _data_sizes(node.operands[:1])

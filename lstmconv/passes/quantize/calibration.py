@@ -40,7 +40,7 @@ class Statistics:
         self._waiting: dict[tuple[Any, Hashable], list[Array]] = defaultdict(list)
         self._contents = cache(_contents)
         self.least_peaks: dict[Node[Any], float] = {}
-        """For each softmax, the lowest of its rows' maxima."""
+        """For each softmax, this is the lowest of its rows' maxima."""
         execute = Executor(model, self._observe, self._environment)
         state: Feed = {}
         pairs = model.state_pairs.items()

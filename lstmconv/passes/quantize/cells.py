@@ -8,19 +8,8 @@ from typing import Any
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.ir import (
-    I8,
-    I16,
-    Array,
-    DType,
-    Graph,
-    Inputs,
-    Model,
-    Node,
-    Quantization,
-    Value,
-    transform,
-)
+from lstmconv.ir import Graph, Inputs, Model, Node, Value, transform
+from lstmconv.ir.types import I8, I16, Array, DType, Quantization
 from lstmconv.ops import Operands, Quantize
 from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.ops.quantized.lstm import CELL_SCALES, NORM_BIAS_SCALE

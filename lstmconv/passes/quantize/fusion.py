@@ -8,26 +8,8 @@ from typing import Any
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.ir import (
-    F32,
-    F64,
-    I8,
-    I16,
-    I32,
-    I64,
-    U8,
-    DType,
-    Graph,
-    Node,
-    Op,
-    Quantization,
-    Replacement,
-    Uses,
-    Value,
-    constant,
-    rewrite,
-    rule,
-)
+from lstmconv.ir import Graph, Node, Op, Replacement, Uses, Value, constant, rewrite, rule
+from lstmconv.ir.types import F32, F64, I8, I16, I32, I64, U8, DType, Quantization
 from lstmconv.ops import Quantize
 from lstmconv.ops.quantization import real_values
 from lstmconv.ops.quantized import Quantized

@@ -46,7 +46,7 @@ class Quantizer:
         return replay(self.graph, inputs, visit=self._visit)
 
     def entry(self, old: Value, fed_by: Value) -> Quantize:
-        """For an input, and the output that will be fed back to it."""
+        """Choose one quantization for an input and for the output that is fed back to it."""
         held = self._states.get((old, "c")) or self._states.get((old, "h")) or self._pinned.get(old)
         return held or (self.seen.range(old) | self.seen.range(fed_by)).with_headroom(self.dtype)
 
@@ -170,13 +170,13 @@ class Quantizer:
         return real(ops.loop(op.counter, op.trips, held(inputs[:count]), step, op.room, op.varying))
 
     def _int16_source(self, x: Value) -> Value:
-        """The 16 bits that an earlier loop ended with, if x is those rounded to 8."""
+        """Return the 16 bits that an earlier loop ended with, if x is those rounded to 8."""
         narrowed = (kept := stored(x)) and kept.made_by(Quantize)
         wide = stored(narrowed.input) if narrowed and narrowed.op not in self.trained else None
         return dequantize(wide) if wide and wide.dtype == I16 else x
 
     def _carried(self, node: Node[ops.Loop], index: int, start: Value) -> Quantize:
-        """Where it can be, as the value is quantized before the loop, after it or in its stack."""
+        """Quantize a carried value as before the loop, after it or in its stack, if any fits."""
         body = node.op.body
         needed = self.seen.range(node.operands[index]) | self.seen.range(body.outputs[index])
         ends = (v for v, old in zip(node.outputs, body.outputs) if old is body.outputs[index])
@@ -186,14 +186,14 @@ class Quantizer:
         return next(fitting, needed.with_headroom(I16))
 
     def _as_quantized(self, old: Value, new: Value) -> Value:
-        """`new` as an integer kernel reads it."""
+        """Return `new` as an integer kernel reads it."""
         kept = stored(new)
         if kept and kept.dtype == self.dtype and is_uniform(kept):
             return kept
         return self.quantizer_for(old)(ops.expanded(new))
 
     def _awaits_activation(self, node: Node[Any]) -> bool:
-        """Whether the node's kernel will apply the activation that follows it."""
+        """Say whether the node's kernel will apply the activation that follows it."""
         kernel, users = kernel_of(node.op, self.dtype), self.graph.users.get(node.output, [])
         alone = self.graph.uses[node.output] == 1 == len(users)
         return bool(kernel and kernel.activates and alone and users[0].op in _ACTIVATIONS)

@@ -8,20 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.ir import (
-    F32,
-    Graph,
-    Inputs,
-    Model,
-    Node,
-    Op,
-    Quantization,
-    TensorType,
-    Value,
-    constant,
-    replay,
-    transform,
-)
+from lstmconv.ir import Graph, Inputs, Model, Node, Op, Value, constant, replay, transform
+from lstmconv.ir.types import F32, Quantization, TensorType
 from lstmconv.ops import Operands, dequantize
 from lstmconv.ops.quantization import real_values
 from lstmconv.ops.quantized import HYBRIDS, HybridCell, IntegerLstm, Quantized, Rounded
@@ -57,7 +45,7 @@ def expanded(graph: Graph, expand: Expand) -> Graph:
 def dequantized(
     model: Model, kept: Callable[[Value], ops.Quantize | None] = lambda value: None
 ) -> Model:
-    """float32 inputs, outputs, state and weights, with no rounding in between.
+    """Make the inputs, outputs, state and weights float32, with no rounding in between.
 
     Only where `kept` gives a quantized tensor's `Quantize` do its real numbers pass through that.
     """
@@ -118,7 +106,7 @@ def clipped(op: ops.Clip, quantize: ops.Quantize, x: Value) -> Value:
 
 
 def on_reals(node: Node[Any]) -> Op:
-    """The op that moves real values as this node moves stored ones."""
+    """Return the op that moves real values as this node moves stored ones."""
     op: Op = node.op
     q = node.output.type.quantization
     return (
@@ -129,7 +117,7 @@ def on_reals(node: Node[Any]) -> Op:
 
 
 def recast(op: ops.Recurrent, kind: type[RecurrentT], **changes: Any) -> RecurrentT:
-    """A cell of another class, with the attributes that the two classes share."""
+    """Make a cell of another class, with the attributes that the two classes share."""
     shared = {f.name: getattr(op, f.name) for f in fields(kind) if hasattr(op, f.name)}
     return kind(**shared | changes)
 

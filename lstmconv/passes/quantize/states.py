@@ -16,7 +16,7 @@ from lstmconv.passes.target import Target
 
 
 def readers(graph: Graph, values: Sequence[Value]) -> Iterator[Node[Any]]:
-    """The nodes that read these values, at once or after they were moved."""
+    """Yield the nodes that read these values, at once or after they were moved."""
     pending, seen = list(values), set()
     for user in (user for value in pending for user in graph.users.get(value, [])):
         if user not in seen:
@@ -47,7 +47,7 @@ def state_quantizers(
     fused: set[Node[Any]],
     pinned: Mapping[Value, Quantize],
 ) -> dict[tuple[Hashable, str], Quantize]:
-    """By owner and name."""
+    """Choose a quantization for each state. The keys are its owner and its name."""
 
     def quantizer(shared_by: Hashable, name: str, nodes: list[Node[Any]]) -> Quantize:
         range_ = Range()

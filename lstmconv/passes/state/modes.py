@@ -12,21 +12,10 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError, UsageError
 from lstmconv.executor import real, stored
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import (
-    Array,
-    Graph,
-    Inputs,
-    Model,
-    Node,
-    Port,
-    State,
-    StatePair,
-    Value,
-    constant,
-    dims,
-    replay,
-)
+from lstmconv.ir import Graph, Inputs, Model, Node, Port, State, StatePair, Value, constant, dims
 from lstmconv.ir.graph import needed_by
+from lstmconv.ir.rewrite import replay
+from lstmconv.ir.types import Array
 from lstmconv.passes import advice
 from lstmconv.passes.state.pairs import continuing_pairs, with_pairs_by_graph
 from lstmconv.passes.state.slots import Slot, slots, sources, state_inputs, through_gates

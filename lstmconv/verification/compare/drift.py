@@ -8,19 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from lstmconv.ir import (
-    Array,
-    Graph,
-    Inputs,
-    Model,
-    Node,
-    Op,
-    TensorType,
-    Value,
-    constant,
-    dims,
-    replay,
-)
+from lstmconv.ir import Graph, Inputs, Model, Node, Op, Value, constant, dims, replay
+from lstmconv.ir.types import Array, TensorType
 from lstmconv.ops import Activation, Dequantize, Gru, Lstm, MatMul, Unary, Weighted, known_data
 from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare.tolerance import Tolerance

@@ -59,7 +59,7 @@ def pair_by_name(
 
 
 def _scores(partial: Pairing, guesses: list[Match]) -> list[tuple[float, Pairing]]:
-    """How far apart the executor finds the first call's results, for each way to pair them."""
+    """Measure on the executor how far apart the results are, for each way to pair them."""
     options = [replace(partial, outputs=partial.outputs + guess) for guess in guesses]
     first = options[0]
     if not first.fault():

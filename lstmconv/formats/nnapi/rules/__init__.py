@@ -1,12 +1,5 @@
 """Importing this package registers the reading and writing rules of every operation."""
 
-from lstmconv.formats.nnapi.rules import (
-    control,
-    elementwise,
-    layers,
-    layout,
-    opaque,
-    quantized,
-    recurrent,
-    reduction,
-)
+from lstmconv.ir.tables import import_rules
+
+import_rules(__name__)

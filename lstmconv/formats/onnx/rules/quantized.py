@@ -16,27 +16,9 @@ from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.tensors import CODES, dtype_of
 from lstmconv.formats.onnx.writer import Writer, writes
-from lstmconv.ir import (
-    F32,
-    I8,
-    I16,
-    I32,
-    U8,
-    DType,
-    Graph,
-    Inputs,
-    Model,
-    Node,
-    Op,
-    Quantization,
-    Replacement,
-    TensorType,
-    Uses,
-    Value,
-    constant,
-    replay,
-    rule,
-)
+from lstmconv.ir import Graph, Inputs, Model, Node, Op, Value, constant
+from lstmconv.ir.rewrite import Replacement, Uses, replay, rule
+from lstmconv.ir.types import F32, I8, I16, I32, U8, DType, Quantization, TensorType
 from lstmconv.ops import Dequantize, Quantize
 from lstmconv.passes.quantize.fusion import stored, with_sign_flipped
 from lstmconv.passes.simplify import simplify

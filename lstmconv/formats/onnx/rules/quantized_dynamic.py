@@ -13,23 +13,8 @@ from lstmconv.formats.onnx.rules.fused import add_optional
 from lstmconv.formats.onnx.rules.layers import channels_first, channels_last, read_convolution
 from lstmconv.formats.onnx.rules.quantized import saturated
 from lstmconv.formats.onnx.rules.recurrent import read_layer
-from lstmconv.ir import (
-    F32,
-    I8,
-    I32,
-    U8,
-    Model,
-    Node,
-    Op,
-    Quantization,
-    Replacement,
-    TensorType,
-    Uses,
-    Value,
-    constant,
-    rewrite,
-    rule,
-)
+from lstmconv.ir import Model, Node, Op, Replacement, Uses, Value, constant, rewrite, rule
+from lstmconv.ir.types import F32, I8, I32, U8, Quantization, TensorType
 from lstmconv.ops.quantized import HybridLstm, Rounded
 
 

@@ -11,22 +11,8 @@ from lstmconv.formats.tflite.reader import SourceNode, tensor_type
 from lstmconv.formats.tflite.rules.quantized import hybrid_weights, real_weights
 from lstmconv.formats.tflite.writer import Writer, writes
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import (
-    F32,
-    I8,
-    I16,
-    U8,
-    DType,
-    Node,
-    Op,
-    Quantization,
-    Replacement,
-    TensorType,
-    Uses,
-    Value,
-    constant,
-    rule,
-)
+from lstmconv.ir import Node, Op, Replacement, Uses, Value, constant, rule
+from lstmconv.ir.types import F32, I8, I16, U8, DType, Quantization, TensorType
 from lstmconv.ops import Broadcast, Lstm, Operands, Recurrent, operands_of
 from lstmconv.ops.quantized import HYBRIDS, HybridCell, IntegerLstm, Quantized
 from lstmconv.ops.quantized.lstm import GATE_SCALE
@@ -98,7 +84,7 @@ def micro_unsupported_reason(op: Lstm, o: Operands[Value], dtype: DType) -> str:
 
 
 def stored_operands(halves: Sequence[tuple[Recurrent, Operands[Value]]]) -> list[Operands[Value]]:
-    """With int8 matrices for a hybrid operator, provided that its kernel can take them all."""
+    """Return the operands with int8 matrices, if the hybrid kernel can take them all."""
     given = [o for _, o in halves]
     if not isinstance(halves[0][0], HybridCell):
         return given
@@ -118,7 +104,7 @@ def options(op: Recurrent) -> dict[str, Any]:
 
 
 def intermediates(op: Lstm, o: Operands[Value]) -> list[TensorType]:
-    """Of the four gates and m. They hold only scales, but some parsers expect them in float too."""
+    """Make the tensors that hold the scales of the gates and m, which some parsers always need."""
     types = [TensorType(F32, (0,))] * _INTERMEDIATES
     if isinstance(op, IntegerLstm):
         types[4] = TensorType(o.x.dtype, (0,), op.product or op.hidden)

@@ -1,12 +1,5 @@
 """Ops in terms of other ops, written once for all targets. Importing this registers them."""
 
-from lstmconv.passes.legalize.decompositions import (
-    control,
-    elementwise,
-    indexing,
-    layers,
-    layout,
-    quantization,
-    reduction,
-    sampling,
-)
+from lstmconv.ir.tables import import_rules
+
+import_rules(__name__)
