@@ -77,7 +77,7 @@ __all__ = [
     "write_recorder",
 ]
 
-_HOMES = {
+_MODULES = {
     "api.comparison": ("verify",),
     "api.conversion": ("Conversion", "convert", "save"),
     "api.inspection": ("Inspection", "TargetSupport", "inspect"),
@@ -99,8 +99,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'lstmconv' has no attribute {name!r}")
-    home = next((module for module, names in _HOMES.items() if name in names), "errors")
-    return getattr(importlib.import_module(f"lstmconv.{home}"), name)
+    found = next((module for module, names in _MODULES.items() if name in names), "errors")
+    return getattr(importlib.import_module(f"lstmconv.{found}"), name)
 
 
 def __dir__() -> list[str]:

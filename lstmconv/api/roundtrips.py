@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from lstmconv import hints, progress
+from lstmconv import errors, hints, progress
 from lstmconv.api.comparison import import_what_applies, verify
 from lstmconv.api.conversion import convert
 from lstmconv.api.junit import write_junit
@@ -20,13 +20,7 @@ from lstmconv.api.model import Model, load
 from lstmconv.api.trip import Outcome, Trip
 from lstmconv.choices import FormatName
 from lstmconv.diagnostics import Note, note_fields
-from lstmconv.errors import (
-    Error,
-    InvalidModelError,
-    UnsupportedError,
-    UsageError,
-    VerificationError,
-)
+from lstmconv.errors import Error, UnsupportedError, UsageError, VerificationError
 from lstmconv.formats.arrays import PathLike
 from lstmconv.formats.catalog import FORMATS
 from lstmconv.formats.publishing import publish, refuse_overwriting, staging
@@ -44,7 +38,7 @@ _FOR_SOME = ("shapes", "constants", "assume", "state_pairs", "profile")
 _OUTCOMES: dict[type[Error], Outcome] = {
     VerificationError: "different",
     UnsupportedError: "refused",
-    InvalidModelError: "invalid",
+    errors.InvalidModelError: "invalid",
     UsageError: "invalid",
 }
 
@@ -180,16 +174,19 @@ def _there_and_back(path: Path, source: Model, via: FormatName, request: _Reques
     def profile(name: FormatName) -> Any:
         return request.options.export.profile if FORMATS[name].profiles else None
 
-    home, ports = (source._loaded.imported.source.format or FORMATS[via]).name, source._model.inputs
+    source_format, ports = (
+        (source._loaded.imported.source.format or FORMATS[via]).name,
+        source._model.inputs,
+    )
     pairs = request.options.state_pairs.items()
     named = {k: v for k, v in pairs if any(port.answers_to(k) for port in ports)}
     options = {**request.keywords, "state_pairs": named}
     with tempfile.TemporaryDirectory() as folder:
         there = Path(folder, f"there{FORMATS[via].suffix}")
-        back = Path(folder, f"back{FORMATS[home].suffix}")
+        back = Path(folder, f"back{FORMATS[source_format].suffix}")
         first = convert(source, there, profile=profile(via), **options)
-        convert(there, back, profile=profile(home), verify=False)
-        last = verify(source, back, profile=profile(home), **options)
+        convert(there, back, profile=profile(source_format), verify=False)
+        last = verify(source, back, profile=profile(source_format), **options)
     last.raise_if_failed()
     both = (first.verification, last)
     return Trip(

@@ -7,23 +7,17 @@ from typing import Any
 
 import typer
 
-from lstmconv import hints, progress
+from lstmconv import errors, hints, progress
 from lstmconv.cli import terminal
 from lstmconv.cli.options import as_flags
-from lstmconv.errors import (
-    Error,
-    InvalidModelError,
-    UnsupportedError,
-    UsageError,
-    VerificationError,
-)
+from lstmconv.errors import Error, InvalidModelError, VerificationError
 
 DIFFERENT, BAD_INPUT, REFUSED, FAILED = 1, 2, 3, 4
 _EXIT_CODES = {
     VerificationError: DIFFERENT,
-    UsageError: BAD_INPUT,
+    errors.UsageError: BAD_INPUT,
     InvalidModelError: BAD_INPUT,
-    UnsupportedError: REFUSED,
+    errors.UnsupportedError: REFUSED,
 }
 _MAX_PROBLEMS = 50
 _DEBUG = "LSTMCONV_TRACEBACK"

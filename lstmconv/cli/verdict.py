@@ -42,11 +42,11 @@ def _lines(found: "Verification") -> Iterator[str]:
 
 
 def _layer_lines(found: "Verification") -> Iterator[str]:
+    rounded = any(layer.parameters == "rounded" for layer in found.layers)
     if found.parameters_match:
-        rounded = any(layer.parameters == "rounded" for layer in found.layers)
         how = ", to their rounding" if rounded else ""
         yield f"every parameter of every layer matches{how}"
-    if found.lossiest_layer and any(check.bound.startswith("SNR") for check in found.gates):
+    if found.lossiest_layer and found.verdict != "equivalent" and rounded:
         yield f"the layer that loses most: {found.lossiest_layer}"
 
 

@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 
 from lstmconv import limits
 from lstmconv.errors import UsageError, located
-from lstmconv.formats.publishing import ARCHIVE_COMMENT, publish, staging
+from lstmconv.formats.files import END_MARK
+from lstmconv.formats.publishing import publish, staging
 from lstmconv.hints import python_line, worded
 from lstmconv.ir import Array
 
@@ -124,7 +125,7 @@ def save_arrays(arrays: Mapping[str, Array], path: Path) -> None:
     """Write what `numpy.savez` does, but for any names, atomically and reproducibly."""
     with staging(path) as folder:
         with zipfile.ZipFile(folder / path.name, "w") as archive:
-            archive.comment = ARCHIVE_COMMENT
+            archive.comment = END_MARK
             for name, array in arrays.items():
                 with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as file:
                     np.lib.format.write_array(file, np.asarray(array), allow_pickle=False)

@@ -13,6 +13,8 @@ from lstmconv.formats import mapping
 
 Parsed = TypeVar("Parsed")
 
+END_MARK = b"written by lstmconv"
+"""Files of weights and of arrays end in this, so that a later command may replace them."""
 # On Windows, 0o700 shuts other users out of the folder's files, wherever they are moved later.
 _FOLDER_MODE = 0o777 if os.name == "nt" else 0o700
 

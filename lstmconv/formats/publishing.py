@@ -11,9 +11,8 @@ from pathlib import Path
 
 from lstmconv.errors import UsageError, WriteError
 from lstmconv.formats import mapping
-from lstmconv.formats.files import belongs_to, new_folder, real_path
+from lstmconv.formats.files import END_MARK, belongs_to, new_folder, real_path
 
-ARCHIVE_COMMENT = b"written by lstmconv"
 _OUR_START = re.compile(
     rb"(//|/\*) (An?|The) [\w' ]+, written by lstmconv\."  # C and C++
     rb"|\x08.\x12\x08lstmconv"  # ONNX's producer
@@ -22,23 +21,23 @@ _OUR_START = re.compile(
     re.DOTALL,
 )
 _START_BYTES = 256
+_SAMPLES = ("*.[nN][pP][yYzZ]", "input_*.pb", "test_data_set_*/input_*.pb")
 _SOURCE_CODE = (".c", ".h", ".cc")
 
 
 def refuse_overwriting(written: Iterable[Path | None], read: Iterable[object]) -> None:
     """No command replaces a file that it reads. `read` has files, folders and data in memory."""
-    paths = [real_path(Path(each)) for each in read if isinstance(each, str | os.PathLike)]
+    given = [Path(each) for each in read if isinstance(each, str | os.PathLike)]
+    in_folders = (file for each in given for pattern in _SAMPLES for file in each.glob(pattern))
+    files = [*given, *in_folders]
     for path in filter(None, written):
-        place = real_path(path)
-        if os.path.isfile(place) and any(  # noqa: PTH113 (it raises nothing)
-            is_same_entry(each, known) for each in (place, *place.parents) for known in paths
-        ):
+        if any(is_same_entry(path, file) for file in files):
             why = "this file is read too, and writing it would destroy it"
             raise UsageError(why, at=str(path), hint="another name for what is written")
 
 
 def is_same_entry(a: Path, b: Path) -> bool:
-    """Letter case may not count on this disk. Replacing one hard link leaves another whole."""
+    """Say whether two paths name one file. Hard links do not, as replacing one spares the other."""
     a, b = real_path(a), real_path(b)
     with suppress(OSError):
         return a.name.lower() == b.name.lower() and a.samefile(b) and a.parent.samefile(b.parent)
@@ -66,7 +65,7 @@ def check_side_files(
 def refuse_foreign(place: Path, new: Path | bytes, neighbours: Iterable[Path] = ()) -> None:
     """Refuse to replace a file that the user did not name and lstmconv did not write.
 
-    Weights bear no mark of their own, so they are ours if a neighbour of ours names them.
+    A file with no mark, as in a test suite, is ours if a neighbour of ours names it.
     """
     if not place.exists():
         return
@@ -88,8 +87,8 @@ def _is_equal(path: Path, new: Path | bytes) -> bool:
 def _is_marked(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(_START_BYTES)
-        file.seek(max(path.stat().st_size - len(ARCHIVE_COMMENT), 0))
-        return bool(_OUR_START.match(start)) or (start[:2], file.read()) == (b"PK", ARCHIVE_COMMENT)
+        file.seek(max(path.stat().st_size - len(END_MARK), 0))
+        return bool(_OUR_START.match(start)) or file.read() == END_MARK
 
 
 def make_folder(folder: Path) -> None:
@@ -162,8 +161,8 @@ def _places(staged: Path, target: Path) -> dict[Path, Path]:
     """Map each place to the staged file that goes there. The target is the last."""
     sidecars, real = sorted(set(staged.parent.iterdir()) - {staged}), real_path(target)
     # Opened without the link, the new model would otherwise find the old one's weights.
-    homes = [real, target] if real.name == target.name else [target]
-    return {_place_beside(home, f.name): f for home in homes for f in sidecars} | {real: staged}
+    models = [real, target] if real.name == target.name else [target]
+    return {_place_beside(each, f.name): f for each in models for f in sidecars} | {real: staged}
 
 
 def _place_beside(target: Path, name: str) -> Path:

@@ -22,26 +22,11 @@ from lstmconv.formats.cuts import NameGraph, NodeRef
 from lstmconv.formats.loops import as_condition
 from lstmconv.formats.options import ReadOptions
 from lstmconv.hints import Advice, Hint, Option
-from lstmconv.ir import (
-    Bindings,
-    Dim,
-    Graph,
-    Model,
-    Origin,
-    Port,
-    Quantization,
-    Shape,
-    State,
-    Symbol,
-    TensorType,
-    Value,
-    constant,
-    dims,
-)
-from lstmconv.ir.dims import ImpliedSizeError
+from lstmconv.ir import Graph, Model, Origin, Port, State, Value, constant, dims
+from lstmconv.ir.dims import Bindings, Dim, ImpliedSizeError, Shape, Symbol
 from lstmconv.ir.graph import check_type, stamp
 from lstmconv.ir.model import find_port
-from lstmconv.ir.types import ELEMENT_NAMES
+from lstmconv.ir.types import ELEMENT_NAMES, Quantization, TensorType
 from lstmconv.ops.control import Branch
 from lstmconv.passes import advice
 from lstmconv.passes.axes.resize import wanted_size

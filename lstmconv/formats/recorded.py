@@ -25,7 +25,7 @@ def with_record(models: Mapping[str, Model]) -> dict[str, Model]:
 
 
 def _record(model: Model) -> dict[str, Any]:
-    names = {model.inputs[k].name for k in model.state_pairs}
+    names = {port.name for port in model.inputs}
     record = {
         "state": [
             {"input": pair.input, "output": pair.output}
@@ -63,10 +63,10 @@ def _applied(model: Model, record: Mapping[str, Any]) -> Model:
     pairs = []
     for entry in record.get("state", ()):
         before, after = inputs.get(entry["input"]), outputs.get(entry["output"])
-        if before and after and can_feed(after, before):
+        if before and (not after or can_feed(after, before)):  # a cut leaves it its initial value
             initial = np.array(entry["initial"], np.float64) if "initial" in entry else None
-            if initial is not None:  # it must broadcast at any size
-                np.broadcast_to(initial, [n if isinstance(n, int) else 1 for n in before.shape])
+            if initial is not None and initial.ndim > before.rank:
+                raise ValueError("the initial value has too many axes")
             pairs.append(StatePair(entry["input"], entry["output"], initial))
     axes = {
         name: Axes(**roles)

@@ -11,26 +11,11 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError, located
-from lstmconv.ir import (
-    Array,
-    DataSymbol,
-    Dim,
-    DType,
-    Expr,
-    Model,
-    Node,
-    Op,
-    OpTable,
-    Shape,
-    Sizes,
-    Symbol,
-    TensorType,
-    Value,
-    constant,
-    dims,
-)
+from lstmconv.ir import Model, Node, Op, OpTable, Sizes, Value, constant, dims
+from lstmconv.ir.dims import DataSymbol, Dim, Expr, Shape, Symbol
 from lstmconv.ir.graph import ancestors
 from lstmconv.ir.pool import ArrayPool
+from lstmconv.ir.types import Array, DType, TensorType
 
 Ref = TypeVar("Ref")
 _BLOCK_BYTES = 1 << 22

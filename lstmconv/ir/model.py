@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lstmconv.errors import UsageError
+from lstmconv.errors import UnsupportedError, UsageError
 from lstmconv.ir.dims import Symbol, symbols_in
 from lstmconv.ir.graph import Graph, Value
 from lstmconv.ir.types import Array
@@ -113,7 +113,12 @@ class Model:
         """Give the real numbers that a state input takes on the first call."""
         name = self.inputs[position].name
         known = (pair.initial for pair in self.interface.state if pair.input == name)
-        return next((each for each in known if each is not None), np.zeros(()))
+        start = next((each for each in known if each is not None), np.zeros(()))
+        shape = self.input_values[position].shape
+        if any(n not in (1, dim) for n, dim in zip(start.shape[::-1], shape[::-1])):
+            why = f"the initial state of {name!r} has shape {list(start.shape)}, not {list(shape)}"
+            raise UnsupportedError(why, hint="export the model with these sizes")
+        return start
 
     @property
     def symbols(self) -> list[Symbol]:

@@ -9,19 +9,8 @@ from typing import Any
 import numpy as np
 
 from lstmconv.errors import require
-from lstmconv.ir import (
-    BOOL,
-    Array,
-    AxisMap,
-    Dim,
-    DType,
-    Node,
-    Op,
-    TensorType,
-    Value,
-    constant,
-    dims,
-)
+from lstmconv.ir import AxisMap, Dim, Node, Op, Value, constant, dims
+from lstmconv.ir.types import BOOL, Array, DType, TensorType
 
 
 def _sigmoid(x: Array) -> Any:

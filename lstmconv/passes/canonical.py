@@ -10,7 +10,7 @@ from lstmconv.passes.axes.roles import with_axis_roles
 from lstmconv.passes.recover import recover
 from lstmconv.passes.simplify import simplify
 from lstmconv.passes.state.modes import with_states_named
-from lstmconv.passes.state.pairs import with_pairs_by_graph
+from lstmconv.passes.state.pairs import with_found_pairs
 
 
 class Canonical(NamedTuple):
@@ -24,7 +24,7 @@ def canonicalize(model: Model, diagnostics: Diagnostics) -> Canonical:
         simplified = simplify(model)
     with progress.step("Recovering layers"):
         model = recover(simplified, diagnostics)
-    model = with_axis_roles(with_pairs_by_graph(model))
+    model = with_axis_roles(with_found_pairs(model))
     return Canonical(
         with_states_named(model) if model.states else model,
         replace(simplified, interface=model.interface),

@@ -117,7 +117,7 @@ class _Planner:
         return self._asked
 
     def _why_state_is_real(self, node: Node[ops.Recurrent]) -> str:
-        """Without 16-bit operators, only ports and fused LSTMs can give or take a cell state."""
+        """Object to a cell state that meets floats, if the target has no 16-bit operators."""
         graph, linked = self.model.graph, [node]
         for layer in linked if not self.target.integers.int16 else ():
             ends = [layer.outputs[2], *_moved_from(ops.operands_of(layer).c)]

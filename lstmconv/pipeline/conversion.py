@@ -10,6 +10,7 @@ from lstmconv.errors import Problem, UnsupportedError
 from lstmconv.formats.catalog import DEFAULT_SIGNATURE
 from lstmconv.formats.options import ReadOptions
 from lstmconv.hints import Hint, Option
+from lstmconv.passes.axes.mapping import TIME, is_independent
 from lstmconv.pipeline import signatures
 from lstmconv.pipeline.adapting import adapt
 from lstmconv.pipeline.importing import cut_hints, import_model
@@ -91,9 +92,10 @@ def _other(main: Lowered, key: str, to: Destination, form: Form, notes: Diagnost
         read = main.reference.options.read | ReadOptions(signature=key)
         imported = import_model(first.source, read, one_of_all=True)
         loaded = load(imported)
-        # A further signature that takes no sequence is converted as it is, beside the stream.
+        # A further signature that does nothing along time is converted as it is, beside the stream.
         if options.stream and any(a.time is not None for a in loaded.model.interface.axes.values()):
-            loaded = load_to_stream(imported, options.stream)
+            timed = load_to_stream(imported, options.stream)
+            loaded = loaded if is_independent(timed.model.graph, TIME) else timed
         diagnostics.extend(loaded.notes)
         reference = adapt(loaded, options, to.profile, diagnostics)
         lowered = lower(plan(reference, to.profile, form, diagnostics), diagnostics)

@@ -21,7 +21,6 @@ from lstmconv.passes import prepare
 from lstmconv.passes.axes.baked_sizes import has_baked_sizes
 from lstmconv.passes.axes.resize import bound, changed_axes
 from lstmconv.passes.state.modes import with_live_states
-from lstmconv.passes.state.pairs import with_pairs_by_name
 from lstmconv.pipeline import signatures
 from lstmconv.pipeline.source import ModelSource
 
@@ -60,7 +59,7 @@ def import_model(source: ModelSource, options: ReadOptions, one_of_all: bool = F
             raise UsageError("this model has no file to read again", hint="save it first")
         names = options.keep_outputs
         model = prepare.keep_outputs(source.built, names) if names else source.built
-        return Imported(source=source, options=options, model=with_pairs_by_name(model))
+        return Imported(source=source, options=options, model=model)
     diagnostics = Diagnostics()
     with titled(f"cannot read {source.name}"), progress.step(f"Reading {source.name}"):
         chosen = signatures.choose(source, options, one_of_all, diagnostics)
@@ -69,7 +68,7 @@ def import_model(source: ModelSource, options: ReadOptions, one_of_all: bool = F
 
     def finished(model: Model) -> Model:
         model = with_recorded_interface(model, chosen.signature or DEFAULT_SIGNATURE, diagnostics)
-        return with_pairs_by_name(_without_dead_state(model, diagnostics))
+        return _without_dead_state(model, diagnostics)
 
     return Imported(
         source=source,

@@ -76,7 +76,7 @@ def load_with_time_axis(imported: Imported) -> Loaded:
 
 
 def _with_time_propagated(base: Loaded, shapes: Shapes) -> Loaded:
-    """Where that would take a guess, the file is read again, as its graph may know better."""
+    """Make time dynamic. If that takes a guess, read the file again: its graph may know better."""
     imported = base.imported
     if not imported.source.file or not changed_axes(base.model, shapes):
         return _resized(replace(base, shapes=shapes))
@@ -85,7 +85,8 @@ def _with_time_propagated(base: Loaded, shapes: Shapes) -> Loaded:
             return loaded
     options = imported.options | ReadOptions(shapes, signature=imported.signature)
     again = import_model(imported.source, options, one_of_all=not options.cuts)
-    return _resized(_canonical(replace(again, notes=imported.notes)))
+    asked = imported.options | ReadOptions(shapes)
+    return _resized(_canonical(replace(again, options=asked, notes=imported.notes)))
 
 
 def _takes_one_step(model: Model) -> bool:
@@ -100,7 +101,7 @@ def _refuse_single_steps(model: Model) -> None:
 
 
 def _canonical(imported: Imported) -> Loaded:
-    """The result's model does not have its `shapes` yet."""
+    """Bring a model into canonical form. Any `shapes` are still to be propagated."""
     diagnostics, own = Diagnostics(), None
     with titled(f"cannot read {imported.source.name}"):
         with suppress(InvalidModelError, UnsupportedError):

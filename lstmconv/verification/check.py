@@ -103,7 +103,7 @@ class _Verifier:
     def _starts(self) -> Mapping[str, Array]:
         """Give the initial value of each state that either model may take as an input."""
         source = self.reference.recovered
-        starts = {source.inputs[k].name: source.initial_input(k) for k in source.state_pairs}
+        starts = {port.name: source.initial_input(k) for k, port in enumerate(source.inputs)}
         known = {port.name for port in source.inputs}
         if self.reference.streamed or all(port.name in known for port in self.other.model.inputs):
             return starts

@@ -75,6 +75,21 @@ def test_a_link_is_no_way_around_the_rule(command):
     np.savez("x.npz", x=X)
     Path("y.npz").symlink_to("x.npz")
     assert command("run", model("m.onnx"), "--inputs", "x.npz", "--output", "y.npz").exit_code == 2
+    Path("clips").mkdir()
+    Path("clips/a.npz").symlink_to("../x.npz")
+    assert command("run", "m.onnx", "--inputs", "clips", "--output", "x.npz").exit_code == 2
+
+
+def test_a_target_may_lie_among_the_samples(command):
+    np.savez("x.npz", x=X)
+    line = "convert", model("m.onnx"), "m.tflite", "--inputs", "."
+    assert [command(*line).exit_code for _ in range(2)] == [0, 0]
+
+
+def test_weights_are_ours_even_without_their_model(command):
+    assert command("convert", model("a.onnx"), "m.nnapi.json").exit_code == 0
+    Path("m.nnapi.json").unlink()
+    assert command("convert", model("a.onnx", seed=1), "m.nnapi.json").exit_code == 0
 
 
 @pytest.mark.parametrize("name", ["m.c", "m.tflite.cc", "m.nnapi.json", "é 1.nnapi.json", "é.c"])

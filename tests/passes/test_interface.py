@@ -216,6 +216,41 @@ def test_a_filter_from_x_to_x_out_has_no_state(tmp_path):
     assert pairs(onnx_file(tmp_path / "m.onnx", graph)) == {"s": "s_out"}
 
 
+@pytest.mark.parametrize("order", ["audio h c", "h c audio"])
+def test_audio_is_no_state_beside_the_state_of_its_layer(order, tmp_path):
+    ports = {"audio": "float[1,1,4] audio", "h": "float[1,1,4] h", "c": "float[1,1,4] c"}
+    graph = f"""({", ".join(map(ports.get, order.split()))})
+        => (float[1,1,4] audio_out, float[1,1,4] hn, float[1,1,4] cn, float[1,1,4] speech) {{
+        y, hn, cn = LSTM<hidden_size=4>(audio, R, R, , , h, c)
+        audio_out = Mul(audio, hn) speech = Sigmoid(hn) }}"""
+    assert pairs(onnx_file(tmp_path / "m.onnx", graph, **CELL)) == {"h": "hn", "c": "cn"}
+
+
+def test_a_layer_behind_a_stride_in_time_gains_state(tmp_path):
+    graph = """(float[4,1,3] x, float[1,1,4] h) => (float[2,1,1,4] y, float[1,1,4] hn) {
+        s, hn = GRU<hidden_size=4>(x, W, R, , , h)
+        pairs = Reshape(s, shape)
+        y = GRU<hidden_size=4>(pairs, V, R) }"""
+    weights = {"W": normal(1, 12, 3), "V": normal(1, 12, 8), "R": normal(1, 12, 4)}
+    source = onnx_file(tmp_path / "m.onnx", graph, **weights, shape=np.int64([2, 1, 8]))
+    path = converted(source, tmp_path / "o.onnx", state="explicit")
+    assert pairs(path) == {"h": "hn", "gru1_h": "gru1_h_out"}
+
+
+def test_an_accident_is_meant_once_the_user_asks_to_carry_it(tmp_path):
+    path = converted(FIXTURES / "keras2_long_memory.tflite", tmp_path / "m.tflite", state="carry")
+    assert pairs(converted(path, tmp_path / "m.onnx"))
+
+
+@pytest.mark.parametrize("options", [{"shapes": {"x": (4, 7, 6)}}, {"keep_outputs": ["y"]}])
+def test_a_learned_initial_state_outlasts_another_batch_and_a_cut(options, tmp_path):
+    source, x = FIXTURES / "pytorch_learned_state.onnx", normal(4, 7, 6)
+    batch = 2 if "shapes" in options else 4
+    path = converted(source, tmp_path / "m.onnx", state="explicit", shapes={"x": (batch, 7, 6)})
+    reset = lstmconv.convert(path, tmp_path / "reset.onnx", state="reset", **options).files[0]
+    assert_same(runtime(reset)(x), runtime(source)(x))
+
+
 def test_time_is_followed_through_a_stride_to_a_length_that_the_features_have(tmp_path):
     stack = Stack()
     strided = stack.node("MaxPool <kernel_shape = [2], strides = [2]>", "x")
@@ -225,8 +260,9 @@ def test_time_is_followed_through_a_stride_to_a_length_that_the_features_have(tm
 
 def test_a_signature_without_time_stays_beside_a_stream(tmp_path):
     main, head = Graph(), Graph("head")
-    main.op("CUMSUM", main.input(normal(1, 6, 2), "x"), 1, called="y", Exclusive=False)
-    product = head.op("FULLY_CONNECTED", head.input(normal(1, 4), "z"), normal(2, 4))
+    scaled = main.op("MUL", main.input(normal(1, 6, 2), "x"), np.float32([6]))
+    main.op("CUMSUM", scaled, 1, called="y", Exclusive=False)
+    product = head.op("FULLY_CONNECTED", head.input(normal(3, 4), "z"), normal(2, 4))
     head.op("TANH", product, called="p")
     source = save(tmp_path / "m.tflite", serving_default=main, head=head)
     result = lstmconv.convert(source, tmp_path / "o.tflite", stream=2)
@@ -235,6 +271,7 @@ def test_a_signature_without_time_stays_beside_a_stream(tmp_path):
         "head",
     ]
     assert result.inputs[0].shape == (1, 2, 2)
+    assert lstmconv.load(result.files[0], signature="head").inputs[0].shape == (3, 4)
 
 
 def test_a_graph_file_is_version_2_only_if_it_has_metadata(tmp_path):

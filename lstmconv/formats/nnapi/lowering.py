@@ -8,19 +8,7 @@ from lstmconv.errors import Problem, UnsupportedError
 from lstmconv.formats.nnapi.rules.elementwise import SaturatingCast
 from lstmconv.formats.nnapi.rules.reduction import fuse_softmax_scale
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import (
-    F16,
-    F32,
-    I16,
-    I32,
-    U8,
-    Model,
-    Node,
-    Replacement,
-    Uses,
-    rewrite,
-    rule,
-)
+from lstmconv.ir import F16, F32, I16, I32, U8, Model, Node, Replacement, Uses, rewrite, rule
 from lstmconv.ops import Dequantize, Lstm, Quantize, Rnn, operands_of
 from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.passes.quantize.qdq import on_reals

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from lstmconv.errors import UnsupportedError
+from lstmconv.formats.files import END_MARK
 from lstmconv.formats.nnapi.document import Document, Operand
 from lstmconv.hints import Option
 from lstmconv.ir.pool import ArrayPool
@@ -31,4 +32,5 @@ def write_pool(document: Document, path: Path) -> dict[Operand, int]:
             for operand, offset in firsts.values():
                 file.write(bytes(offset - file.tell()))
                 file.write(np.ascontiguousarray(operand.data).data)
+            file.write(END_MARK)
     return offsets

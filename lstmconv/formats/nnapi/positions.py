@@ -7,23 +7,10 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.formats.writing import GraphWriter
-from lstmconv.ir import (
-    I32,
-    AsSize,
-    DataSymbol,
-    Dim,
-    Node,
-    Replacement,
-    Sizes,
-    Symbol,
-    Uses,
-    Value,
-    constant,
-    dims,
-    replay,
-    rule,
-)
+from lstmconv.ir import AsSize, DataSymbol, Dim, Node, Sizes, Symbol, Value, constant, dims
 from lstmconv.ir.graph import defined_size
+from lstmconv.ir.rewrite import Replacement, Uses, replay, rule
+from lstmconv.ir.types import I32
 from lstmconv.ops import Loop, Slice
 
 

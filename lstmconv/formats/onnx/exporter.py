@@ -8,6 +8,7 @@ from onnx import TensorProto, helper
 
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
+from lstmconv.formats.files import END_MARK
 from lstmconv.formats.onnx import other_runtimes, rules, wire  # noqa: F401 (importing the rules registers them)
 from lstmconv.formats.onnx.rules.opaque import OnnxNode
 from lstmconv.formats.onnx.rules.quantized import min_opset
@@ -146,4 +147,5 @@ def _save_external(tensors: Sequence[tuple[TensorProto, Array]], path: Path) -> 
             for key, entry in place.items():
                 tensor.external_data.add(key=key, value=str(entry))
             write_array(file, array)
+        file.write(END_MARK)
     return [tensor for tensor, _ in tensors]

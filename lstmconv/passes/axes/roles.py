@@ -44,6 +44,12 @@ def with_axis_roles(model: Model) -> Model:
     return model.with_interface(axes={k: v for k, v in roles.items() if v != Axes()})
 
 
+def layers_across_time(model: Model) -> set[str]:
+    """Name the layers that walk another axis of the inputs than time."""
+    times = {(k, model.axes(k).time) for k in range(len(model.inputs))}
+    return {name for name, axes in _AxisUses(model).walks.items() if axes and not axes & times}
+
+
 def _time_axes(shapes: dict[int, Shape], uses: "_AxisUses", has_state: bool) -> dict[int, int]:
     """Choose the axis that layers walk forwards only, and the same axis of the other inputs."""
     candidates = [
@@ -98,6 +104,8 @@ class _AxisUses:
         }
         self.walked: set[InputAxis] = set()
         """A layer or a loop takes these step by step."""
+        self.walks: dict[str, set[InputAxis]] = {}
+        """These are the axes that each layer of more than one step walks."""
         self.backward: set[InputAxis] = set()
         self.rows: set[InputAxis] = set()
         """These are the batch of a layer."""
@@ -147,6 +155,8 @@ class _AxisUses:
             if isinstance(node.op, ops.Recurrent):
                 time = self._of(node.input)[node.op.time_axis]
                 self.walked |= time
+                if node.input.shape[node.op.time_axis] != 1:
+                    self.walks[node.place] = time
                 self.backward |= time if node.op.reverse else set()
                 self.rows |= self._of(node.output)[1 - node.op.time_axis]
             elif isinstance(node.op, ops.Slice):

@@ -17,7 +17,7 @@ from lstmconv.ir.graph import needed_by
 from lstmconv.ir.rewrite import replay
 from lstmconv.ir.types import Array
 from lstmconv.passes import advice
-from lstmconv.passes.state.pairs import continuing_pairs, with_pairs_by_graph
+from lstmconv.passes.state.pairs import continuing_pairs, with_found_pairs
 from lstmconv.passes.state.slots import Slot, slots, sources, state_inputs, through_gates
 
 
@@ -45,14 +45,16 @@ def like_source(model: Model, keeps_state: bool, diagnostics: Diagnostics) -> Mo
     return model
 
 
-def apply_mode(model: Model, mode: StateMode, diagnostics: Diagnostics) -> Model:
-    """Carry out `reset`, `carry` or `explicit`."""
+def apply_mode(
+    model: Model, mode: StateMode, diagnostics: Diagnostics, across_time: Collection[str] = ()
+) -> Model:
+    """Carry out `reset`, `carry` or `explicit`. The layers `across_time` walk another axis."""
     if not (model.state_pairs or model.states):
         _refuse_layers_in_branches(model, mode)
     if mode == "reset":
         changed = stateless(_without_state_ports(model))
     else:
-        lasting = _lasting_slots(model, diagnostics)
+        lasting = _lasting_slots(model, across_time, diagnostics)
         changed = _with_slots_opened(
             _without_state_ports(model) if mode == "carry" else model, lasting
         )
@@ -61,7 +63,9 @@ def apply_mode(model: Model, mode: StateMode, diagnostics: Diagnostics) -> Model
     before, after = ((each.inputs, each.outputs, each.states) for each in (model, changed))
     if before == after:
         _note_no_change(model, mode, diagnostics)
-        return model
+        changed = model
+    states = tuple(replace(state, deliberate=True) for state in changed.states)
+    changed = replace(changed, states=states)
     return changed.with_interface(is_stream=mode != "reset")
 
 
@@ -72,7 +76,7 @@ def _note_no_change(model: Model, mode: StateMode, diagnostics: Diagnostics) -> 
             f"{Option('state_pairs')} names an input and the output that feeds it"
         )
     else:
-        text = f"{Option('state', mode)} changes nothing, as the model holds its state so already"
+        text = f"{Option('state', mode)} changes nothing, as the model already holds its state so"
     diagnostics.note("option-ignored", text)
 
 
@@ -88,11 +92,13 @@ def _refuse_layers_in_branches(model: Model, mode: StateMode) -> None:
             )
 
 
-def _lasting_slots(model: Model, diagnostics: Diagnostics) -> set[str]:
+def _lasting_slots(
+    model: Model, across_time: Collection[str], diagnostics: Diagnostics
+) -> set[str]:
     """Name the slots whose state is to last between calls.
 
-    Where some layers have state already, one that takes another number of steps walks another
-    axis, such as frequency, and must start afresh.
+    Where some layers have state already, one that walks another axis than time, such as
+    frequency, was meant to start afresh.
     """
     every = slots(model.graph)
     inputs = {*model.state_pairs, *state_inputs(model)}
@@ -100,17 +106,17 @@ def _lasting_slots(model: Model, diagnostics: Diagnostics) -> set[str]:
     stateful = [s for s in every if s.initial and held & sources(s.initial, through_gates)]
     if model.interface.is_stream:
         return {slot.name for slot in stateful}
-    steps = {slot.steps for slot in stateful or every}
+    fresh = [s for s in every if stateful and s not in stateful and s.node.place in across_time]
     for slot in (slot for slot in every if slot not in stateful):
         name = slot.node.place
         if _known_start(slot) is None:
             why = f"its first state is computed; {Option('state_pairs')} names state ports"
-        elif slot.steps not in steps:
-            why = "it does not walk the axis that the layers with state do"
+        elif slot in fresh:
+            why = "it walks another axis than time"
         else:
             continue
         diagnostics.note("state-mode", f"{name} gains no state, as {why}", name)
-    return {slot.name for slot in every if slot.steps in steps}
+    return {slot.name for slot in every if slot not in fresh}
 
 
 def with_all_state_hidden(model: Model) -> Model:
@@ -200,7 +206,7 @@ def _exposed(model: Model) -> Model:
     outputs = [port(f"{name}_out") for name in (*names, *(slot.name for slot in unreturned))]
     starts = (real(s.initial, v.type) for s, (v, _) in zip(model.states, model.state_values))
     pairs = (
-        StatePair(before.name, after.name, start if start.any() else None)
+        StatePair(before.name, after.name, _compact(start) if start.any() else None)
         for before, after, start in zip(inputs, outputs, starts)
     )
     model = replace(
@@ -210,7 +216,14 @@ def _exposed(model: Model) -> Model:
         outputs=(*model.outputs, *outputs),
         states=(),
     ).with_interface(state=(*model.interface.state, *pairs))
-    return with_pairs_by_graph(model) if unreturned else model
+    return with_found_pairs(model) if unreturned else model
+
+
+def _compact(start: Array) -> Array:
+    """Keep one slice of each axis whose slices are equal, so that it fits another batch too."""
+    for axis in range(start.ndim):
+        start = first if (start == (first := start.take([0], axis))).all() else start
+    return start
 
 
 def _without_state_ports(model: Model) -> Model:

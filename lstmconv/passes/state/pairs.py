@@ -1,7 +1,7 @@
 """Which inputs and outputs are state. This is decided here, and kept in the model's interface."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -10,35 +10,23 @@ from lstmconv.hints import Hint, Option
 from lstmconv.ir import Array, Bindings, Model, StatePair, TensorType, Value, dims
 from lstmconv.ir.graph import ancestors
 from lstmconv.ir.model import find_port
-from lstmconv.passes.state.slots import (
-    CONVERSIONS,
-    Route,
-    direct,
-    slots,
-    sources,
-    state_inputs,
-    through_gates,
-)
+from lstmconv.passes.state.slots import Route, direct, slots, sources, state_inputs, through_gates
 
 
-def with_pairs_by_name(model: Model) -> Model:
-    """Pair each input `NAME` with an output `NAME_out` of the same type."""
-    outputs = {port.name: k for k, port in enumerate(model.outputs)}
-    found = {
-        index: position
-        for index, port in enumerate(model.inputs)
-        if (position := outputs.get(f"{port.name}_out")) is not None
+def with_found_pairs(model: Model) -> Model:
+    """Add the pairs that the graph shows, and then those that the names do."""
+    model = _with_further_pairs(model, continuing_pairs(model, through_gates))
+    pairs = model.state_pairs
+    inputs = [k for k in range(len(model.inputs)) if k not in pairs]
+    outputs = {p.name: k for k, p in enumerate(model.outputs) if k not in pairs.values()}
+    # The first input and one output are data whatever their names, as from audio to audio_out.
+    named = [
+        (index, position)
+        for index in inputs[1:]
+        if (position := outputs.get(f"{model.inputs[index].name}_out")) is not None
         and model.input_values[index].type == model.output_values[position].type
-    }
-    if len(found) in (len(model.inputs), len(model.outputs)):
-        found.pop(0, None)  # a model takes and gives data too, as a filter from x to x_out does
-    return _with_pairs(model, [*model.interface.state, *_pairs_at(model, found)])
-
-
-def with_pairs_by_graph(model: Model) -> Model:
-    """Pair each input that starts a layer with the output that holds the layer's final state."""
-    found = continuing_pairs(model, through_gates)
-    return _with_pairs(model, [*model.interface.state, *_pairs_at(model, found)])
+    ]
+    return _with_further_pairs(model, dict(named[len(named) == len(outputs) :]))
 
 
 def with_given_pairs(model: Model, given: Mapping[str, str]) -> Model:
@@ -53,8 +41,7 @@ def with_given_pairs(model: Model, given: Mapping[str, str]) -> Model:
                 f"output {sink!r} is {after}, so it cannot feed input {source!r}, which is {before}"
             )
             raise UsageError(why, hint=Hint("check {}", Option("state_pairs")))
-    new = dict(found.items() - model.state_pairs.items())
-    return _with_pairs(model, [*_pairs_at(model, new), *model.interface.state]) if new else model
+    return _with_further_pairs(model, found, overrule=True)
 
 
 def can_feed(output: TensorType, input_: TensorType) -> bool:
@@ -62,17 +49,18 @@ def can_feed(output: TensorType, input_: TensorType) -> bool:
     return not clash and (output.dtype, output.rank) == (input_.dtype, input_.rank)
 
 
-def _pairs_at(model: Model, positions: Mapping[int, int]) -> list[StatePair]:
-    return [StatePair(model.inputs[k].name, model.outputs[v].name) for k, v in positions.items()]
-
-
-def _with_pairs(model: Model, pairs: Iterable[StatePair]) -> Model:
-    """Where two pairs claim one port, the earlier one is kept."""
-    kept: list[StatePair] = []
-    for pair in pairs:
-        if all(pair.input != each.input and pair.output != each.output for each in kept):
-            kept.append(pair)
-    return model.with_interface(state=tuple(kept))
+def _with_further_pairs(model: Model, new: Mapping[int, int], overrule: bool = False) -> Model:
+    """Add pairs by their positions. An input keeps its initial value, whichever output feeds it."""
+    old = model.state_pairs
+    if not overrule:
+        new = {k: v for k, v in new.items() if k not in old and v not in old.values()}
+    starts = {pair.input: pair.initial for pair in model.interface.state}
+    names = {model.inputs[k].name: model.outputs[v].name for k, v in new.items()}
+    kept = (
+        p for p in model.interface.state if p.input not in names and p.output not in names.values()
+    )
+    added = (StatePair(name, output, starts.get(name)) for name, output in names.items())
+    return model.with_interface(state=(*kept, *added)) if new else model
 
 
 def continuing_pairs(model: Model, route: Route = direct) -> dict[int, int]:
@@ -98,7 +86,7 @@ def continuing_pairs(model: Model, route: Route = direct) -> dict[int, int]:
         arrays = dict(known)
         for node in ancestors([value], lambda v: not (v.producer and route(v.producer))):
             given = [arrays[operand] for operand in route(node) if operand in arrays]
-            if direct(node) and not isinstance(node.op, CONVERSIONS):
+            if direct(node) and node.op.moves_only:
                 if len(given) == len(node.operands):
                     arrays[node.output] = node.op.bound(sizes).evaluate(*given)
             elif given:

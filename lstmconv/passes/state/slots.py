@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.ir import Dim, Graph, Model, Node, Value
+from lstmconv.ir import Graph, Model, Node, Value
 
-CONVERSIONS = (ops.Cast, ops.Quantize, ops.Dequantize)
-_REARRANGING = (ops.Reshape, ops.Transpose, ops.Slice, ops.Concat, *CONVERSIONS)
+_CONVERSIONS = (ops.Cast, ops.Quantize, ops.Dequantize)
+_REARRANGING = (ops.Reshape, ops.Transpose, ops.Slice, ops.Concat, *_CONVERSIONS)
 
 Route = Callable[[Node[Any]], list[Value]]
 """A route says which operands of a node may hand a state on to its result."""
@@ -24,7 +24,6 @@ class Slot:
     initial: Value | None
     """None stands for zeros."""
     final: Value
-    steps: Dim | None
 
 
 def slots(graph: Graph) -> list[Slot]:
@@ -32,14 +31,14 @@ def slots(graph: Graph) -> list[Slot]:
     found, loops = [], 0
     for node in graph.nodes:
         if isinstance(op := node.op, ops.Recurrent):
-            o, steps = ops.operands_of(node), node.input.shape[op.time_axis]
+            o = ops.operands_of(node)
             for key, final in zip(op.states, node.outputs[1:]):
-                found.append(Slot(f"{node.place}_{key}", node, key, getattr(o, key), final, steps))
+                found.append(Slot(f"{node.place}_{key}", node, key, getattr(o, key), final))
         elif isinstance(op, ops.Loop):
             for k, carried in enumerate(op.body.inputs[: op.carried]):
                 if carried.type.is_float and op.body.uses[carried] and not carried.defines:
                     ends = node.inputs[k], node.outputs[k]
-                    found.append(Slot(f"loop{loops}_{k}", node, k, *ends, op.trips))
+                    found.append(Slot(f"loop{loops}_{k}", node, k, *ends))
             loops += 1
     return found
 

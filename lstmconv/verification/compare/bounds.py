@@ -5,20 +5,11 @@ from dataclasses import dataclass, replace
 
 from lstmconv.executor import real
 from lstmconv.passes.quantize import dequantized
+from lstmconv.verification.compare import tolerance
 from lstmconv.verification.compare.comparator import Comparator, OutputResult
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.compare.pairing import Pairing
-from lstmconv.verification.compare.tolerance import (
-    FLOAT32,
-    FLOOR_SNR_DB,
-    IGNORED_CALL_SHARE,
-    NOISE_MARGIN_DB,
-    QUANTIZED_SNR_DB,
-    Tolerance,
-    default_tolerance,
-    precision_losses,
-    required_snr_db,
-)
+from lstmconv.verification.compare.tolerance import Tolerance, default_tolerance, precision_losses
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.models import VerifyOptions
 from lstmconv.verification.result import Purpose
@@ -53,7 +44,7 @@ def is_quantized(pairing: Pairing) -> bool:
 
 def is_coarse(pairing: Pairing) -> bool:
     """Return whether the models are quantized or compute in float16."""
-    return is_quantized(pairing) or default_tolerance(pairing) != FLOAT32
+    return is_quantized(pairing) or default_tolerance(pairing) != tolerance.FLOAT32
 
 
 def judge(
@@ -78,14 +69,14 @@ def judge(
     elif options.min_snr is not None:
         results = [comparator.check_snr(options.min_snr, k, strict=True) for k in outputs]
     elif quantized and not exact:
-        default_db = required_snr_db(pairing, options)
+        default_db = tolerance.required_snr_db(pairing, options)
         results = [comparator.check_snr(default_db, k) for k in outputs]
         if pairing.reference.graph.rounds and not _all_pass(results):
             measured, is_noisy = _measured_bounds(comparison, purpose)
             for k in outputs:
                 if results[k].failure:
-                    least_db = min(default_db, max(measured[k], FLOOR_SNR_DB))
-                    results[k] = comparator.check_snr(least_db, k, IGNORED_CALL_SHARE)
+                    least_db = min(default_db, max(measured[k], tolerance.FLOOR_SNR_DB))
+                    results[k] = comparator.check_snr(least_db, k, tolerance.IGNORED_CALL_SHARE)
     return ComparisonResult(comparator, results, required, exact, is_noisy)
 
 
@@ -127,8 +118,8 @@ def _measured_bounds(comparison: Comparison, purpose: Purpose) -> tuple[dict[int
     bounds, is_noisy = {}, False
     for k, (ref, _) in enumerate(pairing.outputs):
         executor_db, runtime_db = snr_db(executed, k), snr_db(observed, k)
-        runtime_bound = max(runtime_db - NOISE_MARGIN_DB, QUANTIZED_SNR_DB)
-        bounds[k] = min(executor_db - NOISE_MARGIN_DB, runtime_bound)
+        runtime_bound = max(runtime_db - tolerance.NOISE_MARGIN_DB, tolerance.QUANTIZED_SNR_DB)
+        bounds[k] = min(executor_db - tolerance.NOISE_MARGIN_DB, runtime_bound)
         if runtime_db < executor_db - _NOISIER_DB and purpose == "gate":
             runner, is_noisy = comparison.reference, True
             noise = runner.runtime and runner.runtime.noise

@@ -8,15 +8,9 @@ import numpy as np
 
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.ir import Array, Model
+from lstmconv.verification.compare import ports
 from lstmconv.verification.compare.pairing import Pairing
-from lstmconv.verification.compare.ports import (
-    Match,
-    by_name,
-    by_shape,
-    compared_outputs,
-    inputs_of,
-    unmatched,
-)
+from lstmconv.verification.compare.ports import Match, by_name, by_shape, inputs_of, unmatched
 from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator
 from lstmconv.verification.runner import execute
 
@@ -31,7 +25,7 @@ def pair(
     """Whatever is not paired by name is noted."""
     named = pair_by_name(reference, other, feedback, starts)
     inputs = list(by_shape(*unmatched(inputs_of(reference), inputs_of(other), named.inputs)))
-    outputs = list(by_shape(*unmatched(*compared_outputs(reference, other), named.outputs)))
+    outputs = list(by_shape(*unmatched(*ports.compared_outputs(reference, other), named.outputs)))
     options = [replace(named, inputs=named.inputs + guess) for guess in inputs]
     if len(inputs) == len(outputs) == 1:
         chosen, how = replace(options[0], outputs=named.outputs + outputs[0]), "by shape"
@@ -52,7 +46,7 @@ def pair_by_name(
         reference=reference,
         other=other,
         inputs=by_name(inputs_of(reference), inputs_of(other)),
-        outputs=by_name(*compared_outputs(reference, other)),
+        outputs=by_name(*ports.compared_outputs(reference, other)),
         feedback=feedback,
         starts=starts,
     )

@@ -11,15 +11,8 @@ from lstmconv.hints import Option
 from lstmconv.ir import Array, Dim, Model, Symbol, TensorType, dims
 from lstmconv.ops import Dequantize
 from lstmconv.runtimes.protocol import CallSequence
-from lstmconv.verification.compare.ports import (
-    Match,
-    PortRef,
-    by_shape,
-    compared_outputs,
-    inputs_of,
-    shapes_agree,
-    unmatched,
-)
+from lstmconv.verification.compare import ports
+from lstmconv.verification.compare.ports import Match, PortRef, by_shape, inputs_of, unmatched
 from lstmconv.verification.inputs.domains import domain_of
 from lstmconv.verification.inputs.probes import Probe
 from lstmconv.verification.inputs.sizing import number
@@ -49,7 +42,7 @@ class Pairing:
 
     @cached_property
     def spare_outputs(self) -> tuple[list[PortRef], list[PortRef]]:
-        return unmatched(*compared_outputs(self.reference, self.other), self.outputs)
+        return unmatched(*ports.compared_outputs(self.reference, self.other), self.outputs)
 
     @cached_property
     def exposed(self) -> dict[int, int]:
@@ -110,7 +103,7 @@ class Pairing:
     def fault(self) -> str | None:
         """Say why the two cannot be compared, if they cannot."""
         for a, b in self.inputs + self.outputs:
-            if not shapes_agree(a.type, b.type):
+            if not ports.shapes_agree(a.type, b.type):
                 return f"{a} has shape {list(b.type.shape)}, not {list(a.type.shape)}"
         strict, state = not self.ports_changed, Option("state")
         faults = {

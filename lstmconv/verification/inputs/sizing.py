@@ -9,17 +9,7 @@ from typing import Any
 from lstmconv.errors import LimitError
 from lstmconv.executor import bind_sizes
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import (
-    Array,
-    Bindings,
-    DataSymbol,
-    Dim,
-    Graph,
-    Model,
-    Node,
-    Symbol,
-    dims,
-)
+from lstmconv.ir import Array, Bindings, DataSymbol, Dim, Graph, Model, Node, Symbol, dims
 from lstmconv.ops import Loop, Recurrent
 from lstmconv.passes.axes.sizes import SizeSearch, candidate_sizes
 

@@ -10,22 +10,8 @@ from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.writer import Writer, writes
-from lstmconv.ir import (
-    I32,
-    I64,
-    Dim,
-    Graph,
-    Inputs,
-    Node,
-    Op,
-    Shape,
-    Symbol,
-    TensorType,
-    Value,
-    dims,
-    sizes,
-    transform,
-)
+from lstmconv.ir import Dim, Graph, Inputs, Node, Op, Shape, Symbol, Value, dims, sizes, transform
+from lstmconv.ir.types import I32, I64, TensorType
 from lstmconv.ops import Dense, Iota, Loop, Reshape, Slice
 from lstmconv.passes.legalize.idioms import Pick, Split
 

@@ -12,21 +12,9 @@ from lstmconv.formats.tflite.document import Tensor
 from lstmconv.formats.tflite.name_graph import variable_name
 from lstmconv.formats.tflite.reader import SourceNode, Variable, reads
 from lstmconv.formats.tflite.writer import Writer, writes
-from lstmconv.ir import (
-    F32,
-    I32,
-    DataSymbol,
-    Dim,
-    Expr,
-    Graph,
-    Node,
-    State,
-    Symbol,
-    Value,
-    constant,
-    dims,
-    sizes,
-)
+from lstmconv.ir import Graph, Node, State, Value, constant, dims, sizes
+from lstmconv.ir.dims import DataSymbol, Dim, Expr, Symbol
+from lstmconv.ir.types import F32, I32
 from lstmconv.ops import Gather, If, Loop
 from lstmconv.passes.legalize.idioms import Stack
 

@@ -7,22 +7,8 @@ from lstmconv.errors import require
 from lstmconv.formats.tflite.reader import SourceNode, reads
 from lstmconv.formats.tflite.writer import Writer, int32s, writes
 from lstmconv.formats.writing import ShapeOf, added_axes
-from lstmconv.ir import (
-    BOOL,
-    F32,
-    I8,
-    I16,
-    I32,
-    I64,
-    AsSize,
-    Node,
-    Shape,
-    Sizes,
-    Value,
-    constant,
-    dims,
-    sizes,
-)
+from lstmconv.ir import AsSize, Node, Shape, Sizes, Value, constant, dims, sizes
+from lstmconv.ir.types import BOOL, F32, I8, I16, I32, I64
 from lstmconv.ops import Broadcast, Concat, Pad, Reshape, Tile, Transpose
 from lstmconv.ops.layout import PadMode
 from lstmconv.passes.legalize.idioms import Stack

@@ -11,26 +11,9 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.formats.tflite.reader import SourceNode
 from lstmconv.formats.tflite.rules.elementwise import CLIPS
 from lstmconv.formats.tflite.writer import Writer, writes
-from lstmconv.ir import (
-    F32,
-    I8,
-    I16,
-    I64,
-    U8,
-    Inputs,
-    Model,
-    Node,
-    Op,
-    Quantization,
-    Replacement,
-    TensorType,
-    Uses,
-    Value,
-    constant,
-    dims,
-    rule,
-    transform,
-)
+from lstmconv.ir import Inputs, Model, Node, Op, Value, constant, dims
+from lstmconv.ir.rewrite import Replacement, Uses, rule, transform
+from lstmconv.ir.types import F32, I8, I16, I64, U8, Quantization, TensorType
 from lstmconv.ops import Conv, Dense, Dequantize, Quantize, Weighted
 from lstmconv.ops.quantized import Quantized, Rounded
 from lstmconv.passes.legalize.decompositions.layers import is_depthwise
