@@ -43,7 +43,7 @@ def verify(
         raise UsageError(why, hint="leave it out")
     preload(format_.profile(options.export).runtime if format_ else None)
     with titled(f"cannot compare {name} with {ours.source.name}"):
-        read = [keywords.get("inputs"), *ours.source.paths, *theirs.source.paths]
+        read = [options.inputs, options.expected, *ours.source.paths, *theirs.source.paths]
         refuse_overwriting(options.checks.files, read)
         model, diagnostics = loaded(reference, ours, options), Diagnostics()
         adapted = adapt(model, options, None, diagnostics)

@@ -25,7 +25,7 @@ from lstmconv.pipeline.writing import Destination
 from lstmconv.runtimes.processes import preload
 from lstmconv.verification.result import Verification
 
-_NEED_VERIFICATION = ("inputs", "atol", "rtol", "min_snr", "seed", "require_runtime")
+_NEED_VERIFICATION = ("inputs", "expected", "atol", "rtol", "min_snr", "seed", "require_runtime")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,7 @@ def convert(
     preload(read.source.format.runtime if options.verify and read.source.format else None)
     paths, title = read.source.paths, f"cannot convert {read.source.name} to {format_.title}"
     replaced = paths if paths and publishing.is_same_entry(paths[0], place) else []
-    data = [keywords.get("calibration"), keywords.get("inputs")]
+    data = [options.calibration, options.inputs, options.expected]
     with titled(title), publishing.staging(place) as folder:
         publishing.refuse_overwriting([place], [*data, *(() if replaced else paths)])
         publishing.refuse_overwriting(options.checks.files, [*data, *paths])

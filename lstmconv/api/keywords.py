@@ -43,6 +43,7 @@ class RoundtripKeywords(_InputKeywords, total=False):
 class VerifyKeywords(ReadKeywords, RoundtripKeywords, total=False):
     stream: int | None
     inputs: Arrays | None
+    expected: Arrays | Callable[..., Any] | None
     report: PathLike | None
     save_inputs: PathLike | None
 

@@ -19,6 +19,7 @@ from lstmconv.pipeline import loading
 from lstmconv.pipeline.importing import Imported, import_model, refuse_unread
 from lstmconv.pipeline.loading import Loaded
 from lstmconv.pipeline.options import Options
+from lstmconv.pipeline.settling import load_settled
 from lstmconv.pipeline.source import ModelSource
 
 
@@ -111,11 +112,9 @@ def imported(given: ModelLike, options: ReadOptions, one_of_all: bool = False) -
 
 def loaded(given: ModelLike, read: Imported, options: Options) -> Loaded:
     """Load what `imported` gave, unless a `Model` has that already."""
-    if options.stream:
-        return loading.load_to_stream(read, options.stream)
-    if isinstance(given, Model) and given._loaded.imported is read:
+    if isinstance(given, Model) and given._loaded.imported is read and not options.stream:
         return given._loaded
-    return loading.load(read)
+    return load_settled(read, options)
 
 
 def whole_model(given: ModelLike, keywords: Mapping[str, Any]) -> Loaded:

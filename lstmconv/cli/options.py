@@ -142,6 +142,9 @@ FLAGS = {
     "inputs": Flag(
         "--inputs", Path | None, "Verify on this NumPy file, or folder of them.", "PATH"
     ),
+    "expected": Flag(
+        "--expected", Path | None, "The framework's own outputs for --inputs.", "PATH"
+    ),
     "atol": Flag(
         "--atol", float | None, "Absolute tolerance. By default it follows the precision."
     ),

@@ -18,7 +18,9 @@ def show_verdict(verification: "Verification") -> None:
 
 def _lines(found: "Verification") -> Iterator[str]:
     if diagnosis := found.diagnosis:
-        word = found.verdict if diagnosis.kind in ("differs", "not-compared") else "failed"
+        word = (
+            found.verdict if diagnosis.kind not in ("does-not-run", "runtime-too-old") else "failed"
+        )
         yield f"{word}: {diagnosis.summary}"
         rows = {"at": diagnosis.place, "why": diagnosis.cause}
         yield from (f"  {label:<5} {text}" for label, text in rows.items() if text)

@@ -16,7 +16,7 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UsageError, hinted, located
 from lstmconv.formats.arrays import Arrays, load_arrays, load_tensor, reading
 from lstmconv.hints import Hint, Option, worded
-from lstmconv.ir import Array, Model, Port, Shape
+from lstmconv.ir import Array, Graph, Model, Port, Shape, Symbol, Value
 from lstmconv.ir.model import find_port
 
 Batch = dict[str, Array]
@@ -73,6 +73,24 @@ def read_samples(
     """
     with hinted(lambda: layout(model, state)):
         return _Reader(model, state, diagnostics, known).batches(drawn(given))
+
+
+def read_outputs(given: Arrays, model: Model, diagnostics: Diagnostics) -> list[Batch]:
+    """Read some of a model's outputs, in any shapes. An array without a name is the first one."""
+    values = tuple(
+        Value(v.type.with_shape(Symbol(f"size{k}").dim for k in range(v.rank)))
+        for v in model.output_values
+    )
+    outputs = Model(Graph(values, ()), model.outputs, ())
+    listed = ", ".join(repr(port.name) for port in model.outputs)
+    with hinted(lambda: f"arrays named as some of the outputs, which are {listed}"):
+        with suppress(UsageError):
+            named = Diagnostics()
+            batches = _Reader(outputs, range(len(values)), named, (), "output").batches(given)
+            if all(batches):
+                diagnostics.extend(named)
+                return batches
+        return _Reader(outputs, range(1, len(values)), diagnostics, (), "output").batches(given)
 
 
 def read_call(
@@ -142,6 +160,7 @@ class _Reader:
     state: Collection[int]
     diagnostics: Diagnostics | None
     known: Collection[str]
+    kind: str = "input"
 
     @property
     def _needed(self) -> list[Port]:
@@ -218,13 +237,17 @@ class _Reader:
         for ports in (self._needed, self.model.inputs):
             if len(item) == len(ports):
                 return {port.name: array for port, array in zip(ports, item)}
-        raise UsageError(f"it has {len(item)} arrays, and the model's inputs are {self._listed}")
+        raise UsageError(
+            f"it has {len(item)} arrays, and the model's {self.kind}s are {self._listed}"
+        )
 
     def _named(self, given: Any) -> Batch:
         arrays: Mapping[Any, Any] = given if isinstance(given, Mapping) else {None: given}
         if len(arrays) == 1 and not self._is_wanted(*arrays):
             if len(self._needed) != 1:
-                raise UsageError(f"one array was given, and the model's inputs are {self._listed}")
+                raise UsageError(
+                    f"one array was given, and the model's {self.kind}s are {self._listed}"
+                )
             arrays = dict.fromkeys([self._needed[0].name], *arrays.values())
         for port in self._needed:
             if not any(map(port.answers_to, arrays)):
@@ -234,7 +257,7 @@ class _Reader:
         extra = [name for name in arrays if not self._is_wanted(name)]
         if extra and self.diagnostics is None:
             raise UsageError(f"the model has no input named {extra[0]!r}")
-        self._ignore(extra, "as the model has no such input")
+        self._ignore(extra, f"as the model has no such {self.kind}")
         return {name: _numbers(name, x) for name, x in arrays.items() if self._is_wanted(name)}
 
     def _hint_to_pair(self, port: Port) -> Hint | str:

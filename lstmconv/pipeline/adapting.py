@@ -1,11 +1,12 @@
 """Changes what a model computes, as the options ask. The result is verification's reference."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from lstmconv.choices import StateMode
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError, located
-from lstmconv.formats.samples import Batch, read_samples
+from lstmconv.formats.samples import Batch, read_outputs, read_samples
 from lstmconv.hints import Option
 from lstmconv.ir import Model
 from lstmconv.passes import prepare
@@ -30,6 +31,8 @@ class Reference:
     options: Options
     target: Target | None
     model: Model
+    as_trained: Model
+    """The framework should compute this, which is the model before any stream or state mode."""
     streamed: Streamed | None
     drops_clip: bool
 
@@ -46,6 +49,7 @@ def adapt(
     elif options.drop_cell_clip:
         text = f"{Option('drop_cell_clip')} changes nothing, as no layer has a cell clip"
         diagnostics.note("option-ignored", text)
+    as_trained = model
     if options.stream and any(TIME.name in (s.name, s.declared_as) for s in model.symbols):
         model, streamed = streaming.stream(loaded, model, options.stream, diagnostics)
     elif options.stream:
@@ -60,6 +64,7 @@ def adapt(
         options=options,
         target=target,
         model=model,
+        as_trained=as_trained,
         streamed=streamed,
         drops_clip=drops_clip,
     )
@@ -82,6 +87,15 @@ def _with_state_mode(
     else:
         changed = modes.like_source(model, target.hidden_state, diagnostics) if target else model
     return changed if changed.graph is model.graph else simplify(changed)
+
+
+def expected_outputs(reference: Reference, diagnostics: Diagnostics) -> Any:
+    """Read `--expected`, unless it is the framework's model itself."""
+    expected = reference.options.expected
+    if expected is None or callable(expected):
+        return expected
+    with located(str(Option("expected"))):
+        return read_outputs(expected, reference.as_trained, diagnostics)
 
 
 def given_inputs(reference: Reference, diagnostics: Diagnostics) -> list[Batch] | None:

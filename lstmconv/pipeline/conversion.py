@@ -87,7 +87,10 @@ def _with_other_signatures(
 
 def _other(main: Lowered, key: str, to: Destination, form: Form, notes: Diagnostics) -> Lowered:
     first = main.reference.loaded.imported
-    options, diagnostics = replace(main.reference.options, inputs=None), Diagnostics()
+    options, diagnostics = (
+        replace(main.reference.options, inputs=None, expected=None),
+        Diagnostics(),
+    )
     try:
         read = main.reference.options.read | ReadOptions(signature=key)
         imported = import_model(first.source, read, one_of_all=True)

@@ -1,6 +1,6 @@
 """Everything that the user asks of one call. It is checked once, and never changes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, get_args
 
@@ -31,6 +31,7 @@ class Options:
     checks: VerifyOptions = field(default_factory=VerifyOptions)
     inputs: Arrays | None = None
     """Verification runs on these."""
+    expected: Arrays | Callable[..., Any] | None = None
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Options":
@@ -51,7 +52,11 @@ class Options:
         )
 
     def __post_init__(self) -> None:
-        for keyword in ("calibration", "inputs"):
+        is_data = self.expected is not None and not callable(self.expected)
+        if is_data and self.inputs is None:
+            why = f"{Option('expected')} needs the inputs that gave those outputs"
+            raise UsageError(why, hint=Option("inputs"))
+        for keyword in ("calibration", "inputs", *["expected"] * is_data):
             with located(str(Option(keyword))):
                 object.__setattr__(self, keyword, drawn(getattr(self, keyword)))
         check_choice("lstm form", self.export.lstm, Form)

@@ -15,14 +15,14 @@ from lstmconv.ir import Model
 from lstmconv.passes.canonical import canonicalize
 from lstmconv.passes.state.pairs import with_given_pairs
 from lstmconv.pipeline import parts
-from lstmconv.pipeline.adapting import Reference, adapt, given_inputs
+from lstmconv.pipeline.adapting import Reference, adapt, expected_outputs, given_inputs
 from lstmconv.pipeline.calibrating import Calibration
 from lstmconv.pipeline.importing import Imported, import_model
 from lstmconv.pipeline.loading import load, load_with_time_axis, with_symbolic_sizes
 from lstmconv.pipeline.lowering import Lowered
 from lstmconv.pipeline.source import ModelSource
 from lstmconv.pipeline.writing import Destination, Staged
-from lstmconv.verification.models import ModelUnderTest
+from lstmconv.verification.models import ModelUnderTest, VerifyOptions
 from lstmconv.verification.result import Verification, with_notes_first
 
 
@@ -79,10 +79,13 @@ def compare(
         return _compare(reference, other, scratch, diagnostics, calibration)
     nothing = "nothing was compared, as all of the model is behind or in an unknown operator"
     verification = with_notes_first([Note("part-compared", nothing)], Verification())
-    ignored = f", and not on {Option('inputs')}" if options.inputs is not None else ""
+    unused = (name for name in ("inputs", "expected") if getattr(options, name) is not None)
+    ignored = "".join(f", and not on {Option(name)}" for name in unused)
     for ours, theirs, aliases, note in parts.around(loaded.imported, other, kept):
         part = (load_with_time_axis if reference.streamed else load)(ours)
-        adapted = adapt(part, replace(options, inputs=None), reference.target, Diagnostics())
+        adapted = adapt(
+            part, replace(options, inputs=None, expected=None), reference.target, Diagnostics()
+        )
         verification = _compare(adapted, theirs, scratch, diagnostics, Calibration(), aliases)
         verification = with_notes_first([Note("part-compared", note + ignored)], verification)
         if verification.checks:
@@ -100,24 +103,50 @@ def _compare(
 ) -> Verification:
     from lstmconv.verification.check import check
 
-    loaded, options = reference.loaded, reference.options
-    if given := given_inputs(reference, diagnostics):
-        checks = replace(options.checks, inputs=given)
-    else:
-        checks = replace(options.checks, inputs=calibration.held_out, background=calibration.used)
+    options = reference.options
+    checks = _checks(reference, diagnostics)
+    if not checks.inputs:
+        checks = replace(checks, inputs=calibration.held_out, background=calibration.used)
+    ours = _reference_under_test(reference, scratch)
+    theirs = under_test(other, scratch, options.export.profile)
+    theirs = replace(theirs, model=_as_part(theirs.model, aliases)) if aliases else theirs
+    return check(ours, theirs, checks, diagnostics.texts)
+
+
+def _checks(reference: Reference, diagnostics: Diagnostics) -> VerifyOptions:
+    inputs, expected = (
+        given_inputs(reference, diagnostics),
+        expected_outputs(reference, diagnostics),
+    )
+    return replace(reference.options.checks, inputs=inputs, expected=expected)
+
+
+def _reference_under_test(reference: Reference, scratch: Path) -> ModelUnderTest:
+    loaded = reference.loaded
     exported = loaded.exported or canonicalize(loaded.imported.model, Diagnostics()).recovered
-    exported = with_given_pairs(exported, options.state_pairs)
-    ours = replace(
+    exported = with_given_pairs(exported, reference.options.state_pairs)
+    return replace(
         under_test(loaded.imported, scratch),
         prepared=exported,
         changed=None if reference.model.graph is exported.graph else reference.model,
+        as_trained=None if reference.as_trained.graph is exported.graph else reference.as_trained,
         streamed=reference.streamed,
         symbolic_model=None if reference.streamed else with_symbolic_sizes(loaded),
         approximated_by=str(Option("drop_cell_clip", True)) if reference.drops_clip else "",
     )
-    theirs = under_test(other, scratch, options.export.profile)
-    theirs = replace(theirs, model=_as_part(theirs.model, aliases)) if aliases else theirs
-    return check(ours, theirs, checks, diagnostics.texts)
+
+
+def distance_to_framework(reference: Reference) -> float:
+    """Return how far a resized model is from `--expected` on the executor, or 0 if it agrees."""
+    from lstmconv.verification.framework import Framework
+    from lstmconv.verification.runner import Runner
+
+    model, ignored = reference.as_trained, Diagnostics()
+    tested = ModelUnderTest(name="", model=model, prepared=model, changed=reference.model)
+    tested = replace(tested, constants=reference.loaded.imported.options.constants)
+    framework = Framework(tested, _checks(reference, ignored))
+    result = framework.compare_source(Runner(tested, model), ignored)
+    return 0 if result.passed else max(each.check.max_error for each in result.output_results)
 
 
 def _as_part(model: Model, aliases: Mapping[str, str]) -> Model:

@@ -91,6 +91,8 @@ class _Verifier:
                 self._against_source(pairing)
             else:
                 self._against_executor(self.source_runner, gate, required=False)
+            if self.options.expected is not None:
+                self._against_framework(pairing)
         self._require_runtimes()
         return self._conclude()
 
@@ -257,6 +259,18 @@ class _Verifier:
                 return
         self._against_executor(self.source_runner, None, required=True)
 
+    def _against_framework(self, gate: Pairing) -> None:
+        """A target that is called in another way than the source is checked through that."""
+        from lstmconv.verification.framework import Framework
+
+        framework = Framework(self.reference, self.options)
+        source = framework.compare_source(self.source_runner, self.diagnostics)
+        self.results.append(source)
+        if source.passed and not self.reference.streamed and not framework.model.states:
+            pairing = self._through(gate, Runner(self.reference, framework.model))
+            if not pairing.spare_inputs[0]:
+                self.results.append(framework.compare(pairing, self.other_runner, self.diagnostics))
+
     def _against_executor(
         self, runner: Runner, gate: ComparisonResult | None, required: bool
     ) -> None:
@@ -298,11 +312,20 @@ class _Verifier:
         gates = [result for result in self.results if result.required]
         if failed := next((result for result in gates if not result.passed), None):
             from lstmconv.verification.diagnose.diagnosis import diagnose
+            from lstmconv.verification.diagnose.export import diagnose_export
 
-            diagnosis, inputs = diagnose(failed)
+            if (
+                failed.comparator.purpose == "expected"
+                and failed.comparison.other is not self.other_runner
+            ):
+                diagnosis, inputs = diagnose_export(failed, bool(self.reference.symbolic_model))
+            else:
+                diagnosis, inputs = diagnose(failed)
             return replace(self._verification("different", diagnosis), failing_inputs=inputs)
         exact = not self.reference.approximated_by and all(
-            result.exact for result in gates if result.comparison.other is self.other_runner
+            result.exact
+            for result in gates
+            if result.comparison.other is self.other_runner and result.comparator.purpose == "gate"
         )
         return self._verification("equivalent" if exact else "within-bound")
 

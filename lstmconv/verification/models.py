@@ -1,7 +1,7 @@
 """What verification is given."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +41,8 @@ class ModelUnderTest:
     """The caller may give the canonical form of `model`, if it has that already."""
     changed: Model | None = None
     """The options made this of a reference, before any quantization."""
+    as_trained: Model | None = None
+    """The framework should compute this: `model` at the options' sizes, without a dropped clip."""
     streamed: Streamed | None = None
     """This says how `changed` takes a sequence in several calls, if it does."""
     symbolic_model: Model | None = None
@@ -66,6 +68,8 @@ class VerifyOptions:
 
     inputs: Sequence[Batch] | None = None
     """These replace the generated probes. State starts afresh with each batch."""
+    expected: Sequence[Batch] | Callable[..., Any] | None = None
+    """These are the framework's outputs for `inputs`, or else this is the framework's model."""
     background: Sequence[Batch] = ()
     """These further samples only show how much the reference's outputs vary."""
     atol: float | None = None

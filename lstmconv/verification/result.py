@@ -11,12 +11,13 @@ from lstmconv.hints import Hint, Option
 from lstmconv.ir import Array
 
 Verdict = Literal["equivalent", "within-bound", "different", "unchecked"]
-Purpose = Literal["gate", "drift", "executor"]
-Failure = Literal["differs", "does-not-run", "runtime-too-old", "not-compared"]
+Purpose = Literal["gate", "drift", "executor", "expected"]
+Failure = Literal["differs", "source-differs", "does-not-run", "runtime-too-old", "not-compared"]
 Agreement = Literal["equal", "rounded", "different", "unpaired"]
 
 _TITLES: dict[Failure, str] = {
     "differs": "the models are different",
+    "source-differs": "the source differs from its framework",
     "does-not-run": "the model does not run",
     "runtime-too-old": "the installed runtime is too old for the model",
     "not-compared": "the models could not be compared",
@@ -32,7 +33,8 @@ class Check:
 
     purpose: Purpose
     """`gate` compares the two models, `drift` does so with the reference untouched by options,
-    and `executor` compares one file's real runtime with lstmconv's reading of it."""
+    `executor` compares one file's real runtime with lstmconv's reading of it, and `expected`
+    compares a model with the framework."""
     required: bool
     """A failure of this check makes the verdict `different`."""
     reference: str

@@ -39,8 +39,7 @@ _MAX_DIFFERENCES = 4
 def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | None]:
     """Return the diagnosis of a failed comparison, and the inputs that show the failure."""
     comparison = result.comparison
-    failures = [each.failure for each in result.output_results if each.failure]
-    if not failures:
+    if not (sample := first_failure(result)):
         why = "rounding alone changes the reference's outputs too much"
         if not comparison.trials:
             why = (
@@ -51,7 +50,6 @@ def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | No
             kind="not-compared",
             cause=f"give {Option('inputs')}",
         ), None
-    sample = min(failures, key=lambda each: (comparison.trials.index(each.trial), each.call))
     pairing, probe = comparison.pairing, sample.trial.probe
     output = pairing.outputs[sample.output][0].port.name
     summary = _summary(comparison, sample, output)
@@ -75,6 +73,12 @@ def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | No
     elif sample.found is not None and is_executable(pairing.reference, probe.calls[0]):
         found = _Diagnoser(comparison, sample).with_cause(found)
     return found, replay.to_arrays(pairing.reference, probe, calls, pairing.state_inputs)
+
+
+def first_failure(result: ComparisonResult) -> Sample | None:
+    failures = (each.failure for each in result.output_results if each.failure)
+    trials = result.comparison.trials
+    return min(failures, key=lambda each: (trials.index(each.trial), each.call), default=None)
 
 
 def _summary(comparison: Comparison, sample: Sample, output: str) -> str:
@@ -103,7 +107,7 @@ class _Diagnoser:
         coarse = is_coarse(self.pairing)
         self.noise = 0.05 if coarse else 2e-5
         """An error below this share of a value's peak is taken as noise."""
-        self.max_distance = (0.3 if coarse else 0.02) * _run_distance(self.expected, self.found)
+        self.max_distance = (0.3 if coarse else 0.02) * run_distance(self.expected, self.found)
         """Results this close to the other model's count as reproducing it."""
 
     def with_cause(self, found: Diagnosis) -> Diagnosis:
@@ -128,7 +132,7 @@ class _Diagnoser:
         sequence = pairing.other_calls(self.probe)
         if self.sample.call and not pairing.carries:
             (fresh,) = comparison.other.run([_with_resets(sequence)])
-            if _run_distance(self.expected, comparison.real(fresh, 1)) <= self.max_distance:
+            if run_distance(self.expected, comparison.real(fresh, 1)) <= self.max_distance:
                 yield "differs from the second call on: state is not reset"
         if self.sample.call and pairing.carries:
             stateless = _with_resets(self.sequence) | {"feedback": {}}
@@ -136,14 +140,14 @@ class _Diagnoser:
                 yield "differs from the second call on: state is not kept between calls"
         for first, second in itertools.combinations(range(len(pairing.outputs)), 2):
             swapped = [_swapped(call, first, second) for call in self.found]
-            if _run_distance(self.expected, swapped) <= self.max_distance:
+            if run_distance(self.expected, swapped) <= self.max_distance:
                 names = pairing.outputs[first][0], pairing.outputs[second][0]
                 yield "matches with the outputs {} and {} swapped".format(*names)
         if comparison.reference.tested is comparison.other.tested:
             yield f"{comparison.reference.runtime} and the executor disagree on this file"
         if runtime := comparison.other.runtime:
             executed = comparison.real(execute(pairing.other, sequence), 1)
-            if _run_distance(self.expected, executed) <= self.max_distance:
+            if run_distance(self.expected, executed) <= self.max_distance:
                 yield f"the file matches on the executor, but {runtime} computes something else"
         runtime = comparison.reference.runtime
         if runtime and self._reproduces(pairing.reference, self.sequence):
@@ -151,7 +155,7 @@ class _Diagnoser:
 
     def _reproduces(self, model: Model, sequence: CallSequence) -> bool:
         results = self.comparison.real(execute(model, sequence), 0)
-        return _run_distance(self.found, results) <= self.max_distance
+        return run_distance(self.found, results) <= self.max_distance
 
     @cached_property
     def _traces(self) -> tuple[list[Trace], list[Trace]]:
@@ -198,7 +202,7 @@ def _swapped(items: list[Array], first: int, second: int) -> list[Array]:
     return [items[order.get(index, index)] for index in range(len(items))]
 
 
-def _run_distance(ours: Outputs, theirs: Outputs | str) -> float:
+def run_distance(ours: Outputs, theirs: Outputs | str) -> float:
     """Return the Euclidean distance between two runs, or NaN if they cannot be compared."""
     if isinstance(theirs, str):
         return math.nan

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from lstmconv import ops
 from lstmconv.errors import Error
 from lstmconv.ir import Inputs, Model, Node, Value, transform
-from lstmconv.ops import Lstm, Operands, Recurrent, operands_of
+from lstmconv.ops import Gru, Lstm, Operands, Recurrent, operands_of
 
 Edit: TypeAlias = Callable[[Any, Operands[Value]], Sequence[Value]]
 """Takes the correct op and operands, and returns the outputs of a layer with the mistake."""
@@ -25,6 +25,8 @@ _DROPPED = {
     "initial state": ("h", "c"),
 }
 _CLIPS = {"cell_clip": "cell clip", "projection_clip": "projection clip", "gate_clip": "gate clip"}
+_GATES = (ops.SIGMOID, *(ops.Activation("hard_sigmoid", slope, 0.5) for slope in (0.2, 1 / 6)))
+"""Keras 2 and ONNX give the hard sigmoid a slope of 0.2, and Keras 3 and PyTorch one of 1/6."""
 
 
 def hypotheses(model: Model, layers: Collection[Node[Recurrent]]) -> Iterator[tuple[str, Model]]:
@@ -61,6 +63,12 @@ def _edits(layer: Node[Recurrent]) -> Iterator[tuple[str, Edit]]:
             yield f"with the {_CLIPS[clip]} used as a {_CLIPS[other]}", moved
     yield "with the direction reversed", partial(_with_attributes, {"reverse": not op.reverse})
     yield "with the output sequence reversed in time", _reversed_output
+    if isinstance(op, Gru):
+        side = "before" if op.reset_after else "after"
+        yield f"with the reset gate {side} the recurrent product", _with_reset_gate_moved
+    for gate in _GATES if getattr(op, "gate", None) in _GATES else ():
+        if gate != getattr(op, "gate"):  # noqa: B009 (a plain RNN has none)
+            yield f"with {gate} for the gates", partial(_with_attributes, {"gate": gate})
     if isinstance(op, Lstm):
         yield "with the initial h and c swapped", lambda op, o: op.on(replace(o, h=o.c, c=o.h))
         yield "with the final h and c swapped", lambda op, o: [op.on(o)[k] for k in (0, 2, 1)]
@@ -88,6 +96,14 @@ def _with_operands(changes: dict[str, Any], op: Recurrent, o: Operands[Value]) -
 
 def _with_attributes(changes: dict[str, Any], op: Recurrent, o: Operands[Value]) -> Sequence[Value]:
     return replace(op, **changes).on(o)
+
+
+def _with_reset_gate_moved(op: Any, o: Operands[Value]) -> Sequence[Value]:
+    *gates, candidate = o.bias
+    if o.reset_bias:
+        candidate = ops.add(candidate, o.reset_bias) if candidate else o.reset_bias
+    moved: Recurrent = replace(op, reset_after=not op.reset_after)
+    return moved.on(replace(o, bias=(*gates, candidate), reset_bias=None))
 
 
 def _reversed_output(op: Recurrent, o: Operands[Value]) -> Sequence[Value]:
