@@ -65,8 +65,9 @@ def _applied(model: Model, record: Mapping[str, Any]) -> Model:
         before, after = inputs.get(entry["input"]), outputs.get(entry["output"])
         if before and (not after or can_feed(after, before)):  # a cut leaves it its initial value
             initial = np.array(entry["initial"], np.float64) if "initial" in entry else None
-            if initial is not None and initial.ndim > before.rank:
-                raise ValueError("the initial value has too many axes")
+            if initial is not None:  # this raises an error if another tool has changed the shape
+                sizes = zip(before.shape, (1,) * (before.rank - initial.ndim) + initial.shape)
+                np.broadcast_to(initial, [dim if isinstance(dim, int) else n for dim, n in sizes])
             pairs.append(StatePair(entry["input"], entry["output"], initial))
     axes = {
         name: Axes(**roles)

@@ -264,7 +264,10 @@ class _Reader:
         """An input that an output could feed may be state that the graph does not show."""
         model = self.model
         type_ = model.input_values[model.inputs.index(port)].type
-        for k, (output, value) in enumerate(zip(model.outputs, model.output_values)):
+        outputs = enumerate(zip(model.outputs, model.output_values))
+        for k, (output, value) in sorted(
+            outputs, key=lambda each: port.name not in each[1][0].name
+        ):
             if value.type == type_ and k not in model.state_pairs.values() and self._needed[1:]:
                 pair = Option("state_pairs", {port.name: output.name})
                 return Hint("{}; or if it is state, {}", layout(model, self.state), pair)

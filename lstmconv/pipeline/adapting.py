@@ -11,7 +11,7 @@ from lstmconv.hints import Option
 from lstmconv.ir import Model
 from lstmconv.passes import prepare
 from lstmconv.passes.axes.mapping import TIME
-from lstmconv.passes.axes.roles import layers_across_time
+from lstmconv.passes.axes.roles import nodes_along_time
 from lstmconv.passes.simplify import simplify
 from lstmconv.passes.state import modes
 from lstmconv.passes.state.pairs import with_given_pairs
@@ -83,7 +83,7 @@ def _with_state_mode(
     if is_new_stream:  # it has the state that it needs, so no mode is without effect
         changed = modes.apply_mode(model, "explicit" if mode == "auto" else mode, Diagnostics())
     elif mode != "auto":
-        changed = modes.apply_mode(model, mode, diagnostics, layers_across_time(model))
+        changed = modes.apply_mode(model, mode, diagnostics, nodes_along_time(model))
     else:
         changed = modes.like_source(model, target.hidden_state, diagnostics) if target else model
     return changed if changed.graph is model.graph else simplify(changed)

@@ -76,6 +76,27 @@ def test_state_behind_a_gate_is_carried_with_its_gate(gate, tmp_path):
     assert_same([call(*frame)[0] for frame in frames], expected)
 
 
+@pytest.mark.parametrize(("output", "found"), [("hn", {}), ("h_out", {"h": "h_out"})])
+def test_a_gate_that_chooses_between_two_inputs_leaves_it_to_the_names(output, found, tmp_path):
+    graph = f"""(float[1,1,3] x, bool[1,1,1] start, float[1,1,4] z, float[1,1,4] h)
+        => (float[1,1,1,4] y, float[1,1,4] {output}) {{
+        g = Where(start, z, h) s, {output} = LSTM<hidden_size=4>(x, W, R, , , g) y = Tanh(s) }}"""
+    assert pairs(onnx_file(tmp_path / "m.onnx", graph, **CELL)) == found
+
+
+def test_a_masked_output_is_data_where_the_state_is_returned_too(tmp_path):
+    graph = """(float[1,1,3] x, float[1,1,1] m, float[1,1,4] h) => (float[1,1,4] y, float[1,1,4] hn)
+        { s, hn = LSTM<hidden_size=4>(x, W, R, , , h) y = Mul(hn, m) }"""
+    assert pairs(onnx_file(tmp_path / "m.onnx", graph, **CELL)) == {"h": "hn"}
+
+
+def test_a_buffer_of_past_inputs_may_come_first(tmp_path):
+    graph = """(float[3] past, float[1] x) => (float[4] y, float[3] past_out)
+        { all = Concat<axis=0>(past, x) y = Tanh(all) past_out = Slice(all, first, last) }"""
+    source = onnx_file(tmp_path / "m.onnx", graph, first=np.int64([1]), last=np.int64([4]))
+    assert pairs(source) == {"past": "past_out"}
+
+
 def test_a_scaled_input_that_starts_a_layer_is_no_state_and_the_option_says_so(tmp_path):
     source = policy(tmp_path / "m.onnx", "g = Mul(h, half) d = Mul(c, first)")
     result = lstmconv.convert(source, tmp_path / "m.tflite", state="carry")
@@ -149,13 +170,16 @@ def test_a_stream_that_is_carried_later_keeps_all_its_state_inside(recorded_too,
     assert_same([call(*frame)[0] for frame in frames], expected)
 
 
-def test_a_layer_across_frequency_gains_no_state(tmp_path):
-    graph = """(float[5,1,3] x, float[1,5,4] h) => (float[1,1,5,4] y, float[1,5,4] hn) {
-        f = GRU<hidden_size=4>(x, W, R)
+@pytest.mark.parametrize("bands", ["Identity(x)", 'Einsum<equation="ab,bcd->acd">(bank, x)'])
+def test_a_layer_across_frequency_gains_no_state(bands, tmp_path):
+    graph = f"""(float[5,1,3] x, float[1,5,4] h) => (float[1,1,5,4] y, float[1,5,4] hn) {{
+        b = {bands}
+        f = GRU<hidden_size=4>(b, W, R)
         rows = Reshape(f, shape)
         s, hn = GRU<hidden_size=4>(rows, V, R, , , h)
-        y = Tanh(s) }"""
+        y = Tanh(s) }}"""
     weights = {"W": normal(1, 12, 3), "V": normal(1, 12, 4), "R": normal(1, 12, 4, seed=1)}
+    weights["bank"] = normal(5, 5)
     source = onnx_file(tmp_path / "m.onnx", graph, **weights, shape=np.int64([1, 5, 4]))
     frames = [(frame,) for frame in normal(3, 5, 1, 3)]
     expected = fed_back(runtime(source), frames, zeros_for_state(source))

@@ -39,7 +39,7 @@ def gates_swapped(a, b, number=0):
     return in_layer(number, edit)
 
 
-def with_float16_weights(gates):
+def halved(gates):
     return tuple(constant(gate.data / 2) for gate in gates)
 
 

@@ -16,9 +16,9 @@ from tests.verification.models import cell, model_of, tensor, weights, written
 from tests.verification.mutations import (
     attributes,
     gates_swapped,
+    halved,
     one_changed,
     operand,
-    with_float16_weights,
 )
 
 UNITS = 8
@@ -55,7 +55,7 @@ def in_int8(model, path):
 DAMAGES = {
     "none": lambda model: model,
     "gates swapped": gates_swapped(1, 3),
-    "bias half lost": operand("bias", with_float16_weights),
+    "bias half lost": operand("bias", halved),
     "bias dropped": operand("bias", lambda _: ()),
     "input weight off by 0.1": operand("weights", one_changed),
     "recurrent weight off by 0.1": operand("recurrent", one_changed),

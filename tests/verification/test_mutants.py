@@ -16,11 +16,11 @@ from tests.verification.mutations import (
     directions_swapped,
     final_states_swapped,
     gates_swapped,
+    halved,
     in_layer,
     one_changed,
     operand,
     output_reversed,
-    with_float16_weights,
 )
 
 FORMATS = ("onnx", "tflite", "nnapi.json")
@@ -81,7 +81,7 @@ MUTANTS = {
     "gates c and o swapped": ("streaming", gates_swapped(2, 3), "cell and output gates swapped"),
     "bias half lost": (
         "classifier",
-        operand("bias", with_float16_weights),
+        operand("bias", halved),
         "input gate's bias: scaled by 0.5",
     ),
     "peephole dropped": (

@@ -1,10 +1,11 @@
 """Which axis of each input is time, and which is the batch. The answer is kept on the model."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from lstmconv import ops
-from lstmconv.ir import Axes, Dim, Graph, Model, Node, Shape, Value, dims
+from lstmconv.ir import Axes, Dim, Graph, Model, Node, Shape, Symbol, Value, dims
 from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.passes.axes.mapping import TIME, input_maps
 from lstmconv.passes.state.slots import state_inputs
@@ -44,10 +45,16 @@ def with_axis_roles(model: Model) -> Model:
     return model.with_interface(axes={k: v for k, v in roles.items() if v != Axes()})
 
 
-def layers_across_time(model: Model) -> set[str]:
-    """Name the layers that walk another axis of the inputs than time."""
+def nodes_along_time(model: Model) -> set[Node[Any]]:
+    """Return the layers and loops that walk time, which all that take one step are said to do."""
     times = {(k, model.axes(k).time) for k in range(len(model.inputs))}
-    return {name for name, axes in _AxisUses(model).walks.items() if axes and not axes & times}
+    uses = _AxisUses(model)
+    return {
+        node
+        for node in model.graph.nodes
+        if times & uses.walks.get(node.op.counter if isinstance(node.op, ops.Loop) else node, set())
+        or (isinstance(node.op, ops.Recurrent) and node.input.shape[node.op.time_axis] == 1)
+    }
 
 
 def _time_axes(shapes: dict[int, Shape], uses: "_AxisUses", has_state: bool) -> dict[int, int]:
@@ -104,8 +111,8 @@ class _AxisUses:
         }
         self.walked: set[InputAxis] = set()
         """A layer or a loop takes these step by step."""
-        self.walks: dict[str, set[InputAxis]] = {}
-        """These are the axes that each layer of more than one step walks."""
+        self.walks: dict[Node[Any] | Symbol, set[InputAxis]] = defaultdict(set)
+        """These are the axes that each layer walks, and each loop by its counter."""
         self.backward: set[InputAxis] = set()
         self.rows: set[InputAxis] = set()
         """These are the batch of a layer."""
@@ -155,13 +162,14 @@ class _AxisUses:
             if isinstance(node.op, ops.Recurrent):
                 time = self._of(node.input)[node.op.time_axis]
                 self.walked |= time
-                if node.input.shape[node.op.time_axis] != 1:
-                    self.walks[node.place] = time
+                self.walks[node] = time
                 self.backward |= time if node.op.reverse else set()
                 self.rows |= self._of(node.output)[1 - node.op.time_axis]
             elif isinstance(node.op, ops.Slice):
-                for traces_, start in zip(self._of(node.input), node.op.starts):
-                    self.walked |= traces_ if dims.is_counted(start) else set()
+                for axes, start in zip(self._of(node.input), node.op.starts):
+                    for counter in dims.symbols_in([start]) if dims.is_counted(start) else ():
+                        self.walks[counter] |= axes
+                        self.walked |= axes
 
     def _enter(self, node: Node[Any]) -> None:
         for body in node.op.graphs:

@@ -46,15 +46,15 @@ def like_source(model: Model, keeps_state: bool, diagnostics: Diagnostics) -> Mo
 
 
 def apply_mode(
-    model: Model, mode: StateMode, diagnostics: Diagnostics, across_time: Collection[str] = ()
+    model: Model, mode: StateMode, diagnostics: Diagnostics, along_time: Collection[Node[Any]] = ()
 ) -> Model:
-    """Carry out `reset`, `carry` or `explicit`. The layers `across_time` walk another axis."""
+    """Carry out `reset`, `carry` or `explicit`. The nodes `along_time` walk time."""
     if not (model.state_pairs or model.states):
         _refuse_layers_in_branches(model, mode)
     if mode == "reset":
         changed = stateless(_without_state_ports(model))
     else:
-        lasting = _lasting_slots(model, across_time, diagnostics)
+        lasting = _lasting_slots(model, along_time, diagnostics)
         changed = _with_slots_opened(
             _without_state_ports(model) if mode == "carry" else model, lasting
         )
@@ -93,7 +93,7 @@ def _refuse_layers_in_branches(model: Model, mode: StateMode) -> None:
 
 
 def _lasting_slots(
-    model: Model, across_time: Collection[str], diagnostics: Diagnostics
+    model: Model, along_time: Collection[Node[Any]], diagnostics: Diagnostics
 ) -> set[str]:
     """Name the slots whose state is to last between calls.
 
@@ -106,7 +106,7 @@ def _lasting_slots(
     stateful = [s for s in every if s.initial and held & sources(s.initial, through_gates)]
     if model.interface.is_stream:
         return {slot.name for slot in stateful}
-    fresh = [s for s in every if stateful and s not in stateful and s.node.place in across_time]
+    fresh = [s for s in every if stateful and s not in stateful and s.node not in along_time]
     for slot in (slot for slot in every if slot not in stateful):
         name = slot.node.place
         if _known_start(slot) is None:

@@ -1,6 +1,7 @@
 """Which inputs and outputs are state. This is decided here, and kept in the model's interface."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -15,18 +16,29 @@ from lstmconv.passes.state.slots import Route, direct, slots, sources, state_inp
 
 def with_found_pairs(model: Model) -> Model:
     """Add the pairs that the graph shows, and then those that the names do."""
-    model = _with_further_pairs(model, continuing_pairs(model, through_gates))
+    for routes in ((direct, direct), (through_gates, direct), (through_gates, through_gates)):
+        model = _with_further_pairs(model, continuing_pairs(model, *routes))
     pairs = model.state_pairs
     inputs = [k for k in range(len(model.inputs)) if k not in pairs]
     outputs = {p.name: k for k, p in enumerate(model.outputs) if k not in pairs.values()}
     # The first input and one output are data whatever their names, as from audio to audio_out.
     named = [
         (index, position)
-        for index in inputs[1:]
+        for index in inputs
         if (position := outputs.get(f"{model.inputs[index].name}_out")) is not None
         and model.input_values[index].type == model.output_values[position].type
+        and (index != inputs[0] or _is_shift_register(model, index, position))
     ]
     return _with_further_pairs(model, dict(named[len(named) == len(outputs) :]))
+
+
+def _is_shift_register(model: Model, index: int, position: int) -> bool:
+    """Say whether an output is only a part of this input, joined to other inputs."""
+    return (
+        {model.input_values[index]}
+        < sources(model.output_values[position])
+        <= {*model.input_values}
+    )
 
 
 def with_given_pairs(model: Model, given: Mapping[str, str]) -> Model:
@@ -63,13 +75,23 @@ def _with_further_pairs(model: Model, new: Mapping[int, int], overrule: bool = F
     return model.with_interface(state=(*kept, *added)) if new else model
 
 
-def continuing_pairs(model: Model, route: Route = direct) -> dict[int, int]:
+def continuing_pairs(
+    model: Model, way_in: Route = direct, way_out: Route = direct
+) -> dict[int, int]:
     """Find the input and output positions such that feeding the output back continues each layer.
 
     Every element of every final state gets a number. A pair holds if, on the way out and in
     again, each number arrives where it started, however states are stacked and sliced.
     """
-    candidates = state_inputs(model, route)
+    candidates = state_inputs(model, way_in)
+    # Where a gate chooses between two inputs, the graph does not show which is the state.
+    starters = Counter(slot.name for started in candidates.values() for slot in started)
+    is_gated = way_in is not direct
+    candidates = {
+        index: started
+        for index, started in candidates.items()
+        if not (is_gated and any(starters[slot.name] > 1 for slot in started))
+    }
     sizes = dict.fromkeys([*model.symbols, *model.graph.defined_symbols], 2)
     numbers: dict[Value, Array] = {}
     start = 0
@@ -80,7 +102,9 @@ def continuing_pairs(model: Model, route: Route = direct) -> dict[int, int]:
         if slot.operand == "h" and y.type.size == slot.final.type.size:
             numbers[y] = np.expand_dims(numbers[slot.final], slot.node.op.time_axis)
 
-    def follow(value: Value | None, known: dict[Value, Array], sizes: Bindings) -> Array | None:
+    def follow(
+        value: Value | None, known: dict[Value, Array], route: Route, sizes: Bindings
+    ) -> Array | None:
         if not value or known.keys().isdisjoint(sources(value, route)):
             return None
         arrays = dict(known)
@@ -96,15 +120,20 @@ def continuing_pairs(model: Model, route: Route = direct) -> dict[int, int]:
     pairs: dict[int, int] = {}
     for index, started in candidates.items():
         value = model.input_values[index]
-        for position, output in enumerate(model.output_values):
+        named = f"{model.inputs[index].name}_out"
+        for position in sorted(
+            range(len(model.outputs)), key=lambda k: model.outputs[k].name != named
+        ):
+            output = model.output_values[position]
             is_free = position not in pairs.values() and can_feed(output.type, value.type)
-            if is_free and (fed := follow(output, numbers, sizes)) is not None:
+            if is_free and (fed := follow(output, numbers, way_out, sizes)) is not None:
                 # An input may be declared dynamic, though the output that feeds it is fixed.
                 own = sizes | {
                     s: n for d, n in zip(value.shape, fed.shape) if (s := dims.as_symbol(d))
                 }
                 arrivals = (
-                    (follow(s.initial, {value: fed}, own), numbers[s.final]) for s in started
+                    (follow(s.initial, {value: fed}, way_in, own), numbers[s.final])
+                    for s in started
                 )
                 if all(got is not None and np.array_equal(got, sent) for got, sent in arrivals):
                     pairs.setdefault(index, position)

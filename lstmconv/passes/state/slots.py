@@ -50,19 +50,19 @@ def direct(node: Node[Any]) -> list[Value]:
 
 def through_gates(node: Node[Any]) -> list[Value]:
     """Also follow a gate that clears or replaces whole rows, as `h * (1 - start)` does."""
-    if node.op == ops.add and not any(_is_gated(value) for value in node.operands):
-        return []
-    if node.op == ops.add or _is_gated(node.output):
-        states = (v for v in node.data_operands if v.shape == node.output.shape)
-        return [value for value in states if not _is_per_row(value) and not _is_fixed(value)]
-    return direct(node)
+    if node.op != ops.add and not _is_gated(node.output):
+        return direct(node)
+    states = (v for v in node.data_operands if node.op != ops.add or _is_gated(v))
+    return [
+        v for v in states if v.shape == node.output.shape and not (_is_per_row(v) or _is_fixed(v))
+    ]
 
 
 def _is_gated(value: Value) -> bool:
     node = value.producer
     if node and node.op == ops.mul:
         return any(_is_per_row(each) and not ops.is_constant(each) for each in node.operands)
-    return bool(node and isinstance(node.op, ops.Where))
+    return bool(node and isinstance(node.op, ops.Where) and _is_per_row(node.input))
 
 
 def _is_per_row(value: Value) -> bool:
