@@ -37,6 +37,9 @@ def read_and_compare(shapes, body):
         ("abc->ca", [(2, 3, 4)]),
         ("bi,oij,bj->bo", [(2, 3), (5, 3, 4), (2, 4)]),
         ("i,j->ij", [(2,), (3,)]),
+        ("bth,bth->b", [(2, 3, 4), (2, 3, 1)]),
+        ("bth,bth->b", [(1, 1, 4), (2, 4, 1)]),
+        ("bi,oij,bj->bo", [(2, 1), (5, 3, 4), (1, 1)]),
     ],
 )
 def test_einsum(equation, shapes):

@@ -1,6 +1,6 @@
 """Read Einsum as transposes and matrix products."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from lstmconv import ops
@@ -24,6 +24,11 @@ class _Term(NamedTuple):
         kept = [axis for axis in self.axes if axis in axes]
         summed = (index for index, axis in enumerate(self.axes) if axis not in axes)
         return ops.transpose(ops.reduce("sum", self.x, summed), map(kept.index, axes))
+
+    def stretched(self, sizes: Mapping[str, Dim]) -> "_Term":
+        """Broadcast the named axes to these sizes."""
+        shape = (sizes.get(axis, dim) for axis, dim in zip(self.axes, self.x.shape))
+        return _Term(ops.broadcast(self.x, tuple(shape)), self.axes)
 
 
 @reads("Einsum")
@@ -57,6 +62,9 @@ def _product(a: _Term, b: _Term, needed: str) -> _Term:
     batch = [axis for axis in shared if axis in needed]
     summed = [axis for axis in shared if axis not in needed]
     rows, columns = ([k for k in term.axes if k in needed and k not in shared] for term in (a, b))
+    # A matrix product broadcasts its batch axes, but not those that it sums over.
+    common = dict(zip(summed, dims.broadcast(tuple(a.sizes(summed)), tuple(b.sizes(summed)))))
+    a, b = a.stretched(common), b.stretched(common)
 
     def matrices(term: _Term, down: list[str], across: list[str]) -> Value:
         merged = (dims.product(term.sizes(axes)) for axes in (down, across))
