@@ -105,7 +105,7 @@ def _read_activations(node: SourceNode, defaults: list[str]) -> Iterator[Activat
         yield Activation(kind, *(d if own is None else own for own, d in zip(listed, parameters)))
 
 
-def _unpacked(packed: Value | None, order: Sequence[int], count: int) -> Gates[Value]:
+def unpacked(packed: Value | None, order: Sequence[int], count: int) -> Gates[Value]:
     parts = dict(zip(order, ops.split(packed, 0, len(order)))) if packed else {}
     return tuple(map(parts.get, range(count)))
 
@@ -116,23 +116,29 @@ def _read_operands(
     count = len(kind.order)
     o = Operands(
         node.input(0),
-        _unpacked(own["W"], kind.order, count),
-        _unpacked(own["R"], kind.order, count),
-        peephole=_unpacked(own.get("P"), _PEEPHOLE_ORDER, count),
+        unpacked(own["W"], kind.order, count),
+        unpacked(own["R"], kind.order, count),
+        peephole=unpacked(own.get("P"), _PEEPHOLE_ORDER, count),
         h=own.get("initial_h"),
         c=own.get("initial_c"),
         lengths=node.optional(4),
     )
     if "B" in own:
-        halves = ops.split(ops.expanded(own["B"]), 0, 2)
-        pairs = list(zip(*(_unpacked(half, kind.order, count) for half in halves)))
-        bias = [ops.add(*pair) for pair in pairs]
-        if isinstance(op, Gru) and op.reset_after:
-            bias[2], o = pairs[2][0], replace(o, reset_bias=pairs[2][1])
-        o = replace(o, bias=tuple(bias))
+        o = with_biases(op, o, ops.expanded(own["B"]), kind.order)
     if isinstance(op, Lstm) and node.integer("input_forget", 0):
         return _without_gate(o, FORGET)
     return _without_gate(o, INPUT) if isinstance(op, Lstm) and _is_cifg(op, o) else o
+
+
+def with_biases(
+    op: Recurrent, o: Operands[Value], packed: Value, order: Sequence[int]
+) -> Operands[Value]:
+    """Add the biases. `packed` has those of the input, and then those of the state."""
+    pairs = list(zip(*(unpacked(half, order, len(order)) for half in ops.split(packed, 0, 2))))
+    bias = [ops.add(*pair) for pair in pairs]
+    if isinstance(op, Gru) and op.reset_after:
+        bias[2], o = pairs[2][0], replace(o, reset_bias=pairs[2][1])
+    return replace(o, bias=tuple(bias))
 
 
 def _without_gate(o: Operands[Value], gate: int) -> Operands[Value]:
