@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from lstmconv import ops
 from lstmconv.errors import require
+from lstmconv.formats.loop_ranks import computes_alike, widened
 from lstmconv.ir import BOOL, I64, Bindings, DataSymbol, Dim, Symbol, Value, dims, sizes
 from lstmconv.ir.graph import ancestors, next_serial
 from lstmconv.ops.control import trace_body
@@ -17,6 +18,10 @@ class Iteration:
     go_on: Value
     state: Sequence[Value]
     rows: Sequence[Value] = ()
+
+    @property
+    def results(self) -> list[Value]:
+        return [self.go_on, *self.state, *self.rows]
 
 
 BodyReader = Callable[[Value, Sequence[Value]], Iteration]
@@ -63,7 +68,14 @@ def read_while(
             ops.zeros((before.shape[0], *after.shape[1:]), after.dtype) if k in empty else before
             for k, (before, after) in enumerate(zip(initial, filled))
         ]
-    trace_body(initial, attempt)
+    parameters, _ = trace_body(initial, attempt)
+    if (wide := widened(initial, trials[-1].state)) and _makes_a_trip(start):
+        narrow = trials[-1]
+        pairs = dict(zip(parameters, trace_body(wide, attempt)[0]))
+        if computes_alike(narrow.results, trials[-1].results, pairs):
+            initial = wide
+        else:
+            trials.append(narrow)
     trial = trials[-1]
     counts: dict[int, Dim] = {}
     for index, guess in guesses.items():
@@ -89,9 +101,13 @@ def read_while(
     return ops.loop(sampled, trips, initial, step)
 
 
+def _makes_a_trip(start: Value) -> bool:
+    return bool(ops.uniform_value(start)) or dims.at_least(_limit(start, 0, {}) or 0, 1)
+
+
 def _has_control_flow(trial: Iteration, mark: int) -> bool:
     """Return whether the body has a branch or a loop, which may guard an index's range."""
-    nodes = ancestors([trial.go_on, *trial.state, *trial.rows], lambda value: value.serial < mark)
+    nodes = ancestors(trial.results, lambda value: value.serial < mark)
     return any(node.op.graphs for node in nodes)
 
 
