@@ -14,6 +14,7 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import F64, Array, Dim, Node, Shape, Value
+from lstmconv.ops.quantized.hybrid import Rounded, Rounding
 from lstmconv.passes.recover.access_patterns import (
     SINGLE,
     AccessPattern,
@@ -41,6 +42,8 @@ class Affine:
     """[units, width of the view], or [units] for a factor on each unit."""
     biased: bool = False
     """Records that a constant was added, even if it is zero."""
+    roundings: set[Rounding | None] = field(default_factory=set)
+    """Each product with int8 weights adds how it rounds its input, or None if it does not."""
 
     def shift(self, rows: Array) -> None:
         self.bias = self.bias + (rows if np.any(rows != rows[0]) else rows[:1])
@@ -55,7 +58,7 @@ class Affine:
 
     def scaled(self, factor: float | Array) -> Affine:
         terms = {source: scale(weights, factor) for source, weights in self.terms.items()}
-        return Affine(self.bias * factor, terms, self.biased)
+        return Affine(self.bias * factor, terms, self.biased, self.roundings)
 
     @property
     def has_matrix(self) -> bool:
@@ -63,6 +66,7 @@ class Affine:
 
     @property
     def has_quantized_product(self) -> bool:
+        """Return whether a term is a product with quantized weights that could not be read."""
         nodes = (view.value.producer for view, weights in self.terms.items() if weights.ndim == 1)
         products = (node for node in nodes if node and isinstance(node.op, _PRODUCTS))
         return any(node.operands[1].made_by(ops.Dequantize) for node in products)
@@ -91,7 +95,7 @@ def read_form(tracer: Tracer, view: View, is_leaf: IsLeaf) -> Affine | None:
             form.add(view, factor)
         elif summands := _summands(tracer, view):
             pending += [(part, factor * weight) for part, weight in reversed(summands)]
-        elif product := _product(tracer, view):
+        elif product := _product(tracer, view, form):
             source, matrix, bias = product
             add_product(tracer, form, source, scale(matrix, factor))
             pending += [(bias, factor)] if bias else []
@@ -125,8 +129,8 @@ def add_product(tracer: Tracer, form: Affine, source: View, matrix: Array) -> No
             form.shift(array.astype(F64) @ block.T)
 
 
-def _product(tracer: Tracer, view: View) -> tuple[View, Array, View | None] | None:
-    """Return the input, the constant matrix and the bias of a matrix product."""
+def _product(tracer: Tracer, view: View, form: Affine) -> tuple[View, Array, View | None] | None:
+    """Return the input, the constant matrix and the bias of a product. `form` gets its rounding."""
     node = tracer.producer(view)
     factors = list(_factors(node)) if node else []
     if not node or not factors:
@@ -138,12 +142,19 @@ def _product(tracer: Tracer, view: View) -> tuple[View, Array, View | None] | No
             continue
         (x, _, along_x), (w, _, along_w) = factors[data], factors[weights]
         stored = View(w, AccessPattern.of(held.offset, SINGLE, held.columns, along_w))
-        matrix = tracer.array(tracer.origin(stored))
+        stored = tracer.origin(stored)
+        quantized = tracer.quantized_array(stored)
+        matrix = tracer.array(stored) if quantized is None else quantized
         if matrix is None or len(matrix) != view.width:
             continue
         bias = tracer.broadcast_from(view, node.operands[2]) if node.operands[2:] else None
         if bias or not node.operands[2:]:
             source = View(x, AccessPattern.of(read.offset, read.steps, read.rows, along_x))
+            if quantized is not None:
+                origin = tracer.origin(source)
+                rounded = tracer.producer(origin) and origin.value.made_by(Rounded)
+                form.roundings.add(rounded.op.rounding if rounded else None)
+                source = View(rounded.input, origin.pattern) if rounded else source
             return source, matrix, bias
     return None
 

@@ -9,7 +9,8 @@ from lstmconv import ops
 from lstmconv.ir import F16, Array, DType, Value, constant
 from lstmconv.passes.recover.access_patterns import SINGLE, extract
 from lstmconv.passes.recover.affine import as_matrix
-from lstmconv.passes.recover.cells import CellMatch, Output, op_of
+from lstmconv.passes.recover.cells import CellMatch, Output, op_of, roundings_of
+from lstmconv.passes.recover.int8_weights import with_int8_matrices
 from lstmconv.passes.recover.steps import RESET_TERM
 from lstmconv.passes.recover.tracing import View
 
@@ -34,6 +35,8 @@ class LayerBuilder:
         has_float16 = any(array.dtype == F16 for array in cell.table.values())
         arrays = _arrays(cell, output)
         operands = arrays.map(lambda array: self._constant(array, x.dtype, has_float16))
+        if roundings := roundings_of(cell, output):
+            op, operands = with_int8_matrices(op, operands, roundings)
         h, c, *_ = (None if not s or ops.is_zero(s) else s for s in (*states, None))
         return op.on(replace(operands, x=x, h=h, c=c, lengths=lengths))
 

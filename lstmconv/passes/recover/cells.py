@@ -11,6 +11,7 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import Array, Graph
+from lstmconv.ops.quantized.hybrid import Rounding
 from lstmconv.passes.recover.activations import read_symmetric_clip
 from lstmconv.passes.recover.affine import as_matrix, read_form
 from lstmconv.passes.recover.steps import RESET_TERM, StepMatch
@@ -29,6 +30,7 @@ class Output:
     view: View
     table: Table
     clip: float | None = None
+    roundings: frozenset[Rounding | None] = frozenset()
 
     def matches(self, other: Output) -> bool:
         return self.clip == other.clip and _same_tables(self.table, other.table)
@@ -138,12 +140,17 @@ def _projection(tracer: Tracer, view: View, source: View) -> Output | None:
     table = {("projection", "", 0): form.terms[source]}
     if form.biased:
         table["projection_bias", "", 0] = form.bias[0]
-    return Output(view, table, clip)
+    return Output(view, table, clip, frozenset(form.roundings))
 
 
 def op_of(cell: CellMatch, output: Output) -> ops.Recurrent:
     op = cell.op
     return replace(op, projection_clip=output.clip) if isinstance(op, ops.Lstm) else op
+
+
+def roundings_of(cell: CellMatch, output: Output) -> frozenset[Rounding | None]:
+    """Return how the products with int8 weights round. It is empty if there are none."""
+    return output.roundings.union(*(gate.form.roundings for gate in cell.step.gates.values()))
 
 
 def _same_array(a: Array, b: Array) -> bool:

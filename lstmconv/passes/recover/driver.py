@@ -8,6 +8,7 @@ from lstmconv.ir import Graph, Model, Node, replay
 from lstmconv.passes.naming import name_layers, with_layer_names
 from lstmconv.passes.recover.coupling import couple_gates
 from lstmconv.passes.recover.loops import fuse_loop
+from lstmconv.passes.recover.projections import share_projections
 from lstmconv.passes.recover.substitution import Fusion, substitute
 from lstmconv.passes.recover.unrolled import fuse_unrolled
 from lstmconv.passes.recover.vectorize import restack
@@ -33,7 +34,9 @@ def _recover(graph: Graph, diagnostics: Diagnostics, singles: bool) -> Graph:
         assert isinstance(result, Graph)
         graph = result
         diagnostics.extend(note for fusion in fusions for note in fusion.notes)
-    return fuse_unrolled(graph, diagnostics, singles)
+    shared = share_projections(graph)
+    fused = fuse_unrolled(shared, diagnostics, singles)
+    return graph if fused is shared else fused
 
 
 def _fuse_nested(node: Node[Any], graph: Graph, singles: bool) -> Fusion | None:

@@ -8,6 +8,7 @@ from lstmconv.errors import Problem
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import Graph, Node
 from lstmconv.ir.graph import ancestors
+from lstmconv.ops.quantized import Rounded
 from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.passes.recover.loop_state import carried_layer
 from lstmconv.passes.recover.steps import find_steps
@@ -47,11 +48,12 @@ def _why(node: Node[ops.Loop], graph: Graph, products: list[Node[Any]]) -> str:
         return "sizes in it depend on the data"
     if any(isinstance(unwrapped(each.op), ops.Window) for each in products):
         return "its gates are convolutions"
-    if op.body.rounds:
+    if any(each.op.rounds and not isinstance(each.op, Rounded) for each in op.body.walk()):
         return "it computes in integers, in another way than the fused operators do"
     compact = (each.operands[1].made_by(ops.Dequantize) for each in products)
-    if any(each and each.input.type.quantization for each in compact):
-        return "its weights are quantized"
+    quantizations = (each.input.type.quantization for each in compact if each)
+    if any(q and any(q.zero_points) for q in quantizations):
+        return "its weights are quantized with a zero point"
     tracer = Tracer(graph.inputs, op.counter, op.trips)
     steps = [step for step in find_steps(op.body, tracer) if step.before or len(step.gates) == 1]
     if any(carried_layer(step, node, tracer) for step in steps):

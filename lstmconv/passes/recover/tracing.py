@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.ir import F16, Array, Dim, Node, Op, Symbol, Value, dims
+from lstmconv.ir import F16, I8, Array, Dim, Node, Op, Symbol, Value, dims
 from lstmconv.passes.recover.access_patterns import (
     AccessPattern,
     StridedAxis,
@@ -56,6 +56,7 @@ class Tracer:
         self._counter = counter
         self._trips = trips
         self._arrays: dict[View, Array | None] = {}
+        self._expanded: dict[Value, Value] = {}
         self._operands: dict[View, list[View]] = {}
         self._edges: dict[Node[Any], list[int]] = {}
 
@@ -121,6 +122,17 @@ class Tracer:
         if view not in self._arrays:
             self._arrays[view] = first_step_matrix(value.data, view.pattern)
         return self._arrays[view]
+
+    def quantized_array(self, view: View) -> Array | None:
+        """Return the real values of a view of int8 weights that have no zero point."""
+        node = view.value.made_by(ops.Dequantize)
+        q = node and node.input.type.quantization
+        if not node or not q or node.input.dtype != I8 or any(q.zero_points):
+            return None
+        if view.value not in self._expanded:
+            self._expanded[view.value] = ops.expanded(view.value)
+        real = self._expanded[view.value]
+        return None if real.data is None else self.array(View(real, view.pattern))
 
     def vector(self, view: View) -> Array | None:
         """Return the row of a constant view whose rows are all the same."""

@@ -11,6 +11,7 @@ from lstmconv.ir import Graph, Origin, Value, constant
 from lstmconv.ir.graph import stamp
 from lstmconv.passes.recover.access_patterns import estimate, evenly_spaced, extract
 from lstmconv.passes.recover.building import LayerBuilder, as_state_matrix, joined
+from lstmconv.passes.recover.cells import roundings_of
 from lstmconv.passes.recover.runs import Run, RunFinder
 from lstmconv.passes.recover.steps import find_steps
 from lstmconv.passes.recover.substitution import Fusion, recovered, substitute
@@ -46,7 +47,12 @@ def _worth_fusing(runs: Sequence[Run], singles: bool) -> list[Run]:
 
     uses = Counter(fingerprint(run) for run in runs if len(run.cells) == 1)
     most = _MAX_SINGLE_USES if singles else 0
-    return [run for run in runs if len(run.cells) > 1 or uses[fingerprint(run)] <= most]
+
+    def gains(step: Run) -> bool:
+        """One step with int8 weights is best left to the kernels that it has."""
+        return uses[fingerprint(step)] <= most and not roundings_of(step.cells[0], step.outputs[0])
+
+    return [run for run in runs if len(run.cells) > 1 or gains(run)]
 
 
 def _fuse(

@@ -5,7 +5,7 @@ import pytest
 import lstmconv
 from lstmconv import ops
 from tests.passes.recover.cells import Cell, Style, layer, looped
-from tests.support import FIXTURES, converted, exported
+from tests.support import exported
 
 
 class Damped(Cell):
@@ -30,9 +30,3 @@ def test_it_gets_a_note_and_fused_refuses_it(cell, why, tmp_path):
     assert why in " ".join(lstmconv.convert(source, target, verify=False).notes)
     with pytest.raises(lstmconv.UnsupportedError, match=why):
         lstmconv.convert(source, target, lstm="fused")
-
-
-def test_quantized_weights_are_named_as_the_cause(tmp_path):
-    target = tmp_path / "m.tflite"
-    converted(FIXTURES / "gestures.onnx", target, quantize="dynamic", lstm="loop")
-    assert "as its weights are quantized" in " ".join(lstmconv.inspect(target).notes)

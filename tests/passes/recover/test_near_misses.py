@@ -196,9 +196,9 @@ def test_feed_forward_layers_are_not_cells():
     assert recover(model, Diagnostics()) is model
 
 
-def test_quantized_weights_are_left_alone():
+def test_weights_with_a_zero_point_are_left_alone():
     cell = Cell()
-    stored = constant(np.ones((4 * UNITS, UNITS)), I8, Quantization.of(0.01))
+    stored = constant(np.ones((4 * UNITS, UNITS)), I8, Quantization.of(0.01, 3))
     cell.weights["all", "h"] = ops.dequantize(stored)
     model = layer(cell, how="given")
     assert recover(model, Diagnostics()) is model
