@@ -92,11 +92,12 @@ class NameGraph:
 
     def cuts_to_exclude(self, refused: Collection[NodeRef]) -> tuple[list[str], list[str]]:
         """Return the outputs to keep and the inputs to cut, so as to leave out `refused`."""
-        early = {
-            ref
-            for ref in refused
-            if _importance(self.downstream(ref.outputs)) > _importance(self.upstream(ref.inputs))
-        }
+
+        def is_early(ref: NodeRef) -> bool:
+            after, before = self.downstream(ref.outputs), self.upstream(ref.inputs)
+            return _importance(after.difference(refused)) > _importance(before.difference(refused))
+
+        early = set(filter(is_early, refused))
         late = set(refused) - early
         removed = late | self.downstream(name for ref in late for name in ref.outputs)
         live = self.downstream(self.inputs.values()) - removed - early
@@ -114,6 +115,18 @@ class NameGraph:
         needed = self.upstream(kept if late else self.outputs.values(), fed)
         read = {name for ref in needed for name in ref.inputs}
         return kept if late else [], [name for name in fed if name in read]
+
+    def narrowed(self, tensors: Collection[str]) -> list[str]:
+        """Return the first single tensor that all these flow through before any recurrent layer."""
+        last_read = {name: k for k, ref in enumerate(self.nodes) for name in ref.inputs}
+        last_read |= dict.fromkeys(self.outputs.values(), len(self.nodes))
+        live = set(tensors)
+        for k, ref in enumerate(self.nodes):
+            if len(live) > 1 and not live.isdisjoint(ref.inputs):
+                if _RECURRENT.search(ref.kind):
+                    break
+                live = {name for name in (*live, *ref.outputs) if last_read.get(name, 0) > k}
+        return list(live) if len(live) == 1 else []
 
 
 def _importance(nodes: Iterable[NodeRef]) -> int:

@@ -86,6 +86,8 @@ class ImportContext:
 
     diagnostics: Diagnostics = field(default_factory=Diagnostics, init=False)
     problems: list[Problem] = field(default_factory=list, init=False)
+    ties: dict[Symbol, Dim] = field(default_factory=dict, init=False)
+    """This attempt found that the graph requires these sizes, so another must follow it."""
     resized: dict[tuple[Port, int], int] = field(default_factory=dict, init=False)
     """The options change these fixed input axes, of these sizes. Each is read as a symbol."""
     new_sizes: dict[Symbol, Dim] = field(default_factory=dict, init=False)
@@ -152,8 +154,7 @@ class ImportContext:
         named: set[Symbol] = set()
         for port, type_ in types.items():
             type_ = _with_own_axes(port, type_ if port in shapes else _bound(type_, pinned), named)
-            for symbol, size in self.implied.items():
-                type_ = _bound(type_, {symbol: size})
+            type_ = type_.with_shape(_followed(dim, self.implied) for dim in type_.shape)
             with located(f"input {port.name!r}"):
                 check_type(type_, limits.INPUT_BYTES)
                 values[port] = _fixed(port, type_, fixed[port]) if port in fixed else Value(type_)
@@ -239,6 +240,7 @@ class ImportContext:
             with located(place):
                 yield
         except UnsupportedError as error:
+            self._stop_if_tied()
             self.problems += error.problems
         except MissingInputError:
             if not self.problems:
@@ -268,9 +270,25 @@ class ImportContext:
         return {self._values[port].shape[axis]: size for port, axis, size in resized}
 
     def accepts_implied(self, symbol: Symbol, size: Dim) -> bool:
-        is_baked = self.exported_sizes.get(symbol.dim) == size
-        self.has_baked_sizes |= is_baked
-        return is_baked
+        """Gather a tie, and say whether this attempt can go on to find more."""
+        left, right = _followed(symbol.dim, self.ties), _followed(size, self.ties)
+        if left == right:
+            return True
+        free = dims.as_symbol(left)
+        # An axis that has just turned out to be a number may be a 1, which ties nothing.
+        if not free or free in self.implied or (isinstance(right, int) and right != size):
+            return False
+        if isinstance(right, int) and left in self.exported_sizes:
+            is_baked = self.exported_sizes[left] == right
+            self.has_baked_sizes |= is_baked
+            return is_baked
+        self.ties[free] = right
+        return True
+
+    def _stop_if_tied(self) -> None:
+        """End this attempt where the ties that it has found could send the next another way."""
+        if self.ties:
+            raise ImpliedSizeError("the graph ties some of its dynamic axes")
 
     @property
     def _inputs(self) -> dict[Port, Value]:
@@ -282,6 +300,8 @@ class ImportContext:
         return advice.deciding(value, {port.name: each for port, each in self._inputs.items()})
 
     def branch(self, condition: Value, then: Branch, otherwise: Branch) -> Sequence[Value]:
+        if condition.data is None:
+            self._stop_if_tied()
         try:
             return ops.branch(as_condition(condition), then, otherwise)
         except UnsupportedError as error:
@@ -316,6 +336,13 @@ class ImportContext:
 
 def _bound(type_: TensorType, sizes: Bindings) -> TensorType:
     return type_.with_shape(dims.substitute(dim, sizes) for dim in type_.shape)
+
+
+def _followed(dim: Dim, ties: Bindings) -> Dim:
+    """Follow a chain of ties to its end."""
+    while (symbol := dims.as_symbol(dim)) and symbol in ties:
+        dim = ties[symbol]
+    return dim
 
 
 def _with_own_axes(port: Port, type_: TensorType, named: set[Symbol]) -> TensorType:

@@ -14,8 +14,7 @@ from lstmconv.formats.options import ReadOptions, Shapes
 from lstmconv.formats.reading import Declared, ImportContext
 from lstmconv.formats.recorded import with_recorded_interface
 from lstmconv.hints import Advice, Hint, Option, Together
-from lstmconv.ir import Dim, Model, Symbol, dims
-from lstmconv.ir.dims import ImpliedSizeError
+from lstmconv.ir import Model, dims
 from lstmconv.ops import Recurrent, unread
 from lstmconv.passes import prepare
 from lstmconv.passes.axes.baked_sizes import has_baked_sizes
@@ -106,30 +105,31 @@ def _read(source: ModelSource, options: ReadOptions) -> tuple[ImportContext, Mod
 
 
 def attempt(source: ModelSource, options: ReadOptions) -> Attempt:
-    """Where the graph ties one dynamic axis to another, or to a number, this starts again."""
-    assert source.file and source.format
-    implied: dict[Symbol, Dim] = {}
+    """Where the graph ties dynamic axes to others, or to numbers, this starts again."""
     tensors = _types_at_cut(source, options) if options.cut_inputs else {}
+    context = ImportContext(options, {}, dict(tensors))
     while True:
-        context = ImportContext(options, implied, dict(tensors))
-        try:
-            with (
-                limits.metered_folding(source.file.size),
-                dims.accepting_implied(context.accepts_implied),
-            ):
-                return Attempt(context, source.format.read(source.file, context))
-        except ImpliedSizeError as error:
-            is_fixed = error.symbol.dim in context.exported_sizes and isinstance(error.size, int)
-            if is_fixed or error.symbol in implied:
-                return Attempt(context, error)
-            implied[error.symbol] = error.size
-        except Error as error:
-            return Attempt(context, error)
-        except Exception as error:
-            if not context.has_baked_sizes:
-                raise
-            # Past a baked size, a rule may meet a symbol where it relies on that size's number.
-            return Attempt(context, UnsupportedError(f"the graph has its sizes built in: {error}"))
+        result = _read_once(source, context)
+        if not context.ties:
+            return Attempt(context, result)
+        context = ImportContext(options, context.implied | context.ties, dict(tensors))
+
+
+def _read_once(source: ModelSource, context: ImportContext) -> Model | Error:
+    assert source.file and source.format
+    try:
+        with (
+            limits.metered_folding(source.file.size),
+            dims.accepting_implied(context.accepts_implied),
+        ):
+            return source.format.read(source.file, context)
+    except Error as error:
+        return error
+    except Exception as error:
+        if not context.has_baked_sizes and not context.ties:
+            raise
+        # Past a baked or tied size, a rule may meet a symbol where it relies on that size's number.
+        return UnsupportedError(f"the graph has its sizes built in: {error}")
 
 
 def _for_inputs(shapes: Shapes, model: Model) -> Shapes:
@@ -191,26 +191,39 @@ def _cut_hints(
 
 
 def _cut_around(source: ModelSource, context: ImportContext, refused: set[NodeRef]) -> Advice:
-    graph, tensors, options = context.name_graph, context.tensors, context.options
+    """Offer a cut only if the rest can be read, or if only its sizes may stand in the way."""
+    graph, options = context.name_graph, context.options
     indexes = {ref.index for ref in refused}
-    kept, fed = graph.cuts_to_exclude({ref for ref in graph.nodes if ref.index in indexes})
-    shapes = {}
-    for name in (name for name in fed if tensors.get(name, Declared()).shape is None):
-        # Most often it is a lookup, whose result has the shape of its keys.
-        given = (tensors.get(each, Declared()) for each in graph.producers[name][0].inputs)
+    kept, nearest = graph.cuts_to_exclude({ref for ref in graph.nodes if ref.index in indexes})
+    later = graph.narrowed(nearest) if len(nearest) > 1 else []
+    unsure: Advice = ""
+    for fed in [nearest, later] if later else [nearest] if kept or nearest else []:
+        shapes = _example_shapes(context, fed)
+        cut = ReadOptions(shapes, keep_outputs=kept, cut_inputs=fed)
+        other, rest = attempt(source, options | cut)
+        problems = unread(rest.graph) if isinstance(rest, Model) else rest.problems
+        if not problems and all(shapes.values()):
+            parts = {"keep_outputs": kept, "cut_inputs": fed, "shapes": shapes}
+            flags = [Option(keyword, value) for keyword, value in parts.items() if value]
+            replaced = kept and options.keep_outputs
+            instead = f" in place of the {Option('keep_outputs')} given" if replaced else ""
+            return Hint("{}{}, to convert the rest of the model", Together(*flags), instead)
+        sized = {ref.index for ref in graph.downstream(shapes)}
+        blamed = {other.places[each.at].index for each in problems if each.at in other.places}
+        if shapes and blamed <= sized:
+            names = Option("cut_inputs", fed)
+            unsure = Hint("{}, with {} for the sizes there", names, Option("shapes"))
+    return unsure
+
+
+def _example_shapes(context: ImportContext, names: list[str]) -> Shapes:
+    """Guess the shapes that are unknown. Most often a lookup's result has the shape of its keys."""
+    shapes, tensors = {}, context.tensors
+    for name in (name for name in names if tensors.get(name, Declared()).shape is None):
+        producer = context.name_graph.producers[name][0]
+        given = (tensors.get(each, Declared()) for each in producer.inputs)
         like = next((t.shape for t in given if t.shape and t.dtype != "resource"), ())
         shapes[name] = tuple(
             dim if isinstance(dim, int) and dim > 0 else _EXAMPLE_SIZE for dim in like
         )
-    cut = ReadOptions(shapes, keep_outputs=kept, cut_inputs=fed)
-    rest = attempt(source, options | cut).result if cut.cuts else None
-    if isinstance(rest, Model) and not unread(rest.graph):
-        parts = {"keep_outputs": kept, "cut_inputs": fed, "shapes": shapes}
-        flags = [Option(keyword, value) for keyword, value in parts.items() if value]
-        replaced = kept and options.keep_outputs
-        instead = f" in place of the {Option('keep_outputs')} given" if replaced else ""
-        return Hint("{}{}, to convert the rest of the model", Together(*flags), instead)
-    if shapes:
-        names = Option("cut_inputs", fed)
-        return Hint("{}, with {} for the sizes there", names, Option("shapes"))
-    return ""
+    return shapes

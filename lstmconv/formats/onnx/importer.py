@@ -12,7 +12,7 @@ from lstmconv.formats.onnx.name_graph import name_graph_of, readers_of
 from lstmconv.formats.onnx.reader import OLDEST_OPSET, Scope, standard_opset
 from lstmconv.formats.onnx.rules import quantized, quantized_dynamic, sequences
 from lstmconv.formats.onnx.rules.opaque import MainNode
-from lstmconv.formats.onnx.tensors import HEADER, declared_type, text
+from lstmconv.formats.onnx.tensors import HEADER, declared_type, element_name, text
 from lstmconv.formats.reading import Declared, ImportContext
 from lstmconv.hints import Option
 from lstmconv.ir import Dim, Model, Port, Symbol
@@ -40,6 +40,11 @@ def read(source: Source, context: ImportContext) -> Model:
             require(declared.dtype and declared.dtype[:5] != "type ", "it has no element type")
         return declared
 
+    for name in context.options.cut_inputs:
+        known = context.tensors.get(name, Declared())
+        context.tensors[name] = replace(
+            known, dtype=known.dtype or _type_as_read(name, graph, opset)
+        )
     inputs, part = context.begin(whole, declare), context.name_graph
     nodes = [graph.node[ref.index] for ref in part.nodes]
     scope = Scope(source, context, proto, opset, readers_of(nodes, part.outputs.values()))
@@ -57,6 +62,20 @@ def read(source: Source, context: ImportContext) -> Model:
         annotations={key: value for key in HEADER if (value := getattr(proto, key))},
     )
     return quantized_dynamic.with_hybrid_ops(quantized.with_quantized_types(model))
+
+
+def _type_as_read(name: str, graph: onnx.GraphProto, opset: int) -> str | None:
+    """Return the element type that a tensor's readers need, if one of them settles it."""
+    constants = {tensor.name: tensor.data_type for tensor in graph.initializer}
+    for node in graph.node:
+        if name in node.input and not node.domain and onnx.defs.has(text(node.op_type), opset):
+            formals = onnx.defs.get_schema(node.op_type, opset).inputs
+            kinds = dict(zip(node.input, (each.type_str for each in formals)))
+            for other in (k for k in kinds if k in constants and kinds[k] == kinds.get(name)):
+                return element_name(constants[other])
+            if kinds.get(name) == "Tind":
+                return "int64"
+    return None
 
 
 def _opset(proto: onnx.ModelProto) -> int:

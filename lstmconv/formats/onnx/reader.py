@@ -123,6 +123,8 @@ class SourceNode(NodeInputs):
     def _read_by_definition(self) -> Sequence[Value]:
         """Read an operator that has no rule by inlining the standard's definition of it."""
         is_known = "." in self.kind or onnx.defs.has(self.kind) or self.kind in _RUNTIME_OPERATORS
+        if not is_known and self.scope.model.producer_name == "tf2onnx":
+            raise UnsupportedError(f"tf2onnx left TensorFlow's {self.kind} in the file unconverted")
         require(is_known, f"ONNX has no operator {self.kind!r}")
         function = self.schema and self._definition(self.schema)
         if not self.schema or not function:

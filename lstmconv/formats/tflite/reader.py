@@ -144,8 +144,15 @@ class Scope:
         require(len(inputs) == len(graph.inputs), f"graph {graph.name!r} has other inputs")
         self.values.update(zip(graph.inputs, inputs))
         for number, operator in enumerate(graph.operators):
-            node = SourceNode(operator, self)
-            self.store(operator, self.signature.context.node(node.place(number), node.read))
+            if self.role != "init" or not self._prepares_table(operator):
+                node = SourceNode(operator, self)
+                self.store(operator, self.signature.context.node(node.place(number), node.read))
+
+    def _prepares_table(self, operator: Operator) -> bool:
+        """A table matters only to the lookups in it, and those are refused or cut away."""
+        handle = (*operator.inputs, *operator.outputs, ABSENT)[0]
+        is_resource = handle != ABSENT and self.graph.tensors[handle].type == "RESOURCE"
+        return is_resource and "TABLE" in operator.name.upper()
 
     def store(self, operator: Operator, values: Sequence[Value] | None) -> None:
         for position, index in enumerate(operator.outputs):
@@ -186,6 +193,9 @@ class SourceNode(NodeInputs):
     def _as_declared(self, value: Value, position: int) -> Value:
         declared = self.output_type(position)
         if declared.quantization and value.type.is_float:
+            weights = value.made_by(ops.Dequantize)
+            if weights and weights.input.data is not None and weights.input.type == declared:
+                return weights.input
             return ops.Quantize(declared.dtype, declared.quantization)(value)
         return value
 

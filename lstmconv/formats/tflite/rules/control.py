@@ -6,7 +6,7 @@ A list is read as one tensor, with its elements along a new first axis.
 from collections.abc import Sequence
 
 from lstmconv import ops
-from lstmconv.errors import InvalidModelError, UnsupportedError, require
+from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.loops import Iteration, as_condition, read_while, write_row
 from lstmconv.formats.tflite.document import Tensor
 from lstmconv.formats.tflite.name_graph import variable_name
@@ -165,7 +165,9 @@ def _resource_name(node: SourceNode) -> bytes:
 def read_variable(node: SourceNode) -> Value:
     variable = node.scope.signature.variables.get(_resource_name(node))
     if variable is None:
-        raise InvalidModelError("a variable is read before it has a value")
+        why = "a variable is read before it has a value, so the file lacks those weights"
+        hint = "save the model with Keras's export(), and convert that SavedModel to TFLite"
+        raise UnsupportedError(why, hint=hint)
     return variable.now
 
 
