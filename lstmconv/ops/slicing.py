@@ -1,7 +1,7 @@
 """Ops that take a part of a tensor."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from lstmconv.errors import require
@@ -20,6 +20,8 @@ class Slice(Movement):
     starts: Shape
     counts: Shape
     steps: tuple[int, ...]
+    written: tuple[int, Dim, Dim | None] | None = field(default=None, compare=False, kw_only=True)
+    """Holds the axis, the start and the stop that a file gave, which matter at other sizes."""
 
     def infer(self, x: TensorType) -> TensorType:
         require(len(self.starts) == x.rank and all(self.steps), f"this slice does not fit {x}")
@@ -41,14 +43,15 @@ class Slice(Movement):
     def change_axes(self, change: AxisChange) -> Self:
         starts, steps = change.apply(self.starts, 0), change.apply(self.steps, 1)
         counts = (n if a is None else self.counts[a] for a, n in zip(change.sources, change.shape))
-        return replace(self, starts=starts, counts=tuple(counts), steps=steps)
+        return replace(self, starts=starts, counts=tuple(counts), steps=steps, written=None)
 
     def with_extents(self, extents: Mapping[int, Dim]) -> Self:
         return replace(self, counts=tuple(extents.get(*each) for each in enumerate(self.counts)))
 
     def with_range(self, axis: int, start: Dim, count: Dim) -> Self:
         starts = dims.replace_at(self.starts, axis, start)
-        return replace(self, starts=starts, counts=dims.replace_at(self.counts, axis, count))
+        counts = dims.replace_at(self.counts, axis, count)
+        return replace(self, starts=starts, counts=counts, written=None)
 
     def _index(self, axis: int) -> slice:
         start, count, step = dims.static((self.starts[axis], self.counts[axis], self.steps[axis]))
@@ -58,7 +61,7 @@ class Slice(Movement):
     def shortcut(self, x: Value) -> Value | None:
         if 0 in self.counts and not x.type.quantization:
             return zeros(self.counts, x.dtype)
-        return x if self.counts == x.shape and not self.core_axes(x.shape) else None
+        return x if not self.written and not self.core_axes(x.shape) else None
 
     def evaluate(self, x: Array) -> Array:
         result = x[tuple(map(self._index, range(x.ndim)))]
@@ -129,6 +132,21 @@ def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step:
     if abs(step) >= _TO_THE_END and not isinstance(count, int):
         count = 1  # tf2onnx's way to take one index
     return narrow(x, axis, 0, 0) if dims.at_least(0, count) else narrow(x, axis, first, count, step)
+
+
+def written_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int) -> Value:
+    """Take a file's `python_slice`. It keeps its bounds, and stays even if it takes everything."""
+    result, axis = python_slice(x, axis, start, stop, step), axis_of(axis, x.rank)
+    start, stop = start or 0, None if isinstance(stop, int) and stop >= _TO_THE_END else stop
+    start = 0 if isinstance(start, int) and start <= -_TO_THE_END else start
+    is_known = all(type(each) is dims.Symbol for each in dims.symbols_in([start, stop or 0]))
+    if step < 0 or x.rank < 2 or x.data is not None or not is_known:
+        return result
+    if result is x and (start, stop, step) != (0, None, 1):
+        steps = dims.replace_at((1,) * x.rank, axis, step)
+        return Slice((0,) * x.rank, x.shape, steps, written=(axis, start, stop))(x)
+    node = result.made_by(Slice) if result is not x else None
+    return replace(node.op, written=(axis, start, stop))(x) if node and node.input is x else result
 
 
 def reverse(x: Value, axis: int) -> Value:

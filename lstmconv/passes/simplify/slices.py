@@ -10,6 +10,12 @@ from lstmconv.ops import Broadcast, Concat, Dequantize, Reshape, Slice, Tile, Tr
 
 
 @rule(Slice)
+def drop_whole_slice(node: Node[Slice], uses: Uses) -> Replacement:
+    whole = node.op.written and not any(node.op.starts) and node.output.shape == node.input.shape
+    return node.input if whole else None
+
+
+@rule(Slice)
 def merge_slices(node: Node[Slice], uses: Uses) -> Replacement:
     first, second = node.input.made_by(Slice), node.op
     if not first:
@@ -146,6 +152,7 @@ def arrange_before_dequantizing(node: Node[Any], uses: Uses) -> Replacement:
 
 
 RULES = (
+    drop_whole_slice,
     fill_uniform,
     arrange_before_dequantizing,
     merge_slices,

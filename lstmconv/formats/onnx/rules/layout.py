@@ -9,6 +9,7 @@ from lstmconv.formats.onnx.writer import Writer, int64s, writes
 from lstmconv.formats.writing import ShapeOf, added_axes, slice_bounds
 from lstmconv.ir import F32, I64, AsSize, Dim, Node, Sizes, Value, constant, dims, sizes
 from lstmconv.ops import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose
+from lstmconv.ops.slicing import written_slice
 from lstmconv.passes.legalize.idioms import Pick, Split
 
 _OPEN_ENDS = (-(2**63) + 1, 2**63 - 1)
@@ -133,7 +134,7 @@ def read_slice(node: SourceNode) -> Value:
         # Backwards, a start before the axis is its first element, and the largest end is no end.
         if step < 0 and not dims.at_least(start, -1):
             start = dims.maximum(start, -x.shape[ops.axis_of(axis, x.rank)])
-        x = ops.python_slice(x, axis, start, None if end in (2**31 - 1, 2**63 - 1) else end, step)
+        x = written_slice(x, axis, start, None if end in (2**31 - 1, 2**63 - 1) else end, step)
     return x
 
 

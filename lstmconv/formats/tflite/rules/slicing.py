@@ -8,7 +8,7 @@ from lstmconv.formats.tflite.writer import Writer, int32s, writes
 from lstmconv.formats.writing import slice_bounds
 from lstmconv.ir import Dim, Node, Value, dims
 from lstmconv.ops import Slice
-from lstmconv.ops.slicing import is_trusted_inside
+from lstmconv.ops.slicing import is_trusted_inside, written_slice
 from lstmconv.passes.legalize.idioms import Pick, Split
 
 
@@ -44,9 +44,7 @@ def read_strided_slice(node: SourceNode) -> Value:
             if node.option("Offset"):
                 start += x.shape[ops.axis_of(axis, x.rank)] * dims.is_negative(start)
                 stop += 0 if begin[k] else start
-            x = ops.python_slice(
-                x, axis, None if begin[k] else start, None if end[k] else stop, step
-            )
+            x = written_slice(x, axis, None if begin[k] else start, None if end[k] else stop, step)
             axis += 1
     return x
 
