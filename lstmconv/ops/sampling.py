@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce as fold
 from typing import Literal
 
@@ -76,6 +76,8 @@ class Resize(Composite):
     cubic: float = -0.75
     antialias: bool = False
     exclude_outside: bool = False
+    keeps_ratio: bool = field(default=False, compare=False)
+    """The file gave scales, so the sizes follow those of x."""
 
     def core_axes(self, shape: Shape) -> tuple[int, ...]:
         return self.axes

@@ -4,16 +4,16 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from lstmconv.diagnostics import Diagnostics, Note
-from lstmconv.errors import Error, InvalidModelError, UnsupportedError, titled
+from lstmconv.errors import AmbiguousSizeError, Error, InvalidModelError, UnsupportedError, titled
 from lstmconv.formats.options import ReadOptions, Shapes
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import Model
-from lstmconv.ops import Loop, Recurrent, operands_of
-from lstmconv.passes.axes.baked_sizes import note_old_numbers
+from lstmconv.ir import Model, dims
+from lstmconv.ops import Loop, Recurrent
 from lstmconv.passes.axes.mapping import TIME, axes_with
-from lstmconv.passes.axes.resize import changed_axes, resize, with_time_named
+from lstmconv.passes.axes.readings import Assumptions
+from lstmconv.passes.axes.resize import changed_axes, resize, resize_symbolic, with_time_named
 from lstmconv.passes.canonical import Canonical, canonicalize
-from lstmconv.passes.naming import with_layer_names
+from lstmconv.passes.naming import name_layers, with_layer_names
 from lstmconv.passes.recover import recover
 from lstmconv.passes.recover.leftovers import unrecovered_loops
 from lstmconv.passes.simplify import simplify
@@ -31,6 +31,7 @@ class Loaded:
     shapes: Shapes
     exported: Model | None
     """This is the canonical model at the file's own sizes, if that was needed on the way."""
+    assumptions: Assumptions
     notes: tuple[Note, ...]
 
 
@@ -43,13 +44,15 @@ def load(imported: Imported) -> Loaded:
         listed = ", ".join(f"{port.name!r} {list(value.shape)}" for port, value in outputs)
         text = f"the file's graph fixes other sizes, so its layers were resized, to give {listed}"
         loaded = replace(loaded, notes=(*loaded.notes, Note("resized", text)))
-    return replace(loaded, notes=(*loaded.notes, *_singleton_guess(loaded)))
+    return _with_keys_checked(loaded)
 
 
 def load_to_stream(imported: Imported, frames: int) -> Loaded:
     """A model that takes one step a call is loaded as it is, if one frame is what is asked."""
     try:
-        return load_with_time_axis(imported)
+        return _with_keys_checked(load_with_time_axis(imported))
+    except AmbiguousSizeError:
+        raise
     except UnsupportedError:
         model = (loaded := load(imported)).model
         if frames == 1 and _takes_one_step(model) and (model.states or model.state_pairs):
@@ -57,15 +60,25 @@ def load_to_stream(imported: Imported, frames: int) -> Loaded:
         raise
 
 
+def _with_keys_checked(loaded: Loaded) -> Loaded:
+    """In a file with several signatures, a key may be meant for another one."""
+    imported = loaded.imported
+    if imported.options.assume and len(imported.source.signatures) < 2:
+        loaded.assumptions.check_keys()
+    return loaded
+
+
 def load_with_time_axis(imported: Imported) -> Loaded:
     """Load a model with `TIME` on its axis of time, so that it can be streamed."""
-    base = _canonical(imported)
+    base = _canonical(imported, streams=True)
     if any(TIME.name in shape for shape in imported.shapes.values()):
         return _resized(base)
     with titled(f"cannot stream {imported.source.name}"):
         try:
             shapes = with_time_named(base.model, imported.shapes)
             loaded = _with_time_propagated(base, shapes)
+        except AmbiguousSizeError:
+            raise
         except UnsupportedError:
             _refuse_single_steps(base.model)
             raise
@@ -78,15 +91,15 @@ def load_with_time_axis(imported: Imported) -> Loaded:
 def _with_time_propagated(base: Loaded, shapes: Shapes) -> Loaded:
     """Make time dynamic. If that takes a guess, read the file again: its graph may know better."""
     imported = base.imported
-    if not imported.source.file or not changed_axes(base.model, shapes):
+    if not imported.source.file or not (old := changed_axes(base.model, shapes).values()):
         return _resized(replace(base, shapes=shapes))
     with suppress(UnsupportedError):
-        if (loaded := _resized(replace(base, shapes=shapes))).notes == base.notes:
+        if 1 not in old and (loaded := _resized(replace(base, shapes=shapes))).notes == base.notes:
             return loaded
     options = imported.options | ReadOptions(shapes, signature=imported.signature)
     again = import_model(imported.source, options, one_of_all=not options.cuts)
     asked = imported.options | ReadOptions(shapes)
-    return _resized(_canonical(replace(again, options=asked, notes=imported.notes)))
+    return _resized(_canonical(replace(again, options=asked, notes=imported.notes), streams=True))
 
 
 def _takes_one_step(model: Model) -> bool:
@@ -100,14 +113,19 @@ def _refuse_single_steps(model: Model) -> None:
         raise UnsupportedError(why, hint=hint)
 
 
-def _canonical(imported: Imported) -> Loaded:
+def _canonical(imported: Imported, streams: bool = False) -> Loaded:
     """Bring a model into canonical form. Any `shapes` are still to be propagated."""
     diagnostics, own = Diagnostics(), None
+    assumptions = Assumptions(imported.options.assume, [TIME] if streams else [])
+    try:
+        with titled(f"cannot give {imported.source.name} these shapes"):
+            bound = _from_symbolic(imported, imported.shapes, diagnostics, assumptions)
+            own = bound and canonicalize(bound, diagnostics)
+    except AmbiguousSizeError:
+        raise
+    except (InvalidModelError, UnsupportedError):
+        pass
     with titled(f"cannot read {imported.source.name}"):
-        with suppress(InvalidModelError, UnsupportedError):
-            if imported.symbolic_model:
-                bound = resize(imported.symbolic_model, imported.shapes, diagnostics)
-                own = canonicalize(bound, diagnostics)
         base = own or canonicalize(imported.model, diagnostics)
     for loop in unrecovered_loops(base.recovered.graph):
         diagnostics.note("loop-kept", f"{loop.at}: {loop.why}", loop.at)
@@ -118,39 +136,57 @@ def _canonical(imported: Imported) -> Loaded:
         base=base,
         shapes=imported.shapes if is_pending else {},
         exported=None if own else base.recovered,
+        assumptions=assumptions,
         notes=(*with_layer_names(imported.notes, base.recovered.graph), *diagnostics),
     )
 
 
+def _from_symbolic(
+    imported: Imported, shapes: Shapes, diagnostics: Diagnostics, assumptions: Assumptions
+) -> Model | None:
+    if not imported.symbolic_model or not imported.context:
+        return None
+    sizes = imported.context.exported_sizes.items()
+    old = {symbol: size for dim, size in sizes if (symbol := dims.as_symbol(dim))}
+    return resize_symbolic(imported.symbolic_model, old, shapes, diagnostics, assumptions)
+
+
 def _resized(loaded: Loaded) -> Loaded:
-    diagnostics, imported = Diagnostics(loaded.notes), loaded.imported
-    with titled(f"cannot give {imported.source.name} these shapes"):
-        model = _propagated(loaded.base, loaded.shapes, diagnostics)
-    if old := changed_axes(imported.model, {**imported.shapes, **loaded.shapes}):
-        graph = (imported.symbolic_model if not loaded.shapes else None) or imported.model
-        note_old_numbers(graph.graph, set(old.values()), diagnostics)
+    diagnostics = Diagnostics(loaded.notes)
+    with titled(f"cannot give {loaded.imported.source.name} these shapes"):
+        model = _propagated(loaded, loaded.shapes, diagnostics, loaded.assumptions)
     return replace(loaded, model=model, notes=tuple(diagnostics))
 
 
-def _propagated(base: Canonical, shapes: Shapes, diagnostics: Diagnostics) -> Model:
-    """A masked loop is resized before it is recovered, as fusing it computes with its sizes."""
-    try:
-        return simplify(resize(base.recovered, shapes, diagnostics)) if shapes else base.recovered
-    except UnsupportedError:
-        with suppress(UnsupportedError):
-            if base.simplified.graph.find(Loop):
-                model = resize(base.simplified, shapes, diagnostics)
-                return recover(simplify(model), Diagnostics())
-        raise
+def _propagated(
+    loaded: Loaded, shapes: Shapes, diagnostics: Diagnostics, assumptions: Assumptions
+) -> Model:
+    """Resize the first form of the model that allows it.
 
-
-def _singleton_guess(loaded: Loaded) -> list[Note]:
-    old = changed_axes(loaded.imported.model, loaded.imported.shapes).values()
-    layers = (node.op.extents(operands_of(node)) for node in loaded.model.graph.find(Recurrent))
-    if 1 in old and (first := next(layers, None)) and first.steps == 1 != first.batch:
-        text = f"the axis of size 1 is taken to be the batch; if it is not, name it {TIME}"
-        return [Note("size-assumed", text)]
-    return []
+    The file's own operators say most, but unrolled steps have to be recovered first. A masked loop
+    is resized before it is recovered, as fusing it computes with its sizes.
+    """
+    (recovered, simplified), file = loaded.base, loaded.imported.model
+    if not shapes:
+        return recovered
+    forms = [recovered, simplified] if simplified.graph.find(Loop) else [recovered]
+    layers = {len(each.graph.find(Recurrent)) for each in (file, recovered)}
+    is_plain = len(layers) == 1 and not any(each.graph.find(Loop) for each in (file, *forms))
+    if loaded.exported and is_plain and set(changed_axes(recovered, shapes).values()) - {1}:
+        forms.insert(0, recovered.with_graph(file.graph))
+    errors = []
+    for form in forms:
+        try:
+            model = simplify(resize(form, shapes, diagnostics, assumptions, file))
+        except AmbiguousSizeError:
+            raise
+        except UnsupportedError as error:
+            errors.append(error)
+            continue
+        model = model if form is recovered else recover(model, Diagnostics())
+        name_layers(model.graph)
+        return model
+    raise errors[0]
 
 
 def with_symbolic_sizes(loaded: Loaded) -> Model | None:
@@ -162,8 +198,11 @@ def with_symbolic_sizes(loaded: Loaded) -> Model | None:
         name: [-1 if (name, axis) in changed else size for axis, size in enumerate(shape)]
         for name, shape in imported.shapes.items()
     }
+    assumptions = Assumptions({**loaded.assumptions.taken, **imported.options.assume}, settled=None)
     with suppress(Error):
-        if imported.symbolic_model and not loaded.shapes:
-            return canonicalize(imported.symbolic_model, Diagnostics()).recovered
-        return _propagated(loaded.base, shapes, Diagnostics())
+        if not loaded.shapes and (
+            model := _from_symbolic(imported, {}, Diagnostics(), assumptions)
+        ):
+            return canonicalize(model, Diagnostics()).recovered
+        return _propagated(loaded, shapes, Diagnostics(), assumptions)
     return None

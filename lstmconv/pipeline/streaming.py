@@ -32,7 +32,8 @@ def stream(
     by_loops = is_masked and model.graph is loaded.model.graph
     try:
         if by_loops:
-            loops = simplify(resize(loops, loaded.shapes, diagnostics))
+            file, assumptions = loaded.imported.model, loaded.assumptions
+            loops = simplify(resize(loops, loaded.shapes, diagnostics, assumptions, file))
             name_layers(loops.graph)
             model = replace(loops, interface=model.interface)
         model = _with_settled_padding(stateless(model), _declared_length(loaded), diagnostics)
@@ -58,8 +59,8 @@ def _with_settled_padding(model: Model, length: Dim, diagnostics: Diagnostics) -
         settled = {node: node.op.bound({TIME: length}) for node in windows}
         graph = transform(model.graph, lambda n, x: settled[n].apply(*x) if n in settled else None)
         return model.with_graph(graph)
-    text = "SAME padding is taken as it is for a length that the strides divide"
-    diagnostics.note("size-assumed", text)
+    text = "SAME padding is that of a clip of whole calls, whose length the strides divide"
+    diagnostics.note("streamed", text)
     return model
 
 
@@ -90,7 +91,15 @@ def _described(streamed: Streamed) -> str:
     size = sum(value.type.size for value, _ in streamed.model.state_values)
     numbers = f"{size:,}" if isinstance(size, int) else dims.as_declared(size)
     kind = "further state" if streamed.whole.state_pairs else "state"
-    return "; ".join([*parts, f"the {kind} is {numbers} numbers, and starts as zeros"])
+    parts += [f"the {kind} is {numbers} numbers, and starts as zeros"]
+    whole = streamed.whole
+    ports = [p for k, p in enumerate(whole.outputs) if k not in whole.state_pairs.values()]
+    if answers := [repr(port.name) for port in ports if port.name not in streamed.outputs]:
+        parts += [
+            f"the answer in {', '.join(answers)} covers all calls so far, so reset the state "
+            "between clips"
+        ]
+    return "; ".join(parts)
 
 
 def _steps(count: int) -> str:

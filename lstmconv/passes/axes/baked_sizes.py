@@ -1,19 +1,15 @@
 """Detects that a graph still assumes an old size, though it was imported with a symbol there."""
 
-import itertools
-import math
 from collections.abc import Collection
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.diagnostics import Diagnostics
-from lstmconv.ir import Bindings, Graph, Node, dims
+from lstmconv.ir import Bindings, Dim, Graph, Node, dims
 from lstmconv.ops.quantized.ordinary import unwrapped
-from lstmconv.passes.axes.mapping import TIME, axes_with
+from lstmconv.passes.axes.constants import pattern_of
+from lstmconv.passes.axes.mapping import TIME, axes_with, input_maps, operands_with_steps
+from lstmconv.passes.axes.ranges import Range
 from lstmconv.passes.axes.resize_rules import RESIZE_RULES, at_larger_sizes
-
-_MIN_SUSPECT_SIZE = 3
-"""The numbers 2 and 0.5 are too common to suggest a size."""
 
 
 def has_baked_sizes(graph: Graph, old: Bindings) -> bool:
@@ -24,34 +20,58 @@ def has_baked_sizes(graph: Graph, old: Bindings) -> bool:
         for symbol in old
         for axis in axes_with(symbol, node.input.shape)
     )
+    sizes = {dim for value in (*graph.inputs, *graph.uses) for dim in value.shape}
+    lengths = {dim: dims.substitute(dim, old) for dim in sizes if _is_resized(dim, old)}
     return (
         any(signs)
-        or any(_counts_to_old_size(node, old) for node in graph.walk())
+        or any(_counts_to_old_size(node, old, lengths) for node in graph.walk())
+        or any(_meets_a_number(node, old) for node in graph.walk())
         or _batch_axis_moved(graph, old)
     )
 
 
-def note_old_numbers(graph: Graph, old: Collection[int], diagnostics: Diagnostics) -> None:
-    """Note each number that equals an old size or its inverse. That may be chance, so it stays."""
-    for node in graph.find(ops.Binary):
-        numbers = (v.data.item() for v in node.operands if v.data is not None and v.data.size == 1)
-        for number, size in itertools.product(numbers, old):
-            matches = number == size or math.isclose(number * size, 1, rel_tol=1e-3)
-            if matches and size >= _MIN_SUSPECT_SIZE and node.output.type.is_float:
-                text = f"the number {number:g} may stand for the old size {size}, and is unchanged"
-                diagnostics.note("size-assumed", f"{node.place}: {text}", node.place)
+def _is_resized(size: Dim, old: Bindings) -> bool:
+    return not old.keys().isdisjoint(dims.symbols_in([size]))
 
 
-def _counts_to_old_size(node: Node[Any], old: Bindings) -> bool:
-    """Return whether a loop's trip count or a number of repeats equals an old size."""
+def _counts_to_old_size(node: Node[Any], old: Bindings, lengths: dict[Dim, Dim]) -> bool:
+    """Return whether a loop, a repeat, a reshape, a crop or a mask has an old length."""
     op = node.op
     if isinstance(op, ops.Loop):
         resized = (d for v in node.operands for d in v.shape if d != at_larger_sizes(d, old))
         return any(dims.substitute(dim, old) == op.trips for dim in resized)
-    if isinstance(op, ops.Broadcast | ops.Tile):
-        grown = set(node.output.shape) - set(node.input.shape)
-        return not grown.isdisjoint(set(old.values()) - {1})
-    return False
+    counts: Collection[Dim] = [p.length for v in operands_with_steps(node) if (p := pattern_of(v))]
+    is_uneven = isinstance(op, ops.Reshape) and node.input.type.size != node.output.type.size
+    if isinstance(op, ops.Broadcast) or is_uneven:
+        counts = set(node.output.shape) - set(node.input.shape)
+    elif isinstance(op, ops.Tile):
+        own = dims.symbols_in(node.input.shape)
+        lengths = {k: v for k, v in lengths.items() if set(own).isdisjoint(dims.symbols_in([k]))}
+        counts = op.repeats
+    elif isinstance(op, ops.Slice) and op.written:
+        size = node.input.shape[op.written[0]]
+        bounds = Range.written(node, dims.substitute(size, old)) if size in lengths else None
+        others = [k for k, v in lengths.items() if bounds and 1 < len(bounds.taken) == v]
+        others = [k for k in others if k != node.output.shape[op.written[0]]]
+        others = [k for k in others if dims.symbols_in([k]) == dims.symbols_in([size])]
+        return bool(bounds and bounds.readings(size, others) != bounds.readings(size, []))
+    return any(count != 1 and count in lengths.values() for count in counts)
+
+
+def _meets_a_number(node: Node[Any], old: Bindings) -> bool:
+    """Return whether a resized axis must equal a number. Reading lets that pass for a formula."""
+    met: dict[int, list[Dim]] = {}
+    for value, kept in zip(node.inputs, input_maps(node)):
+        for axis, to in kept.items() if value else ():
+            met.setdefault(to, []).append(value.shape[axis])  # type: ignore[union-attr]
+    if isinstance(node.op, ops.MatMul):
+        met[-1] = [node.input.shape[-1], node.operands[1].shape[-2]]
+    if isinstance(node.op, ops.Broadcast):
+        met = {to: [*each, node.output.shape[to]] for to, each in met.items()}
+    return any(
+        any(_is_resized(size, old) for size in each) and any(isinstance(n, int) for n in each)
+        for each in met.values()
+    )
 
 
 def _batch_axis_moved(graph: Graph, old: Bindings) -> bool:

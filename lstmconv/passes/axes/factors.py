@@ -4,12 +4,10 @@ import itertools
 from collections.abc import Iterable
 from typing import TypeAlias
 
-import numpy as np
-
 from lstmconv import ops
-from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
-from lstmconv.ir import Bindings, Dim, Shape, Value, constant, dims
+from lstmconv.ir import Dim, Shape, Value, dims
+from lstmconv.passes.axes.readings import Reading, Trial
 
 Factors: TypeAlias = tuple[Dim, ...]
 """Lists the sizes whose product is one axis, outermost first."""
@@ -19,9 +17,9 @@ _OTHER_INPUTS = "the same change for each input that has this axis"
 
 
 class Layouts:
-    def __init__(self, old_sizes: Bindings, diagnostics: Diagnostics) -> None:
-        """`old_sizes` maps the symbol of each resized axis to the size that the file gives it."""
-        self.old_sizes, self._diagnostics = old_sizes, diagnostics
+    def __init__(self, trial: Trial, trusts: bool) -> None:
+        """With `trusts`, two formulas that meet are taken to be equal, as at the old sizes."""
+        self.old_sizes, self._trial, self._trusts = trial.old, trial, trusts
         self._known: dict[Value, Layout] = {}
 
     def old(self, dim: Dim) -> Dim:
@@ -60,10 +58,10 @@ class Layouts:
         x = ops.move_axis(ops.reshape(x, old), old.index(singleton), place)
         return self.given(ops.reshape(x, map(dims.product, layout)), layout)
 
-    def reshaped(self, x: Value, shape: Shape) -> Value:
+    def reshaped(self, x: Value, shape: Shape, place: str) -> Value:
         """Reshape x to `shape`, which has the old sizes, and place each resized factor in it."""
         flat = [(factor, axis) for axis, factors in enumerate(self.of(x)) for factor in factors]
-        strides = [dims.product(shape[axis:]) for axis in range(len(shape) + 1)]
+        strides = tuple(dims.product(shape[axis:]) for axis in range(len(shape) + 1))
         placed: list[list[tuple[Dim, Dim]]] = [[] for _ in shape]
         axis = 0
         for index, (factor, source) in enumerate(flat):
@@ -78,7 +76,7 @@ class Layouts:
                 if is_singleton or top != strides[k + 1]
             ]
             if not fitting and is_singleton and index:
-                return self.reshaped(self.with_singleton_at(x, factor, 0), shape)
+                return self.reshaped(self.with_singleton_at(x, factor, 0), shape, place)
             if not fitting:
                 raise UnsupportedError(f"the reshape to {list(shape)} leaves no axis to resize")
             empty = [k for k in fitting if shape[k] == 1 and not placed[k]] or fitting[:1]
@@ -86,18 +84,25 @@ class Layouts:
             choices = [k for k in empty if k < len(shape) - 1] or empty  # features come last
             axis = choices[min(ones_before, len(choices) - 1)]
             if not dims.divide(stride, strides[axis + 1]):
-                factor = self._outer_part(factor, _quotient(strides[axis + 1], stride))
-                stride = strides[axis + 1]
+                axis, factor, stride = self._cut(factor, stride, strides, axis, place)
             placed[axis].append((factor, stride))
         layout = [self._axis_factors(*each) for each in zip(placed, strides, strides[1:])]
         return self.given(ops.reshape(x, map(dims.product, layout)), layout)
 
-    def _outer_part(self, factor: Dim, inner: Dim) -> Dim:
-        if dims.divide(factor, inner) is None:
-            old = self.old(factor)
-            text = f"a reshape cuts an axis of {old} into pieces of {inner}, which keep their size"
-            self._diagnostics.note("size-assumed", text)
-        return factor // inner
+    def _cut(
+        self, factor: Dim, stride: Dim, strides: Shape, axis: int, place: str
+    ) -> tuple[int, Dim, Dim]:
+        """Return the axis, size and stride of the part that grows, where a factor is cut up."""
+        old, piece = self.old(factor), _quotient(strides[axis + 1], stride)
+        last = max(k for k, each in enumerate(strides) if dims.at_least(each, stride + 1))
+        count = dims.divide(stride * old, strides[last])
+        readings = [Reading("fixed", (factor // piece,), "the pieces keep their size")]
+        if count and dims.divide(factor, piece) is None and dims.divide(stride, strides[last + 1]):
+            readings += [Reading("scales", (old // piece,), "their number stays, and they grow")]
+        subject = f"a reshape cuts an axis of {old} into {old // piece} pieces of {piece}"
+        if self._trial.choose(place, subject, readings).assumption == "fixed" or not count:
+            return axis, factor // piece, strides[axis + 1]
+        return last, factor // count, stride
 
     def _axis_factors(self, resized: list[tuple[Dim, Dim]], top: Dim, bottom: Dim) -> list[Dim]:
         """Return the factors of one axis, given the resized ones with their old strides."""
@@ -113,8 +118,13 @@ class Layouts:
         missing = [each for each in wanted if self.is_resized(each) and each not in own]
         kept = self._merged(self.old(each) if each in missing else each for each in wanted)
         if kept != own:
-            dims.unify(dims.product(own), dims.product(wanted), "two axes differ")
-            raise UnsupportedError("two tensors have the resized axes in different orders")
+            ours, theirs = dims.product(own), dims.product(wanted)
+            dims.unify(ours, theirs, "two axes differ")
+            if len(symbols := dims.symbols_in(own)) != 1 or symbols != dims.symbols_in(wanted):
+                raise UnsupportedError("two tensors have the resized axes in different orders")
+            if ours != theirs and not self._trusts:
+                raise UnsupportedError("two axes that meet here would differ in size")
+            return x
         if not missing or (broadcasts and x.shape[axis] == 1):
             return x
         before, after = x.shape[:axis], x.shape[axis + 1 :]
@@ -128,24 +138,16 @@ class Layouts:
         return x
 
     def _extended(self, x: Value, axis: int, size: Dim, broadcasts: bool) -> Value:
-        """Extend a constant axis: keep one slice if all are equal, or continue a linear ramp."""
+        """Keep one slice of an axis whose slices are all equal."""
         data, old = ops.known_data(x), self.old(size)
         if ops.uniform_value(x) is not None or (old == 1 and (broadcasts or data is not None)):
             return ops.narrow(x, axis, 0, 1)
         if data is None:
             why = f"an axis of {old} is resized in one tensor here, and not in another"
             raise UnsupportedError(why, hint=_OTHER_INPUTS)
-        first = data.take([0], axis)
-        if (data == first).all():
-            return ops.narrow(x, axis, 0, 1)
-        differences = np.diff(np.nan_to_num(data).astype(np.float64), axis=axis)
-        is_ramp = not np.ptp(differences) and not differences.flat[0] % 1
-        if not is_ramp or data.dtype.kind == "b" or x.type.quantization:
+        if not (data == data.take([0], axis)).all():
             raise UnsupportedError(f"a constant has a value for each of the {old} positions")
-        text = f"a constant that counts the {old} positions of a resized axis now counts them all"
-        self._diagnostics.note("size-assumed", text)
-        counts = ops.cast(ops.positions(dims.replace_at(x.shape, axis, size), axis), x.dtype)
-        return ops.add(ops.mul(counts, differences.flat[0]), constant(first))
+        return ops.narrow(x, axis, 0, 1)
 
     def conformed(self, x: Value, like: Value) -> Value:
         """Give x the resized axes of `like`, which had the same shape."""

@@ -1,4 +1,4 @@
-"""Rewrites gathers as the slices or frames that they stand for, as only those can be resized."""
+"""Rewrites gathers as the slices, frames or repeats that they stand for, which can be resized."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +23,12 @@ def _as_slice_or_frames(node: Node[Any], inputs: Inputs) -> Sequence[Value] | No
     x, axis, indices = inputs[0], node.op.axis, _sample_indices(node.operands[1])
     if not x or indices is None or len(indices) < 2 or indices.min() < 0:
         return None
+    times, size = int(np.count_nonzero(indices == 0)), node.input.shape[axis]
+    is_repeat = indices.ndim == 1 and 1 < times < len(indices)
+    is_repeat &= node.output.shape[axis] == size * times
+    if is_repeat and np.array_equal(indices, np.arange(len(indices)) // times):
+        copies = ops.Tile(tuple(times if k == axis + 1 else 1 for k in range(x.rank + 1)))
+        return [ops.reshape(copies(ops.unsqueeze(x, axis + 1)), node.output.shape)]
     rows = indices.reshape(len(indices), -1)
     first, step, length = int(rows[0, 0]), int(rows[1, 0] - rows[0, 0]), rows.shape[1]
     if not np.array_equal(rows, first + step * np.arange(len(rows))[:, None] + np.arange(length)):

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.ir import AxisMap, Graph, Node, Op, Shape, Symbol, dims
+from lstmconv.ir import AxisMap, Graph, Node, Op, Shape, Symbol, Value, dims
 from lstmconv.ops.quantized.ordinary import unwrapped
 
 TIME = Symbol("time")
@@ -15,6 +15,12 @@ def input_maps(node: Node[Op]) -> list[AxisMap]:
     """Return the op's `axes_mapping`, padded so that every input has a map."""
     maps = node.op.axes_mapping(node)
     return maps + [{}] * (len(node.inputs) - len(maps))
+
+
+def operands_with_steps(node: Node[Op]) -> list[Value]:
+    """Return the operands that may hold something for each step, unlike weights and indices."""
+    is_plain = isinstance(node.op, ops.Elementwise | ops.Concat | ops.MatMul | ops.Broadcast)
+    return node.operands if is_plain else []
 
 
 def rewrapped(op: Any, inner: Op) -> Op:

@@ -9,44 +9,82 @@ from dataclasses import replace
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.diagnostics import Diagnostics
-from lstmconv.errors import UnsupportedError
-from lstmconv.ir import AxisMap, Bindings, Dim, Symbol, dims, replay
-from lstmconv.ir.graph import Graph, Inputs, Node, Op, Sizes, Value, sizes
+from lstmconv.errors import Problem, UnsupportedError
+from lstmconv.ir import AxisMap, Dim, Model, Symbol, dims, replay
+from lstmconv.ir.graph import Graph, Inputs, Node, Op, Sizes, Value
+from lstmconv.ops.layout import is_filled_with
 from lstmconv.ops.quantized.ordinary import unwrapped
+from lstmconv.passes.axes.constants import pattern_of
 from lstmconv.passes.axes.factors import Factors, Layouts
-from lstmconv.passes.axes.mapping import input_maps, rewrapped
+from lstmconv.passes.axes.mapping import input_maps, operands_with_steps, rewrapped
+from lstmconv.passes.axes.ranges import MIN_LENGTH, Range
+from lstmconv.passes.axes.readings import Reading, Trial
 from lstmconv.passes.axes.resize_rules import RESIZE_RULES, ResizedAxis
 from lstmconv.passes.state.slots import sources
 
-_MIN_GLOBAL_POOL = 4
-"""A smaller pool may cover its whole axis by chance."""
 _REPEATS: dict[type[Op], str] = {ops.Broadcast: "shape", ops.Tile: "repeats"}
 
 
 class AxisPropagator:
     """Each new tensor has the shape of the old one, once the symbols have their old sizes."""
 
-    def __init__(self, old_sizes: Bindings, steps: Collection[Dim], repeats: bool) -> None:
-        """`steps` lists the time singletons. With `repeats`, repeats to an old size also grow."""
-        self.diagnostics = Diagnostics()
-        self.layouts = Layouts(old_sizes, self.diagnostics)
-        self._steps, self._repeats = steps, repeats
-        self._lengths: dict[Dim, Dim] = {n: s.dim for s, n in old_sizes.items() if n != 1}
+    def __init__(self, trial: Trial, file: Model, steps: Collection[Dim], trusts: bool) -> None:
+        """`file` is the model before it was simplified, and `steps` lists the time singletons."""
+        self.layouts = Layouts(trial, trusts)
+        self._trial, self._file, self._steps = trial, file, steps
+        self._lengths: list[Dim] = [symbol.dim for symbol in trial.old]
         self._trips: dict[Symbol, Dim] = {}
+        self._constants: dict[Value, Value] = {}
+        self._slices = {
+            bounds: node for node in file.graph.find(ops.Slice) if (bounds := Range.written(node))
+        }
+        self._ranges = dict.fromkeys(self._slices, False)
 
-    def outputs(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+    def outputs(
+        self, graph: Graph, inputs: Sequence[Value], states: Collection[int]
+    ) -> list[Value]:
+        """`states` lists the outputs that are fed back."""
         input_positions: dict[Dim, int] = {}
         for value in reversed(inputs):
             input_positions |= self.layouts.singleton_axes(value)
-        results = replay(graph, inputs, visit=self._visit)
-        return [self._place_in_output(*v, input_positions) for v in zip(results, graph.outputs)]
+        # What the sequences reach comes first, so that a mask finds their lengths known.
+        changed = [old for old, new in zip(graph.inputs, inputs) if old.shape != new.shape]
+        rank = max((value.rank for value in changed), default=0)
+        reached = {value: None for value in changed if value.rank == rank}
+        for node in graph.nodes:
+            if any(value in reached for value in node.operands):
+                reached |= dict.fromkeys(node.outputs)
+        ordered = Graph(graph.inputs, (*reached, *graph.outputs))
+        results = replay(ordered, inputs, visit=self._visit)[len(reached) :]
+        if graph is not self._file.graph:
+            self._check_slices()
+        directions = [
+            _has_directions(old) if k in states else _is_layer_output(self._file.graph.outputs[k])
+            for k, old in enumerate(graph.outputs)
+        ]
+        return [self._place_in_output(*v, input_positions) for v in zip(results, directions)]
 
-    def _place_in_output(self, x: Value, old: Value, input_positions: dict[Dim, int]) -> Value:
+    def _check_slices(self) -> None:
+        """Simplifying may have hidden a slice that counts from the end, or that is cut short."""
+        for bounds, node in self._slices.items():
+            is_lost = bounds.is_clamped or (bounds.start < 0 and len(bounds.taken) > 1)
+            for length in self._lengths_of(bounds.size)[:1] if is_lost else ():
+                if not self._ranges[bounds]:
+                    subject = f"a slice from {bounds.start} may be on the resized axis"
+                    self._trial.confirm(node.place, subject, "it is on another axis", length)
+
+    def _lengths_of(self, size: Dim) -> list[Dim]:
+        return [
+            length for length in self._lengths if size != 1 and self.layouts.old(length) == size
+        ]
+
+    def _place_in_output(
+        self, x: Value, has_directions: bool, input_positions: dict[Dim, int]
+    ) -> Value:
         """Give each singleton its own axis, where the inputs or ONNX's layers have it."""
         for singleton, axis in self.layouts.singleton_axes(x).items():
             free = [k for k, dim in enumerate(x.shape[:-1]) if dim in (1, singleton)]
-            if free and singleton not in self._steps and _has_directions(old):
+            if free and singleton not in self._steps and has_directions:
                 place = free[-1]
             elif input_positions[singleton] in free or x.shape[axis] == singleton or not free:
                 place = input_positions[singleton] if input_positions[singleton] in free else axis
@@ -56,12 +94,34 @@ class AxisPropagator:
         return x
 
     def _visit(self, node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        steps = operands_with_steps(node)
+        given = [self._constant(v, node.place) if v and v in steps else v for v in inputs]
+        outputs = self._resized(node, given)
+        for value in outputs or ():
+            sizes = (*value.shape, *(n for axis in self.layouts.of(value) for n in axis))
+            met = [size for size in sizes if self.layouts.is_resized(size)]
+            self._lengths = [*dict.fromkeys([*met, *self._lengths])]
+        return outputs
+
+    def _constant(self, x: Value, place: str) -> Value:
+        """A count of the steps, or a causal mask, may be made anew for a resized axis."""
+        if x not in self._constants and any(map(self._lengths_of, x.shape)):
+            self._constants[x] = x
+            if (pattern := pattern_of(x)) and (lengths := self._lengths_of(pattern.length)):
+                readings = [Reading("scales", (n,), "it goes with the steps") for n in lengths]
+                readings += [Reading("fixed", (pattern.length,), "it keeps its size")]
+                (size,) = self._trial.choose(place, pattern.subject, readings).sizes
+                self._constants[x] = x if size == pattern.length else pattern.build(size)
+        return self._constants.get(x, x)
+
+    def _resized(self, node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         op, operands = unwrapped(node.op), [value for value in inputs if value]
         if not any(self.layouts.is_resized(*value.shape) for value in operands):
-            changed, given = self._repeated(op), self._with_resized_limit(node, inputs)
-            return None if changed == op and given is inputs else changed.apply(*given)
+            changed = self._repeated(op, node, operands)
+            return None if changed == op else changed.apply(*inputs)
         if isinstance(op, ops.Reshape):
-            return [self.layouts.reshaped(operands[0], op.shape)]
+            self._check_single_steps(node, operands[0])
+            return [self.layouts.reshaped(operands[0], op.shape, node.place)]
         if isinstance(node.op, ops.Pool) and (pooled := self._global_pool(node, operands[0])):
             return [pooled]
         if isinstance(op, ops.Loop):
@@ -70,34 +130,47 @@ class AxisPropagator:
             return None
         if isinstance(op, ops.Recurrent):
             node = self._in_layout_of_input(node, operands[0])
+            lengths = op.name(inputs).lengths
+            if lengths and is_filled_with(lengths, node.input.shape[node.op.time_axis]):
+                inputs = [None if value is lengths else value for value in inputs]
         maps = input_maps(node)
+        if isinstance(op, ops.Slice) and op.written and node.output.shape == node.input.shape:
+            maps = [{k: k for k in maps[0] if k != op.written[0] or node.input.shape[k] == 1}]
         given = self._with_singletons_placed(node, list(inputs), maps)
         passed = self._align(node, given, maps)
-        op = self._repeated(self._adapted(node, given, maps))
+        op = self._repeated(self._adapted(node, given, maps), node, operands)
         op = op.with_extents({k: dims.product(f) for k, f in passed.items()})
-        outputs = rewrapped(node.op, op).apply(*self._with_resized_limit(node, given))
+        outputs = rewrapped(node.op, op).apply(*given)
         for value, kept in zip(outputs, node.op.output_axes_mapping(node)):
             axes = enumerate(value.shape)
             self.layouts.given(value, (passed.get(kept.get(k, -1), (dim,)) for k, dim in axes))
-        if isinstance(op, ops.Window):
-            self._lengths |= {
-                self.layouts.old(dim): dim
-                for dim, stride in zip(outputs[0].shape[1:], op.strides)
-                if stride > 1 and self.layouts.is_resized(dim) and self.layouts.old(dim) != 1
-            }
         return outputs
+
+    def _check_single_steps(self, node: Node[Any], x: Value) -> None:
+        """Where a length was brought down to 1, the file no longer shows what is done along it."""
+        for length in (n for axis in self.layouts.of(x) for n in axis if not dims.as_symbol(n)):
+            if self.layouts.old(length) == 1 and self._trial.samples((length,)) != {(1,)}:
+                why = "an axis that was brought down to 1 cannot be followed through a reshape"
+                if node.output.rank < 3:
+                    raise UnsupportedError(why)
+                if not (self._file.states or self._file.state_pairs):
+                    self._trial.refusals.append(Problem(why, node.place))
 
     def _global_pool(self, node: Node[ops.Pool], x: Value) -> Value | None:
         op, space = node.op, node.input.shape[1:-1]
         axes = [k for k, size in enumerate(op.kernel, 1) if size > 1]
         is_whole = not op.is_padded and all(op.kernel[k - 1] == space[k - 1] for k in axes)
-        resized = [op.kernel[k - 1] for k in axes if self.layouts.is_resized(x.shape[k])]
-        if not is_whole or max(resized, default=0) < _MIN_GLOBAL_POOL:
+        resized = [k for k in axes if self.layouts.is_resized(x.shape[k])]
+        if not is_whole or max((op.kernel[k - 1] for k in resized), default=0) < MIN_LENGTH:
             return None
         if any(node.output.shape[k] != x.shape[k] for k in range(1, x.rank - 1) if k not in axes):
             return None
-        text = f"{node.place}: a pool over all {max(resized)} positions still takes them all"
-        self.diagnostics.note("size-assumed", text, node.place)
+        old, new = (tuple(value.shape[k] for k in resized) for value in (node.input, x))
+        readings = [Reading("scales", new, "it takes the whole axis")]
+        readings += [Reading("fixed", old, "it keeps its size, and slides")]
+        subject = f"a pool takes all {dims.product(old)} positions"
+        if self._trial.choose(node.place, subject, readings).assumption == "fixed":
+            return None
         return ops.reduce("max" if op.kind == "max" else "mean", x, axes, keep=True)
 
     def _with_singletons_placed(
@@ -160,34 +233,27 @@ class AxisPropagator:
                 is_data = old is node.input or not isinstance(op, ops.Weighted)
                 if not rule or not isinstance(size, int) or not is_data:
                     raise UnsupportedError(f"{op.label} is tied to an axis of {size}")
-                axis = ResizedAxis(
-                    node, index, size, dim, self._lengths, self.diagnostics, self._trips
-                )
-                op = rule.resize(op, axis)
+                known = self._trial, self._lengths, self._trips, self._ranges
+                op = rule.resize(op, ResizedAxis(node, index, size, dim, *known))
         return op
 
-    def _repeated(self, op: Op) -> Op:
-        """Where a number of repeats equals the old size of a resized axis, use the new size."""
+    def _repeated(self, op: Op, node: Node[Any], operands: Sequence[Value]) -> Op:
+        """A number of repeats may stand for the old size of a resized axis."""
         field = _REPEATS.get(type(op))
-        if not field or not self._repeats:
+        if not field or ops.uniform_value(operands[0]) is not None:
             return op
-        counts = getattr(op, field)
-        for count in self._lengths.keys() & counts:
-            text = f"what was repeated {count} times now goes with the resized axis of that size"
-            self.diagnostics.note("size-assumed", text)
-        return replace(op, **{field: tuple(self._lengths.get(count, count) for count in counts)})
-
-    def _with_resized_limit(self, node: Node[Any], inputs: Inputs) -> Inputs:
-        """Resize the n of `minimum(lengths, n)`, as models often clamp lengths to their steps."""
-        bound = node.operands[1].contents if node.op == ops.minimum else None
-        if bound is None or bound.size != 1 or node.output.dtype.kind != "i":
-            return inputs
-        new = self._lengths.get(old := bound.item())
-        if not new:
-            return inputs
-        text = f"{node.place}: the limit of {old} now stands for the size of the resized axis"
-        self.diagnostics.note("size-assumed", text, node.place)
-        return [inputs[0], sizes(new, node.output.dtype)]
+        counts, own = list(getattr(op, field)), set(dims.symbols_in(operands[0].shape))
+        kept = input_maps(node)[0].values()
+        for k, count in enumerate(counts):
+            lengths = self._lengths_of(count) if k not in kept else []
+            readings = [Reading("scales", (n,), "it goes with the resized axis") for n in lengths]
+            readings += [Reading("fixed", (count,), "it stays")]
+            # A tensor that has an axis already is repeated along it only to meet another.
+            readings.sort(key=lambda each: not own.isdisjoint(dims.symbols_in(each.sizes)))
+            is_plain = readings[0].assumption == "fixed"
+            subject = "" if is_plain else f"it repeats a tensor {count} times"
+            (counts[k],) = self._trial.choose(node.place, subject, readings).sizes
+        return replace(op, **{field: tuple(counts)})
 
     def _in_layout_of_input(self, node: Node[Any], x: Value) -> Node[Any]:
         """With one row and one step, either layout fits a layer, so use that of its input."""
@@ -238,6 +304,16 @@ class AxisPropagator:
 
 def _takes_one_step(node: Node[Any]) -> bool:
     return isinstance(node.op, ops.Recurrent) and node.input.shape[node.op.time_axis] == 1
+
+
+def _is_layer_output(output: Value) -> bool:
+    """Return whether a file gives out what ONNX's layers made, at most joined."""
+    node = output.producer
+    if node and isinstance(node.op, ops.Concat):
+        return all(map(_is_layer_output, node.operands))
+    layers = (each.producer for each in sources(output))
+    is_direct = node and all(each and each.origin.place == node.origin.place for each in layers)
+    return bool(is_direct) and _has_directions(output)
 
 
 def _has_directions(output: Value) -> bool:

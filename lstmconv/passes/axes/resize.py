@@ -1,13 +1,14 @@
 """Giving a model other input sizes than those that its exporter built into it, or dynamic ones."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import (
+    AmbiguousSizeError,
     InvalidModelError,
     LimitError,
     Problem,
@@ -19,9 +20,12 @@ from lstmconv.hints import Hint, Option
 from lstmconv.ir import Axes, Bindings, Dim, Graph, Model, Port, Symbol, Value, dims, replay
 from lstmconv.ir.dims import ImpliedSizeError
 from lstmconv.ir.model import find_port
+from lstmconv.passes.axes.constants import doubt_single_positions, with_lengths_in_numbers
 from lstmconv.passes.axes.framing import with_gathers_as_slices
 from lstmconv.passes.axes.mapping import TIME
 from lstmconv.passes.axes.propagate import AxisPropagator
+from lstmconv.passes.axes.readings import Assumptions, Search, Trial, key_of
+from lstmconv.passes.state.slots import state_inputs
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
 """These give some inputs a size for each axis. A name makes it dynamic, and so does -1."""
@@ -37,7 +41,7 @@ def wanted_size(port: Port, axis: int, size: int | str, own: Dim) -> Dim:
     return Symbol(size).dim if isinstance(size, str) else size
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Change:
     index: int
     axis: int
@@ -46,16 +50,31 @@ class _Change:
     symbol: Symbol
 
 
-def resize(model: Model, shapes: Shapes, diagnostics: Diagnostics) -> Model:
-    """Each changed axis becomes a symbol, is followed through the graph, and gets its new size."""
+def resize(
+    model: Model,
+    shapes: Shapes,
+    diagnostics: Diagnostics,
+    assumptions: Assumptions | None = None,
+    file: Model | None = None,
+) -> Model:
+    """Each changed axis becomes a symbol, is followed through the graph, and gets its new size.
+
+    `file` is the model as it was imported, if `model` has been simplified.
+    """
     changes, sizes = _changes(model, shapes)
     try:
         if changes:
-            model = _with_symbols(with_gathers_as_slices(model), changes, diagnostics)
-        for change in changes:
-            _assign(sizes, change.symbol, change.new)
+            assumptions, is_own = (
+                assumptions or Assumptions(),
+                not file or file.graph is model.graph,
+            )
+            model, file = with_gathers_as_slices(model), file or model
+            file = file.with_graph(model.graph) if is_own else file
+            trial, (resized, sizes) = _search(model, file, changes, sizes, assumptions)
+            _doubt_singletons(model, file, changes, trial)
+            model = _concluded(resized, file.graph, trial, diagnostics)
         return _with_roles(bound(model, sizes), shapes, changes)
-    except LimitError:
+    except (LimitError, AmbiguousSizeError):
         raise
     except (InvalidModelError, UnsupportedError) as error:
         cause = "the graph depends on the sizes that it was exported with"
@@ -63,6 +82,57 @@ def resize(model: Model, shapes: Shapes, diagnostics: Diagnostics) -> Model:
             Problem(f"{cause}: {each.why}", each.at, each.hint or _EXPORT)
             for each in error.problems
         ) from error
+
+
+def resize_symbolic(
+    model: Model, old: Bindings, shapes: Shapes, diagnostics: Diagnostics, assumptions: Assumptions
+) -> Model:
+    """Resize a model that was read with a symbol for each changed axis, whose sizes were `old`."""
+    sizes = _changes(model, shapes)[1]
+    trial = Trial(assumptions, old, {symbol: sizes.get(symbol, symbol.dim) for symbol in old})
+    return resize(_concluded(model, model.graph, trial, diagnostics), shapes, diagnostics)
+
+
+def _concluded(model: Model, file: Graph, trial: Trial, diagnostics: Diagnostics) -> Model:
+    graph = with_lengths_in_numbers(model.graph, file, trial)
+    if not _has_state(model):
+        doubt_single_positions(graph, trial)
+    trial.conclude()
+    for place, subject, readings, pick in trial.asked if trial.assumptions.settled else ():
+        if subject:
+            said = Option("assume", {key_of(place): readings[pick].assumption})
+            text = f"{place}: {subject}; the file's length fits {said}: {readings[pick].meaning}"
+            diagnostics.note("size-assumed", text, place)
+    return model.with_graph(graph)
+
+
+def _has_state(model: Model) -> bool:
+    """One step of such a model is one call, so more steps mean as many calls."""
+    return bool(model.states or model.state_pairs or state_inputs(model))
+
+
+def _doubt_singletons(model: Model, file: Model, changes: Sequence[_Change], trial: Trial) -> None:
+    """A file does not show what it does along an axis of size 1, nor always which axis that is."""
+    layers = file.graph.find(ops.Recurrent)
+    may_be_swapped = any(n.op.time_major and n.input.shape[:2] == (1, 1) for n in layers)
+    rows = (each for each in changes if each.symbol == _ROWS)
+    has_rows = any(each.axis in (0, model.axes(each.index).batch) for each in rows)
+    for change in changes:
+        place, shape = (
+            f"input {model.inputs[change.index].name!r}",
+            model.input_values[change.index].shape,
+        )
+        is_step = change.symbol == _STEPS or (change.symbol == _ROWS and not has_rows)
+        if is_step and not _has_state(model):
+            subject = "the file has one step, so it does not show which operators work along time"
+            meaning = "all but the recurrent layers treat each step alike"
+            trial.confirm(place, subject, meaning, change.symbol.dim)
+        is_known = file.interface.axes or model.state_pairs or change.new == Symbol("batch").dim
+        has_two = len(shape) > 2 and shape[:2] == (1, 1) and may_be_swapped
+        if change.symbol == _ROWS and has_two and not is_known:
+            subject = "the file has one row and one step, and does not show which is which"
+            meaning = f"axis {change.axis} is the batch; if it is not, name it {TIME}"
+            trial.confirm(place, subject, meaning, change.symbol.dim)
 
 
 def _with_roles(model: Model, shapes: Shapes, changes: Sequence[_Change]) -> Model:
@@ -154,26 +224,52 @@ def _changes(model: Model, shapes: Shapes) -> tuple[list[_Change], dict[Symbol, 
     return changes, sizes
 
 
-def _with_symbols(model: Model, changes: Sequence[_Change], diagnostics: Diagnostics) -> Model:
-    """Where the graph ties two axes, this starts again with one symbol for both."""
-    while True:
-        try:
-            with suppress(UnsupportedError, InvalidModelError):
-                return _propagated(model, changes, diagnostics, repeats=True)
-            return _propagated(model, changes, diagnostics, repeats=False)
-        except ImpliedSizeError as error:
-            symbols = {change.symbol for change in changes}
-            if not (tied := dims.as_symbol(error.size)) or not {tied, error.symbol} <= symbols:
-                raise
-            for change in changes:
-                change.symbol = tied if change.symbol == error.symbol else change.symbol
+def _search(
+    model: Model, file: Model, changes: Sequence[_Change], sizes: Bindings, assumptions: Assumptions
+) -> tuple[Trial, tuple[Model, dict[Symbol, Dim]]]:
+    """Two formulas that meet are taken to be equal only if no reading makes them so."""
+    old, new = ({c.symbol: getattr(c, side) for c in changes} for side in ("old", "new"))
+    start = partial(Trial, assumptions, old, new)
+    build = partial(_with_symbols, model, file, changes, sizes)
+    try:
+        return Search(start, partial(build, trusts=False)).result()
+    except UnsupportedError:
+        return Search(start, partial(build, trusts=True)).result()
 
 
-def _propagated(
-    model: Model, changes: Sequence[_Change], diagnostics: Diagnostics, repeats: bool
-) -> Model:
+def _with_symbols(
+    model: Model,
+    file: Model,
+    changes: Sequence[_Change],
+    given: Bindings,
+    trial: Trial,
+    trusts: bool,
+) -> tuple[Model, dict[Symbol, Dim]]:
+    """Return the model with its symbols, and their new sizes, which it has been shown to take.
+
+    Where the graph ties two axes, this starts again with one symbol for both.
+    """
+    sizes = dict(given)
+    for change in changes:
+        _assign(sizes, change.symbol, change.new)
+    try:
+        resized = _propagated(model, changes, AxisPropagator(trial, file, [_STEPS.dim], trusts))
+    except ImpliedSizeError as error:
+        tied = dims.as_symbol(error.size)
+        pair = [each for each in changes if each.symbol in (tied, error.symbol)]
+        if not tied or len({each.symbol for each in pair}) < 2:
+            raise
+        if trial.asked and len({c.index for c in pair}) < len({c.new for c in pair}):
+            raise  # a reading has taken one axis of an input for another
+        changes = [replace(each, symbol=tied) if each in pair else each for each in changes]
+        trial.start_again()
+        return _with_symbols(model, file, changes, given, trial, trusts)
+    bound(resized, sizes)
+    return resized, sizes
+
+
+def _propagated(model: Model, changes: Sequence[_Change], propagator: AxisPropagator) -> Model:
     graph, steps = model.graph, _STEPS
-    propagator = AxisPropagator({each.symbol: each.old for each in changes}, [steps.dim], repeats)
     inputs = list(graph.inputs)
     for change in changes:
         shape = list(inputs[change.index].shape)
@@ -182,25 +278,18 @@ def _propagated(
     hidden = zip(
         range(len(model.inputs), len(inputs)), range(len(model.outputs), len(graph.outputs))
     )
-    states = {
-        k: v for k, v in (*model.state_pairs.items(), *hidden) if inputs[k] is graph.inputs[k]
-    }
+    pairs = {**model.state_pairs, **dict(hidden)}
+    states = {k: v for k, v in pairs.items() if inputs[k] is graph.inputs[k]}
     if states:  # a run from zeros shows which of the axes each state has
         zeros = [
             ops.zeros(v.shape, v.dtype, v.type.quantization) if k in states else v
             for k, v in enumerate(inputs)
         ]
-        outputs = propagator.outputs(graph, zeros)
+        outputs = propagator.outputs(graph, zeros, pairs.values())
         for index, after in ((k, outputs[v]) for k, v in states.items()):
             if steps in dims.symbols_in(after.shape):
                 raise UnsupportedError("it keeps a state that no recurrent layer updates")
             value = Value(inputs[index].type.with_shape(after.shape))
             inputs[index] = propagator.layouts.given(value, propagator.layouts.of(after))
-    outputs = propagator.outputs(graph, inputs)
-    diagnostics.extend(propagator.diagnostics)
-    if any(change.symbol == steps for change in changes):
-        text = (
-            "the file takes one step a call, so its other operators are applied to each step alike"
-        )
-        diagnostics.note("size-assumed", text)
+    outputs = propagator.outputs(graph, inputs, pairs.values())
     return replace(model, graph=Graph(tuple(inputs), tuple(outputs)))

@@ -11,7 +11,7 @@ from lstmconv.ops import Broadcast, Concat, Dequantize, Reshape, Slice, Tile, Tr
 
 @rule(Slice)
 def drop_whole_slice(node: Node[Slice], uses: Uses) -> Replacement:
-    whole = node.op.written and not any(node.op.starts) and node.output.shape == node.input.shape
+    whole = not any(node.op.starts) and node.output.shape == node.input.shape
     return node.input if whole else None
 
 

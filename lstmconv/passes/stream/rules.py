@@ -9,7 +9,7 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError
-from lstmconv.ir import F32, Op, OpTable, Value, constant
+from lstmconv.ir import F32, Op, OpTable, Value, constant, dims
 from lstmconv.ir.dims import replace_at
 from lstmconv.passes.stream.buffers import Chunk, farthest_mirrored
 from lstmconv.passes.stream.context import StreamContext, UnevenStrideError, needs_whole_sequence
@@ -113,7 +113,8 @@ def _overlap_add(op: ops.OverlapAdd, context: StreamContext) -> Results:
 @RULES.register(ops.Resize)
 def _repeating(op: ops.Resize, context: StreamContext) -> Results:
     chunk, k = context.chunk, op.axes.index(context.chunk.axis)
-    times, steps = context.rate.at_first_call(op.sizes[k]) // chunk.stride, np.arange(4, dtype=F32)
+    (growth,) = dims.static([context.rate.growth(op.sizes[k])])
+    times, steps = growth // chunk.stride, np.arange(4, dtype=F32)
     on_vector = replace(op, axes=(0,), sizes=(4 * max(times, 1),), scales=op.scales[k : k + 1])
     is_whole = op.sizes[k] == context.node.input.shape[chunk.axis] * times
     if not is_whole or not np.array_equal(on_vector.evaluate(steps), steps.repeat(times)):

@@ -6,6 +6,7 @@ import pytest
 import lstmconv
 from lstmconv import UnsupportedError, UsageError, ops
 from lstmconv.diagnostics import Diagnostics
+from lstmconv.errors import AmbiguousSizeError
 from lstmconv.passes.axes.factors import Layouts
 from lstmconv.passes.axes.resize import resize
 from tests.passes.recover.cells import INPUTS, Cell, Style, layer, looped
@@ -33,6 +34,14 @@ def fixed(stack, y, folder, shape, suffix="tflite", rank=3):
     )
 
 
+def assuming(reading, source, target, **options):
+    """Convert, with this answer to each question."""
+    try:
+        return converted(source, target, **options)
+    except AmbiguousSizeError as error:
+        return converted(source, target, assume=dict.fromkeys(error.nodes, reading), **options)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_random_stacks(seed, tmp_path):
     stack = Stack(seed)
@@ -47,9 +56,8 @@ def test_random_stacks(seed, tmp_path):
     original, source = fixed(stack, y, tmp_path, shape, suffix, 3 - has_head)
     x = normal(3, WIDTH, 31 * stack.stride)
     for name, shapes in (("free.onnx", FREE), ("other.tflite", {"x": x.shape})):
-        assert_same(
-            runtime(converted(source, tmp_path / name, shapes=shapes))(x), original(x), 1e-4
-        )
+        target = assuming("scales", source, tmp_path / name, shapes=shapes)
+        assert_same(runtime(target)(x), original(x), 1e-4)
 
 
 @pytest.mark.parametrize("shape", [(-1, 8, 3), (3, 8, 3), (1, 16, 3), ("b", "t", 3)])
@@ -94,7 +102,12 @@ def test_one_step_becomes_many(tmp_path):
     stack = Stack()
     original, source = fixed(stack, stack.cell("x", ("LSTM", 4)), tmp_path, (1, WIDTH, 1))
     x = normal(1, WIDTH, 6)
-    result = lstmconv.convert(source, tmp_path / "o.onnx", shapes={"x": (1, WIDTH, "time")})
+    shapes = {"x": (1, WIDTH, "time")}
+    with pytest.raises(AmbiguousSizeError, match="has one step"):
+        lstmconv.load(source, shapes=shapes)
+    result = lstmconv.convert(
+        source, tmp_path / "o.onnx", shapes=shapes, assume={"input_x": "fixed"}
+    )
     assert_same(runtime(result.files[0])(x), original(x))
 
 
@@ -117,24 +130,6 @@ def test_same_padding_follows_the_length(tmp_path):
     original, source = fixed(stack, stack.cell(y), tmp_path, (1, WIDTH, 9))
     x = normal(1, WIDTH, 12)
     assert_same(runtime(converted(source, tmp_path / "o.onnx", shapes=FREE))(x), original(x))
-
-
-@pytest.mark.parametrize(
-    ("after", "words"),
-    [
-        (lambda s, y: s.node("Div", s.node("ReduceSum", y, [2]), np.float32(12)), "unchanged"),
-        (lambda s, y: s.node("Slice", y, [9], [12], [2]), "keeps its size"),
-        (lambda s, y: s.node("Slice", y, [2], [11], [2]), "leaves out the first 2 and the last 1"),
-        (lambda s, y: s.node("Reshape", y, [1, 3 * WIDTH, 4]), "pieces of 4"),
-    ],
-)
-def test_a_constant_with_two_readings_gets_a_note(after, words, tmp_path):
-    stack = Stack()
-    source = stack.file(tmp_path / "m.onnx", after(stack, stack.cell("x")), (1, WIDTH, 12))
-    result = lstmconv.convert(
-        source, tmp_path / "o.onnx", shapes={"x": (1, WIDTH, 20)}, verify=False
-    )
-    assert words in " ".join(result.notes)
 
 
 @pytest.mark.parametrize(
@@ -204,7 +199,7 @@ def test_padding_keeps_the_meaning_that_the_file_gives_it(window, tmp_path):
         y = stack.cell(stack.node(window, baked(stack, shape), *weights))
         files.append(stack.file(tmp_path / f"{shape[2]}.onnx", y, shape))
     x = normal(1, WIDTH, 17)
-    target = converted(files[0], tmp_path / "o.onnx", shapes={"x": x.shape})
+    target = assuming("fixed", files[0], tmp_path / "o.onnx", shapes={"x": x.shape})
     assert_same(runtime(target)(x), OnnxRuntime(files[1])(x))
 
 
@@ -227,22 +222,6 @@ def test_an_output_has_its_batch_where_the_input_has(head, rank, suffix, tmp_pat
     assert_same(
         runtime(converted(source, tmp_path / "o.onnx", shapes={"x": x.shape}))(x), original(x)
     )
-
-
-@pytest.mark.parametrize(
-    ("after", "shape"),
-    [
-        (lambda s, y: s.node("Resize", y, '""', '""', [1, WIDTH, 24]), (2, WIDTH, 40)),
-        (lambda s, y: s.node("AveragePool <kernel_shape = [12]>", y), (2, WIDTH, 1)),
-        (lambda s, y: s.node("Slice", y, [0], [3], [2]), (2, WIDTH, 3)),
-        (lambda s, y: s.node("Expand", s.node("ReduceMax", y, [2]), [1, 1, 12]), (2, WIDTH, 20)),
-    ],
-)
-def test_a_size_in_an_attribute_is_not_passed_over(after, shape, tmp_path):
-    stack = Stack()
-    source = stack.file(tmp_path / "m.onnx", after(stack, stack.cell("x")), (1, WIDTH, 12))
-    result = lstmconv.convert(source, tmp_path / "o.onnx", shapes={"x": (2, WIDTH, 20)})
-    assert result.outputs[0].shape == shape and len(result.notes) == 2
 
 
 def test_an_axis_that_strides_bring_down_to_1_is_no_batch(tmp_path):
