@@ -81,3 +81,27 @@ def test_a_layout_that_tensorflow_does_not_document_is_refused(attribute, tmp_pa
     source = cudnn_file(tmp_path / "m.onnx", attributes=f", {attribute}")
     with pytest.raises(lstmconv.UnsupportedError, match="use_cudnn=False"):
         converted(source, tmp_path / "o.tflite")
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "y = CudnnRNNV3(x, h, h, p, n)",
+        "all = LSTM<hidden_size=4>(x, W, R, B, n) y = Squeeze(all, axis)",
+    ],
+)
+def test_lengths_that_fill_the_time_axis_follow_it_to_another_size(layer, tmp_path):
+    def model(steps):
+        arrays = {
+            "p": normal(144),
+            "W": normal(1, 16, 3),
+            "R": normal(1, 16, 4),
+            "B": normal(1, 32),
+        }
+        arrays |= {"h": 0 * H[None], "n": np.int32([steps] * BATCH), "axis": [1]}
+        graph = f"(float[{steps}, 2, 3] x) => (float[] y) {{ {layer} }}"
+        return onnx_file(tmp_path / f"{steps}.onnx", graph, **arrays)
+
+    resized = converted(model(5), tmp_path / "a.onnx", shapes={"x": (9, 2, 3)})
+    x = normal(9, 2, 3)
+    assert_same(runtime(resized)(x), runtime(converted(model(9), tmp_path / "b.onnx"))(x))

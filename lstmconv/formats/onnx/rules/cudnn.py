@@ -10,7 +10,7 @@ from dataclasses import replace
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.onnx.reader import SourceNode, reads
-from lstmconv.formats.onnx.rules.recurrent import unpacked, with_biases
+from lstmconv.formats.onnx.rules.recurrent import read_lengths, unpacked, with_biases
 from lstmconv.ir import Dim, Value, dims
 
 _MODES: dict[str, tuple[ops.Recurrent, tuple[int, ...]]] = {
@@ -47,7 +47,7 @@ def read_cudnn(node: SourceNode) -> Sequence[Value]:
         unpacked(ops.reshape(recurrent, (rows, units)), order, count),
         h=h,
         c=c,
-        lengths=node.optional(4),
+        lengths=read_lengths(node, op),
     )
     text = (
         f"{node.kind} is read with cuDNN's order of gates. Keras writes another for a GRU if "

@@ -11,9 +11,11 @@ from lstmconv.errors import require
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.rules.elementwise import ACTIVATIONS
 from lstmconv.formats.onnx.writer import Writer, writes
-from lstmconv.ir import I32, Node, Op, Replacement, TensorType, Uses, Value, rule
+from lstmconv.ir import I32, Node, Op, Replacement, TensorType, Uses, Value, dims, rule
+from lstmconv.ir.dims import ImpliedSizeError
 from lstmconv.ir.graph import next_serial
 from lstmconv.ops import Activation, Bidirectional, Gru, Lstm, Operands, Recurrent, Rnn, operands_of
+from lstmconv.ops.layout import is_filled_with
 from lstmconv.ops.recurrent import FORGET, INPUT, PER_GATE, Gates, present
 from lstmconv.ops.recurrent.features import Feature, features
 from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
@@ -121,13 +123,26 @@ def _read_operands(
         peephole=unpacked(own.get("P"), _PEEPHOLE_ORDER, count),
         h=own.get("initial_h"),
         c=own.get("initial_c"),
-        lengths=node.optional(4),
+        lengths=read_lengths(node, op),
     )
     if "B" in own:
         o = with_biases(op, o, ops.expanded(own["B"]), kind.order)
     if isinstance(op, Lstm) and node.integer("input_forget", 0):
         return _without_gate(o, FORGET)
     return _without_gate(o, INPUT) if isinstance(op, Lstm) and _is_cifg(op, o) else o
+
+
+def read_lengths(node: SourceNode, op: Recurrent) -> Value | None:
+    """Lengths that all equal the file's own number of steps fix that number in the graph."""
+    x, lengths = node.input(), node.optional(LENGTHS_INPUT)
+    if not lengths or x.rank != 3:
+        return lengths
+    sizes = node.context.exported_sizes.items()
+    old = {symbol: size for dim, size in sizes if (symbol := dims.as_symbol(dim))}
+    steps = dims.substitute(x.shape[op.time_axis], old)
+    if steps != x.shape[op.time_axis] and is_filled_with(lengths, steps):
+        raise ImpliedSizeError(f"the graph has its {steps} steps built in")
+    return lengths
 
 
 def with_biases(
