@@ -30,7 +30,7 @@ class Executor:
     def __call__(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         model = self.model
         arrays = checked_inputs(model, feeds)
-        sizes = bind_sizes(model, arrays)
+        sizes = bind_sizes(model, arrays, strict=True)
         for state, held, (before, _) in zip(model.states, self._states, model.state_values):
             shape = dims.static(dims.substitute(dim, sizes) for dim in before.shape)
             arrays.append(held if held.shape == shape else np.broadcast_to(state.initial, shape))
@@ -53,14 +53,22 @@ def checked_inputs(model: Model, feeds: Mapping[str, Any]) -> list[Array]:
     return arrays
 
 
-def bind_sizes(model: Model, arrays: Sequence[Array]) -> dict[Symbol, Dim]:
-    """The size of each dynamic axis, given the inputs."""
+def bind_sizes(model: Model, arrays: Sequence[Array], strict: bool = False) -> dict[Symbol, Dim]:
+    """The size of each dynamic axis, given the inputs.
+
+    Unless `strict`, an axis that the source would broadcast may be 1 where its like are longer.
+    """
     sizes: dict[Symbol, Dim] = {}
+    axes = [each for v, a in zip(model.input_values, arrays) for each in zip(v.shape, a.shape)]
+    found = [(symbol, size) for dim, size in axes if (symbol := dims.as_symbol(dim))]
+    loose = set() if strict else {symbol.dim for symbol, _ in found if symbol.is_checked}
+    for symbol, size in found:
+        if symbol not in sizes or (sizes[symbol] == 1 and symbol.dim in loose):
+            sizes[symbol] = size
     for port, value, array in zip(model.inputs, model.input_values, arrays):
-        for dim, size in zip(value.shape, array.shape):
-            if (symbol := dims.as_symbol(dim)) and size:
-                sizes.setdefault(symbol, size)
         expected = [dims.substitute(dim, sizes) for dim in value.shape]
+        for axis, (dim, size) in enumerate(zip(value.shape, array.shape)):
+            expected[axis] = 1 if size == 1 and dim in loose else expected[axis]
         if expected != list(array.shape):
             raise UsageError(
                 f"input {port.name!r} has shape {list(array.shape)}, not {list(value.shape)}",

@@ -23,7 +23,7 @@ SAMPLES = 10**6
 FOLDED_BYTES = 1 << 28
 """Of all the constants computed while a model is read, beyond 8 times the size of its files."""
 WINDOW = 1 << 16
-"""The places in one convolution kernel or pool."""
+"""The places in one convolution kernel, or in a pool whose windows overlap."""
 FORMULA = 10_000
 """The characters in the formula for one size."""
 NESTING = 8
@@ -35,11 +35,11 @@ LOOP_STEPS = 1_000_000
 UNROLLED_NODES = 200_000
 
 
-def check(amount: int, limit: int, what: str) -> None:
+def check(amount: int, limit: int, what: str, hint: str = "check that the file is intact") -> None:
     if amount > limit:
         raise LimitError(
             f"{what} is {amount:,}, over the limit of {limit:,}",
-            hint="check that the file is intact; docs/limits.md lists the limits",
+            hint=f"{hint}; docs/limits.md lists the limits",
         )
 
 

@@ -11,14 +11,17 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError, located
-from lstmconv.ir import Model, Node, Op, OpTable, Sizes, Value, constant, dims
+from lstmconv.ir import Graph, Model, Node, Op, OpTable, Sizes, Value, constant, dims
 from lstmconv.ir.dims import DataSymbol, Dim, Expr, Shape, Symbol
 from lstmconv.ir.graph import ancestors
 from lstmconv.ir.pool import ArrayPool
 from lstmconv.ir.types import Array, DType, TensorType
+from lstmconv.ops.slicing import slice_range
 
 Ref = TypeVar("Ref")
 _BLOCK_BYTES = 1 << 22
+_LARGE_SIZE = 1 << 28
+"""At this size no clamp acts."""
 
 
 @dataclass(frozen=True)
@@ -199,20 +202,62 @@ def added_axes(short: Shape, long: Shape) -> list[int]:
 
 def slice_bounds(op: ops.Slice, shape: Shape, axis: int) -> tuple[Dim, Dim | None]:
     """Return Python's start and stop, counted from the end where that makes them constant."""
-    start, step, extent = op.starts[axis], op.steps[axis], shape[axis]
-    stop = start + (op.counts[axis] - 1) * step + (1 if step > 0 else -1)
-    count = op.counts[axis]
-    if step != 1 and count != extent and dims.may_be_zero(count):
+    start, count, step, extent = op.starts[axis], op.counts[axis], op.steps[axis], shape[axis]
+    if clamped := _constant_bounds(start, count, step, extent):
+        return clamped
+    stop = start + (count - 1) * step + (1 if step > 0 else -1)
+    if step != 1 and count != extent and not dims.at_least_if_filled(count, 1, extent):
         # An empty slice gets 0 for both bounds, because one outside the axis might wrap around.
         flag = dims.minimum(count, 1)
         return start * flag, (stop if step > 0 else stop - extent) * flag
-    first, last = (
-        bound - extent if not isinstance(bound, int) and isinstance(bound - extent, int) else bound
-        for bound in (start, stop)
-    )
+    first, last = (_from_end(bound, extent) for bound in (start, stop))
     if step < 0 and not isinstance(stop, int):
         last = stop - extent  # at run time it may be -1, which would count from the end
     return first, None if stop == (extent if step > 0 else -1) else last
+
+
+def _from_end(bound: Dim, extent: Dim) -> Dim:
+    back = bound - extent
+    return back if isinstance(back, int) and back < 0 and not isinstance(bound, int) else bound
+
+
+def _constant_bounds(
+    start: Dim, count: Dim, step: int, extent: Dim
+) -> tuple[int, int | None] | None:
+    """Return numbers from which the operator's own clamps give this range, if there are any."""
+    symbols = dims.symbols_in([start, count])
+    if not symbols or not set(symbols) <= set(dims.symbols_in([extent])):
+        return None
+    large = dict.fromkeys(dims.symbols_in([extent]), _LARGE_SIZE)
+    at, many, size = dims.static(dims.substitute(each, large) for each in (start, count, extent))
+    first = at if at < size // 2 else at - size
+    for end in (at + many * step - k * (1 if step > 0 else -1) for k in range(min(abs(step), 64))):
+        last = None if not 0 <= end < size else end if end < size // 2 else end - size
+        # Backwards, ONNX takes a start before the axis for its first element.
+        if (step > 0 or first >= -1) and slice_range(extent, first, last, step) == (start, count):
+            return first, last
+    return None
+
+
+def checked_axes(graph: Graph) -> Iterator[tuple[Value, int]]:
+    """Yield each input axis whose size must be compared with an earlier one's at run time."""
+    shapes = ((x, enumerate(map(dims.as_symbol, x.shape))) for x in graph.inputs)
+    axes = [(x, axis, symbol) for x, shape in shapes for axis, symbol in shape if symbol]
+    checked, seen = {symbol for *_, symbol in axes if symbol.is_checked}, set()
+    for x, axis, symbol in axes:
+        if symbol in checked and symbol in seen and not _is_initial_state(graph, x, symbol.dim):
+            yield x, axis
+        seen.add(symbol)
+
+
+def _is_initial_state(graph: Graph, x: Value, batch: Dim) -> bool:
+    """Return whether a recurrent operator starts from x, and so checks its batch itself."""
+    users = graph.users.get(x, [])
+    layers = (ops.operands_of(node) for node in users if isinstance(node.op, ops.Recurrent))
+    moved = (node.output for node in users if isinstance(node.op, ops.Slice | ops.Reshape))
+    return any(x in (o.h, o.c) and x.shape[0] == batch for o in layers) or any(
+        batch in each.shape and _is_initial_state(graph, each, batch) for each in moved
+    )
 
 
 def write_array(file: BinaryIO, array: Array) -> None:

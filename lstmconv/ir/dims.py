@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, reduce
+from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
 from lstmconv import limits
@@ -27,6 +27,8 @@ class Symbol:
     minimum: float = 1
     declared_as: str = field(default="", compare=False)
     """Holds the file's name for the axis, if another axis has the same name."""
+    is_checked: bool = field(default=False, compare=False)
+    """The source lets the axes with this size differ, so a call must fail where they do."""
 
     def __str__(self) -> str:
         return self.name
@@ -38,9 +40,9 @@ class Symbol:
 
 @dataclass(frozen=True)
 class LoopCounter(Symbol):
+    """The number of a loop's trip. While the body is traced, `counting` bounds it."""
+
     minimum: float = 0
-    samples: tuple[Dim, ...] = field(default=(), compare=False, repr=False)
-    """Lists the trips at which the indices that depend on this counter are checked."""
 
 
 @dataclass(frozen=True)
@@ -175,7 +177,8 @@ def _sum(terms: Iterable[Term]) -> Dim:
     if len(kept) > 1:
         kept.sort(key=lambda term: (not term[0], [*map(str, term[0])]))
     result = Expr(tuple(kept))
-    limits.check(len(str(result)), limits.FORMULA, "the length of a size's formula")
+    what, hint = "the length of a size's formula", "export the model with fixed sizes"
+    limits.check(len(str(result)), limits.FORMULA, what, hint)
     return result
 
 
@@ -219,7 +222,22 @@ def truncating_divide(left: Dim, right: Dim) -> Dim | None:
     return left // right if at_least(left, 0) else _atom(Quotient(left, right, truncates=True))
 
 
-def lower_bound(dim: Dim, depth: int = _PROOF_DEPTH) -> float:
+_NONE: Bindings = MappingProxyType({})
+_last_trips = ContextVar("last trips", default=_NONE)
+
+
+@contextmanager
+def counting(counter: Symbol, trips: Dim | None) -> Iterator[None]:
+    """Let proofs use that `counter` is below `trips`, as it is inside the loop's body."""
+    known = {} if trips is None else {counter: unclamped(trips) - 1}
+    token = _last_trips.set({**_last_trips.get(), **known})
+    try:
+        yield
+    finally:
+        _last_trips.reset(token)
+
+
+def lower_bound(dim: Dim, depth: int = _PROOF_DEPTH, last_trips: Bindings = _NONE) -> float:
     """Return a proved lower bound. Quotients and minima are expanded, as their parts may cancel."""
     bound = _termwise_bound(dim)
     for atoms, factor in _terms(dim) if depth else ():
@@ -229,10 +247,12 @@ def lower_bound(dim: Dim, depth: int = _PROOF_DEPTH) -> float:
                 cases = [factor // right * (left - (right - 1 if factor > 0 else 0))]
             case [Min(left, right)]:
                 cases = [factor * left, factor * right]
+            case [LoopCounter() as counter] if factor < 0 and counter in last_trips:
+                cases = [factor * last_trips[counter]]
             case _:
                 continue
         rest = dim - _sum([(atoms, factor)])
-        bounds = [lower_bound(rest + case, depth - 1) for case in cases]
+        bounds = [lower_bound(rest + case, depth - 1, last_trips) for case in cases]
         return max(bound, min(bounds) if factor > 0 else max(bounds))
     return bound
 
@@ -262,7 +282,10 @@ def _atom_bound(atom: Atom) -> float:
 def at_least(left: Dim, right: Dim) -> bool:
     """Return whether `left >= right` can be proved."""
     gap = left - right
-    return (lower_bound(gap) if isinstance(gap, Expr) else gap) >= 0
+    if not isinstance(gap, Expr):
+        return gap >= 0
+    last_trips = _last_trips.get()
+    return lower_bound(gap, _PROOF_DEPTH + len(last_trips), last_trips) >= 0
 
 
 def minimum(left: Dim, right: Dim) -> Dim:
@@ -272,7 +295,63 @@ def minimum(left: Dim, right: Dim) -> Dim:
 
 
 def maximum(left: Dim, right: Dim) -> Dim:
+    """Return the larger size. Of two clamps in a row, one is dropped if the other covers it."""
+    for one, other in _maxima(left):
+        if at_least(right, other):
+            return maximum(one, right)
     return left + right - minimum(left, right)
+
+
+def _maxima(dim: Dim) -> Iterator[tuple[Dim, Dim]]:
+    """Yield each pair of sizes of which `dim` is the maximum, in both orders."""
+    for atoms, factor in _terms(dim):
+        match atoms:
+            case [Min(left, right) as atom] if factor < 0:
+                a, b = (dim + factor * (side - _atom(atom)) for side in (left, right))
+                yield from ((a, b), (b, a))
+
+
+def unclamped(dim: Dim) -> Dim:
+    """Return a size without its clamp at 0, for a caller that knows it not to act."""
+    return next((one for one, other in _maxima(dim) if other == 0), dim)
+
+
+def if_filled(dim: Dim, *sizes: Dim) -> Dim:
+    """Simplify a formula for the case that none of `sizes` is 0."""
+    filled = _filled(sizes)
+    back = {replace(symbol, minimum=1): symbol.dim for symbol in filled}
+    return substitute(substitute(dim, filled), back)
+
+
+def at_least_if_filled(left: Dim, right: Dim, *sizes: Dim) -> bool:
+    """Return whether `left >= right` can be proved for the case that none of `sizes` is 0."""
+    return at_least(left, right) or at_least(substitute(left - right, _filled(sizes)), 0)
+
+
+def _filled(sizes: Shape) -> dict[Symbol, Dim]:
+    """Map each axis without which a size is empty to a symbol that is 1 at least."""
+    needed = (s for n in sizes for s in symbols_in([n]) if _is_empty_without(n, s))
+    return {s: replace(s, minimum=1).dim for s in needed if type(s) is Symbol and s.minimum < 1}
+
+
+def _is_empty_without(size: Dim, symbol: Symbol) -> bool:
+    with suppress(InvalidModelError):  # the symbol may be a divisor
+        return at_least(0, substitute(size, {symbol: 0}))
+    return False
+
+
+def shortened(dim: Dim) -> Dim:
+    """Drop what a formula holds only for empty axes, if its value stays the same there too."""
+    axes = [symbol for symbol in symbols_in([dim]) if type(symbol) is Symbol]
+    if is_plain(dim) or not axes:
+        return dim
+    sizes = [symbol.dim for symbol in axes]
+    short = if_filled(dim, *sizes)
+    with suppress(InvalidModelError):
+        for each in (short, maximum(short, 0))[: 1 + at_least_if_filled(short, 0, *sizes)]:
+            if all(substitute(each, {s: 0}) == substitute(dim, {s: 0}) for s in axes):
+                return each
+    return dim
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -314,23 +393,18 @@ def depends_on_data(*dims: Dim) -> bool:
 
 
 def may_be_zero(*dims: Dim) -> bool:
-    """Return whether a size may be 0. Formulas in the inputs' axes are assumed not to be."""
+    """Return whether a size is 0 for ordinary inputs, so that a call must not fail on that."""
     return 0 in dims or depends_on_data(*dims)
 
 
 def is_negative(dim: Dim) -> Dim:
-    """Return 1, 0 or a formula for either. Axes and counters give 0 unless proved negative."""
-    if depends_on_data(dim) or falls_below(dim, 0):
-        return minimum(maximum(-dim, 0), 1)
-    return 0
+    """Return 1, 0 or a formula for either."""
+    return minimum(maximum(-dim, 0), 1)
 
 
 def falls_below(dim: Dim, limit: Dim) -> bool:
-    """Return whether `dim < limit` can be proved, always or at a sample of its loop counters."""
-    gap = limit - dim
-    counters = [s for s in symbols_in([gap]) if isinstance(s, LoopCounter) and s.samples]
-    trips = itertools.product(*(counter.samples for counter in counters))
-    return any(at_least(substitute(gap, dict(zip(counters, trip))), 1) for trip in trips)
+    """Return whether `dim < limit` may hold."""
+    return not at_least(dim, limit)
 
 
 def is_counted(dim: Dim) -> bool:
@@ -341,19 +415,27 @@ def is_counted(dim: Dim) -> bool:
 def substitute(dim: Dim, bindings: Bindings) -> Dim:
     def resolve(atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
-            return bindings.get(atom, atom.dim)
+            size = bindings.get(atom, atom.dim)
+            return _checked(size) if atom.is_checked else size
         left, right = substitute(atom.left, bindings), substitute(atom.right, bindings)
         if isinstance(atom, Min):
             return minimum(left, right)
         if isinstance(atom, Broadcasted):
-            numbers = [size for size in (left, right) if isinstance(size, int) and size != 1]
-            return numbers[0] if numbers else broadcast((left,), (right,))[0]
+            return _broadcast_sizes(left, right)
         truncated = truncating_divide(left, right) if atom.truncates else None
         return floor_divide(left, right) if truncated is None else truncated
 
     if not isinstance(dim, Expr):
         return dim
     return sum(factor * product(map(resolve, atoms)) for atoms, factor in dim.terms)
+
+
+def estimate(dim: Dim, guesses: Bindings) -> int:
+    """Return the size at a guess for each symbol, or 1 if it would be divided by zero there."""
+    try:
+        return static([substitute(dim, guesses)])[0]
+    except InvalidModelError:
+        return 1
 
 
 _accepts_implied: ContextVar[Callable[[Symbol, Dim], bool] | None] = ContextVar(
@@ -389,10 +471,11 @@ def unify(left: Dim, right: Dim, why: str) -> Dim:
         slope = divide(difference - rest, symbol.dim)
         if slope is None or symbol in symbols_in([slope]):
             continue
-        size = divide(-rest, slope) if at_least(slope, 1) or at_least(-slope, 1) else None
+        size = divide(-rest, slope) if at_least(slope, 0) or at_least(-slope, 0) else None
         if size is not None and (isinstance(size, int) or as_symbol(size)):
-            require(at_least(size, 1), why)
-            if (accepts := _accepts_implied.get()) and accepts(symbol, size):
+            require(at_least(size, 0), why)
+            size = _checked(size) if _checks_ties.get() else size
+            if size == 0 or ((accepts := _accepts_implied.get()) and accepts(symbol, size)):
                 break
             error = ImpliedSizeError(why)
             error.symbol, error.size = symbol, size
@@ -400,33 +483,83 @@ def unify(left: Dim, right: Dim, why: str) -> Dim:
     return right if isinstance(right, int) else left
 
 
+_checks_ties = ContextVar("checked ties", default=False)
+
+
+@contextmanager
+def checking_ties() -> Iterator[None]:
+    """Mark the axes that are tied in here as checked, since the source may not tie them."""
+    token = _checks_ties.set(True)
+    try:
+        yield
+    finally:
+        _checks_ties.reset(token)
+
+
+def _checked(size: Dim) -> Dim:
+    symbol = as_symbol(size)
+    return replace(symbol, is_checked=True).dim if symbol and type(symbol) is Symbol else size
+
+
+def assume_equal(size: Dim) -> Dim:
+    """Tie the input axes that broadcast to this size, if a model is being imported."""
+    parts = broadcast_parts(size)
+    if not _accepts_implied.get() or any(type(as_symbol(part)) is not Symbol for part in parts):
+        return size
+    with checking_ties():
+        return reduce(lambda a, b: unify(a, b, f"the sizes {a} and {b} must be equal"), parts)
+
+
 def broadcast(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     result: list[Dim] = [1] * rank
     for shape in shapes:
         for axis, dim in enumerate(shape, rank - len(shape)):
-            if result[axis] == 1:
-                result[axis] = dim
-            elif dim not in (1, result[axis]):
+            pair = result[axis], dim
+            if 1 not in pair and pair[0] != dim and cannot_stretch(*pair):
                 listed = " and ".join(str(list(each)) for each in shapes)
-                result[axis] = _broadcast_sizes(
-                    result[axis], dim, f"shapes {listed} do not broadcast"
-                )
+                unify(*pair, f"shapes {listed} do not broadcast")
+            result[axis] = _broadcast_sizes(*pair)
+    if rank == 2 and result[1] != 1 and isinstance(result[1], int):
+        result[0] = assume_equal(result[0])  # a cell's operator has one batch for all its gates
     return tuple(result)
 
 
-def _broadcast_sizes(left: Dim, right: Dim, why: str) -> Dim:
-    """Broadcast two sizes. Only one that depends on the data may turn out to be 1."""
-    if isinstance(left, int) or isinstance(right, int) or not depends_on_data(left, right):
-        return unify(left, right, why)
-    parts = sorted({*_broadcast_parts(left), *_broadcast_parts(right)}, key=str)
+def cannot_stretch(left: Dim, right: Dim) -> bool:
+    """Return whether two sizes that broadcast are equal. An input axis takes a number it meets."""
+    if isinstance(left, int) or isinstance(right, int):
+        return all(at_least(size, 2) or is_plain(size) for size in (left, right))
+    return at_least(left, 2) and at_least(right, 2)
+
+
+def _broadcast_sizes(left: Dim, right: Dim) -> Dim:
+    """Return the size that two sizes broadcast to, given that they do."""
+    if left in (1, right):
+        return right
+    for one, other in ((left, right), (right, left)):
+        if other == 1 or (isinstance(one, int) and one != 1):
+            return one
+    for one, other in ((left, right), (right, left)):
+        is_flag = at_least(1, other) and at_least(other, minimum(one, 1))
+        if at_least(one, 2) or is_flag or one == unclamped(other) or _spells_out(other, one):
+            return one
+    parts = sorted({*broadcast_parts(left), *broadcast_parts(right)}, key=str)
     return reduce(lambda a, b: _atom(Broadcasted(a, b)), parts)
 
 
-def _broadcast_parts(dim: Dim) -> list[Dim]:
+def _spells_out(formula: Dim, size: Dim) -> bool:
+    """Return whether a formula computes a broadcast size in the way that the writers do."""
+    parts = broadcast_parts(size)
+    return len(parts) > 1 and formula == reduce(
+        lambda a, b: maximum(a, b) * minimum(minimum(a, b), 1), parts
+    )
+
+
+def broadcast_parts(dim: Dim) -> list[Dim]:
+    """Return the sizes that broadcast to this one, or else only itself."""
     match _terms(dim):
         case [[[Broadcasted(left, right)], 1]]:
-            return [*_broadcast_parts(left), right]
+            return [*broadcast_parts(left), right]
     return [dim]
 
 
@@ -439,6 +572,11 @@ def as_declared(dim: Dim) -> str:
 def is_plain(dim: Dim) -> bool:
     """Return whether the size is a polynomial in symbols, with no quotient or minimum."""
     return all(isinstance(atom, Symbol) for atom in _atoms(dim))
+
+
+def is_long(dim: Dim) -> bool:
+    """Return whether a formula is better computed step by step, as each clamp may double it."""
+    return len(str(dim)) > limits.FORMULA // 16
 
 
 def is_static(dims: Iterable[Dim]) -> bool:

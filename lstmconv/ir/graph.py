@@ -123,6 +123,8 @@ class Op:
     """The outputs that hold positions on an axis, which are never negative."""
     defines_sizes: ClassVar[bool] = False
     """`infer` gives a `fresh_size` wherever an output's size depends on the data."""
+    needs_elements: ClassVar[bool] = False
+    """No axis of its outputs is empty. Where one would be, the call may fail."""
     core_rank: ClassVar[int | None] = None
     """If set, the op works along this many last axes, and accepts any axes before them."""
 
@@ -407,8 +409,8 @@ def fresh_size() -> Dim:
 
 
 def named_size(dim: Dim) -> Dim:
-    """A symbol in place of a clamped size that depends on the data, so that formulas stay short."""
-    if dims.is_plain(dim) or not dims.depends_on_data(dim):
+    """A symbol in place of a clamped size that is long or depends on the data."""
+    if dims.is_plain(dim) or not (dims.depends_on_data(dim) or dims.is_long(dim)):
         return dim
     return defined_size(AsSize(dims.lower_bound(dim))(sizes(dim)))
 
@@ -500,5 +502,6 @@ def _fold(node: Node[Any]) -> tuple[Value, ...] | None:
         small = node.output.type.min_bytes <= 8 * _MAX_SYMBOLIC_ELEMENTS
         if small and all(each is not None for each in contents) and op.folds_sizes(*operands):
             result = op.evaluate_sizes(*contents)
-            return None if result is None else (sizes(result, node.output.dtype),)
+            if result is not None and not any(map(dims.is_long, result.flat)):
+                return (sizes(result, node.output.dtype),)
     return None

@@ -168,7 +168,7 @@ class If(Op):
 
 
 def new_counter(samples: tuple[Dim, ...] = ()) -> Symbol:
-    return LoopCounter(f"step{next_serial()}", samples=samples)
+    return LoopCounter(f"step{next_serial()}")
 
 
 def loop(
@@ -180,7 +180,8 @@ def loop(
     varying: Axes = frozenset(),
 ) -> tuple[Value, ...]:
     """Build a `Loop` whose body is what `step` computes. Loop-invariant work moves outside."""
-    parameters, outputs = trace_body(initial, step, varying)
+    with dims.counting(counter, trips):
+        parameters, outputs = trace_body(initial, step, varying)
     if not outputs:
         return ()
     inside = set(parameters)
@@ -189,6 +190,8 @@ def loop(
             inside.update(node.outputs)
     outer = _outer_values(outputs, lambda value: value not in inside)
     body = Graph(parameters + outer, outputs)
+    if trips is not None and not any(trips in value.shape for value in outer):
+        trips = dims.maximum(trips, 0)
     return Loop(body, counter, trips, len(initial), room).apply(*initial, *outer)
 
 
@@ -208,6 +211,8 @@ def trace_body(
         for axis in range(before.rank if before.rank == after.rank else 0)
         if before.shape[axis] != after.shape[axis]
     }
+    for k, axis in changed - varying:
+        dims.assume_equal(outputs[k].shape[axis])  # a state that grows would hide its cell
     if changed <= varying:
         return parameters, outputs
     return trace_body(initial, step, varying | changed)
@@ -231,7 +236,9 @@ def branch(condition: Value, then: Branch, otherwise: Branch) -> tuple[Value, ..
     if condition.data is not None:
         return tuple(then() if condition.data else otherwise())
     mark = next_serial()
-    return _if(condition, tuple(then()), tuple(otherwise()), lambda value: value.serial < mark)
+    with dims.checking_ties():
+        first, second = tuple(then()), tuple(otherwise())
+    return _if(condition, first, second, lambda value: value.serial < mark)
 
 
 def _if(

@@ -108,9 +108,7 @@ def _range_length(start: Value, stop: Value, step: Value) -> Dim:
         first, last = (as_sizes(cast(value, I64))[0] for value in (start, stop))
         stride = int(stride)
         count: Dim = ((last - first) * (1 if stride > 0 else -1) + abs(stride) - 1) // abs(stride)
-        if dims.at_least(0, count) or dims.depends_on_data(count):
-            return dims.maximum(count, 0)
-        return count
+        return dims.maximum(count, 0)
     span = sub(stop, start)
     if start.type.is_float:
         length = cast(Unary("ceil")(div(span, step)), I64)

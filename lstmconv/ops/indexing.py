@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lstmconv.errors import UnsupportedError, require
-from lstmconv.ir import BOOL, I32, Array, AxisMap, Dim, DType, LoopCounter, Shape, TensorType, dims
+from lstmconv.ir import BOOL, I32, Array, AxisMap, Dim, DType, Shape, TensorType, dims
 from lstmconv.ir.graph import Node, Op, Value, ancestors, sizes
 from lstmconv.ops.elementwise import Cast, add, cast, less, maximum, minimum, mul, sub, where
 from lstmconv.ops.layout import (
@@ -28,12 +28,9 @@ def _check_indices(indices: Array, extent: int) -> None:
     require(inside, f"an index is outside an axis of size {extent}")
 
 
-def _has_known_sign(index: Dim) -> bool:
-    """Return whether `is_negative` holds for this index. A loop's is assumed to stay in range."""
-    is_proved = dims.at_least(index, 0) or dims.at_least(-1, index)
-    counters = [s for s in dims.symbols_in([index]) if isinstance(s, LoopCounter)]
-    starts_outside = dims.at_least(-1, dims.substitute(index, dict.fromkeys(counters, 0)))
-    return is_proved or bool(counters and not starts_outside) or dims.depends_on_data(index)
+def wrapped(index: Dim, extent: Dim) -> Dim:
+    """Return the place of an index that may count from the end of an axis, which is not empty."""
+    return index + extent * dims.if_filled(dims.is_negative(index), extent)
 
 
 @dataclass(frozen=True)
@@ -62,14 +59,14 @@ class Gather(Movement, AlongAxis):
         if self.wraps and not may_be_negative(indices):
             return Gather(self.axis)(x, indices)
         known = indices.contents
-        if known is None or (self.wraps and not all(map(_has_known_sign, known.flat))):
+        if known is None:
             return None
         extent = x.shape[self.axis]
-        places = [index + extent * dims.is_negative(index) for index in known.flat]
+        places = [wrapped(n, extent) if self.wraps or isinstance(n, int) else n for n in known.flat]
         if len(places) == 1:
             shape = self.infer(x.type, indices.type).shape
             return reshape(narrow(x, self.axis, places[0], 1), shape)
-        if places != list(known.flat):
+        if places != list(known.flat) or self.wraps:
             normalized = np.array(places, object).reshape(known.shape)
             return Gather(self.axis)(x, sizes(normalized, indices.dtype))
         return None
@@ -195,7 +192,7 @@ def may_be_negative(indices: Value) -> bool:
         if value.data is not None:
             return bool(np.all(value.data >= 0))
         if (known := value.contents) is not None:
-            return all(_has_known_sign(n) and dims.is_negative(n) == 0 for n in known.flat)
+            return all(dims.at_least(n, 0) for n in known.flat)
         is_position = value.producer is not None and value in value.producer.found_positions
         return is_position or value.dtype.kind in "bu"
 

@@ -146,7 +146,7 @@ class Broadcast(Movement):
         why = f"cannot broadcast {x} to {list(self.shape)}"
         require(x.rank <= len(self.shape), why)
         for own, wanted in zip(x.shape[::-1], self.shape[::-1]):
-            if own != 1 and not dims.depends_on_data(own):
+            if own != 1 and (wanted == 1 or dims.cannot_stretch(wanted, own)):
                 dims.unify(wanted, own, why)
         return x.with_shape(self.shape)
 

@@ -6,11 +6,12 @@ from typing import Self
 
 from lstmconv.errors import require
 from lstmconv.ir import Array, AxisChange, Dim, Quantization, Shape, TensorType, Value, dims
-from lstmconv.ir.graph import named_size
+from lstmconv.ir.graph import ancestors, named_size
 from lstmconv.ops.layout import Movement, axis_of, pad_axis, reshape, squeeze, unsqueeze, zeros
 
 _TO_THE_END = 10**9
 """Exporters write a huge bound for "to the end". This one, tf2onnx's, is the smallest."""
+_EXTENT = dims.Symbol("<extent>", minimum=0)
 
 
 @dataclass(frozen=True)
@@ -83,54 +84,48 @@ def pick(x: Value, axis: int, index: Dim) -> Value:
     return squeeze(narrow(x, axis, index, 1), axis)
 
 
-def is_trusted_inside(index: Dim, high: Dim) -> bool:
-    """Return whether a loop's index is assumed in range, as no sampled trip shows otherwise."""
-    if not dims.is_counted(index):
-        return False
-    return not (dims.falls_below(index, 0) or dims.falls_below(high, index))
+def slice_range(extent: Dim, start: Dim | None, stop: Dim | None, step: int) -> tuple[Dim, Dim]:
+    """Return the first index and the count of `[start:stop:step]`, as Python clamps them.
+
+    The first index of an empty range may lie beyond the axis.
+    """
+    if step > 1 and start is not None and stop is not None and isinstance(stop - start, int):
+        # The stop may pass the end although no element does.
+        many = -((start - stop) // step)
+        limits = [(many, 1), (start, 0), (extent - 1, start + (many - 1) * step)]
+        if all(dims.at_least(*pair) for pair in limits):
+            return start, many
+    # A symbol stands in for the extent, as a formula does not show that it is never negative.
+    stands_in = not isinstance(extent, int) and dims.is_static((start or 0, stop or 0))
+    n = _EXTENT.dim if stands_in else extent
+
+    def position(bound: Dim | None, default: Dim) -> Dim:
+        if isinstance(bound, int) and abs(bound) >= _TO_THE_END:
+            return n if bound > 0 else -1
+        if bound is None:
+            return default
+        return named_size(dims.shortened(bound + n * dims.is_negative(bound)))
+
+    if step > 0:
+        first, last = dims.maximum(position(start, 0), 0), dims.minimum(position(stop, n), n)
+    else:
+        first, last = dims.minimum(position(start, n), n - 1), dims.maximum(position(stop, -1), -1)
+    first, last = named_size(first), named_size(last)
+    count = ((last - first) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)
+    count = count if count == n else dims.shortened(dims.maximum(count, 0))
+    first, inner = (dims.substitute(d, {_EXTENT: extent}) for d in (first, dims.unclamped(count)))
+    return first, named_size(inner if count == dims.unclamped(count) else dims.maximum(inner, 0))
 
 
 def python_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Value:
     """Take `x[start:stop:step]` on one axis. Bounds may be negative, and are clamped."""
     require(step != 0, "a slice has a step of 0")
     extent = x.shape[axis_of(axis, x.rank)]
-    low, high = (0, extent) if step > 0 else (-1, extent - 1)
-
-    def is_trusted(bound: Dim) -> bool:
-        return is_trusted_inside(bound, high) and not dims.depends_on_data(bound, extent)
-
-    if step > 1 and start and stop and is_trusted(start):
-        # The stop may pass the end although no element does.
-        span = stop - start
-        stop -= (span - 1) % step if isinstance(span, int) and span > 0 else 0
-
-    def resolve(bound: Dim) -> Dim:
-        if not isinstance(bound, int):
-            if dims.at_least(-1, bound):
-                return dims.maximum(extent + bound, low)
-            if is_trusted(bound):
-                return bound
-            at = named_size(bound - extent * dims.maximum(dims.minimum(bound, 0), -1))
-            return dims.minimum(dims.maximum(at, low), high)
-        if abs(bound) >= _TO_THE_END:
-            return high if bound > 0 else low
-        is_dynamic_axis = not isinstance(extent, int) and not dims.may_be_zero(extent)
-        if is_dynamic_axis and low - 1 <= bound <= low + 1:
-            return extent + bound if bound < 0 else bound
-        return dims.maximum(extent + bound, low) if bound < 0 else dims.minimum(bound, high)
-
-    first, last = (low, high)[:: 1 if step > 0 else -1]
-    first = first if start is None else named_size(resolve(start))
-    last = last if stop is None else named_size(resolve(stop))
-    count = ((last - first) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)
-    # A bound that wraps around can pass the other one, on any trip.
-    may_cross = dims.is_counted(count) and any(
-        n is not None and dims.falls_below(n, 0) for n in (start, stop, count)
-    )
-    if may_cross or dims.depends_on_data(count):
-        count = named_size(dims.maximum(count, 0))
+    first, count = slice_range(extent, start, stop, step)
+    if not dims.is_plain(count) and _is_filled(x, extent):
+        first, count = (dims.if_filled(each, extent) for each in (first, count))
     if abs(step) >= _TO_THE_END and not isinstance(count, int):
-        count = 1  # tf2onnx's way to take one index
+        first, count = dims.if_filled(first, extent), 1  # tf2onnx's way to take one index
     return narrow(x, axis, 0, 0) if dims.at_least(0, count) else narrow(x, axis, first, count, step)
 
 
@@ -147,6 +142,12 @@ def written_slice(x: Value, axis: int, start: Dim | None, stop: Dim | None, step
         return Slice((0,) * x.rank, x.shape, steps, written=(axis, start, stop))(x)
     node = result.made_by(Slice) if result is not x else None
     return replace(node.op, written=(axis, start, stop))(x) if node and node.input is x else result
+
+
+def _is_filled(x: Value, extent: Dim) -> bool:
+    """Return whether x comes from an op that needs this size to be 1 at least."""
+    nodes = ancestors([x], lambda value: extent not in value.shape)
+    return any(node.op.needs_elements for node in nodes)
 
 
 def reverse(x: Value, axis: int) -> Value:

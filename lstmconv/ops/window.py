@@ -11,9 +11,12 @@ import numpy as np
 
 from lstmconv import limits
 from lstmconv.errors import require
-from lstmconv.ir import Array, Dim, Op, Shape, TensorType, dims
+from lstmconv.ir import Array, Dim, Op, Shape, TensorType, Value, dims
 from lstmconv.ir.graph import check_type
+from lstmconv.ops.layout import reshape
 from lstmconv.ops.linear import Weighted, check_operands
+from lstmconv.ops.reduction import Reduce
+from lstmconv.ops.slicing import narrow
 
 Padding = Callable[[Shape], tuple[Shape, Shape]]
 """Maps the spatial sizes to the padding before and after."""
@@ -68,7 +71,13 @@ class Window(Op):
         require({len(each) for each in attributes} == {x.rank - 2}, f"the window does not fit {x}")
         sizes = self.kernel + self.strides + self.dilations
         require(min(sizes, default=0) > 0, "kernel sizes, strides and dilations must be positive")
-        limits.check(math.prod(self.kernel), limits.WINDOW, "the size of a window")
+        if not self._is_reduction(x.shape):
+            hint = "export the model with smaller windows"
+            limits.check(math.prod(self.kernel), limits.WINDOW, "the size of a window", hint)
+
+    def _is_reduction(self, shape: Shape) -> bool:
+        """Return whether the op is computed as a reduction, which takes any window."""
+        return False
 
     def _output(self, x: TensorType, channels: Dim) -> TensorType:
         negative = any(dims.at_least(-1, pad) for pad in self.before + self.after)
@@ -179,6 +188,21 @@ class Pool(Window):
         require(x.is_float, f"cannot pool {x}")
         self.check_attributes(x)
         return self._output(x, x.shape[-1])
+
+    def _is_reduction(self, shape: Shape) -> bool:
+        if math.prod(self.kernel) <= limits.WINDOW or self.is_padded or max(self.dilations) > 1:
+            return False
+        axes = zip(self.kernel, self.strides, self._space(shape))
+        return all(size == stride or count == 1 for size, stride, count in axes)
+
+    def shortcut(self, x: Value) -> Value | None:
+        if not self._is_reduction(x.shape):
+            return None
+        kind = "max" if self.kind == "max" else "mean"
+        for axis, (count, size) in enumerate(zip(self._space(x.shape), self.kernel), 1):
+            shape = (*x.shape[:axis], count, size, *x.shape[axis + 1 :])
+            x = Reduce(kind, (axis + 1,))(reshape(narrow(x, axis, 0, count * size), shape))
+        return x
 
     def evaluate(self, x: Array) -> Any:
         if self.kind == "max":

@@ -16,9 +16,25 @@ def test_formulas_cancel():
     assert dims.divide(a * 3, 2) is None
 
 
-def test_an_axis_is_at_least_one_and_a_counter_at_least_zero():
-    assert dims.minimum(a, 1) == 1
-    assert not dims.at_least(Symbol("step", minimum=0).dim, 1)
+def test_an_axis_may_be_empty():
+    A, B = Symbol("a", minimum=0), Symbol("b", minimum=0)  # noqa: N806
+    a, b = A.dim, B.dim
+    assert dims.substitute(dims.minimum(a, 1), {A: 0}) == 0
+    assert dims.if_filled(dims.minimum(a, 1), 2 * a) == 1
+    assert dims.if_filled(dims.minimum(a, 1), a + b) != 1
+
+
+def test_a_counter_is_below_its_trips_only_inside_its_loop():
+    counter = dims.LoopCounter("t")
+    with dims.counting(counter, a // 8):
+        assert dims.minimum(8 * counter.dim + 8, a) == 8 * counter.dim + 8
+        assert not dims.at_least(a, 8 * counter.dim + 9)
+    assert not dims.at_least(a, counter.dim)
+
+
+@pytest.mark.parametrize(("m", "n", "size"), [(1, 5, 5), (5, 1, 5), (1, 0, 0), (4, 4, 4)])
+def test_either_axis_of_a_broadcast_may_be_one(m, n, size):
+    assert dims.substitute(dims.broadcast((a,), (b,))[0], {A: m, B: n}) == size
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)

@@ -14,7 +14,6 @@ REFUSED = {
     "external_buffer.tflite": "external tensors are not supported",
     "int2_weights.tflite": "int2 tensors are not supported",
     "sequence_output.onnx": "this is a sequence",
-    "squeeze_dynamic_batch.onnx": "the rank of the result depends on which dynamic sizes are 1",
 }
 
 
@@ -142,7 +141,8 @@ def test_a_corner_of_a_format_is_read_as_its_runtime_does_or_refused(file, tmp_p
             lstmconv.convert(source, target)
         return
     result = lstmconv.convert(source, target)
-    arrays = [normal(*each.shape, seed=k) for k, each in enumerate(result.inputs)]
+    shapes = ([n if isinstance(n, int) else 2 for n in each.shape] for each in result.inputs)
+    arrays = [normal(*shape, seed=k) for k, shape in enumerate(shapes)]
     assert_same(runtime(target)(*arrays), source_runtime("spec", file)(*arrays))
 
 
@@ -205,7 +205,7 @@ def test_a_counted_index_may_wrap_around_or_be_clamped(read, index, suffix, tmp_
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
-@pytest.mark.parametrize("read", ["element", "from", "up_to", "scatter", "scatter_nd"])
+@pytest.mark.parametrize("read", READS_AT_K)
 def test_a_counted_index_may_wrap_around_a_dynamic_axis(read, suffix, tmp_path):
     check_loop(tmp_path, suffix, f"k = Sub(zero, i) {READS_AT_K[read]}", size="t")
 
@@ -236,11 +236,6 @@ def test_a_strided_window_that_the_data_moves_keeps_its_stop(tmp_path):
     inputs = {"x": np.arange(1, 7, dtype=np.float32), "shifts": np.array([True])}
     (y,) = lstmconv.run(source, inputs).values()
     assert y.tolist() == [0, 0, 1]
-
-
-def test_verification_stops_an_index_that_wraps_only_on_longer_inputs(tmp_path):
-    with pytest.raises(lstmconv.VerificationError):
-        check_loop(tmp_path, ".tflite", f"k = Sub(zero, i) {READS_AT_K['window']}", size="t")
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".tflite"])

@@ -10,9 +10,10 @@ from typing import Any
 import onnx
 from onnx import helper
 
+from lstmconv import ops
 from lstmconv.errors import Problem
 from lstmconv.formats.onnx.tensors import value_info
-from lstmconv.formats.writing import GraphWriter
+from lstmconv.formats.writing import GraphWriter, ShapeOf, checked_axes
 from lstmconv.ir import I64, Array, Graph, Node, OpTable, Symbol, Value, constant
 
 WriteRule = Callable[[Node[Any], "Writer"], None]
@@ -120,6 +121,7 @@ class Writer(GraphWriter[str]):
     ) -> onnx.GraphProto:
         self.refs.update((value, label) for label, value in inputs)
         self.uses = Graph(tuple(self.refs), tuple(value for _, value in outputs)).uses
+        self._check_axes(Graph(tuple(self.sources), tuple(value for _, value in outputs)))
         self._reserved = {value: label for label, value in reversed(outputs)}
         for label, value in outputs:
             if self.ref(value) != label:
@@ -127,6 +129,19 @@ class Writer(GraphWriter[str]):
                 self.nodes.append(helper.make_node("Identity", [self.ref(value)], [label], title))
         takes, gives = ([value_info(k, v.type) for k, v in each] for each in (inputs, outputs))
         return helper.make_graph(self.nodes, name, takes, gives)
+
+    def _check_axes(self, graph: Graph) -> None:
+        """Pass inputs through reshapes that fail unless their checked axes are equal."""
+        for value, axis in sorted(checked_axes(graph), key=lambda each: self.uses[each[0]]):
+            size = value.shape[axis]
+            wanted = None if self.uses[value] else ops.narrow(ShapeOf(I64)(value), 0, axis, 1)
+            if wanted:  # a runtime skips what no output needs, so the other input is reshaped
+                value = next(each for each in self.sources if size in each.shape)
+                axis = value.shape.index(size)
+            # A 0 keeps the size of its axis. onnxruntime would see through a Concat, and drop it.
+            place = self.vector(int(k == axis) for k in range(value.rank))
+            shape = ops.mul(wanted or self.vector([size]), place)
+            self.refs[value] = self.emit("Reshape", [value, shape])
 
     def body(
         self,

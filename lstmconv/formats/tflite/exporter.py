@@ -20,8 +20,8 @@ from lstmconv.formats.tflite.profile import TfliteProfile
 from lstmconv.formats.tflite.rules.control import resource_handle
 from lstmconv.formats.tflite.rules.recurrent import initial_and_final_states
 from lstmconv.formats.tflite.writer import Context, Writer
-from lstmconv.formats.writing import output_names
-from lstmconv.ir import Model, Node, State, Value, constant
+from lstmconv.formats.writing import checked_axes, output_names
+from lstmconv.ir import I32, Model, Node, State, Value, constant
 from lstmconv.ir.graph import ancestors
 from lstmconv.passes import advice
 from lstmconv.passes.axes.sizes import SizeSearch
@@ -71,6 +71,11 @@ def _add_signature(
     for handle, (_, after) in zip(handles, resources.values()):
         w.emit("ASSIGN_VARIABLE", [handle, after], [])
     w.end(model.output_values)
+    for value, axis in checked_axes(model.graph):
+        # A split fails unless its parts add up to the axis.
+        parts = [w.vector([value.shape[axis]]), constant(axis, I32)]
+        whole = ops.cast(value, I32) if value.dtype.name in ("bool", "uint16") else value
+        w.emit("SPLIT_V", [whole, *parts], [Value(whole.type)], NumSplits=1)
     if context.problems:
         raise UnsupportedError.of(context.problems)
     if profile.guards_resizing and model.symbols:

@@ -50,6 +50,8 @@ class Writer(GraphWriter[int]):
         """These states live in a recurrent operator's own variables from call to call."""
         self.dynamic_variables: dict[int, TensorType] = {}
         self.makers: dict[int, Operator] = {}
+        self.filled: set[dims.Dim] = set()
+        """An operator that was written makes the call fail if one of these sizes is 0."""
 
     def tensor(self, type_: TensorType, stem: str, **fields: Any) -> int:
         shape = type_.shape
@@ -58,7 +60,7 @@ class Writer(GraphWriter[int]):
             Tensor(
                 f"{stem}_{len(self.graph.tensors)}",
                 type_.dtype.name.upper(),
-                tuple(max(n, 0) for n in dims.static(dims.substitute(d, sizes) for d in shape)),
+                tuple(max(dims.estimate(dim, sizes), 0) for dim in shape),
                 () if type_.is_static else tuple(d if isinstance(d, int) else -1 for d in shape),
                 quantization=type_.quantization,
                 **fields,
@@ -107,15 +109,16 @@ class Writer(GraphWriter[int]):
                 copy = self.tensor(output.type, "copy")
                 self.emit("RESHAPE", [index, self.reshape_target(output.shape)], [copy])
                 index = copy
-            if self._needs_fixed_buffer(index):
-                assert isinstance(output, Value)
+            if isinstance(output, Value) and self._needs_fixed_buffer(output, index):
                 index = self.emit("CAST", [index], [self.tensor(output.type, "copy")]).outputs[0]
             graph.outputs.append(index)
 
-    def _needs_fixed_buffer(self, output: int) -> bool:
-        if not self.context.profile.fixed_output_buffers or self is not self.context.writers[0]:
+    def _needs_fixed_buffer(self, output: Value, index: int) -> bool:
+        """LiteRT's Python interface cannot return an empty tensor that an operator allocated."""
+        if self is not self.context.writers[0] or index not in self.makers:
             return False
-        return operators.has_dynamic_output(self.graph, self.makers[output])
+        is_needed = self.context.profile.fixed_output_buffers or dims.may_be_zero(*output.shape)
+        return is_needed and operators.has_dynamic_output(self.graph, self.makers[index])
 
     def reshape_target(self, shape: dims.Shape) -> Value:
         one_dynamic = sum(not isinstance(dim, int) for dim in shape) == 1 and 0 not in shape

@@ -109,6 +109,7 @@ class Recurrent(Op):
     partner: int | None = None
     """The two directions of one source operator share this number."""
 
+    needs_elements = True
     gates: ClassVar[tuple[str, ...]]
     states: ClassVar[tuple[str, ...]] = ("h",)
     optional: ClassVar[tuple[str, ...]]

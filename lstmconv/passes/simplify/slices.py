@@ -42,6 +42,20 @@ def slice_before_reshape(node: Node[Slice], uses: Uses) -> Replacement:
     return ops.reshape(x, op.counts)
 
 
+@rule(Reshape)
+def count_from_reshape(node: Node[Reshape], uses: Uses) -> Replacement:
+    """A loop's slice is not cut short by the end of its axis if a reshape needs all of it."""
+    sliced = node.input.made_by(Slice)
+    axes = [axis for axis, count in enumerate(node.input.shape) if dims.is_counted(count)]
+    if not sliced or len(axes) != 1:
+        return None
+    op, (axis,) = sliced.op, axes
+    count = dims.divide(node.output.type.size, dims.product(dims.replace_at(op.counts, axis, 1)))
+    if not isinstance(count, int) or count == 0:
+        return None
+    return node.op(op.with_range(axis, op.starts[axis], count)(sliced.input))
+
+
 @rule(Slice)
 def slice_one_part(node: Node[Slice], uses: Uses) -> Replacement:
     joined, op = node.input.made_by(Concat), node.op
@@ -51,7 +65,8 @@ def slice_one_part(node: Node[Slice], uses: Uses) -> Replacement:
     start = op.starts[axis]
     for part in joined.operands:
         ends = (start, start + (op.counts[axis] - 1) * op.steps[axis])
-        if all(dims.at_least(end, 0) and dims.at_least(part.shape[axis] - 1, end) for end in ends):
+        gaps = (gap for end in ends for gap in (end, part.shape[axis] - 1 - end))
+        if all(dims.at_least_if_filled(gap, 0, op.counts[axis]) for gap in gaps):
             return op.with_range(axis, start, op.counts[axis])(part)
         start -= part.shape[axis]
     return None
@@ -156,6 +171,7 @@ RULES = (
     fill_uniform,
     arrange_before_dequantizing,
     merge_slices,
+    count_from_reshape,
     slice_one_part,
     slice_whole_parts,
     broadcast_last,

@@ -2,8 +2,8 @@
 
 import math
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -47,10 +47,12 @@ class ProbeSpec:
     streams: bool = False
     """State starts from its initial value and is fed back, where otherwise it is random."""
     retries: int = 0
+    sizes: Bindings | None = field(default=None, compare=False)
+    """These sizes are used as they are, in place of `steps` and `batch`."""
 
     def milder(self) -> "ProbeSpec | None":
         """What to try when the reference fails or overflows on this."""
-        if self.retries == _MAX_RETRIES:
+        if self.retries == _MAX_RETRIES or self.sizes:
             return None
         return replace(
             self,
@@ -119,7 +121,23 @@ class InputGenerator:
             return [TYPICAL, replace(_PADDED, calls=1), *([] if quantized else [_HELD_LARGE])]
         if quantized:
             return [replace(spec, calls=12, streams=True) for spec in (TYPICAL, _MILD, _PADDED)]
-        return [TYPICAL, _SMALL, _LARGE, _PADDED, _LONG, _HELD, _HELD_LARGE, *stream]
+        return [
+            TYPICAL,
+            _SMALL,
+            _LARGE,
+            _PADDED,
+            _LONG,
+            _HELD,
+            _HELD_LARGE,
+            *stream,
+            *self._edges(),
+        ]
+
+    def _edges(self) -> Iterator[ProbeSpec]:
+        usual = self.sizer.choose(TYPICAL.steps, TYPICAL.batch)
+        for sizes in self.sizer.edges(usual):
+            listed = ", ".join(f"{axis} is {n}" for axis, n in sizes.items() if n != usual[axis])
+            yield ProbeSpec(f"sizes where {listed}", calls=1, sizes=sizes)
 
     def make(self, spec: ProbeSpec) -> Probe:
         sizes, count = self._extent(spec)
@@ -135,6 +153,8 @@ class InputGenerator:
 
     def _extent(self, spec: ProbeSpec) -> tuple[Bindings, int]:
         """The sizes and the number of calls, scaled down for a costly model."""
+        if spec.sizes:
+            return spec.sizes, spec.calls
         steps = spec.steps
         sizes = self.sizer.choose(steps, spec.batch, spec.padded)
         while not (most := affordable_calls(self.model.graph, sizes)) and steps > _MIN_STEPS:

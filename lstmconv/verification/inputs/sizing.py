@@ -1,7 +1,8 @@
 """Sizes for the dynamic axes that the graph can take, and what a call then costs."""
 
 import math
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -46,8 +47,10 @@ def number(dim: Dim, sizes: Bindings) -> int:
     if isinstance(dim, int):
         return dim
     symbols = dims.symbols_in([dim])
-    guesses = {s: _ASSUMED_SIZE if isinstance(s, DataSymbol) else int(s.minimum) for s in symbols}
-    return dims.static([dims.substitute(dim, guesses | {**sizes})])[0]
+    guesses = {
+        s: _ASSUMED_SIZE if isinstance(s, DataSymbol) else int(type(s) is Symbol) for s in symbols
+    }
+    return dims.estimate(dim, {s: sizes.get(s, guess) for s, guess in guesses.items()})
 
 
 def work(graph: Graph, sizes: Bindings) -> float:
@@ -120,19 +123,43 @@ class Sizer:
     def choose(self, steps: int, batch: int, apart: bool = False) -> dict[Symbol, Dim]:
         """The smallest sizes that fit, with at least these steps and this batch if possible.
 
-        Axes that the file gives one name are equal, unless they are wanted `apart`.
+        Axes that broadcast or have one name are equal, unless they are wanted `apart`.
         """
-        sizes = dict(self._start)
-        groups: dict[str, set[Symbol]] = {}
-        for symbol in self._search.free:
-            groups.setdefault(symbol.declared_as or symbol.name, set()).add(symbol)
-        for group in groups.values():
-            walks = [walk for walk in self._walks if group.intersection(dims.symbols_in([walk]))]
-            wanted = steps if group.intersection(self.timed) else batch
-            options = [sizes | dict.fromkeys(group, size) for size in candidate_sizes(wanted)]
-            long = (each for each in options if any(number(w, each) >= steps for w in walks))
-            sizes = next((each for each in chain(long, options) if self._search.fits(each)), sizes)
-        for symbol in (each for each in self._search.free if each.declared_as and apart):
-            longer = sizes | {symbol: sizes[symbol] + 1}
-            sizes = longer if self._search.fits(longer) else sizes
+        sizes, search = dict(self._start), self._search
+        timed, others = set(self.timed), []
+        for group in search.groups():
+            walks = [
+                walk for walk in self._walks if not set(group).isdisjoint(dims.symbols_in([walk]))
+            ]
+            wanted = batch if timed.isdisjoint(group) else steps
+            options: list[dict[Symbol, Dim]] = [
+                dict.fromkeys(group, size) for size in candidate_sizes(wanted)
+            ]
+            long = (
+                o for o in options if any(number(w, ChainMap(o, sizes)) >= steps for w in walks)
+            )
+            any(search.change(sizes, each) for each in chain(long, options))
+            others += group if timed.isdisjoint(group) else []
+        # Axes that only formulas tie together cannot change one group at a time.
+        search.change(sizes, dict.fromkeys(others, batch))
+        for symbol in (each for each in search.free if each.declared_as and apart):
+            search.change(sizes, {symbol: sizes[symbol] + 1})
         return sizes
+
+    def edges(self, sizes: Bindings) -> Iterator[dict[Symbol, Dim]]:
+        """Yield variants of these sizes: an axis of 1 against a longer one, and short inputs."""
+        search = self._search
+        meetings = [axes for axes in search.broadcasts() if len(set(axes)) > 1]
+        changes = [[{axes[side]: 1} for axes in meetings] for side in (0, -1)]
+        for size in (0, 1, 3):
+            changes.append([dict.fromkeys(group, size) for group in search.groups()])
+        seen = [dict(sizes)]
+        for each in changes:
+            edge = dict(sizes)
+            for new in each:
+                # Other probes have short inputs, but none that leaves a tensor empty.
+                if each in changes[:2] or not search.change(dict(edge), new):
+                    search.change(edge, new, empty=True)
+            if edge not in seen:
+                seen.append(edge)
+                yield edge

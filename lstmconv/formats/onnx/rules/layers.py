@@ -152,7 +152,10 @@ def _pool(node: SourceNode, x: Value, counts_all: bool = False) -> Value:
     window = read_window(node, x, node.integers("kernel_shape"))
     op = Pool(**window, kind="max" if node.kind == "MaxPool" else "average")
     op.check_attributes(x.type)
-    if not node.integer("ceil_mode", 0):
+    if op.kind == "max" and op.padding and max(op.dilations) > 1:
+        why = "onnxruntime and the standard differ on a dilated pool with auto_pad SAME"
+        raise UnsupportedError(why, hint="export it with explicit pads")
+    if not node.integer("ceil_mode", 0) or op.padding:  # SAME leaves no remainder to round
         is_counted = counts_all or (op.kind == "average" and node.integer("count_include_pad", 0))
         return channels_first(_unpadded(op)(_padded(op, x)) if is_counted else op(x))
     space = x.shape[1:-1]
@@ -175,7 +178,6 @@ def _unpadded(op: Pool) -> Pool:
 
 
 def _ceil_padding(op: Pool, space: Shape) -> tuple[Shape, Shape]:
-    op = op.padded_by(op.padding, space) if op.padding else op
     return op.before, tuple(pad + extra for pad, extra in zip(op.after, _overhang(op, space)))
 
 

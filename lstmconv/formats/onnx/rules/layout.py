@@ -14,8 +14,6 @@ from lstmconv.passes.legalize.idioms import Pick, Split
 
 _OPEN_ENDS = (-(2**63) + 1, 2**63 - 1)
 """These are the stops of a slice that runs to the end, backwards and forwards."""
-_RANK_INDEPENDENT_READERS = {"Reshape", "Gemm", "Conv", "LSTM", "GRU", "RNN"}
-"""These operators ignore their input's rank, or fail on any other."""
 
 
 @reads("Constant")
@@ -74,11 +72,8 @@ def read_flatten(node: SourceNode) -> Value:
 
 @reads("Squeeze")
 def read_squeeze(node: SourceNode) -> Value:
-    x, axes = node.input(), node.moved_integers("axes", 1)
-    if not axes and not x.type.is_static and not _RANK_INDEPENDENT_READERS.issuperset(node.readers):
-        why = "with no axes given, the rank of the result depends on which dynamic sizes are 1"
-        raise UnsupportedError(why, hint=node.context.hint_to_fix(sizes(x.type.size)))
-    return ops.squeeze(x, *axes or [axis for axis, dim in enumerate(x.shape) if dim == 1])
+    axes = node.moved_integers("axes", 1)
+    return ops.squeeze(node.input(), *axes) if axes else node.without_singletons(node.readers)
 
 
 @reads("Unsqueeze")
@@ -218,17 +213,21 @@ def read_pad(node: SourceNode) -> Value:
     x, pads = node.input(), node.moved_sizes("pads", 1) or []
     axes = node.moved_integers("axes", 3) or range(x.rank)
     require(len(pads) == 2 * len(axes), f"{len(pads)} pads do not fit {x.type}")
+    mode = node.choice("mode", "constant", "reflect", "edge", "wrap")
     before: list[Dim] = [0] * x.rank
-    after = before.copy()
+    after, late = before.copy(), []
     for axis, first, last in zip(axes, pads, pads[len(axes) :]):
         head, tail = map(_cropped, (first, last))
         extent = x.shape[ops.axis_of(axis, x.rank)]
-        if dims.at_least(head + tail, extent + 1):  # only padding is left
-            head, tail, first, last = extent, 0, -extent, extent + first + last
-        x = ops.narrow(x, axis, head, extent - head - tail)
         before[axis], after[axis] = first + head, last + tail
-    mode = node.choice("mode", "constant", "reflect", "edge", "wrap")
-    return Pad(tuple(before), tuple(after), mode, node.number(2, node.real("value", 0)))(x)  # type: ignore[arg-type]
+        if mode == "constant" and not dims.at_least(extent, head + tail):
+            late.append((axis, head, extent + first + last))  # the crop may reach the padding
+        else:
+            x = ops.narrow(x, axis, head, extent - head - tail)
+    x = Pad(tuple(before), tuple(after), mode, node.number(2, node.real("value", 0)))(x)  # type: ignore[arg-type]
+    for crop in late:
+        x = ops.narrow(x, *crop)
+    return x
 
 
 def _cropped(pad: Dim) -> Dim:

@@ -55,8 +55,8 @@ def read_reshape(node: SourceNode) -> Value:
 
 @reads("SQUEEZE")
 def read_squeeze(node: SourceNode) -> Value:
-    units = [axis for axis, dim in enumerate(node.input().shape) if dim == 1]
-    return ops.squeeze(node.input(), *node.option("SqueezeDims", units))
+    axes = list(node.option("SqueezeDims", []))
+    return ops.squeeze(node.input(), *axes) if axes else node.without_singletons()
 
 
 @reads("EXPAND_DIMS")

@@ -1,5 +1,7 @@
 """Slices, reversals and splits."""
 
+import numpy as np
+
 from lstmconv import ops
 from lstmconv.errors import require
 from lstmconv.formats.loops import write_block
@@ -8,7 +10,8 @@ from lstmconv.formats.tflite.writer import Writer, int32s, writes
 from lstmconv.formats.writing import slice_bounds
 from lstmconv.ir import Dim, Node, Value, dims
 from lstmconv.ops import Slice
-from lstmconv.ops.slicing import is_trusted_inside, written_slice
+from lstmconv.ops.indexing import wrapped
+from lstmconv.ops.slicing import written_slice
 from lstmconv.passes.legalize.idioms import Pick, Split
 
 
@@ -17,7 +20,8 @@ def read_slice(node: SourceNode) -> Value:
     x, starts, counts = node.input(), node.sizes(1), node.sizes(2)
     require(len(starts) == len(counts) == x.rank, f"the slice does not fit {x.type}")
     counts = [
-        n + (dim - at + 1) * dims.is_negative(n) for dim, at, n in zip(x.shape, starts, counts)
+        dims.shortened(n + (dim - at + 1) * dims.is_negative(n))
+        for dim, at, n in zip(x.shape, starts, counts)
     ]
     return Slice(tuple(starts), tuple(counts), (1,) * x.rank)(x)
 
@@ -38,8 +42,8 @@ def read_strided_slice(node: SourceNode) -> Value:
         elif new[k]:
             x, axis = ops.unsqueeze(x, axis), axis + 1
         elif shrink[k]:
-            wraps = x.shape[ops.axis_of(axis, x.rank)] * dims.is_negative(start)
-            x = ops.pick(x, axis, 0 if begin[k] else start + wraps)
+            index = wrapped(start, x.shape[ops.axis_of(axis, x.rank)])
+            x = ops.pick(x, axis, 0 if begin[k] else index)
         else:
             if node.option("Offset"):
                 start += x.shape[ops.axis_of(axis, x.rank)] * dims.is_negative(start)
@@ -81,7 +85,14 @@ def write_pick(node: Node[Pick], w: Writer) -> None:
         return
     starts = tuple(picked.get(axis, 0) for axis in range(x.rank))
     counts = tuple(1 if axis in picked else dim for axis, dim in enumerate(x.shape))
-    _emit_strided_slice(w, node, Slice(starts, counts, (1,) * x.rank), node.op.axes)
+    op = Slice(starts, counts, (1,) * x.rank)
+    if node.output in w.uses or x.shape[axis] in w.filled or dims.at_least(x.shape[axis], 1):
+        _emit_strided_slice(w, node, op, node.op.axes)
+    else:
+        # This is a layer's final state. With no steps, a slice that drops its axis would read
+        # outside the tensor, whereas SQUEEZE fails.
+        w.filled.add(x.shape[axis])
+        w.emit("SQUEEZE", [op(x)], node.outputs, SqueezeDims=np.array(node.op.axes, np.int32))
 
 
 def _moves(index: Dim, extent: Dim) -> bool:
@@ -112,9 +123,7 @@ def read_update(node: SourceNode) -> Value:
     x, rows, starts = node.input(0), node.input(1), node.sizes(2)
     require(len(starts) == x.rank == rows.rank, f"{rows.type} does not fit into {x.type}")
     inside = [
-        at
-        if dim != n and is_trusted_inside(at, dim - n)
-        else dims.minimum(dims.maximum(at, 0), dim - n)
+        dims.minimum(dims.maximum(at, 0), dim - n) if dim != n else 0
         for at, dim, n in zip(starts, x.shape, rows.shape)
     ]
     return write_block(x, inside, rows)

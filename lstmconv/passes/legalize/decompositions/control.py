@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import F32, Node, Replacement, Value, dims, replay
+from lstmconv.ir.rewrite import redefined
 from lstmconv.ops import Loop
 from lstmconv.passes.kernels import Condition, ElementType, Kernel
 from lstmconv.passes.quantize.fusion import quantizer_of
@@ -21,11 +22,15 @@ def join_rows(node: Node[Loop], axes: Mapping[Value, int]) -> Sequence[Value]:
     """
     op, stacks = node.op, node.outputs[node.op.carried :]
     initial, outer = node.operands[: op.carried], node.operands[op.carried :]
+    first_trip = {op.counter: 0, **redefined(op.body.inputs, initial)}
 
     def empty(stack: Value) -> Value:
-        shape = list(stack.shape[stack in axes :])
+        """All the rows agree on each other axis, so they have the sizes of the first one."""
+        row = op.body.outputs[node.outputs.index(stack)]
+        sizes = [dims.substitute(dim, first_trip) for dim in row.shape]
+        shape = sizes if stack in axes else [0, *sizes]
         shape[axes.get(stack, 0)] = 0
-        if not set(stack.defines).isdisjoint(dims.symbols_in(shape)):
+        if not op.body.defined_symbols.isdisjoint(dims.symbols_in(shape)):
             raise UnsupportedError("the size of what this loop stacks depends on the data")
         return ops.zeros(shape, stack.dtype, stack.type.quantization)
 
