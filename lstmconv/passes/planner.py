@@ -153,6 +153,12 @@ class _Planner:
         target, asked, precision = self.target, self.form, self._float_precision(layer)
         why, hint = (self._asked, "") if self._asked else self._why_no_float_operator(layer)
         steps = layer.op.extents(layer.o).steps
+        if not why and layer.o.x.dtype in target.unrun_cell_types:
+            why = f"{target.name}'s runtime has no {layer.o.x.dtype} {layer.op.label} kernel"
+            if asked == "fused":
+                self._note("runtime-needed", node, "needs another runtime", why)
+                return self._fused(node, precision)
+            hint = Hint("{} for the standard's operator", Option("lstm", "fused"))
         if not why:
             return self._fused(node, precision)
         if type(layer.op) not in lower.CELLS:

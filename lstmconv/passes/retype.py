@@ -8,8 +8,7 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.errors import UnsupportedError
-from lstmconv.ir import F16, F32, DType, Graph, Inputs, Model, Node, Value, constant, replay
+from lstmconv.ir import F16, F32, F64, DType, Graph, Inputs, Model, Node, Value, constant, replay
 from lstmconv.ops import Dequantize
 
 
@@ -24,10 +23,7 @@ def retype(model: Model, old: DType, new: DType, diagnostics: Diagnostics, why: 
         if (old, new) == (F16, F32) and value.data.size > 1:
             return ops.dequantize(value)
         with np.errstate(all="ignore"):
-            data = value.data.astype(new)
-        if new.kind == "i" and not np.array_equal(data, value.data):
-            raise UnsupportedError(f"a constant does not fit {new}, and {why}")
-        return constant(data)
+            return constant(value.data.astype(new))
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         if isinstance(node.op, Dequantize) and node.input.dtype == old == F16:
@@ -43,7 +39,7 @@ def retype(model: Model, old: DType, new: DType, diagnostics: Diagnostics, why: 
     ports = zip(model.inputs + model.outputs, model.input_values + model.output_values)
     if changed := [repr(port.name) for port, value in ports if value.dtype == old]:
         diagnostics.note("type-changed", f"{', '.join(changed)}: {new} in place of {old}, as {why}")
-    elif new.itemsize < old.itemsize and _computes_in(model.graph, old):
+    elif old == F64 and _computes_in(model.graph, old):
         diagnostics.note("type-changed", f"the model computes in {new} in place of {old}, as {why}")
     states = tuple(
         replace(state, initial=state.initial.astype(new)) if state.initial.dtype == old else state
@@ -58,7 +54,6 @@ def uses_dtype(model: Model, dtype: DType) -> bool:
 
 
 def _computes_in(graph: Graph, dtype: DType) -> bool:
-    """Indices and sizes that are only found or moved are small anyway."""
     kinds = ops.Binary | ops.Reduce | ops.CumSum | ops.MatMul | ops.Weighted | ops.Recurrent
     return any(isinstance(n.op, kinds) and n.output.dtype == dtype for n in graph.walk())
 

@@ -13,6 +13,8 @@ from lstmconv.ops.recurrent import Lstm, Operands, Recurrent
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes.kernels import ElementType, Kernel, Unsupported
 
+Remedy = Callable[[Node[Any], Sequence[Value]], Value]
+"""Computes a node on these operands, so that NaN and infinity come out as they should."""
 Pair = Callable[[Node[Recurrent], Node[Recurrent]], bool]
 
 
@@ -42,8 +44,14 @@ class Target:
     """These recurrent ops have an operator, which takes these features."""
     kernels: OpTable[Kernel]
     """It runs these other ops. An integer op is listed as its float op, on quantized types."""
+    unrun_cell_types: frozenset[DType] = frozenset()
+    """The format has those recurrent operators in these types, and its runtime does not."""
     substitutes: Mapping[DType, DType | None] = field(default_factory=dict)
     """It lacks these element types altogether. Each has a substitute, if one will do."""
+    loses_nan: OpTable[Remedy] = field(default_factory=OpTable)
+    """Its kernels for these ops may lose a NaN. Each remedy keeps infinities too."""
+    loses_infinity: OpTable[Remedy] = field(default_factory=OpTable)
+    """Its kernels for these ops may give a number for an infinity."""
     preparations: Sequence[Callable[[Model, Diagnostics], Model]] = ()
     """These passes of its own run first."""
     lowerings: Sequence[Rule] = ()

@@ -101,8 +101,7 @@ def test_tflite_finds_the_elements_with_its_own_operator(tmp_path):
 @pytest.mark.parametrize("target", ["m.nnapi.json", "micro.tflite"])
 def test_a_target_of_fixed_sizes_gives_the_true_reason(name, target, tmp_path):
     options = {"profile": "micro"} if target.startswith("micro") else {}
-    why = "does not fit int32" if "largest" in name else "depends on the data"
-    with pytest.raises(lstmconv.UnsupportedError, match=why) as caught:
+    with pytest.raises(lstmconv.UnsupportedError, match="depends on the data") as caught:
         converted(build(tmp_path, name, 5), tmp_path / target, **options)
     assert "shapes=" not in str(caught.value)
 

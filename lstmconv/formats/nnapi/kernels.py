@@ -15,6 +15,7 @@ from lstmconv.ir.graph import ancestors
 from lstmconv.ops import Binary, Reduce, Softmax, Unary
 from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.kernels import ANY, Condition, Kernel
+from lstmconv.passes.legalize import non_finite
 from lstmconv.passes.legalize.decompositions.elementwise import SAME_SHAPES, clips
 from lstmconv.passes.legalize.decompositions.indexing import FROM_START
 from lstmconv.passes.legalize.decompositions.layers import (
@@ -26,6 +27,7 @@ from lstmconv.passes.legalize.decompositions.layers import (
 )
 from lstmconv.passes.legalize.decompositions.quantization import SAME_SCALE, scales
 from lstmconv.passes.legalize.element_types import moved_in_floats
+from lstmconv.passes.target import Remedy
 
 _TYPES = {
     OperandType.TENSOR_FLOAT32: "f32",
@@ -144,4 +146,11 @@ KERNELS = OpTable[Kernel].of(
     ([ops.Dequantize], Kernel(f"f16 {_INTEGER}", when=(_PLAIN_SCALES,))),
     ([Quantized], Kernel(_INTEGER, outputs=_INTEGER)),
     ([ops.Loop], Kernel(ANY, when=(_ENDS_ON_DATA,))),
+)
+LOSES_NAN = OpTable[Remedy].of(
+    (Binary.variants("maximum minimum"), non_finite.with_nan_passed),
+    ([ops.Clip], non_finite.by_choice),
+)
+LOSES_INFINITY = OpTable[Remedy].of(
+    (non_finite.SATURATING, non_finite.in_halves), ([ops.Clip], non_finite.by_choice)
 )

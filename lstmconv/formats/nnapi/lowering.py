@@ -2,15 +2,33 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError
 from lstmconv.formats.nnapi.rules.elementwise import SaturatingCast
 from lstmconv.formats.nnapi.rules.reduction import fuse_softmax_scale
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import F16, F32, I16, I32, U8, Model, Node, Replacement, Uses, rewrite, rule
+from lstmconv.ir import (
+    F16,
+    F32,
+    I16,
+    I32,
+    U8,
+    Model,
+    Node,
+    Replacement,
+    TensorType,
+    Uses,
+    Value,
+    rewrite,
+    rule,
+)
 from lstmconv.ops import Dequantize, Lstm, Quantize, Rnn, operands_of
+from lstmconv.ops.quantization import real_values
 from lstmconv.ops.quantized import IntegerLstm
+from lstmconv.passes.bounds import Bounds, Interval
 from lstmconv.passes.quantize.qdq import on_reals
 from lstmconv.passes.simplify import simplify
 
@@ -65,14 +83,26 @@ def with_scaled_softmax(model: Model, diagnostics: Diagnostics) -> Model:
 @rule(Dequantize)
 def _skip_rounding(node: Node[Dequantize], uses: Uses) -> Replacement:
     before = node.input.producer
-    if node.input.dtype != I16 or not before:
+    if node.input.dtype != I16 or not before or node.input.type.is_per_channel:
         return None
     if isinstance(before.op, Quantize):
-        return before.input
+        return _saturated(before.input, node.input.type)
     if not before.op.moves_only:
         return None
     reals = (ops.dequantize(v) if v.dtype == I16 else v for v in before.operands)
     return on_reals(before)(*reals)
+
+
+def _saturated(x: Value, type_: TensorType) -> Value:
+    """Keep a float within what a quantized type holds, unless it is so but for a step."""
+    assert type_.quantization
+    ends = real_values(np.array(Interval.of(type_.dtype)), type_.quantization)
+    low, high, step = float(ends[0]), float(ends[1]), type_.quantization.scale
+    return (
+        x
+        if Bounds.behind(x, 3)[x].within(Interval(low - step, high + step))
+        else ops.Clip(low, high)(x)
+    )
 
 
 @rule(IntegerLstm)

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from lstmconv import ops
 from lstmconv.formats.nnapi import lowering, positions
-from lstmconv.formats.nnapi.kernels import KERNELS
+from lstmconv.formats.nnapi.kernels import KERNELS, LOSES_INFINITY, LOSES_NAN
 from lstmconv.formats.options import ExportOptions
 from lstmconv.formats.profile import Profile
-from lstmconv.ir import F32, F64, I8, I16, I32, I64, DType, Node, Replacement, Uses, Value, rule
+from lstmconv.ir import F64, I8, I16, I32, I64, DType, Node, Replacement, Uses, Value, rule
 from lstmconv.ops import Lstm, Operands, Recurrent, Rnn, operands_of
 from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.ops.recurrent.base import present
@@ -76,7 +76,9 @@ _PROFILE = Profile(
     runtime=None,
     cells={Lstm: _LSTM, Rnn: _SHARED | {Feature.IDENTITY}, IntegerLstm: _INTEGER_LSTM},
     kernels=KERNELS,
-    substitutes={I64: I32, F64: F32},
+    loses_nan=LOSES_NAN,
+    loses_infinity=LOSES_INFINITY,
+    substitutes={F64: None, I64: I32},
     preparations=(lowering.without_int16, lowering.with_float32_rnns, lowering.with_scaled_softmax),
     lowerings=(
         lowering.last_step_for_final_state,

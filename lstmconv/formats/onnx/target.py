@@ -1,7 +1,4 @@
-"""What ONNX supports: the standard's operators, on the types that onnxruntime has kernels for.
-
-float64 is the exception. Where an op has no exact decomposition, the standard's word is taken.
-"""
+"""What ONNX supports: the standard's operators, on the types that onnxruntime has kernels for."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -22,12 +19,12 @@ from lstmconv.formats.onnx.rules import (
 from lstmconv.formats.options import ExportOptions
 from lstmconv.formats.profile import Profile
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import AsSize, OpKey, OpTable, Sizes
+from lstmconv.ir import F64, AsSize, OpKey, OpTable, Sizes
 from lstmconv.ops import Binary, Gru, Lstm, Reduce, Rnn, Unary
 from lstmconv.ops.elementwise import TRIGONOMETRY
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes.kernels import ANY, Kernel
-from lstmconv.passes.legalize import idioms
+from lstmconv.passes.legalize import idioms, non_finite
 from lstmconv.passes.legalize.decompositions.elementwise import ONLY_SLOPE_BROADCASTS
 from lstmconv.passes.legalize.decompositions.layers import (
     FIXED_PADDING,
@@ -37,6 +34,7 @@ from lstmconv.passes.legalize.decompositions.layers import (
 from lstmconv.passes.legalize.decompositions.quantization import scales
 from lstmconv.passes.legalize.decompositions.reduction import LAST_AXIS
 from lstmconv.passes.legalize.decompositions.sampling import space_from
+from lstmconv.passes.target import Remedy
 from lstmconv.runtimes.catalog import ONNXRUNTIME
 
 DEFAULT_OPSET = 14
@@ -65,14 +63,14 @@ def _kernels(opset: int, may_rise: bool) -> OpTable[Kernel]:
     movers = [ops.Reshape, ops.Transpose, ops.Slice, ops.Concat, ops.Gather, ops.Scatter]
     return OpTable[Kernel].of(
         (Unary.variants(functions), Kernel(_FLOATS)),
-        (since(9, Unary.variants("erf")), Kernel(_FLOATS)),
+        (since(9, Unary.variants("erf")), Kernel("f16 f32")),
         (since(9, Unary.variants(" ".join(TRIGONOMETRY))), Kernel("f16 f32")),
         (since(11, Unary.variants("round")), Kernel(_FLOATS)),
         (
             [*Unary.variants("elu softplus"), *since(14, Unary.variants("hard_swish"))],
             Kernel("f16 f32"),
         ),
-        (since(20, Unary.variants("gelu gelu_tanh")), Kernel(_FLOATS)),
+        (since(20, Unary.variants("gelu gelu_tanh")), Kernel("f16 f32")),
         ([*Unary.variants("abs neg"), *since(9, Unary.variants("sign"))], Kernel(_NUMBERS)),
         ([*Unary.variants("not"), *Binary.variants("and or")], Kernel("bool")),
         (Binary.variants("add sub mul div pow less"), Kernel(_NUMBERS)),
@@ -104,7 +102,7 @@ def _kernels(opset: int, may_rise: bool) -> OpTable[Kernel]:
         ),
         ([ops.Dense], Kernel(_FLOATS, when=(FLOAT_MATRIX,))),
         ([ops.MatMul], Kernel(_NUMBERS)),
-        ([ops.Conv], Kernel(_FLOATS, when=(FIXED_PADDING,))),
+        ([ops.Conv], Kernel("f16 f32", when=(FIXED_PADDING,))),
         ([ops.ConvTranspose], Kernel("f16 f32", when=(layers.PLAIN_TRANSPOSED,))),
         (since(13, [ops.Resize]), Kernel("f32", when=(sampling.PLAIN_RESIZE, space_from(2)))),
         (
@@ -112,7 +110,8 @@ def _kernels(opset: int, may_rise: bool) -> OpTable[Kernel]:
             Kernel("f32", when=(sampling.PLANAR_GRID,)),
         ),
         ([ops.ScatterReduce], Kernel("f32 f64 i32 i64")),
-        ([ops.Pool], Kernel(_FLOATS, when=(FIXED_PADDING, NARROW_PADDING))),
+        (ops.Pool.variants("max"), Kernel(_FLOATS, when=(FIXED_PADDING, NARROW_PADDING))),
+        (ops.Pool.variants("average"), Kernel("f16 f32", when=(FIXED_PADDING, NARROW_PADDING))),
         ([ops.Quantize], Kernel(_FLOATS, outputs="qi8 qu8 qi16 qu16")),
         ([ops.Dequantize], Kernel("f16 qi8 qu8 qi16 qu16 qi32", when=(_NO_INT16_WEIGHTS,))),
         (
@@ -147,7 +146,9 @@ def profile(options: ExportOptions) -> Profile:
             Gru: frozenset(_GATED),
             Rnn: frozenset(_COMMON),
         },
+        unrun_cell_types=frozenset({F64}),
         kernels=_kernels(options.opset or DEFAULT_OPSET, may_rise=options.opset is None),
+        loses_infinity=OpTable[Remedy].of(([ops.Clip], non_finite.by_choice)),
         preparations=(quantized.with_unsigned_weights,),
         lowerings=(
             recurrent.pack_operands,

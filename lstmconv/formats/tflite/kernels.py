@@ -15,6 +15,7 @@ from lstmconv.ir import F32, I8, I16, AsSize, OpTable, Sizes, dims
 from lstmconv.ops import Binary, Pad, Reduce, Softmax, Unary
 from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.kernels import ANY, Condition, Kernel
+from lstmconv.passes.legalize import non_finite
 from lstmconv.passes.legalize.decompositions.control import KNOWN_STACKS, stacks
 from lstmconv.passes.legalize.decompositions.elementwise import (
     ONLY_SLOPE_BROADCASTS,
@@ -33,6 +34,7 @@ from lstmconv.passes.legalize.decompositions.quantization import (
 from lstmconv.passes.legalize.decompositions.reduction import LAST_AXIS, MATRIX, TWO_AXES
 from lstmconv.passes.legalize.decompositions.sampling import BILINEAR, space_from
 from lstmconv.passes.legalize.idioms import Pick, Split, Stack
+from lstmconv.passes.target import Remedy
 
 _INTEGER = "qi8 qu8 qi16"
 _MOVED = f"f32 bool i8 u8 i16 i32 i64 {_INTEGER}"
@@ -202,3 +204,16 @@ MICRO = OpTable[Kernel].of(
     ),
     ([Sizes, AsSize, ops.If, TfliteOperator], Kernel(ANY)),
 )
+
+_EXTREMES = (Binary.variants("maximum minimum"), non_finite.with_nan_passed)
+_SATURATING = (non_finite.SATURATING, non_finite.in_halves)
+_ENDS = (Unary.variants("log rsqrt"), non_finite.with_ends_mended)
+MICRO_LOSES_NAN = OpTable[Remedy].of(_EXTREMES)
+MICRO_LOSES_INFINITY = OpTable[Remedy].of(_SATURATING)
+LITERT_LOSES_NAN = OpTable[Remedy].of(
+    _EXTREMES,
+    _ENDS,
+    (Unary.variants("exp"), non_finite.with_nan_passed),
+    ([ops.Pool], non_finite.with_nan_pooled),
+)
+LITERT_LOSES_INFINITY = OpTable[Remedy].of(_SATURATING, _ENDS)

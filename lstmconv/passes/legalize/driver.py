@@ -8,7 +8,7 @@ from typing import Any
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import InvalidModelError, Problem, UnsupportedError
 from lstmconv.hints import Option
-from lstmconv.ir import AsSize, Model, Node, Op, Replacement, Sizes, Uses, Value, rule
+from lstmconv.ir import I64, AsSize, Model, Node, Op, Replacement, Sizes, Uses, Value, rule
 from lstmconv.ir.graph import ancestors, next_serial
 from lstmconv.ir.rewrite import Rule
 from lstmconv.ops import Opaque
@@ -16,6 +16,8 @@ from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.kernels import Unsupported
 from lstmconv.passes.legalize import decompositions, element_types, idioms, structure  # noqa: F401 (importing the decompositions registers them)
 from lstmconv.passes.legalize.decompositions.registry import DECOMPOSITIONS
+from lstmconv.passes.legalize.narrowing import fit_to_int32, without_int64_kernel
+from lstmconv.passes.legalize.non_finite import keep_non_finite
 from lstmconv.passes.legalize.ranks import with_axes_merged
 from lstmconv.passes.plan import Plan
 from lstmconv.passes.quantize import fuse_qdq
@@ -67,14 +69,14 @@ def _legalized(model: Model, target: Target, plan: Plan, diagnostics: Diagnostic
         return _is_quantized(node) or target.supports(node)
 
     tidying = [_vetoed(each, can_wait) for each in placement.RULES]
-    model = simplify(
-        model, [*tidying, _decomposer(can_wait, target, diagnostics), *target.lowerings]
-    )
+    model = simplify(model, [*tidying, _decomposer(can_wait, target), *target.lowerings])
     if any(map(_is_quantized, model.graph.walk())):
         if Quantized in target.kernels:
             model = model.with_graph(fuse_qdq(model.graph, target.supports))
         model = simplify(model, target.integer_lowerings)
-        model = simplify(model, [_decomposer(target.supports, target, diagnostics)])
+        model = simplify(model, [_decomposer(target.supports, target)])
+    if (mended := keep_non_finite(model, target)) is not model:
+        model = simplify(mended, [_decomposer(target.supports, target)])
     if problems := list(_problems(model, target)):
         raise UnsupportedError.of(problems)
     if any(idiom in target.kernels for idiom in idioms.OPS):
@@ -86,10 +88,12 @@ def _legalized(model: Model, target: Target, plan: Plan, diagnostics: Diagnostic
 def _with_substitutes(model: Model, target: Target, diagnostics: Diagnostics) -> Model:
     for old, new in target.substitutes.items():
         why = f"{target.name} has no {old} arithmetic"
-        if new is not None:
-            model = retype(model, old, new, diagnostics, why)
-        elif uses_dtype(model, old):
+        if not uses_dtype(model, old):
+            continue
+        if new is None:
             raise UnsupportedError(why, hint=Option("quantize", "float32"))
+        model = fit_to_int32(model, target, diagnostics) if old == I64 else model
+        model = retype(model, old, new, diagnostics, why)
     return model
 
 
@@ -111,22 +115,18 @@ def _vetoed(inner: Rule, is_legal: Check) -> Rule:
     return replace(inner, function=function)
 
 
-def _decomposer(is_legal: Check, target: Target, diagnostics: Diagnostics) -> Rule:
+def _decomposer(is_legal: Check, target: Target) -> Rule:
     @rule(Op)
     def decompose(node: Node[Any], uses: Uses) -> Replacement:
         unsupported = None if is_legal(node) else target.unsupported(node)
         return (
-            next(filter(None, _remedies(node, unsupported, target, diagnostics)), None)
-            if unsupported
-            else None
+            next(filter(None, _remedies(node, unsupported, target)), None) if unsupported else None
         )
 
     return decompose
 
 
-def _remedies(
-    node: Node[Any], unsupported: Unsupported, target: Target, diagnostics: Diagnostics
-) -> Iterator[Replacement]:
+def _remedies(node: Node[Any], unsupported: Unsupported, target: Target) -> Iterator[Replacement]:
     """Yield the replacements for an unsupported node, from the best to the last resort."""
     if unsupported.condition:
         yield unsupported.condition.remedy(node)
@@ -138,9 +138,8 @@ def _remedies(
     else:
         yield element_types.widened(node) if unsupported.kind == "type" else None
         yield from (decompose(node, target) for decompose in DECOMPOSITIONS.matches(node.op))
-        yield (
-            element_types.as_last_resort(node, diagnostics) if unsupported.kind == "type" else None
-        )
+        if unsupported.kind == "type":
+            yield element_types.as_last_resort(node) or without_int64_kernel(node, target)
 
 
 def _problems(model: Model, target: Target) -> Iterable[Problem]:

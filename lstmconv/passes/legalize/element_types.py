@@ -5,8 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.diagnostics import Diagnostics
-from lstmconv.ir import BOOL, F16, F32, I32, I64, AsSize, DType, Node, Replacement, Value, constant
+from lstmconv.ir import (
+    BOOL,
+    F16,
+    F32,
+    I32,
+    AsSize,
+    DType,
+    Node,
+    Replacement,
+    Value,
+    constant,
+)
 from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.quantize.fusion import quantizer_of
 from lstmconv.passes.quantize.qdq import on_reals
@@ -23,29 +33,18 @@ def widened(node: Node[Any]) -> Replacement:
     if x.type.quantization:
         return moved_in_floats(node) if node.op.moves_only and x.dtype.itemsize < 4 else None
     if x.dtype == F16:
-        return _computed_in(F32, node)
+        return computed_in(F32, node)
     if x.dtype.itemsize > 2 or (x.dtype == BOOL and isinstance(node.op, ops.Where)):
         return None
     in_floats = node.op.moves_only or x.dtype == BOOL
-    return _computed_in(F32 if in_floats else I32, node)
+    return computed_in(F32 if in_floats else I32, node)
 
 
-def as_last_resort(node: Node[Any], diagnostics: Diagnostics) -> Replacement:
-    """Run a node on wide integers in a narrower type. Arithmetic is then exact only in a range."""
+def as_last_resort(node: Node[Any]) -> Replacement:
+    """Move int32 elements in floats, which takes many operators."""
     x = next(iter(node.data_operands), None)
-    if x is None or x.type.quantization or node.op.graphs or isinstance(node.op, _CONVERSIONS):
-        return None
-    if x.dtype == I32 and node.op.moves_only:
-        return moved_in_floats(node)
-    if x.dtype == I64:
-        narrow, bits = I32, 31
-    elif x.dtype == I32 and node.op == ops.Binary("pow"):
-        narrow, bits = F32, 24
-    else:
-        return None
-    text = f"{node.place} computes in {narrow}, so its numbers must stay within 2^{bits}"
-    diagnostics.note("range-assumed", text, node.place)
-    return _computed_in(narrow, node)
+    is_moved = x and x.dtype == I32 and not x.type.quantization and node.op.moves_only
+    return moved_in_floats(node) if is_moved else None
 
 
 def moved_in_floats(node: Node[Any]) -> Value:
@@ -53,16 +52,14 @@ def moved_in_floats(node: Node[Any]) -> Value:
     if node.output.type.quantization:
         reals = (ops.dequantize(v) if v in node.data_operands else v for v in node.operands)
         return quantizer_of(node.output)(on_reals(node)(*reals))
-    return _moved_in_halves(node) if node.output.dtype == I32 else _computed_in(F32, node)[0]
+    return _moved_in_halves(node) if node.output.dtype == I32 else computed_in(F32, node)[0]
 
 
-def _computed_in(dtype: DType, node: Node[Any]) -> list[Value]:
+def computed_in(dtype: DType, node: Node[Any]) -> list[Value]:
     inputs = enumerate(node.inputs)
     results = node.op.apply(
         *(v if k in node.op.selectors else v and ops.cast(v, dtype) for k, v in inputs)
     )
-    if dtype.kind == "f" and node.output.dtype.kind == "i" and isinstance(node.op, ops.Binary):
-        results = (ops.Unary("round")(results[0]),)
     return [ops.cast(new, old.dtype) for new, old in zip(results, node.outputs)]
 
 

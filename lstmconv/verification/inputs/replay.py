@@ -30,11 +30,6 @@ def from_arrays(
 ) -> Probe:
     """Each array is for every call, or stacks the calls. State that is left out is fed back."""
     given = {find_port(model.inputs, name, "input"): np.asarray(a) for name, a in arrays.items()}
-    for index, array in given.items():
-        if array.dtype.kind == "f" and np.isnan(array).any():
-            raise UsageError(
-                f"input {model.inputs[index].name!r} holds NaN", at=str(Option("inputs"))
-            )
     shapes = [tuple(dims.substitute(d, pinned) for d in v.shape) for v in model.input_values]
     with located(str(Option("inputs"))):
         stacks = {

@@ -53,12 +53,6 @@ GAPS = [
     ),
     Gap("test_quantizelinear_uint16", "TFLite quantizes to no uint16", routes=("TFLite",)),
     Gap("attention_local_window_gqa_rank4_mask", "its softmax is in float64", routes=("TFLite",)),
-    Gap(
-        "log1p_special_values",
-        "on some processors, LiteRT's logarithm of infinity is 88",
-        ("wrong", "right"),
-        ("TFLite",),
-    ),
 ]
 
 
@@ -118,13 +112,10 @@ def check(case, results):
 def runs(case, folder):
     model, arrays = with_settings_fixed(case)
     yield "the executor", lambda: lstmconv.run(model, arrays).values()
-    graph = case.model.graph
-    if any(
-        each.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE
-        for each in (*graph.input, *graph.output)
-    ):
-        return  # the runtimes have few float64 kernels
     yield "ONNX", lambda: OnnxRuntime(converted(model, folder / "m.onnx"))(*arrays.values())
+    ports = (*case.model.graph.input, *case.model.graph.output)
+    if any(each.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE for each in ports):
+        return  # TFLite has no float64
     yield "TFLite", lambda: LiteRt(converted(model, folder / "m.tflite"))(*arrays.values())
 
 

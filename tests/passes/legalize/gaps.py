@@ -38,7 +38,7 @@ OF_ANY_RANK = (
     "ArgReduce *, Binary equal, Binary less*, Binary maximum, Binary minimum, Binary not_equal, "
     "Broadcast, Cast *, Gather*, Slice, Softmax log, Split split, Stack, Tile, TopK, Unary abs, "
     "Unary elu, Unary exp, Unary hard_swish, Unary log, Unary neg, Unary rsqrt, Unary sin, "
-    "Unary sqrt, Where"
+    "Unary sign, Unary sqrt, Where"
 )
 
 RANK_4 = "its operations end at rank 4, and none lowers a higher one"
@@ -76,7 +76,6 @@ REFUSED = {
         Gap("QUANTIZE gives uint8 only from int8", "qu8 qi16 qi32", "Quantized qu8"),
         Gap("stored numbers are not compared with 0", "qi8 qi16 qi32", "Cast bool"),
         Gap("there is no float64 arithmetic", ops="Cast f64"),
-        Gap("there is no POW, and only floats have a decomposition", "i8 i16 i32", "Binary pow"),
         Gap("quantized values are not sorted", "qi8 qi16", "TopK*"),
     ],
     "nnapi": [
@@ -86,6 +85,7 @@ REFUSED = {
         Gap("no operation computes in 16-bit integers", "i16 u16 qi16"),
         Gap("no operation computes in 16-bit integers", "qu16", but="If"),
         Gap("no operation computes in 16-bit integers", ops="Cast i16, Cast u16, Quantized qi16"),
+        Gap("there is no float64 arithmetic", ops="Cast f64"),
         Gap("there is no plain int8", "i8", but="Quantize"),
         Gap("there is no plain int8", "qi8", "Cast *"),
         Gap("there is no plain int8", ops="Cast i8"),
@@ -97,14 +97,9 @@ REFUSED = {
         ),
         Gap(RANK_4, "f32", "Clip, Clip relu1", least_rank=5),
         Gap(RANK_4, "i32", "Binary pow, Binary prelu, Cast u8", least_rank=5),
+        Gap(RANK_4, "f32", "Cast i64", least_rank=5),
         Gap(RANK_4, ops="Stack", least_rank=6),
     ],
-}
-# These are written, as the standard allows them, but onnxruntime has no kernel to run them.
-NOT_RUN = {
-    "onnx": [
-        Gap("it has no such float64 kernel", "f64", "Conv*, Pool average, Unary erf, Unary gelu")
-    ]
 }
 
 

@@ -18,7 +18,7 @@ from lstmconv.passes.kernels import ANY, ELEMENT_TYPES, element_type
 from lstmconv.verification.models import ModelUnderTest
 from lstmconv.verification.runner import Runner
 from tests.passes.legalize.examples import EXAMPLES, Tensors
-from tests.passes.legalize.gaps import NOT_RUN, REFUSED, known, matches
+from tests.passes.legalize.gaps import REFUSED, known, matches
 from tests.support import exported, imported, legalized, needs_micro
 
 TARGETS = {
@@ -64,7 +64,7 @@ def example(key, type_, rank):
     return model, list(tensors.arrays.values())
 
 
-def fault_in(model, arrays, format_, profile, path, runs):
+def fault_in(model, arrays, format_, profile, path):
     """How the written file departs from the model, or None."""
     exported(model, path, profile=profile)
     tested = ModelUnderTest(
@@ -77,9 +77,7 @@ def fault_in(model, arrays, format_, profile, path, runs):
     except RuntimeCrashError as error:
         return str(error)
     if isinstance(got, str):
-        return None if not runs and runner.known_gap(got) else got
-    if not runs:
-        return "it runs, so this is no gap of the runtime's now"
+        return got
     expected = Executor(model)({port.name: a for port, a in zip(model.inputs, arrays)})
     for value, ours, theirs in zip(model.output_values, got[0], expected.values()):
         if value.type.quantization:
@@ -129,10 +127,10 @@ def test_an_op_is_right_in_every_type_but_for_the_known_gaps(key, name, thorough
             if made := example(key, type_, rank):
                 tried.add(type_)
                 case, place = (name_of(key), short, rank), f"{short} at rank {rank}"
-                gap, missing = (known(gaps, name, *case) for gaps in (REFUSED, NOT_RUN))
+                gap = known(REFUSED, name, *case)
                 path = tmp_path / f"{short}{rank}{format_.suffix}"
                 try:
-                    fault = fault_in(*made, format_, profile, path, runs=not missing)
+                    fault = fault_in(*made, format_, profile, path)
                 except UnsupportedError as error:
                     faults[place] = None if gap else f"refused: {error.problems[0].why}"
                     continue
@@ -156,7 +154,7 @@ def test_every_listed_op_has_an_example(name):
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_every_gap_names_examples_and_types_that_exist(name):
-    for gap in REFUSED[name] + NOT_RUN.get(name, []):
+    for gap in REFUSED[name]:
         assert set(gap.types.split()) <= set(ELEMENT_TYPES)
         for pattern in filter(None, f"{gap.ops}, {gap.but}".split(", ")):
             assert any(matches(name_of(key), pattern) for key in EXAMPLES), pattern

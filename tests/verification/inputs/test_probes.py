@@ -105,11 +105,6 @@ def test_given_arrays_are_one_call_or_a_stack(shape, calls):
     assert [(x.shape, x.dtype) for (x,) in probe.calls] == [((1, 5, 3), np.float32)] * calls
 
 
-def test_given_arrays_with_nan_are_refused():
-    with pytest.raises(UsageError, match="holds NaN"):
-        replay.from_arrays(tagger(1, 5), {"x": np.full((1, 5, 3), np.nan)}, {}, {})
-
-
 def test_stacks_of_different_lengths_are_refused():
     arrays = {"x": np.ones((2, 1, 1, 3)), "h": np.ones((3, 1, 4)), "c": np.ones((1, 4))}
     with pytest.raises(UsageError, match="2 and 3 calls"):

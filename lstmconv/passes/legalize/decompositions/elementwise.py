@@ -5,18 +5,21 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 import numpy as np
+from numpy.polynomial.chebyshev import Chebyshev, cheb2poly
 
 from lstmconv import ops
-from lstmconv.ir import BOOL, F32, I32, Node, Replacement, Value, constant
+from lstmconv.ir import BOOL, F32, F64, I32, Node, Replacement, Value, constant
 from lstmconv.ops import Binary, Cast, Clip, Unary, Where
 from lstmconv.passes.kernels import Condition
 from lstmconv.passes.legalize.decompositions.registry import always_decomposes, decomposes
 from lstmconv.passes.target import Target
 
-# Abramowitz and Stegun's formula 7.1.26, whose error of 1.5e-7 is that of float32 rounding.
-_ERF_SCALE = 0.3275911
-_ERF_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
-# Their formula 4.4.49, for atan(x) / x in x squared. Its error is 2e-8.
+# This is a minimax fit of atanh(erf(x)) / x in x squared. Erf's relative error is then 1e-7.
+_ERF_POLYNOMIAL = (
+    1.41892921e-07, -5.66901398e-06, 8.76397819e-05, -0.000619789343, -0.00019182719,
+    0.102769055, 1.12837927,
+)  # fmt: skip
+# This is Abramowitz and Stegun's formula 4.4.49, for atan(x) / x in x squared. Its error is 2e-8.
 _ATAN_POLYNOMIAL = (
     0.0028662257, -0.0161657367, 0.0429096138, -0.07528964, 0.1065626393, -0.1420889944,
     0.1999355085, -0.3333314528, 1,
@@ -31,10 +34,25 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
+def _interpolated(function: Callable[[float], float], degree: int, x: Value) -> Value:
+    """Compute a smooth function of an x between 0 and 1, to the last digits of float64."""
+    series = Chebyshev.interpolate(np.vectorize(function), degree, [0, 1])
+    return _polynomial(ops.sub(ops.mul(x, 2), 1), cheb2poly(series.coef)[::-1].tolist())
+
+
 def _erf(x: Value) -> Value:
-    t = ops.div(1, ops.add(ops.mul(ops.absolute(x), _ERF_SCALE), 1))
-    tail = ops.mul(t, _polynomial(t, _ERF_POLYNOMIAL))
-    return ops.mul(Unary("sign")(x), ops.sub(1, ops.mul(tail, ops.exp(ops.neg(ops.mul(x, x))))))
+    """The form tanh(x * slope) keeps the digits of a small result."""
+
+    def slope(share: float) -> float:
+        size = 2 * share / (1 - 2 * share / 3)
+        return math.log1p(2 * math.erf(size) / math.erfc(size)) / (2 * size)
+
+    if x.dtype != F64:
+        return ops.tanh(ops.mul(x, _polynomial(ops.mul(x, x), _ERF_POLYNOMIAL)))
+    size = ops.minimum(ops.absolute(x), 6)  # from there on, the result rounds to 1
+    return ops.tanh(
+        ops.mul(x, _interpolated(slope, 38, ops.div(size, ops.add(ops.mul(size, 2 / 3), 2))))
+    )
 
 
 def _gelu_tanh(x: Value) -> Value:
@@ -49,13 +67,26 @@ def _round(x: Value) -> Value:
 
 
 def _sign(x: Value) -> Value:
+    if x.type.is_float:  # this keeps a NaN
+        return ops.where(ops.less(0, x), 1, ops.where(ops.less(x, 0), -1, x))
     return ops.sub(ops.cast(ops.less(0, x), x.dtype), ops.cast(ops.less(x, 0), x.dtype))
+
+
+def _cos(x: Value) -> Value:
+    """Halving is exact, where adding a quarter turn would round a large angle."""
+    sine = Unary("sin")(ops.mul(x, 0.5))
+    return ops.sub(1, ops.mul(ops.add(sine, sine), sine))
 
 
 def _atan(x: Value) -> Value:
     size = ops.absolute(x)
     small = ops.minimum(size, ops.div(1, size))
-    angle = ops.mul(small, _polynomial(ops.mul(small, small), _ATAN_POLYNOMIAL))
+    square = ops.mul(small, small)
+    if x.dtype == F64:
+        ratio = _interpolated(lambda s: math.atan(math.sqrt(s)) / math.sqrt(s), 20, square)
+    else:
+        ratio = _polynomial(square, _ATAN_POLYNOMIAL)
+    angle = ops.mul(small, ratio)
     return ops.mul(_sign(x), ops.where(ops.less(1, size), ops.sub(math.pi / 2, angle), angle))
 
 
@@ -89,7 +120,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "abs": lambda x: ops.maximum(x, ops.neg(x)),
     "neg": lambda x: ops.mul(x, -1),
     "ceil": lambda x: ops.neg(Unary("floor")(ops.neg(x))),
-    "cos": lambda x: Unary("sin")(ops.add(x, math.pi / 2)),
+    "cos": _cos,
     "elu": lambda x: ops.add(ops.relu(x), ops.sub(ops.exp(Clip(high=0)(x)), 1)),
     "erf": _erf,
     "gelu": lambda x: ops.mul(ops.mul(x, ops.add(Unary("erf")(ops.div(x, math.sqrt(2))), 1)), 0.5),
@@ -168,7 +199,8 @@ def floor_divide(node: Node[Binary], target: Target) -> Replacement:
         return Unary("floor")(ops.div(a, b))
     if target.has(ops.mod, a.dtype):
         multiple = ops.sub(a, ops.mod(a, b))
-        return (ops.div if target.has(ops.div, a.dtype) else _divide_multiple)(multiple, b)
+        has_division = target.has(ops.div, a.dtype)
+        return ops.div(multiple, b) if has_division else _divide_multiple(multiple, b, near=a)
     if not target.has(ops.div, a.dtype):
         return None
     quotient = ops.div(a, b)
@@ -177,13 +209,16 @@ def floor_divide(node: Node[Binary], target: Target) -> Replacement:
     return ops.sub(quotient, ops.cast(too_high, a.dtype))
 
 
-def _divide_multiple(rest: Value, divisor: Value) -> Value:
-    """Divide a 64-bit multiple of the divisor exactly. Each float32 estimate adds 22 bits."""
+def _divide_multiple(rest: Value, divisor: Value, near: Value) -> Value:
+    """Divide a 64-bit multiple of the divisor exactly. Each float32 estimate adds 22 bits.
+
+    The first is made from a number near the multiple, which itself may have wrapped round.
+    """
     estimates = []
     for _ in range(3):
-        ratio = ops.div(ops.cast(rest, F32), ops.cast(divisor, F32))
+        ratio = ops.div(ops.cast(near, F32), ops.cast(divisor, F32))
         estimates.append(ops.cast(Unary("round")(ratio), rest.dtype))
-        rest = ops.sub(rest, ops.mul(estimates[-1], divisor))
+        near = rest = ops.sub(rest, ops.mul(estimates[-1], divisor))
     return reduce(ops.add, estimates)
 
 
@@ -194,12 +229,28 @@ def power_by_products(node: Node[Binary], target: Target) -> Replacement:
     if number in (0.5, -0.5):
         return ops.broadcast((ops.sqrt if number > 0 else ops.rsqrt)(x), node.output.shape)
     if number is None or number % 1 or (number < 0 and not x.type.is_float):
-        return _power_by_logarithm(x, exponent) if x.type.is_float else None
+        return (_power_by_logarithm if x.type.is_float else _power_by_squaring)(x, exponent)
     result = constant(1, x.dtype)
     for bit in f"{abs(int(number)):b}":
         result = ops.mul(result, result)
         result = ops.mul(result, x) if bit == "1" else result
     return ops.broadcast(ops.div(1, result) if number < 0 else result, node.output.shape)
+
+
+def _power_by_squaring(x: Value, exponent: Value) -> Value:
+    """Only the powers of 0, 1 and -1 fit their type beyond its width, and those repeat."""
+    width = max(8 * x.dtype.itemsize, 32)
+    is_outside = ops.logical_or(ops.less(exponent, 0), ops.less(width - 1, exponent))
+    rest = ops.where(is_outside, ops.add(ops.mod(exponent, 2), width - 2), exponent)
+    if x.dtype.kind == "i":
+        is_large = ops.logical_or(ops.less(x, -1), ops.less(1, x))
+        x = ops.where(ops.logical_and(ops.less(exponent, 0), is_large), 0, x)
+    result = constant(1, x.dtype)
+    while width := width // 2:
+        lacks_bit = ops.less(rest, width)
+        result = ops.mul(ops.mul(result, result), ops.where(lacks_bit, 1, x))
+        rest = ops.where(lacks_bit, rest, ops.sub(rest, width))
+    return result
 
 
 def _power_by_logarithm(x: Value, exponent: Value) -> Value:
