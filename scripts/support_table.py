@@ -102,7 +102,10 @@ def describe(kernel: Kernel | None) -> str:
     limits = [f"rank {kernel.rank}"] * bool(kernel.rank) + [f"{kernel.operands} inputs"] * bool(
         kernel.operands
     )
-    return "; ".join(["any" if kernel.types == ANY else kernel.types, *limits])
+    text = "; ".join(["any" if kernel.types == ANY else kernel.types, *limits])
+    other = kernel.otherwise
+    is_new = other and not other.when[len(kernel.when) :] and other.types not in kernel.types
+    return f"{text}, or {describe(other)}" if is_new else text
 
 
 def page() -> str:
