@@ -33,7 +33,8 @@ def _lines(found: "Verification") -> Iterator[str]:
         required, lambda check: (check.reference, check.other)
     ):
         checks = list(group)
-        yield f"  {theirs} against {ours}, over {max(check.calls for check in checks)} calls"
+        calls = max(check.calls for check in checks)
+        yield f"  {theirs} against {ours}, over {calls} call{'s' * (calls != 1)}"
         if found.verdict != "equivalent":
             yield from (f"    {check.output}: {_figures(check)}" for check in checks)
     yield from (f"  {line}" for line in _layer_lines(found))

@@ -10,7 +10,7 @@ from lstmconv.errors import UnsupportedError, require
 from lstmconv.ir import Array, Dim, DType, Node, Op, Quantization, Shape, TensorType, Value, dims
 from lstmconv.ir.axes import AxisChange, AxisMap
 from lstmconv.ir.graph import constant
-from lstmconv.ops.elementwise import broadcast_mapping
+from lstmconv.ops.elementwise import Cast, broadcast_mapping
 
 PadMode = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 
@@ -333,6 +333,8 @@ def uniform_value(x: Value) -> float | None:
 
 def is_filled_with(x: Value, size: Dim) -> bool:
     """Return whether every element of an integer tensor is known to equal this size."""
+    while (node := x.made_by(Cast)) and np.can_cast(node.input.dtype, x.dtype):
+        x = node.input
     expanded = x.made_by(Broadcast)
     contents = (expanded.input if expanded else x).contents
     return uniform_value(x) == size or (contents is not None and set(contents.flat) == {size})

@@ -39,7 +39,10 @@ _OLD_KERNELS = "Didn't find op for builtin opcode"
 ONNXRUNTIME = Runtime(
     "onnxruntime",
     "lstmconv.runtimes.ort",
-    {"layout == 1": "it has no batch-major LSTM (layout=1)"},
+    {
+        "layout == 1": "it has no batch-major LSTM (layout=1)",
+        "No Op registered for CudnnRNN": "it has no cuDNN operator",
+    },
     noise="its int8 products saturate on x86 processors without VNNI",
     too_old="is till opset|Unsupported model IR version",
 )

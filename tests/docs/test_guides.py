@@ -11,7 +11,7 @@ import pytest
 from tests.support import FIXTURES, ROOT, needs_micro, operators
 
 GUIDES = ROOT / "docs" / "guides"
-EXPORTS = re.compile(r"^import (torch|keras)$", re.MULTILINE)
+NEEDS_FRAMEWORK = re.compile(r"^import (torch|keras)$|expected=model", re.MULTILINE)
 
 
 def follow(name, command):
@@ -19,7 +19,7 @@ def follow(name, command):
     text, names = (GUIDES / name).read_text("utf-8"), {}
     shutil.copy(FIXTURES / re.search(r"`fixtures/(.+?)`", text)[1], ".")
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
-        if language == "python" and not EXPORTS.search(block):
+        if language == "python" and not NEEDS_FRAMEWORK.search(block):
             exec(block, names)
         elif language == "sh" and re.fullmatch(r"lstmconv .*\n", block):
             assert command(*block.split()[1:]).exit_code == 0, block

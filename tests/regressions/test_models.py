@@ -84,7 +84,7 @@ def test_a_string_lookup_is_left_out_and_the_embedding_is_not(tmp_path):
         lstmconv.convert(FILES / "string_lookup/m.tflite", tmp_path / "m.onnx")
 
 
-def test_metadata_travels_to_onnx_and_through_tflite(tmp_path):
+def test_metadata_travels_through_every_format(tmp_path):
     def properties(path):
         entries = onnx.load(path).metadata_props
         return {each.key: each.value for each in entries if each.key != KEY}
@@ -98,8 +98,9 @@ def test_metadata_travels_to_onnx_and_through_tflite(tmp_path):
             != {}
         )
     shapes = {"t": (1, 5), "n": (1,), "h": (2, 1, 16), "c": (2, 1, 16)}
-    notes = lstmconv.convert(source, tmp_path / "m.nnapi.json", shapes=shapes, verify=False).notes
-    assert any(all(key in note for key in properties(source)) for note in notes)
+    graph = lstmconv.convert(source, tmp_path / "m.nnapi.json", shapes=shapes, verify=False)
+    (back,) = lstmconv.convert(graph.files[0], tmp_path / "back.onnx", verify=False).files
+    assert properties(back) == properties(source)
 
 
 def test_each_loss_of_picking_a_signature_is_noted(tmp_path):

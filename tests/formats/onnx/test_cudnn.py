@@ -69,7 +69,8 @@ def test_the_executor_stands_in_for_the_source_and_says_so(tmp_path):
     source = cudnn_file(tmp_path / "m.onnx", kind="CudnnRNN")
     result = lstmconv.convert(source, tmp_path / "o.onnx")
     assert "LSTM" in operators(result.files[0])
-    assert "the executor stood in" in " ".join(result.verification.notes)
+    notes = " ".join(result.verification.notes)
+    assert "the executor stood in" in notes and "it has no cuDNN operator" in notes
     got = runtime(result.files[0])(X.swapaxes(0, 1).copy(), H[None], C[None])
     assert_same(got, reference("lstm", np.full(BATCH, STEPS)))
 
