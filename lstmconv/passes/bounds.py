@@ -49,6 +49,10 @@ def _hull(*parts: Iterable[float]) -> Interval:
     return _UNBOUNDED if any(map(math.isnan, numbers)) else Interval(min(numbers), max(numbers))
 
 
+def _common(a: Interval, b: Interval) -> Interval:
+    return Interval(max(a.low, b.low), min(a.high, b.high))
+
+
 def _sum(a: Interval, b: Interval) -> Interval:
     return _hull([a.low + b.low, a.high + b.high])
 
@@ -102,9 +106,12 @@ class Bounds:
         """`limits` bounds some values more tightly than the graph shows."""
         self._known: dict[object, Interval] = {}
         self._limits = dict(limits or {})
+        inputs = [self[value] for value in graph.inputs]
+        self._run(graph, inputs)
         for node in reversed(graph.nodes):
             self._find_limits(node)
-        self._run(graph, [self[value] for value in graph.inputs])
+        if self._limits != (limits or {}):
+            self._run(graph, inputs)
 
     @classmethod
     def behind(cls, value: Value, depth: int) -> "Bounds":
@@ -151,10 +158,23 @@ class Bounds:
             self._limits[node.operands[1]] = Interval(-extent, extent - 1)
         elif isinstance(op, ops.Recurrent) and (o := ops.operands_of(node)).lengths:
             self._limits[o.lengths] = Interval(0, self.size(op.extents(o).steps).high)
-        elif node.output in self._limits and isinstance(op, ops.Reshape | ops.Transpose | ops.Cast):
-            x = node.input
-            if x.dtype.kind == "i" and self[x].within(Interval.of(node.output.dtype)):
-                self._limits[x] = self._limits[node.output]
+        elif node.output in self._limits and (limit := self._limit_before(node)):
+            self._limits[node.input] = _common(limit, self._limits.get(node.input, limit))
+
+    def _limit_before(self, node: Node[Any]) -> Interval | None:
+        """Limit the first operand of a node whose result is limited, and cannot have wrapped."""
+        op, limit, whole = node.op, self._limits[node.output], Interval.of(node.output.dtype)
+        if not node.operands or node.input.dtype.kind != "i":
+            return None
+        if isinstance(op, ops.Reshape | ops.Transpose | ops.Cast):
+            return limit if self[node.input].within(whole) else None
+        if not isinstance(op, Binary) or self[node.output] == whole:
+            return None
+        other = self[node.operands[1]]
+        if op in (ops.div, ops.floor_divide) and other.low > 0:
+            return _product(_sum(limit, _UNIT), other)
+        undone = {ops.add: _negated(other), ops.sub: other}.get(op)
+        return undone and _sum(limit, undone)
 
     def _set(self, values: Iterable[Value], intervals: Iterable[Interval]) -> None:
         for value, (low, high) in zip(values, intervals):
@@ -167,8 +187,7 @@ class Bounds:
                 )
             elif not Interval(low, high).within(whole):  # it may wrap round
                 low, high = whole
-            limit = self._limits.get(value, whole)
-            self._known[value] = Interval(max(low, limit.low), min(high, limit.high))
+            self._known[value] = _common(Interval(low, high), self._limits.get(value, whole))
 
     def _run(self, graph: Graph, inputs: Sequence[Interval]) -> list[Interval]:
         self._set(graph.inputs, inputs)

@@ -10,6 +10,9 @@ from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.ir import F16, F32, F64, DType, Graph, Inputs, Model, Node, Value, constant, replay
 from lstmconv.ops import Dequantize
+from lstmconv.ops.elementwise import COMPARISONS
+
+_F16_OVERFLOW = 65520
 
 
 def retype(model: Model, old: DType, new: DType, diagnostics: Diagnostics, why: str) -> Model:
@@ -28,6 +31,8 @@ def retype(model: Model, old: DType, new: DType, diagnostics: Diagnostics, why: 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         if isinstance(node.op, Dequantize) and node.input.dtype == old == F16:
             return [value for value in inputs if value]
+        if old == F16 and _tests_infinity(node):
+            return [node.op(*(value and _overflowed(value) for value in inputs))]
         if getattr(node.op, "dtype", None) is not None and node.op.dtype == old:
             return replace(node.op, dtype=new).apply(*inputs)  # type: ignore[no-any-return]
         return None
@@ -47,6 +52,18 @@ def retype(model: Model, old: DType, new: DType, diagnostics: Diagnostics, why: 
     )
     outputs = replay(model.graph, inputs, visit=visit, constants=convert)
     return replace(model, graph=Graph(inputs, outputs), states=states)
+
+
+def _tests_infinity(node: Node[Any]) -> bool:
+    compares = isinstance(node.op, ops.Binary) and node.op.kind in COMPARISONS
+    known = (value.data for value in node.operands if value.data is not None)
+    return compares and node.input.dtype == F16 and any(np.isinf(data).any() for data in known)
+
+
+def _overflowed(x: Value) -> Value:
+    """Give an infinity for each number that float16 rounds to one."""
+    x = ops.where(ops.less_equal(_F16_OVERFLOW, x), np.inf, x)
+    return ops.where(ops.less_equal(x, -_F16_OVERFLOW), -np.inf, x)
 
 
 def uses_dtype(model: Model, dtype: DType) -> bool:

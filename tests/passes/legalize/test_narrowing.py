@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 
 import lstmconv
-from tests.support import LiteRt, Micro, OnnxRuntime, converted, normal, onnx_file, operators
+from tests.support import (
+    LiteRt,
+    Micro,
+    OnnxRuntime,
+    assert_same,
+    converted,
+    normal,
+    onnx_file,
+    operators,
+)
 
 TOP = 2**31 - 1
 X = np.array([TOP, -TOP - 1, TOP - 1, 2**30 + 1, -(2**24) - 1, 19999, 7, 3, 2, 1, 0, -1, -3, -8])
@@ -95,7 +104,7 @@ def test_a_refusal_names_the_value_of_a_pad(target, tmp_path):
 
 
 @pytest.mark.parametrize("name", ORDINARY)
-def test_indices_and_masks_take_no_more_operators_than_in_int32(name, tmp_path):
+def test_indices_and_masks_need_no_high_bits(name, tmp_path):
     source = model(tmp_path, *ORDINARY[name])
     assert "FLOOR" not in operators(converted(source, tmp_path / "m.tflite", profile="micro"))
 
@@ -146,3 +155,15 @@ def test_quotients_of_int64_are_exact_on_litert(tmp_path):
 def test_one_input_may_divide_another(target, tmp_path):
     source, y = model(tmp_path, "int64", "z = Div(x, y)"), np.where(Y, Y, 5)
     np.testing.assert_array_equal(target(source)(X, y, REALS), OnnxRuntime(source)(X, y, REALS))
+
+
+def test_a_length_that_a_layer_takes_is_known_to_fit(tmp_path):
+    text = """(float[5,2,3] x, int64[2] n) => (float[5,1,2,4] y, int64[2] m) {
+        a = Add(n, one) m = Div(a, two) lengths = Cast<to=6>(m)
+        y = LSTM<hidden_size=4>(x, w, r, , lengths) }"""
+    weights = {"w": normal(1, 16, 3), "r": normal(1, 16, 4), "one": 1, "two": 2}
+    source = onnx_file(tmp_path / "m.onnx", text, **weights)
+    path = converted(source, tmp_path / "m.tflite", profile="micro")
+    assert "FLOOR" not in operators(path)
+    arrays = normal(5, 2, 3), np.array([10, 3])
+    assert_same(Micro(path)(*arrays), OnnxRuntime(source)(*arrays))

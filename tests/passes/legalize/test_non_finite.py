@@ -84,6 +84,15 @@ def test_the_logarithm_of_infinity_does_not_pass_for_a_result(runtime, tmp_path)
     assert_agree(source, runtime, np.where(np.abs(X) == LARGEST, 1, X))
 
 
+@pytest.mark.parametrize("runtime", ["XNNPACK", "Micro"])
+def test_float16_overflows_where_it_is_computed_in_float32(runtime, tmp_path):
+    source = model(tmp_path, "a = Cast<to=10>(x) b = Cast<to=1>(a) z = IsInf(b)")
+    x = np.resize(np.array([65519, 65520, -7e4, 1, np.nan, np.inf], "f"), (8, 8))
+    name, options, start = RUNTIMES[runtime]
+    (got,) = start(converted(source, tmp_path / name, **options))(x, Y)
+    np.testing.assert_array_equal(got, np.abs(x) >= 65520)
+
+
 def test_nnapi_gets_what_micro_gets(tmp_path):
     """No runtime here saturates as Android does, but the executor shows that the form is exact."""
     source = model(tmp_path, f"{STEPS['a dense layer']} z = IsInf(v)")
