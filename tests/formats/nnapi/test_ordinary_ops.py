@@ -7,6 +7,7 @@ import pytest
 
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError
+from lstmconv.formats.publishing import END_MARK
 from lstmconv.ir import BOOL, F16, F32, I8, I32, I64, U8, Quantization, constant
 from lstmconv.ops.elementwise import UNARY
 from tests.formats.nnapi.graphs import (
@@ -185,4 +186,4 @@ def test_large_constants_are_aligned_in_the_pool(path):
     write(model, path)
     operands = json.loads(path.read_text())["main"]["operands"]
     assert [each["location"]["offset"] for each in operands if "location" in each] == [0, 576]
-    assert path.with_suffix(".bin").stat().st_size == 576 + 33 * 4
+    assert path.with_suffix(".bin").stat().st_size == 576 + 33 * 4 + len(END_MARK)
