@@ -126,6 +126,8 @@ class GraphWriter(Generic[Ref]):
         def atom(part: dims.Atom) -> Value:
             if isinstance(part, Symbol):
                 return ops.reshape(self.given_sizes.get(part) or self.read_size(part), shape)
+            if isinstance(part, dims.Broadcasted) and (holder := self._holder(dim)):
+                return ops.reshape(self._read_axis(holder, dim), shape)
             left, right = self._formula(part.left, shape), self._formula(part.right, shape)
             if isinstance(part, dims.Min):
                 return ops.minimum(left, right)
@@ -148,6 +150,8 @@ class GraphWriter(Generic[Ref]):
             match dim.terms:
                 case [[[single], 1]]:
                     self._shapes[dim, shape] = atom(single)
+                case _ if (inner := dims.unclamped(dim)) != dim and self._has_axis(inner):
+                    self._shapes[dim, shape] = self._formula(inner, shape)  # no axis is negative
                 case terms:
                     self._shapes[dim, shape] = reduce(ops.add, (term(*each) for each in terms))
         return self._shapes[dim, shape]
@@ -159,9 +163,21 @@ class GraphWriter(Generic[Ref]):
             sources = [*sources, symbol.definition.value]
             if symbol.definition.axis is None:
                 return self._as_size(symbol.definition.value)
-        source = next(each for each in sources if symbol.dim in each.shape)
-        shape = self._shapes.setdefault(source, ShapeOf(self.size_type)(source))
-        return ops.narrow(shape, 0, source.shape.index(symbol.dim), 1)
+        return self._read_axis(next(x for x in sources if symbol.dim in x.shape), symbol.dim)
+
+    def _read_axis(self, x: Value, size: Dim) -> Value:
+        shape = self._shapes.setdefault(x, ShapeOf(self.size_type)(x))
+        return ops.narrow(shape, 0, x.shape.index(size), 1)
+
+    def _has_axis(self, size: Dim) -> bool:
+        return any(size in value.shape for value in self.refs)
+
+    def _holder(self, size: Dim) -> Value | None:
+        """Return a written value with an axis of this size, if its shape is known before a call."""
+        x = next((value for value in self.refs if size in value.shape), None)
+        nodes = ancestors([x] if x else [], self.sources.__contains__)
+        is_early = not any(n.op.symbols or n.op.defines_sizes or n.op.needs_elements for n in nodes)
+        return x if is_early else None
 
     def _as_size(self, x: Value) -> Value:
         """Clamp and cast a size, so that a slice's "to the end" stays large in a narrower type."""

@@ -564,7 +564,8 @@ def broadcast_parts(dim: Dim) -> list[Dim]:
 
 
 def as_declared(dim: Dim) -> str:
-    """Format a size with the names that the file gives its axes."""
+    """Format a size with the names that the file gives its axes, for inputs that are not empty."""
+    dim = if_filled(dim, *(symbol.dim for symbol in symbols_in([dim])))
     shared = {s: Symbol(s.declared_as).dim for s in symbols_in([dim]) if s.declared_as}
     return str(substitute(dim, shared))
 

@@ -109,6 +109,7 @@ class Concat(Movement, AlongAxis):
             for axis, dim in enumerate(part.shape):
                 joined = axis == self.axis
                 shape[axis] = shape[axis] + dim if joined else dims.unify(shape[axis], dim, why)
+        shape[self.axis] = dims.shortened(shape[self.axis])
         return TensorType(first.dtype, tuple(shape), self._quantization(parts))
 
     def _quantization(self, parts: Sequence[TensorType]) -> Quantization | None:

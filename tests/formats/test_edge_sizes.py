@@ -167,6 +167,18 @@ def test_the_operator_clamps_a_slice_itself(target, tmp_path):
     assert len(operators(converted(source, tmp_path / target))) == 1
 
 
+@TARGETS
+def test_a_size_that_is_a_broadcast_is_read_from_its_tensor(target, tmp_path):
+    graph = """(float[t, b, 3] x, float[t, b, 1] mask) => (float[t, 1, b, 4] y) {
+        a = Mul(x, mask) y = LSTM<hidden_size=4>(a, LW, LR) }"""
+    source = build(tmp_path, graph)
+    path = converted(source, tmp_path / target)
+    assert not {"MAXIMUM", "Max"} & set(operators(path))
+    call = runtime(path)
+    for inputs in ((normal(4, 1, 3), normal(1, 5, 1)), (normal(2, 9, 3), normal(2, 1, 1))):
+        assert_same(call(*inputs), OnnxRuntime(source)(*inputs))
+
+
 def test_an_output_that_the_data_leaves_empty_can_be_read_from_litert(tmp_path):
     source = build(tmp_path, "(int64[1] n) => (float[k] y) { y = ConstantOfShape(n) }")
     call = LiteRt(converted(source, tmp_path / "m.tflite"))

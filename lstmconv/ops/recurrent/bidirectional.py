@@ -26,6 +26,7 @@ class Bidirectional(Op):
     merged: bool = False
 
     folds = False
+    needs_elements = True
 
     @property
     def label(self) -> str:

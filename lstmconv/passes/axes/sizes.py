@@ -56,7 +56,8 @@ class SizeSearch:
 
     def uniform(self, least: int) -> dict[Symbol, Dim]:
         """Return the smallest size from `least` on that works for all the axes at once."""
-        options = [self._pinned | dict.fromkeys(self.free, n) for n in candidate_sizes(least)]
+        sizes = [*candidate_sizes(least), 1]
+        options = [self._pinned | dict.fromkeys(self.free, size) for size in sizes]
         with_empty = (each for each in options if self.fits(each, empty=True))
         return next(chain(filter(self.fits, options), with_empty), options[0])
 
