@@ -77,13 +77,17 @@ class Resize(Composite):
     antialias: bool = False
     exclude_outside: bool = False
     keeps_ratio: bool = field(default=False, compare=False)
-    """The file gave scales, so the sizes follow those of x."""
+    """The file shows that the sizes follow those of x, which matters once they are numbers."""
 
     def core_axes(self, shape: Shape) -> tuple[int, ...]:
         return self.axes
 
     def shortcut(self, x: Value) -> Value | None:
         """A resize of all axes is narrowed to the spatial ones, in either layout, if it can be."""
+        grown = [(n, x.shape[a]) for a, n in zip(self.axes, self.sizes) if n != x.shape[a]]
+        follows = (not isinstance(n, int) and dims.divide(n, old) for n, old in grown)
+        if grown and not self.keeps_ratio and all(isinstance(r, int) and r for r in follows):
+            return replace(self, keeps_ratio=True)(x)
         if len(self.axes) < x.rank:
             return None
         scales = self.scales or (1,) * x.rank

@@ -13,10 +13,11 @@ from lstmconv.passes.axes.mapping import TIME, axes_with
 from lstmconv.passes.axes.readings import Assumptions
 from lstmconv.passes.axes.resize import changed_axes, resize, resize_symbolic, with_time_named
 from lstmconv.passes.canonical import Canonical, canonicalize
-from lstmconv.passes.naming import name_layers, with_layer_names
+from lstmconv.passes.naming import with_layer_names
 from lstmconv.passes.recover import recover
 from lstmconv.passes.recover.leftovers import unrecovered_loops
 from lstmconv.passes.simplify import simplify
+from lstmconv.passes.state.modes import with_states_named
 from lstmconv.pipeline.importing import Imported, import_model
 
 
@@ -61,9 +62,13 @@ def load_to_stream(imported: Imported, frames: int) -> Loaded:
 
 
 def _with_keys_checked(loaded: Loaded) -> Loaded:
-    """In a file with several signatures, a key may be meant for another one."""
+    """A key may be meant for another signature, or for a part that is cut away."""
     imported = loaded.imported
-    if imported.options.assume and len(imported.source.signatures) < 2:
+    if (
+        imported.options.assume
+        and not imported.options.cuts
+        and len(imported.source.signatures) < 2
+    ):
         loaded.assumptions.check_keys()
     return loaded
 
@@ -173,7 +178,7 @@ def _propagated(
     layers = {len(each.graph.find(Recurrent)) for each in (file, recovered)}
     is_plain = len(layers) == 1 and not any(each.graph.find(Loop) for each in (file, *forms))
     if loaded.exported and is_plain and set(changed_axes(recovered, shapes).values()) - {1}:
-        forms.insert(0, recovered.with_graph(file.graph))
+        forms.insert(0, replace(file, interface=recovered.interface))
     errors = []
     for form in forms:
         try:
@@ -183,9 +188,10 @@ def _propagated(
         except UnsupportedError as error:
             errors.append(error)
             continue
-        model = model if form is recovered else recover(model, Diagnostics())
-        name_layers(model.graph)
-        return model
+        if form is recovered:
+            return model
+        model = recover(model, Diagnostics())
+        return with_states_named(model) if model.states else model
     raise errors[0]
 
 

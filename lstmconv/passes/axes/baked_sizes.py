@@ -1,5 +1,6 @@
 """Detects that a graph still assumes an old size, though it was imported with a symbol there."""
 
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -41,9 +42,11 @@ def _counts_to_old_size(node: Node[Any], old: Bindings, lengths: dict[Dim, Dim])
         resized = (d for v in node.operands for d in v.shape if d != at_larger_sizes(d, old))
         return any(dims.substitute(dim, old) == op.trips for dim in resized)
     counts: Collection[Dim] = [p.length for v in operands_with_steps(node) if (p := pattern_of(v))]
-    is_uneven = isinstance(op, ops.Reshape) and node.input.type.size != node.output.type.size
-    if isinstance(op, ops.Broadcast) or is_uneven:
-        counts = set(node.output.shape) - set(node.input.shape)
+    regroups = isinstance(op, ops.Reshape) and any(
+        size in lengths and size not in node.output.shape for size in node.input.shape
+    )
+    if isinstance(op, ops.Broadcast) or regroups:
+        counts = Counter(node.output.shape) - Counter(node.input.shape)
     elif isinstance(op, ops.Tile):
         own = dims.symbols_in(node.input.shape)
         lengths = {k: v for k, v in lengths.items() if set(own).isdisjoint(dims.symbols_in([k]))}
