@@ -121,7 +121,9 @@ def _refuse_single_steps(model: Model) -> None:
 def _canonical(imported: Imported, streams: bool = False) -> Loaded:
     """Bring a model into canonical form. Any `shapes` are still to be propagated."""
     diagnostics, own = Diagnostics(), None
-    assumptions = Assumptions(imported.options.assume, [TIME] if streams else [])
+    assumptions = Assumptions(
+        imported.options.assume, [TIME] if streams else [], _computed(imported)
+    )
     try:
         with titled(f"cannot give {imported.source.name} these shapes"):
             bound = _from_symbolic(imported, imported.shapes, diagnostics, assumptions)
@@ -144,6 +146,21 @@ def _canonical(imported: Imported, streams: bool = False) -> Loaded:
         assumptions=assumptions,
         notes=(*with_layer_names(imported.notes, base.recovered.graph), *diagnostics),
     )
+
+
+def _computed(imported: Imported) -> set[str]:
+    """Return the places of the nodes that the file gives numbers computed from a tensor's shape."""
+    if not imported.context:
+        return set()
+    graph = imported.context.name_graph
+    data, sizes, found = set(graph.inputs.values()), set[str](), set()
+    for ref in graph.nodes:
+        reads_data, reads_sizes = (not names.isdisjoint(ref.inputs) for names in (data, sizes))
+        if reads_data or reads_sizes:
+            is_data = reads_data and ref.kind.lower() not in ("shape", "size")
+            (data if is_data else sizes).update(filter(None, ref.outputs))
+        found |= {ref.index} if reads_data and reads_sizes else set()
+    return {place for place, ref in imported.context.places.items() if ref.index in found}
 
 
 def _from_symbolic(

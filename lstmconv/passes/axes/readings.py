@@ -5,7 +5,7 @@ ruled out. If two remain, and they differ at the new sizes, only the user can ch
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -42,6 +42,8 @@ class Assumptions:
     given: Mapping[str, Assumption] = field(default_factory=dict)
     settled: Sequence[Symbol] | None = ()
     """A stream must match its source at the file's own size of these axes. None stands for all."""
+    computed: Collection[str] = ()
+    """The file computes the numbers at these places from sizes, by formulas that reading folded."""
     taken: dict[str, Assumption] = field(default_factory=dict)
 
     def check_keys(self) -> None:

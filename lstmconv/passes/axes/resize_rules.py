@@ -35,6 +35,12 @@ class ResizedAxis:
     def choose(self, subject: str, readings: Sequence[Reading]) -> Shape:
         return self.trial.choose(self.node.place, subject, readings).sizes
 
+    def doubt_if_computed(self) -> None:
+        """Call this where the node's numbers are taken as they are."""
+        if (place := self.node.place) in self.trial.assumptions.computed:
+            subject = "the file computes its numbers from a size, behind one that is built in"
+            self.trial.confirm(place, subject, "they do not depend on the resized axis", self.new)
+
     def lengths_of(self, size: Dim) -> list[Dim]:
         """Return the lengths that come from the same input axis, and that had this size."""
         related = (n for n in self.lengths if dims.symbols_in([n]) == dims.symbols_in([self.new]))
@@ -66,6 +72,11 @@ def _meets_weights(node: Node[Any], axis: int, old: Bindings) -> bool:
 
 def _resize_product(op: Op, axis: ResizedAxis) -> Op:
     return _refuse_weights(op, axis) if any(map(ops.is_constant, axis.node.operands)) else op
+
+
+def _resize_padding(op: Op, axis: ResizedAxis) -> Op:
+    axis.doubt_if_computed()
+    return op
 
 
 def _resize_count(op: ops.TopK, axis: ResizedAxis) -> Op:
@@ -186,7 +197,14 @@ def _resize_range(bounds: Range, axis: ResizedAxis) -> tuple[Dim, Dim]:
         raise UnsupportedError(why)
     lengths = axis.lengths_of(len(taken)) if len(taken) > 1 else []
     subject = f"a slice takes {len(taken)} of {axis.old} positions, from {taken.start} on"
-    first, last = axis.choose(subject, bounds.readings(axis.new, lengths))
+    readings = bounds.readings(axis.new, lengths)
+    has_numbers = bounds.start > 0 or 0 < (bounds.stop or 0) != axis.old
+    is_fixed = {each.sizes for each in readings} == {
+        r.sizes for r in readings if r.assumption == "fixed"
+    }
+    if has_numbers and is_fixed:
+        axis.doubt_if_computed()
+    first, last = axis.choose(subject, readings)
     gaps = axis.trial.samples((first, last - first, axis.new - last))
     sticks_out = any(dims.at_least(-1, gap) for each in gaps for gap in each)
     if bounds.is_clamped:
@@ -261,7 +279,8 @@ def _grows_wrong_axis(node: Node[ops.Reshape], axis: int, old: Bindings) -> bool
 
 
 RESIZE_RULES = OpTable[ResizeRule].of(
-    ([ops.Pad, ops.Concat, ops.Tile, ops.Frames, ops.OverlapAdd, ops.NonZero], ResizeRule()),
+    ([ops.Pad], ResizeRule(_resize_padding)),
+    ([ops.Concat, ops.Tile, ops.Frames, ops.OverlapAdd, ops.NonZero], ResizeRule()),
     ([ops.Reduce, ops.ArgReduce, ops.Softmax, ops.CumSum], ResizeRule()),
     ([ops.TopK], ResizeRule(_resize_count, _takes_all)),
     ([ops.MatMul], ResizeRule(_resize_product)),

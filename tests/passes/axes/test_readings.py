@@ -45,6 +45,12 @@ def attention(s, y, n):
     return s.node("MatMul", y, s.node("Softmax", scores))
 
 
+def masked_mean(s, y, n):
+    lengths = s.node("Add", s.node("ReduceMax", s.node("Abs", y), [1, 2]), np.float32(15))
+    mask = s.node("Cast <to = 1>", s.node("Less", np.arange(n, dtype="float32"), lengths))
+    return s.node("Div", total(s, s.node("Mul", mask, y)), total(s, mask))
+
+
 TWO_READINGS = {
     "mean": lambda s, y, n: s.node("Div", total(s, y), np.float32(n)),
     "inverse": lambda s, y, n: total(s, s.node("Mul", y, np.float32(1 / n))),
@@ -71,19 +77,27 @@ ONE_READING = {
     "crop of nothing": lambda s, y, n: skip(s, y, n, 2),
     "causal mask": attention,
     "positions": lambda s, y, n: s.node("Add", y, np.arange(n, dtype="float32")),
+    "masked mean": masked_mean,
+    "flattened pool": lambda s, y, n: s.node(
+        "Unsqueeze",
+        s.node(
+            "Gemm", s.node("Flatten", s.node(f"MaxPool <kernel_shape = [{n}]>", y)), normal(3, 2)
+        ),
+        [2],
+    ),
     "each step twice": lambda s, y, n: s.node(
         "Reshape", s.node("Tile", s.node("Unsqueeze", y, [3]), [1, 1, 1, 2]), [0, 0, 2 * n]
     ),
 }
 
 
-@pytest.mark.parametrize("is_baked", [False, True])
-@pytest.mark.parametrize("name", TWO_READINGS)
+@pytest.mark.parametrize(
+    ("name", "is_baked"),
+    [*((k, True) for k in TWO_READINGS), *((k, False) for k in TWO_READINGS if k != "frames")],
+)
 def test_two_readings_are_refused_and_each_can_be_chosen(name, is_baked, tmp_path):
     head, x = TWO_READINGS[name], normal(1, WIDTH, NEW)
     source = built(tmp_path / "m.onnx", head, OLD, OLD, is_baked)
-    if name == "frames" and not is_baked:
-        return  # the file's own -1 says which size grows
     with pytest.raises(AmbiguousSizeError) as caught:
         lstmconv.load(source, shapes={"x": x.shape})
     (key,), (problem,) = caught.value.nodes, caught.value.problems
@@ -106,11 +120,10 @@ def test_one_reading_is_taken(name, shape, is_baked, tmp_path):
         assert_same(session(x), OnnxRuntime(built(other, ONE_READING[name], steps, steps))(x))
 
 
-@pytest.mark.parametrize("name", TWO_READINGS)
+@pytest.mark.parametrize("name", sorted(TWO_READINGS.keys() - {"frames"}))
 def test_nothing_is_asked_where_the_length_stays(name, tmp_path):
-    if name not in ("resize", "frames"):  # these two give the batch as a number
-        source = built(tmp_path / "m.onnx", TWO_READINGS[name], OLD, OLD, is_baked=True)
-        assert lstmconv.load(source, shapes={"x": (2, WIDTH, OLD)}).outputs[0].shape[0] == 2
+    source = built(tmp_path / "m.onnx", TWO_READINGS[name], OLD, OLD, is_baked=True)
+    assert lstmconv.load(source, shapes={"x": (2, WIDTH, OLD)}).outputs[0].shape[0] == 2
 
 
 def test_same_padding_in_numbers_is_asked_about_where_it_differs(tmp_path):
@@ -160,6 +173,18 @@ def test_a_slice_from_the_end_behind_a_recovered_layer(form, start, tmp_path):
     (whole,) = OnnxRuntime(built(plain, lambda s, y, n: y, NEW, NEW))(x)
     session = runtime(converted(source, target, shapes={"x": x.shape}))
     assert_same(session(x), [whole[..., start:]])
+
+
+def test_a_bound_that_the_file_computes_is_not_taken_for_a_number(tmp_path):
+    def head(s, y, n):
+        third = s.node("Div", s.node("Gather", s.node("Shape", y), [2]), [3])
+        return s.node("Slice", y, [0], third, [2])
+
+    shapes = {"x": (1, WIDTH, NEW)}
+    model = lstmconv.load(built(tmp_path / "m.onnx", head, OLD, OLD), shapes=shapes)
+    assert model.outputs[0].shape == (1, WIDTH, NEW // 3)
+    with pytest.raises(AmbiguousSizeError, match="computes its numbers"):
+        lstmconv.load(built(tmp_path / "baked.onnx", head, OLD, OLD, True), shapes=shapes)
 
 
 def test_a_table_behind_a_stride_takes_no_dynamic_length(tmp_path):
