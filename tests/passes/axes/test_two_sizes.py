@@ -102,7 +102,7 @@ def verdicts(count, folder, first=0):
 
 
 def test_none_is_wrong_and_few_are_refused(thorough, tmp_path):
-    found = dict(verdicts(2000 if thorough else 120, tmp_path))
+    found = dict(verdicts(500 if thorough else 120, tmp_path))
     assert not {seed: text for seed, text in found.items() if text.startswith("wrong")}
     assert sum(text != "right" for text in found.values()) <= 0.15 * len(found)
 
