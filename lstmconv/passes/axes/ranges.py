@@ -64,7 +64,7 @@ class Range(NamedTuple):
             return [fixed]
         if len(taken) == 1 and start == size - 1 > 1:
             return [Reading("scales", (new - 1, last if stop < 0 else new))]
-        moves_start = 4 * start > size and (start, size) != (1, 3)
+        moves_start = 4 * start > size or 0 < start >= size - MIN_LENGTH
         is_late = len(taken) > 1 and (2 * stop >= size or MIN_LENGTH <= stop == size // 2)
         moves_stop = 0 < stop < size and (moves_start or is_late)
         margins = (

@@ -22,7 +22,7 @@ class Network(Stack):
         self.batch, self.steps, self.shape = batch, steps, (batch, steps, WIDTH)
         self.styles = self.random.choice([["baked"], ["-1"], ["shape"], ["baked", "-1", "shape"]])
         self.is_masked, self.rank, self.names = False, 3, []
-        self.has_empty_layer = False
+        self.has_empty_layer = self.has_idle_slice = False
         layers = [self.conv, self.conv, self.transposed, self.pool, self.residual, self.crop]
         layers += [self.pad, self.unet, self.repeat, self.stack_frames, self.dense, self.lstm]
         heads = [None, None, None, self.last_step, self.last_step, self.last_steps]
@@ -76,13 +76,13 @@ class Network(Stack):
         style, is_kept = self.style(), self.random.random() < 0.7
         bounds = [[start], [stop]]
         for k, bound in enumerate((start, stop)):
-            if bound < 0 and not is_kept:
-                self.need(self.steps + bound >= 0)
+            if -self.steps < bound < 0 and not is_kept:
                 own = self.node("Gather", self.node("Shape", x), [1])
                 bounds[k] = (
                     self.node("Add", own, [bound]) if style == "shape" else [self.steps + bound]
                 )
-        self.steps = len(range(self.steps)[start:stop])
+        steps, self.steps = self.steps, len(range(self.steps)[start:stop])
+        self.has_idle_slice |= steps == self.steps
         self.need(self.steps)
         return self.node("Slice", x, *bounds, [1])
 

@@ -30,7 +30,7 @@ def judge(seed, folder):
     other = Network(seed, *new, streams=mode == "stream")
     network.need(old != new)
     source = network.save(folder / "m.onnx")
-    if seed % 7 == 0:
+    if seed % 7 == 0 and not network.has_idle_slice:  # a converter leaves no trace of that
         source = converted(source, folder / "m.tflite", lstm=FORMS[seed // 7 % len(FORMS)])
     target = folder / ("o.onnx", "o.tflite")[seed // 5 % 2]
     if mode == "stream":
