@@ -26,6 +26,8 @@ from lstmconv.passes.axes.readings import Reading, Trial
 
 _MIN_LENGTH = 3
 """The numbers 2 and 0.5 are too common to suggest a length, unless a sum runs over it."""
+_MAX_MULTIPLE = 64
+"""Within rounding, any large number is a multiple of the length."""
 _FORMS = {(0, 1.0): "", (0, 0.5): "the root of ", (1, 1.0): "one less than "}
 """A number may be (length - offset) ** power, or the inverse of that."""
 
@@ -83,9 +85,18 @@ class _Form(NamedTuple):
     length: Dim
     offset: int
     power: float
+    is_logarithm: bool = False
+
+    @property
+    def name(self) -> str:
+        if self.is_logarithm:
+            return "the logarithm of "
+        return "the inverse of " * (self.power < 0) + _FORMS[self.offset, abs(self.power)]
 
     def value(self, like: Value) -> Value:
         count = sizes(self.length - self.offset, like.dtype)
+        if self.is_logarithm:
+            return ops.broadcast(ops.mul(ops.log(count), self.power), like.shape)
         count = ops.sqrt(count) if abs(self.power) != 1 else count
         return ops.broadcast(ops.div(1, count) if self.power < 0 else count, like.shape)
 
@@ -99,8 +110,7 @@ def with_lengths_in_numbers(graph: Graph, file: Graph, trial: Trial) -> Graph:
             seen.add(node.place)
             form = forms[0]
             old = dims.substitute(form.length, trial.old)
-            name = "the inverse of " * (form.power < 0) + _FORMS[form.offset, abs(form.power)]
-            subject = f"the number {number:g} may be {name}the size {old} of a resized axis"
+            subject = f"the number {number:g} may be {form.name}the size {old} of a resized axis"
             readings = [Reading("fixed", (old,), "it is a constant of the model")]
             readings += [Reading("scales", (form.length,), "it was computed from the length")]
             if trial.decide(node.place, subject, readings).assumption == "fixed":
@@ -181,12 +191,33 @@ class _Numbers:
             if is_factor:
                 summed = [*self.sums.get(other, ()), *self._later.get(node.output, ())]
                 forms += self.matching(number, summed, node)
+                forms += self.matching(number, self._multiples(number, other), node)
+            elif kind in ("add", "sub") and x.type.is_float:
+                forms += self._logarithms(number, other)
             if is_factor or is_count:
                 lengths = self._lengths if is_count else self._times
                 found = self.matching(number, lengths, node, _MIN_LENGTH)
                 forms += [f for f in found if abs(f.power) == 1 and (is_count or not f.offset)]
             if forms:
                 yield k, x, number, forms
+
+    def _summed_lengths(self, x: Value) -> list[tuple[Dim, int]]:
+        olds = ((size, dims.substitute(size, self._old)) for size in self.sums.get(x, ()))
+        return [(size, old) for size, old in olds if isinstance(old, int) and old >= _MIN_LENGTH]
+
+    def _multiples(self, number: float, x: Value) -> list[Dim]:
+        """A divisor may hold a further whole factor, as that of half a mean square does."""
+        whole = max(number, 1 / number) if number and math.isfinite(number) else 0
+        counts = ((size, round(whole / old)) for size, old in self._summed_lengths(x))
+        return [size * count for size, count in counts if 1 < count <= _MAX_MULTIPLE]
+
+    def _logarithms(self, number: float, x: Value) -> list[_Form]:
+        """The logarithm of a mean is that of the sum, less that of the length."""
+        return [
+            _Form(size, 0, math.copysign(1, number), is_logarithm=True)
+            for size, old in self._summed_lengths(x)
+            if math.isclose(abs(number), math.log(old), rel_tol=1e-3)
+        ]
 
     def matching(
         self, number: float, lengths: Sequence[Dim] | set[Dim], node: Node[Any], least: int = 1

@@ -56,6 +56,10 @@ TWO_READINGS = {
     "inverse": lambda s, y, n: total(s, s.node("Mul", y, np.float32(1 / n))),
     "root": lambda s, y, n: s.node("Div", total(s, y), np.float32(n**0.5)),
     "unbiased": lambda s, y, n: s.node("Div", total(s, y), np.float32(n - 1)),
+    "twice the length": lambda s, y, n: s.node("Div", total(s, y), np.float32(2 * n)),
+    "logarithm": lambda s, y, n: s.node(
+        "Sub", s.node("ReduceLogSumExp", y, [2]), np.log(np.float32(n))
+    ),
     "inner length": lambda s, y, n: s.node("Div", total(s, conv(s, y)), np.float32(n - 2)),
     "late slice": lambda s, y, n: crop(s, y, n - 3, END),
     "margins": lambda s, y, n: crop(s, y, 2, n - 1),
