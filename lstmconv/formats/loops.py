@@ -7,7 +7,7 @@ from lstmconv import ops
 from lstmconv.errors import require
 from lstmconv.formats.loop_ranks import computes_alike, widened
 from lstmconv.ir import BOOL, I64, Bindings, DataSymbol, Dim, Symbol, Value, dims, sizes
-from lstmconv.ir.graph import ancestors, next_serial
+from lstmconv.ir.graph import next_serial
 from lstmconv.ops.control import trace_body
 
 
@@ -89,34 +89,20 @@ def read_while(
     if trips == 1:
         only = read(initial, {}, 0)
         return *only.state, *(ops.unsqueeze(row, 0) for row in only.rows)
-    sampled = ops.new_counter(() if _has_control_flow(trial, mark) else _sample_trips(trips))
-    counts = {k: dims.substitute(dim, {counter: sampled.dim}) for k, dim in counts.items()}
 
     def step(state: Sequence[Value]) -> Sequence[Value]:
-        trip = read(state[trips is None :], counts, sampled.dim)
+        trip = read(state[trips is None :], counts, counter.dim)
         return *([as_condition(trip.go_on)] if trips is None else []), *trip.state, *trip.rows
 
     if trips is None:
-        return ops.loop(sampled, None, [as_condition(start), *initial], step)[1:]
-    return ops.loop(sampled, trips, initial, step)
+        return ops.loop(counter, None, [as_condition(start), *initial], step)[1:]
+    return ops.loop(counter, trips, initial, step)
 
 
 def _makes_a_trip(start: Value) -> bool:
-    return bool(ops.uniform_value(start)) or dims.at_least(_limit(start, 0, {}) or 0, 1)
-
-
-def _has_control_flow(trial: Iteration, mark: int) -> bool:
-    """Return whether the body has a branch or a loop, which may guard an index's range."""
-    nodes = ancestors(trial.results, lambda value: value.serial < mark)
-    return any(node.op.graphs for node in nodes)
-
-
-def _sample_trips(trips: Dim | None) -> tuple[Dim, ...]:
-    """Return the trips to check: the first, any known last, and the second if that is dynamic."""
-    if trips is None:
-        return (0,)
-    last = dims.maximum(trips - 1, 0)
-    return (0, last) if isinstance(last, int) else (0, 1, last)
+    """Return whether the loop runs, unless an input is empty."""
+    trips = _limit(start, 0, {}) or 0
+    return bool(ops.uniform_value(start)) or dims.at_least_if_filled(trips, 1, trips)
 
 
 def _is_known_before(trips: Dim, guesses: Collection[Symbol], mark: int) -> bool:

@@ -341,7 +341,7 @@ def _bound(type_: TensorType, sizes: Bindings) -> TensorType:
 def _followed(dim: Dim, ties: Bindings) -> Dim:
     """Follow a chain of ties to its end."""
     while (symbol := dims.as_symbol(dim)) and symbol in ties:
-        dim = ties[symbol]
+        dim = dims.substitute(dim, ties)  # this keeps the mark of a checked axis
     return dim
 
 

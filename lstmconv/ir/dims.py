@@ -24,7 +24,7 @@ class Symbol:
     """A size that is known only at run time. This base class stands for an input's dynamic axis."""
 
     name: str
-    minimum: float = 1
+    minimum: float = 0
     declared_as: str = field(default="", compare=False)
     """Holds the file's name for the axis, if another axis has the same name."""
     is_checked: bool = field(default=False, compare=False)
@@ -42,14 +42,11 @@ class Symbol:
 class LoopCounter(Symbol):
     """The number of a loop's trip. While the body is traced, `counting` bounds it."""
 
-    minimum: float = 0
-
 
 @dataclass(frozen=True)
 class DataSymbol(Symbol):
     """A size that depends on the data. A value defines it, and whatever uses it depends on that."""
 
-    minimum: float = 0
     definition: Definition = field(default_factory=lambda: Definition(), compare=False, repr=False)
 
 
@@ -400,11 +397,6 @@ def may_be_zero(*dims: Dim) -> bool:
 def is_negative(dim: Dim) -> Dim:
     """Return 1, 0 or a formula for either."""
     return minimum(maximum(-dim, 0), 1)
-
-
-def falls_below(dim: Dim, limit: Dim) -> bool:
-    """Return whether `dim < limit` may hold."""
-    return not at_least(dim, limit)
 
 
 def is_counted(dim: Dim) -> bool:

@@ -167,7 +167,7 @@ class If(Op):
         return interpret(taken, arrays[1:], env, env.observe_nested)
 
 
-def new_counter(samples: tuple[Dim, ...] = ()) -> Symbol:
+def new_counter() -> Symbol:
     return LoopCounter(f"step{next_serial()}")
 
 

@@ -11,7 +11,7 @@ from lstmconv.ops.layout import Movement, axis_of, pad_axis, reshape, squeeze, u
 
 _TO_THE_END = 10**9
 """Exporters write a huge bound for "to the end". This one, tf2onnx's, is the smallest."""
-_EXTENT = dims.Symbol("<extent>", minimum=0)
+_EXTENT = dims.Symbol("<extent>")
 
 
 @dataclass(frozen=True)

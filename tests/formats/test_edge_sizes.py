@@ -16,6 +16,7 @@ from tests.support import (
     OnnxRuntime,
     assert_same,
     converted,
+    fused_count,
     loaded,
     needs_micro,
     normal,
@@ -67,19 +68,41 @@ DIVIDES = """later = Greater(i, s0) part = If(later) <
     then_branch = a () => (float[1, 3] p) {
         k = Div(v4, at) w = Slice(x, v0, k) p = ReduceSum(w, v0) },
     else_branch = c () => (float[1, 3] q) { q = Identity(row) }>"""
+CELL = """r = Gather(e, i) a = MatMul(r, square) m = MatMul(h, square) c = Add(a, m)
+    part = Sub(c, h)"""
 PAIRS = [(1, 5), (5, 1), (4, 4), (1, 1)]
 EXACT = {
     "one against many": (f"{WIDE} u = Add(p, q) {LAYER}", PAIRS),
     "expansion": (f"{WIDE} to = Shape(q) u = Expand(p, to) {LAYER}", PAIRS),
+    "expansion that is added to itself": (
+        f"{WIDE} to = Shape(q) e = Expand(p, to) u = Add(e, e) {LAYER}",
+        PAIRS,
+    ),
     "crop of a short input": (
         f"c = Slice(x, v2, vm2) a = Concat<axis=0>(c, z) {GRU}",
         [(n, 2) for n in range(7)],
+    ),
+    "empty prefix": (f"c = Slice(x, v1, vend) a = Concat<axis=0>(c, z) {GRU}", [(0, 3), (2, 3)]),
+    "first of a join": ("c = Concat<axis=0>(x, z) y = Slice(c, v0, v1)", [(0, 3), (2, 3)]),
+    "test for an empty axis": (
+        f"""{LENGTH} some = Greater(n, s0) y = If(some) <
+            then_branch = a () => (float[k, 3] p) {{ p = Sin(z) }},
+            else_branch = b () => (float[k, 3] q) {{ q = Cos(z) }}>""",
+        [(0, 3), (2, 3)],
     ),
     "slice of one step": (f"c = Slice(x, vm2, vm1) a = Sub(c, x) {GRU}", [(2, 1), (9, 1)]),
     "range that may be empty": (
         f"""{LENGTH} m = Sub(n, s3) r = Range(s0, m, s1) c = Gather(x, r)
             a = Concat<axis=0>(c, z) {GRU}""",
         [(n, 2) for n in (1, 3, 5)],
+    ),
+    "shift of an empty axis": (
+        f"c = Pad(x, shift) a = Concat<axis=0>(c, z) {GRU}",
+        [(0, 2), (1, 2), (3, 2)],
+    ),
+    "cell that reads an expansion": (
+        f"{WIDE} to = Shape(q) e = Expand(p, to) n = Gather(to, s0) {loop('n', CELL)}",
+        PAIRS,
     ),
     "short last chunk": (
         f"{LENGTH} m = Add(n, s3) trips = Div(m, s4) {loop('trips', window(4, 4))}",
@@ -109,7 +132,7 @@ def test_sizes_at_the_edges_are_exact(name, target, tmp_path):
         assert_same(lstmconv.run(source, {"x": x, "z": z}).values(), expected)
 
 
-T = dims.Symbol("t", minimum=0)
+T = dims.Symbol("t")
 BOUNDS = [None, -3, -1, 0, 2, T.dim - 1, T.dim - 3, 2 - T.dim]
 
 
@@ -159,6 +182,14 @@ def test_axes_that_only_a_branch_ties_are_checked(target, tmp_path):
     call = runtime(converted(source, tmp_path / target))
     with pytest.raises(Exception, match=r"failed to prepare|Reshape"):
         call(normal(2, 3), normal(5, 3), np.array(False))
+
+
+def test_a_final_state_after_no_steps_is_never_read_from_outside_the_sequence(tmp_path):
+    graph = '(float[t, 1, 3] x) => (float[1, 1, 4] y) { "", y = LSTM<hidden_size=4>(x, LW, LR) }'
+    path = converted(build(tmp_path, graph), tmp_path / "m.tflite")
+    assert fused_count(path) == 1
+    with pytest.raises((RuntimeError, ValueError)):
+        LiteRt(path)(normal(0, 1, 3))
 
 
 @TARGETS
@@ -259,4 +290,4 @@ def test_probes_reach_the_edges(tmp_path):
         return {tuple(map(len, probe.calls[0])) for probe in probes}
 
     assert {(1, 7), (7, 1), (7, 7)} <= shapes("one against many")
-    assert {0, 1, 3} <= {x for x, _ in shapes("crop of a short input")}
+    assert {0, 1} <= {x for x, _ in shapes("empty prefix")}

@@ -17,8 +17,6 @@ def test_formulas_cancel():
 
 
 def test_an_axis_may_be_empty():
-    A, B = Symbol("a", minimum=0), Symbol("b", minimum=0)  # noqa: N806
-    a, b = A.dim, B.dim
     assert dims.substitute(dims.minimum(a, 1), {A: 0}) == 0
     assert dims.if_filled(dims.minimum(a, 1), 2 * a) == 1
     assert dims.if_filled(dims.minimum(a, 1), a + b) != 1

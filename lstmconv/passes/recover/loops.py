@@ -33,7 +33,7 @@ def fuse_loop(node: Node[ops.Loop], graph: Graph) -> Fusion | None:
     if trips is None or node.op.varying or node.op.body.defined_symbols:
         return None
     is_dynamic_axis = isinstance(trips, Expr) and any(trips in v.shape for v in node.operands)
-    if not is_dynamic_axis and not dims.at_least(trips, 1):
+    if not is_dynamic_axis and not dims.at_least_if_filled(trips, 1, trips):
         return None  # a recurrent op makes one step at least
     splitter = _Splitter(node, trips, graph, packs=True)
     if (fusion := splitter.fuse()) or not splitter.packed:

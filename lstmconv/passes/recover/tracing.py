@@ -9,6 +9,7 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import F16, I8, Array, Dim, Node, Op, Symbol, Value, dims
+from lstmconv.ir.dims import Shape
 from lstmconv.passes.recover.access_patterns import (
     AccessPattern,
     StridedAxis,
@@ -90,6 +91,8 @@ class Tracer:
         shape, pattern = view.value.shape, view.pattern
         if operand.shape == shape:
             return self.origin(View(operand, pattern))
+        if _may_stretch(operand.shape, shape):
+            return None
         found = remap(pattern, shape, broadcast_strides(operand.shape, len(shape)))
         return found and self.origin(View(operand, found))
 
@@ -162,7 +165,7 @@ class Tracer:
                 pattern = view.pattern
             case ops.Transpose():
                 pattern = remap(view.pattern, shape, tuple(strides[axis] for axis in op.perm))
-            case ops.Broadcast():
+            case ops.Broadcast() if not _may_stretch(x.shape, shape):
                 pattern = remap(view.pattern, shape, broadcast_strides(x.shape, len(shape)))
             case ops.Tile() if all(1 in pair for pair in zip(x.shape, op.repeats)):
                 pattern = remap(view.pattern, shape, broadcast_strides(x.shape, len(shape)))
@@ -209,6 +212,11 @@ class Tracer:
             strides = ((end - begin) * inner, inner, 1)
             views.append(View(part, in_part.pattern(strides, -begin * inner)))
         return views
+
+
+def _may_stretch(own: Shape, result: Shape) -> bool:
+    """Return whether only the run-time sizes decide if an axis is broadcast."""
+    return any(size not in (1, wanted) for size, wanted in zip(own[::-1], result[::-1]))
 
 
 def linear_in(dim: Dim, counter: Symbol, trips: Dim) -> tuple[Dim, Dim] | None:

@@ -140,8 +140,8 @@ def drop_constant_where(node: Node[Where], uses: Uses) -> Replacement:
 @rule(Binary)
 def broadcast_implicitly(node: Node[Binary], uses: Uses) -> Replacement:
     for index, value in enumerate(node.operands):
-        expanded = value.made_by(Broadcast)
-        if expanded and node.operands[1 - index].shape == node.output.shape:
+        expanded, other = value.made_by(Broadcast), node.operands[1 - index]
+        if expanded and other is not value and other.shape == node.output.shape:
             return node.op(*(expanded.input if each is value else each for each in node.operands))
     return None
 

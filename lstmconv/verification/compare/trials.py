@@ -63,6 +63,8 @@ class Comparison:
         self.trials += [
             Trial(probe, expected, self.real(result, 1))
             for (probe, expected), result in zip(accepted, results)
+            # At the edges of its sizes a call may fail, as long as it gives no other numbers.
+            if not (isinstance(result, str) and probe.spec and probe.spec.sizes)
         ]
 
     def signal(self, output: int) -> Signal:

@@ -44,7 +44,8 @@ def read_scatter_nd(node: SourceNode) -> Value:
     coordinates, kind = ops.coordinates_of(x, indices, wraps=True), _reduction(node)
     if not kind and (spans := _block(indices)):
         starts = [at + n * dims.at_least(-count, at) for (at, count), n in zip(spans, x.shape)]
-        if not any(dims.falls_below(start, 0) or dims.depends_on_data(start) for start in starts):
+        is_inside = all(dims.at_least_if_filled(start, 0, *x.shape) for start in starts)
+        if is_inside and not dims.depends_on_data(*starts):
             shape = (*(count for _, count in spans), *x.shape[len(spans) :])
             return write_block(x, starts, ops.reshape(updates, shape))
     return _scattered(x, coordinates, updates, kind)
