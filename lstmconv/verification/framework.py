@@ -80,23 +80,29 @@ class Framework:
             spans=pairing.spans,
         )
         probes = self._given_probes(pairing)
-        sequences = [pairing.reference_calls(probe) for probe in probes]
+        count = len(probes)
         if callable(function := self.options.expected):
             if not (probes and is_quantized(pairing)):  # whose bound is for the user's inputs
                 probes += map(generator.make, generator.specs(is_quantized(pairing)))
             del probes[1 if self.model.states else len(probes) :]  # nothing can reset its state
-            sequences = [pairing.reference_calls(probe) for probe in probes]
-            call = _calling(function, self.model)
+        probes = [replace(probe, spec=None) for probe in probes]
+        sequences = [pairing.reference_calls(probe) for probe in probes]
+        if callable(function):
+            call = _calling(function, self.model, diagnostics)
         else:
             call = _replaying(function or (), self.model, sequences)
         results, given = self._record(call, sequences)
         pairing = replace(pairing, outputs=[(a, b) for a, b in pairing.outputs if a.index in given])
         runner = RecordedRunner(self.tested, self.model, results=results)
         comparison = Comparison(pairing, runner, other, diagnostics)
-        comparison.run([replace(probe, spec=None) for probe in probes], generator)
-        if not comparison.trials:
-            why = f"the framework gave no usable result: {comparison.reference_failure}"
-            raise UsageError(why, at=str(Option("expected")), hint=_HOW_IT_IS_CALLED)
+        comparison.run(probes, generator)
+        compared = {id(trial.probe) for trial in comparison.trials}
+        lost = [result for p, result in zip(probes[:count], results) if id(p) not in compared]
+        if lost or not compared:  # only a probe of our own may be passed over
+            reason = lost[0] if lost and isinstance(lost[0], str) else comparison.reference_failure
+            why = f"the framework gave no usable result: {reason}"
+            hint = _HOW_IT_IS_CALLED if callable(function) else "leave those samples out"
+            raise UsageError(why, at=str(Option("expected")), hint=hint)
         return judge(comparison, self.options, "expected", required=True)
 
     def _given_probes(self, pairing: Pairing) -> list[Probe]:
@@ -113,11 +119,11 @@ class Framework:
     ) -> tuple[list[Outputs | str], set[int]]:
         """Return the results, and which outputs the framework gave. The executor adds others."""
         executor, names = Executor(self.model), [port.name for port in self.model.inputs]
-        given = set(range(len(self.model.outputs)))
+        given: set[int] = set()
 
         def completed(arrays: Sequence[Array]) -> list[Array]:
             found = call(arrays)
-            given.intersection_update(found)
+            given.update(found)
             if len(found) < len(self.model.outputs):
                 found = dict(enumerate(executor(dict(zip(names, arrays))).values())) | found
             return [found[k] for k in sorted(found)]
@@ -174,7 +180,9 @@ def _stacked(name: str, array: Array, shape: Sequence[int]) -> Array:
         return array if array.ndim > len(shape) else array[None]
 
 
-def _calling(function: Any, model: Model) -> Callable[[Sequence[Array]], Results]:
+def _calling(
+    function: Any, model: Model, diagnostics: Diagnostics
+) -> Callable[[Sequence[Array]], Results]:
     """Call a PyTorch module, a Keras model or a plain function, each as it likes its inputs."""
     packages = {kind.__module__.partition(".")[0] for kind in type(function).__mro__}
     is_keras = not packages.isdisjoint({"keras", "tf_keras"})
@@ -188,15 +196,18 @@ def _calling(function: Any, model: Model) -> Callable[[Sequence[Array]], Results
         except Exception as error:
             raise _FrameworkError(f"{type(error).__name__}: {error}") from error
         with located(str(Option("expected"))):
-            return _by_position(returned, model)
+            return _by_position(returned, model, diagnostics)
 
     return call
 
 
-def _by_position(returned: Any, model: Model) -> Results:
+def _by_position(returned: Any, model: Model, diagnostics: Diagnostics) -> Results:
     if isinstance(returned, Mapping):
         named = {k: n for k, p in enumerate(model.outputs) for n in returned if p.answers_to(n)}
         if named:
+            for name in (name for name in returned if name not in named.values()):
+                text = f"ignoring {name!r}, as the model has no such output"
+                diagnostics.note("data-ignored", text)
             return {k: next(_arrays(returned[name])) for k, name in named.items()}
     arrays = list(_arrays(returned))
     if not 0 < len(arrays) <= len(model.outputs):
@@ -212,4 +223,8 @@ def _arrays(item: Any) -> Iterator[Array]:
         for each in item.values() if isinstance(item, Mapping) else item:
             yield from _arrays(each)
     elif item is not None:
-        yield np.array(item.detach().cpu().numpy() if hasattr(item, "detach") else item)
+        array = np.array(item.detach().cpu().numpy() if hasattr(item, "detach") else item)
+        if array.dtype.kind in "OSUc":
+            why = f"the function returns a {type(item).__name__} that is no array of real numbers"
+            raise UsageError(why, hint=_HOW_IT_IS_CALLED)
+        yield array

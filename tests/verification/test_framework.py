@@ -120,8 +120,36 @@ def test_an_output_of_another_shape_is_a_difference():
         ({"inputs": CLIPS, "expected": {"a": CLIPS, "b": CLIPS}}, "'logits'"),
         ({"expected": lambda x, state: x}, "TypeError"),
         ({"expected": lambda x: (x, x)}, "returns 2 arrays"),
+        ({"expected": lambda x: object()}, "no array of real numbers"),
     ],
 )
 def test_what_does_not_fit_is_a_usage_error(options, message):
     with pytest.raises(lstmconv.UsageError, match=message):
         lstmconv.convert(GESTURES, format="tflite", **options)
+
+
+def two_outputs(folder):
+    text = "(float[2] x) => (float[2] a, float[2] b) { a = Neg(x) b = Abs(x) }"
+    return onnx_file(folder / "m.onnx", text)
+
+
+def test_an_output_that_only_some_samples_have_is_compared(tmp_path):
+    x = normal(2)
+    expected = [{"a": -x, "b": abs(x) + 1}, {"a": -x}]
+    assert failure(two_outputs(tmp_path), inputs=[x, x], expected=expected).output == "b"
+
+
+def test_a_name_that_no_output_has_is_noted(tmp_path):
+    source = two_outputs(tmp_path)
+    result = lstmconv.convert(source, format="tflite", expected=lambda x: {"a": -x, "bb": x})
+    assert any("'bb'" in note for note in (*result.notes, *result.verification.notes))
+
+
+def test_the_function_may_not_fail_on_the_given_inputs(tmp_path):
+    def negated(x):
+        assert x[0] != 77
+        return -x
+
+    x = np.array([77, 1], "f")
+    with pytest.raises(lstmconv.UsageError, match="AssertionError"):
+        lstmconv.convert(two_outputs(tmp_path), format="onnx", inputs=x, expected=negated)
