@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lstmconv.choices import ProfileName
 from lstmconv.diagnostics import Diagnostics, Note
@@ -24,6 +25,9 @@ from lstmconv.pipeline.source import ModelSource
 from lstmconv.pipeline.writing import Destination, Staged
 from lstmconv.verification.models import ModelUnderTest, VerifyOptions
 from lstmconv.verification.result import Verification, with_notes_first
+
+if TYPE_CHECKING:
+    from lstmconv.verification.compare.bounds import ComparisonResult
 
 
 @releasing
@@ -136,8 +140,8 @@ def _reference_under_test(reference: Reference, scratch: Path) -> ModelUnderTest
     )
 
 
-def distance_to_framework(reference: Reference) -> float:
-    """Return how far a resized model is from `--expected` on the executor, or 0 if it agrees."""
+def against_framework(reference: Reference) -> "ComparisonResult":
+    """Compare a resized model with `--expected`, on the executor."""
     from lstmconv.verification.framework import Framework
     from lstmconv.verification.runner import Runner
 
@@ -145,8 +149,7 @@ def distance_to_framework(reference: Reference) -> float:
     tested = ModelUnderTest(name="", model=model, prepared=model, changed=reference.model)
     tested = replace(tested, constants=reference.loaded.imported.options.constants)
     framework = Framework(tested, _checks(reference, ignored))
-    result = framework.compare_source(Runner(tested, model), ignored)
-    return 0 if result.passed else max(each.check.max_error for each in result.output_results)
+    return framework.compare_source(Runner(tested, model), ignored)
 
 
 def _as_part(model: Model, aliases: Mapping[str, str]) -> Model:
