@@ -76,7 +76,8 @@ class Network(Stack):
         style, is_kept = self.style(), self.random.random() < 0.7
         bounds = [[start], [stop]]
         for k, bound in enumerate((start, stop)):
-            if -self.steps < bound < 0 and not is_kept:
+            if bound < 0 and not is_kept and (style == "shape" or self.steps + bound > 0):
+                self.need(self.steps + bound >= 0)
                 own = self.node("Gather", self.node("Shape", x), [1])
                 bounds[k] = (
                     self.node("Add", own, [bound]) if style == "shape" else [self.steps + bound]
