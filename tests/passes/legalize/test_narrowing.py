@@ -167,3 +167,12 @@ def test_a_length_that_a_layer_takes_is_known_to_fit(tmp_path):
     assert "FLOOR" not in operators(path)
     arrays = normal(5, 2, 3), np.array([10, 3])
     assert_same(Micro(path)(*arrays), OnnxRuntime(source)(*arrays))
+
+
+def test_an_index_beyond_int32_is_not_hot(tmp_path):
+    graph = "(int64[4] x) => (float[4,3] y) { y = OneHot(x, depth, values) }"
+    source = onnx_file(tmp_path / "m.onnx", graph, depth=3, values=np.float32([0, 1]))
+    (found,) = LiteRt(converted(source, tmp_path / "m.tflite"))(
+        np.array([2**32 + 1, 1, -1, -(2**32)])
+    )
+    assert found.tolist() == [[0, 0, 0], [0, 1, 0], [0, 0, 1], [0, 0, 0]]

@@ -76,8 +76,11 @@ def write_top_k(node: Node[TopK], w: Writer) -> None:
 
 @reads("OneHot")
 def read_one_hot(node: SourceNode) -> Value:
-    indices, depth, values = ops.cast(node.input(), I32), node.number(1), node.input(2)
+    indices, depth, values = node.input(), node.number(1), node.input(2)
     require(0 < depth < 2**31, f"{depth} is not a depth")
+    if indices.dtype.itemsize == 8:  # an index beyond int32 gives no hot element
+        indices = ops.maximum(ops.minimum(indices, depth), -depth - 1)
+    indices = ops.cast(indices, I32)
     hot = ops.equal(ops.unsqueeze(ops.from_start(indices, int(depth)), -1), Iota(int(depth))())
     chosen = ops.where(hot, ops.pick(values, 0, 1), ops.pick(values, 0, 0))
     return ops.move_axis(chosen, -1, node.integer("axis", -1))
