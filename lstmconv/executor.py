@@ -43,7 +43,7 @@ class Executor:
 
 
 def checked_inputs(model: Model, feeds: Mapping[str, Any]) -> list[Array]:
-    """The arrays in the model's order and element types."""
+    """Return the arrays in the model's order and element types."""
     given = {find_port(model.inputs, name, "input"): array for name, array in feeds.items()}
     arrays = []
     for index, (port, value) in enumerate(zip(model.inputs, model.input_values)):
@@ -54,7 +54,7 @@ def checked_inputs(model: Model, feeds: Mapping[str, Any]) -> list[Array]:
 
 
 def bind_sizes(model: Model, arrays: Sequence[Array], strict: bool = False) -> dict[Symbol, Dim]:
-    """The size of each dynamic axis, given the inputs.
+    """Return the size of each dynamic axis, given the inputs.
 
     Unless `strict`, an axis that the source would broadcast may be 1 where its like are longer.
     """
@@ -78,7 +78,7 @@ def bind_sizes(model: Model, arrays: Sequence[Array], strict: bool = False) -> d
 
 
 def sizes_shown(model: Model, feeds: Mapping[str, Any]) -> dict[Symbol, Dim]:
-    """As `bind_sizes`, for some of the inputs, and unchecked."""
+    """Return the sizes of dynamic axes that some of the inputs show, without checking them."""
     return {
         symbol: size
         for port, value in zip(model.inputs, model.input_values)

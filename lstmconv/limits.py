@@ -9,29 +9,29 @@ from lstmconv.errors import LimitError
 RANK = 16
 INPUT_BYTES = 1 << 28
 TENSOR_BYTES = 1 << 32
-"""Of a computed tensor. Weights are bounded by the file that holds them."""
+"""This bounds a computed tensor. Weights are bounded by the file that holds them."""
 TENSOR_GROWTH = 256
-"""Or this many times its largest operand: a sample of audio becomes the gates of a cell."""
+"""A tensor may also be this many times its largest operand, as an audio sample's gates are."""
 STORED_BYTES = 1 << 30
-"""Of the constants that a file stands for, beyond its own size."""
+"""This bounds the constants that a file stands for, beyond its own size."""
 FOLD_BYTES = 1 << 20
 """A constant is expanded past this size only in proportion to what it is made from."""
 ARRAY_BYTES = 1 << 32
-"""Of all the arrays in an `.npz` file, unpacked."""
+"""This bounds all the arrays in an `.npz` file, unpacked."""
 SAMPLES = 10**6
-"""That an iterator gives, as one may never end."""
+"""This bounds what an iterator gives, as one may never end."""
 FOLDED_BYTES = 1 << 28
-"""Of all the constants computed while a model is read, beyond 8 times the size of its files."""
+"""This bounds the constants computed while reading, beyond 8 times the size of the files."""
 WINDOW = 1 << 16
 """The places in one convolution kernel, or in a pool whose windows overlap."""
 FORMULA = 10_000
-"""The characters in the formula for one size."""
+"""This bounds the characters in the formula for one size."""
 NESTING = 8
 CALLS = 48
-"""The nesting of functions."""
+"""This bounds the nesting of functions."""
 NESTED_NODES = 100_000
 LOOP_STEPS = 1_000_000
-"""Beyond one for each element of the largest operand."""
+"""A loop may take this many steps, beyond one for each element of its largest operand."""
 UNROLLED_NODES = 200_000
 
 

@@ -128,7 +128,8 @@ def _note_unverified(keywords: ConvertKeywords, diagnostics: Diagnostics) -> Non
         value = keywords.get(name)
         if value is not None and (DEFAULTS[name] is None or value != DEFAULTS[name]):
             text = f"{Option(name)} is ignored, because of {Option('verify', False)}"
-            diagnostics.note("option-ignored", text)
+            may_settle = name in ("inputs", "expected") and keywords.get("expected") is not None
+            diagnostics.note("option-ignored", text + ", except to settle a resize" * may_settle)
 
 
 def _free_files(model: Model, target: Path) -> None:

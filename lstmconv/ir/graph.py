@@ -65,7 +65,7 @@ class Value:
 
     @property
     def contents(self) -> Array | None:
-        """The elements as an object array of dims, if this is a small tensor of known sizes."""
+        """Return the elements as an array of dims, if this is a small tensor of known sizes."""
         if node := self.made_by(Sizes):
             return np.array(node.op.dims, object).reshape(node.op.shape)
         data = self.data
@@ -92,7 +92,7 @@ Rounding: TypeAlias = Literal["litert", "micro"]
 
 @dataclass(frozen=True)
 class Environment:
-    """What an op runs under."""
+    """An op runs under these sizes and this rounding."""
 
     sizes: Bindings = field(default_factory=dict)
     rounding: Rounding = "litert"
@@ -118,9 +118,9 @@ class Op:
     moves_only: ClassVar[bool] = False
     """Elements are copied and never computed with, so any element type will do."""
     selectors: ClassVar[tuple[int, ...]] = ()
-    """The inputs that only choose among the others' elements: indices, or a condition."""
+    """These inputs only choose among the others' elements: indices, or a condition."""
     finds_positions: ClassVar[tuple[int, ...]] = ()
-    """The outputs that hold positions on an axis, which are never negative."""
+    """These outputs hold positions on an axis, which are never negative."""
     defines_sizes: ClassVar[bool] = False
     """`infer` gives a `fresh_size` wherever an output's size depends on the data."""
     needs_elements: ClassVar[bool] = False
@@ -130,7 +130,7 @@ class Op:
 
     @property
     def rounds(self) -> bool:
-        """Whether it rounds real numbers to integers, which runtimes do in different ways."""
+        """Say whether it rounds real numbers to integers, which runtimes do in different ways."""
         return False
 
     @property
@@ -142,23 +142,23 @@ class Op:
         return [Variant(cls, name) for name in names.split()]
 
     def infer(self, *args: Any, **kwargs: Any) -> TensorType | tuple[TensorType, ...]:
-        """The output types, given the input types. Rejects inputs that do not fit."""
+        """Return the output types for these input types, and reject inputs that do not fit."""
         raise NotImplementedError
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        """The output arrays, given the input arrays. Dims are numbers by now."""
+        """Compute the output arrays from the input arrays. Dims are numbers by now."""
         raise NotImplementedError
 
     def folds_sizes(self, *inputs: Value) -> bool:
-        """Whether `evaluate_sizes` is worth asking, given the input values."""
+        """Say whether `evaluate_sizes` is worth asking, given the input values."""
         return True
 
     def evaluate_sizes(self, *contents: Array) -> Array | None:
-        """As `evaluate`, on object arrays of dims; None where that cannot be decided."""
+        """Evaluate on object arrays of dims, or return None where that cannot be decided."""
         return np.asarray(self.evaluate(*contents), object) if self.moves_only else None
 
     def shortcut(self, *args: Any, **kwargs: Any) -> Value | None:
-        """A result that needs no node of this op, given the input values."""
+        """Return a result that needs no node of this op, if these input values allow one."""
         return None
 
     def core_axes(self, shape: Shape) -> Collection[int]:
@@ -205,14 +205,14 @@ class Op:
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
-        """The symbols that the attributes use."""
+        """List the symbols that the attributes use."""
         attributes = (a if isinstance(a, tuple) else (a,) for a in vars(self).values())
         parts = [part for each in attributes for part in each]
         inner = (symbol.dim for part in parts if isinstance(part, Op) for symbol in part.symbols)
         return tuple(dims.symbols_in([*(part for part in parts if isinstance(part, Expr)), *inner]))
 
     def bound(self, sizes: Bindings) -> Self:
-        """This op with symbols replaced."""
+        """Return this op with its symbols replaced."""
 
         def bind(attribute: Any) -> Any:
             if type(attribute) is tuple:
@@ -240,7 +240,7 @@ class Op:
         return _fold(node) or node.outputs
 
     def unfolded(self, *inputs: Value) -> Value:
-        """As calling the op, but always computed at run time."""
+        """Call the op without folding it, so that it is computed at run time."""
         types = self.infer(*(value.type for value in inputs))
         return Node(self, inputs, types if isinstance(types, tuple) else (types,)).output
 
@@ -252,9 +252,9 @@ class Origin(NamedTuple):
     """Where a node came from. Whatever replaces a node inherits its origin."""
 
     place: str = ""
-    """The node in the source's file."""
+    """This describes the node in the source's file."""
     layer: str = ""
-    """The recurrent layer that the node is, or is a part of, such as "gru0"."""
+    """This names the recurrent layer that the node is, or is a part of, such as "gru0"."""
 
 
 class Node(Generic[OpT]):
@@ -269,7 +269,7 @@ class Node(Generic[OpT]):
         self.origin = Origin()
         defining = (s.definition.value for s in op.symbols if isinstance(s, DataSymbol))
         self.dependencies: list[Value] = [*self.operands, *defining]
-        """The operands, and the values that define the sizes in the op's attributes."""
+        """These are the operands, and the values that define the sizes in the op's attributes."""
         for value in self.outputs if op.defines_sizes else ():
             value.define_sizes()
         largest = max((value.type.min_bytes for value in self.operands), default=0)
@@ -278,7 +278,7 @@ class Node(Generic[OpT]):
 
     @property
     def operands(self) -> list[Value]:
-        """The inputs that are present."""
+        """List the inputs that are present."""
         return [value for value in self.inputs if value is not None]
 
     @property
@@ -299,13 +299,13 @@ class Node(Generic[OpT]):
 
     @property
     def resizes(self) -> bool:
-        """Whether it makes a tensor of dynamic shape from tensors of fixed shapes."""
+        """Say whether it makes a tensor of dynamic shape from tensors of fixed shapes."""
         fixed = [all(v.type.is_static for v in side) for side in (self.operands, self.outputs)]
         return fixed == [True, False]
 
     @property
     def place(self) -> str:
-        """What notes and errors call this node."""
+        """Return what notes and errors call this node."""
         return self.origin.layer or self.origin.place or self.op.label
 
     def __repr__(self) -> str:
@@ -319,7 +319,7 @@ class Graph:
 
     @cached_property
     def nodes(self) -> list[Node[Any]]:
-        """In execution order."""
+        """List the nodes in execution order."""
         boundary = set(self.inputs)
         return ancestors(self.outputs, boundary.__contains__)
 
@@ -336,19 +336,19 @@ class Graph:
         return users
 
     def walk(self) -> Iterator[Node[Any]]:
-        """Every node, those of loop bodies and branches too."""
+        """Yield every node, those of loop bodies and branches too."""
         for node in self.nodes:
             yield node
             for graph in node.op.graphs:
                 yield from graph.walk()
 
     def with_nested(self) -> list[Graph]:
-        """This graph, and every loop body and branch in it."""
+        """List this graph, and every loop body and branch in it."""
         return [self, *(graph for node in self.walk() for graph in node.op.graphs)]
 
     @cached_property
     def nested_uses(self) -> Counter[Value]:
-        """As `uses`, over the nested graphs too."""
+        """Count the uses of each value, in the nested graphs too."""
         return Counter(value for graph in self.with_nested() for value in graph.uses.elements())
 
     @cached_property
@@ -357,7 +357,7 @@ class Graph:
 
     @cached_property
     def free_symbols(self) -> tuple[Symbol, ...]:
-        """Those that its ops use, apart from those that its own nodes define."""
+        """List the symbols that its ops use, apart from those that its own nodes define."""
         used = (symbol for node in self.nodes for symbol in node.op.symbols)
         return tuple(symbol for symbol in dict.fromkeys(used) if symbol not in self.defined_symbols)
 
@@ -416,7 +416,7 @@ def named_size(dim: Dim) -> Dim:
 
 
 def defined_size(value: Value, axis: int | None = None) -> Dim:
-    """The size that a `Definition` with this axis reads from a value."""
+    """Return the size that a `Definition` with this axis reads from a value."""
     if axis is not None:
         return value.shape[axis]
     return value.defines[0].dim if value.data is None else int(value.data.item())
@@ -446,7 +446,7 @@ def check_type(type_: TensorType, max_bytes: int = limits.TENSOR_BYTES) -> None:
 
 
 def ancestors(values: Iterable[Value], stop: Callable[[Value], bool]) -> list[Node[Any]]:
-    """The nodes that `values` depend on, producers first, not looking behind `stop`."""
+    """List the nodes that `values` depend on, producers first, not looking behind `stop`."""
     order: list[Node[Any]] = []
     seen: set[Node[Any]] = set()
     stack: list[tuple[Node[Any] | None, Iterator[Value]]] = [(None, iter(values))]
@@ -465,7 +465,7 @@ def ancestors(values: Iterable[Value], stop: Callable[[Value], bool]) -> list[No
 
 
 def needed_by(values: Iterable[Value], stop: Callable[[Value], bool]) -> list[Value]:
-    """These values, and all that they depend on, not looking behind `stop`."""
+    """List these values and all that they depend on, not looking behind `stop`."""
     values = list(values)
     read = (value for node in ancestors(values, stop) for value in node.dependencies)
     return list(dict.fromkeys([*read, *values]))

@@ -57,7 +57,7 @@ def write(
 
 
 def _opsets_of_kept_operators(model: Model) -> range:
-    """Those in which each such standard operator is the version that the source has."""
+    """Return the opsets in which each kept standard operator has the source's version."""
 
     def version(kind: str, opset: int) -> int | None:
         return (
@@ -92,7 +92,7 @@ def _check_old_opset(proto: onnx.ModelProto, weights: dict[str, Array]) -> None:
 
 
 def _build(model: Model, names: Sequence[str], opset: int) -> tuple[onnx.ModelProto, Document]:
-    """The model without its weights, which are in the document."""
+    """Build the model without its weights, which are in the document."""
     inputs = [(port.name, value) for port, value in zip(model.inputs, model.input_values)]
     document = Document(
         opset, {*names, *(name for name, _ in inputs)}, VERBATIM not in model.annotations

@@ -46,7 +46,7 @@ def reads(*names: str, stored: bool = False) -> Callable[[ReadRule], ReadRule]:
 @dataclass
 class Variable:
     state: State | None
-    """None if every call writes the variable before reading it."""
+    """This is None if every call writes the variable before reading it."""
     before: Value
     now: Value
 
@@ -203,7 +203,7 @@ class SourceNode(NodeInputs):
         return self.scope.graph.tensors[index]
 
     def output_type(self, position: int = 0) -> TensorType:
-        """As declared. Trust its element type, and not its shape."""
+        """Return the declared type. Trust its element type, and not its shape."""
         require(position < len(self.operator.outputs), f"output {position} is missing")
         return tensor_type(self.tensor(self.operator.outputs[position]))
 
@@ -227,7 +227,7 @@ class SourceNode(NodeInputs):
         )
 
     def call(self, option: str, arguments: Sequence[Value], role: str = "nested") -> list[Value]:
-        """The outputs of the subgraph that an option names."""
+        """Read the subgraph that an option names, and return its outputs."""
         scope = Scope(self.scope.signature, self.subgraph(option), role)
         with self.context.nested(len(scope.graph.operators)):
             scope.run(arguments)

@@ -40,7 +40,7 @@ def _recover(graph: Graph, diagnostics: Diagnostics, singles: bool) -> Graph:
 
 
 def _fuse_nested(node: Node[Any], graph: Graph, singles: bool) -> Fusion | None:
-    """A loop that is a recurrent layer, or else the layers inside a loop or a branch."""
+    """Recover a loop that is a recurrent layer, or else the layers inside a loop or a branch."""
     is_loop = isinstance(node.op, ops.Loop)
     if is_loop and (fusion := fuse_loop(node, graph)):
         return fusion

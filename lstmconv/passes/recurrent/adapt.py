@@ -177,7 +177,7 @@ ADAPTATIONS: dict[Feature, Callable[[PendingLayer], PendingLayer | None]] = {
 
 
 def adapted(layer: PendingLayer, kept: Collection[Feature]) -> PendingLayer:
-    """The layer with as many as possible of the other features taken out."""
+    """Take as many as possible of the features that are not `kept` out of the layer."""
     for feature, adapt in ADAPTATIONS.items():
         if feature not in kept and feature in layer.features:
             layer = adapt(layer) or layer

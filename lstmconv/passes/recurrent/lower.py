@@ -27,7 +27,7 @@ class StepProducts:
     """Each product's range is tight, and one with rare large values would saturate."""
 
     def of_input(self, gates: Sequence[int]) -> Value:
-        """With the bias, unless layer norm adds that later."""
+        """Multiply the step's input, and add the bias unless layer norm does that later."""
         o = self.o
         bias = _packed(o.bias, gates) if o.has("bias") and not o.has("norm") else None
 
@@ -49,7 +49,7 @@ class StepProducts:
     def sums(
         self, h: Value, gates: Sequence[int], then: Callable[[Value], Value] = lambda z: z
     ) -> list[Value]:
-        """`then` of both products' sum, for each of these gates."""
+        """Add the two products of each of these gates, and apply `then` to the sum."""
         if not self.packs and len(gates) > 1:
             return [self.sums(h, [k], then)[0] for k in gates]
         return ops.split(
@@ -91,7 +91,7 @@ def over_time(
     initial: Sequence[Value],
     step: Callable[[Dim, Sequence[Value]], Sequence[Value]],
 ) -> list[Value]:
-    """The op's outputs. `step` takes a time and the states, and gives the next ones and a row."""
+    """Loop over the op's steps. `step` maps a time and the states to new states and a row."""
     counter = ops.new_counter()
     time = steps - 1 - counter.dim if op.reverse else counter.dim
     *states, y = ops.loop(counter, steps, initial, lambda state: step(time, state))

@@ -12,7 +12,7 @@ Halves = tuple[Node[Recurrent], Node[Recurrent]]
 
 
 def opposites(graph: Graph) -> Iterator[Halves]:
-    """Each forward and backward op that could be one layer, as they share a source or an input."""
+    """Yield the forward and backward ops that share a source or an input, as one layer's do."""
     layers = [node for node in graph.nodes if isinstance(node.op, Recurrent)]
     backwards = [node for node in layers if node.op.reverse]
     for forward in (node for node in layers if not node.op.reverse):

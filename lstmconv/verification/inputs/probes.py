@@ -33,7 +33,7 @@ _FREE_INTEGERS = 4
 
 @dataclass(frozen=True)
 class ProbeSpec:
-    """How to make a probe. `steps` and `batch` are wishes for the dynamic axes."""
+    """This says how to make a probe. `steps` and `batch` are wishes for the dynamic axes."""
 
     name: str
     magnitude: float = 1
@@ -51,7 +51,7 @@ class ProbeSpec:
     """These sizes are used as they are, in place of `steps` and `batch`."""
 
     def milder(self) -> "ProbeSpec | None":
-        """What to try when the reference fails or overflows on this."""
+        """Return a milder spec, for when the reference fails or overflows on this."""
         if self.retries == _MAX_RETRIES or self.sizes:
             return None
         return replace(
@@ -83,7 +83,7 @@ class Probe:
     calls: list[list[Array]]
     streams: bool
     steps: int
-    """Of all the calls together."""
+    """This counts the steps of all the calls together."""
     spec: ProbeSpec | None = None
 
 
@@ -152,7 +152,7 @@ class InputGenerator:
         return Probe(name, calls, spec.streams, count * self.sizer.steps(sizes), spec)
 
     def _extent(self, spec: ProbeSpec) -> tuple[Bindings, int]:
-        """The sizes and the number of calls, scaled down for a costly model."""
+        """Choose the sizes and the number of calls, scaled down for a costly model."""
         if spec.sizes:
             return spec.sizes, spec.calls
         steps = spec.steps
@@ -230,7 +230,7 @@ def _draw(
 
 
 def bounds_of(type_: TensorType, domain: Domain) -> tuple[float, float]:
-    """The real numbers that an input can hold."""
+    """Return the range of real numbers that an input can hold."""
     if type_.dtype.kind == "b":
         return 0, 1
     limits: Any = (np.finfo if type_.is_float else np.iinfo)(type_.dtype)

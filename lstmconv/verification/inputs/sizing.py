@@ -31,7 +31,7 @@ _ASSUMED_TRIPS = _ASSUMED_SIZE = 32
 
 
 def step_counts(graph: Graph) -> list[Dim]:
-    """The length of each walk over time, in a recurrent op or a loop."""
+    """List the number of steps of each recurrent op and loop."""
     counts = (_steps(node) for node in graph.walk())
     return [steps for steps in counts if steps is not None and not dims.depends_on_data(steps)]
 
@@ -43,7 +43,7 @@ def _steps(node: Node[Any]) -> Dim | None:
 
 
 def number(dim: Dim, sizes: Bindings) -> int:
-    """The value of `dim`, with a guess for each symbol that `sizes` leaves open."""
+    """Evaluate `dim`, with a guess for each symbol that `sizes` leaves open."""
     if isinstance(dim, int):
         return dim
     symbols = dims.symbols_in([dim])
@@ -54,7 +54,7 @@ def number(dim: Dim, sizes: Bindings) -> int:
 
 
 def work(graph: Graph, sizes: Bindings) -> float:
-    """About how many seconds the executor needs for one call."""
+    """Estimate how many seconds the executor needs for one call."""
     size = cache(lambda shape: math.prod(number(dim, sizes) for dim in shape))
     seconds = _SECONDS_AN_ELEMENT * sum(size(value.shape) for value in graph.inputs)
     for node in graph.nodes:
@@ -74,22 +74,22 @@ def work(graph: Graph, sizes: Bindings) -> float:
 
 
 def affordable_calls(graph: Graph, sizes: Bindings) -> int:
-    """How many calls one probe may make. It is 0 for a costly model."""
+    """Return how many calls one probe may make. It is 0 for a costly model."""
     return int(_SECONDS_A_PROBE / (work(graph, sizes) or _SECONDS_A_NODE))
 
 
 def cost(model: Model, call: Sequence[Array]) -> float:
-    """About how many seconds the executor needs for this call."""
+    """Estimate how many seconds the executor needs for this call."""
     return work(model.graph, bind_sizes(model, call))
 
 
 def is_executable(model: Model, call: Sequence[Array]) -> bool:
-    """Whether the executor is fast enough to explain a result."""
+    """Say whether the executor is fast enough to explain a result."""
     return cost(model, call) < _MAX_EXECUTED_SECONDS
 
 
 def is_quick(model: Model, call: Sequence[Array]) -> bool:
-    """Whether it is fast enough for work that the verdict can do without."""
+    """Say whether the executor is fast enough for work that the verdict can do without."""
     return cost(model, call) < _MAX_QUICK_SECONDS
 
 
@@ -114,14 +114,14 @@ class Sizer:
         self._walks = list(dict.fromkeys(step_counts(model.graph)))
         inner_axes = (dim for value in model.input_values for dim in value.shape[1:])
         self.timed = dims.symbols_in(self._walks or inner_axes)
-        """The symbols that decide the number of steps."""
+        """These symbols decide the number of steps."""
         self._start = self._search.uniform(2)
 
     def steps(self, sizes: Bindings) -> int:
         return max((number(walk, sizes) for walk in self._walks), default=1)
 
     def choose(self, steps: int, batch: int, apart: bool = False) -> dict[Symbol, Dim]:
-        """The smallest sizes that fit, with at least these steps and this batch if possible.
+        """Choose the smallest sizes that fit, with at least these steps and rows if possible.
 
         Axes that broadcast or have one name are equal, unless they are wanted `apart`.
         """

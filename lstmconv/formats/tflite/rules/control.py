@@ -45,7 +45,7 @@ def write_if(node: Node[If], w: Writer) -> None:
 
 
 def _sizes_to_pass(graphs: Sequence[Graph]) -> list[Symbol]:
-    """Those that the ops use, and those in the inputs' shapes that come from data or a formula."""
+    """List the symbols that the ops use, and those of the inputs that data or a formula gives."""
     axes = [dim for value in graphs[0].inputs for dim in value.shape]
     hidden = (s for s in dims.symbols_in(axes) if s.dim not in axes or isinstance(s, DataSymbol))
     return list(dict.fromkeys([*(s for graph in graphs for s in graph.free_symbols), *hidden]))
@@ -120,8 +120,8 @@ def write_loop(node: Node[Loop], w: Writer) -> None:
     w.emit(
         "WHILE", [*given, *(_blank(w, stack) for stack in stacks)], [*results, *stacks], **graphs
     )
-    for roomy, stack in zip(stacks, node.outputs[op.carried :]):
-        w.refs[stack] = w.ref(ops.narrow(roomy, 0, 0, stack.shape[0]))
+    for padded, stack in zip(stacks, node.outputs[op.carried :]):
+        w.refs[stack] = w.ref(ops.narrow(padded, 0, 0, stack.shape[0]))
 
 
 def _unforeseeable(w: Writer, x: Value, counter: Value) -> Value:
@@ -135,7 +135,7 @@ def _unforeseeable(w: Writer, x: Value, counter: Value) -> Value:
 
 
 def _blank(w: Writer, stack: Value) -> Value:
-    """Zeros that are made at run time. BROADCAST_TO would copy them one by one."""
+    """Make zeros at run time. BROADCAST_TO would copy them one by one."""
     blank, zero = Value(stack.type), ops.zeros((), stack.dtype, stack.type.quantization)
     if not w.context.profile.has_fill:
         return ops.Broadcast(stack.shape).unfolded(zero)

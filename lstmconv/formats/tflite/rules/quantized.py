@@ -27,7 +27,7 @@ from lstmconv.passes.quantize.fusion import (
 
 
 def real_weights(weights: Value) -> Value:
-    """Of a hybrid operator. Old converters declared its int8 weights as uint8."""
+    """Dequantize a hybrid operator's int8 weights, which old converters declared as uint8."""
     if weights.dtype == U8 and weights.data is not None:
         scale = quantizer_of(weights).quantization.scale
         weights = constant(weights.data.view(I8), q=Quantization.of(scale))
@@ -35,13 +35,13 @@ def real_weights(weights: Value) -> Value:
 
 
 def is_hybrid(node: SourceNode, position: int = 0) -> bool:
-    """Whether the input at this position is float, and the weights are quantized."""
+    """Say whether the input at this position is float, and the weights are quantized."""
     x, weights = node.stored(position), node.stored(1)
     return bool(x and x.dtype == F32 and weights and weights.type.quantization)
 
 
 def read_factors(node: SourceNode, x: Value) -> tuple[Value, Value]:
-    """The input and the weights of a product or a convolution, which may be hybrid."""
+    """Read the input and the weights of a product or a convolution, which may be hybrid."""
     weights = node.stored(1)
     if not is_hybrid(node) or not weights:
         return x, node.input(1)
@@ -52,7 +52,7 @@ def read_factors(node: SourceNode, x: Value) -> tuple[Value, Value]:
 
 
 def hybrid_weights(real: Value, per_channel: bool) -> Value | None:
-    """The stored form of real weights, if a hybrid kernel takes it."""
+    """Return the stored form of real weights, if a hybrid kernel takes it."""
     weights = stored(real)
     q = weights and weights.type.quantization
     if not weights or not q or weights.data is None:
@@ -87,20 +87,20 @@ def with_signed_activations(model: Model, diagnostics: Diagnostics) -> Model:
     """ONNX may pair uint8 activations with int8 weights. TFLite's kernels need int8 for both."""
     graph = model.graph
 
-    def twin(x: Value) -> Quantize:
+    def quantizer_like(x: Value) -> Quantize:
         q = quantizer_of(x).quantization
         return Quantize(I8, Quantization.of(q.scales, np.subtract(q.zero_points, 128), q.axis))
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         x = inputs[0] if inputs else None
         if x and isinstance(node.op, Quantize) and node.op.dtype == U8:
-            return [node.op(ops.dequantize(twin(node.output)(x)))]
+            return [node.op(ops.dequantize(quantizer_like(node.output)(x)))]
         if not x or not isinstance(node.op, Dequantize) or x.dtype != U8:
             return None
         if made := x.made_by(Quantize):
             return [made.input]
         real = ops.dequantize(x)
-        return [ops.dequantize(twin(x)(ops.expanded(real)))]
+        return [ops.dequantize(quantizer_like(x)(ops.expanded(real)))]
 
     def is_mixed(node: Node[Any]) -> bool:
         x, weights = map(stored, node.operands[:2])
