@@ -62,6 +62,9 @@ class Range(NamedTuple):
         fixed = Reading("fixed", (first, last), "the bounds stay as the file has them")
         if self.is_clamped and stop != size:
             return [fixed]
+        if (start, self.stop) == (0, size) and 1 < size < MIN_LENGTH:
+            whole = Reading("scales", (0, new), "it takes the whole axis")
+            return [whole, fixed._replace(sizes=(0, size))]
         if len(taken) == 1 and start == size - 1 > 1:
             return [Reading("scales", (new - 1, last if stop < 0 else new))]
         moves_start = 4 * start > size or 0 < start >= size - MIN_LENGTH
