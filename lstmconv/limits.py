@@ -23,7 +23,7 @@ SAMPLES = 10**6
 FOLDED_BYTES = 1 << 28
 """This bounds the constants computed while reading, beyond 8 times the size of the files."""
 WINDOW = 1 << 16
-"""The places in one convolution kernel, or in a pool whose windows overlap."""
+"""This bounds the places in one convolution kernel, or in a pool whose windows overlap."""
 FORMULA = 10_000
 """This bounds the characters in the formula for one size."""
 NESTING = 8

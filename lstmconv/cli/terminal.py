@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 SCHEMA = 1
 CLOSED_PIPE = 141
-"""The exit code that shells give for SIGPIPE."""
+"""Shells give this exit code for SIGPIPE."""
 # Windows reports a closed pipe as EINVAL, and POSIX a terminal that has hung up as EIO.
 _NO_READER = errno.EPIPE, errno.EINVAL if os.name == "nt" else errno.EIO
 _display: "Progress | None" = None

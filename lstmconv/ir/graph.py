@@ -249,7 +249,7 @@ class Op:
 
 
 class Origin(NamedTuple):
-    """Where a node came from. Whatever replaces a node inherits its origin."""
+    """This says where a node came from. Whatever replaces a node inherits its origin."""
 
     place: str = ""
     """This describes the node in the source's file."""

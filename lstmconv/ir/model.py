@@ -18,7 +18,7 @@ class Port:
 
     name: str
     alias: str = ""
-    """A second name that options accept, such as that of a TFLite signature's tensor."""
+    """Options accept this second name, such as that of a TFLite signature's tensor."""
     scratch: bool = False
     """The contents of this output mean nothing, so they are never compared."""
     added: bool = field(default=False, compare=False)
@@ -78,7 +78,7 @@ class Model:
     metadata: Mapping[str, str] = field(default_factory=dict)
     """These are facts for the application, such as a sample rate."""
     annotations: Mapping[str, Any] = field(default_factory=dict)
-    """What only one format understands, under that format's own keys. Passes hand it on.
+    """These hold what only one format understands, under its own keys. Passes hand it on.
 
     A note names each that another format drops, unless its key starts with an underscore.
     """

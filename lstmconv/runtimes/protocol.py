@@ -47,7 +47,7 @@ class Request(TypedDict):
 
 class Reply(TypedDict):
     results: list[list[list[Array]] | str]
-    """For each sequence, the outputs of each call, or why the runtime refused."""
+    """This holds the outputs of each call of each sequence, or why the runtime refused."""
     refusal: str
     """Why the file did not load, if it did not."""
     arena_bytes: NotRequired[int | None]

@@ -89,7 +89,7 @@ class Signature:
     types: Mapping[Type, int]
     """The data types, each with the feature level from which this operation takes it."""
     rank: int | None = None
-    """The highest rank of its tensors."""
+    """Its tensors have this rank at most."""
 
     @cached_property
     def overloads(self) -> list[Overload]:

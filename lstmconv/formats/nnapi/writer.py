@@ -63,7 +63,7 @@ class Writer:
         self.referenced = referenced
         self.builder = Builder()
         self.scratch: list[Operand] = []
-        """The scratch outputs of single-step LSTMs."""
+        """These are the scratch outputs of single-step LSTMs."""
         self.equal_outputs: dict[Operand, Operand] = {}
         """Maps an output of an operation to another that holds the same numbers."""
         self._shapes: dict[Value, dict[tuple[int, ...], Operand]] = {}

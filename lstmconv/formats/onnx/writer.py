@@ -55,7 +55,7 @@ class Writer(GraphWriter[str]):
         self.nodes: list[onnx.NodeProto] = []
         self.uses: Counter[Value] = Counter()
         self.own_sizes: set[Symbol] = set()
-        """The symbols that a nested graph defines itself."""
+        """A nested graph defines these symbols itself."""
         self._reserved: dict[Value, str] = {}
 
     def needs(self, opset: int) -> None:

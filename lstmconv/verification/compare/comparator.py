@@ -58,9 +58,9 @@ class Sample:
 class OutputResult:
     check: Check
     failure: Sample | None
-    """The sample that best shows why the check failed."""
+    """This sample best shows why the check failed."""
     rule: Literal["elementwise", "snr", "parameters"] = "elementwise"
-    """The kind of rule that `check.bound` puts in words."""
+    """`check.bound` puts this kind of rule in words."""
 
 
 class Comparator:

@@ -15,9 +15,9 @@ _MIN_ROWS = 8
 @dataclass(frozen=True)
 class Signal:
     variation: Array | float
-    """Each element's range of values, over all calls and dynamic axes."""
+    """This holds each element's range of values, over all calls and dynamic axes."""
     power: float
-    """The variance of the elements, averaged."""
+    """This is the mean variance of the elements."""
     contrast: float = 0
     """The variance of the elements' own means."""
     column_powers: Array | None = None

@@ -33,7 +33,7 @@ class Tolerance:
     atol: float
     rtol: float
     rounding: float = 0
-    """The relative error of one operation."""
+    """This is the relative error of one operation."""
     perturbation: float = 0
     """The relative noise that measures drift. With none, no drift is allowed."""
     max_drift_share: float = 0

@@ -24,7 +24,7 @@ class Trial:
     probe: Probe
     expected: Outputs
     found: Outputs | str
-    """The other model's results, or why it could not run the probe."""
+    """This holds the other model's results, or why it could not run the probe."""
 
 
 @dataclass

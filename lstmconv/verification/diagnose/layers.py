@@ -27,7 +27,7 @@ class Trace:
     inputs: list[Array] = field(default_factory=list)
     outputs: list[Array] = field(default_factory=list)
     final_states: list[Array] = field(default_factory=list)
-    """The states after the last step, side by side, as a sequence of one step."""
+    """These are the states after the last step, side by side, as a sequence of one step."""
 
     @property
     def label(self) -> str:
@@ -42,7 +42,7 @@ class Trace:
 class Divergence:
     layer: Trace
     counterpart: Trace | None
-    """The other model's layer that gets the same input."""
+    """This layer of the other model gets the same input."""
     step: int | None
 
 

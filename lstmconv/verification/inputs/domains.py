@@ -25,7 +25,7 @@ class Domain:
     steps: list[Dim] = field(default_factory=list)
     """It holds the lengths of sequences that have these many steps."""
     padding: float = 0
-    """The value that a mask looks for."""
+    """A mask looks for this value."""
     is_weight: bool = False
     span: tuple[float, float] | None = None
     """The real numbers that its quantization can hold."""

@@ -116,12 +116,12 @@ class Review:
 
     @cached_property
     def suspect(self) -> ModelRunner:
-        """The reference, with the other model's parameters wherever the two differ."""
+        """This is the reference, with the other model's parameters wherever the two differ."""
         return self._changed(None)
 
     @cached_property
     def control(self) -> ModelRunner:
-        """The same as `suspect`, but with those parameters rounded differently."""
+        """This is the same as `suspect`, but with those parameters rounded differently."""
         return self._changed(np.random.default_rng(0))
 
     def _changed(self, rng: np.random.Generator | None) -> ModelRunner:

@@ -13,7 +13,7 @@ from lstmconv.ops import Opaque
 @dataclass(frozen=True, kw_only=True)
 class NnapiOperation(Opaque):
     operands: tuple[Operand | None, ...]
-    """Its constants, and None in the place of each of the node's inputs."""
+    """This holds its constants, and None in the place of each of the node's inputs."""
 
     @property
     def settings(self) -> object:

@@ -43,7 +43,7 @@ LSTM_NAMES = Operands(
     h="output_state_in",
     c="cell_state_in",
 )
-"""Each operand's name in the signatures. In two directions, it follows `fw_` or `bw_`."""
+"""This names each operand as signatures do. In two directions, it follows `fw_` or `bw_`."""
 _RNN_NAMES = Operands(
     x="input",
     weights=("weights",),

@@ -23,7 +23,7 @@ _INFERENCE_ERRORS = (
 class OnnxNode(Opaque):
     proto: onnx.NodeProto = field(hash=False)
     version: int
-    """The version of its domain's operator set."""
+    """This is the version of its domain's operator set."""
 
     @property
     def settings(self) -> object:

@@ -25,9 +25,9 @@ from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
 class _Kind:
     op: type[Recurrent]
     order: tuple[int, ...]
-    """The IR's number for each gate, in ONNX's order."""
+    """This lists the IR's number for each gate, in ONNX's order."""
     activations: dict[str, str]
-    """The op's fields, with their defaults."""
+    """These are the op's fields, with their defaults."""
 
 
 _KINDS = {

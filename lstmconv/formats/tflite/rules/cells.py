@@ -35,7 +35,7 @@ def _rnn(start: int, aux: int | None = None) -> Operands[int]:
 class Layout:
     op: type[Recurrent]
     halves: tuple[Operands[int], ...]
-    """The position of each operand, for each direction."""
+    """This gives the position of each operand, for each direction."""
     single_step: bool = False
 
     @property
