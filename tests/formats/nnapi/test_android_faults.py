@@ -202,7 +202,7 @@ def test_stored_negative_indices(tmp_path):
     operands = [tensor(3), scalar(0), indices, tensor(3000)]
     notes, path = rewritten(document(operands, [("GATHER", [0, 1, 2], [3])], [0], [3]), tmp_path)
     assert "negative index" in notes
-    assert np.fromfile(path.with_suffix(".bin"), np.int32).tolist() == [2, 0, 1] * 1000
+    assert np.fromfile(path.with_suffix(".bin"), np.int32, 3000).tolist() == [2, 0, 1] * 1000
 
 
 LOOPS = {
