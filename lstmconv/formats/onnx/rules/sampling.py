@@ -61,6 +61,7 @@ def read_resize(node: SourceNode) -> Value:
         node.real("cubic_coeff_a", -0.75),
         node.flag("antialias"),
         node.flag("exclude_outside"),
+        keeps_ratio=not given or given.type.size == 0,
     )(x)
 
 
