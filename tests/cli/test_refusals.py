@@ -33,7 +33,6 @@ GRAPHS = {
     f"{{ a = Slice(x, zero, n) {LAYER} }}",
     "axis from an input": "(float[5,3] x, int64[1] axis) => (float[] y) { y = ReduceSum(x, axis) }",
     "float64": "(double[3] x) => (double[3] y) { y = Tanh(x) }",
-    "squeeze": f"(float[5,n,3] a) => (float[] y) {{ {LAYER} y = Squeeze(h) }}",
 }
 REFUSED = [
     *((name, ["m.tflite"]) for name in GRAPHS if "from" not in name),

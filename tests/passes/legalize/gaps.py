@@ -96,7 +96,7 @@ REFUSED = {
             least_rank=5,
         ),
         Gap(RANK_4, "f32", "Clip, Clip relu1", least_rank=5),
-        Gap(RANK_4, "i32", "Binary pow, Binary prelu, Cast u8", least_rank=5),
+        Gap(RANK_4, "i32", "Binary pow, Binary prelu, Cast u8, Unary sign", least_rank=5),
         Gap(RANK_4, "f32", "Cast i64", least_rank=5),
         Gap(RANK_4, ops="Stack", least_rank=6),
     ],
