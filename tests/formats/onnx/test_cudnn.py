@@ -65,8 +65,9 @@ def test_each_mode_and_layout_with_lengths(mode, time_major, suffix, tmp_path):
     assert_same(got, map(laid_out, reference(mode, LENGTHS)[: len(got)]), 1e-4)
 
 
-def test_the_executor_stands_in_for_the_source_and_says_so(tmp_path):
-    source = cudnn_file(tmp_path / "m.onnx", kind="CudnnRNN")
+@pytest.mark.parametrize("kind", ["CudnnRNN", "CudnnRNNV2"])
+def test_the_executor_stands_in_for_the_source_and_says_so(kind, tmp_path):
+    source = cudnn_file(tmp_path / "m.onnx", kind=kind)
     result = lstmconv.convert(source, tmp_path / "o.onnx")
     assert "LSTM" in operators(result.files[0])
     notes = " ".join(result.verification.notes)
