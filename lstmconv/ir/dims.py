@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -383,6 +383,10 @@ def symbols_in(dims: Iterable[Dim]) -> list[Symbol]:
     for atom in (atom for dim in dims for atom in _atoms(dim)):
         found += [atom] if isinstance(atom, Symbol) else symbols_in([atom.left, atom.right])
     return list(dict.fromkeys(found))
+
+
+def depends_on(dim: Dim, symbols: Container[Symbol]) -> bool:
+    return any(symbol in symbols for symbol in symbols_in([dim]))
 
 
 def depends_on_data(*dims: Dim) -> bool:

@@ -22,17 +22,13 @@ def has_baked_sizes(graph: Graph, old: Bindings) -> bool:
         for axis in axes_with(symbol, node.input.shape)
     )
     sizes = {dim for value in (*graph.inputs, *graph.uses) for dim in value.shape}
-    lengths = {dim: dims.substitute(dim, old) for dim in sizes if _is_resized(dim, old)}
+    lengths = {dim: dims.substitute(dim, old) for dim in sizes if dims.depends_on(dim, old)}
     return (
         any(signs)
         or any(_counts_to_old_size(node, old, lengths) for node in graph.walk())
         or any(_meets_a_number(node, old) for node in graph.walk())
         or _batch_axis_moved(graph, old)
     )
-
-
-def _is_resized(size: Dim, old: Bindings) -> bool:
-    return not old.keys().isdisjoint(dims.symbols_in([size]))
 
 
 def _counts_to_old_size(node: Node[Any], old: Bindings, lengths: dict[Dim, Dim]) -> bool:
@@ -72,7 +68,7 @@ def _meets_a_number(node: Node[Any], old: Bindings) -> bool:
     if isinstance(node.op, ops.Broadcast):
         met = {to: [*each, node.output.shape[to]] for to, each in met.items()}
     return any(
-        any(_is_resized(size, old) for size in each) and any(isinstance(n, int) for n in each)
+        any(dims.depends_on(size, old) for size in each) and any(isinstance(n, int) for n in each)
         for each in met.values()
     )
 

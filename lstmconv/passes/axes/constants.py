@@ -139,7 +139,7 @@ def doubt_single_positions(graph: Graph, trial: Trial) -> None:
     times = [s for s in dims.symbols_in(steps) if s in trial.old]
     for node in graph.find(ops.Elementwise):
         for axis, size in enumerate(node.output.shape, -node.output.rank):
-            if not _has(size, times) or dims.substitute(size, trial.old) != 1:
+            if not dims.depends_on(size, times) or dims.substitute(size, trial.old) != 1:
                 continue
             tables = (x for x in node.operands if x.rank >= max(-axis, 2) and x.shape[axis] == 1)
             if any(tables):
@@ -162,21 +162,23 @@ class _Numbers:
         times = [symbol for symbol in old if not is_independent(graph, symbol)]
         self._times = [symbol.dim for symbol in times]
         shapes = (dim for node in graph.nodes for value in node.outputs for dim in value.shape)
-        self._lengths = [n for n in dict.fromkeys([*self._times, *shapes]) if _has(n, times)]
+        self._lengths = [
+            n for n in dict.fromkeys([*self._times, *shapes]) if dims.depends_on(n, times)
+        ]
         self.sums: dict[Value, list[Dim]] = {}
         """Lists the sizes of the sums and counts that a value comes from, or goes straight into."""
         self._counts: set[Value] = set()
         """These come from the positions of the steps."""
         for node in graph.nodes:
             before = [size for value in node.operands for size in self.sums.get(value, ())]
-            own = [size for size in _summed(node) if _has(size, old)]
+            own = [size for size in _summed(node) if dims.depends_on(size, old)]
             self.sums |= {value: [*dict.fromkeys(own + before)] for value in node.outputs}
             is_plain = isinstance(node.op, ops.Elementwise | ops.Movement)
             if (is_plain and not self._counts.isdisjoint(node.operands)) or not node.operands:
                 self._counts.update(node.outputs)
         self._later: dict[Value, list[Dim]] = {}
         for node in reversed(graph.nodes):
-            after = [size for size in _summed(node) if _has(size, old)]
+            after = [size for size in _summed(node) if dims.depends_on(size, old)]
             if isinstance(node.op, ops.Elementwise | ops.Movement | ops.Dense):
                 after += self._later.get(node.output, ())
             for value in node.operands:
@@ -233,10 +235,6 @@ class _Numbers:
             if old - offset >= (least if (offset, power) == (0, 1) else max(least, 2))
             and math.isclose(number, (old - offset) ** (sign * power), rel_tol=tolerance)
         ]
-
-
-def _has(size: Dim, symbols: Mapping[Symbol, Dim] | Sequence[Symbol]) -> bool:
-    return any(symbol in symbols for symbol in dims.symbols_in([size]))
 
 
 def _summed(node: Node[Any]) -> list[Dim]:

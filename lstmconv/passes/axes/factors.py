@@ -26,7 +26,7 @@ class Layouts:
         return dims.substitute(dim, self.old_sizes)
 
     def is_resized(self, *sizes: Dim) -> bool:
-        return not self.old_sizes.keys().isdisjoint(dims.symbols_in(sizes))
+        return any(dims.depends_on(size, self.old_sizes) for size in sizes)
 
     def of(self, x: Value) -> Layout:
         return self._known.get(x) or tuple(self._merged([dim]) for dim in x.shape)
