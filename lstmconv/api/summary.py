@@ -122,14 +122,9 @@ def port_infos(ports: Sequence[ir.Port], values: Sequence[ir.Value]) -> tuple[Te
 def inner_tensor_infos(context: ImportContext) -> tuple[InnerTensorInfo, ...]:
     """List the tensors that depend on an input, with the inputs first."""
     name_graph = context.name_graph
-    places = {
-        ref.index: place
-        for place, ref in reversed(context.places.items())
-        if not place.startswith("input")
-    }
     live = name_graph.downstream(name_graph.inputs.values())
     origins = dict.fromkeys(name_graph.inputs.values(), "input") | {
-        name: places.get(ref.index, ref.kind)
+        name: context.main_places.get(ref.index, ref.kind)
         for ref in name_graph.nodes
         if ref in live
         for name in ref.outputs

@@ -100,6 +100,8 @@ class ImportContext:
     """This is the part of the graph that is read."""
     places: dict[str, NodeRef] = field(default_factory=dict, init=False)
     """This maps each node that was read, nested ones too, to the main graph's that holds it."""
+    main_places: dict[int, str] = field(default_factory=dict, init=False)
+    """This gives the place of each node of the main graph that was read, by its index."""
     _ref: NodeRef | None = field(default=None, init=False)
     _values: dict[Port, Value] = field(default_factory=dict, init=False)
     _nested_nodes: int = field(default=0, init=False)
@@ -194,6 +196,7 @@ class ImportContext:
     def main_node(self, ref: NodeRef, place: str, node: SourceNode) -> Sequence[Value] | None:
         """Read a node of the main graph. If it is refused, go on with its declared types."""
         self._ref, known, unknown = ref, len(self.problems), False
+        self.main_places[ref.index] = place
 
         def read() -> Sequence[Value]:
             nonlocal unknown

@@ -91,7 +91,8 @@ def _described(streamed: Streamed) -> str:
     size = sum(value.type.size for value, _ in streamed.model.state_values)
     numbers = f"{size:,}" if isinstance(size, int) else dims.as_declared(size)
     kind = "further state" if streamed.whole.state_pairs else "state"
-    parts += [f"the {kind} is {numbers} numbers, and starts as zeros"]
+    amount = f"the {kind} is {numbers} number{'s' * (size != 1)}, and starts as zeros"
+    parts += [amount if size != 0 else f"it needs no {kind}"]
     whole = streamed.whole
     ports = [p for k, p in enumerate(whole.outputs) if k not in whole.state_pairs.values()]
     if answers := [repr(port.name) for port in ports if port.name not in streamed.outputs]:

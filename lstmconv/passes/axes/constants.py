@@ -22,9 +22,9 @@ from lstmconv.ir import (
 )
 from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.passes.axes.mapping import is_independent
-from lstmconv.passes.axes.readings import Reading, Trial
+from lstmconv.passes.axes.readings import Chooser, Reading
 
-_MIN_LENGTH = 3
+_MIN_DIVISOR = 3
 """The numbers 2 and 0.5 are too common to suggest a length, unless a sum runs over it."""
 _MAX_MULTIPLE = 64
 """Within rounding, any large number is a multiple of the length."""
@@ -101,22 +101,22 @@ class _Form(NamedTuple):
         return ops.broadcast(ops.div(1, count) if self.power < 0 else count, like.shape)
 
 
-def with_lengths_in_numbers(graph: Graph, file: Graph, trial: Trial) -> Graph:
+def with_lengths_in_numbers(graph: Graph, file: Graph, chooser: Chooser) -> Graph:
     """Ask about each number that may be a length. `file` is the graph before it was simplified."""
-    numbers, seen = _Numbers(graph, trial.old), set()
+    numbers, seen = _Numbers(graph, chooser.old), set()
 
     def visit(node: Node[Op], inputs: Inputs) -> Sequence[Value] | None:
         for k, x, number, forms in numbers.suspects(node):
             seen.add(node.place)
             form = forms[0]
-            old = dims.substitute(form.length, trial.old)
+            old = dims.substitute(form.length, chooser.old)
             subject = f"the number {number:g} may be {form.name}the size {old} of a resized axis"
             readings = [Reading("fixed", (old,), "it is a constant of the model")]
             readings += [Reading("scales", (form.length,), "it was computed from the length")]
-            if trial.decide(node.place, subject, readings).assumption == "fixed":
+            if chooser.decide(node.place, subject, readings).assumption == "fixed":
                 continue
             if x.type.quantization:
-                trial.confirm(node.place, subject, readings[0].meaning, form.length)
+                chooser.confirm(node.place, subject, readings[0].meaning, form.length)
             else:
                 return node.op.apply(*dims.replace_at(tuple(inputs), k, form.value(x)))
         return None
@@ -129,22 +129,22 @@ def with_lengths_in_numbers(graph: Graph, file: Graph, trial: Trial) -> Graph:
         for _, _, number in _scalars(node):  # a layer has taken this factor into its weights
             for form in numbers.matching(number, sums, node)[:1] if number != 1 else ():
                 subject = f"the factor {number:g} may stand for the old size of a resized axis"
-                trial.confirm(node.place, subject, "it is a constant of the model", form.length)
+                chooser.confirm(node.place, subject, "it is a constant of the model", form.length)
     return graph
 
 
-def doubt_single_positions(graph: Graph, trial: Trial) -> None:
+def doubt_single_positions(graph: Graph, chooser: Chooser) -> None:
     """In a file of one step, a table with a row for each step looks like one for all steps."""
     steps = (node.input.shape[node.op.time_axis] for node in graph.find(ops.Recurrent))
-    times = [s for s in dims.symbols_in(steps) if s in trial.old]
+    times = [s for s in dims.symbols_in(steps) if s in chooser.old]
     for node in graph.find(ops.Elementwise):
         for axis, size in enumerate(node.output.shape, -node.output.rank):
-            if not dims.depends_on(size, times) or dims.substitute(size, trial.old) != 1:
+            if not dims.depends_on(size, times) or dims.substitute(size, chooser.old) != 1:
                 continue
             tables = (x for x in node.operands if x.rank >= max(-axis, 2) and x.shape[axis] == 1)
             if any(tables):
                 subject = "a tensor meets an axis that has one step in the file"
-                trial.confirm(node.place, subject, "it is the same for each step", size)
+                chooser.confirm(node.place, subject, "it is the same for each step", size)
 
 
 def _scalars(node: Node[Any]) -> Iterator[tuple[int, Value, float]]:
@@ -198,14 +198,14 @@ class _Numbers:
                 forms += self._logarithms(number, other)
             if is_factor or is_count:
                 lengths = self._lengths if is_count else self._times
-                found = self.matching(number, lengths, node, _MIN_LENGTH)
+                found = self.matching(number, lengths, node, _MIN_DIVISOR)
                 forms += [f for f in found if abs(f.power) == 1 and (is_count or not f.offset)]
             if forms:
                 yield k, x, number, forms
 
     def _summed_lengths(self, x: Value) -> list[tuple[Dim, int]]:
         olds = ((size, dims.substitute(size, self._old)) for size in self.sums.get(x, ()))
-        return [(size, old) for size, old in olds if isinstance(old, int) and old >= _MIN_LENGTH]
+        return [(size, old) for size, old in olds if isinstance(old, int) and old >= _MIN_DIVISOR]
 
     def _multiples(self, number: float, x: Value) -> list[Dim]:
         """A divisor may hold a further whole factor, as that of half a mean square does."""

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import Dim, Shape, Value, dims
-from lstmconv.passes.axes.readings import Reading, Trial
+from lstmconv.passes.axes.readings import Chooser, Reading
 
 Factors: TypeAlias = tuple[Dim, ...]
 """Lists the sizes whose product is one axis, outermost first."""
@@ -17,9 +17,9 @@ _OTHER_INPUTS = "the same change for each input that has this axis"
 
 
 class Layouts:
-    def __init__(self, trial: Trial, trusts: bool) -> None:
+    def __init__(self, chooser: Chooser, trusts: bool) -> None:
         """With `trusts`, two formulas that meet are taken to be equal, as at the old sizes."""
-        self.old_sizes, self._trial, self._trusts = trial.old, trial, trusts
+        self.old_sizes, self._chooser, self._trusts = chooser.old, chooser, trusts
         self._known: dict[Value, Layout] = {}
 
     def old(self, dim: Dim) -> Dim:
@@ -100,7 +100,7 @@ class Layouts:
         if count and dims.divide(factor, piece) is None and dims.divide(stride, strides[last + 1]):
             readings += [Reading("scales", (old // piece,), "their number stays, and they grow")]
         subject = f"a reshape cuts an axis of {old} into {old // piece} pieces of {piece}"
-        if self._trial.choose(place, subject, readings).assumption == "fixed" or not count:
+        if self._chooser.choose(place, subject, readings).assumption == "fixed" or not count:
             return axis, factor // piece, strides[axis + 1]
         return last, factor // count, stride
 

@@ -18,7 +18,7 @@ from lstmconv.passes.axes.constants import pattern_of
 from lstmconv.passes.axes.factors import Factors, Layouts
 from lstmconv.passes.axes.mapping import input_maps, operands_with_steps, rewrapped
 from lstmconv.passes.axes.ranges import MIN_LENGTH, Range
-from lstmconv.passes.axes.readings import Reading, Trial
+from lstmconv.passes.axes.readings import Chooser, Reading
 from lstmconv.passes.axes.resize_rules import RESIZE_RULES, ResizedAxis
 from lstmconv.passes.state.slots import sources
 
@@ -28,11 +28,11 @@ _REPEATS: dict[type[Op], str] = {ops.Broadcast: "shape", ops.Tile: "repeats"}
 class AxisPropagator:
     """Each new tensor has the shape of the old one, once the symbols have their old sizes."""
 
-    def __init__(self, trial: Trial, file: Model, steps: Collection[Dim], trusts: bool) -> None:
+    def __init__(self, chooser: Chooser, file: Model, steps: Collection[Dim], trusts: bool) -> None:
         """`file` is the model before it was simplified, and `steps` lists the time singletons."""
-        self.layouts = Layouts(trial, trusts)
-        self._trial, self._file, self._steps = trial, file, steps
-        self._lengths: list[Dim] = [symbol.dim for symbol in trial.old]
+        self.layouts = Layouts(chooser, trusts)
+        self._chooser, self._file, self._steps = chooser, file, steps
+        self._lengths: list[Dim] = [symbol.dim for symbol in chooser.old]
         self._trips: dict[Symbol, Dim] = {}
         self._constants: dict[Value, Value] = {}
         self._slices = {
@@ -71,7 +71,7 @@ class AxisPropagator:
             for length in self._lengths_of(bounds.size)[:1] if is_lost else ():
                 if not self._ranges[bounds]:
                     subject = f"a slice from {bounds.start} may be on the resized axis"
-                    self._trial.confirm(node.place, subject, "it is on another axis", length)
+                    self._chooser.confirm(node.place, subject, "it is on another axis", length)
 
     def _lengths_of(self, size: Dim) -> list[Dim]:
         return [
@@ -110,7 +110,7 @@ class AxisPropagator:
             if (pattern := pattern_of(x)) and (lengths := self._lengths_of(pattern.length)):
                 readings = [Reading("scales", (n,), "it goes with the steps") for n in lengths]
                 readings += [Reading("fixed", (pattern.length,), "it keeps its size")]
-                (size,) = self._trial.choose(place, pattern.subject, readings).sizes
+                (size,) = self._chooser.choose(place, pattern.subject, readings).sizes
                 self._constants[x] = x if size == pattern.length else pattern.build(size)
         return self._constants.get(x, x)
 
@@ -149,12 +149,12 @@ class AxisPropagator:
     def _check_single_steps(self, node: Node[Any], x: Value) -> None:
         """Where a length was brought down to 1, the file no longer shows what is done along it."""
         for length in (n for axis in self.layouts.of(x) for n in axis if not dims.as_symbol(n)):
-            if self.layouts.old(length) == 1 and self._trial.samples((length,)) != {(1,)}:
+            if self.layouts.old(length) == 1 and self._chooser.samples((length,)) != {(1,)}:
                 why = "an axis that was brought down to 1 cannot be followed through a reshape"
                 if node.output.rank < 3:
                     raise UnsupportedError(why)
                 if not (self._file.states or self._file.state_pairs):
-                    self._trial.refusals.append(Problem(why, node.place))
+                    self._chooser.refusals.append(Problem(why, node.place))
 
     def _global_pool(self, node: Node[ops.Pool], x: Value) -> Value | None:
         op, space = node.op, node.input.shape[1:-1]
@@ -169,7 +169,7 @@ class AxisPropagator:
         readings = [Reading("scales", new, "it takes the whole axis")]
         readings += [Reading("fixed", old, "it keeps its size, and slides")]
         subject = f"a pool takes all {dims.product(old)} positions"
-        if self._trial.choose(node.place, subject, readings).assumption == "fixed":
+        if self._chooser.choose(node.place, subject, readings).assumption == "fixed":
             return None
         return ops.reduce("max" if op.kind == "max" else "mean", x, axes, keep=True)
 
@@ -233,7 +233,7 @@ class AxisPropagator:
                 is_data = old is node.input or not isinstance(op, ops.Weighted)
                 if not rule or not isinstance(size, int) or not is_data:
                     raise UnsupportedError(f"{op.label} is tied to an axis of {size}")
-                known = self._trial, self._lengths, self._trips, self._ranges
+                known = self._chooser, self._lengths, self._trips, self._ranges
                 op = rule.resize(op, ResizedAxis(node, index, size, dim, *known))
         return op
 
@@ -252,7 +252,7 @@ class AxisPropagator:
             readings.sort(key=lambda each: not own.isdisjoint(dims.symbols_in(each.sizes)))
             is_plain = readings[0].assumption == "fixed"
             subject = "" if is_plain else f"it repeats a tensor {count} times"
-            (counts[k],) = self._trial.choose(node.place, subject, readings).sizes
+            (counts[k],) = self._chooser.choose(node.place, subject, readings).sizes
         return replace(op, **{field: tuple(counts)})
 
     def _in_layout_of_input(self, node: Node[Any], x: Value) -> Node[Any]:

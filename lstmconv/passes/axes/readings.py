@@ -23,7 +23,7 @@ from lstmconv.hints import Hint, Option
 from lstmconv.ir import Bindings, Dim, Shape, Symbol, dims
 
 T = TypeVar("T")
-_MAX_TRIALS = 32
+_MAX_ATTEMPTS = 32
 _SAMPLED_SIZES = 64
 """A dynamic axis is tried at this many sizes, which shows each remainder of the usual strides."""
 
@@ -66,8 +66,8 @@ class Question(NamedTuple):
     pick: int
 
 
-class Trial:
-    """One attempt to resize a graph. It answers with `picks`, and then with each first reading."""
+class Chooser:
+    """Answers one attempt's questions with `picks`, and then with each first reading."""
 
     def __init__(
         self, assumptions: Assumptions, old: Bindings, new: Bindings, picks: Sequence[int] = ()
@@ -81,7 +81,7 @@ class Trial:
         self.asked: list[Question] = []
         self.open: list[Question] = []
         self.refusals: list[Problem] = []
-        """These hold if this trial is chosen, but they do not rule its readings out."""
+        """These hold if this attempt is kept, but they do not rule its readings out."""
 
     def start_again(self) -> None:
         self.asked, self.open, self.refusals = [], [], []
@@ -144,7 +144,7 @@ class Trial:
         ]
 
     def conclude(self) -> None:
-        """Raise unless this trial is the only one that the file and the user allow."""
+        """Raise unless these readings are the only ones that the file and the user allow."""
         if self.open:
             error = AmbiguousSizeError.of(map(_problem, self.open))
             error.nodes = tuple(dict.fromkeys(key_of(each.place) for each in self.open))
@@ -165,40 +165,40 @@ def _problem(question: Question) -> Problem:
 
 
 class Search(Generic[T]):
-    """Backtracks over the readings. `build` raises where those of its trial do not work."""
+    """Backtracks over the readings. `build` raises where those of its chooser do not work."""
 
-    def __init__(self, start: Callable[[Sequence[int]], Trial], build: Callable[[Trial], T]):
+    def __init__(self, start: Callable[[Sequence[int]], Chooser], build: Callable[[Chooser], T]):
         self._start, self._build = start, build
         self._errors: list[Error] = []
         self._gave_up = False
 
-    def result(self) -> tuple[Trial, T]:
-        """Return the first trial that works, with each question open that has another answer."""
+    def result(self) -> tuple[Chooser, T]:
+        """Return the first attempt that works, with each question open that has another answer."""
         if not (found := self._first([])):
             raise self._errors[0]
-        trial, picks = found[0], [each.pick for each in found[0].asked]
-        for k, question in enumerate(trial.asked):
+        chooser, picks = found[0], [each.pick for each in found[0].asked]
+        for k, question in enumerate(chooser.asked):
             readings, pick = question.readings, question.pick
             others = range(pick + 1, len(readings) if question.subject else 0)
             if any(
                 self._first([*picks[:k], other]) or self._gave_up
                 for other in others
-                if trial.differ(readings[pick], readings[other])
+                if chooser.differ(readings[pick], readings[other])
             ):
-                trial.open.append(question)
+                chooser.open.append(question)
         return found
 
-    def _first(self, kept: Sequence[int]) -> tuple[Trial, T] | None:
+    def _first(self, kept: Sequence[int]) -> tuple[Chooser, T] | None:
         picks, self._gave_up = kept, False
-        for _ in range(_MAX_TRIALS):
-            trial = self._start(picks)
+        for _ in range(_MAX_ATTEMPTS):
+            chooser = self._start(picks)
             try:
-                return trial, self._build(trial)
+                return chooser, self._build(chooser)
             except LimitError:
                 raise
             except (InvalidModelError, UnsupportedError, UsageError) as error:
                 self._errors.append(error)
-            asked = trial.asked
+            asked = chooser.asked
             while len(asked) > len(kept) and asked[-1].pick + 1 == len(asked[-1].readings):
                 asked.pop()
             if len(asked) <= len(kept):

@@ -24,7 +24,7 @@ from lstmconv.passes.axes.constants import doubt_single_positions, with_lengths_
 from lstmconv.passes.axes.framing import with_gathers_as_slices
 from lstmconv.passes.axes.mapping import TIME
 from lstmconv.passes.axes.propagate import AxisPropagator
-from lstmconv.passes.axes.readings import Assumptions, Search, Trial, key_of
+from lstmconv.passes.axes.readings import Assumptions, Chooser, Search, key_of
 from lstmconv.passes.state.slots import state_inputs
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
@@ -70,9 +70,9 @@ def resize(
             )
             model, file = with_gathers_as_slices(model), file or model
             file = file.with_graph(model.graph) if is_own else file
-            trial, (resized, sizes) = _search(model, file, changes, sizes, assumptions)
-            _doubt_singletons(model, file, changes, trial)
-            model = _concluded(resized, file.graph, trial, diagnostics)
+            chooser, (resized, sizes) = _search(model, file, changes, sizes, assumptions)
+            _doubt_singletons(model, file, changes, chooser)
+            model = _concluded(resized, file.graph, chooser, diagnostics)
         return _with_roles(bound(model, sizes), shapes, changes)
     except (LimitError, AmbiguousSizeError):
         raise
@@ -89,16 +89,16 @@ def resize_symbolic(
 ) -> Model:
     """Resize a model that was read with a symbol for each changed axis, whose sizes were `old`."""
     sizes = _changes(model, shapes)[1]
-    trial = Trial(assumptions, old, {symbol: sizes.get(symbol, symbol.dim) for symbol in old})
-    return resize(_concluded(model, model.graph, trial, diagnostics), shapes, diagnostics)
+    chooser = Chooser(assumptions, old, {symbol: sizes.get(symbol, symbol.dim) for symbol in old})
+    return resize(_concluded(model, model.graph, chooser, diagnostics), shapes, diagnostics)
 
 
-def _concluded(model: Model, file: Graph, trial: Trial, diagnostics: Diagnostics) -> Model:
-    graph = with_lengths_in_numbers(model.graph, file, trial)
+def _concluded(model: Model, file: Graph, chooser: Chooser, diagnostics: Diagnostics) -> Model:
+    graph = with_lengths_in_numbers(model.graph, file, chooser)
     if not _has_state(model):
-        doubt_single_positions(graph, trial)
-    trial.conclude()
-    for place, subject, readings, pick in trial.asked if trial.assumptions.settled else ():
+        doubt_single_positions(graph, chooser)
+    chooser.conclude()
+    for place, subject, readings, pick in chooser.asked if chooser.assumptions.settled else ():
         if subject:
             said = Option("assume", {key_of(place): readings[pick].assumption})
             text = f"{place}: {subject}; the file's length fits {said}: {readings[pick].meaning}"
@@ -111,7 +111,9 @@ def _has_state(model: Model) -> bool:
     return bool(model.states or model.state_pairs or state_inputs(model))
 
 
-def _doubt_singletons(model: Model, file: Model, changes: Sequence[_Change], trial: Trial) -> None:
+def _doubt_singletons(
+    model: Model, file: Model, changes: Sequence[_Change], chooser: Chooser
+) -> None:
     """A file does not show what it does along an axis of size 1, nor always which axis that is."""
     layers = file.graph.find(ops.Recurrent)
     may_be_swapped = any(n.op.time_major and n.input.shape[:2] == (1, 1) for n in layers)
@@ -126,13 +128,13 @@ def _doubt_singletons(model: Model, file: Model, changes: Sequence[_Change], tri
         if is_step and not _has_state(model):
             subject = "the file has one step, so it does not show which operators work along time"
             meaning = "all but the recurrent layers treat each step alike"
-            trial.confirm(place, subject, meaning, change.symbol.dim)
+            chooser.confirm(place, subject, meaning, change.symbol.dim)
         is_known = file.interface.axes or model.state_pairs or change.new == Symbol("batch").dim
         has_two = len(shape) > 2 and shape[:2] == (1, 1) and may_be_swapped
         if change.symbol == _ROWS and has_two and not is_known:
             subject = "the file has one row and one step, and does not show which is which"
             meaning = f"axis {change.axis} is the batch; if it is not, name it {TIME}"
-            trial.confirm(place, subject, meaning, change.symbol.dim)
+            chooser.confirm(place, subject, meaning, change.symbol.dim)
 
 
 def _with_roles(model: Model, shapes: Shapes, changes: Sequence[_Change]) -> Model:
@@ -226,10 +228,10 @@ def _changes(model: Model, shapes: Shapes) -> tuple[list[_Change], dict[Symbol, 
 
 def _search(
     model: Model, file: Model, changes: Sequence[_Change], sizes: Bindings, assumptions: Assumptions
-) -> tuple[Trial, tuple[Model, dict[Symbol, Dim]]]:
+) -> tuple[Chooser, tuple[Model, dict[Symbol, Dim]]]:
     """Two formulas that meet are taken to be equal only if no reading makes them so."""
     old, new = ({c.symbol: getattr(c, side) for c in changes} for side in ("old", "new"))
-    start = partial(Trial, assumptions, old, new)
+    start = partial(Chooser, assumptions, old, new)
     build = partial(_with_symbols, model, file, changes, sizes)
     try:
         return Search(start, partial(build, trusts=False)).result()
@@ -242,7 +244,7 @@ def _with_symbols(
     file: Model,
     changes: Sequence[_Change],
     given: Bindings,
-    trial: Trial,
+    chooser: Chooser,
     trusts: bool,
 ) -> tuple[Model, dict[Symbol, Dim]]:
     """Return the model with its symbols, and their new sizes, which it has been shown to take.
@@ -253,17 +255,17 @@ def _with_symbols(
     for change in changes:
         _assign(sizes, change.symbol, change.new)
     try:
-        resized = _propagated(model, changes, AxisPropagator(trial, file, [_STEPS.dim], trusts))
+        resized = _propagated(model, changes, AxisPropagator(chooser, file, [_STEPS.dim], trusts))
     except ImpliedSizeError as error:
         tied = dims.as_symbol(error.size)
         pair = [each for each in changes if each.symbol in (tied, error.symbol)]
         if not tied or len({each.symbol for each in pair}) < 2:
             raise
-        if trial.asked and len({c.index for c in pair}) < len({c.new for c in pair}):
+        if chooser.asked and len({c.index for c in pair}) < len({c.new for c in pair}):
             raise  # a reading has taken one axis of an input for another
         changes = [replace(each, symbol=tied) if each in pair else each for each in changes]
-        trial.start_again()
-        return _with_symbols(model, file, changes, given, trial, trusts)
+        chooser.start_again()
+        return _with_symbols(model, file, changes, given, chooser, trusts)
     bound(resized, sizes)
     return resized, sizes
 

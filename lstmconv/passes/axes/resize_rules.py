@@ -15,7 +15,7 @@ from lstmconv.ops.layout import is_filled_with
 from lstmconv.ops.quantized.ordinary import unwrapped
 from lstmconv.passes.axes.mapping import TIME, axes_with
 from lstmconv.passes.axes.ranges import MIN_LENGTH, Range, clamped
-from lstmconv.passes.axes.readings import Reading, Trial
+from lstmconv.passes.axes.readings import Chooser, Reading
 
 
 @dataclass
@@ -24,7 +24,7 @@ class ResizedAxis:
     index: int
     old: int
     new: Dim
-    trial: Trial
+    chooser: Chooser
     lengths: Sequence[Dim]
     """Lists the sizes of the resized axes that were met so far, the latest first."""
     trips: dict[Symbol, Dim]
@@ -33,18 +33,18 @@ class ResizedAxis:
     """Holds the bounds of the file's slices, each with whether it has been followed."""
 
     def choose(self, subject: str, readings: Sequence[Reading]) -> Shape:
-        return self.trial.choose(self.node.place, subject, readings).sizes
+        return self.chooser.choose(self.node.place, subject, readings).sizes
 
     def doubt_if_computed(self) -> None:
         """Call this where the node's numbers are taken as they are."""
-        if (place := self.node.place) in self.trial.assumptions.computed:
+        if (place := self.node.place) in self.chooser.assumptions.computed:
             subject = "the file computes its numbers from a size, behind one that is built in"
-            self.trial.confirm(place, subject, "they do not depend on the resized axis", self.new)
+            self.chooser.confirm(place, subject, "they do not depend on the resized axis", self.new)
 
     def lengths_of(self, size: Dim) -> list[Dim]:
         """Return the lengths that come from the same input axis, and that had this size."""
         related = (n for n in self.lengths if dims.symbols_in([n]) == dims.symbols_in([self.new]))
-        return [n for n in related if dims.substitute(n, self.trial.old) == size]
+        return [n for n in related if dims.substitute(n, self.chooser.old) == size]
 
 
 class ResizeRule(NamedTuple):
@@ -205,7 +205,7 @@ def _resize_range(bounds: Range, axis: ResizedAxis) -> tuple[Dim, Dim]:
     if has_numbers and is_fixed:
         axis.doubt_if_computed()
     first, last = axis.choose(subject, readings)
-    gaps = axis.trial.samples((first, last - first, axis.new - last))
+    gaps = axis.chooser.samples((first, last - first, axis.new - last))
     sticks_out = any(dims.at_least(-1, gap) for each in gaps for gap in each)
     if bounds.is_clamped:
         first, last = clamped(first, last, axis.new)

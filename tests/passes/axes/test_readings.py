@@ -7,7 +7,7 @@ import pytest
 import lstmconv
 from lstmconv.errors import AmbiguousSizeError
 from tests.passes.stream.stacks import LSTM, WIDTH, Stack, assert_streams
-from tests.support import OnnxRuntime, assert_same, converted, normal, runtime
+from tests.support import OnnxRuntime, assert_same, converted, normal, onnx_file, runtime
 
 OLD, NEW, END = 12, 24, 2**63 - 1
 
@@ -213,3 +213,12 @@ def test_a_stream_with_an_answer_for_the_clip_says_to_reset(start, says_so, tmp_
     source = built(tmp_path / "m.onnx", lambda s, y, n: crop(s, y, start, END), OLD, OLD)
     notes = lstmconv.convert(source, tmp_path / "s.onnx", stream=1, verify=False).notes
     assert ("reset the state between clips" in " ".join(notes)) == says_so
+
+
+def test_a_stream_that_keeps_nothing_says_so(tmp_path):
+    source = onnx_file(
+        tmp_path / "m.onnx", "(float[1, t, 3] x) => (float[1, t, 3] y) { y = Sin(x) }"
+    )
+    options = {"shapes": {"x": (1, "time", 3)}, "stream": 1, "verify": False}
+    notes = lstmconv.convert(source, tmp_path / "s.onnx", **options).notes
+    assert "it needs no state" in " ".join(notes)
