@@ -516,7 +516,8 @@ def broadcast(*shapes: Shape) -> Shape:
                 listed = " and ".join(str(list(each)) for each in shapes)
                 unify(*pair, f"shapes {listed} do not broadcast")
             result[axis] = _broadcast_sizes(*pair)
-    if rank == 2 and result[1] != 1 and isinstance(result[1], int):
+    is_wide = rank == 2 and isinstance(result[1], int) and result[1] != 1
+    if is_wide and all(shape[1] != 1 for shape in shapes if len(shape) == 2 and shape[0] != 1):
         result[0] = assume_equal(result[0])  # a cell's operator has one batch for all its gates
     return tuple(result)
 

@@ -184,6 +184,39 @@ def test_axes_that_only_a_branch_ties_are_checked(target, tmp_path):
         call(normal(2, 3), normal(5, 3), np.array(False))
 
 
+SUMS = {
+    "bt,btd->bd": ("float[b, t] w, float[b, t, 3] x", 3),
+    "tk,tkd->d": ("float[t, k] w, float[t, k, 3] x", 30),
+}
+
+
+@TARGETS
+@pytest.mark.parametrize("equation", SUMS)
+def test_an_einsum_over_dynamic_axes_is_small_and_never_wrong(equation, target, tmp_path):
+    inputs, most = SUMS[equation]
+    graph = f'({inputs}) => (float[] y) {{ y = Einsum<equation="{equation}">(w, x) }}'
+    source = build(tmp_path, graph)
+    (path,) = lstmconv.convert(source, tmp_path / target).files
+    assert len(operators(path)) <= most
+    for a, b in itertools.product([(4, 4), (1, 4), (4, 1)], repeat=2):
+        w, x = normal(*a), normal(*b, 3, seed=1)
+        if most == 3 and a[1] != b[1]:
+            with pytest.raises(Exception, match=r"MatMul|failed to|XNNPACK"):
+                runtime(path)(w, x)
+        else:
+            assert_same(runtime(path)(w, x), [np.einsum(equation, w, x)])
+
+
+@TARGETS
+def test_a_divisor_for_each_row_needs_no_check(target, tmp_path):
+    source = build(tmp_path, "(float[t, 3] x, float[k, 1] z) => (float[r, 3] y) { y = Div(x, z) }")
+    path = converted(source, tmp_path / target)
+    assert len(operators(path)) == 1
+    for t, k in PAIRS:
+        x, z = normal(t, 3), normal(k, 1, seed=1)
+        assert_same(runtime(path)(x, z), [x / z])
+
+
 def test_a_final_state_after_no_steps_is_never_read_from_outside_the_sequence(tmp_path):
     graph = '(float[t, 1, 3] x) => (float[1, 1, 4] y) { "", y = LSTM<hidden_size=4>(x, LW, LR) }'
     path = converted(build(tmp_path, graph), tmp_path / "m.tflite")

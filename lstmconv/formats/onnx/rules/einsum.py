@@ -62,8 +62,12 @@ def _product(a: _Term, b: _Term, needed: str) -> _Term:
     batch = [axis for axis in shared if axis in needed]
     summed = [axis for axis in shared if axis not in needed]
     rows, columns = ([k for k in term.axes if k in needed and k not in shared] for term in (a, b))
-    # A matrix product broadcasts its batch axes, but not those that it sums over.
+    # A matrix product broadcasts its batch axes, but not those that it sums over. It fails the
+    # call where one dynamic axis differs, whereas two that are merged could make up for each other.
     common = dict(zip(summed, dims.broadcast(tuple(a.sizes(summed)), tuple(b.sizes(summed)))))
+    unsure = [k for k in summed if a.sizes(k) != b.sizes(k) and 1 not in a.sizes(k) + b.sizes(k)]
+    if len(unsure) == 1:
+        del common[unsure[0]]
     a, b = a.stretched(common), b.stretched(common)
 
     def matrices(term: _Term, down: list[str], across: list[str]) -> Value:
