@@ -7,7 +7,7 @@ import lstmconv
 from tests.support import assert_same, converted, normal, onnx_file, operators, runtime
 
 BATCH, STEPS, INPUTS, UNITS = 2, 5, 3, 4
-GATES = {"lstm": [0, 1, 2, 3], "gru": [1, 0, 2], "rnn_tanh": [0], "rnn_relu": [0]}
+GATES = {"lstm": [0, 1, 2, 3], "rnn_tanh": [0], "rnn_relu": [0]}
 """These are Keras's gates in cuDNN's order."""
 X, H, C = normal(BATCH, STEPS, INPUTS), normal(BATCH, UNITS), normal(BATCH, UNITS, seed=1)
 LENGTHS = np.int32([STEPS, 2])
@@ -28,8 +28,6 @@ def step(mode, x, h, c):
     if mode == "lstm":
         c = gates[1] * c + gates[0] * np.tanh(a[2] + b[2])
         return gates[3] * np.tanh(c), c
-    if mode == "gru":
-        return gates[0] * h + (1 - gates[0]) * np.tanh(a[2] + gates[1] * b[2]), c
     return np.tanh(a[0] + b[0]) if mode == "rnn_tanh" else np.maximum(a[0] + b[0], 0), c
 
 
@@ -83,6 +81,14 @@ def test_a_layout_that_tensorflow_does_not_document_is_refused(attribute, tmp_pa
     source = cudnn_file(tmp_path / "m.onnx", attributes=f", {attribute}")
     with pytest.raises(lstmconv.UnsupportedError, match="use_cudnn=False"):
         converted(source, tmp_path / "o.tflite")
+
+
+def test_a_gru_is_refused_as_its_gates_may_be_in_either_order(tmp_path):
+    graph = """(float[5, 2, 3] x, float[1, 2, 4] h) => (float[] y) {
+        y = CudnnRNN<rnn_mode="gru">(x, h, h, p) }"""
+    source = onnx_file(tmp_path / "m.onnx", graph, p=normal(108))
+    with pytest.raises(lstmconv.UnsupportedError, match=r"(?s)built for CUDA.*use_cudnn=False"):
+        converted(source, tmp_path / "o.onnx")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """TensorFlow's cuDNN operators, which Keras leaves in an ONNX file if it sees a GPU.
 
 Their one vector of parameters has the input matrices, the recurrent matrices, the input biases and
-the recurrent biases, each gate by gate. Keras builds it in `_standardize_cudnn_weights`.
+the recurrent biases, each gate by gate. Keras builds it in `_standardize_cudnn_weights`, and the
+exporter folds that into one constant, so the file does not show in which order the gates went in.
 """
 
 from collections.abc import Sequence
@@ -13,20 +14,25 @@ from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.rules.recurrent import read_lengths, unpacked, with_biases
 from lstmconv.ir import Dim, Value, dims
 
-_MODES: dict[str, tuple[ops.Recurrent, tuple[int, ...]]] = {
-    "lstm": (ops.Lstm(), (0, 1, 2, 3)),
-    "gru": (ops.Gru(reset_after=True), (1, 0, 2)),
-    "rnn_tanh": (ops.Rnn(candidate=ops.TANH), (0,)),
-    "rnn_relu": (ops.Rnn(candidate=ops.RELU), (0,)),
+_MODES: dict[str, ops.Recurrent] = {
+    "lstm": ops.Lstm(),
+    "rnn_tanh": ops.Rnn(candidate=ops.TANH),
+    "rnn_relu": ops.Rnn(candidate=ops.RELU),
 }
-"""Each mode has its op, and the IR's number for each gate, in cuDNN's order."""
+"""cuDNN has the gates of these in the IR's order."""
 _HINT = "export the model with use_cudnn=False on its layers, or with no GPU visible"
 
 
 @reads("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")
 def read_cudnn(node: SourceNode) -> Sequence[Value]:
-    cell, order = _MODES[node.choice("rnn_mode", *_MODES)]
-    op = replace(cell, time_major=node.flag("time_major", True))
+    if (mode := node.choice("rnn_mode", *_MODES, "gru")) == "gru":
+        why = (
+            "Keras swaps a GRU's update and reset gates only if TensorFlow was built for CUDA, and "
+            f"a {node.kind} does not show whether it was"
+        )
+        raise UnsupportedError(why, hint=_HINT)
+    op = replace(_MODES[mode], time_major=node.flag("time_major", True))
+    order = tuple(range(len(op.gates)))
     x, parameters, axis = node.input(0), ops.expanded(node.input(3)), op.time_axis
     states = [node.input(1 + k) for k in range(len(op.states))]
     require({x.rank, *(each.rank for each in states)} == {3}, "x and the states must have rank 3")
@@ -49,11 +55,9 @@ def read_cudnn(node: SourceNode) -> Sequence[Value]:
         c=c,
         lengths=read_lengths(node, op),
     )
-    text = (
-        f"{node.kind} is read with cuDNN's order of gates. Keras writes another for a GRU if "
-        f"TensorFlow lacks CUDA, as on a Mac, and for an LSTM with ROCm; in that case, {_HINT}"
-    )
-    node.context.diagnostics.note("kernel-quirk", text)
+    if mode == "lstm":
+        text = f"{node.kind} is read with cuDNN's order of gates; if it is from ROCm, {_HINT}"
+        node.context.diagnostics.note("kernel-quirk", text)
     y, *finals = op.on(with_biases(op, operands, biases, order))
     return y, *(ops.unsqueeze(final, axis) for final in finals)
 
