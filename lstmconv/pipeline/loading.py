@@ -20,6 +20,9 @@ from lstmconv.passes.simplify import simplify
 from lstmconv.passes.state.modes import with_states_named
 from lstmconv.pipeline.importing import Imported, import_model
 
+_COPYING = {"gather", "slice", "strided_slice", "squeeze", "unsqueeze", "reshape", "identity"}
+_COPYING |= {"cast", "sqrt"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Loaded:
@@ -122,7 +125,7 @@ def _canonical(imported: Imported, streams: bool = False) -> Loaded:
     """Bring a model into canonical form. Any `shapes` are still to be propagated."""
     diagnostics, own = Diagnostics(), None
     assumptions = Assumptions(
-        imported.options.assume, [TIME] if streams else [], _computed(imported)
+        imported.options.assume, [TIME] if streams else [], *_computed(imported)
     )
     try:
         with titled(f"cannot give {imported.source.name} these shapes"):
@@ -148,19 +151,30 @@ def _canonical(imported: Imported, streams: bool = False) -> Loaded:
     )
 
 
-def _computed(imported: Imported) -> set[str]:
-    """Return the places of the nodes that the file gives numbers computed from a tensor's shape."""
+def _computed(imported: Imported) -> tuple[set[str], set[str]]:
+    """Return the places of the nodes that the file gives numbers computed from a tensor's shape.
+
+    The second set has those among them whose numbers have met no arithmetic but a root.
+    """
     if not imported.context:
-        return set()
+        return set(), set()
     graph = imported.context.name_graph
-    data, sizes, found = set(graph.inputs.values()), set[str](), set()
+    data, sizes, copies = set(graph.inputs.values()), set[str](), set[str]()
+    found: dict[int, bool] = {}
     for ref in graph.nodes:
+        kind = ref.kind.lower()
         reads_data, reads_sizes = (not names.isdisjoint(ref.inputs) for names in (data, sizes))
         if reads_data or reads_sizes:
-            is_data = reads_data and ref.kind.lower() not in ("shape", "size")
+            is_data = reads_data and kind not in ("shape", "size")
             (data if is_data else sizes).update(filter(None, ref.outputs))
-        found |= {ref.index} if reads_data and reads_sizes else set()
-    return {place for place, ref in imported.context.places.items() if ref.index in found}
+        if kind == "shape" or (kind in _COPYING and not copies.isdisjoint(ref.inputs[:1])):
+            copies.update(ref.outputs)
+        if reads_data and reads_sizes:
+            found[ref.index] = copies.issuperset(sizes.intersection(ref.inputs))
+    places = {
+        p: found[ref.index] for p, ref in imported.context.places.items() if ref.index in found
+    }
+    return set(places), {place for place, is_copied in places.items() if is_copied}
 
 
 def _from_symbolic(

@@ -113,6 +113,10 @@ def with_lengths_in_numbers(graph: Graph, file: Graph, chooser: Chooser) -> Grap
             subject = f"the number {number:g} may be {form.name}the size {old} of a resized axis"
             readings = [Reading("fixed", (old,), "it is a constant of the model")]
             readings += [Reading("scales", (form.length,), "it was computed from the length")]
+            if node.place in chooser.assumptions.copied and numbers.axes_of(number) == {
+                form.length
+            }:
+                readings = readings[1:]  # the file reads it from a shape, and no other axis fits
             if chooser.decide(node.place, subject, readings).assumption == "fixed":
                 continue
             if x.type.quantization:
@@ -161,7 +165,8 @@ class _Numbers:
         self._old = old
         times = [symbol for symbol in old if not is_independent(graph, symbol)]
         self._times = [symbol.dim for symbol in times]
-        shapes = (dim for node in graph.nodes for value in node.outputs for dim in value.shape)
+        shapes = [dim for node in graph.nodes for value in node.outputs for dim in value.shape]
+        self._axes = {*shapes, *(dim for value in graph.inputs for dim in value.shape)}
         self._lengths = [
             n for n in dict.fromkeys([*self._times, *shapes]) if dims.depends_on(n, times)
         ]
@@ -202,6 +207,12 @@ class _Numbers:
                 forms += [f for f in found if abs(f.power) == 1 and (is_count or not f.offset)]
             if forms:
                 yield k, x, number, forms
+
+    def axes_of(self, number: float) -> set[Dim]:
+        """Return the sizes of all axes, resized or not, that the number may have been read from."""
+        whole = max(number, 1 / number) if number else 0
+        fits = [round(n) for n in (whole, whole**2) if math.isclose(n, round(n), rel_tol=1e-3)]
+        return {size for size in self._axes if dims.substitute(size, self._old) in fits}
 
     def _summed_lengths(self, x: Value) -> list[tuple[Dim, int]]:
         olds = ((size, dims.substitute(size, self._old)) for size in self.sums.get(x, ()))

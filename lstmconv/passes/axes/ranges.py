@@ -9,6 +9,7 @@ from lstmconv.passes.axes.readings import Reading
 
 MIN_LENGTH = 4
 """A smaller number may equal a length by chance."""
+_MAX_DIVISOR = 10
 
 
 class Range(NamedTuple):
@@ -53,7 +54,7 @@ class Range(NamedTuple):
         """Return each start and stop that may be meant. `lengths` had the size of the result.
 
         A bound that counts from the end, or that is near the start, means what it says. One that
-        is late may have been computed from the length.
+        is late, or a simple fraction of the length, may have been computed from that.
         """
         start, size, taken = self.start, self.size, self.taken
         stop = size if self.stop is None else self.stop
@@ -74,19 +75,33 @@ class Range(NamedTuple):
             new - size + start if moves_start else first,
             new - size + stop if moves_stop else last,
         )
-        halves = tuple(
-            new // 2 if moves and bound == size // 2 else other
-            for bound, moves, other in zip((start, stop), (moves_start, moves_stop), margins)
-        )
-        moved = [Reading("scales", margins, "they keep their distance from the end")]
-        half = Reading("scales", halves, "it takes half of the axis")
-        moved = moved if halves == margins else [*moved, half] if start else [half, *moved]
+        moved = Reading("scales", margins, "they keep their distance from the end")
         crops = [each for n in lengths if self.step == 1 for each in self._crops(new, n)]
         is_near = 4 * len(taken) >= 3 * size or any(isinstance(new - n, int) for n in lengths)
         if crops and start >= 0 and (stop == size or (is_near and len(taken) >= MIN_LENGTH)):
-            return [*crops, *moved[-1 if not start else 0 :][:1]]
+            return [*crops, moved]
+        shares = self._shares(new, margins)
+        if not moves_start and not moves_stop:
+            return [fixed, *crops, *shares] if start < 0 else [*crops, fixed, *shares]
+        scaled = [moved, *shares] if start else [*shares, moved]
         is_most = 2 * len(taken) > size and moves_start and not moves_stop
-        return [fixed, *crops, *moved] if is_most or start < 0 else [*crops, *moved, fixed]
+        return [fixed, *crops, *scaled] if is_most or start < 0 else [*crops, *scaled, fixed]
+
+    def _shares(self, new: Dim, others: tuple[Dim, Dim]) -> list[Reading]:
+        """Return the reading in which a bound is the length divided by a whole number, if any."""
+        is_single = len(self.taken) == 1
+        before, after = self._divisor(self.start), 0 if is_single else self._divisor(self.stop or 0)
+        first = new // before if before else others[0]
+        last = new // after if after else first + 1 if is_single else others[1]
+        meaning = (
+            f"the bound {self.stop if after else self.start} is 1/{after or before} of the axis"
+        )
+        return [Reading("scales", (first, last), meaning)] if before or after else []
+
+    def _divisor(self, bound: int) -> int:
+        """Return k if the bound is size // k, or else 0. A bound below k would be so by chance."""
+        divisors = range(2, min(bound, _MAX_DIVISOR) + 1)
+        return next((k for k in divisors if self.size // k == bound), 0)
 
     def _crops(self, new: Dim, length: Dim) -> list[Reading]:
         """Return the ways to cut the axis to the length of another tensor."""

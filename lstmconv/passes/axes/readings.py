@@ -44,6 +44,8 @@ class Assumptions:
     """A stream must match its source at the file's own size of these axes. None stands for all."""
     computed: Collection[str] = ()
     """The file computes the numbers at these places from sizes, by formulas that reading folded."""
+    copied: Collection[str] = ()
+    """At these places, that formula is the size of one axis, or its root."""
     taken: dict[str, Assumption] = field(default_factory=dict)
 
     def check_keys(self) -> None:

@@ -64,6 +64,7 @@ TWO_READINGS = {
     "late slice": lambda s, y, n: crop(s, y, n - 3, END),
     "margins": lambda s, y, n: crop(s, y, 2, n - 1),
     "half": lambda s, y, n: crop(s, y, 0, n // 2),
+    "third": lambda s, y, n: crop(s, y, 0, n // 3),
     "whole pool": lambda s, y, n: s.node(f"AveragePool <kernel_shape = [{n}]>", y),
     "resize": lambda s, y, n: s.node("Resize", y, '""', '""', [1, WIDTH, 2 * n]),
     "repeat": lambda s, y, n: s.node("Expand", s.node("ReduceMax", y, [2]), [1, 1, n]),
@@ -110,6 +111,30 @@ def test_two_readings_are_refused_and_each_can_be_chosen(name, is_baked, tmp_pat
         options = {"shapes": {"x": x.shape}, "assume": {key: reading}}
         (target,) = lstmconv.convert(source, tmp_path / "o.onnx", **options).files
         right = OnnxRuntime(built(tmp_path / "other.onnx", head, NEW, number))(x)
+        assert_same(runtime(target)(x), right)
+
+
+FRACTIONS = {
+    "half of few": (5, lambda s, y, n: crop(s, y, 0, n // 2)),
+    "half, rounded down": (7, lambda s, y, n: crop(s, y, 0, n // 2)),
+    "fifth": (27, lambda s, y, n: crop(s, y, 0, n // 5)),
+    "all but a quarter": (16, lambda s, y, n: crop(s, y, n // 4, END)),
+    "from a quarter to the last": (17, lambda s, y, n: crop(s, y, n // 4, -1)),
+    "one step": (30, lambda s, y, n: s.node("Gather <axis = 2>", y, [n // 5])),
+}
+
+
+@pytest.mark.parametrize("is_baked", [False, True])
+@pytest.mark.parametrize("name", FRACTIONS)
+def test_an_early_bound_may_be_a_fraction_of_the_length(name, is_baked, tmp_path):
+    (old, head), x = FRACTIONS[name], normal(1, WIDTH, 41)
+    source = built(tmp_path / "m.onnx", head, old, old, is_baked)
+    with pytest.raises(AmbiguousSizeError, match="of the axis") as caught:
+        lstmconv.load(source, shapes={"x": x.shape})
+    for reading, number in (("scales", 41), ("fixed", old)):
+        assume = dict.fromkeys(caught.value.nodes, reading)
+        target = converted(source, tmp_path / "o.tflite", shapes={"x": x.shape}, assume=assume)
+        right = OnnxRuntime(built(tmp_path / "other.onnx", head, 41, number))(x)
         assert_same(runtime(target)(x), right)
 
 
@@ -181,14 +206,29 @@ def test_a_slice_from_the_end_behind_a_recovered_layer(form, start, tmp_path):
 
 def test_a_bound_that_the_file_computes_is_not_taken_for_a_number(tmp_path):
     def head(s, y, n):
-        third = s.node("Div", s.node("Gather", s.node("Shape", y), [2]), [3])
-        return s.node("Slice", y, [0], third, [2])
+        quarter = s.node("Div", s.node("Gather", s.node("Shape", y), [2]), [4])
+        return s.node("Slice", y, [0], quarter, [2])
 
     shapes = {"x": (1, WIDTH, NEW)}
     model = lstmconv.load(built(tmp_path / "m.onnx", head, OLD, OLD), shapes=shapes)
-    assert model.outputs[0].shape == (1, WIDTH, NEW // 3)
+    assert model.outputs[0].shape == (1, WIDTH, NEW // 4)
     with pytest.raises(AmbiguousSizeError, match="computes its numbers"):
         lstmconv.load(built(tmp_path / "baked.onnx", head, OLD, OLD, True), shapes=shapes)
+
+
+@pytest.mark.parametrize("form", ["Identity", "Sqrt"])
+def test_a_divisor_that_the_file_reads_from_the_only_such_axis_follows_it(form, tmp_path):
+    def head(s, y, n, axis=2):
+        count = s.node("Cast <to = 1>", s.node("Gather", s.node("Shape", y), [axis]))
+        return s.node("Div", total(s, y), s.node(form, count))
+
+    x = normal(1, WIDTH, NEW)
+    source = built(tmp_path / "m.onnx", head, OLD, OLD, is_baked=True)
+    target = converted(source, tmp_path / "o.tflite", shapes={"x": x.shape})
+    assert_same(runtime(target)(x), OnnxRuntime(built(source, head, NEW, NEW))(x))
+    source = built(source, lambda s, y, n: head(s, y, n, 1), WIDTH, WIDTH, is_baked=True)
+    with pytest.raises(AmbiguousSizeError):
+        lstmconv.load(source, shapes={"x": x.shape})
 
 
 def test_a_table_behind_a_stride_takes_no_dynamic_length(tmp_path):
