@@ -15,6 +15,7 @@ from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes import advice
 from lstmconv.passes.plan import LayerForm, LayerPlan, Plan
 from lstmconv.passes.quantize.cells import quantized_nodes
+from lstmconv.passes.quantize.fusion import stored
 from lstmconv.passes.quantize.qdq import float_cell
 from lstmconv.passes.quantize.states import readers
 from lstmconv.passes.recurrent import lower
@@ -23,6 +24,8 @@ from lstmconv.passes.target import Target
 
 _INTEGER_NAMES = {I8: "int8", U8: "uint8", I16: "int16x8"}
 _LOWERING_TEXT = {"loop": "is written as {} loop", "unrolled": "is unrolled"}
+_MANY_WEIGHTS = 1 << 15
+"""From this many on, a loop of hybrid products is faster on LiteRT than the float operator."""
 
 
 def make_plan(
@@ -65,11 +68,22 @@ class _Planner:
                 return _refused(node, name, why, Option("lstm", "auto"))
             self._note("layer-lowered", node, _LOWERING_TEXT[form].format("an integer"), why)
             return LayerPlan(layer=node.place, form=form, precision=name, why=why)
+        op, operands = float_cell(layer.op, layer.o)
+        layer = replace(layer, op=op, o=operands)
+        if self._keeps_hybrid_products(node.op, layer):
+            return replace(self._in_floats(node, layer, why), precision=name)
         outcome = "keeps 8-bit weights but computes in floats"
         self._note("layer-lowered" if self.integers else "float-fallback", node, outcome, why)
-        op, operands = float_cell(layer.op, layer.o)
-        plan = self._in_floats(node, replace(layer, op=op, o=operands))
+        plan = self._in_floats(node, layer)
         return replace(plan, why="; ".join(dict.fromkeys([plan.why, f"it {outcome}, as {why}"])))
+
+    def _keeps_hybrid_products(self, op: ops.Recurrent, floats: PendingLayer) -> bool:
+        """Say whether a layer that no hybrid operator takes is lowered to hybrid dense layers."""
+        if not _rounds_rows(op) or not self.target.integers.hybrid or self.form == "fused":
+            return False
+        count = sum(value.type.size for value in _matrices(floats.o))
+        is_faster = self.target.loops and dims.at_least(count, _MANY_WEIGHTS)
+        return bool(is_faster or self._asked or self._why_no_float_operator(floats)[0])
 
     def _pending(self, node: Node[ops.Recurrent]) -> PendingLayer:
         return PendingLayer.of(node, self.model.graph.nested_uses)
@@ -95,6 +109,8 @@ class _Planner:
         taken = self.target.cells.get(type(node.op))
         if taken is None or adapted(self._pending(node), taken).features - taken:
             return f"{self.target.name} has no hybrid operator for this {node.op.label}"
+        if _rounds_rows(node.op) and not all(map(_has_one_scale, _matrices(ops.operands_of(node)))):
+            return f"{self.target.name}'s hybrid operator needs one scale for each matrix"
         return self._asked
 
     def _why_no_integer_operator(self, node: Node[ops.Recurrent]) -> str:
@@ -149,9 +165,14 @@ class _Planner:
         is_loop = has_loops and self.form != "unrolled" and (steps != 1 or self.form == "loop")
         return None if not fits else "loop" if is_loop else "unrolled"
 
-    def _in_floats(self, node: Node[ops.Recurrent], layer: PendingLayer) -> LayerPlan:
+    def _in_floats(
+        self, node: Node[ops.Recurrent], layer: PendingLayer, lowers: str = ""
+    ) -> LayerPlan:
+        """`lowers` is a reason not to use the float operator, even where there is one."""
         target, asked, precision = self.target, self.form, self._float_precision(layer)
         why, hint = (self._asked, "") if self._asked else self._why_no_float_operator(layer)
+        if lowers and not why:
+            why, hint = lowers, Hint("{} for the float operator", Option("lstm", "fused"))
         steps = layer.op.extents(layer.o).steps
         if not why and layer.o.x.dtype in target.unrun_cell_types:
             why = f"{target.name}'s runtime has no {layer.o.x.dtype} {layer.op.label} kernel"
@@ -206,6 +227,21 @@ class _Planner:
 
 def _refused(node: Node[Any], precision: str, why: str, hint: Advice) -> LayerPlan:
     return LayerPlan(layer=node.place, form="refused", precision=precision, why=why, hint=str(hint))
+
+
+def _rounds_rows(op: ops.Recurrent) -> bool:
+    return isinstance(op, HybridCell) and op.rounding != "whole"
+
+
+def _matrices(o: ops.Operands[Value]) -> list[Value]:
+    """List the operands that a hybrid operator takes as int8."""
+    recurrent = (matrix for matrix in present(o.recurrent) if matrix.rank == 2)
+    return [*present((*o.weights, *o.aux_weights, *o.peephole, o.projection)), *recurrent]
+
+
+def _has_one_scale(weights: Value) -> bool:
+    q = (kept := stored(weights)) and kept.type.quantization
+    return bool(q and len(set(q.scales)) == 1)
 
 
 def _listed(features: Iterable[Feature]) -> str:

@@ -14,7 +14,7 @@ from lstmconv.ir import F32, Array, Op, Shape, TensorType
 from lstmconv.ops.quantization import round_away
 from lstmconv.ops.recurrent.base import Operands, Recurrent, Step, present
 from lstmconv.ops.recurrent.lstm import Lstm
-from lstmconv.ops.recurrent.simple import Rnn
+from lstmconv.ops.recurrent.simple import Gru, Rnn
 
 Rounding = Literal["symmetric", "asymmetric", "whole"]
 """TFLite fits a scale to each row, without or with a zero point; ONNX fits one to the tensor."""
@@ -92,4 +92,15 @@ class HybridRnn(HybridCell, Rnn):
     pass
 
 
-HYBRIDS: dict[type[Recurrent], type[HybridCell]] = {Lstm: HybridLstm, Rnn: HybridRnn}
+@dataclass(frozen=True, kw_only=True)
+class HybridGru(HybridCell, Gru):
+    def stepper(self, o: Operands[Array], *probe: Any) -> Step:
+        """The part of the state that it keeps enters no product, and so is not rounded."""
+        return Gru.stepper(self, o)
+
+
+HYBRIDS: dict[type[Recurrent], type[HybridCell]] = {
+    Lstm: HybridLstm,
+    Gru: HybridGru,
+    Rnn: HybridRnn,
+}

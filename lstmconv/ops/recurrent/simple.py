@@ -34,6 +34,10 @@ class Gru(Recurrent):
     def activations(self) -> tuple[Activation, ...]:
         return self.gate, self.candidate
 
+    def rounded(self, x: Array) -> Array:
+        """Return x as it enters a product."""
+        return x
+
     def stepper(self, o: Operands[Array]) -> Step:
         terms = self.input_terms(o) + (np.concatenate(present(o.bias)) if o.has("bias") else 0)
         gate_terms, candidate_terms = np.split(terms, [terms.shape[-1] // 3 * 2], -1)
@@ -43,11 +47,12 @@ class Gru(Recurrent):
 
         def step(t: int, state: Sequence[Array]) -> Sequence[Array]:
             (h,) = state
-            z, r = np.split(self.gate.evaluate(self.clipped(gate_terms[t] + h @ packed)), 2, -1)
+            seen = self.rounded(h)
+            z, r = np.split(self.gate.evaluate(self.clipped(gate_terms[t] + seen @ packed)), 2, -1)
             if self.reset_after:
-                fed = r * (h @ candidate_weights.T + reset_bias)
+                fed = r * (seen @ candidate_weights.T + reset_bias)
             else:
-                fed = (r * h) @ candidate_weights.T
+                fed = self.rounded(r * h) @ candidate_weights.T
             n = self.candidate.evaluate(self.clipped(candidate_terms[t] + fed))
             return ((1 - z) * n + z * h,)
 

@@ -21,14 +21,12 @@ _SAMPLE = 16
 def with_int8_matrices(
     op: ops.Recurrent, o: ops.Operands[Value], roundings: Collection[Rounding | None]
 ) -> tuple[ops.Recurrent, ops.Operands[Value]]:
-    """No weight changes, so the op is hybrid only if each of its matrices has a single scale."""
+    """No weight changes. The op is hybrid if all its products round in the same way."""
     gates: dict[str, Any] = {name: _as_int8(getattr(o, name)) for name in ("weights", "recurrent")}
     o = replace(o, **gates, projection=_as_int8([o.projection])[0])
     stored = (v.made_by(ops.Dequantize) for v in present((*o.weights, *o.recurrent, o.projection)))
-    scales = (node and node.input.type.quantization for node in stored)
     rounding, *others = roundings
-    has_kernel = type(op) in HYBRIDS and not others and not o.has("peephole")
-    if rounding and has_kernel and all(q and q.axis is None for q in scales):
+    if rounding and not others and all(stored):
         attributes = {each.name: getattr(op, each.name) for each in fields(op)}
         op = HYBRIDS[type(op)](**attributes, rounding=rounding)
     return op, o

@@ -8,6 +8,7 @@ from lstmconv import limits, ops
 from lstmconv.errors import UnsupportedError
 from lstmconv.ir import F16, F32, Dim, Inputs, Model, Node, Value, replay, sizes, transform
 from lstmconv.ops import Gru, Loop, Lstm, Operands, Recurrent, Rnn
+from lstmconv.ops.quantized import HYBRIDS, HybridCell, Rounded
 from lstmconv.ops.recurrent import CELL, FORGET, GATE_NORM, INPUT, OUTPUT, present
 from lstmconv.ops.recurrent.base import Gates
 
@@ -26,14 +27,18 @@ class StepProducts:
     in_8_bits: bool = False
     """Each product's range is tight, and one with rare large values would saturate."""
 
+    def dense(self, x: Value, weights: Value, bias: Value | None = None) -> Value:
+        x = Rounded(self.op.rounding, x.rank - 1)(x) if isinstance(self.op, HybridCell) else x
+        return ops.dense(x, weights, bias)
+
     def of_input(self, gates: Sequence[int]) -> Value:
         """Multiply the step's input, and add the bias unless layer norm does that later."""
         o = self.o
         bias = _packed(o.bias, gates) if o.has("bias") and not o.has("norm") else None
 
         def terms(x: Value, aux: Value | None) -> Value:
-            own = ops.dense(x, _packed(o.weights, gates), bias)
-            return ops.add(own, ops.dense(aux, _packed(o.aux_weights, gates))) if aux else own
+            own = self.dense(x, _packed(o.weights, gates), bias)
+            return ops.add(own, self.dense(aux, _packed(o.aux_weights, gates))) if aux else own
 
         def now(sequence: Value) -> Value:
             return ops.pick(sequence, self.op.time_axis, self.time)
@@ -44,7 +49,7 @@ class StepProducts:
         recurrent = _packed(self.o.recurrent, gates)
         if recurrent.rank == 1:
             return ops.mul(ops.concat([h] * len(gates), 1), recurrent)
-        return ops.dense(h, recurrent, bias)
+        return self.dense(h, recurrent, bias)
 
     def sums(
         self, h: Value, gates: Sequence[int], then: Callable[[Value], Value] = lambda z: z
@@ -143,7 +148,7 @@ def _lstm(op: Lstm, products: StepProducts, state: Sequence[Value]) -> Sequence[
     c = _clip(ops.add(ops.mul(keep, c), ops.mul(write, opened[CELL])), op.cell_clip)
     h = ops.mul(gate(OUTPUT, c), op.output(c))
     if o.projection:
-        h = _clip(ops.dense(h, o.projection, o.projection_bias), op.projection_clip)
+        h = _clip(products.dense(h, o.projection, o.projection_bias), op.projection_clip)
     return h, c
 
 
@@ -165,6 +170,7 @@ def _rnn(op: Rnn, products: StepProducts, state: Sequence[Value]) -> Sequence[Va
 
 
 CELLS: dict[type[Recurrent], StepRule] = {Lstm: _lstm, Gru: _gru, Rnn: _rnn}
+CELLS |= {HYBRIDS[plain]: step for plain, step in CELLS.items()}
 
 
 def unroll_counted(model: Model) -> Model:

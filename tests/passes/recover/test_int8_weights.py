@@ -2,13 +2,15 @@
 
 import pytest
 
+import lstmconv
 from lstmconv import ops
 from lstmconv.ir import I8, Quantization, constant
 from lstmconv.ops.quantized import HybridCell, Rounded
 from lstmconv.ops.recurrent import present
+from lstmconv.passes import planner
 from lstmconv.passes.quantize.weights import int8_weights
 from tests.passes.recover.cells import UNITS, Cell, Style, layer, looped, unrolled
-from tests.support import loaded, normal
+from tests.support import assert_same, fused_count, loaded, normal, operators, runtime
 
 
 class HybridProducts(Cell):
@@ -40,7 +42,26 @@ def test_the_layer_keeps_int8_weights(style, walk, per_channel, bench):
     (node,) = bench.recovered(model, "tflite", atol=0.04).graph.find(ops.Recurrent)
     o = ops.operands_of(node)
     assert {v.producer.input.dtype for v in present(o.weights + o.recurrent)} == {I8}
-    assert isinstance(node.op, HybridCell) == (not per_channel and "gru" not in style.kind)
+    assert isinstance(node.op, HybridCell)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_large_layer_with_row_scales_keeps_its_hybrid_products(style, bench, monkeypatch):
+    monkeypatch.setattr(planner, "_MANY_WEIGHTS", 1)
+    source = bench.write(layer(HybridProducts(style, True), looped), "m.tflite")
+    result = lstmconv.convert(source, source.with_name("o.tflite"))
+    assert [(each.form, each.precision) for each in result.plan] == [("loop", "dynamic")]
+    assert "DEQUANTIZE" not in operators(result.files[0])
+    inputs = [normal(*each.shape) for each in lstmconv.load(source).inputs]
+    assert_same(runtime(result.files[0])(*inputs), runtime(source)(*inputs), 5e-3)
+
+
+@pytest.mark.parametrize(("form", "least"), [("auto", 1 << 15), ("fused", 1)])
+def test_a_layer_with_row_scales_is_fused_if_small_or_asked(form, least, bench, monkeypatch):
+    monkeypatch.setattr(planner, "_MANY_WEIGHTS", least)
+    source = bench.write(layer(HybridProducts(Style(), True), looped), "m.tflite")
+    result = lstmconv.convert(source, source.with_name("o.tflite"), lstm=form)
+    assert fused_count(result.files[0]) == 1
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
