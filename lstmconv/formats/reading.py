@@ -18,6 +18,7 @@ from lstmconv.errors import (
     UsageError,
     located,
 )
+from lstmconv.formats.branches import read_branches
 from lstmconv.formats.cuts import NameGraph, NodeRef
 from lstmconv.formats.loops import as_condition
 from lstmconv.formats.options import ReadOptions
@@ -306,7 +307,7 @@ class ImportContext:
         if condition.data is None:
             self._stop_if_tied()
         try:
-            return ops.branch(as_condition(condition), then, otherwise)
+            return read_branches(as_condition(condition), then, otherwise, self.accepts_implied)
         except UnsupportedError as error:
             hint = self.hint_to_fix(condition)
             raise UnsupportedError.of(

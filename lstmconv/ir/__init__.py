@@ -4,6 +4,7 @@ from lstmconv.ir.axes import AxisChange, AxisMap
 from lstmconv.ir.dims import Bindings, DataSymbol, Dim, Expr, LoopCounter, Shape, Symbol
 from lstmconv.ir.graph import (
     AsSize,
+    EnsureSize,
     Environment,
     Graph,
     Inputs,

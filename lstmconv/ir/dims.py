@@ -449,11 +449,11 @@ def accepting_implied(accepts: Callable[[Symbol, Dim], bool]) -> Iterator[None]:
         _accepts_implied.reset(token)
 
 
-def unify(left: Dim, right: Dim, why: str) -> Dim:
+def unify(left: Dim, right: Dim, why: str, is_checked: bool = False) -> Dim:
     """Return the common size of two things that must be equal.
 
     Formulas that are neither equal nor solvable are trusted: where they differ at run time,
-    the source model fails as well.
+    the source model fails as well. A tie `is_checked` if the source lets the two differ.
     """
     if left == right:
         return left
@@ -470,26 +470,13 @@ def unify(left: Dim, right: Dim, why: str) -> Dim:
         size = divide(-rest, slope) if at_least(slope, 0) or at_least(-slope, 0) else None
         if size is not None and (isinstance(size, int) or as_symbol(size)):
             require(at_least(size, 0), why)
-            size = _checked(size) if _checks_ties.get() else size
+            size = _checked(size) if is_checked else size
             if size == 0 or ((accepts := _accepts_implied.get()) and accepts(symbol, size)):
                 break
             error = ImpliedSizeError(why)
             error.symbol, error.size = symbol, size
             raise error
     return right if isinstance(right, int) else left
-
-
-_checks_ties = ContextVar("checked ties", default=False)
-
-
-@contextmanager
-def checking_ties() -> Iterator[None]:
-    """Mark the axes that are tied in here as checked, since the source may not tie them."""
-    token = _checks_ties.set(True)
-    try:
-        yield
-    finally:
-        _checks_ties.reset(token)
 
 
 def _checked(size: Dim) -> Dim:
@@ -502,8 +489,7 @@ def assume_equal(size: Dim) -> Dim:
     parts = broadcast_parts(size)
     if not _accepts_implied.get() or any(type(as_symbol(part)) is not Symbol for part in parts):
         return size
-    with checking_ties():
-        return reduce(lambda a, b: unify(a, b, f"the sizes {a} and {b} must be equal"), parts)
+    return reduce(lambda a, b: unify(a, b, f"the sizes {a} and {b} must be equal", True), parts)
 
 
 def broadcast(*shapes: Shape) -> Shape:

@@ -404,6 +404,32 @@ class AsSize(Op):
         return (result,)
 
 
+@dataclass(frozen=True)
+class EnsureSize(Op):
+    """Gives x as it is, with another formula for one axis. The call fails if the two differ."""
+
+    axis: int
+    size: Dim
+
+    moves_only = True
+
+    def infer(self, x: TensorType) -> TensorType:
+        own = x.shape[self.axis]
+        why = f"axis {self.axis} of {x} must have the size {self.size}"
+        require(own == self.size or not dims.is_static((own, self.size)), why)
+        return x.with_shape(dims.replace_at(x.shape, self.axis, self.size))
+
+    def core_axes(self, shape: Shape) -> Collection[int]:
+        return [self.axis]
+
+    def shortcut(self, x: Value) -> Value | None:
+        return x if x.shape[self.axis] == self.size else None
+
+    def evaluate(self, x: Array) -> Array:
+        self.infer(TensorType(x.dtype, x.shape))
+        return x
+
+
 def fresh_size() -> Dim:
     return DataSymbol(f"size{next_serial()}").dim
 

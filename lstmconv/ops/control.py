@@ -160,7 +160,9 @@ class If(Op):
         first, second = (tuple(trace(graph, outer)) for graph in self.graphs)
         sizes = dims.symbols_in(dim for value in outer for dim in value.shape)
         given = {*outer, *(s.definition.value for s in sizes if isinstance(s, DataSymbol))}
-        return _if(condition, first, second, lambda value: value in given or not value.producer)
+        return join_branches(
+            condition, first, second, lambda value: value in given or not value.producer
+        )
 
     def run(self, node: Node[Any], arrays: Any, env: Environment) -> list[Array]:
         taken = self.then if arrays[0] else self.otherwise
@@ -188,7 +190,7 @@ def loop(
     for node in ancestors(outputs, lambda value: False):
         if counter in node.op.symbols or not inside.isdisjoint(node.dependencies):
             inside.update(node.outputs)
-    outer = _outer_values(outputs, lambda value: value not in inside)
+    outer = outer_values(outputs, lambda value: value not in inside)
     body = Graph(parameters + outer, outputs)
     if trips is not None and not any(trips in value.shape for value in outer):
         trips = dims.maximum(trips, 0)
@@ -236,20 +238,21 @@ def branch(condition: Value, then: Branch, otherwise: Branch) -> tuple[Value, ..
     if condition.data is not None:
         return tuple(then() if condition.data else otherwise())
     mark = next_serial()
-    with dims.checking_ties():
-        first, second = tuple(then()), tuple(otherwise())
-    return _if(condition, first, second, lambda value: value.serial < mark)
+    return join_branches(
+        condition, tuple(then()), tuple(otherwise()), lambda value: value.serial < mark
+    )
 
 
-def _if(
+def join_branches(
     condition: Value,
     first: tuple[Value, ...],
     second: tuple[Value, ...],
     outside: Callable[[Value], bool],
 ) -> tuple[Value, ...]:
-    outer = _outer_values(first + second, outside)
+    """Build an `If` from the results of two branches that have been traced."""
+    outer = outer_values(first + second, outside)
     return If(Graph(outer, first), Graph(outer, second)).apply(condition, *outer)
 
 
-def _outer_values(outputs: Sequence[Value], outside: Callable[[Value], bool]) -> tuple[Value, ...]:
+def outer_values(outputs: Sequence[Value], outside: Callable[[Value], bool]) -> tuple[Value, ...]:
     return tuple(v for v in needed_by(outputs, outside) if outside(v) and v.data is None)

@@ -171,17 +171,49 @@ def test_axes_that_are_taken_to_be_equal_fail_the_call_where_they_differ(name, t
             runtime(path)(*pair)
 
 
+def branches(then, otherwise, condition="ties", names="ypq"):
+    y, p, q = names
+    return f""" {y} = If({condition}) <then_branch = a{y} () => (float[] {p}) {{ {then} }},
+        else_branch = b{y} () => (float[] {q}) {{ {otherwise} }}>"""
+
+
+OTHER = "n = Shape(z) q = Expand(row, n)"
+STARTED = """u = Unsqueeze(x, v0) wide = Concat<axis=1>(z, z) part = Slice(wide, v0, v4, v1)
+    h = Unsqueeze(part, v0) "", f = LSTM<hidden_size=4>(u, LW, LR, "", "", h) p = Squeeze(f, v0)"""
+IN_A_BRANCH = {
+    "join": branches("p = Concat<axis=1>(x, z)", OTHER),
+    "rows": branches("p = Add(x, z)", OTHER),
+    "only a shape": branches("to = Shape(z) p = Expand(x, to)", "q = Sin(z)"),
+    "formulas": "c = Concat<axis=0>(x, x) d = Concat<axis=0>(z, z)"
+    + branches("p = Concat<axis=1>(c, d)", OTHER),
+    "state of a layer": branches(STARTED, "q = Concat<axis=0>(x, z)"),
+    "state of a loop": branches(TIED["state of a loop"].replace("y =", "p =", 1), "q = Sin(z)"),
+    "nested": "total = ReduceSum<keepdims=0>(x) some = Equal(total, total)"
+    + branches(branches("e = Add(x, z)", "f = Sub(x, z)", "some", "pef"), OTHER),
+}
+
+
 @TARGETS
-def test_axes_that_only_a_branch_ties_are_checked(target, tmp_path):
-    source = build(
-        tmp_path,
-        """(float[t, 3] x, float[k, 3] z, bool joins) => (float[r, c] y) { y = If(joins) <
-            then_branch = a () => (float[t, 6] p) { p = Concat<axis=1>(x, z) },
-            else_branch = b () => (float[k, 3] q) { n = Shape(z) q = Expand(row, n) }> }""",
-    )
-    call = runtime(converted(source, tmp_path / target))
-    with pytest.raises(Exception, match=r"failed to prepare|Reshape"):
-        call(normal(2, 3), normal(5, 3), np.array(False))
+@pytest.mark.parametrize("name", IN_A_BRANCH)
+def test_axes_that_only_a_branch_ties_are_checked_only_there(name, target, tmp_path):
+    ports = "(float[t, 3] x, float[k, 3] z, bool ties) => (float[r, c] y)"
+    source = build(tmp_path, f"{ports} {{ {IN_A_BRANCH[name]} }}")
+    (path,) = lstmconv.convert(source, tmp_path / target).files
+    call, original = runtime(path), OnnxRuntime(source, checked=False)
+    for t, k, ties in [(2, 5, False), (4, 4, True), (1, 4, False), (3, 3, True), (4, 1, False)]:
+        inputs = normal(t, 3), normal(k, 3, seed=1), np.array(ties)
+        assert_same(call(*inputs), original(*inputs))
+    for t, k in [(1, 4), (4, 1)]:
+        with pytest.raises(Exception, match=r"RESHAPE|Reshape"):
+            runtime(path)(normal(t, 3), normal(k, 3), np.array(True))
+
+
+@TARGETS
+def test_axes_that_both_branches_tie_need_no_check(target, tmp_path):
+    body = branches("p = Concat<axis=1>(x, z)", "q = Concat<axis=1>(z, x)")
+    ports = "(float[t, 3] x, float[k, 3] z, bool ties) => (float[r, c] y)"
+    path = converted(build(tmp_path, f"{ports} {{ {body} }}"), tmp_path / target)
+    assert not {"RESHAPE", "SPLIT_V", "Reshape"} & set(operators(path))
 
 
 SUMS = {

@@ -19,7 +19,7 @@ from lstmconv.formats.onnx.rules import (
 from lstmconv.formats.options import ExportOptions
 from lstmconv.formats.profile import Profile
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import F64, AsSize, OpKey, OpTable, Sizes
+from lstmconv.ir import F64, AsSize, EnsureSize, OpKey, OpTable, Sizes
 from lstmconv.ops import Binary, Gru, Lstm, Reduce, Rnn, Unary
 from lstmconv.ops.elementwise import TRIGONOMETRY
 from lstmconv.ops.recurrent.features import Feature
@@ -118,6 +118,7 @@ def _kernels(opset: int, may_rise: bool) -> OpTable[Kernel]:
             [
                 Sizes,
                 AsSize,
+                EnsureSize,
                 ops.Loop,
                 ops.If,
                 recurrent.Packed,

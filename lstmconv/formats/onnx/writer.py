@@ -138,10 +138,12 @@ class Writer(GraphWriter[str]):
             if wanted:  # a runtime skips what no output needs, so the other input is reshaped
                 value = next(each for each in self.sources if size in each.shape)
                 axis = value.shape.index(size)
-            # A 0 keeps the size of its axis. onnxruntime would see through a Concat, and drop it.
-            place = self.vector(int(k == axis) for k in range(value.rank))
-            shape = ops.mul(wanted or self.vector([size]), place)
-            self.refs[value] = self.emit("Reshape", [value, shape])
+            self.refs[value] = self.ensure_size(value, axis, wanted or self.vector([size]))
+
+    def ensure_size(self, x: Value, axis: int, size: Value, outputs: Sequence[Value] = ()) -> str:
+        # A 0 keeps the size of its axis. onnxruntime would see through a Concat, and drop it.
+        place = self.vector(int(k == axis) for k in range(x.rank))
+        return self.emit("Reshape", [x, ops.mul(size, place)], outputs)
 
     def body(
         self,

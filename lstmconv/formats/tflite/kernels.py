@@ -11,7 +11,7 @@ from lstmconv.formats.tflite.rules.opaque import TfliteOperator
 from lstmconv.formats.tflite.rules.quantized import Hybrid
 from lstmconv.formats.tflite.rules.quantized_cells import BasicStep
 from lstmconv.formats.tflite.rules.recurrent import OneStep
-from lstmconv.ir import F32, I8, I16, AsSize, OpTable, Sizes, dims
+from lstmconv.ir import F32, I8, I16, AsSize, EnsureSize, OpTable, Sizes, dims
 from lstmconv.ops import Binary, Pad, Reduce, Softmax, Unary
 from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.kernels import ANY, Condition, Kernel
@@ -120,6 +120,7 @@ LITERT = OpTable[Kernel].of(
         Kernel("qi8 qu8", outputs="qi8 qu8", otherwise=Kernel("qi16", outputs="qi8 qi16")),
     ),
     ([ops.Loop], Kernel(ANY, when=(KNOWN_STACKS, stacks(_STACKED)))),
+    ([EnsureSize], Kernel(ANY)),
     ([Sizes, AsSize, ops.If, OneStep, BasicStep, Hybrid, TfliteOperator], Kernel(ANY)),
 )
 

@@ -12,7 +12,7 @@ from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.rules.scan import write_as_scan
 from lstmconv.formats.onnx.rules.sequences import EMPTY
 from lstmconv.formats.onnx.writer import Writer, writes
-from lstmconv.ir import BOOL, I64, Node, TensorType, Value, constant
+from lstmconv.ir import BOOL, I64, EnsureSize, Node, TensorType, Value, constant
 from lstmconv.ops import If, Loop
 
 _TRUE = constant(True)
@@ -30,6 +30,11 @@ def read_if(node: SourceNode) -> Sequence[Value]:
 def write_if(node: Node[If], w: Writer) -> None:
     then, otherwise = (w.body(graph, [], graph.outputs) for graph in node.op.graphs)
     w.emit("If", [node.input], node.outputs, then_branch=then, else_branch=otherwise)
+
+
+@writes(EnsureSize)
+def write_ensure_size(node: Node[EnsureSize], w: Writer) -> None:
+    w.ensure_size(node.input, node.op.axis, w.vector([node.op.size]), node.outputs)
 
 
 @reads("Loop")

@@ -12,7 +12,7 @@ from lstmconv.formats.tflite.document import Tensor
 from lstmconv.formats.tflite.name_graph import variable_name
 from lstmconv.formats.tflite.reader import SourceNode, Variable, reads
 from lstmconv.formats.tflite.writer import Writer, writes
-from lstmconv.ir import Graph, Node, State, Value, constant, dims, sizes
+from lstmconv.ir import EnsureSize, Graph, Node, State, Value, constant, dims, sizes
 from lstmconv.ir.dims import DataSymbol, Dim, Expr, Symbol
 from lstmconv.ir.types import F32, I32
 from lstmconv.ops import Gather, If, Loop
@@ -42,6 +42,12 @@ def write_if(node: Node[If], w: Writer) -> None:
         numbers.append(inner.number)
     inputs = [*node.inputs, *(w.scalar(symbol.dim) for symbol in symbols)]
     w.emit("IF", inputs, node.outputs, ThenSubgraphIndex=numbers[0], ElseSubgraphIndex=numbers[1])
+
+
+@writes(EnsureSize)
+def write_ensure_size(node: Node[EnsureSize], w: Writer) -> None:
+    """LiteRT prepares both branches, but nothing behind a shape that it learns only by running."""
+    w.emit("RESHAPE", [node.input, w.vector(node.output.shape)], node.outputs)
 
 
 def _sizes_to_pass(graphs: Sequence[Graph]) -> list[Symbol]:
