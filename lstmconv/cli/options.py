@@ -94,7 +94,7 @@ FLAGS = {
         "NODE=scales|fixed",
         "Whether a number at this node changes with the size that --shape changes.",
         "Div_7=scales",
-        str.lower,
+        lambda text: text.strip().lower(),
     ),
     "state": Flag(
         "--state",

@@ -48,6 +48,9 @@ class Assumptions:
     """At these places, that formula is the size of one axis, or its root."""
     taken: dict[str, Assumption] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.given = {key_of(place): said for place, said in self.given.items()}
+
     def check_keys(self) -> None:
         for key in sorted(self.given.keys() - self.taken.keys()):
             hint = f"one of {', '.join(self.taken)}" if self.taken else "leave it out"

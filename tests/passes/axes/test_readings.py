@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import lstmconv
+from lstmconv.cli.options import FLAGS
 from lstmconv.errors import AmbiguousSizeError
 from tests.passes.stream.stacks import LSTM, WIDTH, Stack, assert_streams
 from tests.support import OnnxRuntime, assert_same, converted, normal, onnx_file, runtime
@@ -180,6 +181,14 @@ def test_all_questions_come_at_once_and_a_wrong_key_lists_them(tmp_path):
         lstmconv.load(
             source, shapes=shapes, assume={"node_6": "fixed", "node_7": "fixed", "node_8": "fixed"}
         )
+
+
+@pytest.mark.parametrize("text", ["node_6 = Scales", "node_6=scales\r", "node 6 (ONNX Div)=scales"])
+def test_an_assumption_may_be_typed_loosely(text, tmp_path):
+    source, x = built(tmp_path / "m.onnx", TWO_READINGS["mean"], OLD, OLD), normal(1, WIDTH, NEW)
+    assume = FLAGS["assume"].parse([text])
+    target = converted(source, tmp_path / "o.onnx", shapes={"x": x.shape}, assume=assume)
+    assert_same(runtime(target)(x), OnnxRuntime(built(source, TWO_READINGS["mean"], NEW, NEW))(x))
 
 
 @pytest.mark.parametrize("form", ["loop", "unrolled"])
