@@ -103,9 +103,13 @@ def _range_length(start: Value, stop: Value, step: Value) -> Dim:
     if all(isinstance(each, float) for each in (first, last, stride)):
         require(math.isfinite(last - first), "a range has no end")
         return max(math.ceil((last - first) / stride), 0)
+    # Writers clamp a size from the data, which suits the length of a range and not its ends.
     is_integral = all(v.contents is not None or v.dtype.kind == "i" for v in (start, stop, step))
-    if is_integral and step.data is not None:
-        first, last = (as_sizes(cast(value, I64))[0] for value in (start, stop))
+    if is_integral and step.data is not None and (None not in numbers or abs(stride) == 1):
+        ends = [cast(value, I64) for value in (start, stop)]
+        if None in numbers and first != 0:
+            ends = [sizes(0), sub(ends[1], ends[0])]
+        first, last = (as_sizes(end)[0] for end in ends)
         stride = int(stride)
         count: Dim = ((last - first) * (1 if stride > 0 else -1) + abs(stride) - 1) // abs(stride)
         return dims.maximum(count, 0)

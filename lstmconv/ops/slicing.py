@@ -110,6 +110,9 @@ def slice_range(extent: Dim, start: Dim | None, stop: Dim | None, step: int) -> 
         first, last = dims.maximum(position(start, 0), 0), dims.minimum(position(stop, n), n)
     else:
         first, last = dims.minimum(position(start, n), n - 1), dims.maximum(position(stop, -1), -1)
+    is_apart = not (dims.at_least(first, -1) and dims.at_least(last, -1))
+    if is_apart and dims.depends_on_data(start or 0, stop or 0):  # the count could overflow int32
+        first, last = (dims.maximum(dims.minimum(end, n), -1) for end in (first, last))
     first, last = named_size(first), named_size(last)
     count = ((last - first) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)
     count = count if count == n else dims.shortened(dims.maximum(count, 0))

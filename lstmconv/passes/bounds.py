@@ -15,7 +15,7 @@ from lstmconv.ir import AsSize, DataSymbol, Dim, DType, Graph, Node, OpTable, Si
 from lstmconv.ops import Binary, Reduce, Unary
 from lstmconv.ops.elementwise import UNARY
 
-_LARGEST_SIZE = 1 << 30
+LARGEST_SIZE = 1 << 30
 """No axis is longer than this, and no loop makes more trips."""
 
 
@@ -114,7 +114,7 @@ class Bounds:
             self._run(graph, inputs)
 
     @classmethod
-    def behind(cls, value: Value, depth: int) -> "Bounds":
+    def behind(cls, value: Value, depth: int = 16) -> "Bounds":
         """Bound a value by the nodes that are at most `depth` steps before it."""
         inputs = {value}
         for _ in range(depth):
@@ -144,7 +144,7 @@ class Bounds:
         if isinstance(atom, DataSymbol) and atom.definition.axis is None:
             return self[atom.definition.value]
         if isinstance(atom, dims.Symbol):
-            return self._known.get(atom, Interval(0, _LARGEST_SIZE))
+            return self._known.get(atom, Interval(0, LARGEST_SIZE))
         left, right = self.size(atom.left), self.size(atom.right)
         if isinstance(atom, dims.Quotient):
             return _whole_quotient(left, right)
@@ -206,7 +206,7 @@ class Bounds:
         else:
             found = _hull(*map(self.__getitem__, node.data_operands)) if op.moves_only else None
         extents = [self.size(dim).high for value in node.operands[:1] for dim in value.shape]
-        positions = Interval(0, max(extents, default=_LARGEST_SIZE))
+        positions = Interval(0, max(extents, default=LARGEST_SIZE))
         return [
             positions if node.operands and value in node.found_positions else found or _UNBOUNDED
             for value in node.outputs
@@ -214,7 +214,7 @@ class Bounds:
 
     def _loop(self, op: ops.Loop, given: Sequence[Interval]) -> list[Interval]:
         """Begin with carried values that may be anything, and narrow those that only count."""
-        trips = _LARGEST_SIZE if op.trips is None else self.size(op.trips).high
+        trips = LARGEST_SIZE if op.trips is None else self.size(op.trips).high
         self._known[op.counter] = Interval(0, max(trips - 1, 0))
         parameters, outer = op.body.inputs[: op.carried], given[op.carried :]
         results = self._run(op.body, [*(Interval.of(v.dtype) for v in parameters), *outer])

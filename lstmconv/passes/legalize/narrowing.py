@@ -37,7 +37,7 @@ from lstmconv.ir import (
 from lstmconv.ir.graph import ancestors
 from lstmconv.ops import Binary, Reduce, Unary
 from lstmconv.ops.elementwise import COMPARISONS
-from lstmconv.passes.bounds import Bounds, Interval
+from lstmconv.passes.bounds import LARGEST_SIZE, Bounds, Interval
 from lstmconv.passes.legalize.decompositions.elementwise import power_by_products
 from lstmconv.passes.legalize.decompositions.reduction import divided_sum
 from lstmconv.passes.legalize.decompositions.registry import DECOMPOSITIONS
@@ -47,7 +47,6 @@ from lstmconv.passes.target import Target
 
 _INT32 = Interval.of(I32)
 _HINT = "do this step outside the model, or cast to int32 before it if its numbers fit"
-_DEPTH = 16
 _WRAP = 2.0**32
 _EXACT = 1 << 23
 _ROUNDING = 2.0**-24
@@ -110,7 +109,7 @@ def without_int64_kernel(node: Node[Any], target: Target) -> Replacement:
     x = next(iter(node.data_operands), None)
     if not x or x.dtype != I64 or x.type.quantization or not target.has(node.op, I32):
         return None
-    bounds = Bounds.behind(node.output, _DEPTH)
+    bounds = Bounds.behind(node.output)
     if all(bounds[value].within(_INT32) for value in (*node.data_operands, node.output)):
         return computed_in(I32, node)
     lacking = replace(target, kernels=OpTable())
@@ -146,6 +145,7 @@ class _Narrowing:
     def __init__(self, graph: Graph, target: Target, diagnostics: Diagnostics) -> None:
         self.target, self.diagnostics = target, diagnostics
         given = [*graph.inputs, *(v for node in graph.find(ops.Opaque) for v in node.outputs)]
+        given += (node.output for node in graph.find(AsSize))  # `_saturated` makes these fit
         self.bounds = Bounds(graph, {value: _INT32 for value in given if value.dtype == I64})
         self.new: dict[Value, Value] = {}
         self.estimates: dict[Value, _Estimate] = {}
@@ -164,7 +164,9 @@ class _Narrowing:
         self.new.update((old, new) for old, new in zip(node.inputs, inputs) if old and new)
         op, result = node.op, node.output
         wide = [value for value in node.data_operands if not self.fits(value)]
-        if op.graphs or isinstance(op, AsSize | ops.Recurrent):  # a position must be on its axis
+        if isinstance(op, AsSize) and wide and node.input.contents is None:
+            return op.apply(self._saturated(node.input, node.place))
+        if op.graphs or isinstance(op, AsSize | ops.Recurrent):  # a length must be on its axis
             return None
         follows = wide or not self.fits(result) or not self.estimates.keys().isdisjoint(node.inputs)
         if isinstance(op, ops.Cast) and node.input.type.is_float and follows:
@@ -192,19 +194,31 @@ class _Narrowing:
             return new
         self.new[old] = new
         is_count = all(map(self._counts, ancestors([old], self.fits)))
-        estimate = self._estimate(old)
-        is_close = estimate.exact_to > _EXACT / 2 or estimate.error + self._rounding(old) < 2**29
-        if not (old.producer and is_count and is_close):
+        if not (old.producer and is_count and self._is_close(old)):
             return _Unproved(new.type, self.problem(old, place))(new)
         text = f"a call fails if {place} does not fit int32"
         self.diagnostics.note("range-assumed", text, place)
-        gap = ops.absolute(ops.sub(estimate.value, ops.cast(self._low(old), F32)))
+        gap = ops.absolute(ops.sub(self._estimate(old).value, ops.cast(self._low(old), F32)))
         wrapped = _floor(ops.mul(gap, 2 / _WRAP))
         if self.target.has(ops.floor_divide, F32):  # it fails on a divisor of 0
             zero = ops.floor_divide(0, ops.relu(ops.sub(1, wrapped)))
         else:
             zero = ops.Gather(0).unfolded(constant([0], F32), ops.cast(wrapped, I32))
         return ops.add(new, ops.cast(zero, I64))
+
+    def _saturated(self, value: Value, place: str) -> Value:
+        """A position that does not fit lies beyond every axis, so only its sign matters."""
+        if not self._is_close(value):
+            return _Unproved(value.type, self.problem(value, place))(self.new[value])
+        estimate = self._estimate(value).value
+        is_near = ops.less(ops.absolute(estimate), 1.5 * LARGEST_SIZE)
+        far = ops.cast(ops.Clip(-LARGEST_SIZE, LARGEST_SIZE)(estimate), I32)
+        return ops.cast(ops.where(is_near, self._low(value), far), I64)
+
+    def _is_close(self, value: Value) -> bool:
+        """Say whether the estimate shows if a value has wrapped round."""
+        estimate = self._estimate(value)
+        return estimate.exact_to > _EXACT / 2 or estimate.error + self._rounding(value) < 2**29
 
     def _counts(self, node: Node[Any]) -> bool:
         """A count is a rounded float, or a sum or a small multiple of numbers that fit."""

@@ -1,5 +1,7 @@
 """int64 arithmetic is exact or refused, where a target or a kernel has only int32."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -167,6 +169,52 @@ def test_a_length_that_a_layer_takes_is_known_to_fit(tmp_path):
     assert "FLOOR" not in operators(path)
     arrays = normal(5, 2, 3), np.array([10, 3])
     assert_same(Micro(path)(*arrays), OnnxRuntime(source)(*arrays))
+
+
+BOUNDS = {
+    "a product": "a = Mul(n, scale) b = Identity(m)",
+    "a sum": "a = Identity(m) b = Add(n, n)",
+    "a float": "a = Identity(m) f = Cast<to=1>(n) g = Mul(f, real) b = Cast<to=7>(g)",
+    "two inputs": "a = Identity(n) b = Identity(m)",
+}
+
+
+def sliced(folder, bounds, step=1):
+    text = f"""(float[8] x, int64[1] n, int64[1] m) => (int64[1] z) {{
+        {bounds} part = Slice(x, a, b, axes, steps) z = Shape(part) }}"""
+    constants = {"scale": [2**16], "real": np.float32(3), "axes": [0], "steps": [step]}
+    return onnx_file(folder / "m.onnx", text, **{k: v for k, v in constants.items() if k in text})
+
+
+@pytest.mark.parametrize("step", [1, -2])
+@pytest.mark.parametrize("name", BOUNDS)
+def test_a_bound_of_a_slice_may_lie_beyond_int32(name, step, tmp_path):
+    source = sliced(tmp_path, BOUNDS[name], step)
+    nnapi = converted(source, tmp_path / "m.nnapi.json")
+    calls = (
+        LiteRt(converted(source, tmp_path / "litert.tflite")),
+        lambda *arrays: lstmconv.run(nnapi, dict(zip("xnm", arrays))).values(),
+        on_micro(source),
+    )
+    reference, numbers = OnnxRuntime(source), [0, 1, -2, 6, 2**16, -(2**16), TOP - 1, -TOP]
+    for n, m in itertools.product(numbers, numbers):
+        arrays = normal(8), np.array([n]), np.array([m])
+        for call in calls:
+            assert_same(call(*arrays), reference(*arrays))
+
+
+@narrow_targets
+def test_a_bound_whose_size_cannot_be_told_is_refused(target, tmp_path):
+    with pytest.raises(lstmconv.UnsupportedError, match="does not fit int32"):
+        target(sliced(tmp_path, "c = Mul(n, n) d = Mul(m, m) a = Sub(c, d) b = Identity(m)"))
+
+
+@pytest.mark.parametrize(("step", "span"), [(1, 3), (-1, -3), (10**9, 4 * 10**9)])
+def test_a_range_may_lie_beyond_int32(step, span, tmp_path):
+    text = "(int64 a, int64 b) => (int64[?] z) { z = Range(a, b, step) }"
+    source, ends = onnx_file(tmp_path / "m.onnx", text, step=step), (2**40, 2**40 + span)
+    (got,) = LiteRt(converted(source, tmp_path / "m.tflite"))(*ends)
+    assert got.tolist() == list(range(*ends, step))
 
 
 def test_an_index_beyond_int32_is_not_hot(tmp_path):
