@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -42,6 +42,8 @@ class Reduce(Op):
     kind: str
     axes: tuple[int, ...]
     keep: bool = False
+    if_empty: float | None = field(default=None, compare=False, kw_only=True)
+    """The source's runtime gives this, 0 or NaN, as the mean of no floats."""
 
     @property
     def label(self) -> str:
@@ -65,11 +67,13 @@ class Reduce(Op):
 
     def shortcut(self, x: Value) -> Value | None:
         if any(x.shape[axis] == 0 for axis in self.axes):
-            fill = constant(identity(self.kind, x.dtype), x.dtype)
+            fill = constant(self.if_empty or identity(self.kind, x.dtype), x.dtype)
             return broadcast(fill, self.infer(x.type).shape)
         return None if self.axes else x
 
     def evaluate(self, x: Array) -> Any:
+        if self.if_empty is not None and not x.size:
+            return np.sum(x, self.axes, keepdims=self.keep) + self.if_empty
         start = {"initial": identity(self.kind, x.dtype)} if self.kind in ("max", "min") else {}
         return REDUCTIONS[self.kind](x, self.axes, keepdims=self.keep, **start)
 
@@ -162,8 +166,12 @@ class LayerNorm(Op):
         return scaled if bias is None else scaled + bias
 
 
-def reduce(kind: str, x: Value, axes: Iterable[int], keep: bool = False) -> Value:
-    return Reduce(kind, tuple(sorted({axis_of(axis, x.rank) for axis in axes})), keep)(x)
+def reduce(
+    kind: str, x: Value, axes: Iterable[int], keep: bool = False, if_empty: float | None = None
+) -> Value:
+    ordered = tuple(sorted({axis_of(axis, x.rank) for axis in axes}))
+    if_empty = if_empty if kind == "mean" and x.type.is_float else None
+    return Reduce(kind, ordered, keep, if_empty=if_empty)(x)
 
 
 def local_response_norm(

@@ -10,6 +10,7 @@ from lstmconv.formats.writing import slice_bounds
 from lstmconv.ir import dims
 from lstmconv.ops.slicing import Slice, slice_range
 from lstmconv.verification.inputs.probes import InputGenerator
+from tests.formats.tflite.graphs import Graph, save
 from tests.support import (
     LiteRt,
     Micro,
@@ -255,6 +256,46 @@ def test_a_final_state_after_no_steps_is_never_read_from_outside_the_sequence(tm
     assert fused_count(path) == 1
     with pytest.raises((RuntimeError, ValueError)):
         LiteRt(path)(normal(0, 1, 3))
+
+
+def test_the_state_of_a_loop_is_not_lost_after_no_steps(tmp_path):
+    graph = """(float[t, 1, 3] x, float[1, 1, 4] h) => (float[1, 1, 4] y) {
+        "", y = LSTM<hidden_size=4>(x, LW, LR, "", "", h) }"""
+    operator, h = build(tmp_path, graph), normal(1, 1, 4)
+    assert operators(converted(operator, tmp_path / "same.onnx")) == ["LSTM"]
+    source = converted(operator, tmp_path / "loop.tflite", lstm="loop")
+    assert_same(LiteRt(source)(normal(0, 1, 3), h), [h])
+    assert_same(lstmconv.run(source, {"x": normal(0, 1, 3), "h": h}).values(), [h])
+    path = converted(source, tmp_path / "m.onnx")
+    assert operators(path) == ["Reshape", "LSTM"]
+    assert_same(OnnxRuntime(path)(normal(2, 1, 3), h), LiteRt(source)(normal(2, 1, 3), h))
+    with pytest.raises(Exception, match="Reshape"):
+        OnnxRuntime(path)(normal(0, 1, 3), h)
+
+
+def assert_same_means(source, target, inputs):
+    (expected,) = runtime(source)(*inputs.values())
+    called = runtime(converted(source, source.with_name(target)))(*inputs.values())
+    for (got,) in (called, lstmconv.run(source, inputs).values()):
+        np.testing.assert_allclose(got, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("n", [2, 5])
+@pytest.mark.parametrize("part", ["Slice(x, v2, vend)", "Compress<axis=0>(x, kept)"])
+def test_the_mean_of_what_a_crop_or_a_mask_leaves_empty_is_zero_from_onnx(part, n, tmp_path):
+    graph = f"""(float[t, 3] x, bool[t] kept) => (float[1, 3] y) {{
+        c = {part} y = ReduceMean(c, v0) }}"""
+    inputs = {"x": normal(n, 3), "kept": np.arange(n) > 1}
+    assert_same_means(build(tmp_path, graph), "m.tflite", inputs)
+
+
+@pytest.mark.parametrize("n", [2, 5])
+def test_the_mean_of_what_a_mask_leaves_empty_is_nan_from_tflite(n, tmp_path):
+    graph, inputs = Graph(), {"x": normal(n), "kept": np.arange(n) > 1}
+    x, kept = (graph.input(array, name) for name, array in inputs.items())
+    places = graph.op("WHERE", kept, dtype="int64")
+    graph.op("MEAN", graph.op("GATHER", x, places), [0], KeepDims=False)
+    assert_same_means(save(tmp_path / "source.tflite", main=graph), "m.onnx", inputs)
 
 
 @TARGETS

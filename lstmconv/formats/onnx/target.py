@@ -32,7 +32,7 @@ from lstmconv.passes.legalize.decompositions.layers import (
     NARROW_PADDING,
 )
 from lstmconv.passes.legalize.decompositions.quantization import scales
-from lstmconv.passes.legalize.decompositions.reduction import LAST_AXIS
+from lstmconv.passes.legalize.decompositions.reduction import LAST_AXIS, empty_mean
 from lstmconv.passes.legalize.decompositions.sampling import space_from
 from lstmconv.passes.target import Remedy
 from lstmconv.runtimes.catalog import ONNXRUNTIME
@@ -94,6 +94,7 @@ def _kernels(opset: int, may_rise: bool) -> OpTable[Kernel]:
         ([ops.TopK], Kernel(_NUMBERS)),
         ([ops.NonZero], Kernel("bool")),
         ([Reduce, *since(11, [ops.CumSum])], Kernel(_NUMBERS)),
+        (Reduce.variants("mean"), Kernel(_NUMBERS, when=(empty_mean(0),))),
         ([ops.ArgReduce], Kernel(f"{_FLOATS} i32")),
         ([ops.Softmax], Kernel(_FLOATS, when=() if opset >= 13 else (LAST_AXIS,))),
         (

@@ -5,6 +5,8 @@ The tables follow the kernels' source, and a test runs every entry on its runtim
 XNNPACK, LiteRT's default delegate, claims some operators at any rank and then fails above 6.
 """
 
+import math
+
 from lstmconv import ops
 from lstmconv.formats.tflite.rules.elementwise import CLIPS
 from lstmconv.formats.tflite.rules.opaque import TfliteOperator
@@ -31,7 +33,12 @@ from lstmconv.passes.legalize.decompositions.quantization import (
     SAME_SCALE,
     scales,
 )
-from lstmconv.passes.legalize.decompositions.reduction import LAST_AXIS, MATRIX, TWO_AXES
+from lstmconv.passes.legalize.decompositions.reduction import (
+    LAST_AXIS,
+    MATRIX,
+    TWO_AXES,
+    empty_mean,
+)
 from lstmconv.passes.legalize.decompositions.sampling import BILINEAR, space_from
 from lstmconv.passes.legalize.idioms import Pick, Split, Stack
 from lstmconv.passes.target import Remedy
@@ -42,6 +49,7 @@ _BILINEAR = Kernel("f32", when=(BILINEAR, space_from(1)))
 _STACKED = Kernel("f32 bool i8 i16 i32 i64 qi8 qi16", rank=8)
 _CONV = (PLANAR, SAME_OR_VALID)
 _POOL = (PLANAR, UNDILATED, SAME_OR_VALID)
+_EMPTY_IS_NAN = empty_mean(math.nan)
 _NO_INT16_RELU1 = Condition(
     "it is no ReLU1 of 16 bits", lambda node: node.op != ops.relu1 or node.input.dtype != I16
 )
@@ -101,7 +109,8 @@ LITERT = OpTable[Kernel].of(
     ([ops.TopK], Kernel("f32 i32 i64 qi8 qu8")),
     ([ops.NonZero], Kernel("bool")),
     (Reduce.variants("sum"), Kernel("f32 i32 i64 qi8 qu8", rank=6, when=(_NEW_SCALE,))),
-    (Reduce.variants("mean max min"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=6)),
+    (Reduce.variants("max min"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=6)),
+    (Reduce.variants("mean"), Kernel(f"f32 i32 i64 {_INTEGER}", rank=6, when=(_EMPTY_IS_NAN,))),
     ([*Reduce.variants("prod"), ops.CumSum], Kernel("f32 i32 i64")),
     ([ops.ArgReduce], Kernel("f32 i32 qi8 qu8")),
     (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import numpy as np
@@ -108,6 +108,8 @@ class Recurrent(Op):
     """The source used its one-step operator, which writers use again where they have one."""
     partner: int | None = None
     """The two directions of one source operator share this number."""
+    resets_if_empty: bool = field(default=False, compare=False)
+    """After no steps its state is zero, as on onnxruntime. Otherwise it is the initial one."""
 
     needs_elements = True
     gates: ClassVar[tuple[str, ...]]
@@ -173,9 +175,9 @@ class Recurrent(Op):
         return [True] * len(self.gates)
 
     def _check_presence(self, o: Operands[TensorType]) -> None:
-        for field in fields(o)[3:]:
-            allowed = field.name in (*self.optional, *self.states, "bias", "lengths")
-            require(allowed or not o.has(field.name), f"{self.label} takes no {field.name}")
+        for name in (each.name for each in fields(o)[3:]):
+            allowed = name in (*self.optional, *self.states, "bias", "lengths")
+            require(allowed or not o.has(name), f"{self.label} takes no {name}")
         for name in PER_GATE:
             used = name in ("weights", "recurrent") or o.has(name)
             for gate, active, item in zip(self.gates, self._active_gates(o), getattr(o, name)):
@@ -201,8 +203,8 @@ class Recurrent(Op):
             "c": (n.batch, n.units),
             "lengths": (n.batch,),
         }
-        for field in fields(o)[1:]:
-            name, operand = field.name, getattr(o, field.name)
+        for name in (each.name for each in fields(o)[1:]):
+            operand = getattr(o, name)
             items = {name: operand}
             if name in PER_GATE:
                 items = {f"{gate} gate's {name}": item for gate, item in zip(self.gates, operand)}
@@ -215,7 +217,9 @@ class Recurrent(Op):
         if not o.x.size:
             n = self.extents(o)
             shapes = (*o.x.shape[:2], n.outputs), (n.batch, n.outputs), (n.batch, n.units)
-            return tuple(np.zeros(dims.static(shape), o.x.dtype) for shape in shapes)
+            y, *zeros = (np.zeros(dims.static(shape), o.x.dtype) for shape in shapes)
+            kept = (None, None) if self.resets_if_empty or o.lengths is not None else (o.h, o.c)
+            return y, *(zero if state is None else state for state, zero in zip(kept, zeros))
         return self.walk(o, self.stepper(o))
 
     def stepper(self, o: Operands[Array]) -> Step:

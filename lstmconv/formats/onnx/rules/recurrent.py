@@ -10,7 +10,7 @@ from lstmconv import ops
 from lstmconv.errors import require
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.rules.elementwise import ACTIVATIONS
-from lstmconv.formats.onnx.writer import Writer, writes
+from lstmconv.formats.onnx.writer import Writer, int64s, writes
 from lstmconv.ir import I32, Node, Op, Replacement, TensorType, Uses, Value, dims, rule
 from lstmconv.ir.dims import ImpliedSizeError
 from lstmconv.ir.graph import next_serial
@@ -69,6 +69,7 @@ def read_layer(
         common["reset_after"] = node.flag("linear_before_reset")
     stacked = {"W": weights, "R": recurrent, "B": node.optional(3), "P": node.optional(7)}
     stacked |= {"initial_h": node.optional(5), "initial_c": node.optional(6)}
+    common["resets_if_empty"] = any(map(node.optional, _STATE_INPUTS))
     activations = _read_activations(node, list(kind.activations.values()) * len(directions))
     halves = []
     for index, reverse in enumerate(directions):
@@ -265,6 +266,13 @@ def _with_zero_states(node: Node[Packed], w: Writer) -> list[Value | None]:
     return inputs
 
 
+def _would_lose_state(node: Node[Packed], w: Writer) -> bool:
+    """After no steps onnxruntime gives zeros, where the source hands on its initial state."""
+    is_kept = not node.op.halves[0].resets_if_empty and not node.inputs[LENGTHS_INPUT]
+    is_read = any(node.inputs[k] and w.uses[v] for k, v in zip(_STATE_INPUTS, node.outputs[1:]))
+    return is_kept and is_read and not dims.at_least(node.input.shape[0], 1)
+
+
 @writes(Packed)
 def write_recurrent(node: Node[Packed], w: Writer) -> None:
     halves, first = node.op.halves, node.op.halves[0]
@@ -293,6 +301,10 @@ def write_recurrent(node: Node[Packed], w: Writer) -> None:
     if is_reversed := can_reverse and direction == "reverse":  # tract would run it forwards
         inputs[0], outputs[0] = ops.reverse(node.input, 0), (y := Value(node.output.type))
         del attributes["direction"]
+    if _would_lose_state(node, w):  # this reshape fails on an empty tensor
+        x = Value(node.input.type)
+        w.emit("Reshape", [inputs[0], int64s(0, 0, -1)], [x])
+        inputs[0] = x
     w.emit(name, inputs, outputs, **{k: v for k, v in attributes.items() if v})
     if is_reversed and w.uses[node.output]:
         w.refs[node.output] = w.ref(ops.reverse(y, 0))

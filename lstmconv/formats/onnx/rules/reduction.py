@@ -39,7 +39,7 @@ def read_reduce(node: SourceNode) -> Value:
     if node.kind in _PLAIN and x.dtype == BOOL:
         return ops.less(0, ops.reduce(_PLAIN[node.kind], ops.cast(x, I32), axes, keep))
     if node.kind in _PLAIN:
-        return ops.reduce(_PLAIN[node.kind], x, axes, keep)
+        return ops.reduce(_PLAIN[node.kind], x, axes, keep, if_empty=0)
     stays_integer = not x.type.is_float and node.kind in ("ReduceL1", "ReduceSumSquare")
     real = x if stays_integer or x.dtype == F64 else ops.cast(x, F32)
     result = _COMPOSED[node.kind](real, lambda kind, v: ops.reduce(kind, v, axes, keep=True))

@@ -1,5 +1,7 @@
 """Reductions, softmax and normalization."""
 
+import math
+
 import tflite
 
 from lstmconv import ops
@@ -23,7 +25,7 @@ _L2_EPSILON = 1e-6
 @reads(*_REDUCTIONS)
 def read_reduce(node: SourceNode) -> Value:
     kind, keep = _REDUCTIONS[node.kind], bool(node.option("KeepDims"))
-    return ops.reduce(kind, node.input(), node.integers_at(1), keep)
+    return ops.reduce(kind, node.input(), node.integers_at(1), keep, if_empty=math.nan)
 
 
 @reads("REDUCE_ANY", "REDUCE_ALL")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import reduce
 
 from lstmconv import ops
-from lstmconv.ir import F32, Node, Replacement, Value, dims, sizes
+from lstmconv.ir import F32, Dim, Node, Replacement, Value, dims, sizes
 from lstmconv.ops import ArgReduce, CumSum, LayerNorm, Reduce, Softmax
 from lstmconv.passes.kernels import Condition
 from lstmconv.passes.legalize.decompositions.registry import decomposes
@@ -19,8 +19,27 @@ def mean_by_sum(node: Node[Reduce], target: Target) -> Replacement:
 
 
 def divided_sum(op: Reduce, x: Value) -> Value:
-    count = sizes(dims.product(x.shape[axis] for axis in op.axes), x.dtype)
-    return ops.div(replace(op, kind="sum")(x), count)
+    count = dims.product(x.shape[axis] for axis in op.axes)
+    count = dims.maximum(count, 1) if op.if_empty == 0 else count
+    return ops.div(Reduce("sum", op.axes, op.keep)(x), sizes(count, x.dtype))
+
+
+def _may_be_emptied(size: Dim) -> bool:
+    """Say whether a crop or the data may leave no elements of an input that has some."""
+    is_cut = dims.may_be_zero(size) or dims.unclamped(size) != size
+    return is_cut and not dims.at_least_if_filled(size, 1, size)
+
+
+def empty_mean(result: float) -> Condition:
+    """The kernel gives this result as the mean of no floats."""
+
+    def holds(node: Node[Reduce]) -> bool:
+        op, shape = node.op, node.input.shape
+        agrees = op.if_empty is None or (op.if_empty == 0) == (result == 0)
+        return agrees or not any(_may_be_emptied(shape[axis]) for axis in op.axes)
+
+    text = f"a mean of no elements is to be {result:g}"
+    return Condition(text, holds, lambda node: divided_sum(node.op, node.input))
 
 
 @decomposes(Reduce)
