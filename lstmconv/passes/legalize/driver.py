@@ -17,7 +17,7 @@ from lstmconv.passes.kernels import Unsupported
 from lstmconv.passes.legalize import decompositions, element_types, idioms, structure  # noqa: F401 (importing the decompositions registers them)
 from lstmconv.passes.legalize.decompositions.registry import DECOMPOSITIONS
 from lstmconv.passes.legalize.narrowing import fit_to_int32, without_int64_kernel
-from lstmconv.passes.legalize.non_finite import keep_non_finite
+from lstmconv.passes.legalize.non_finite import keep_non_finite, undefined_tests
 from lstmconv.passes.legalize.ranks import with_axes_merged
 from lstmconv.passes.plan import Plan
 from lstmconv.passes.quantize import fuse_qdq
@@ -34,7 +34,7 @@ def legalize(model: Model, target: Target, plan: Plan, diagnostics: Diagnostics)
     """A refusal lists the operators that could not be read, with every other cause that shows."""
     opaque = model.graph.find(Opaque)
     unread = [p for node in opaque if not target.supports(node) for p in node.op.problems]
-    problems = [*unread, *structure.obstacles(model, target)]
+    problems = [*unread, *structure.obstacles(model, target), *undefined_tests(model)]
     try:
         plan.raise_if_refused()
         if len(problems) == len(unread):

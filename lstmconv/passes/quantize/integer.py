@@ -35,6 +35,8 @@ class Quantizer:
     ) -> None:
         self.graph, self.seen, self.target, self.dtype = graph, seen, target, dtype
         self.trained = {node.op for node in graph.find(Quantize)}
+        self.unrounded: set[Value] = set()
+        """These stay floats."""
         self._fused = fused
         self._nodes = set(graph.nodes)
         self._pinned: dict[Value, Quantize] = {}
@@ -84,10 +86,11 @@ class Quantizer:
 
     def _visit(self, node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         op, given = node.op, [value for value in inputs if value]
-        if node not in self._nodes or not given:
+        if node not in self._nodes or not given or not self.unrounded.isdisjoint(node.outputs):
             return None
         if isinstance(op, ops.Loop) and self.target.integers.other_cells == "loop":
-            return self._loop(node, given)
+            read = (value for inner in op.body.walk() for value in inner.operands)
+            return self._loop(node, given) if self.unrounded.isdisjoint(read) else None
         if node.input.dtype != F32:
             return None
         if isinstance(op, ops.Recurrent):

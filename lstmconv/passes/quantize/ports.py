@@ -25,7 +25,7 @@ def quantized(model: Model, quantizer: Quantizer, float_io: bool) -> Model:
     entries = {
         k: quantizer.entry(old, graph.outputs[fed_by[k]] if k in fed_by else old)
         for k, old in enumerate(graph.inputs)
-        if old.dtype == F32 and not holds_indices(graph, old)
+        if old.dtype == F32 and old not in quantizer.unrounded and not holds_indices(graph, old)
     }
     inputs, reals = list(graph.inputs), list(graph.inputs)
     for k, entry in entries.items():
@@ -36,8 +36,9 @@ def quantized(model: Model, quantizer: Quantizer, float_io: bool) -> Model:
             reals[k] = dequantize(inputs[k])
     outputs = list(quantizer.outputs(reals))
     exits = {fed_by[k]: entry for k, entry in entries.items() if k in fed_by}
+    floats = {fed_by[k] for k in fed_by if k not in entries}
     for k, (old, new) in enumerate(zip(graph.outputs, outputs)):
-        if old.dtype == F32 and not (float_io and k < ports_out):
+        if old.dtype == F32 and k not in floats and not (float_io and k < ports_out):
             outputs[k] = (
                 exits[k](new) if k in exits else stored(new) or quantizer.quantizer_for(old)(new)
             )

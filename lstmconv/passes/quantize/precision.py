@@ -6,10 +6,11 @@ from functools import partial
 from lstmconv import ops
 from lstmconv.choices import Precision
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.errors import UnsupportedError
-from lstmconv.hints import Option
+from lstmconv.errors import Problem, UnsupportedError
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import F16, F32, F64, I8, I16, DType, Model
 from lstmconv.ops.quantized import IntegerLstm
+from lstmconv.passes.float_flow import FloatFlow
 from lstmconv.passes.plan import Plan
 from lstmconv.passes.quantize import cells, trained, weights
 from lstmconv.passes.quantize.calibration import Feed, Statistics
@@ -101,16 +102,23 @@ def in_integers(
         )
     plan.raise_if_refused()
     model = cells.prepared(model, target, plan, dtype)
+    unrounded, layers = FloatFlow(model.graph).unrounded(float_io)
+    if layers:
+        why = f"{dtype} holds no NaN or infinity, and the model tests for one behind this layer"
+        unused = Option("calibration"), Option("float_io")
+        hint = Hint("{}, without {} and {}", Option("quantize", "dynamic"), *unused)
+        raise UnsupportedError.of([Problem(why, layers[0].place, hint)])
     for port, value in zip(model.inputs, model.input_values):
-        if holds_indices(model.graph, value):
-            diagnostics.note(
-                "float-fallback",
-                f"input {port.name!r} stays float32, as the model casts it to integers",
-            )
+        if value in unrounded or holds_indices(model.graph, value):
+            use = "tests it for NaN or infinity" if value in unrounded else "casts it to integers"
+            text = f"input {port.name!r} stays float32, as the model {use}"
+            diagnostics.note("float-fallback", text)
     loops = target.integers.other_cells == "loop"
     seen = Statistics(model, runs, cells.lowered_cells(model.graph, plan) if loops else None)
     fused = cells.fused_cells(model.graph, plan)
-    model = quantized(model, Quantizer(model.graph, seen, target, dtype, fused), float_io)
+    quantizer = Quantizer(model.graph, seen, target, dtype, fused)
+    quantizer.unrounded = unrounded
+    model = quantized(model, quantizer, float_io)
     kinds = {
         node.op.label
         for node in cells.quantized_nodes(model.graph, target)
@@ -118,8 +126,7 @@ def in_integers(
         and not (node.op.moves_only or isinstance(node.op, ops.Dequantize | ops.Recurrent))
     }
     if kinds:
-        diagnostics.note(
-            "float-fallback",
-            f"these have no {dtype} kernel, and compute in floats: {', '.join(sorted(kinds))}",
-        )
+        others = " or lead to a test for NaN or infinity" if unrounded else ""
+        text = f"these have no {dtype} kernel{others}, and compute in floats"
+        diagnostics.note("float-fallback", f"{text}: {', '.join(sorted(kinds))}")
     return model

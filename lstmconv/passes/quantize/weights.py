@@ -12,6 +12,7 @@ from lstmconv.ir import F16, F32, Graph, Inputs, Node, Value, constant, replay, 
 from lstmconv.ops import Operands, dequantize
 from lstmconv.ops.quantized import HYBRIDS, Rounded
 from lstmconv.ops.recurrent import present
+from lstmconv.passes.float_flow import FloatFlow
 from lstmconv.passes.quantize.fusion import stored
 from lstmconv.passes.quantize.qdq import recast
 from lstmconv.passes.quantize.scales import symmetric_weights
@@ -33,14 +34,18 @@ def with_float16_weights(graph: Graph) -> Graph:
 
 
 def hybrid(graph: Graph, per_channel: bool) -> Graph:
-    """Store matrices, filters and tables as int8, and use hybrid kernels where they exist."""
+    """Store matrices, filters and tables as int8, and use hybrid kernels where they exist.
+
+    Such a kernel rounds its input, so a layer before a test for NaN or infinity gets none.
+    """
     as_int8 = cache(int8_weights)
+    _, tested = FloatFlow(graph).unrounded(has_float_inputs=True)
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         op = node.op
         if isinstance(op, ops.Recurrent):
             o = int8_matrices(op.name(inputs), per_channel)
-            kind = HYBRIDS.get(type(op))
+            kind = None if node in tested else HYBRIDS.get(type(op))
             return (recast(op, kind, rounding="asymmetric") if kind else op).on(o)
         if not isinstance(op, ops.Weighted | ops.Gather):
             return None
@@ -51,7 +56,7 @@ def hybrid(graph: Graph, per_channel: bool) -> Graph:
             return [dequantize(op(table, second))] if table else None
         if not _is_worthwhile(second):
             return None
-        rounded = Rounded("asymmetric", op.sample_axes(x.type))(x)
+        rounded = x if node in tested else Rounded("asymmetric", op.sample_axes(x.type))(x)
         return [op(rounded, as_int8(second, per_channel), *rest)]
 
     return transform(graph, visit)

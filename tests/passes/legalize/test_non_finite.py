@@ -12,7 +12,8 @@ X, Y = np.meshgrid(SPECIAL, SPECIAL)
 CONSTANTS = {
     "low": np.float32(-5), "high": np.float32(5), "half": np.float32(0.5), "axes": [1],
     "diagonal": np.full((1, 3), 0.75, "f"), "bias": normal(3), "column": [64, 1],
-    "cube": [8, 4, 2], "filters": np.full((4, 1, 2), 0.25, "f"),
+    "cube": [8, 4, 2], "filters": np.full((4, 1, 2), 0.25, "f"), "lowest": -LARGEST,
+    "mask": np.float32(-np.inf), "hundred": np.float32(100), "tiny": np.float32(-0.01),
 }  # fmt: skip
 STEPS = {
     **{kind: f"v = {kind}(x, y)" for kind in ("Add", "Sub", "Mul", "Div", "Max", "Min")},
@@ -82,6 +83,55 @@ def test_a_row_that_is_wholly_masked_is_nan_only_if_the_mask_is_infinite(fill, r
 def test_the_logarithm_of_infinity_does_not_pass_for_a_result(runtime, tmp_path):
     source = model(tmp_path, "a = Add(x, half) z = Log(a)", "float")
     assert_agree(source, runtime, np.where(np.abs(X) == LARGEST, 1, X))
+
+
+UNTESTED = {
+    "a mask that is an output": "hidden = Less(y, low) m = Where(hidden, mask, half) z = Add(m, y)",
+    "the logarithm of a pole, before a layer": """a = Div(high, x) b = Abs(a) c = Log(b)
+        d = Clip(c, low, hundred) z = MatMul(d, y)""",
+    "a small power of a pole": "a = Div(high, x) b = Abs(a) z = Pow(b, tiny)",
+    "a maximum of masks": """a = Less(y, half) b = Where(a, mask, y) c = Min(b, mask)
+        z = ReduceMax(c, axes)""",
+    "two masks of the lowest float": """a = Less(x, high) b = Less(y, half)
+        c = Where(a, lowest, half) d = Where(b, lowest, half) e = Add(c, d) f = Add(e, y)
+        z = Softmax(f)""",
+}
+
+
+@each_runtime
+@pytest.mark.parametrize("name", UNTESTED)
+def test_the_largest_float_does_not_stand_in_for_an_infinity(name, runtime, tmp_path):
+    x, y = np.eye(8, dtype="f"), np.float32(np.arange(64).reshape(8, 8) % 5 * 8 - 16)
+    assert_agree(model(tmp_path, UNTESTED[name], "float"), runtime, x, y)
+
+
+@pytest.mark.parametrize("exponent", [0.3, -0.3, -0.5, 1.5, None])
+def test_powers_are_those_of_c_on_micro(exponent, tmp_path):
+    body = "z = Pow(x, p)" if exponent else "z = Pow(x, y)"
+    text = f"(float[9,9] x, float[9,9] y) => (float[9,9] z) {{ {body} }}"
+    source = onnx_file(tmp_path / "m.onnx", text, p=np.float32(exponent or 0))
+    numbers = np.array([np.nan, np.inf, -np.inf, 0, -2, 0.5, 1, -1, 3], "f")
+    assert_agree(source, "Micro", *np.meshgrid(numbers, numbers))
+
+
+@each_runtime
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = Reshape(x, cube) b = MaxPool<kernel_shape=[2]>(a) v = Flatten(b)",
+        "a = ReduceMin(x, axes) v = Abs(a)",
+    ],
+)
+def test_a_test_of_a_maximum_for_nan_is_refused(body, runtime, tmp_path):
+    """Whether onnxruntime or LiteRT keeps the NaN depends on its place among the numbers."""
+    with pytest.raises(lstmconv.UnsupportedError, match="tested for NaN"):
+        assert_agree(model(tmp_path, f"{body} z = IsNaN(v)"), runtime)
+
+
+@each_runtime
+def test_a_quotient_by_a_maximum_may_be_tested(runtime, tmp_path):
+    source = model(tmp_path, "a = ReduceMax(x, axes) v = Div(x, a) z = IsNaN(v)")
+    assert_agree(source, runtime, np.tri(8, k=-1, dtype="f"))
 
 
 @pytest.mark.parametrize("runtime", ["XNNPACK", "Micro"])

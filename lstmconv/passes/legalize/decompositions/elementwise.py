@@ -10,6 +10,7 @@ from numpy.polynomial.chebyshev import Chebyshev, cheb2poly
 from lstmconv import ops
 from lstmconv.ir import BOOL, F32, F64, I32, Node, Replacement, Value, constant
 from lstmconv.ops import Binary, Cast, Clip, Unary, Where
+from lstmconv.passes.bounds import Bounds
 from lstmconv.passes.kernels import Condition
 from lstmconv.passes.legalize.decompositions.registry import always_decomposes, decomposes
 from lstmconv.passes.target import Target
@@ -226,8 +227,8 @@ def _divide_multiple(rest: Value, divisor: Value, near: Value) -> Value:
 def power_by_products(node: Node[Binary], target: Target) -> Replacement:
     x, exponent = node.operands
     number = ops.uniform_value(exponent)
-    if number in (0.5, -0.5):
-        return ops.broadcast((ops.sqrt if number > 0 else ops.rsqrt)(x), node.output.shape)
+    if number is not None and math.isfinite(number) and number % 1:
+        return ops.broadcast(_fractional_power(x, number), node.output.shape)
     if number is None or number % 1 or (number < 0 and not x.type.is_float):
         return (_power_by_logarithm if x.type.is_float else _power_by_squaring)(x, exponent)
     result = constant(1, x.dtype)
@@ -235,6 +236,14 @@ def power_by_products(node: Node[Binary], target: Target) -> Replacement:
         result = ops.mul(result, result)
         result = ops.mul(result, x) if bit == "1" else result
     return ops.broadcast(ops.div(1, result) if number < 0 else result, node.output.shape)
+
+
+def _fractional_power(x: Value, exponent: float) -> Value:
+    """Of the negative numbers, only infinity has such a power."""
+    if Bounds.behind(x)[x].low == -math.inf:
+        x = ops.where(ops.equal(x, -math.inf), math.inf, x)
+    root = {0.5: ops.sqrt, -0.5: ops.rsqrt}.get(exponent)
+    return root(x) if root else ops.exp(ops.mul(ops.log(x), exponent))
 
 
 def _power_by_squaring(x: Value, exponent: Value) -> Value:
@@ -254,11 +263,15 @@ def _power_by_squaring(x: Value, exponent: Value) -> Value:
 
 
 def _power_by_logarithm(x: Value, exponent: Value) -> Value:
-    size = ops.exp(ops.mul(ops.log(ops.absolute(x)), exponent))
-    parity = ops.mod(exponent, 2)
-    sign = ops.where(ops.equal(ops.mod(exponent, 1), 0), ops.sub(1, ops.mul(parity, 2)), math.nan)
-    power = ops.where(ops.less(x, 0), ops.mul(size, sign), size)
-    return ops.where(ops.equal(exponent, 0), 1, power)
+    """This is C's `pow`, but for the sign of a power of -0."""
+    base, fraction = ops.absolute(x), ops.less(Unary("floor")(exponent), exponent)
+    size = ops.exp(ops.mul(ops.log(base), exponent))
+    signed = ops.where(ops.equal(ops.mod(exponent, 2), 1), ops.neg(size), size)
+    is_undefined = ops.logical_and(fraction, ops.less(-math.inf, x))
+    power = ops.where(ops.less(x, 0), ops.where(is_undefined, math.nan, signed), size)
+    is_unit = ops.logical_and(ops.equal(base, 1), ops.equal(ops.absolute(exponent), math.inf))
+    is_one = ops.logical_or(ops.equal(exponent, 0), ops.logical_or(ops.equal(x, 1), is_unit))
+    return ops.where(is_one, 1, power)
 
 
 @always_decomposes(Clip)
