@@ -1,4 +1,4 @@
-"""What the builtin kernels of LiteRT and of TFLite Micro take.
+"""What the builtin kernels of LiteRT take.
 
 The tables follow the kernels' source, and a test runs every entry on its runtime. Plain 8- and
 16-bit integers are only ever moved: the kernels that compute with them take them to be quantized.
@@ -13,7 +13,7 @@ from lstmconv.formats.tflite.rules.opaque import TfliteOperator
 from lstmconv.formats.tflite.rules.quantized import Hybrid
 from lstmconv.formats.tflite.rules.quantized_cells import BasicStep
 from lstmconv.formats.tflite.rules.recurrent import OneStep
-from lstmconv.ir import F32, I8, I16, AsSize, EnsureSize, OpTable, Sizes, dims
+from lstmconv.ir import I16, AsSize, EnsureSize, OpTable, Sizes
 from lstmconv.ops import Binary, Pad, Reduce, Softmax, Unary
 from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.kernels import ANY, Condition, Kernel
@@ -26,17 +26,13 @@ from lstmconv.passes.legalize.decompositions.elementwise import (
 )
 from lstmconv.passes.legalize.decompositions.indexing import DISTINCT_INDICES, FROM_START
 from lstmconv.passes.legalize.decompositions.layers import PLANAR, SAME_OR_VALID, UNDILATED
-from lstmconv.passes.legalize.decompositions.layout import FIXED_STARTS, STEP_APART
+from lstmconv.passes.legalize.decompositions.layout import STEP_APART
 from lstmconv.passes.legalize.decompositions.quantization import (
     CENTERED,
-    ONE_SCALE,
-    SAME_SCALE,
     scales,
 )
 from lstmconv.passes.legalize.decompositions.reduction import (
     LAST_AXIS,
-    MATRIX,
-    TWO_AXES,
     empty_mean,
 )
 from lstmconv.passes.legalize.decompositions.sampling import BILINEAR, space_from
@@ -133,93 +129,9 @@ LITERT = OpTable[Kernel].of(
     ([Sizes, AsSize, ops.If, OneStep, BasicStep, Hybrid, TfliteOperator], Kernel(ANY)),
 )
 
-_MICRO_INTEGER = "qi8 qi16"
-MICRO_GATHERS = (F32, I8)
-_FIXED_OR_GATHERED = Condition(
-    "it is at a fixed place, or GATHER takes its type",
-    lambda node: dims.is_static(node.op.indices) or node.input.dtype in MICRO_GATHERS,
-)
-_ONE_RESULT_SCALE = Condition("it has one scale", lambda node: node.op.quantization.axis is None)
-_RELU6_KEEPS_SCALE = Condition(
-    "a ReLU6 keeps the scale", lambda node: node.op != ops.relu6 or SAME_SCALE.holds(node)
-)
-
-MICRO = OpTable[Kernel].of(
-    (
-        Unary.variants("abs ceil cos elu exp floor log neg round rsqrt sin sqrt"),
-        Kernel("f32", rank=6),
-    ),
-    (Unary.variants("sigmoid tanh"), Kernel(f"f32 {_MICRO_INTEGER}", rank=6)),
-    (Unary.variants("hard_swish"), Kernel("f32 qi8", rank=6)),
-    (Unary.variants("not"), Kernel("bool")),
-    (Binary.variants("and or"), Kernel("bool", rank=4)),
-    (Binary.variants("add sub mul maximum minimum"), Kernel(f"f32 i32 {_MICRO_INTEGER}", rank=4)),
-    (Binary.variants("div less less_equal"), Kernel("f32 i32", rank=4)),
-    (Binary.variants("floor_div mod"), Kernel("f32", rank=4)),
-    (Binary.variants("equal not_equal"), Kernel("f32 bool i32", rank=4)),
-    (Binary.variants("prelu"), Kernel("f32 qi8", rank=4, when=(ONLY_SLOPE_BROADCASTS,))),
-    (
-        [ops.Clip],
-        Kernel(
-            f"f32 {_MICRO_INTEGER}", rank=6, when=(clips(ops.relu, ops.relu6), _RELU6_KEEPS_SCALE)
-        ),
-    ),
-    ([ops.Where], Kernel(f"f32 i8 i16 {_MICRO_INTEGER}", rank=4)),
-    ([ops.Cast], Kernel("f32 bool i8 i16 i32", rank=6, outputs="f32 i8 i16 i32")),
-    ([ops.Reshape], Kernel(ANY)),
-    ([ops.Transpose], Kernel(f"f32 i8 i16 {_MICRO_INTEGER}", rank=5)),
-    (
-        [ops.Slice],
-        Kernel(
-            f"f32 bool i8 i16 i32 {_MICRO_INTEGER}",
-            rank=4,
-            when=(STEP_APART, FIXED_STARTS),
-        ),
-    ),
-    ([Pick], Kernel(f"f32 bool i8 i16 i32 {_MICRO_INTEGER}", rank=4, when=(_FIXED_OR_GATHERED,))),
-    (
-        [ops.Concat],
-        Kernel(f"f32 bool i8 i16 i32 {_MICRO_INTEGER}", rank=5, operands=10, when=(CENTERED,)),
-    ),
-    ([ops.Gather], Kernel("f32 i8 qi8", when=(FROM_START,))),
-    ([ops.Broadcast], Kernel(f"f32 bool i8 i16 i32 {_MICRO_INTEGER}", rank=5)),
-    ([Stack, Split], Kernel(f"f32 i8 i16 i32 {_MICRO_INTEGER}", rank=5)),
-    (Pad.variants("constant"), Kernel(f"f32 i32 {_MICRO_INTEGER}", rank=5, when=(CENTERED,))),
-    (Pad.variants("reflect symmetric"), Kernel("f32 qi8", rank=5)),
-    (Reduce.variants("sum mean"), Kernel(f"f32 {_MICRO_INTEGER}", rank=4, when=(TWO_AXES,))),
-    (Reduce.variants("max min"), Kernel("f32 qi8", rank=4)),
-    ([ops.CumSum], Kernel("f32", rank=6)),
-    ([ops.ArgReduce], Kernel("f32 qi8", rank=6)),
-    (Softmax.variants("plain"), Kernel(f"f32 {_MICRO_INTEGER}", rank=6, when=(LAST_AXIS,))),
-    (Softmax.variants("log"), Kernel("f32 qi8", when=(LAST_AXIS, MATRIX))),
-    ([ops.Dense], Kernel(f"f32 {_MICRO_INTEGER}", rank=6)),
-    ([ops.MatMul], Kernel(f"f32 {_MICRO_INTEGER}", rank=5)),
-    ([ops.Conv], Kernel(f"f32 {_MICRO_INTEGER}", when=_CONV)),
-    ([ops.Pool], Kernel(f"f32 {_MICRO_INTEGER}", when=_POOL)),
-    ([ops.Quantize], Kernel("f32", rank=6, outputs=_MICRO_INTEGER, when=(_ONE_RESULT_SCALE,))),
-    ([ops.Dequantize], Kernel(_INTEGER, rank=6, when=(ONE_SCALE,))),
-    (
-        [Quantized],
-        Kernel(
-            _MICRO_INTEGER,
-            outputs=_MICRO_INTEGER,
-            otherwise=Kernel("qi8 qu8", outputs="qi8", otherwise=Kernel("qi8", outputs="qu8")),
-        ),
-    ),
-    (
-        [ops.Loop],
-        Kernel(
-            ANY, when=(KNOWN_STACKS, stacks(Kernel(f"f32 i8 i16 i32 {_MICRO_INTEGER}", rank=5)))
-        ),
-    ),
-    ([Sizes, AsSize, ops.If, TfliteOperator], Kernel(ANY)),
-)
-
 _EXTREMES = (Binary.variants("maximum minimum"), non_finite.with_nan_passed)
 _SATURATING = (non_finite.SATURATING, non_finite.in_halves)
 _ENDS = (Unary.variants("log rsqrt"), non_finite.with_ends_mended)
-MICRO_LOSES_NAN = OpTable[Remedy].of(_EXTREMES)
-MICRO_LOSES_INFINITY = OpTable[Remedy].of(_SATURATING)
 LITERT_LOSES_NAN = OpTable[Remedy].of(
     _EXTREMES,
     _ENDS,

@@ -5,16 +5,17 @@ from dataclasses import replace
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.formats.options import ExportOptions
 from lstmconv.formats.tflite import kernels
+from lstmconv.formats.tflite.micro.target import ETHOS_U, MICRO
 from lstmconv.formats.tflite.profile import TfliteProfile
 from lstmconv.formats.tflite.rules import quantized, quantized_cells, recurrent
-from lstmconv.ir import F16, F32, F64, I16, I32, I64, Model, Node, Replacement, Uses, rule
+from lstmconv.ir import F16, F32, F64, I16, Model, Node, Replacement, Uses, rule
 from lstmconv.ops import Lstm, Rnn
 from lstmconv.ops.quantized import HybridLstm, HybridRnn, IntegerLstm
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
 from lstmconv.passes.simplify import TIDY_RULES, blocks, simplify
 from lstmconv.passes.target import Integers
-from lstmconv.runtimes.catalog import COMPILED_MODEL, LITERT, MICRO
+from lstmconv.runtimes.catalog import COMPILED_MODEL, LITERT
 
 _EVERY_CELL = {Feature.BATCH_MAJOR, Feature.RELU, Feature.RELU6, Feature.RELU1}
 _LSTM_OPTIONS = {
@@ -83,43 +84,7 @@ _LITERT = replace(
     pairs=recurrent.can_pair,
     merges=recurrent.can_merge,
 )
-_MICRO_INTEGERS = Integers(
-    unsupported_reason=quantized_cells.micro_unsupported_reason, per_channel=False
-)
-_MICRO = replace(
-    _COMPILED,
-    name="TFLite Micro",
-    runtime=MICRO,
-    signatures=False,
-    fixed_output_buffers=False,
-    has_fill=False,
-    gathered_types=kernels.MICRO_GATHERS,
-    empty_constants=True,
-    cells=dict.fromkeys((Lstm, IntegerLstm), frozenset({Feature.BATCH_MAJOR, Feature.CELL_CLIP})),
-    kernels=kernels.MICRO,
-    loses_nan=kernels.MICRO_LOSES_NAN,
-    loses_infinity=kernels.MICRO_LOSES_INFINITY,
-    substitutes={F64: None, F16: F32, I64: I32},
-    integer_lowerings=(),
-    integers=replace(
-        _MICRO_INTEGERS,
-        other_cells="loop",
-        stateful_unsupported_reason="CMSIS-NN's integer LSTM operator ignores its state",
-    ),
-    low_memory=True,
-    dynamic_shapes=False,
-    absorbs_projection=True,
-    float16_weights=False,
-)
-_ETHOS_U = replace(
-    _MICRO,
-    name="Ethos-U",
-    integer_lowerings=(quantized.reverse_by_parts,),
-    integers=replace(_MICRO_INTEGERS, other_cells="unrolled"),
-    loops=False,
-    branches=False,
-)
-_PROFILES = {"litert": _LITERT, "compiled": _COMPILED, "micro": _MICRO, "ethos-u": _ETHOS_U}
+_PROFILES = {"litert": _LITERT, "compiled": _COMPILED, "micro": MICRO, "ethos-u": ETHOS_U}
 
 
 def profile(options: ExportOptions) -> TfliteProfile:
