@@ -28,7 +28,7 @@ class ReadKeywords(_InputKeywords, total=False):
     cut_inputs: Sequence[str]
 
 
-class RoundtripKeywords(_InputKeywords, total=False):
+class _CheckKeywords(_InputKeywords, total=False):
     state: StateMode
     state_pairs: Mapping[str, str] | None
     profile: ProfileName
@@ -40,7 +40,11 @@ class RoundtripKeywords(_InputKeywords, total=False):
     require_runtime: bool
 
 
-class VerifyKeywords(ReadKeywords, RoundtripKeywords, total=False):
+class RoundtripKeywords(_CheckKeywords, total=False):
+    without_ops: Sequence[str]
+
+
+class VerifyKeywords(ReadKeywords, _CheckKeywords, total=False):
     stream: int | None
     inputs: Arrays | None
     expected: Arrays | Callable[..., Any] | None
@@ -48,7 +52,7 @@ class VerifyKeywords(ReadKeywords, RoundtripKeywords, total=False):
     save_inputs: PathLike | None
 
 
-class ConvertKeywords(VerifyKeywords, total=False):
+class ConvertKeywords(VerifyKeywords, RoundtripKeywords, total=False):
     lstm: Form
     quantize: Precision | None
     calibration: Arrays | None
@@ -59,7 +63,7 @@ class ConvertKeywords(VerifyKeywords, total=False):
 
 DEFAULTS: Mapping[str, Any] = {
     **dict.fromkeys(ConvertKeywords.__annotations__),
-    **dict.fromkeys(["keep_outputs", "cut_inputs"], ()),
+    **dict.fromkeys(["keep_outputs", "cut_inputs", "without_ops"], ()),
     **dict.fromkeys(["drop_cell_clip", "require_runtime", "float_io"], False),
     "state": "auto",
     "lstm": "auto",

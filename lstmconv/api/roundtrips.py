@@ -23,6 +23,7 @@ from lstmconv.diagnostics import Note, note_fields
 from lstmconv.errors import Error, UnsupportedError, UsageError, VerificationError
 from lstmconv.formats.arrays import PathLike
 from lstmconv.formats.catalog import FORMATS
+from lstmconv.formats.exclusion import check_names
 from lstmconv.formats.publishing import publish, refuse_overwriting, staging
 from lstmconv.hints import Option
 from lstmconv.pipeline import loading
@@ -33,7 +34,7 @@ from lstmconv.verification.inputs.sizing import Sizer, number
 from lstmconv.verification.models import check_suffix
 
 _SUFFIXES = tuple(each.suffix for each in FORMATS.values())
-_FOR_SOME = ("shapes", "constants", "assume", "state_pairs", "profile")
+_FOR_SOME = ("shapes", "constants", "assume", "state_pairs", "profile", "without_ops")
 """These keywords apply only to the models or the formats that they fit."""
 _OUTCOMES: dict[type[Error], Outcome] = {
     VerificationError: "different",
@@ -72,6 +73,8 @@ def roundtrip(
         raise UsageError(f"{jobs} is not a number of processes", at=str(Option("jobs")))
     shared = {name: each for name, each in keywords.items() if name not in _FOR_SOME}
     request = _Request(formats, Options.of(keywords), shared)
+    if excluded := request.options.export.without_ops:
+        check_names(excluded, {n for each in FORMATS.values() for n in each.operator_names.known})
     models = _models([paths] if isinstance(paths, str | os.PathLike) else paths)
     if not junit:
         return _all_trips(models, request, jobs)
@@ -174,6 +177,10 @@ def _there_and_back(path: Path, source: Model, via: FormatName, request: _Reques
     def profile(name: FormatName) -> Any:
         return request.options.export.profile if FORMATS[name].profiles else None
 
+    def lacked(name: FormatName) -> list[str]:
+        excluded = request.options.export.without_ops
+        return [each for each in excluded if each in FORMATS[name].operator_names.known]
+
     source_format, ports = (
         (source._loaded.imported.source.format or FORMATS[via]).name,
         source._model.inputs,
@@ -184,8 +191,14 @@ def _there_and_back(path: Path, source: Model, via: FormatName, request: _Reques
     with tempfile.TemporaryDirectory() as folder:
         there = Path(folder, f"there{FORMATS[via].suffix}")
         back = Path(folder, f"back{FORMATS[source_format].suffix}")
-        first = convert(source, there, profile=profile(via), **options)
-        convert(there, back, profile=profile(source_format), verify=False)
+        first = convert(source, there, profile=profile(via), without_ops=lacked(via), **options)
+        convert(
+            there,
+            back,
+            profile=profile(source_format),
+            without_ops=lacked(source_format),
+            verify=False,
+        )
         last = verify(source, back, profile=profile(source_format), **options)
     last.raise_if_failed()
     both = (first.verification, last)

@@ -122,6 +122,9 @@ FLAGS = {
         "--lstm", Form, "auto: fused where exact. fused: refuse otherwise. fastest: time each form."
     ),
     "profile": Flag("--profile", ProfileName, "The TFLite runtime that the file is for."),
+    "without_ops": _repeated(
+        "--without-op", "NAME", "The runtime lacks this operator, so write it in others.", _names
+    ),
     "drop_cell_clip": Flag(
         "--drop-cell-clip",
         bool,

@@ -6,6 +6,7 @@ Each format's package is laid out alike:
     exporter    a legal model to a file       writer    what a writing rule emits with
     target      its runtimes' profiles        rules/    reading and writing, by family of ops
     name_graph  its tensors' names, and a part of a file for the runtime (if it has one)
+    operator_names  what a runtime loses with each operator that it lacks
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from lstmconv.runtimes.catalog import LITERT, ONNXRUNTIME, Runtime
 if TYPE_CHECKING:
     from lstmconv.diagnostics import Diagnostics
     from lstmconv.formats.cuts import NameGraph
+    from lstmconv.formats.exclusion import OperatorNames
     from lstmconv.formats.files import Source
     from lstmconv.formats.options import ExportOptions
     from lstmconv.formats.profile import Profile
@@ -81,7 +83,13 @@ class Format:
 
     def profile(self, options: ExportOptions) -> Profile:
         profile: Profile = self._module("target").profile(options)
-        return profile
+        names = options.without_ops
+        return self.operator_names.without(names, profile) if names else profile
+
+    @property
+    def operator_names(self) -> OperatorNames:
+        names: OperatorNames = self._module("operator_names").NAMES
+        return names
 
     def write(
         self,

@@ -72,5 +72,10 @@ class ExportOptions:
     lstm: Form = "auto"
     profile: ProfileName = "litert"
     opset: int | None = None
+    without_ops: Sequence[str] = ()
+    """The runtime lacks these operators."""
     single_file: bool = False
     """Nothing may be written beside the model."""
+
+    def __post_init__(self) -> None:
+        vars(self).update(without_ops=tuple(dict.fromkeys(_names(self.without_ops))))

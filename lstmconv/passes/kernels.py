@@ -92,7 +92,7 @@ class Kernel:
 class Unsupported:
     """The reason why a target cannot run a node."""
 
-    kind: Literal["op", "type", "condition", "rank", "operands"]
+    kind: Literal["op", "lacked", "type", "condition", "rank", "operands"]
     text: str = ""
     kernel: Kernel = Kernel("")
     condition: Condition | None = None

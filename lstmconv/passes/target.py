@@ -76,6 +76,10 @@ class Target:
     integers: Integers = field(default_factory=Integers)
     absorbs_projection: bool = False
     """A projection is multiplied into the other weights, which is exact but cannot be undone."""
+    without_ops: frozenset[str] = frozenset()
+    """The user says that its runtime lacks these operators of the format."""
+    lacks: Callable[[Node[Any]], str] = lambda node: ""
+    """This names the one of those that a node would be written with, if there is one."""
 
     def kept_features(self, op: Recurrent) -> frozenset[Feature]:
         """Return the features that are not to be taken out of a layer."""
@@ -87,6 +91,8 @@ class Target:
             return None
         if isinstance(node.op, Quantized) and node.op.inner:
             node = Node(node.op.inner, node.inputs, [node.output.type])
+        if name := self.lacks(node):
+            return Unsupported("lacked", name)
         kernel = self.kernels.find(node.op)
         return kernel.unsupported(node) if kernel else Unsupported("op")
 

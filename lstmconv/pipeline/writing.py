@@ -42,6 +42,8 @@ def write(models: Mapping[str, Model], to: Destination, diagnostics: Diagnostics
     paths, recorded = [new_folder(to.folder) / name for name in names], with_record(models)
     with progress.step(f"Writing {to.path}"):
         versions = [to.format.write(recorded, path, to.options, diagnostics) for path in paths]
+    if excluded := to.options.without_ops:
+        to.format.operator_names.check_file(excluded, paths[0], to.profile)
     return Staged(paths[-1], paths[0], versions[0])
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
 from lstmconv.formats.catalog import TFLITE
 from lstmconv.formats.options import ExportOptions
-from lstmconv.formats.tflite import delegates, metadata, rules, target, variables, versions  # noqa: F401 (importing the rules registers them)
+from lstmconv.formats.tflite import delegates, metadata, rules, variables, versions  # noqa: F401 (importing the rules registers them)
 from lstmconv.formats.tflite.c_array import write_c_array
 from lstmconv.formats.tflite.document import Document, Signature
 from lstmconv.formats.tflite.encoder import encode
@@ -31,9 +31,9 @@ def write(
     models: Mapping[str, Model], path: Path, options: ExportOptions, diagnostics: Diagnostics
 ) -> str:
     entries, archived = metadata.carried(next(iter(models.values())), diagnostics)
-    document = Document(metadata=entries)
+    document, profile = Document(metadata=entries), cast(TfliteProfile, TFLITE.profile(options))
     for key, model in models.items():
-        _add_signature(document, key, model, target.profile(options), diagnostics)
+        _add_signature(document, key, model, profile, diagnostics)
     oldest = versions.min_runtime_version(document)
     document.metadata.insert(0, metadata.runtime_entry(oldest))
     with BytesIO() if TFLITE.is_code(path) else path.open("wb") as file:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import InvalidModelError, Problem, UnsupportedError
-from lstmconv.hints import Option
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import I64, AsSize, Model, Node, Op, Replacement, Sizes, Uses, Value, rule
 from lstmconv.ir.graph import ancestors, next_serial
 from lstmconv.ir.rewrite import Rule
@@ -69,7 +69,8 @@ def _legalized(model: Model, target: Target, plan: Plan, diagnostics: Diagnostic
         return _is_quantized(node) or target.supports(node)
 
     tidying = [_vetoed(each, can_wait) for each in placement.RULES]
-    model = simplify(model, [*tidying, _decomposer(can_wait, target), *target.lowerings])
+    lowerings = [_vetoed(each, lambda node: not target.lacks(node)) for each in target.lowerings]
+    model = simplify(model, [*tidying, _decomposer(can_wait, target), *lowerings])
     if any(map(_is_quantized, model.graph.walk())):
         if Quantized in target.kernels:
             model = model.with_graph(fuse_qdq(model.graph, target.supports))
@@ -148,4 +149,15 @@ def _problems(model: Model, target: Target) -> Iterable[Problem]:
             yield Problem(f"{target.name} cannot compute a position at run time", node.place)
         elif (unsupported := target.unsupported(node)) and not isinstance(node.op, Opaque):
             why = f"{target.name} does not support {node.op.label} {unsupported.text}".rstrip()
-            yield Problem(why, node.place)
+            is_lacked = unsupported.kind == "lacked"
+            yield (
+                lacking(unsupported.text, node.op.label, target, node.place)
+                if is_lacked
+                else Problem(why, node.place)
+            )
+
+
+def lacking(name: str, user: str, target: Target, at: str = "the written file") -> Problem:
+    why = f"lstmconv has no way to write {user} for {target.name} that does not need {name}"
+    hint = Hint("add {} to the runtime, and leave out {}", name, Option("without_ops", [name]))
+    return Problem(why, at, hint)

@@ -24,8 +24,8 @@ _BINARY = {
     "PRelu": "prelu", "And": "and", "Or": "or", "Equal": "equal", "Less": "less",
     "LessOrEqual": "less_equal", "Sum": "add",
 }  # fmt: skip
-_NAMES = {kind: name for name, kind in reversed([*_UNARY.items(), *_BINARY.items()])}
-_NAMES |= {"elu": "Elu", "pow": "Pow", "mod": "Mod"}
+NAMES = {kind: name for name, kind in reversed([*_UNARY.items(), *_BINARY.items()])}
+NAMES |= {"elu": "Elu", "pow": "Pow", "mod": "Mod"}
 
 # Each activation maps to its kind in the IR, and the default of each parameter that it takes.
 ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
@@ -82,7 +82,7 @@ def write_function(node: Node[Unary | Binary], w: Writer) -> None:
     elif kind.startswith("gelu"):
         w.emit("Gelu", node.inputs, node.outputs, approximate="none" if kind == "gelu" else "tanh")
     else:
-        w.emit(_NAMES[kind], node.inputs, node.outputs)
+        w.emit(NAMES[kind], node.inputs, node.outputs)
 
 
 def _write_float_mod(node: Node[Unary | Binary], w: Writer) -> None:

@@ -16,12 +16,12 @@ CLIPS = {ops.relu: "RELU", ops.relu1: "RELU_N1_TO_1", ops.relu6: "RELU6"}
 """These are in the order of their codes, from 1."""
 
 _FUNCTIONS = "abs ceil cos elu exp floor hard_swish log neg round rsqrt sign sin sqrt tanh"
-_UNARY = {kind.upper(): kind for kind in _FUNCTIONS.split()}
-_UNARY |= {"LOGISTIC": "sigmoid", "LOGICAL_NOT": "not"}
+UNARY = {kind.upper(): kind for kind in _FUNCTIONS.split()}
+UNARY |= {"LOGISTIC": "sigmoid", "LOGICAL_NOT": "not"}
 _ARITHMETIC = ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "prelu", "atan2")
-_BINARY = {kind.upper(): kind for kind in (*_ARITHMETIC, *ops.elementwise.COMPARISONS)}
-_BINARY |= {"FLOOR_DIV": "floor_div", "FLOOR_MOD": "mod", "LOGICAL_AND": "and", "LOGICAL_OR": "or"}
-_NAMES = {kind: name for name, kind in (_UNARY | _BINARY).items()}
+BINARY = {kind.upper(): kind for kind in (*_ARITHMETIC, *ops.elementwise.COMPARISONS)}
+BINARY |= {"FLOOR_DIV": "floor_div", "FLOOR_MOD": "mod", "LOGICAL_AND": "and", "LOGICAL_OR": "or"}
+_NAMES = {kind: name for name, kind in (UNARY | BINARY).items()}
 _TAKE_ACTIVATION = ("ADD", "SUB", "MUL", "DIV")
 
 
@@ -56,14 +56,14 @@ def activated(node: SourceNode, x: Value) -> Value:
     return activation(x)
 
 
-@reads(*_UNARY)
+@reads(*UNARY)
 def read_unary(node: SourceNode) -> Value:
-    return Unary(_UNARY[node.kind])(node.input())
+    return Unary(UNARY[node.kind])(node.input())
 
 
-@reads(*_BINARY)
+@reads(*BINARY)
 def read_binary(node: SourceNode) -> Value:
-    return activated(node, Binary(_BINARY[node.kind])(node.input(0), node.input(1)))
+    return activated(node, Binary(BINARY[node.kind])(node.input(0), node.input(1)))
 
 
 @reads(*_COMPOSED)

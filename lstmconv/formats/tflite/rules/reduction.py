@@ -11,20 +11,20 @@ from lstmconv.formats.tflite.writer import Writer, int32s, writes
 from lstmconv.ir import I32, Node, Value
 from lstmconv.ops import ArgReduce, CumSum, Reduce, Softmax
 
-_REDUCTIONS = {
+REDUCTIONS = {
     "SUM": "sum",
     "MEAN": "mean",
     "REDUCE_MAX": "max",
     "REDUCE_MIN": "min",
     "REDUCE_PROD": "prod",
 }
-_NAMES = {kind: name for name, kind in _REDUCTIONS.items()}
+_NAMES = {kind: name for name, kind in REDUCTIONS.items()}
 _L2_EPSILON = 1e-6
 
 
-@reads(*_REDUCTIONS)
+@reads(*REDUCTIONS)
 def read_reduce(node: SourceNode) -> Value:
-    kind, keep = _REDUCTIONS[node.kind], bool(node.option("KeepDims"))
+    kind, keep = REDUCTIONS[node.kind], bool(node.option("KeepDims"))
     return ops.reduce(kind, node.input(), node.integers_at(1), keep, if_empty=math.nan)
 
 

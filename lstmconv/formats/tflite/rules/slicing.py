@@ -65,7 +65,8 @@ def read_reverse(node: SourceNode) -> Value:
 def write_slice(node: Node[Slice], w: Writer) -> None:
     x, op = node.input, node.op
     axis, *others = op.core_axes(x.shape)
-    if not others and op.steps[axis] == -1 and op.counts == x.shape:
+    is_reversal = not others and op.steps[axis] == -1 and op.counts == x.shape
+    if is_reversal and "REVERSE_V2" not in w.context.profile.without_ops:
         w.emit("REVERSE_V2", [x, int32s([axis])], node.outputs)
     elif not others and op.counts[axis] == 1 and _moves(op.starts[axis], x.shape[axis]):
         if x.dtype not in (w.context.profile.gathered_types or [x.dtype]):

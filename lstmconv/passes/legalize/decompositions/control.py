@@ -8,6 +8,7 @@ from lstmconv.ir import F32, Node, Replacement, Value, dims, replay
 from lstmconv.ir.rewrite import redefined
 from lstmconv.ops import Loop
 from lstmconv.passes.kernels import Condition, ElementType, Kernel
+from lstmconv.passes.legalize.decompositions.registry import always_decomposes
 from lstmconv.passes.quantize.fusion import quantizer_of
 
 
@@ -50,6 +51,31 @@ KNOWN_STACKS = Condition(
     _knows_stacks,
     lambda node: join_rows(node, {}),
 )
+
+
+def writes_rows(node: Node[Loop]) -> bool:
+    """Say whether a loop writes rows into stacks that are made before it runs."""
+    return len(node.outputs) > node.op.carried and _knows_stacks(node)
+
+
+@always_decomposes(Loop)
+def shift_rows_in(node: Node[Loop]) -> Replacement:
+    """Carry each stack as a value. Every trip adds a row at its end, and drops the first."""
+    op, count = node.op, node.op.carried
+    initial, outer = node.operands[:count], node.operands[count:]
+
+    def step(state: Sequence[Value]) -> Sequence[Value]:
+        results = replay(op.body, [*state[:count], *outer])
+        shifted = (
+            ops.narrow(ops.concat([rows, ops.unsqueeze(row, 0)], 0), 0, 1, rows.shape[0])
+            for rows, row in zip(state[count:], results[count:])
+        )
+        return *results[:count], *shifted
+
+    if op.room or not writes_rows(node):
+        return None
+    blanks = (ops.zeros(v.shape, v.dtype, v.type.quantization) for v in node.outputs[count:])
+    return ops.loop(op.counter, op.trips, [*initial, *blanks], step, varying=op.varying)
 
 
 def stacks(update: Kernel) -> Condition:

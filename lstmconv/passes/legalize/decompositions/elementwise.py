@@ -8,7 +8,7 @@ import numpy as np
 from numpy.polynomial.chebyshev import Chebyshev, cheb2poly
 
 from lstmconv import ops
-from lstmconv.ir import BOOL, F32, F64, I32, Node, Replacement, Value, constant
+from lstmconv.ir import BOOL, F32, F64, I32, Node, Replacement, Value, constant, dims, sizes
 from lstmconv.ops import Binary, Cast, Clip, Unary, Where
 from lstmconv.passes.bounds import Bounds
 from lstmconv.passes.kernels import Condition
@@ -293,9 +293,29 @@ def choose_by_arithmetic(node: Node[Where], target: Target) -> Replacement:
         chosen = ops.logical_and(condition, a), ops.logical_and(ops.logical_not(condition), b)
         return ops.logical_or(*chosen)
     if a.type.is_float or a.type.quantization:
-        return None
+        return None if target.has(node.op, F32) else _choose_by_gathering(node, target)
     flags = ops.cast(condition, a.dtype)
     return ops.add(ops.mul(flags, a), ops.mul(ops.sub(1, flags), b))
+
+
+def _choose_by_gathering(node: Node[Where], target: Target) -> Replacement:
+    """Join the elements of both sides and gather them, which keeps NaN and infinity apart."""
+    condition, a, b = node.operands
+
+    def places(x: Value, first: Value) -> Value:
+        for axis, size in enumerate(x.shape):
+            after = x.shape[axis + 1 :]
+            steps = ops.mul(ops.Iota(size)(), sizes(dims.product(after), I32))
+            along = ops.reshape(steps, (size, *[1] * len(after)))
+            first = first if size == 1 else ops.add(first, along)
+        return first
+
+    if not target.has(Cast(I32), BOOL):
+        return None
+    both = ops.concat([ops.reshape(x, [x.type.size]) for x in (a, b)], 0)
+    sides = places(a, constant(0, I32)), places(b, sizes(a.type.size, I32))
+    at = ops.add(ops.mul(ops.cast(condition, I32), ops.sub(*sides)), sides[1])
+    return ops.Gather(0)(both, ops.broadcast(at, node.output.shape))
 
 
 SAME_SHAPES = Condition(
@@ -310,7 +330,7 @@ def cast_in_steps(node: Node[Cast], target: Target) -> Replacement:
     x, dtype = node.input, node.op.dtype
     if dtype == BOOL:
         return None if x.type.quantization else ops.not_equal(x, 0)
-    if x.dtype == BOOL:
+    if x.dtype == BOOL and target.has(ops.where, F32):
         carrier = dtype if dtype == I32 and target.has(ops.where, I32) else F32
         return ops.cast(ops.where(x, constant(1, carrier), constant(0, carrier)), dtype)
     return None
