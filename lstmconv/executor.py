@@ -1,6 +1,7 @@
 """Runs a model with NumPy."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ class Executor:
         self, model: Model, observe: Observer | None = None, environment: Environment | None = None
     ) -> None:
         self.model = model
-        self._environment = environment or Environment()
+        self._environment = replace(environment or Environment(), saturation=model.saturation)
         self._observe = observe
         self.reset()
 

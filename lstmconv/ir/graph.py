@@ -88,6 +88,8 @@ Observer: TypeAlias = Callable[["Node[Any]", Sequence[Array | None], Sequence[Ar
 """An observer sees each node with its input and output arrays."""
 Rounding: TypeAlias = Literal["litert", "micro"]
 """Integer kernels round differently on each runtime. This names the one to imitate."""
+Saturation: TypeAlias = Mapping[str, tuple[float, float]]
+"""This maps a node's place in its file to the range that its float32 results are clamped to."""
 
 
 @dataclass(frozen=True)
@@ -98,9 +100,10 @@ class Environment:
     rounding: Rounding = "litert"
     observe_nested: Observer | None = None
     """Sees the nodes of loop bodies and branches."""
+    saturation: Saturation = field(default_factory=dict)
 
     def with_sizes(self, sizes: Bindings) -> Environment:
-        return Environment({**self.sizes, **sizes}, self.rounding, self.observe_nested)
+        return replace(self, sizes={**self.sizes, **sizes})
 
 
 class Variant(NamedTuple):

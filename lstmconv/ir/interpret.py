@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from lstmconv.errors import InvalidModelError, LimitError, located
-from lstmconv.ir.graph import Environment, Graph, Node, Observer, Value
-from lstmconv.ir.types import Array
+from lstmconv.ir.graph import Environment, Graph, Node, Observer, Saturation, Value
+from lstmconv.ir.types import F32, Array
 
 
 def interpret(
@@ -26,11 +28,19 @@ def interpret(
         arguments = [None if value is None else take(value) for value in node.inputs]
         with located(node.place):
             results = _run(node, arguments, env)
+        if env.saturation and (ends := saturation_of(node, env.saturation)):
+            results = [np.asarray(np.clip(result, *ends)) for result in results]
         live.update(zip(node.outputs, results))
         env = _with_defined_sizes(env, node.outputs, results)
         if observe:
             observe(node, arguments, results)
     return [take(value) for value in graph.outputs]
+
+
+def saturation_of(node: Node[Any], saturation: Saturation) -> tuple[float, float] | None:
+    """Return the range that a node's result is clamped to. A move before it shares its place."""
+    computes = not node.op.moves_only and len(node.outputs) == 1 and node.output.dtype == F32
+    return saturation.get(node.origin.place) if computes else None
 
 
 def _with_defined_sizes(

@@ -8,7 +8,7 @@ import numpy as np
 
 from lstmconv.errors import UnsupportedError, UsageError
 from lstmconv.ir.dims import Symbol, symbols_in
-from lstmconv.ir.graph import Graph, Value
+from lstmconv.ir.graph import Graph, Saturation, Value
 from lstmconv.ir.types import Array
 
 
@@ -82,6 +82,8 @@ class Model:
 
     A note names each that another format drops, unless its key starts with an underscore.
     """
+    saturation: Saturation = field(default_factory=dict)
+    """The file's runtime gives the largest float for an infinity at these places."""
 
     @property
     def input_values(self) -> tuple[Value, ...]:

@@ -8,6 +8,7 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.ir import Model
 from lstmconv.passes.axes.roles import with_axis_roles
 from lstmconv.passes.recover import recover
+from lstmconv.passes.saturation import with_explicit_saturation
 from lstmconv.passes.simplify import simplify
 from lstmconv.passes.state.modes import with_states_named
 from lstmconv.passes.state.pairs import with_found_pairs
@@ -21,7 +22,7 @@ class Canonical(NamedTuple):
 
 def canonicalize(model: Model, diagnostics: Diagnostics) -> Canonical:
     with progress.step("Simplifying"):
-        simplified = simplify(model)
+        simplified = simplify(with_explicit_saturation(model))
     with progress.step("Recovering layers"):
         model = recover(simplified, diagnostics)
     model = with_axis_roles(with_found_pairs(model))

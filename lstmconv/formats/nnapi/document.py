@@ -73,6 +73,10 @@ class Operation:
     place: str = ""
     """This is its place in the file that was read, or the source's node that it stands for."""
 
+    @property
+    def label(self) -> str:
+        return f"{self.place} ({self.type})"
+
 
 @dataclass(eq=False)
 class Subgraph:

@@ -7,6 +7,7 @@ from lstmconv.errors import InvalidModelError, located, require
 from lstmconv.formats.cuts import NameGraph, NodeRef
 from lstmconv.formats.files import Source
 from lstmconv.formats.nnapi import rules  # noqa: F401 (importing the rules registers them)
+from lstmconv.formats.nnapi.arithmetic import saturation
 from lstmconv.formats.nnapi.call import Call
 from lstmconv.formats.nnapi.codes import RELAXED, OperandType
 from lstmconv.formats.nnapi.document import Document, Operand, Operation, Subgraph
@@ -83,7 +84,10 @@ class _Importer:
             values |= dict(zip(node.operation.outputs, results or ())) | fed
         model = self.context.model(lambda name: values.get(operands[name]))
         return replace(
-            model, metadata=self.document.metadata, annotations={RELAXED: self.document.relaxed}
+            model,
+            metadata=self.document.metadata,
+            annotations={RELAXED: self.document.relaxed},
+            saturation=saturation(self.document),
         )
 
     def _quantization(self, operand: Operand) -> Quantization | None:
@@ -155,7 +159,7 @@ class _Node:
 
     @property
     def place(self) -> str:
-        return f"{self.operation.place} ({self.operation.type})"
+        return self.operation.label
 
     def read(self) -> Sequence[Value]:
         return self.importer.read(self.operation, self.values)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from lstmconv import ops
+from lstmconv.formats.nnapi.arithmetic import SCALE_LIMITS, ScaleLimit
 from lstmconv.formats.nnapi.codes import OperandType
 from lstmconv.formats.nnapi.rules import elementwise, reduction
 from lstmconv.formats.nnapi.rules.opaque import NnapiOperation
@@ -50,8 +51,20 @@ def _kernel(name: str, *when: Condition, only: str = ANY, moves: bool = False) -
     taken = [*(_TYPES[each] for each in signature.types if each in _TYPES), *["u8"] * moves]
     faulty = ["f16"] * (name in ACCUMULATORS)
     types = " ".join(each for each in taken if each in only.split() and each not in faulty)
+    when = (*when, _within(SCALE_LIMITS[name])) if name in SCALE_LIMITS else when
     high = Kernel(types, signature.rank, when=(*when, _HIGH_INPUT))
     return Kernel(types, MAX_RANK, when=when, otherwise=high)
+
+
+def _within(limit: ScaleLimit) -> Condition:
+    """An operation whose scales are past the limit computes in floats."""
+
+    def holds(node: Node[Any]) -> bool:
+        given = [q.scale for value in node.operands if (q := value.type.quantization)]
+        result = node.output.type.quantization
+        return not result or limit.holds(given, result.scale)
+
+    return Condition(f"{limit.text}, if it is quantized", holds)
 
 
 def _any_rank(name: str, *when: Condition, only: str = ANY) -> Kernel:
@@ -100,6 +113,7 @@ _NARROW_PADDING = Condition(
     lambda node: not any(map(dims.at_least, node.op.before + node.op.after, node.op.spans * 2)),
     pad_separately,
 )
+_CLAMPED_ALREADY = Condition("it keeps the result of arithmetic finite", elementwise.is_implied)
 _ENDS_ON_DATA = Condition("a condition ends it", lambda node: node.op.trips is None)
 _AT_MOST_PLANAR = replace(PLANAR, holds=lambda node: len(node.op.kernel) <= 2)
 _UNARY = {
@@ -117,7 +131,13 @@ _BINARY = {
 KERNELS = OpTable[Kernel].of(
     *((Unary.variants(kind), kernel) for kind, kernel in _UNARY.items()),
     *((Binary.variants(kind), kernel) for kind, kernel in _BINARY.items()),
-    ([ops.Clip], _any_rank("RELU", clips(ops.relu, ops.relu1, ops.relu6), SAME_SCALE)),
+    (
+        [ops.Clip],
+        replace(
+            _any_rank("RELU", clips(ops.relu, ops.relu1, ops.relu6), SAME_SCALE),
+            otherwise=Kernel("f32", when=(_CLAMPED_ALREADY,)),
+        ),
+    ),
     ([ops.Where], _kernel("SELECT", SAME_SHAPES, moves=True)),
     ([ops.Cast], Kernel("f16 f32 i32 u8", outputs="f16 f32 i32 u8")),
     ([ops.Reshape, ops.If, NnapiOperation], Kernel(ANY)),

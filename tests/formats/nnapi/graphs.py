@@ -44,6 +44,16 @@ def run(model, feeds):
     return list(Executor(model)({port.name: array for port, array in given}).values())
 
 
+class Android:
+    """The executor on the file as it is written, where no real runtime can be had."""
+
+    def __init__(self, path):
+        self.model = read(path)
+
+    def __call__(self, *arrays):
+        return run(self.model, dict(enumerate(arrays)))
+
+
 def assert_same(got, expected, tolerance=1e-5):
     for have, want in zip(got, expected, strict=True):
         want = np.atleast_1d(want)

@@ -9,6 +9,7 @@ import lstmconv
 from lstmconv import ops
 from lstmconv.ir import F16, I8, Quantization, constant
 from tests.formats.nnapi.graphs import (
+    Android,
     assert_same,
     counting_loop,
     document,
@@ -18,6 +19,7 @@ from tests.formats.nnapi.graphs import (
     run,
     saved,
     scalar,
+    subgraph,
     tensor,
     traced,
     write,
@@ -307,3 +309,45 @@ def test_shrunk_axis_takes_the_element_at_begin(begin, end, stride, is_fault, tm
     notes, path = rewritten(content, tmp_path)
     assert ("shrunk axis" in notes) == is_fault
     assert_same(run(read(path), {"x": floats(3, 2)}), [floats(3, 2)[begin:][0]])
+
+
+def constant_or(x):
+    return ops.branch(is_negative(x), lambda: [constant(floats(2))], lambda: [ops.tanh(x)])
+
+
+def compact_constants(x):
+    stored = ops.dequantize(constant([1, 2], I8, Quantization.of(0.5)))
+    return ops.branch(is_negative(x), lambda: [stored], lambda: [constant(floats(2))])
+
+
+def constant_body(x):
+    start, last = [is_negative(x), x], [constant(False), constant(floats(2))]
+    return ops.loop(ops.new_counter(), None, start, lambda state: last)[1:]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    "function", [constant_or, compact_constants, constant_body, lambda x: loop(x, nested)[1:]]
+)
+def test_no_graph_reads_only_constants(function, sign, tmp_path):
+    path = written(function, np.float32([1, 0.5]) * sign, folder=tmp_path)
+    assert calls(path, "IF", "WHILE")
+    for graph in graphs(path):
+        reached = set(graph["inputIndexes"])
+        for each in graph["operations"]:
+            reached |= set(each["outputs"]) if reached & set(each["inputs"]) else set()
+        assert reached >= set(graph["outputIndexes"])
+
+
+def nested(x):
+    return ops.branch(is_negative(x), lambda: [ops.mul(x, 2)], lambda: [constant([9, 9], x.dtype)])
+
+
+def test_stored_branch_that_reads_only_constants(tmp_path):
+    x, two = tensor(2), tensor(2, value=[1, 2])
+    branches = [subgraph([x, two, x], [("NEG", [k], [2])], [0], [2]) for k in (0, 1)]
+    models = [{"type": "MODEL", "lifetime": "SUBGRAPH", "value": [index]} for index in (0, 1)]
+    operands, steps = [tensor(1, type="BOOL8"), *models, x, x], [("IF", [0, 1, 2, 3], [4])]
+    notes, path = rewritten(document(operands, steps, [0, 3], [4], referenced=branches), tmp_path)
+    assert "reads only constants" in notes
+    assert_same(Android(path)(np.array([False]), floats(2)), [np.float32([-1, -2])])

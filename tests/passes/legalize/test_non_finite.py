@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import lstmconv
+from tests.formats.nnapi.graphs import Android
 from tests.support import LiteRt, Micro, OnnxRuntime, converted, normal, onnx_file, operators
 
 LARGEST = np.finfo("f").max
@@ -40,6 +41,7 @@ RUNTIMES = {
     "XNNPACK": ("out.tflite", {}, LiteRt),
     "LiteRT's kernels": ("out.tflite", {}, lambda path: LiteRt(path, delegate=False)),
     "Micro": ("out.tflite", {"profile": "micro"}, Micro),
+    "Android": ("out.nnapi.json", {}, Android),
 }
 each_runtime = pytest.mark.parametrize("runtime", RUNTIMES)
 
@@ -141,15 +143,6 @@ def test_float16_overflows_where_it_is_computed_in_float32(runtime, tmp_path):
     name, options, start = RUNTIMES[runtime]
     (got,) = start(converted(source, tmp_path / name, **options))(x, Y)
     np.testing.assert_array_equal(got, np.abs(x) >= 65520)
-
-
-def test_nnapi_gets_what_micro_gets(tmp_path):
-    """No runtime here saturates as Android does, but the executor shows that the form is exact."""
-    source = model(tmp_path, f"{STEPS['a dense layer']} z = IsInf(v)")
-    path = converted(source, tmp_path / "m.nnapi.json")
-    assert "PRELU" in path.read_text() and '"RELU"' not in path.read_text()
-    got = lstmconv.run(path, {"x": X, "y": Y})["z"]
-    np.testing.assert_array_equal(got, OnnxRuntime(source)(X, Y)[0])
 
 
 def test_only_what_may_lose_the_tested_value_is_changed(tmp_path):

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from lstmconv import ops
+from lstmconv.formats.nnapi.document import Operand
 from lstmconv.formats.nnapi.reader import Reader, reads
 from lstmconv.formats.nnapi.writer import Writer, writes
 from lstmconv.ir import Graph, Node, Value
+from lstmconv.ir.graph import needed_by
 from lstmconv.ops import If, Loop
 
 
@@ -22,10 +24,31 @@ def read_if(r: Reader) -> Sequence[Value]:
 @writes(If)
 def write_if(node: Node[If], w: Writer) -> None:
     condition, *outer = node.operands
-    arguments = tuple(outer or [condition])  # a subgraph needs an input
-    then, otherwise = (w.reference(Graph(g.inputs or arguments, g.outputs)) for g in node.op.graphs)
-    inputs = {"then": then, "otherwise": otherwise, "arguments": list(map(w.tensor, arguments))}
+    (then, otherwise), arguments = _references(node.op.graphs, outer, w)
+    inputs = {"then": then, "otherwise": otherwise, "arguments": arguments}
     w.emit("IF", *node.outputs, condition=condition, **inputs)
+
+
+def _references(
+    graphs: Sequence[Graph], arguments: Sequence[Value], w: Writer
+) -> tuple[list[Operand], list[Operand]]:
+    """Write graphs that share their arguments, and pass each constant result as a further one.
+
+    For a named device, Android cannot compile a part of a graph that reads none of its inputs.
+    """
+    passed = {
+        value: Value(value.type)
+        for graph in graphs
+        for value in graph.outputs
+        if set(graph.inputs).isdisjoint(needed_by([value], set(graph.inputs).__contains__))
+    }
+    references = [
+        w.reference(
+            Graph((*g.inputs, *passed.values()), tuple(passed.get(v, v) for v in g.outputs))
+        )
+        for g in graphs
+    ]
+    return references, list(map(w.tensor, [*arguments, *passed]))
 
 
 @reads("WHILE")
@@ -49,6 +72,7 @@ def read_while(r: Reader) -> Sequence[Value]:
 def write_loop(node: Node[Loop], w: Writer) -> None:
     """Write a loop that ends on a condition. Counted loops were rewritten or unrolled earlier."""
     body = node.op.body
-    test = w.reference(Graph(body.inputs, body.inputs[:1]))
-    arguments = list(map(w.tensor, node.operands))
-    w.emit("WHILE", *node.outputs, test=test, body=w.reference(body), arguments=arguments)
+    (test, step), arguments = _references(
+        [Graph(body.inputs, body.inputs[:1]), body], node.operands, w
+    )
+    w.emit("WHILE", *node.outputs, test=test, body=step, arguments=arguments)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from lstmconv import ops
 from lstmconv.errors import require
+from lstmconv.formats.nnapi.arithmetic import LARGEST
 from lstmconv.formats.nnapi.reader import Reader, reads
 from lstmconv.formats.nnapi.writer import Writer, writes
 from lstmconv.ir import BOOL, F16, F32, U8, Array, Node, Value
@@ -110,9 +111,19 @@ def read_clip(r: Reader) -> Value:
     return _CLIPS[r.call.type](r["input"])
 
 
+def is_implied(node: Node[Clip]) -> bool:
+    """Say whether a clip only does what the arithmetic before it does on Android."""
+    before = node.input.made_by(Binary)
+    clamps = before and before.op.kind in _WITH_ACTIVATION.values()
+    return bool(clamps) and node.op == Clip(-LARGEST, LARGEST)
+
+
 @writes(Clip)
 def write_clip(node: Node[Clip], w: Writer) -> None:
-    _write_unary(next(name for name, clip in _CLIPS.items() if clip == node.op), node, w)
+    if is_implied(node):
+        w.alias(node.output, node.input)
+    else:
+        _write_unary(next(name for name, clip in _CLIPS.items() if clip == node.op), node, w)
 
 
 @reads("SELECT")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from lstmconv.errors import Problem
+from lstmconv.formats.nnapi.arithmetic import SCALE_LIMITS
 from lstmconv.formats.nnapi.call import Call
 from lstmconv.formats.nnapi.codes import Lifetime
 from lstmconv.formats.nnapi.document import Document, Operand, Operation
@@ -25,6 +26,7 @@ _SWITCHES = (
     "projection_bias",
     "forget_layer_norm_weights",
 )
+_REFERENCES = {"IF": ("then", "otherwise"), "WHILE": ("test", "body")}
 Faults = Iterator[tuple[str, str]]
 
 
@@ -33,6 +35,11 @@ def kernel_faults(document: Document) -> Iterator[Problem]:
         if faults := _FAULTS.get(operation.type):
             call = Call.of(operation)
             yield from (call.problem(name, f"Android's kernel {why}") for name, why in faults(call))
+        for name in _REFERENCES.get(operation.type, ()):
+            graph = document.subgraph((call := Call.of(operation))[name])
+            if all(set(graph.inputs).isdisjoint(each.inputs) for each in graph.operations):
+                why = "Android cannot compile a graph that reads only constants for a named device"
+                yield call.problem(name, why)
     for graph in document.subgraphs.values():
         for operation, result in reread_results(graph.operations):
             position = len(operation.inputs) + operation.outputs.index(result)
@@ -106,6 +113,14 @@ def _padding_faults(call: Call) -> Faults:
                 yield name, "fails on padding that is as wide as the window"
 
 
+def _scale_faults(call: Call) -> Faults:
+    limit, result = SCALE_LIMITS[call.type], call.operation.outputs[0]
+    scales = [each.scale for each in call.operation.inputs if each.type.is_quantized]
+    beta = [call.known("beta") or 1] * call.has("beta")
+    if result.type.is_quantized and not limit.holds(scales + beta, result.scale):
+        yield call.slots[0].name, f"fails unless {limit.text}"
+
+
 def _index_faults(call: Call) -> Faults:
     if (indices := call["indices"].data) is not None and indices.min() < 0:
         yield "indices", "fails on a negative index"
@@ -131,6 +146,7 @@ _KINDS: dict[Callable[[Call], Faults], str] = {
     _padding_faults: """
         CONV_2D DEPTHWISE_CONV_2D GROUPED_CONV_2D AVERAGE_POOL_2D L2_POOL_2D MAX_POOL_2D
     """,
+    _scale_faults: " ".join(SCALE_LIMITS),
     _index_faults: "GATHER EMBEDDING_LOOKUP",
     _shrink_faults: "STRIDED_SLICE",
 }
