@@ -1,7 +1,7 @@
 """Enumerate the combinations of optional inputs that a format's own operators take."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from typing import get_args
@@ -11,6 +11,7 @@ import numpy as np
 from lstmconv.errors import UsageError
 from lstmconv.maker.choices import ActivationName, FeatureName, Kind
 from lstmconv.maker.recipe import Recipe
+from lstmconv.maker.sensitivity import needs_every_operand
 from lstmconv.ops import Lstm
 from lstmconv.ops.recurrent.features import Feature, features
 from lstmconv.passes.target import Target
@@ -43,11 +44,14 @@ _OPTIONS: list[Choice] = [
     ("merged",),
 ]
 _CHANCE = 0.4
+_DRAWS, _SEEDS = 4, 4
+_COARSE: list[Choice] = [("float16",), ("relaxed",)]
+"""The wide tolerance of these may hide an operand, so the last draws leave them out."""
 _STATE_INPUTS: Choice = ("h-input", "c-input")
 _FORMAT_OPTIONS: dict[str, list[Choice]] = {
     "onnx": [("float16",)],
     "tflite": [_STATE_INPUTS],
-    "nnapi": [_STATE_INPUTS, ("float16",), ("relaxed",)],
+    "nnapi": [_STATE_INPUTS, *_COARSE],
 }
 
 _INTEGER_INPUTS: dict[str, list[list[list[Choice]]]] = {
@@ -76,16 +80,34 @@ def suite(base: Recipe, format_: str, target: Target) -> Iterator[tuple[list[Fea
         recipe = replace(base, kind=kind, features=names)
         singles = (replace(recipe, features=frozenset([name])) for name in names)
         if all(map(is_native, singles)) and is_native(recipe):
-            recipe = replace(recipe, seed=int(rng.integers(2**31)))
             options = _OPTIONS + _FORMAT_OPTIONS[format_]
-            yield recipe.listed, _with_random_options(recipe, options, target, rng)
+            recipe = replace(recipe, seed=int(rng.integers(2**31)))
+            precise = [each for each in options if each not in _COARSE]
+            lines = [options] * _DRAWS + [precise] * _DRAWS
+            draws = (_with_random_options(recipe, line, target, rng) for line in lines)
+            yield recipe.listed, _most_telling(draws, rng) if format_ == "nnapi" else next(draws)
     for lines in _INTEGER_INPUTS.get(format_, []):
         for chosen in itertools.product(*lines):
-            names, seed = frozenset(itertools.chain(*chosen)), int(rng.integers(2**31))
-            recipe = replace(base, kind="step", features=names, seed=seed)
+            names = frozenset(itertools.chain(*chosen))
+            recipe = replace(base, kind="step", features=names)
             clips = "int8" in names and rng.random() < _CHANCE
             extras: Choice = ("state-outputs", "cell-clip") if clips else ("state-outputs",)
-            yield recipe.listed, recipe.plus(*_STATE_INPUTS, *extras)
+            yield (
+                recipe.listed,
+                _most_telling([recipe.plus(*_STATE_INPUTS, *extras)] * 2 * _DRAWS, rng),
+            )
+
+
+def _most_telling(draws: Iterable[Recipe], rng: np.random.Generator) -> Recipe:
+    """Try some seeds for each recipe, until a driver must use every operand to pass.
+
+    At some sizes none can do that, as with one step from a zero state. The last is taken then.
+    """
+    for drawn in draws:
+        for seed in rng.integers(2**31, size=_SEEDS):
+            if needs_every_operand(recipe := replace(drawn, seed=int(seed))):
+                return recipe
+    return recipe
 
 
 def _with_random_options(

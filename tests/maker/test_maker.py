@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 from typing import get_args
 
 import numpy as np
@@ -12,11 +13,16 @@ from typer.testing import CliRunner
 import lstmconv
 from lstmconv.cli import app
 from lstmconv.formats.catalog import NNAPI
+from lstmconv.formats.files import Source
+from lstmconv.formats.nnapi.c_suite import tolerance
+from lstmconv.formats.nnapi.call import Call
+from lstmconv.formats.nnapi.json_reader import parse
+from lstmconv.formats.nnapi.json_writer import write_json
 from lstmconv.formats.options import ExportOptions
 from lstmconv.maker.choices import FeatureName
 from lstmconv.maker.recipe import Recipe
 from lstmconv.maker.suite import suite
-from tests.formats.nnapi.graphs import assert_same, floats, operations, read
+from tests.formats.nnapi.graphs import assert_same, floats, operations, read, run
 from tests.support import fused_count, runtime
 
 GATES = ("input", "forget", "cell", "output")
@@ -44,12 +50,22 @@ def by_gate(*shape, gates=GATES):
 CELL = lstmconv.Cell(weights=by_gate(4, 3), recurrent=by_gate(4, 4), bias=by_gate(4))
 
 
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    @cache
+    def made(suffix):
+        path = tmp_path_factory.mktemp("made") / "suite" / f"lstm{suffix}"
+        return lstmconv.make(path, all=True, steps=4, verify=False)
+
+    return made
+
+
 @pytest.mark.parametrize(
     ("suffix", "count"), [(".onnx", 80), (".tflite", 84), (".nnapi.json", 117)]
 )
-def test_every_model_of_a_suite_is_one_operator_and_gives_its_outputs(suffix, count, tmp_path):
-    cases = lstmconv.make(tmp_path / "suite" / f"lstm{suffix}", all=True, steps=4, verify=False)
-    index = json.loads((tmp_path / "suite" / "lstm.index.json").read_text())
+def test_every_model_of_a_suite_is_one_operator_and_gives_its_outputs(suffix, count, made):
+    cases = made(suffix)
+    index = json.loads(cases[0].model.with_name("lstm.index.json").read_text())
     assert [each["model"] for each in index["cases"]] == [case.model.name for case in cases]
     assert len(cases) == count
     for case in cases:
@@ -67,12 +83,39 @@ def test_every_model_of_a_suite_is_one_operator_and_gives_its_outputs(suffix, co
             assert ("input_gate" in layer.present) != ("cifg" in case.features), case
 
 
-def test_nnapi_suite_has_the_integer_lstms_and_no_step_from_a_zero_state():
+def test_nnapi_suite_has_the_integer_lstms_and_no_step_from_a_zero_state(monkeypatch):
+    monkeypatch.setattr("lstmconv.maker.suite.needs_every_operand", bool)
     sizes = dict.fromkeys(["batch", "steps", "inputs", "units", "outputs"], 2)
     base = Recipe(kind="sequence", features=frozenset(), activation="tanh", seed=0, **sizes)
     recipes = [recipe for _, recipe in suite(base, "nnapi", NNAPI.profile(ExportOptions()))]
     assert Counter(each.integer for each in recipes) == {None: 108, "int8": 8, "uint8": 1}
     assert all({"h-input", "c-input"} <= each.features for each in recipes if each.kind == "step")
+
+
+def test_zeroing_any_operand_fails_its_case(made, tmp_path, request):
+    """The tolerances are those of the program that tests a driver."""
+    cases = made(".nnapi.json")
+    coarse = [case for case in cases if {"float16", "relaxed", "int8"} & set(case.features)]
+    for case in cases if request.config.getoption("--thorough") else coarse[::12]:
+        feeds, expected = arrays(case.inputs), arrays(case.expected)
+        document = parse(Source(memoryview(case.model.read_bytes()), case.model))
+        call = Call.of(next(each for each in document.operations() if "LSTM" in each.type))
+        for slot, operand in zip(call.slots, call.operation.inputs):
+            data = feeds.get(operand.name, operand.data)
+            is_numbers = operand.type.is_tensor or slot.name.endswith("clip")
+            if not is_numbers or data is None or not data.any():
+                continue
+            stored, zeroed = operand.data, {operand.name: data * 0} if operand.name else {}
+            operand.data = None if zeroed else np.zeros_like(data)
+            write_json(document, tmp_path / "zeroed.nnapi.json", pooled=False)
+            operand.data = stored
+            got = run(read(tmp_path / "zeroed.nnapi.json"), feeds | zeroed)
+            assert not all(
+                np.allclose(
+                    ours, right.astype(float), *tolerance(ours.dtype, document.relaxed)[::-1]
+                )
+                for ours, right in zip(got, expected.values())
+            ), (case, slot.name)
 
 
 @pytest.mark.parametrize("feature", [each for each in get_args(FeatureName) if "clip" in each])

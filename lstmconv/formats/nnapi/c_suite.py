@@ -12,9 +12,9 @@ from lstmconv.formats.nnapi.c_writer import (
     graph_entry,
     tables,
 )
-from lstmconv.formats.nnapi.document import Document, Operand
+from lstmconv.formats.nnapi.document import Document
 from lstmconv.formats.nnapi.validate import feature_level
-from lstmconv.ir import F16, F32, Array
+from lstmconv.ir import F16, F32, Array, DType
 
 # These absolute and relative tolerances are those of Android's compatibility tests.
 _TOLERANCES = {F32: (1e-5, 5 * 2**-23), F16: (5 * 2**-10, 5 * 2**-10)}
@@ -48,14 +48,14 @@ def _tables(number: int, vector: Vector) -> Iterator[str]:
     yield from (f"    {c_array(vector.inputs[each.name])}," for each in graph.inputs)
     yield f"}};\n\nstatic const struct output outputs_{number}[] = {{"
     for each in graph.outputs:
-        absolute, relative = _tolerance(each, vector.document.relaxed)
+        absolute, relative = tolerance(each.type.dtype, vector.document.relaxed)
         expected = c_array(vector.expected[each.name])
         yield f"    {{{c_string(each.name)}, {expected}, {absolute}, {relative}}},"
     yield "};\n"
 
 
-def _tolerance(output: Operand, relaxed: bool) -> tuple[float, float]:
-    dtype = output.type.dtype
+def tolerance(dtype: DType, relaxed: bool) -> tuple[float, float]:
+    """Return the absolute and the relative tolerance of an output."""
     return _TOLERANCES.get(F16 if relaxed and dtype == F32 else dtype, _ONE_STEP)
 
 
