@@ -43,6 +43,8 @@ class Quantized(Op):
     def infer(self, *inputs: TensorType | None) -> TensorType:
         for type_ in filter(None, inputs):
             require(type_.quantization, f"{self.label} does not take {type_}, which has no scale")
+        first = inputs[0] and inputs[0].quantization
+        require(first and first.axis is None, f"{self.label} takes an input with one scale")
         require(self.result.quantization.scale > 0, "the output's scale is 0")
         reals = [type_ and TensorType(F32, type_.shape) for type_ in inputs]
         return self.result.infer(self.inner.infer(*reals) if self.inner else reals[0])  # type: ignore[arg-type]

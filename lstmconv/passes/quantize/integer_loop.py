@@ -43,7 +43,10 @@ def as_integer_loop(op: IntegerLstm, stored: Operands[Value]) -> list[Value]:
         if op.cell_clip and op.cell_clip < op.cell_scale * 2**15:
             c = clipped(ops.Clip(-op.cell_clip, op.cell_clip), cell, c)
         m = ops.mul(gate(OUTPUT, c), _rounded(op.output(c), _UNIT_SCALE))
-        new_h = hidden(_rounded(_projected(op, o, m), op.hidden.scale))
+        if o.projection:
+            is_own = stored.projection is not None
+            m = _projected(op, o, m) if is_own else ops.dense(m, o.projection, o.projection_bias)
+        new_h = hidden(_rounded(m, op.hidden.scale))
         return new_h, cell(c), new_h
 
     initial = [
@@ -55,8 +58,7 @@ def as_integer_loop(op: IntegerLstm, stored: Operands[Value]) -> list[Value]:
 
 def _projected(op: IntegerLstm, o: Operands[Value], m: Value) -> Value:
     """Project as the kernel does: it negates m's zero point, and clips h around the stored 0."""
-    if not o.projection:
-        return m
+    assert o.projection
     product, (scale, zero) = op.product or op.hidden, (op.hidden.scale, op.hidden.zero_point)
     quantize_m = Quantize(I8, Quantization.of(product.scale, min(-product.zero_point, 127)))
     h = ops.dense(_widened(quantize_m(_rounded(m, product.scale))), o.projection, o.projection_bias)

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lstmconv import ops
-from lstmconv.ir import Graph, Inputs, Model, Node, Op, Value, constant, replay, transform
-from lstmconv.ir.types import F32, Quantization, TensorType
+from lstmconv.ir import Graph, Inputs, Model, Node, Op, Value, constant, dims, replay, transform
+from lstmconv.ir.types import F16, F32, I8, Quantization, TensorType
 from lstmconv.ops import Operands, dequantize
 from lstmconv.ops.quantization import real_values
 from lstmconv.ops.quantized import HYBRIDS, HybridCell, IntegerLstm, Quantized, Rounded
@@ -20,6 +20,10 @@ RecurrentT = TypeVar("RecurrentT", bound=ops.Recurrent)
 Expand = Callable[[Node[Any], Inputs], Sequence[Value] | None]
 """Gives the real results of a node that rounds, or None to keep the node."""
 _PLAIN = {hybrid: plain for plain, hybrid in HYBRIDS.items()}
+
+
+class Saturation(ops.Clip):
+    """A clip that only a quantized range implies."""
 
 
 def to_qdq(graph: Graph, keeps: Callable[[Node[Any]], bool] = lambda node: False) -> Graph:
@@ -43,17 +47,24 @@ def expanded(graph: Graph, expand: Expand) -> Graph:
 
 
 def dequantized(
-    model: Model, kept: Callable[[Value], ops.Quantize | None] = lambda value: None
+    model: Model,
+    kept: Callable[[Value], ops.Quantize | None] = lambda value: None,
+    to_match: bool = False,
 ) -> Model:
     """Make the inputs, outputs, state and weights float32, with no rounding in between.
 
     Only where `kept` gives a quantized tensor's `Quantize` do its real numbers pass through that.
+    A model that is made `to_match` another keeps its stored weights, and marks each `Saturation`.
     """
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         x = inputs[0] if inputs else None
         if x and isinstance(node.op, ops.Quantize):
-            return [rounded(node.output, _rectified(node, ops.cast(x, F32)))]
+            clip, x = _implied_clip(node), ops.cast(x, F32)
+            clip = Saturation(clip.low, clip.high) if clip and to_match else clip
+            return [rounded(node.output, clip(x) if clip else x)]
+        if x and isinstance(node.op, ops.Dequantize) and to_match and x.dtype == F16:
+            return None
         if x and isinstance(node.op, ops.Dequantize):
             is_new = not node.input.producer
             return [rounded(node.input, x) if is_new and x.dtype == F32 else ops.cast(x, F32)]
@@ -70,7 +81,11 @@ def dequantized(
     def real(value: Value) -> Value:
         q = value.type.quantization
         if value.data is not None:
-            return constant(real_values(value.data, q)) if q else value
+            return (
+                (dequantize(value) if to_match else constant(real_values(value.data, q)))
+                if q
+                else value
+            )
         return Value(TensorType(F32, value.shape)) if q else value
 
     graph = to_qdq(model.graph)
@@ -85,16 +100,16 @@ def dequantized(
     return replace(model, graph=Graph(inputs, outputs), states=states)
 
 
-def _rectified(node: Node[ops.Quantize], x: Value) -> Value:
+def _implied_clip(node: Node[ops.Quantize]) -> ops.Clip | None:
     """Quantizers drop a layer's ReLU, and let a range that starts at 0 do its work."""
     made, q, limits = node.input.producer, node.op.quantization, np.iinfo(node.op.dtype)
     while made and isinstance(made.op, ops.Reshape | ops.Transpose):
         made = made.input.producer
     is_layer = made and (isinstance(made.op, ops.Weighted | ops.MatMul) or made.op == ops.add)
     if not is_layer or set(q.zero_points) != {limits.min}:
-        return x
+        return None
     ends_at_6 = np.allclose(np.multiply(q.scales, limits.max - limits.min), 6, rtol=1e-3)
-    return (ops.relu6 if ends_at_6 else ops.relu)(x)
+    return ops.relu6 if ends_at_6 else ops.relu
 
 
 def clipped(op: ops.Clip, quantize: ops.Quantize, x: Value) -> Value:
@@ -167,6 +182,15 @@ def real_operands(op: IntegerLstm, o: Operands[Value]) -> Operands[Value]:
     if o.projection:
         scale = (op.product or op.hidden).scale * quantizer_of(o.projection).quantization.scale
         real = replace(real, projection_bias=bias(o.projection_bias, Quantization.of(scale)))
+    elif op.product and op.product != op.hidden and o.x.dtype == I8:
+        # The kernel stores m in its own scale, and then reads the same integers as h.
+        units, steps = (
+            dims.static([op.extents(o).units])[0],
+            op.product.zero_point - op.hidden.zero_point,
+        )
+        gain = constant(np.eye(units) * (op.hidden.scale / op.product.scale), F32)
+        offset = constant(np.full(units, steps * op.hidden.scale), F32) if steps else None
+        real = replace(real, projection=gain, projection_bias=offset)
     return real
 
 
