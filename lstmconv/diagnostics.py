@@ -56,6 +56,7 @@ Code = Literal[
     "reference-changed",
     "parameters-differ",
     "layers-unchecked",
+    "branches-not-run",
     "drift",
 ]
 

@@ -50,7 +50,7 @@ def checked_inputs(model: Model, feeds: Mapping[str, Any]) -> list[Array]:
     for index, (port, value) in enumerate(zip(model.inputs, model.input_values)):
         if index not in given:
             raise UsageError(f"input {port.name!r} is missing", hint=f"give it as {value.type}")
-        arrays.append(_converted(port, value.type, np.asarray(given[index])))
+        arrays.append(converted(port, value.type, np.asarray(given[index])))
     return arrays
 
 
@@ -121,7 +121,7 @@ def stored(values: Array, type_: TensorType) -> Array:
         return np.asarray(values, type_.dtype, order="C")
 
 
-def _converted(port: Port, type_: TensorType, array: Array) -> Array:
+def converted(port: Port, type_: TensorType, array: Array) -> Array:
     if array.size == 1 == type_.size:
         array = array.reshape(type_.static_shape)
     if array.dtype.kind in "biuf":

@@ -46,9 +46,8 @@ def _lines(found: "Verification") -> Iterator[str]:
 
 def _layer_lines(found: "Verification") -> Iterator[str]:
     rounded = any(layer.parameters == "rounded" for layer in found.layers)
-    if found.parameters_match:
-        how = ", to their rounding" if rounded else ""
-        yield f"every parameter of every layer matches{how}"
+    if found.graph_summary:
+        yield found.graph_summary
     if found.lossiest_layer and found.verdict != "equivalent" and rounded:
         yield f"the layer that loses most: {found.lossiest_layer}"
 

@@ -26,5 +26,5 @@ def verify(
         terminal.show_json(verification.to_json())
     else:
         show_verdict(verification)
-    if verification.verdict == "different":
+    if verification.diagnosis:
         raise Exit(DIFFERENT)

@@ -2,12 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import fields
+from typing import Any
 
-from lstmconv.ir.graph import Graph, Op, Value
+from lstmconv.ir.graph import Graph, Node, Op, Value
 
 
 def format_graph(graph: Graph) -> str:
     return "\n".join(_lines(graph, {}))
+
+
+def format_op(node: Node[Any]) -> str:
+    """Name a node's op, with its attributes and its single numbers."""
+    numbers = (
+        f"{v.data.item():g}" for v in node.operands if v.data is not None and v.data.size == 1
+    )
+    details = ", ".join([*numbers, *_attributes(node.op)])
+    return f"{node.op.label}({details})" if details else node.op.label
 
 
 def _lines(graph: Graph, names: dict[Value, str]) -> Iterator[str]:

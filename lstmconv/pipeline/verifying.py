@@ -110,7 +110,9 @@ def _compare(
     options = reference.options
     checks = _checks(reference, diagnostics)
     if not checks.inputs:
-        checks = replace(checks, inputs=calibration.held_out, background=calibration.used)
+        checks = replace(
+            checks, inputs=calibration.held_out, are_held_out=True, background=calibration.used
+        )
     ours = _reference_under_test(reference, scratch)
     theirs = under_test(other, scratch, options.export.profile)
     theirs = replace(theirs, model=_as_part(theirs.model, aliases)) if aliases else theirs

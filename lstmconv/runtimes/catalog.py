@@ -17,6 +17,8 @@ class Runtime:
     """It cannot run some valid models. This maps a part of its message to the cause."""
     noise: str = ""
     """This says why its integer results may be worse than a file says."""
+    inexact_transforms: bool = False
+    """Its Fourier transforms lose several digits, unless their length is a power of two."""
     too_old: str | None = None
     """Its message about a file of a later version than it knows matches this pattern."""
     rounding: "Rounding" = "litert"
@@ -44,6 +46,7 @@ ONNXRUNTIME = Runtime(
         "No Op registered for CudnnRNN": "it has no cuDNN operator",
     },
     noise="its int8 products saturate on x86 processors without VNNI",
+    inexact_transforms=True,
     too_old="is till opset|Unsupported model IR version",
 )
 LITERT = Runtime(

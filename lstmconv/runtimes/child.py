@@ -12,8 +12,9 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from lstmconv.runtimes.protocol import (
     Array,
@@ -46,18 +47,21 @@ class _FileRunner:
             self.session = importlib.import_module(self.module).Session(self.file)
         return self.session(arrays)
 
-    def attempt(self, sequence: CallSequence) -> list[list[Array]] | str:
+    def attempt(self, sequence: CallSequence, send: Callable[[object], None]) -> str:
+        """Send the outputs of each call. Return why one failed, or an empty text."""
         if self.refusal:
             return self.refusal
         _take_log()
         try:
-            return run_calls(sequence, self, self.reset)
+            for outputs in run_calls(sequence, self, self.reset):
+                send(outputs)
         except Exception as error:  # noqa: BLE001 (each runtime raises types of its own)
             printed = [line for line in _take_log().splitlines() if not _LOG_NOISE.match(line)]
             why = " ".join(" ".join([str(error), *printed[:2]]).split()) or repr(error)
             self.refusal = "" if self.session else why
             self.reset()
             return why
+        return ""
 
     def best_seconds(self, arrays: Sequence[Array]) -> float:
         times: list[float] = []
@@ -77,10 +81,11 @@ def _take_log() -> str:
     return text
 
 
-def _answer(module: str, request: Request) -> Reply:
+def _answer(module: str, request: Request, send: Callable[[object], None]) -> Reply:
     runner = _FileRunner(module, request["file"])
-    results = [runner.attempt(sequence) for sequence in request["sequences"]]
-    reply = Reply(results=results, refusal=runner.refusal)
+    for sequence in request["sequences"]:
+        send(runner.attempt(sequence, send))
+    reply = Reply(refusal=runner.refusal)
     if runner.session and request["timed"]:
         reply["seconds"] = runner.best_seconds(request["sequences"][0]["calls"][0])
     if runner.session:
@@ -94,10 +99,10 @@ def serve(module: str) -> None:
             os.dup2(log.fileno(), printed)
         with suppress(ImportError):  # each request will report the error
             importlib.import_module(module)
+        send = partial(pickle.dump, file=replies, protocol=pickle.HIGHEST_PROTOCOL)
         while True:
             request: Request = pickle.load(sys.stdin.buffer)
             faulthandler.dump_traceback_later(request["deadline"], exit=True)
-            reply = _answer(module, request)
+            send(_answer(module, request, send))
             faulthandler.cancel_dump_traceback_later()
-            pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
             replies.flush()

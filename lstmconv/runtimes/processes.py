@@ -12,9 +12,11 @@ import signal
 import subprocess
 import sys
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lstmconv.errors import RuntimeCrashError
 from lstmconv.runtimes.catalog import Runtime
@@ -33,6 +35,7 @@ os.chdir(os.sep)
 from lstmconv.runtimes.child import serve
 serve(sys.argv[1])
 """
+T = TypeVar("T")
 _WINDOWS_CRASH = 0xC0000000
 # The key includes the process id, because a fork must not talk to its parent's children.
 _idle: defaultdict[tuple[int, Runtime], list[subprocess.Popen[bytes]]] = defaultdict(list)
@@ -44,13 +47,24 @@ def preload(runtime: Runtime | None) -> None:
         _idle[os.getpid(), runtime].append(_start(runtime))
 
 
-def ask(runtime: Runtime, request: Request) -> Reply:
+def ask(
+    runtime: Runtime, request: Request, collect: Callable[[Iterator[Any]], T]
+) -> tuple[list[T | str], Reply]:
+    """`collect` takes each call's outputs as they come. A text says why a sequence failed."""
     child = _take(runtime)
     assert child.stdin and child.stdout
+    receive, failures = partial(pickle.load, child.stdout), []
+
+    def calls() -> Iterator[Any]:
+        while not isinstance(message := receive(), str):
+            yield message
+        failures.append(message)
+
     try:
         pickle.dump(request, child.stdin, pickle.HIGHEST_PROTOCOL)
         child.stdin.flush()
-        reply: Reply = pickle.load(child.stdout)
+        results = [collect(calls()) for _ in request["sequences"]]
+        reply: Reply = receive()
     except (OSError, EOFError, pickle.UnpicklingError) as error:  # Windows has no EPIPE
         description = _exit_description(child.wait(), request)
         _stop(child)
@@ -59,7 +73,7 @@ def ask(runtime: Runtime, request: Request) -> Reply:
         _stop(child)
         raise
     _idle[os.getpid(), runtime].append(child)
-    return reply
+    return [why or result for why, result in zip(failures, results)], reply
 
 
 def _take(runtime: Runtime) -> subprocess.Popen[bytes]:

@@ -1,6 +1,6 @@
 """Define the messages between lstmconv and a runtime's process. They are pickled plain data."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
@@ -46,8 +46,11 @@ class Request(TypedDict):
 
 
 class Reply(TypedDict):
-    results: list[list[list[Array]] | str]
-    """This holds the outputs of each call of each sequence, or why the runtime refused."""
+    """This comes last. Before it, each call of each sequence has a message with its outputs.
+
+    A text ends each sequence. It says why the runtime failed, or is empty.
+    """
+
     refusal: str
     """Why the file did not load, if it did not."""
     arena_bytes: NotRequired[int | None]
@@ -72,18 +75,16 @@ def run_calls(
     sequence: CallSequence,
     session: Callable[[Sequence[Array]], Sequence[Array]],
     reset: Callable[[], object],
-) -> list[list[Array]]:
-    results: list[list[Array]] = []
+) -> Iterator[list[Array]]:
     last: Sequence[Array] = ()
     for number, given in enumerate(sequence["calls"]):
         if number < sequence["resets"]:
             reset()
         arrays = list(given)
-        for place, output in sequence["feedback"].items() if results else ():
+        for place, output in sequence["feedback"].items() if number else ():
             arrays[place] = last[output].reshape(arrays[place].shape)
         last = session(arrays)
-        results.append(list(map(_subsampled, last)))
-    return results
+        yield list(map(_subsampled, last))
 
 
 def _subsampled(array: Array) -> Array:

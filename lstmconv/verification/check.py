@@ -25,13 +25,14 @@ from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.given import GivenInputs
 from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator, Probe
 from lstmconv.verification.inputs.sizing import affordable_calls, is_quick
-from lstmconv.verification.layers.evidence import failure_from_parameters
-from lstmconv.verification.layers.review import Review
+from lstmconv.verification.matching.layers import layer_checks
+from lstmconv.verification.matching.review import Review
 from lstmconv.verification.models import ModelUnderTest, VerifyOptions
 from lstmconv.verification.result import Diagnosis, Purpose, Verdict, Verification
 from lstmconv.verification.runner import Runner, runs
 
 _MAX_EXECUTED_CALLS = 20
+_INEXACT_TRANSFORM_DB = 50
 _MAX_BACKGROUND_CALLS = 64
 _MAX_BACKGROUND_CLIPS = 8
 
@@ -67,6 +68,7 @@ class _Verifier:
         self.fallback_reasons: list[str] = []
         """These say why the executor stood in for a real runtime."""
         self.review: Review | None = None
+        self.branch_probes: list[Probe] = []
 
     def decide(self) -> Verification:
         reference = self.reference
@@ -95,6 +97,10 @@ class _Verifier:
                 self._against_framework(pairing)
         self._require_runtimes()
         return self._conclude()
+
+    @property
+    def gates(self) -> list[ComparisonResult]:
+        return [result for result in self.results if result.comparator.purpose == "gate"]
 
     def _require_runtimes(self) -> None:
         if (reasons := dict.fromkeys(self.fallback_reasons)) and self.options.require_runtime:
@@ -149,6 +155,9 @@ class _Verifier:
                 f"{dropped} of {len(probes)} probes were dropped, because the reference could not "
                 f"run them: {comparison.reference_failure}",
             )
+        if is_first := not self.gates and bool(comparison.trials):
+            self._match(comparison)
+            comparison.run(self.branch_probes if given is None else [], generator)
         result = judge(comparison, self.options, purpose, purpose == "gate")
         can_retry = runner.runtime and runner.runtime.noise and not runner.precise
         if result.reference_is_noisy and not result.passed and can_retry:
@@ -156,8 +165,16 @@ class _Verifier:
             text = f"{runner.name} was run again, with slower kernels that do not saturate"
             self.diagnostics.note("reference-noisy", text)
             return self._compare(pairing, runner, purpose)
-        if not self.results and comparison.trials:
-            result = self._reviewed(result, generator)
+        if not result.passed and runner.has_inexact_transform:
+            text = (
+                f"{runner.runtime} computes a Fourier transform of {runner.tested.name} inexactly"
+            )
+            self.diagnostics.note("reference-noisy", f"{text}, so the executor's results were used")
+            self._against_executor(runner, result, required=True)
+            runner.runtime = None
+            return self._compare(pairing, runner, purpose)
+        if is_first and self.review and result.passed:
+            result = self.review.confirmed(result)
         if purpose == "gate":
             remarks.on_comparison(result, self.diagnostics)
         self.results.append(result)
@@ -170,28 +187,17 @@ class _Verifier:
         sequences = [*map(comparison.pairing.reference_calls, some.probes(comparison.pairing))]
         for run in comparison.reference.run(sequences) if sequences else ():
             results = comparison.real(run, 0)
-            comparison.background += [] if isinstance(results, str) else results
+            comparison.background += [] if isinstance(results, str) else [results]
 
     def _source_fails(self) -> bool:
         return not self.source_runner.runtime or not runs(self.reference)
 
-    def _reviewed(self, result: ComparisonResult, generator: InputGenerator) -> ComparisonResult:
-        """Judge again, after running the probes that differences inside the models call for."""
-        options, comparison = self.options, result.comparison
-        self.review = review = Review(result, generator, options)
-        if not result.passed:
-            return result
-        usual = len(comparison.trials)
-        if aimed := review.probes():
-            comparison.run(aimed, generator)
-            if not review.rounds:  # or else the bound is for ordinary inputs
-                result = judge(comparison, options, "gate", required=True)
-        own_bound = (options.atol, options.rtol, options.min_snr) == (None, None, None)
-        for trial in comparison.trials if review.differing_layers and own_bound else ():
-            result = failure_from_parameters(result, review, trial) if result.passed else result
-        if result.passed and review.rounds:
-            del comparison.trials[usual:]
-        return result
+    def _match(self, comparison: Comparison) -> None:
+        with progress.step("Matching the graphs"):
+            self.review = Review(comparison, self.options)
+            self.branch_probes, missed = self.review.branch_probes()
+        remarks.on_branches(missed, self.diagnostics)
+        comparison.graphs_match = not self.review.match.differences
 
     def _through(self, gate: Pairing, runner: Runner) -> Pairing:
         """Pair a form of the source with the other model, by way of the changed source."""
@@ -279,9 +285,15 @@ class _Verifier:
             return
         pairing = pair_by_name(runner.model, runner.model, {}, {})
         generator = InputGenerator(runner.model, seed=self.options.seed)
-        probe = self._first_probe(runner, gate) if gate else generator.make(TYPICAL)
+        probe = (
+            self._for(runner, gate, gate.comparison.trials[0].probe)
+            if gate
+            else generator.make(TYPICAL)
+        )
         if not required and not is_quick(runner.model, probe.calls[0]):
             return
+        # The user's inputs may leave out a branch.
+        more = self.branch_probes if gate and self.given else []
         comparison = Comparison(
             pairing,
             runner,
@@ -289,9 +301,12 @@ class _Verifier:
             self.diagnostics,
             fallback_reasons=self.fallback_reasons,
         )
-        comparison.run([probe], generator)
+        comparison.run(
+            [probe, *(self._for(runner, gate, each) for each in more if gate)], generator
+        )
         if runner.runtime and comparison.trials:
-            result = judge(comparison, VerifyOptions(), "executor", required)
+            least_db = _INEXACT_TRANSFORM_DB if runner.has_inexact_transform else None
+            result = judge(comparison, VerifyOptions(min_snr=least_db), "executor", required)
             self.results.append(result)
             if not required and not result.passed:
                 self.diagnostics.note(
@@ -299,9 +314,11 @@ class _Verifier:
                     f"the executor and {runner.runtime} disagree on {runner.tested.name}",
                 )
 
-    def _first_probe(self, runner: Runner, gate: ComparisonResult) -> Probe:
-        pairing, probe = gate.comparison.pairing, gate.comparison.trials[0].probe
+    def _for(self, runner: Runner, gate: ComparisonResult, probe: Probe) -> Probe:
+        """Return the first calls that a probe of the gate makes on one of its runners."""
+        pairing = gate.comparison.pairing
         sequence = pairing.other_calls if runner is self.other_runner else pairing.reference_calls
+        probe = replace(probe, calls=probe.calls[:_MAX_EXECUTED_CALLS])
         calls = [list(call) for call in sequence(probe)["calls"][:_MAX_EXECUTED_CALLS]]
         del calls[
             max(1, affordable_calls(runner.model.graph, bind_sizes(runner.model, calls[0]))) :
@@ -309,8 +326,9 @@ class _Verifier:
         return replace(probe, calls=calls, streams=False, spec=None)
 
     def _conclude(self) -> Verification:
-        gates = [result for result in self.results if result.required]
-        if failed := next((result for result in gates if not result.passed), None):
+        if failed := next(
+            (each for each in self.results if each.required and not each.passed), None
+        ):
             from lstmconv.verification.diagnose.diagnosis import diagnose
             from lstmconv.verification.diagnose.export import diagnose_export
 
@@ -320,25 +338,28 @@ class _Verifier:
             ):
                 diagnosis, inputs = diagnose_export(failed, bool(self.reference.symbolic_model))
             else:
-                diagnosis, inputs = diagnose(failed)
+                diagnosis, inputs = diagnose(
+                    failed, self.review if failed is self.gates[0] else None
+                )
             return replace(self._verification("different", diagnosis), failing_inputs=inputs)
-        exact = not self.reference.approximated_by and all(
-            result.exact
-            for result in gates
-            if result.comparison.other is self.other_runner and result.comparator.purpose == "gate"
-        )
+        differences = self.review.match.differences if self.review else []
+        if self.review and self.review.is_inconclusive:
+            from lstmconv.verification.diagnose.diagnosis import diagnose_unconfirmed
+
+            return self._verification("inconclusive", diagnose_unconfirmed(self.review))
+        own = (gate for gate in self.gates if gate.comparison.other is self.other_runner)
+        exact = not (differences or self.reference.approximated_by) and all(g.exact for g in own)
         return self._verification("equivalent" if exact else "within-bound")
 
     def _verification(self, verdict: Verdict, diagnosis: Diagnosis | None = None) -> Verification:
-        layers = self.review.checks() if self.review else ()
-        if verdict != "different":
-            remarks.on_layers(layers, self.diagnostics)
+        layers, parameters_match = layer_checks(self.review) if self.review else ((), False)
+        if match := self.review and not diagnosis and self.review.match:
+            remarks.on_match(match, self.diagnostics)
         return Verification(
             verdict=verdict,
             layers=layers,
-            parameters_match=bool(
-                self.review and verdict != "different" and self.review.parameters_match
-            ),
+            parameters_match=parameters_match and not diagnosis,
+            regions=match.agreeing_regions if match else None,
             **note_fields(self.diagnostics),
             checks=tuple(each.check for result in self.results for each in result.output_results),
             diagnosis=diagnosis,

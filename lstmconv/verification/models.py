@@ -70,6 +70,8 @@ class VerifyOptions:
     """These replace the generated probes. State starts afresh with each batch."""
     expected: Sequence[Batch] | Callable[..., Any] | None = None
     """These are the framework's outputs for `inputs`, or else this is the framework's model."""
+    are_held_out: bool = False
+    """`inputs` are samples that calibration left over, which the user did not ask to judge by."""
     background: Sequence[Batch] = ()
     """These further samples only show how much the reference's outputs vary."""
     atol: float | None = None
@@ -91,6 +93,14 @@ class VerifyOptions:
             vars(self)[name] = Path(path) if (path := getattr(self, name)) else None
         check_suffix("report", self.report, ".html", ".htm")
         check_suffix("save_inputs", self.save_inputs, ".npz")
+
+    @property
+    def states_bound(self) -> bool:
+        return (self.atol, self.rtol, self.min_snr) != (None, None, None)
+
+    @property
+    def has_own_inputs(self) -> bool:
+        return self.inputs is not None and not self.are_held_out
 
     @property
     def files(self) -> list[Path | None]:

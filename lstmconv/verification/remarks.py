@@ -9,8 +9,8 @@ from lstmconv.runtimes.protocol import MAX_RESULT_SIZE
 from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized
 from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.inputs.sizing import number
+from lstmconv.verification.matching.driver import GraphMatch
 from lstmconv.verification.models import ModelUnderTest, VerifyOptions
-from lstmconv.verification.result import LayerCheck
 
 _MAX_NAMES = 6
 
@@ -67,21 +67,22 @@ def on_comparison(result: ComparisonResult, diagnostics: Diagnostics) -> None:
             diagnostics.note("outputs-sampled", text)
 
 
-def on_layers(layers: Sequence[LayerCheck], diagnostics: Diagnostics) -> None:
-    if names := [each.name for each in layers if each.parameters == "different"]:
-        diagnostics.note(
-            "parameters-differ",
-            f"the parameters of {_listed(names)} differ, and no input was found that shows it; "
-            "they may have been folded or reordered",
-        )
-    if unchecked := [each for each in layers if each.checked is False]:
-        alike = all(each.parameters in ("equal", "rounded") for each in unchecked)
-        remedy = "their parameters match" if alike else f"{Option('inputs')} may reach them"
+def on_match(match: GraphMatch, diagnostics: Diagnostics) -> None:
+    if places := [each.place for each in match.differences if not each.is_noisy]:
+        text = f"the graphs differ at {_listed(places)}, though no input here broke the bound"
+        diagnostics.note("parameters-differ", text)
+    if places := [each.place for each in match.outcomes if each.is_noisy or not each.was_tried]:
         diagnostics.note(
             "layers-unchecked",
-            f"these layers went unchecked, as damage to them would not have shown in the outputs: "
-            f"{_listed([each.name for each in unchecked])}; {remedy}",
+            "only the probes checked these regions, as they differ in form and could not be tried "
+            f"alone: {_listed(places)}",
         )
+
+
+def on_branches(places: Sequence[str], diagnostics: Diagnostics) -> None:
+    if places:
+        text = f"no input was found that takes both branches of {_listed([*dict.fromkeys(places)])}"
+        diagnostics.note("branches-not-run", f"{text}, so one did not run on the real runtimes")
 
 
 def _listed(names: Sequence[str]) -> str:

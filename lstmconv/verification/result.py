@@ -10,20 +10,26 @@ from lstmconv.errors import VerificationError
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import Array
 
-Verdict = Literal["equivalent", "within-bound", "different", "unchecked"]
+Verdict = Literal["equivalent", "within-bound", "different", "inconclusive", "unchecked"]
 Purpose = Literal["gate", "drift", "executor", "expected"]
-Failure = Literal["differs", "source-differs", "does-not-run", "runtime-too-old", "not-compared"]
+Failure = Literal[
+    "differs", "inconclusive", "source-differs", "does-not-run", "runtime-too-old", "not-compared"
+]
 Agreement = Literal["equal", "rounded", "different", "unpaired"]
 
 _TITLES: dict[Failure, str] = {
     "differs": "the models are different",
+    "inconclusive": "the models could not be shown to be the same",
     "source-differs": "the source differs from its framework",
     "does-not-run": "the model does not run",
     "runtime-too-old": "the installed runtime is too old for the model",
     "not-compared": "the models could not be compared",
 }
 _HINTS: dict[Failure, Hint] = {
-    "runtime-too-old": Hint("a newer runtime, or {} to write it unchecked", Option("verify", False))
+    "runtime-too-old": Hint(
+        "a newer runtime, or {} to write it unchecked", Option("verify", False)
+    ),
+    "inconclusive": Hint("{}, to judge them on your own data alone", Option("inputs", "data.npz")),
 }
 
 
@@ -66,7 +72,7 @@ class LayerCheck:
     """This is measured on the executor, and includes the errors of the layers before it."""
     snr_db: float | None
     checked: bool | None
-    """If true, damage to the layer would have moved the outputs beyond the bound."""
+    """It was matched with its counterpart, or tried alone with the region around it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +111,11 @@ class Verification:
     layers: tuple[LayerCheck, ...] = ()
     parameters_match: bool = False
     """Each layer of either model has a counterpart, whose parameters are equal or rounded."""
+    regions: int | None = None
+    """So many regions differ in form, and agree when tried alone. With 0 the graphs match whole.
+
+    It is None if that is not known, or if a region does not agree.
+    """
     failing_inputs: Mapping[str, Array] | None = field(default=None, repr=False, compare=False)
     """Pass these as `inputs` to see the failure again."""
 
@@ -130,6 +141,16 @@ class Verification:
         added = [each - max(noise[:k], default=0) for k, each in enumerate(noise)]
         return measured[added.index(max(added))][0] if any(noise) else None
 
+    @property
+    def graph_summary(self) -> str | None:
+        """Say in one line what matching the graphs has shown."""
+        how = ", with rounding left out" if self.verdict == "within-bound" else ""
+        if self.regions == 1:
+            return f"1 region differs in form, and agrees when tried alone{how}"
+        if self.regions:
+            return f"{self.regions} regions differ in form, and agree when tried alone{how}"
+        return None if self.regions is None else f"the graphs match whole{how}"
+
     def __and__(self, other: "Verification") -> "Verification":
         """Combine the verifications of two signatures that have passed."""
         verdict = other.verdict if self.verdict == "equivalent" else self.verdict
@@ -140,6 +161,9 @@ class Verification:
             checks=self.checks + other.checks,
             layers=self.layers + other.layers,
             parameters_match=self.parameters_match and other.parameters_match,
+            regions=None
+            if self.regions is None or other.regions is None
+            else self.regions + other.regions,
         )
 
     def raise_if_failed(self) -> None:

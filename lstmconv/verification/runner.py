@@ -1,23 +1,24 @@
 """The ways to run a model: on the executor, or as a file on its real runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeAlias
+from typing import Any
 
+from lstmconv import progress
 from lstmconv.errors import InvalidModelError, LimitError, UnsupportedError, UsageError
-from lstmconv.executor import Executor, bind_sizes, checked_inputs
-from lstmconv.ir import F64, Array, Bindings, Model, dims
+from lstmconv.executor import Executor, bind_sizes, checked_inputs, real
+from lstmconv.ir import F64, Array, Bindings, Model, Node, Value, dims
 from lstmconv.ir.graph import Environment, Observer, Rounding
+from lstmconv.ops.spectral import Dft
 from lstmconv.runtimes import processes
 from lstmconv.runtimes.catalog import Runtime
 from lstmconv.runtimes.protocol import CallSequence, File, Reply, Request, run_calls
-from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator
+from lstmconv.verification.compare.outputs import Outputs
+from lstmconv.verification.compare.pairing import Pairing
+from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator, Probe
 from lstmconv.verification.inputs.sizing import number, work
 from lstmconv.verification.models import ModelUnderTest
-
-Outputs: TypeAlias = list[list[Array]]
-"""These are the outputs of each call."""
 
 EXECUTOR = "the executor"
 _MIN_DEADLINE_SECONDS = 60
@@ -57,6 +58,12 @@ class Runner:
     def recovered(self) -> Model:
         return self.tested.recovered if self.model is self.tested.model else self.model
 
+    @property
+    def has_inexact_transform(self) -> bool:
+        lengths = (number(node.input.shape[-2], {}) for node in self.model.graph.find(Dft))
+        is_inexact = self.runtime and self.runtime.inexact_transforms
+        return bool(is_inexact) and any(length.bit_count() > 1 for length in lengths)
+
     def lacks_float64(self, refusal: str) -> bool:
         doubles = any(node.output.dtype == F64 for node in self.model.graph.walk())
         return doubles and ("double" in refusal or "NOT_IMPLEMENTED" in refusal)
@@ -76,15 +83,15 @@ class Runner:
         """Return the outputs of each sequence, or why it could not be run."""
         if not self.runtime:
             return [execute(self.model, each, rounding=self.rounding) for each in sequences]
-        reply = self.ask(sequences)
+        results, reply = self.ask(sequences)
         self.refusal = reply["refusal"]
         self.arena_bytes = reply.get("arena_bytes", self.arena_bytes)
         path = str(self.tested.path and self.tested.path.absolute())
-        return [
-            r.replace(path, self.tested.name) if isinstance(r, str) else r for r in reply["results"]
-        ]
+        return [r.replace(path, self.tested.name) if isinstance(r, str) else r for r in results]
 
-    def ask(self, sequences: Sequence[CallSequence], timed: bool = False) -> Reply:
+    def ask(
+        self, sequences: Sequence[CallSequence], timed: bool = False
+    ) -> tuple[list[Outputs | str], Reply]:
         tested, model = self.tested, self.model
         assert self.runtime and tested.path
         sizes: list[Bindings] = [bind_sizes(model, sequence["calls"][0]) for sequence in sequences]
@@ -104,7 +111,11 @@ class Runner:
         )
         deadline = _MIN_DEADLINE_SECONDS + _DEADLINE_MARGIN * seconds
         request = Request(file=file, sequences=sequences, timed=timed, deadline=deadline)
-        return processes.ask(self.runtime, request)
+        count = sum(len(sequence["calls"]) for sequence in sequences)
+        with progress.step(f"Running {tested.name} on {self.runtime}", count) as advance:
+            return processes.ask(
+                self.runtime, request, lambda calls: Outputs(_told(calls, advance))
+            )
 
     def _output_sizes(self, sequences: Sequence[CallSequence], sizes: list[Bindings]) -> list[int]:
         """Bound the elements of each output. Where the data decides that, the executor tells."""
@@ -118,13 +129,20 @@ class Runner:
         return [max(column) for column in zip(*calls)]
 
 
+def _told(calls: Iterable[list[Array]], advance: Callable[[], None]) -> Iterator[list[Array]]:
+    for call in calls:
+        advance()
+        yield call
+
+
 def execute(
     model: Model,
     sequence: CallSequence,
     observe: Observer | None = None,
     rounding: Rounding = "litert",
+    observe_nested: Observer | None = None,
 ) -> Outputs | str:
-    executor = Executor(model, observe, Environment(rounding=rounding))
+    executor = Executor(model, observe, Environment({}, rounding, observe_nested))
     names = [port.name for port in model.inputs]
 
     def call(arrays: Sequence[Array]) -> list[Array]:
@@ -132,11 +150,30 @@ def execute(
         return [results[port.name] for port in model.outputs]
 
     try:
-        return run_calls(sequence, call, executor.reset)
+        return Outputs(run_calls(sequence, call, executor.reset))
     except LimitError:
         raise
     except (InvalidModelError, UnsupportedError, UsageError) as error:
         return error.problems[0].why
+
+
+def watch(
+    pairing: Pairing, side: int, probe: Probe, values: Collection[Value] = ()
+) -> tuple[Outputs | str, dict[Value, list[Array]]]:
+    """Run the reference (side 0) or the other model (1), and record these values' real numbers."""
+    seen: dict[Value, list[Array]] = {value: [] for value in values}
+    observed: dict[Value, Array] = {}
+
+    def observe(node: Node[Any], arrays: Sequence[Any], results: Sequence[Array]) -> None:
+        for value, array in zip((*node.inputs, *node.outputs), (*arrays, *results)):
+            if value and value in seen and observed.get(value) is not array:
+                observed[value] = array
+                seen[value].append(real(array, value.type))
+
+    model = (pairing.reference, pairing.other)[side]
+    sequence = (pairing.reference_calls, pairing.other_calls)[side](probe)
+    results = execute(model, sequence, observe, observe_nested=observe)
+    return results if isinstance(results, str) else pairing.results(results, side), seen
 
 
 def runs(tested: ModelUnderTest) -> bool:
@@ -151,8 +188,8 @@ def time_call(tested: ModelUnderTest, call: Sequence[Array]) -> float:
     if not runner.runtime:
         raise UnsupportedError(f"no runtime here can time {tested.name}")
     arrays = checked_inputs(model, dict(zip((port.name for port in model.inputs), call)))
-    reply = runner.ask([CallSequence(calls=[arrays], feedback={}, resets=0)], timed=True)
+    results, reply = runner.ask([CallSequence(calls=[arrays], feedback={}, resets=0)], timed=True)
     if "seconds" not in reply:
-        why = str(reply["results"][0]).replace(str(tested.path), tested.name)
+        why = str(results[0]).replace(str(tested.path), tested.name)
         raise UnsupportedError(f"{runner.runtime} cannot run {tested.name}: {why}")
     return reply["seconds"]

@@ -42,7 +42,7 @@ def test_every_row_of_an_embedding_counts(damage, tmp_path):
     found = lstmconv.verify(
         embedder(tmp_path / "a.onnx", table), embedder(tmp_path / "b.onnx", wrong)
     )
-    assert (found.verdict, found.diagnosis.probe) == ("different", "rows of embedding0")
+    assert found.verdict == "different" and "Gather" in found.diagnosis.probe
 
 
 @pytest.mark.parametrize(

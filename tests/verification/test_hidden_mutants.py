@@ -98,13 +98,12 @@ def with_scale_moved(factor, seed):
 @pytest.mark.parametrize(
     ("seed", "precision"), [*enumerate(["float32", "float16", "dynamic", "int8"])]
 )
-def test_a_scale_that_moved_between_layers_is_a_lead_and_no_verdict(precision, seed, tmp_path):
+def test_a_scale_that_moved_between_layers_is_only_a_difference_in_form(precision, seed, tmp_path):
     write = in_int8 if precision == "int8" else partial(written, quantize=precision)
     other = write(with_scale_moved(3, seed), tmp_path / "other.tflite")
     found = lstmconv.verify(written(with_scale_moved(1, seed), tmp_path / "source.onnx"), other)
-    assert found.verdict != "different" and not found.parameters_match
+    assert found.regions == 1 and not found.diagnosis and not found.parameters_match
     assert [each.parameters for each in found.layers][:2] == ["different", "different"]
-    assert any("no input was found that shows it" in note for note in found.notes)
 
 
 FRONTS = {
@@ -142,14 +141,16 @@ def test_a_large_column_does_not_hide_the_loss_of_a_small_one(tmp_path):
     )
 
 
-def test_layers_behind_a_head_that_never_opens_are_named_as_unchecked(tmp_path):
-    path = written(source(lambda h: ops.sigmoid(ops.sub(scores(h, 1), 60))), tmp_path / "m.onnx")
-    report = tmp_path / "report.html"
+def test_layers_behind_a_head_that_never_opens_are_matched_all_the_same(tmp_path):
+    model = source(lambda h: ops.sigmoid(ops.sub(scores(h, 1), 200)))
+    path, report = written(model, tmp_path / "m.onnx"), tmp_path / "report.html"
     found = lstmconv.convert(path, tmp_path / "m.tflite", report=report).verification
     assert [(each["name"], each["checked"]) for each in found.to_json()["layers"]] == [
-        ("lstm0", False),
-        ("dense0", False),
+        ("lstm0", True),
+        ("dense0", True),
     ]
-    assert any("went unchecked" in note and "lstm0, dense0" in note for note in found.notes)
-    assert "Damage would show" in report.read_text("utf-8")
-    assert all(each.max_error < 1e-5 for each in found.layers)
+    assert "the graphs match whole" in report.read_text("utf-8")
+    damaged = written(DAMAGES["gates swapped"](model), tmp_path / "damaged.onnx")
+    found = lstmconv.verify(path, damaged)
+    assert (found.verdict, found.diagnosis.layer, found.regions) == ("inconclusive", "lstm0", None)
+    assert lstmconv.verify(path, damaged, inputs=np.zeros((1, 12, 3))).verdict == "within-bound"

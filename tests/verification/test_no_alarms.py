@@ -7,6 +7,8 @@ import lstmconv
 from lstmconv import ops
 from lstmconv.ir import F32, constant
 from lstmconv.ops import Lstm
+from tests.regressions.support import FILES
+from tests.support import onnx_file
 from tests.verification.models import BATCH, TIME, cell, model_of, tensor, weights, written
 
 
@@ -61,3 +63,28 @@ def test_a_right_conversion_passes(make, seed, tmp_path):
     form = str(rng.choice(["auto", "loop"]))
     result = lstmconv.convert(source, tmp_path / "m.tflite", lstm=form, seed=seed)
     assert result.verification.verdict == "equivalent"
+
+
+def test_a_fourier_transform_that_onnxruntime_computes_inexactly(tmp_path):
+    graph = """(float[1, 3200, 1] x) => (float[1, 18, 201, 2] y) {
+        y = STFT(x, step, window, length) }"""
+    window = np.hanning(400).astype(np.float32)
+    source = onnx_file(tmp_path / "m.onnx", graph, step=160, window=window, length=400)
+    found = lstmconv.convert(source, tmp_path / "m.tflite").verification
+    assert found.verdict == "equivalent"
+    assert "reference-noisy" in {note.code for note in found.diagnostics}
+    wrong = onnx_file(tmp_path / "w.onnx", graph, step=160, window=window * 1.001, length=400)
+    lstmconv.convert(wrong, tmp_path / "w.tflite", verify=False)
+    assert lstmconv.verify(source, tmp_path / "w.tflite").verdict == "different"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_phase_that_lands_exactly_on_pi(seed, tmp_path):
+    found = lstmconv.convert(FILES / "phase_wrap/m.onnx", tmp_path / "m.tflite", seed=seed)
+    assert found.verification.verdict == "equivalent"
+
+
+def test_an_integer_lstm_that_stores_its_product_in_another_scale(tmp_path):
+    source = FILES / "int8_product_scale/m.tflite"
+    found = lstmconv.convert(source, tmp_path / "m.onnx", state="reset").verification
+    assert found.snr_db > 25

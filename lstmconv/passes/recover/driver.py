@@ -5,6 +5,7 @@ from typing import Any
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.ir import Graph, Model, Node, replay
+from lstmconv.ir.graph import stamp
 from lstmconv.passes.naming import name_layers, with_layer_names
 from lstmconv.passes.recover.coupling import couple_gates
 from lstmconv.passes.recover.loops import fuse_loop
@@ -49,4 +50,5 @@ def _fuse_nested(node: Node[Any], graph: Graph, singles: bool) -> Fusion | None:
     if not found.texts:
         return None
     results = node.op.retrace(node.inputs, lambda body, inputs: replay(bodies[body], inputs))
+    stamp(results, node.origin)
     return Fusion(dict(zip(node.outputs, results)), [*found])

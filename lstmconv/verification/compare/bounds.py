@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from lstmconv.executor import real
+from lstmconv.ir import Array
 from lstmconv.passes.quantize import dequantized
 from lstmconv.verification.compare import tolerance
 from lstmconv.verification.compare.comparator import Comparator, OutputResult
@@ -13,7 +16,7 @@ from lstmconv.verification.compare.tolerance import Tolerance, default_tolerance
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.models import VerifyOptions
 from lstmconv.verification.result import Purpose
-from lstmconv.verification.runner import Outputs, execute
+from lstmconv.verification.runner import execute
 
 _MAX_MEASURED_CALLS = 32
 _NOISIER_DB = 3
@@ -93,9 +96,7 @@ def _measured_bounds(comparison: Comparison, purpose: Purpose) -> tuple[dict[int
     pairing = comparison.pairing
     model, float_model = pairing.reference, dequantized(pairing.reference)
     types = [value.type for value in model.input_values]
-    executed: Outputs = []
-    observed: Outputs = []
-    in_floats: Outputs = []
+    executed, observed, in_floats = (list[list[Array]]() for _ in range(3))
     for trial in comparison.trials:
         sequence = pairing.reference_calls(trial.probe)
         stored = sequence["calls"][:_MAX_MEASURED_CALLS]
@@ -111,9 +112,10 @@ def _measured_bounds(comparison: Comparison, purpose: Purpose) -> tuple[dict[int
             ]
             in_floats += replace(pairing, outputs=floats).results(theirs, 0)
 
-    def snr_db(calls: Outputs, output: int) -> float:
+    def snr_db(calls: list[list[Array]], output: int) -> float:
         errors = [distance(a[output], b[output]) for a, b in zip(calls, in_floats)]
-        return comparison.signal(output).snr_db(errors)
+        squares, count = sum(np.square(e).sum() for e in errors), sum(e.size for e in errors)
+        return comparison.signal(output).snr_db(squares / (count or 1))
 
     bounds, is_noisy = {}, False
     for k, (ref, _) in enumerate(pairing.outputs):

@@ -1,7 +1,8 @@
 """Measure the errors of a comparison's trials, and decide whether each output passes."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Literal
@@ -25,6 +26,10 @@ from lstmconv.verification.result import Check, Purpose
 
 _CHANCE_SHARE = 0.25
 _MAX_COLUMNS = 16
+_ERRORS = np.dtype(
+    [(name, float) for name in ("largest", "squares", "count", "wrong", "rows", "same_top")]
+)
+"""These figures are kept for each call, in place of its errors."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +40,11 @@ class Sample:
     call: int
     output: int
 
-    @property
+    @cached_property
     def expected(self) -> Array:
-        return self.trial.expected[self.call][self.output]
+        return np.asarray(self.trial.expected[self.call][self.output])
 
-    @property
+    @cached_property
     def found(self) -> Array | None:
         """Return the other model's result, or None if it has none of the right shape."""
         if isinstance(self.trial.found, str):
@@ -49,9 +54,7 @@ class Sample:
 
     @cached_property
     def error(self) -> Array:
-        if self.found is None:
-            return np.full(self.expected.shape if self.expected.size else 1, math.inf)
-        return distance(self.expected, self.found)
+        return _error(self.expected, self.found)
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class OutputResult:
     check: Check
     failure: Sample | None
     """This sample best shows why the check failed."""
-    rule: Literal["elementwise", "snr", "parameters"] = "elementwise"
+    rule: Literal["elementwise", "snr", "predicted"] = "elementwise"
     """`check.bound` puts this kind of rule in words."""
 
 
@@ -72,28 +75,53 @@ class Comparator:
         self.drift = Drift(comparison)
         self.signal = cache(comparison.signal)
 
-    def samples(self, output: int) -> Iterator[Sample]:
+    def _blocks(self, output: int) -> Iterator[tuple[Trial, int, Array, Array | None]]:
+        """Yield the number of each block's first call, and both models' stacked results."""
         for trial in self.comparison.trials:
-            yield from (Sample(trial, call, output) for call in range(len(trial.expected)))
+            call = 0
+            blocks = iter(()) if isinstance(trial.found, str) else trial.found.blocks(output)
+            is_aligned = (
+                not isinstance(trial.found, str) and trial.found.starts == trial.expected.starts
+            )
+            for expected in trial.expected.blocks(output):
+                if is_aligned and (found := next(blocks)).shape == expected.shape:
+                    yield trial, call, expected, found
+                else:  # a shape differs somewhere
+                    for k in range(call, call + len(expected)):
+                        own = Sample(trial, k, output).found
+                        yield trial, k, expected[k - call][None], None if own is None else own[None]
+                call += len(expected)
 
     def within(self, tolerance: Tolerance, output: int) -> OutputResult:
         """Check each element against the tolerance, except where drift hides the result."""
-        compared, failure = [], None
-        for sample in self.samples(output):
-            mask, inside = self._compare(sample, tolerance, use_drift=not failure)
-            failure = failure or (None if inside else sample)
-            compared += [(sample, mask)] if mask.any() else []
-        return OutputResult(self._check(output, compared, not failure, str(tolerance)), failure)
+        figures, failure = [], None
+        for trial, first, expected, found in self._blocks(output):
+            error = _error(expected, found)
+            allowed = tolerance.allowed(expected, trial.probe.steps, self.signal(output).variation)
+            mask = np.ones(error.shape, bool)
+            for k in (
+                np.flatnonzero(
+                    (error > (allowed if expected.size else 0)).reshape(len(error), -1).any(1)
+                )
+                if error.size and not failure
+                else ()
+            ):
+                sample = Sample(trial, first + int(k), output)
+                mask[k], inside = self._with_drift(sample, tolerance)
+                if not inside:
+                    failure = sample
+                    break
+            figures.append(_figures(expected, found, error, mask))
+        check = self._check(output, np.concatenate(figures), not failure, str(tolerance))
+        return OutputResult(check, failure)
 
-    def _compare(self, sample: Sample, tolerance: Tolerance, use_drift: bool) -> tuple[Array, bool]:
+    def _with_drift(self, sample: Sample, tolerance: Tolerance) -> tuple[Array, bool]:
         """Return a mask of the elements that could be compared, and whether those pass."""
         error, mask = sample.error, np.ones(sample.error.shape, bool)
         if not np.isfinite(error).all():
             return mask, False
         steps, variation = sample.trial.probe.steps, self.signal(sample.output).variation
         allowed = tolerance.allowed(sample.expected, steps, variation)
-        if (inside := bool((error <= allowed).all())) or not use_drift:
-            return mask, inside
         trial, peak = sample.trial, np.abs(sample.expected).max()
         if trial in self.chaotic_trials and self.comparison.pairing.remembers(trial.probe):
             return ~mask, True  # the state has already diverged
@@ -117,60 +145,70 @@ class Comparator:
         The share `ignored` of the calls is left out, worst first, but a NaN always fails. The
         output's rounding excuses an error only if the reference rounds too, and never if `strict`.
         """
-        samples = sorted(self.samples(output), key=lambda each: each.error.max(initial=0))
-        kept = samples[: len(samples) - int(ignored * len(samples))]
-        errors = np.concatenate([sample.error.ravel() for sample in kept])
+        blocks, calls = (
+            self._blocks(output),
+            [(t, k) for t in self.comparison.trials for k in range(len(t.expected))],
+        )
+        figures = np.concatenate([_figures(a, b, _error(a, b)) for _, _, a, b in blocks])
+        order = np.argsort(figures["largest"], kind="stable")
+        is_kept = np.argsort(order) < len(order) - int(ignored * len(order))
+        kept, largest = figures[is_kept], figures["largest"].max()
         refs = self.comparison.pairing.outputs[output]
         types = completed(refs[0].type, refs[1].type)
         by_snr = types[0].is_float or types[0].quantization
         if by_snr:
-            bound, passed = self._judge_by_snr(least_db, output, kept, strict)
+            bound, passed = self._judge_by_snr(least_db, output, figures, is_kept, strict)
         else:
             share = 10 ** (-least_db / 20)
             bound = f"at most {share:.1%} of the values differ"
-            passed = int(np.count_nonzero(errors)) <= share * errors.size
+            passed = kept["wrong"].sum() <= share * kept["count"].sum()
         bound += f" on {1 - ignored:.0%} of the calls" if ignored else ""
         failure = None
-        if not passed or not np.isfinite(samples[-1].error).all():
-            large_error = samples[-1].error.max(initial=0) / 2
-            failure = next(s for s in self.samples(output) if s.error.max(initial=0) >= large_error)
-        compared = [(s, np.ones(s.error.shape, bool)) for s in samples if s.error.size]
-        check = self._check(output, compared, not failure, bound)
+        if not passed or not np.isfinite(largest):
+            failure = Sample(*calls[np.argmax(figures["largest"] >= largest / 2)], output)
+        check = self._check(output, figures, not failure, bound)
         return OutputResult(check, failure, "snr" if by_snr else "elementwise")
 
     def _judge_by_snr(
-        self, least_db: float, output: int, samples: Sequence[Sample], strict: bool
+        self, least_db: float, output: int, figures: Array, is_kept: Array, strict: bool
     ) -> tuple[str, bool]:
         """Return the rule that decided, in words, and whether the output met it."""
-        signal, errors = self.signal(output), [sample.error for sample in samples]
-        bound, snr_db = f"SNR at least {least_db:.3g} dB", signal.snr_db(errors)
+        signal, kept = self.signal(output), figures[is_kept]
+        bound, snr_db = f"SNR at least {least_db:.3g} dB", signal.snr_db(_noise(kept))
         if strict:
             return bound, snr_db >= least_db
         pairing, model = self.comparison.pairing, self.comparison.reference.recovered
         head = _output_layer(model.output_values[pairing.outputs[output][0].index])
         step = pairing.output_step(output)
         is_regression = head and not isinstance(head, Softmax)
-        by_column = is_regression and errors[0].shape[-1] <= _MAX_COLUMNS and not step
-        worst_db = signal.worst_column_db(errors) if by_column else math.inf
+        columns = 0 if signal.column_powers is None else len(signal.column_powers)
+        worst_db = math.inf
+        if is_regression and 0 < columns <= _MAX_COLUMNS and not step and math.isfinite(snr_db):
+            errors = (call for _, _, a, b in self._blocks(output) for call in _error(a, b))
+            squares = (
+                np.square(e).reshape(-1, columns).sum(0)
+                for e in itertools.compress(errors, is_kept)
+            )
+            worst_db = signal.worst_column_db(
+                sum(squares, np.zeros(columns)) * columns / kept["count"].sum()
+            )
         if snr_db >= FLOOR_SNR_DB and worst_db < COLUMN_SNR_DB:
             return f"SNR at least {COLUMN_SNR_DB} dB in each column", False
         if snr_db >= least_db:
             return bound, True
-        if max(error.max(initial=0) for error in errors) < (ROUNDING_STEPS + 0.5) * step:
+        if kept["largest"].max() < (ROUNDING_STEPS + 0.5) * step:
             return f"at most {ROUNDING_STEPS} steps of the output's rounding", True
         # The top class depends on the gaps between the scores, even if those never vary.
-        contrast_db = signal.snr_db(errors, with_contrast=True)
+        contrast_db = signal.snr_db(_noise(kept), with_contrast=True)
         if head and snr_db >= FLOOR_SNR_DB and contrast_db >= least_db:
             gaps = f"{least_db:.3g} dB with the gaps between its columns counted"
             return f"SNR at least {FLOOR_SNR_DB} dB, and {gaps}", True
         return bound, False
 
-    def _check(
-        self, output: int, compared: Sequence[tuple[Sample, Array]], passed: bool, bound: str
-    ) -> Check:
+    def _check(self, output: int, figures: Array, passed: bool, bound: str) -> Check:
         comparison = self.comparison
-        errors = [sample.error[mask] for sample, mask in compared]
-        is_empty = not any(sample.expected.size for sample in self.samples(output))
+        calls, rows = int(np.count_nonzero(figures["count"])), figures["rows"].sum()
+        is_empty = not calls and not any(a.size for _, _, a, _ in self._blocks(output))
         refs = comparison.pairing.outputs[output]
         scores = _output_layer(comparison.reference.model.output_values[refs[0].index])
         return Check(
@@ -181,12 +219,14 @@ class Comparator:
             reference_runtime=comparison.reference.runtime_name,
             other_runtime=comparison.other.runtime_name,
             output=refs[0].port.name,
-            passed=passed and (bool(compared) or is_empty),
+            passed=passed and (bool(calls) or is_empty),
             bound=bound,
-            calls=len(compared),
-            max_error=float(max((error.max() for error in errors), default=0)),
-            snr_db=self.signal(output).snr_db(errors),
-            top_class_agreement=_top_class_agreement([s for s, _ in compared]) if scores else None,
+            calls=calls,
+            max_error=float(figures["largest"].max()),
+            snr_db=self.signal(output).snr_db(_noise(figures)),
+            top_class_agreement=float(figures["same_top"].sum() / rows)
+            if scores and rows
+            else None,
         )
 
 
@@ -205,11 +245,27 @@ def _output_layer(value: Value) -> Op | None:
     return None
 
 
-def _top_class_agreement(samples: Sequence[Sample]) -> float | None:
-    """Return the share of rows with the same top class. A tie counts for either class."""
-    hits = []
-    for sample in samples:
-        if sample.found is not None:
-            chosen = np.take_along_axis(sample.expected, sample.found.argmax(-1)[..., None], -1)
-            hits.append((chosen[..., 0] == sample.expected.max(-1)).ravel())
-    return float(np.concatenate(hits).mean()) if hits else None
+def _error(expected: Array, found: Array | None) -> Array:
+    if found is None:  # a wrong shape is an error, even where nothing is expected
+        return np.full(expected.shape if expected.size else [1] * expected.ndim, math.inf)
+    return distance(expected, found)
+
+
+def _figures(
+    expected: Array, found: Array | None, error: Array, mask: Array | None = None
+) -> Array:
+    """Sum up each call of a block. A tie for the top class counts for either class."""
+    figures, axes = np.zeros(len(error), _ERRORS), tuple(range(1, error.ndim))
+    error = error if mask is None else np.where(mask, error, 0)
+    figures["count"] = error[0].size if mask is None else mask.sum(axes)
+    figures["largest"], figures["wrong"] = error.max(axes, initial=0), np.count_nonzero(error, axes)
+    figures["squares"] = np.square(error).sum(axes)
+    if found is not None and found.size:
+        chosen = np.take_along_axis(expected, found.argmax(-1)[..., None], -1)
+        hits = (chosen[..., 0] == expected.max(-1)).reshape(len(error), -1)
+        figures["rows"], figures["same_top"] = hits.shape[1], hits.sum(1)
+    return figures
+
+
+def _noise(figures: Array) -> float:
+    return float(figures["squares"].sum() / (figures["count"].sum() or 1))

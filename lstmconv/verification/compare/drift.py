@@ -12,12 +12,14 @@ from lstmconv.ir import Graph, Inputs, Model, Node, Op, Value, constant, dims, r
 from lstmconv.ir.types import Array, TensorType
 from lstmconv.ops import Activation, Dequantize, Gru, Lstm, MatMul, Unary, Weighted, known_data
 from lstmconv.runtimes.protocol import CallSequence
+from lstmconv.verification.compare.outputs import Outputs
 from lstmconv.verification.compare.tolerance import Tolerance
 from lstmconv.verification.compare.trials import Comparison, Trial
 from lstmconv.verification.inputs.sizing import is_executable, number
-from lstmconv.verification.runner import Outputs, execute
+from lstmconv.verification.runner import execute
 
-_PERTURBED_RUNS = 3
+_PERTURBED_RUNS, _MANY_RUNS = 3, 12
+"""Where the graphs match, an error is likely a jump at a discontinuity, which a run may miss."""
 _GATE_ERROR = 1 / 32
 """A gate's error as a share of the noise. It is about two roundings of a value near 1."""
 _MIN_SLICE = 8
@@ -49,16 +51,16 @@ class Drift:
         model = self._comparison.reference.recovered
         if not tolerance.perturbation or not is_executable(model, trial.probe.calls[0]):
             return
-        reshaped = 0
-        for run in range(1, _PERTURBED_RUNS + 1):
+        reshaped, runs = 0, _MANY_RUNS if self._comparison.graphs_match else _PERTURBED_RUNS
+        for run in range(1, runs + 1):
             plain, perturbed = (self._run(trial, k, tolerance) for k in (0, run))
             if not isinstance(plain, str) and not isinstance(perturbed, str):
                 before, after = plain[call][output], perturbed[call][output]
                 if before.shape == after.shape == drift.shape:
                     drift = np.maximum(drift, distance(before, after))
-                    yield _envelope(drift)
+                    yield envelope(drift)
                 reshaped += before.shape == drift.shape != after.shape
-        if reshaped == _PERTURBED_RUNS:  # noise changes even a size that depends on the data
+        if reshaped == runs:  # noise changes even a size that depends on the data
             yield np.full(drift.shape, math.inf)
 
     def _run(self, trial: Trial, run: int, tolerance: Tolerance) -> Outputs | str:
@@ -101,7 +103,7 @@ class _RoundingNoise(Op):
     def evaluate(self, x: Array, bias: Array | None) -> Array:
         sizes = np.abs(x) if bias is None else np.maximum(np.abs(x), np.abs(bias))
         x = np.where(np.abs(x) < np.finfo(x.dtype).tiny, 0, x)  # fast kernels flush these to zero
-        noisy = _with_noise(x, self.relative * sizes, self.rng)
+        noisy = _moved(x, self.relative * sizes, self.rng)
         return noisy + _random_signs(x, self.rng) * self.absolute
 
 
@@ -109,7 +111,7 @@ def _random_signs(x: Array, rng: np.random.Generator) -> Array:
     return np.asarray(np.array([-1, 1], x.dtype)[rng.integers(0, 2, x.shape, np.uint8)])
 
 
-def _with_noise(x: Array, amount: Array, rng: np.random.Generator) -> Array:
+def _moved(x: Array, amount: Array, rng: np.random.Generator) -> Array:
     """Add noise to `x`, but not to small whole numbers, which may be tokens, sizes or masks."""
     is_exact = (x == np.round(x)) & (np.abs(x) < _MAX_WHOLE) | ~np.isfinite(x)
     return np.where(is_exact, x, x + _random_signs(x, rng) * amount).astype(x.dtype)
@@ -128,16 +130,24 @@ def _perturbed(
     """Add noise to a model and its inputs. Offsets get little, or it would hide the signal."""
     rng, share = np.random.default_rng(seed), tolerance.perturbation
 
-    def noisy_weights(array: Array) -> Array:
-        is_matrix = array.dtype.kind == "f" and array.ndim > 1 and array.size > array.shape[-1]
-        return _with_noise(array, share * np.abs(array), rng) if is_matrix else array
-
     def noisy_input(array: Array) -> Array:
         if array.dtype.kind != "f" or not array.size:
             return array
         means = array.mean(tuple(range(array.ndim - 1)), np.float64)
         sizes = np.clip(np.abs(array - means), np.abs(array) * _GATE_ERROR, np.abs(array))
-        return _with_noise(array, share * sizes, rng)
+        return _moved(array, share * sizes, rng)
+
+    model = model.with_graph(with_noise(model.graph, tolerance, rng))
+    return model, sequence | {"calls": [list(map(noisy_input, call)) for call in sequence["calls"]]}
+
+
+def with_noise(graph: Graph, tolerance: Tolerance, rng: np.random.Generator) -> Graph:
+    """Return a graph with noise on its weights, and on the result of each op."""
+    share = tolerance.perturbation
+
+    def noisy_weights(array: Array) -> Array:
+        is_matrix = array.dtype.kind == "f" and array.ndim > 1 and array.size > array.shape[-1]
+        return _moved(array, share * np.abs(array), rng) if is_matrix else array
 
     def weight(value: Value) -> Value:
         return value if value.data is None else Value(value.type, noisy_weights(value.data))
@@ -157,13 +167,10 @@ def _perturbed(
         rounded = _RoundingNoise(relative, 2 * share * _GATE_ERROR * has_absolute_error, rng)
         return [rounded(*op.apply(*inputs), inputs[2] if isinstance(op, Weighted) else None)]
 
-    inputs = model.graph.inputs
-    outputs = replay(model.graph, inputs, visit=visit, constants=weight)
-    calls = [list(map(noisy_input, call)) for call in sequence["calls"]]
-    return model.with_graph(Graph(inputs, outputs)), sequence | {"calls": calls}
+    return Graph(graph.inputs, replay(graph, graph.inputs, visit=visit, constants=weight))
 
 
-def _envelope(drift: Array) -> Array:
+def envelope(drift: Array) -> Array:
     """Return each element's drift as the largest in its time step, batch row or channel.
 
     One element may show no drift by chance. The minimum over the axes keeps early steps strict.

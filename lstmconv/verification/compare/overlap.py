@@ -1,6 +1,6 @@
 """Compare a source with a resized or streamed model, on the part where they must agree."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from lstmconv.passes.quantize.calibration import Feed
 from lstmconv.passes.state.modes import stateless
 from lstmconv.passes.stream.driver import Streamed, finest_stream
 from lstmconv.runtimes.protocol import CallSequence
+from lstmconv.verification.compare.outputs import Outputs
 from lstmconv.verification.compare.pairing import ZERO, Pairing
 from lstmconv.verification.compare.ports import inputs_of
 from lstmconv.verification.inputs.probes import Probe
@@ -61,11 +62,11 @@ class Overlap(Pairing):
         whole = {port.name: array for port, array in zip(self.reference.inputs, call)}
         return self.gate.other_calls(as_probe(self.gate, self.feeds(whole), probe))
 
-    def results(self, calls: list[list[Array]], side: int) -> list[list[Array]]:
+    def results(self, calls: Iterable[list[Array]], side: int) -> Outputs:
         names = [ref.port.name for ref, _ in self.outputs]
         columns = zip(*super().results(calls, side))
         arrays = (self.joined(name, column) for name, column in zip(names, columns))
-        return [[_sliced(array, self.regions[name][side]) for name, array in zip(names, arrays)]]
+        return Outputs([[_sliced(x, self.regions[name][side]) for name, x in zip(names, arrays)]])
 
 
 def as_probe(gate: Pairing, feeds: Sequence[Feed], like: Probe) -> Probe:

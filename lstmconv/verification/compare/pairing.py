@@ -1,17 +1,18 @@
 """How to call two models so that they should agree: their ports, their sizes and their state."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
-from lstmconv.executor import bind_sizes, filled, real, stored
+from lstmconv.executor import bind_sizes, filled, real, sizes_shown, stored
 from lstmconv.hints import Option
 from lstmconv.ir import Array, Dim, Model, Symbol, TensorType, dims
 from lstmconv.ops import Dequantize
 from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare import ports
+from lstmconv.verification.compare.outputs import Outputs
 from lstmconv.verification.compare.ports import Match, PortRef, by_shape, inputs_of, unmatched
 from lstmconv.verification.inputs.domains import domain_of
 from lstmconv.verification.inputs.probes import Probe
@@ -125,12 +126,9 @@ class Pairing:
     def reference_calls(self, probe: Probe) -> CallSequence:
         spare = {ref.index: ref for ref in self.spare_inputs[0]}
         starts = self.state_inputs
+        start = cache(lambda k, shape: filled(starts[k], shape, spare[k].type))
         calls = [
-            [
-                filled(starts[k], a.shape, spare[k].type) if k in spare else a
-                for k, a in enumerate(c)
-            ]
-            for c in probe.calls
+            [start(k, a.shape) if k in spare else a for k, a in enumerate(c)] for c in probe.calls
         ]
         feedback = {k: v for k, v in self.feedback.items() if k in spare and self.carries}
         resets = (1 if self.carries else len(calls)) if self.reference.states else 0
@@ -144,35 +142,47 @@ class Pairing:
         # A model that the IR shows no state in is never reset, so that leftovers show.
         each_call = self.ports_changed and not self.carries
         resets = (len(probe.calls) if each_call else 1) if self.other.states else 0
-        calls = [self._translated(call) for call in probe.calls]
+        spare: dict[object, dict[int, Array]] = {}
+        calls = [self._translated(call, spare) for call in probe.calls]
         return CallSequence(calls=calls, feedback=feedback, resets=resets)
 
-    def _translated(self, call: list[Array]) -> list[Array]:
+    @cached_property
+    def _types(self) -> list[tuple[TensorType, TensorType]]:
+        return [completed(a.type, b.type) for a, b in self.inputs + self.outputs]
+
+    def _translated(self, call: list[Array], spare: dict[object, dict[int, Array]]) -> list[Array]:
+        """`spare` keeps the arrays for the other model's further inputs, by the call's shapes."""
         arrays: dict[int, Array] = {}
-        sizes: dict[Symbol, Dim] = dict(bind_sizes(self.reference, call))
-        for a, b in self.inputs:
-            array, (ours, theirs) = call[a.index], completed(a.type, b.type)
+        for (a, b), (ours, theirs) in zip(self.inputs, self._types):
+            array = call[a.index]
             if (ours.dtype, ours.quantization) != (theirs.dtype, theirs.quantization):
                 array = stored(real(array, ours), theirs)
-            arrays[b.index] = array = (
+            arrays[b.index] = (
                 array if ours.rank == theirs.rank else array.reshape([1] * theirs.rank)
             )
-            sizes |= {s: n for d, n in zip(theirs.shape, array.shape) if (s := dims.as_symbol(d))}
-        for ref in self.spare_inputs[1]:
-            shape = tuple(number(dim, sizes) for dim in ref.type.shape)
-            arrays[ref.index] = filled(self.starts.get(ref.port.name, ZERO), shape, ref.type)
+        if (shapes := tuple(array.shape for array in call)) not in spare:
+            feeds = {self.other.inputs[index].name: array for index, array in arrays.items()}
+            sizes = bind_sizes(self.reference, call) | sizes_shown(self.other, feeds)
+            spare[shapes] = {
+                ref.index: filled(
+                    self.starts.get(ref.port.name, ZERO),
+                    tuple(number(dim, sizes) for dim in ref.type.shape),
+                    ref.type,
+                )
+                for ref in self.spare_inputs[1]
+            }
+        arrays |= spare[shapes]
         return [arrays[index] for index in range(len(arrays))]
 
-    def results(self, calls: list[list[Array]], side: int) -> list[list[Array]]:
+    def results(self, calls: Iterable[list[Array]], side: int) -> Outputs:
         """Return what is compared of all the calls of one probe."""
-        return [self.real_outputs(call, side) for call in calls]
+        return Outputs(self.real_outputs(call, side) for call in calls)
 
     def real_outputs(self, call: list[Array], side: int) -> list[Array]:
         """Give the paired outputs of the reference (side 0) or the other (1) as real numbers."""
         arrays = []
-        for refs in self.outputs:
-            type_ = completed(refs[0].type, refs[1].type)[side]
-            array = real(call[refs[side].index], type_).astype(np.float64)
+        for refs, types in zip(self.outputs, self._types[len(self.inputs) :]):
+            array = real(call[refs[side].index], types[side]).astype(np.float64)
             arrays.append(array.reshape(1) if array.ndim == 0 else array)
         return arrays
 

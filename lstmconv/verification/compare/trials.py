@@ -1,6 +1,6 @@
 """Run the probes on both models."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,10 +8,11 @@ import numpy as np
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import RuntimeCrashError
 from lstmconv.ir import Array
+from lstmconv.verification.compare.outputs import Outputs
 from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.compare.signal import Signal
 from lstmconv.verification.inputs.probes import InputGenerator, Probe
-from lstmconv.verification.runner import Outputs, Runner
+from lstmconv.verification.runner import Runner
 
 _OVERFLOW_MARGIN = 64
 _MAX_POSITIVE = 1e15
@@ -38,12 +39,13 @@ class Comparison:
     trials: list[Trial] = field(default_factory=list)
     reference_failure: str = ""
     """Why the reference could not run a probe."""
-    background: Outputs = field(default_factory=list)
+    background: list[Outputs] = field(default_factory=list)
     """Further results of the reference, which only show how much its outputs vary."""
     source_also_fails: Callable[[], bool] = lambda: False
     """Returns whether the source's own file cannot be run either."""
     fallback_reasons: list[str] = field(default_factory=list)
     """Says, for each runtime that the executor replaced, why it did."""
+    graphs_match: bool = False
 
     def run(self, probes: Sequence[Probe], generator: InputGenerator) -> None:
         try:
@@ -68,9 +70,9 @@ class Comparison:
         ]
 
     def signal(self, output: int) -> Signal:
-        calls = [call for trial in self.trials for call in trial.expected] + self.background
+        runs = (*(trial.expected for trial in self.trials), *self.background)
         shape = self.pairing.outputs[output][0].type.shape
-        return Signal.of([call[output] for call in calls], shape)
+        return Signal.of((block for run in runs for block in run.blocks(output)), shape)
 
     def _is_runtime_limitation(self, refusal: str) -> bool:
         if self.other.lacks_float64(refusal):
@@ -111,11 +113,14 @@ class Comparison:
 def _unusable_reason(result: Outputs | str, last_chance: bool) -> str | None:
     if isinstance(result, str):
         return result
-    arrays = [array for call in result for array in call if array.dtype.kind == "f"]
-    if any(np.isnan(array).any() for array in arrays):
+
+    def floats() -> Iterator[Array]:
+        return (x for k in range(len(result[0])) for x in result.blocks(k) if x.dtype.kind == "f")
+
+    if any(np.isnan(array).any() for array in floats()):
         return "it gives NaN"
     # Infinities that even the mildest probe gives belong to the model, as in a masked score.
-    return "it overflows" if not last_chance and any(map(_overflows, arrays)) else None
+    return "it overflows" if not last_chance and any(map(_overflows, floats())) else None
 
 
 def _overflows(array: Array) -> bool:

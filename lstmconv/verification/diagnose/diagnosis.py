@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
@@ -17,26 +16,23 @@ from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare.bounds import ComparisonResult, is_coarse, is_quantized
 from lstmconv.verification.compare.comparator import Sample
 from lstmconv.verification.compare.drift import distance
+from lstmconv.verification.compare.outputs import Outputs
 from lstmconv.verification.compare.overlap import Overlap
 from lstmconv.verification.compare.trials import Comparison
+from lstmconv.verification.diagnose.differences import description, differing_layer, first_step
 from lstmconv.verification.diagnose.hypotheses import hypotheses
-from lstmconv.verification.diagnose.layers import (
-    Divergence,
-    Trace,
-    differences,
-    first_divergence,
-    trace,
-)
 from lstmconv.verification.inputs import replay
 from lstmconv.verification.inputs.sizing import is_executable, work
+from lstmconv.verification.matching.review import Review
 from lstmconv.verification.result import Diagnosis
-from lstmconv.verification.runner import Outputs, execute
+from lstmconv.verification.runner import execute
 
 _MAX_SECONDS = 20
-_MAX_DIFFERENCES = 4
 
 
-def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | None]:
+def diagnose(
+    result: ComparisonResult, review: Review | None
+) -> tuple[Diagnosis, dict[str, Array] | None]:
     """Return the diagnosis of a failed comparison, and the inputs that show the failure."""
     comparison = result.comparison
     if not (sample := first_failure(result)):
@@ -57,8 +53,8 @@ def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | No
     check = failed.check
     if failed.rule == "snr" and math.isfinite(check.snr_db):
         summary += f", with an SNR of {check.snr_db:.1f} dB (the bound: {check.bound})"
-    elif failed.rule == "parameters":
-        summary += f", as the parameters predict (the bound: {check.bound})"
+    elif failed.rule == "predicted":
+        summary += ", as the difference between the graphs predicts"
     found = Diagnosis(summary=summary, probe=probe.name, output=output)
     calls = len(probe.calls)
     if isinstance(refusal := sample.trial.found, str):
@@ -71,8 +67,19 @@ def diagnose(result: ComparisonResult) -> tuple[Diagnosis, dict[str, Array] | No
     if isinstance(pairing, Overlap):
         found = replace(found, call=None, cause=pairing.claim)
     elif sample.found is not None and is_executable(pairing.reference, probe.calls[0]):
-        found = _Diagnoser(comparison, sample).with_cause(found)
+        found = _Diagnoser(comparison, sample).with_cause(found, review)
     return found, replay.to_arrays(pairing.reference, probe, calls, pairing.state_inputs)
+
+
+def diagnose_unconfirmed(review: Review) -> Diagnosis:
+    """Describe a difference between the graphs that no input was found for."""
+    layer = differing_layer(review)
+    return Diagnosis(
+        summary="the graphs differ inside, and no input was found that shows it in the outputs",
+        kind="inconclusive",
+        layer=layer.name if layer else review.match.differences[0].place,
+        cause=description(review, 2e-5),
+    )
 
 
 def first_failure(result: ComparisonResult) -> Sample | None:
@@ -110,20 +117,27 @@ class _Diagnoser:
         self.max_distance = (0.3 if coarse else 0.02) * run_distance(self.expected, self.found)
         """Results this close to the other model's count as reproducing it."""
 
-    def with_cause(self, found: Diagnosis) -> Diagnosis:
+    def with_cause(self, found: Diagnosis, review: Review | None) -> Diagnosis:
         if cause := next(self._whole_model_causes(), None):
             return replace(found, cause=cause)
-        divergence = self._divergence
-        cause = self._matching_mistake() or self._parameter_differences()
+        review = review if review and review.match.differences else None
+        layer = review and differing_layer(review)
+        # Many mistakes give the same class index.
+        is_telling = (
+            not review or review.models.pairing.outputs[self.sample.output][0].type.is_float
+        )
+        cause = self._matching_mistake(layer.name if layer else None) if is_telling else None
+        cause = cause or (description(review, self.noise) if review else None)
         if not cause and is_quantized(self.pairing):
             bound = Option("min_snr")
-            cause = f"no simple mistake explains it; if it is only quantization noise, see {bound}"
-        if divergence:
-            before = "" if divergence.counterpart else "the input of "
-            label = before + divergence.layer.label
-            return replace(found, layer=label, step=divergence.step, cause=cause)
-        if all(self._traces):
-            return replace(found, layer="after the recurrent layers", cause=cause)
+            cause = f"the graphs show no mistake; if it is only quantization noise, see {bound}"
+        if review and layer:
+            label = ", ".join(filter(None, (layer.name, layer.ours.origin.place)))
+            found = replace(
+                found, layer=label, step=first_step(review, layer, self.probe, self.noise)
+            )
+        elif review:
+            found = replace(found, layer=review.match.differences[0].place)
         return replace(found, cause=cause)
 
     def _whole_model_causes(self) -> Iterator[str]:
@@ -139,7 +153,7 @@ class _Diagnoser:
             if self._reproduces(self.model, stateless):
                 yield "differs from the second call on: state is not kept between calls"
         for first, second in itertools.combinations(range(len(pairing.outputs)), 2):
-            swapped = [_swapped(call, first, second) for call in self.found]
+            swapped = Outputs(_swapped(call, first, second) for call in self.found)
             if run_distance(self.expected, swapped) <= self.max_distance:
                 names = pairing.outputs[first][0], pairing.outputs[second][0]
                 yield "matches with the outputs {} and {} swapped".format(*names)
@@ -157,21 +171,10 @@ class _Diagnoser:
         results = self.comparison.real(execute(model, sequence), 0)
         return run_distance(self.found, results) <= self.max_distance
 
-    @cached_property
-    def _traces(self) -> tuple[list[Trace], list[Trace]]:
-        other = self.comparison.other.recovered
-        return trace(self.model, self.sequence), trace(other, self.pairing.other_calls(self.probe))
-
-    @cached_property
-    def _divergence(self) -> Divergence | None:
-        return first_divergence(*self._traces, self.noise) if all(self._traces) else None
-
-    def _matching_mistake(self) -> str | None:
+    def _matching_mistake(self, suspect: str | None) -> str | None:
         """Return the first common mistake that reproduces the failure, in one layer or in all."""
         layers = self.model.graph.find(Recurrent)
-        names = {each.node: each.name for each in self._traces[0]}
-        found = self._divergence
-        suspects = [found.layer.node] if found and found.counterpart else layers
+        suspects = [layer for layer in layers if layer.origin.layer == suspect] or layers
         groups = [[layer] for layer in suspects] + [layers] * (len(layers) > 1)
         trials = ((g, *each) for g in groups for each in hypotheses(self.model, g))
         sizes = bind_sizes(self.model, self.probe.calls[0])
@@ -180,17 +183,9 @@ class _Diagnoser:
         for group, text, model in itertools.islice(trials, int(_MAX_SECONDS / (seconds or 1))):
             fits = [v.shape for v in model.graph.outputs] == shapes
             if fits and self._reproduces(model, self.sequence):
-                where = names.get(group[0], "one layer") if len(group) == 1 else "every layer"
+                where = group[0].place if len(group) == 1 else "every layer"
                 return f"matches {text}" + (f" in {where}" if len(layers) > 1 else "")
         return None
-
-    def _parameter_differences(self) -> str | None:
-        divergence = self._divergence
-        if not divergence or not divergence.counterpart:
-            return None
-        found = list(differences(divergence.layer, divergence.counterpart, self.noise))
-        more = [f"{len(found) - _MAX_DIFFERENCES} more"] if len(found) > _MAX_DIFFERENCES else []
-        return "it differs in " + "; ".join(found[:_MAX_DIFFERENCES] + more) if found else None
 
 
 def _with_resets(sequence: CallSequence) -> CallSequence:

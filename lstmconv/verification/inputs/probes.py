@@ -67,11 +67,11 @@ class ProbeSpec:
 TYPICAL = ProbeSpec("typical", calls=3)
 _SMALL = ProbeSpec("small and short", magnitude=0.1, steps=1, batch=1)
 _MILD = ProbeSpec("mild", magnitude=0.5, steps=20, batch=1)
-_LARGE = ProbeSpec("large", magnitude=8, steps=12, batch=3)
-_PADDED = ProbeSpec("ragged", steps=9, batch=3, padded=True)
+LARGE = ProbeSpec("large", magnitude=8, steps=12, batch=3)
+PADDED = ProbeSpec("ragged", steps=9, batch=3, padded=True)
 _LONG = ProbeSpec("long", steps=256, batch=1, calls=1)
-_HELD = ProbeSpec("sustained", steps=64, calls=4, held=True, streams=True)
-_HELD_LARGE = replace(_HELD, name="sustained and large", magnitude=4)
+HELD = ProbeSpec("sustained", steps=64, calls=4, held=True, streams=True)
+_HELD_LARGE = replace(HELD, name="sustained and large", magnitude=4)
 _STREAM = ProbeSpec("stream", steps=3, batch=1, streams=True)
 
 
@@ -118,16 +118,17 @@ class InputGenerator:
         if seconds > _SECONDS_A_HUGE_CALL:
             return [TYPICAL]
         if seconds > _SECONDS_A_LARGE_CALL:
-            return [TYPICAL, replace(_PADDED, calls=1), *([] if quantized else [_HELD_LARGE])]
+            return [TYPICAL, replace(PADDED, calls=1), *([] if quantized else [_HELD_LARGE])]
         if quantized:
-            return [replace(spec, calls=12, streams=True) for spec in (TYPICAL, _MILD, _PADDED)]
+            usual = (replace(spec, calls=12, streams=True) for spec in (TYPICAL, _MILD, PADDED))
+            return [*usual, *([replace(_LONG, streams=True)] if self.sizer.timed else [])]
         return [
             TYPICAL,
             _SMALL,
-            _LARGE,
-            _PADDED,
+            LARGE,
+            PADDED,
             _LONG,
-            _HELD,
+            HELD,
             _HELD_LARGE,
             *stream,
             *self._edges(),
@@ -155,11 +156,13 @@ class InputGenerator:
         """Choose the sizes and the number of calls, scaled down for a costly model."""
         if spec.sizes:
             return spec.sizes, spec.calls
-        steps = spec.steps
-        sizes = self.sizer.choose(steps, spec.batch, spec.padded)
-        while not (most := affordable_calls(self.model.graph, sizes)) and steps > _MIN_STEPS:
-            steps //= 2
-            sizes = self.sizer.choose(steps, spec.batch, spec.padded)
+        steps, batch = spec.steps, spec.batch
+        sizes = self.sizer.choose(steps, batch, spec.padded)
+        while not (most := affordable_calls(self.model.graph, sizes)) and (
+            steps > _MIN_STEPS or batch > 2
+        ):
+            steps, batch = (steps // 2, batch) if steps > _MIN_STEPS else (steps, 2)
+            sizes = self.sizer.choose(steps, batch, spec.padded)
         wanted, least = spec.calls, 1 if spec.held else min(spec.calls, 2)
         if spec.streams and self._stateful:
             each = self.sizer.steps(sizes) << spec.retries

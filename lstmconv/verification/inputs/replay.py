@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lstmconv.errors import UsageError, located
-from lstmconv.executor import bind_sizes, checked_inputs, filled, sizes_shown, stored
+from lstmconv.executor import bind_sizes, checked_inputs, converted, filled, sizes_shown, stored
 from lstmconv.formats.samples import as_calls
 from lstmconv.hints import Option
 from lstmconv.ir import Array, Bindings, Model, dims
@@ -43,8 +43,13 @@ def from_arrays(
             why, at=str(Option("inputs")), hint="stack the same calls, one or more, in each"
         )
     omitted = {index: start for index, start in state.items() if index not in given}
+    first = _call(model, {index: stack[0] for index, stack in stacks.items()}, omitted)
+    stacks = {
+        k: _as_input(model, k, stack).reshape(len(stack), *first[k].shape)
+        for k, stack in stacks.items()
+    }
     calls = [
-        _call(model, {index: stack[call % len(stack)] for index, stack in stacks.items()}, omitted)
+        [stacks[k][call % len(stacks[k]), ...] if k in stacks else x for k, x in enumerate(first)]
         for call in range(counts.pop() if counts else 2)  # a second call shows leftover state
     ]
     sizes = bind_sizes(model, calls[0])
@@ -52,12 +57,17 @@ def from_arrays(
     return Probe("given inputs", calls, bool(omitted) or not state, steps * len(calls))
 
 
+def _as_input(model: Model, index: int, array: Array) -> Array:
+    """Give an array, or a stack of them, the element type of an input."""
+    type_ = model.input_values[index].type
+    array = stored(array, type_) if type_.quantization and array.dtype.kind == "f" else array
+    return np.asarray(converted(model.inputs[index], type_, np.asarray(array)), order="C")
+
+
 def _call(model: Model, arrays: dict[int, Array], omitted: Mapping[int, Array]) -> list[Array]:
     values = model.input_values
     sizes = sizes_shown(model, {model.inputs[index].name: each for index, each in arrays.items()})
-    for index, array in arrays.items():
-        if values[index].type.quantization and array.dtype.kind == "f":
-            arrays[index] = stored(array, values[index].type)
+    arrays = {index: _as_input(model, index, array) for index, array in arrays.items()}
     for index, start in omitted.items():
         shape = tuple(number(dim, sizes) for dim in values[index].shape)
         arrays[index] = filled(start, shape, values[index].type)

@@ -20,6 +20,7 @@ _SECONDS_AN_INTEGER_STEP = 2e-4
 _SECONDS_AN_ELEMENT = 3e-9
 _SECONDS_A_WEIGHT = 5e-10
 _SECONDS_A_PRODUCT = 1e-10
+_SECONDS_A_COMPARED_ELEMENT = 1e-7
 _SECONDS_A_PROBE = 0.15
 _MAX_SECONDS_A_CALL = 5
 _SECONDS_A_WEIGHT_BYTE = 5e-6
@@ -75,7 +76,8 @@ def work(graph: Graph, sizes: Bindings) -> float:
 
 def affordable_calls(graph: Graph, sizes: Bindings) -> int:
     """Return how many calls one probe may make. It is 0 for a costly model."""
-    return int(_SECONDS_A_PROBE / (work(graph, sizes) or _SECONDS_A_NODE))
+    compared = _SECONDS_A_COMPARED_ELEMENT * sum(number(v.type.size, sizes) for v in graph.outputs)
+    return int(_SECONDS_A_PROBE / (work(graph, sizes) + compared or _SECONDS_A_NODE))
 
 
 def cost(model: Model, call: Sequence[Array]) -> float:

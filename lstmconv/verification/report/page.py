@@ -25,6 +25,7 @@ _MEANINGS = {
     "equivalent": "The same function, up to floating-point rounding.",
     "within-bound": "The arithmetic changed, and the error is inside the stated bound.",
     "different": "The two models do not compute the same thing.",
+    "inconclusive": "The graphs differ inside, and no input was found that shows it.",
 }
 _MAX_PLOTS = 12
 
@@ -86,14 +87,14 @@ def _heading(
         return name if size is None else f"{name} ({size:,} bytes)"
 
     yield _tag("h1", found.verdict, kind=found.verdict)
-    if not found.diagnosis or found.diagnosis.kind == "differs":
+    if not found.diagnosis or found.diagnosis.kind in ("differs", "inconclusive"):
         yield _tag("p", _MEANINGS[found.verdict])
     yield _facts(
         {
             "Reference": sized(reference.name, found.reference_bytes),
             "Other": sized(other.name, found.other_bytes),
             "Largest error": None if found.max_error is None else f"{found.max_error:.3g}",
-            "Parameters": "all match" if found.parameters_match else None,
+            "Graphs": found.graph_summary,
             "Loses most": found.lossiest_layer if found.verdict != "equivalent" else None,
             "Micro arena": found.arena_bytes and f"{found.arena_bytes:,} bytes",
         }
@@ -117,7 +118,7 @@ def _layers(reference: ModelUnderTest, other: ModelUnderTest) -> Iterator[Elemen
 
 
 def _layer_checks(found: Verification) -> Iterator[Element]:
-    titles = ("Layer", "Counterpart", "Parameters", "Largest error", "SNR", "Damage would show")
+    titles = ("Layer", "Counterpart", "Parameters", "Largest error", "SNR", "Matched or tried")
     if found.layers:
         yield _table(titles, map(_layer_row, found.layers))
 

@@ -1,1 +1,0 @@
-"""Compare the layers of two models, and aim probes at the differences."""

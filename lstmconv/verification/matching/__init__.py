@@ -1,0 +1,1 @@
+"""Matches the graphs of two models, and finds inputs that show where they differ."""

@@ -1,0 +1,246 @@
+"""Tries the two sides of a region alone, on free inputs."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lstmconv.errors import Error, require
+from lstmconv.ir import (
+    Array,
+    Bindings,
+    DataSymbol,
+    Environment,
+    Graph,
+    Inputs,
+    Node,
+    Value,
+    dims,
+    transform,
+)
+from lstmconv.ir.interpret import interpret
+from lstmconv.ops import Clip, Loop
+from lstmconv.passes.axes.sizes import SizeSearch
+from lstmconv.passes.bounds import Bounds
+from lstmconv.passes.quantize.qdq import Saturation
+from lstmconv.verification.compare.drift import distance, envelope, with_noise
+from lstmconv.verification.compare.tolerance import FLOAT32, Tolerance
+from lstmconv.verification.inputs.sizing import number, work
+from lstmconv.verification.inputs.stimuli import Stimuli, Stimulus
+from lstmconv.verification.inputs.thresholds import size_thresholds, thresholds
+from lstmconv.verification.matching.simulation import Pair, Recording, is_stepped
+from lstmconv.verification.matching.structure import Region
+from lstmconv.verification.matching.unrounded import Unrounded
+
+_SECONDS_A_REGION = 10.0
+_NOISY_RUNS = 3
+_STEPPED_TRIES = 100
+_DRIFT_MARGIN = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    region: Region
+    counterexample: Stimulus | None = None
+    """On these inputs of the region, its two sides differ."""
+    was_tried: bool = True
+    is_noisy: bool = False
+    """It has rounded constants that match none on the other side, so it may differ by noise."""
+
+    @property
+    def place(self) -> str:
+        """Name the first node of the region that computes, by preference one of ours."""
+        nodes = self.region.nodes
+        return min(nodes, key=lambda node: node.op.moves_only).place if nodes else "a constant"
+
+
+class RegionTester:
+    def __init__(self, models: Unrounded, recording: Recording, seed: int) -> None:
+        self._models, self._recording, self._seed = models, recording, seed
+        self._model = models.pairing.reference
+        self._trips = {node.op.counter: node.op.trips for node in self._model.graph.find(Loop)}
+
+    @cached_property
+    def _bounds(self) -> Bounds:
+        return Bounds(self._model.graph)
+
+    @cached_property
+    def _sizes(self) -> SizeSearch:
+        return SizeSearch(self._model)
+
+    def test(self, region: Region, their_sizes: Bindings) -> Outcome:
+        """`their_sizes` gives our symbol for each one that only their graph has."""
+        recording, models, (ours, theirs) = self._recording, self._models, region.graphs
+        if any(value not in recording.arrays for value in ours.inputs + theirs.inputs):
+            return Outcome(region, was_tried=False)
+        read = (value for node in region.nodes for value in node.operands)
+        noise = models.precision * (not models.noisy.isdisjoint(read))
+        sides = _Sides(region, region.graphs, recording, noise, models.step)
+        forms = [sides]
+        if models.saturates and any(isinstance(node.op, Clip) for node in region.nodes):
+            # A quantized range may do the work of a clip, or only round what never gets so far.
+            for implied in (False, True):
+                forms.append(replace(sides, graphs=[_unclipped(g, implied) for g in region.graphs]))
+        was_tried, seconds = False, _SECONDS_A_REGION
+        for stimulus in self._stimuli(region):
+            sizes = {**stimulus.sizes}
+            sizes |= {symbol: number(dim, sizes) for symbol, dim in their_sizes.items()}
+            with np.errstate(all="ignore"):
+                results = (form.agree(stimulus._replace(sizes=sizes)) for form in forms)
+                agrees = next((each for each in results if each is not False), False)
+            if agrees is False and (stimulus.sizes is recording.sizes or self._sizes.fits(sizes)):
+                return Outcome(region, stimulus, is_noisy=bool(noise))
+            was_tried |= bool(agrees)
+            if (seconds := seconds - sides.seconds(sizes)) < 0:
+                break
+        return Outcome(region, was_tried=was_tried)
+
+    def _stimuli(self, region: Region) -> Iterator[Stimulus]:
+        (ours, theirs), recording = region.graphs, self._recording
+        inputs = [pair.ours for pair in region.inputs]
+        our_numbers, their_numbers = thresholds(ours), thresholds(theirs)
+        numbers = {a: dict.fromkeys(our_numbers[a] + their_numbers[b]) for a, b, _ in region.inputs}
+        rng = np.random.default_rng(self._seed)
+        stimuli = Stimuli(ours, inputs, [self._bounds[value] for value in inputs], numbers, rng)
+        start = Stimulus("typical", [recording.arrays[value] for value in inputs], recording.sizes)
+        only_moves = all(node.op.moves_only and not node.op.selectors for node in region.nodes)
+        values = [start, stimuli.varied(start, "random")] if only_moves else stimuli.values(start)
+
+        shaping = dims.symbols_in(dim for v in ours.inputs + theirs.inputs for dim in v.shape)
+        used = {*shaping, *ours.free_symbols, *theirs.free_symbols}
+        counters = [symbol for symbol in self._trips if symbol in used and symbol not in shaping]
+        used.update(dims.symbols_in(self._trips[counter] or 0 for counter in counters))
+        resized: Iterable[Stimulus] = ()
+        # What was recorded fits only the recorded sizes.
+        if used and not any(region.unpaired) and not any(isinstance(s, DataSymbol) for s in used):
+            groups = [group for group in self._sizes.groups() if not used.isdisjoint(group)]
+            resized = stimuli.sizes(start, groups, size_thresholds(ours) | size_thresholds(theirs))
+        count = _STEPPED_TRIES * any(map(is_stepped, region.nodes))
+        repeats = (
+            stimuli.varied(start, "random")
+            for _ in range(min(count, count * 20 // (sum(x.size for x in start.arrays) or 1)))
+        )
+        for each in itertools.chain(values, resized, stimuli.rows(start), repeats):
+            for counter in counters:  # the first and the last trip are the likeliest to be special
+                last = max(number(self._trips[counter] or 2, each.sizes) - 1, 0)
+                trip = int(np.clip(rng.integers(-last // 2, last * 3 // 2 + 1), 0, last))
+                each = each._replace(sizes={**each.sizes, counter: trip})
+            yield each
+
+
+@dataclass
+class _Sides:
+    region: Region
+    graphs: Sequence[Graph]
+    recording: Recording
+    noise: float
+    """This is the relative error of the region's constants, if they were rounded."""
+    step: float
+
+    @cached_property
+    def _tolerance(self) -> Tolerance:
+        noise = self.noise
+        return (
+            replace(FLOAT32, atol=noise, rtol=2 * noise, perturbation=noise) if noise else FLOAT32
+        )
+
+    @cached_property
+    def _noisy(self) -> list[Graph]:
+        rngs = [np.random.default_rng(seed) for seed in range(_NOISY_RUNS)]
+        return [with_noise(graph, self._tolerance, rng) for rng in rngs for graph in self.graphs]
+
+    def seconds(self, sizes: Bindings) -> float:
+        return work(self.graphs[0], sizes)
+
+    def agree(self, stimulus: Stimulus) -> bool | None:
+        """Return None if the inputs show nothing, as where our side fails or gives only NaN."""
+        pairs, (_, arrays, sizes, is_unusual) = self.region.outputs, stimulus
+        expected = self._run(self.graphs[0], 0, arrays, sizes)
+        if expected is None or not any(np.isfinite(x).any() or not x.size for x in expected):
+            return None
+        found = self._run(self.graphs[1], 1, arrays, sizes)
+        if found is None:
+            return None if is_unusual else False
+        if not all(map(_have_one_shape, expected, found, pairs)):
+            return False
+        excess = np.concatenate([*map(self._excess, expected, found, pairs)])
+        for k, graph in enumerate(self._noisy if excess.any() else ()):
+            plain, noisy = (expected, found)[k % 2], self._run(graph, k % 2, arrays, sizes)
+            if noisy is None or any(x.shape != y.shape for x, y in zip(plain, noisy)):
+                return None
+            moves = (
+                np.where(np.isfinite(x), distance(x * 1.0, y), 0) for x, y in zip(plain, noisy)
+            )
+            excess[
+                excess <= _DRIFT_MARGIN * np.concatenate([envelope(m).ravel() for m in moves])
+            ] = 0
+            if not excess.any():
+                break
+        return not excess.any()
+
+    def _run(
+        self, graph: Graph, side: int, arrays: Sequence[Array], sizes: Bindings
+    ) -> list[Array] | None:
+        """Run one side on our inputs. Our results are transposed to the order of theirs."""
+        region = self.region
+        held = [self.recording.arrays[value] for value in region.unpaired[side]]
+        try:
+            given = [
+                _as_theirs(x, pair, sizes) if side else x for x, pair in zip(arrays, region.inputs)
+            ]
+            results = interpret(graph, given + held, Environment(sizes))
+        except Error:
+            return None
+        return results if side else [pair.transposed(x) for x, pair in zip(results, region.outputs)]
+
+    def _excess(self, expected: Array, found: Array, pair: Pair) -> Array:
+        """Return by how much each element's error exceeds what rounding explains, at any scale."""
+        x, y = expected.ravel(), found.ravel()
+        if np.array_equal(x, y):
+            return np.zeros(x.size)
+        error = np.where(np.isfinite(x), distance(x.astype(float), y), 0)
+        if x.dtype.kind != "f":
+            return error
+        usual = self.recording.arrays.get(pair.ours, x)
+        x, usual = (np.nan_to_num(each.astype(float), posinf=0, neginf=0) for each in (x, usual))
+        usual_span, sizes, tolerance = (
+            np.ptp(usual) if usual.size else 0,
+            np.abs(x),
+            self._tolerance,
+        )
+        span = 2 * max(np.ptp(x), usual_span) or math.inf
+        # A few huge numbers, such as those of a mask, must not excuse the errors of the others.
+        allowed = tolerance.atol * min(np.sort(sizes)[x.size * 3 // 4], span)
+        allowed += tolerance.rtol * np.minimum(sizes, span) + 2 * tolerance.rounding * sizes
+        return np.asarray(
+            np.maximum(error - allowed - self.step * usual_span - tolerance.underflow, 0)
+        )
+
+
+def _unclipped(graph: Graph, implied: bool) -> Graph:
+    """Drop each bound of a clip but 0, and with `implied`, each ReLU that only a range implies."""
+
+    def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+        if not isinstance(op := node.op, Clip):
+            return None
+        is_kept = not (implied and isinstance(op, Saturation))
+        return Clip(0 if is_kept and not op.low else -math.inf).apply(*inputs)
+
+    return transform(graph, visit)
+
+
+def _as_theirs(x: Array, pair: Pair, sizes: Bindings) -> Array:
+    shape = [number(dim, sizes) for dim in pair.theirs.shape]
+    require(math.prod(shape) == x.size, "the two sides take different sizes")
+    return pair.transposed(x).reshape(shape).astype(pair.theirs.dtype)
+
+
+def _have_one_shape(x: Array, y: Array, pair: Pair) -> bool:
+    sizes = zip(pair.ours.shape, pair.theirs.shape)
+    is_alike = all(m == n or not (isinstance(m, int) or isinstance(n, int)) for m, n in sizes)
+    is_alike &= not pair.perm and x.ndim == y.ndim
+    return x.shape == y.shape if is_alike else x.size == y.size

@@ -1,0 +1,198 @@
+"""Brings two models to one form for matching: in real numbers, and with the same sizes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.diagnostics import Diagnostics
+from lstmconv.ir import (
+    F16,
+    F32,
+    Array,
+    Dim,
+    Graph,
+    Inputs,
+    Model,
+    Node,
+    Symbol,
+    Value,
+    constant,
+    dims,
+    replay,
+    transform,
+)
+from lstmconv.passes.axes.resize import bound
+from lstmconv.passes.quantize import dequantized
+from lstmconv.passes.recover import recover
+from lstmconv.passes.retype import retype
+from lstmconv.passes.simplify import simplify
+from lstmconv.passes.state.modes import stateless
+from lstmconv.verification.compare.drift import distance
+from lstmconv.verification.compare.pairing import Pairing
+from lstmconv.verification.compare.ports import Match
+
+FLOAT32_ERROR, _FLOAT16_ERROR, _INT8_ERROR = 2**-21, 2**-10, 2**-7
+_MAX_STEPS = 2.5
+"""A quantizer may round a weight the wrong way, to make up for its neighbours."""
+_SAMPLES = 64
+
+
+@dataclass
+class Unrounded:
+    """Two models that compute in real numbers, and how far their constants had been rounded."""
+
+    pairing: Pairing
+    precision: float = 0
+    """This is the relative error of the coarsest stored type, or 0 if that is float32."""
+    errors: dict[Value, Array] = field(default_factory=dict)
+    """This bounds the rounding error of each constant that was stored in a coarser type."""
+    saturates: bool = False
+    """One of the models holds computed values in integers of a fixed range."""
+    restored: set[Value] = field(default_factory=set)
+    """These constants of theirs were rounded, and now hold our numbers."""
+    noisy: set[Value] = field(default_factory=set)
+    """These constants were rounded, and match none of the other model's."""
+
+    @classmethod
+    def of(cls, pairing: Pairing, ours: Model, theirs: Model) -> "Unrounded":
+        """`ours` and `theirs` are the recovered forms of the paired models."""
+        types = (value.type for model in (ours, theirs) for value in _computed(model.graph))
+        self = cls(pairing, saturates=any(type_.quantization for type_ in types))
+        ours, theirs = (
+            self._in_real_numbers(each if pairing.carries else stateless(each), each, sizes)
+            for each, sizes in zip((ours, theirs), _shared_sizes(pairing))
+        )
+        self.pairing = replace(
+            pairing,
+            reference=ours,
+            other=self._with_our_constants(theirs, ours) if self.errors else theirs,
+            inputs=_retyped(pairing.inputs, ours.input_values, theirs.input_values),
+            outputs=_retyped(pairing.outputs, ours.output_values, theirs.output_values),
+        )
+        return self
+
+    @property
+    def step(self) -> float:
+        """Return the share of a value's usual range below which integers show no difference."""
+        return self.precision / 2 if self.saturates else 0
+
+    @property
+    def have_like_ports(self) -> bool:
+        """A port of plain integers has no real numbers to match those of a quantized partner."""
+        types = [(a.type, b.type) for a, b in self.pairing.inputs + self.pairing.outputs]
+        return all(a.is_float == b.is_float and a.quantization == b.quantization for a, b in types)
+
+    def are_equal(self, a: Value, b: Value) -> bool:
+        """Say whether two constants are equal, up to their rounding."""
+        assert a.data is not None and b.data is not None
+        if a.data.squeeze().shape != b.data.squeeze().shape or a.type.is_float != b.type.is_float:
+            return False
+        return a is b or np.array_equal(a.data, b.data) or bool(self._equal_elements(a, b).all())
+
+    def _equal_elements(self, a: Value, b: Value) -> Array:
+        assert a.data is not None and b.data is not None
+        x, y = a.data, b.data.reshape(a.data.shape)
+        if not a.type.is_float:
+            return np.asarray(x == y)
+        sizes = np.abs(np.nan_to_num(x, posinf=0, neginf=0))
+        allowed = FLOAT32_ERROR * (sizes + np.median(sizes))
+        allowed += sum(self.errors[v].reshape(x.shape) for v in (a, b) if v in self.errors)
+        return np.asarray((distance(x, y) <= allowed) | (np.isnan(x) & np.isnan(y)))
+
+    def _in_real_numbers(self, model: Model, recovered: Model, sizes: dict[Symbol, Dim]) -> Model:
+        values = {*_computed(model.graph), *(v for n in model.graph.walk() for v in n.operands)}
+        precision = _FLOAT16_ERROR * any(value.dtype == F16 for value in values)
+        precision = _INT8_ERROR if any(value.type.quantization for value in values) else precision
+        self.precision = max(self.precision, precision)
+        if precision:
+            model = dequantized(retype(model, F16, F32, Diagnostics(), ""), to_match=True)
+        if sizes := {symbol: size for symbol, size in sizes.items() if size != symbol.dim}:
+            model = bound(model, sizes)
+        if model.graph is not recovered.graph:
+            model = recover(simplify(model), Diagnostics())
+        if not precision:
+            return model
+
+        def expand(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+            if not isinstance(node.op, ops.Dequantize) or node.input.data is None:
+                return None
+            self.errors[result := ops.expanded(node.output)] = _rounding_error(node.input)
+            return [result]
+
+        model = simplify(model.with_graph(transform(model.graph, expand)))
+        for value in _constants(model.graph):
+            if value.data is not None and value not in values and value not in self.errors:
+                # It was computed from constants that were rounded.
+                peak = np.abs(np.nan_to_num(value.data, posinf=0, neginf=0)).max(initial=0)
+                self.errors[value] = np.broadcast_to(precision * peak, value.type.static_shape)
+        return model
+
+    def _with_our_constants(self, theirs: Model, ours: Model) -> Model:
+        """Undo the rounding of their constants, so that no noise is left to hide a difference."""
+        by_size: defaultdict[Dim, list[Value]] = defaultdict(list)
+        for value in _constants(ours.graph):
+            by_size[value.type.size].append(value)
+
+        self.noisy = self.errors.keys() & {*_constants(ours.graph), *_constants(theirs.graph)}
+
+        def restored(b: Value) -> Value:
+            if not b.type.is_float or not b.type.size or b.type.size not in by_size:
+                return b
+            a = min(by_size[b.type.size], key=lambda a: distance(_sample(a), _sample(b)).sum())
+            assert a.data is not None and b.data is not None
+            equal = self._equal_elements(b, a)
+            if self.errors.keys().isdisjoint((a, b)) or equal.mean() <= 0.5:
+                return b
+            self.noisy -= {a, b}
+            if np.array_equal(data := np.where(equal, a.data.reshape(equal.shape), b.data), b.data):
+                return b
+            self.restored.add(new := constant(data, b.dtype))
+            self.errors[new] = self.errors.get(b, np.zeros(equal.shape, F32))
+            return new
+
+        inputs = theirs.graph.inputs
+        return theirs.with_graph(Graph(inputs, replay(theirs.graph, inputs, constants=restored)))
+
+
+def _shared_sizes(pairing: Pairing) -> tuple[dict[Symbol, Dim], dict[Symbol, Dim]]:
+    """Bind each model's dynamic axes, so that paired inputs have the same shapes."""
+    ours, theirs = dict(pairing.pinned), dict[Symbol, Dim]()
+    for a, b in pairing.inputs:
+        for m, n in zip(a.type.shape, b.type.shape):
+            if symbol := dims.as_symbol(n):
+                size = theirs.setdefault(symbol, dims.substitute(m, ours))
+                ours |= {own: size} if (own := dims.as_symbol(m)) else {}
+    return ours, theirs
+
+
+def _retyped(match: Match, ours: Sequence[Value], theirs: Sequence[Value]) -> Match:
+    return [
+        (replace(a, type=ours[a.index].type), replace(b, type=theirs[b.index].type))
+        for a, b in match
+    ]
+
+
+def _computed(graph: Graph) -> list[Value]:
+    return [*graph.inputs, *(value for node in graph.walk() for value in node.outputs)]
+
+
+def _constants(graph: Graph) -> list[Value]:
+    read = (*graph.outputs, *(value for node in graph.walk() for value in node.operands))
+    return [v for v in dict.fromkeys(read) if v.data is not None and v.type.is_float]
+
+
+def _sample(value: Value) -> Array:
+    assert value.data is not None
+    return np.asarray(value.data.flat[:: value.data.size // _SAMPLES | 1])
+
+
+def _rounding_error(stored: Value) -> Array:
+    """Return the largest error that its stored type can have added to each element."""
+    assert stored.data is not None
+    if q := stored.type.quantization:
+        return np.broadcast_to(_MAX_STEPS * q.arrays(stored.rank)[0], stored.data.shape)
+    return np.asarray(_FLOAT16_ERROR * np.abs(stored.data.astype(F32)) + 2**-24)
