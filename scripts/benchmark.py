@@ -15,11 +15,21 @@ from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # every runtime is timed on one thread
 
-from benchmarks import executor, large, latency, loops, micro, scaling, startup, verification
+from benchmarks import (
+    dynamic,
+    executor,
+    large,
+    latency,
+    loops,
+    micro,
+    scaling,
+    startup,
+    verification,
+)
 
 SECTIONS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (startup, latency, loops, micro, executor, large, scaling, verification)
+    for module in (startup, latency, loops, dynamic, micro, executor, large, scaling, verification)
 }
 
 

@@ -109,6 +109,9 @@ class _Planner:
         taken = self.target.cells.get(type(node.op))
         if taken is None or adapted(self._pending(node), taken).features - taken:
             return f"{self.target.name} has no hybrid operator for this {node.op.label}"
+        if objection := self.target.integers.whole_hybrid:
+            by_rows = f"{self.target.name}'s hybrid operator cannot round each row on its own"
+            return objection(node) or (by_rows if _rounds_rows(node.op) else self._asked)
         if _rounds_rows(node.op) and not all(map(_has_one_scale, _matrices(ops.operands_of(node)))):
             return f"{self.target.name}'s hybrid operator needs one scale for each matrix"
         return self._asked

@@ -31,6 +31,8 @@ class Integers:
     int16: bool = True
     hybrid: bool = False
     """Dense layers and convolutions can round a float input as it arrives."""
+    whole_hybrid: Callable[[Node[Any]], str] | None = None
+    """If set, hybrid operators fit one scale to their whole input. It says why a node gets none."""
     per_channel: bool = True
     """Each row of a dense layer's weights may have its own scale."""
     other_cells: Literal["floats", "unrolled", "loop"] = "floats"

@@ -19,6 +19,7 @@ from lstmconv.formats.options import VERBATIM, ExportOptions
 from lstmconv.formats.writing import output_names, write_array
 from lstmconv.hints import Option
 from lstmconv.ir import Array, Model, TensorType
+from lstmconv.ops import Quantize
 
 LARGEST_FILE = (1 << 31) - (1 << 26)
 """Protobuf stops at 2 GiB. Past this, which leaves room for the graph, weights go beside it."""
@@ -33,11 +34,11 @@ def write(
     names, kept = output_names(model, diagnostics), _opsets_of_kept_operators(model)
     opset = options.opset or max(DEFAULT_OPSET, min_opset(model))
     opset = opset if options.opset else min(max(opset, kept.start), kept.stop - 1)
-    proto, document = _build(model, names, opset)
+    proto, document = _build(model, names, opset, options)
     if (needed := document.needed_opset) > opset:
         if options.opset:
             raise UnsupportedError(f"this model needs opset {needed}", hint=Option("opset", needed))
-        proto, document = _build(model, names, needed)
+        proto, document = _build(model, names, needed, options)
     if max(opset, needed) not in kept:
         why = (
             f"an operator that is kept as it is has its meaning only in opset {kept.start} to "
@@ -91,12 +92,16 @@ def _check_old_opset(proto: onnx.ModelProto, weights: dict[str, Array]) -> None:
         raise UnsupportedError(why, hint=Option("opset", DEFAULT_OPSET)) from error
 
 
-def _build(model: Model, names: Sequence[str], opset: int) -> tuple[onnx.ModelProto, Document]:
+def _build(
+    model: Model, names: Sequence[str], opset: int, options: ExportOptions
+) -> tuple[onnx.ModelProto, Document]:
     """Build the model without its weights, which are in the document."""
     inputs = [(port.name, value) for port, value in zip(model.inputs, model.input_values)]
     document = Document(
         opset, {*names, *(name for name, _ in inputs)}, VERBATIM not in model.annotations
     )
+    is_quantized = model.graph.find(Quantize) or any(v.type.quantization for _, v in inputs)
+    document.folds_weights = not is_quantized and {"Cast", "Mul"}.isdisjoint(options.without_ops)
     writer = Writer(document)
     writer.sources = list(model.input_values)
     graph = writer.graph("main", inputs, list(zip(names, model.output_values)))

@@ -5,6 +5,7 @@ from typing import Any
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
+from lstmconv.formats.onnx.rules import hybrid
 from lstmconv.formats.onnx.rules.recurrent import LENGTHS_INPUT, STRIDES_OPSET, Packed
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import Graph, Model, Node, OpTable
@@ -13,6 +14,9 @@ _LOOP = Hint("; {} avoids that", Option("lstm", "loop"))
 
 
 def _recurrent_fault(node: Node[Packed], graph: Graph) -> str | None:
+    if node.op.is_hybrid:
+        standard = Option("without_ops", [hybrid.LSTM])
+        return f"{hybrid.LSTM} is its own operator; {standard} gives the standard's"
     if node.op.halves[0].gate_clip:
         return f"tract and OpenCV ignore the clip of {node.op.label}{_LOOP}"
     if node.inputs[LENGTHS_INPUT] and any(graph.uses[state] for state in node.outputs[1:]):

@@ -1,7 +1,7 @@
 """What ONNX supports: the standard's operators, on the types that onnxruntime has kernels for."""
 
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 
 import onnx
 
@@ -9,6 +9,7 @@ from lstmconv import ops
 from lstmconv.errors import UsageError
 from lstmconv.formats.onnx.reader import OLDEST_OPSET
 from lstmconv.formats.onnx.rules import (
+    hybrid,
     layers,
     normalization,
     opaque,
@@ -22,6 +23,7 @@ from lstmconv.hints import Hint, Option
 from lstmconv.ir import F64, AsSize, EnsureSize, OpKey, OpTable, Sizes
 from lstmconv.ops import Binary, Gru, Lstm, Reduce, Rnn, Unary
 from lstmconv.ops.elementwise import TRIGONOMETRY
+from lstmconv.ops.quantized import HybridLstm
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes.kernels import ANY, Kernel
 from lstmconv.passes.legalize import idioms, non_finite
@@ -34,7 +36,7 @@ from lstmconv.passes.legalize.decompositions.layers import (
 from lstmconv.passes.legalize.decompositions.quantization import scales
 from lstmconv.passes.legalize.decompositions.reduction import LAST_AXIS, empty_mean
 from lstmconv.passes.legalize.decompositions.sampling import space_from
-from lstmconv.passes.target import Remedy
+from lstmconv.passes.target import Integers, Remedy
 from lstmconv.runtimes.catalog import ONNXRUNTIME
 
 DEFAULT_OPSET = 14
@@ -126,6 +128,7 @@ def _kernels(opset: int, may_rise: bool) -> OpTable[Kernel]:
                 layers.ChannelsFirst,
                 opaque.OnnxNode,
                 quantized.Fence,
+                hybrid.IntegerProduct,
             ],
             Kernel(ANY),
         ),
@@ -140,18 +143,25 @@ def profile(options: ExportOptions) -> Profile:
             "{}, or another from {} to {}", Option("opset", DEFAULT_OPSET), OLDEST_OPSET, newest
         )
         raise UsageError(f"there is no opset {options.opset}", hint=hint)
+    is_old = (options.opset or newest) < hybrid.OPSET
+    lacking = (*options.without_ops, *("DynamicQuantizeLinear", hybrid.LSTM) * is_old)
+    lstm = frozenset(_GATED | {Feature.PEEPHOLE, Feature.COUPLED_FORGET})
     return Profile(
         name="ONNX",
         runtime=ONNXRUNTIME,
         cells={
-            Lstm: frozenset(_GATED | {Feature.PEEPHOLE, Feature.COUPLED_FORGET}),
+            **dict.fromkeys((Lstm, HybridLstm), lstm),
             Gru: frozenset(_GATED),
             Rnn: frozenset(_COMMON),
         },
         unrun_cell_types=frozenset({F64}),
         kernels=_kernels(options.opset or DEFAULT_OPSET, may_rise=options.opset is None),
         loses_infinity=OpTable[Remedy].of(([ops.Clip], non_finite.by_choice)),
-        preparations=(quantized.with_unsigned_weights,),
+        preparations=(
+            partial(hybrid.with_integer_products, lacking=lacking),
+            quantized.with_unsigned_weights,
+        ),
+        integers=Integers(whole_hybrid=partial(hybrid.objection, lacking=lacking)),
         lowerings=(
             recurrent.pack_operands,
             layers.use_channels_first,

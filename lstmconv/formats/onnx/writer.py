@@ -30,6 +30,8 @@ class Document:
     taken: set[str]
     portable: bool = True
     """Recurrent operators avoid the defaults and options that some runtimes get wrong."""
+    folds_weights: bool = False
+    """The model computes in floats, so its int8 weights are to be expanded when the file loads."""
     needed_opset: int = 0
     problems: list[Problem] = field(default_factory=list)
     weights: dict[str, Array] = field(default_factory=dict)

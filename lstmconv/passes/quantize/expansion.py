@@ -21,7 +21,9 @@ def expand_unsupported(model: Model, target: Target, plan: Plan) -> Model:
 
     def expand(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         if not isinstance(node.op, ops.Recurrent):
-            is_kept = isinstance(node.op, Rounded) and target.integers.hybrid
+            rounding = isinstance(node.op, Rounded) and node.op.rounding
+            is_whole = rounding == "whole" and bool(target.integers.whole_hybrid)
+            is_kept = is_whole or (bool(rounding) and target.integers.hybrid)
         elif isinstance(node.op, IntegerLstm) and plan.in_integers(node):
             is_loop = plan[node].form != "fused"
             return as_integer_loop(node.op, node.op.name(inputs)) if is_loop else None

@@ -73,7 +73,7 @@ def with_weights_in(
     if precision == "float16":
         model = model.with_graph(weights.with_float16_weights(model.graph))
     elif precision == "dynamic":
-        model = model.with_graph(weights.hybrid(model.graph, target.integers.per_channel))
+        model = model.with_graph(weights.hybrid(model.graph, target.integers))
     if _is_float32(source) and _is_float32(model):
         why = "is in float32 already" if precision == "float32" else "has no weights to narrow"
         text = f"{Option('quantize', precision)} changes nothing, as the model {why}"

@@ -122,6 +122,13 @@ def symmetric_weights(
     return constant(rounded.reshape(data.shape), dtype, q)
 
 
+def pair_peaks(matrix: Array) -> Array:
+    """Return each row's largest magnitude, of an element or of the sum of columns 2k and 2k+1."""
+    wide = matrix.astype(F32)
+    sums = wide[:, :-1:2] + wide[:, 1::2]
+    return np.asarray(np.maximum(np.abs(wide).max(1), np.abs(sums).max(1, initial=0)))
+
+
 def _compensated(steps: Array, moments: Moments, largest: int) -> Array:
     """Round a column at a time, and let the later ones make up for its error.
 

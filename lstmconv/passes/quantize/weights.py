@@ -10,12 +10,13 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.ir import F16, F32, Graph, Inputs, Node, Value, constant, replay, transform
 from lstmconv.ops import Operands, dequantize
-from lstmconv.ops.quantized import HYBRIDS, Rounded
+from lstmconv.ops.quantized import HYBRIDS, HybridLstm, Rounded
 from lstmconv.ops.recurrent import present
 from lstmconv.passes.float_flow import FloatFlow
 from lstmconv.passes.quantize.fusion import stored
 from lstmconv.passes.quantize.qdq import recast
-from lstmconv.passes.quantize.scales import symmetric_weights
+from lstmconv.passes.quantize.scales import pair_peaks, symmetric_weights
+from lstmconv.passes.target import Integers
 
 _MIN_ELEMENTS = 64
 """Smaller tensors take less room than the operator that would expand them."""
@@ -33,16 +34,20 @@ def with_float16_weights(graph: Graph) -> Graph:
     return Graph(graph.inputs, replay(graph, graph.inputs, constants=halve))
 
 
-def hybrid(graph: Graph, per_channel: bool) -> Graph:
+def hybrid(graph: Graph, integers: Integers) -> Graph:
     """Store matrices, filters and tables as int8, and use hybrid kernels where they exist.
 
     Such a kernel rounds its input, so a layer before a test for NaN or infinity gets none.
     """
-    as_int8 = cache(int8_weights)
+    as_int8, per_channel = cache(int8_weights), integers.per_channel
+    as_paired, objection = cache(_paired_weights), integers.whole_hybrid
     _, tested = FloatFlow(graph).unrounded(has_float_inputs=True)
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         op = node.op
+        rounds_whole = objection and node not in tested and not objection(node)
+        if rounds_whole and isinstance(op, ops.Lstm | ops.Dense):
+            return _rounding_whole(op, inputs, as_paired)
         if isinstance(op, ops.Recurrent):
             o = int8_matrices(op.name(inputs), per_channel)
             kind = None if node in tested else HYBRIDS.get(type(op))
@@ -60,6 +65,32 @@ def hybrid(graph: Graph, per_channel: bool) -> Graph:
         return [op(rounded, as_int8(second, per_channel), *rest)]
 
     return transform(graph, visit)
+
+
+def _rounding_whole(
+    op: ops.Lstm | ops.Dense, inputs: Inputs, as_int8: Callable[..., tuple[Value, ...]]
+) -> Sequence[Value]:
+    if isinstance(op, ops.Dense):
+        x, weights, bias = inputs
+        return [op(Rounded("whole", 0)(x), *as_int8(weights), bias)]
+    o = op.name(inputs)
+    o = replace(o, weights=as_int8(*o.weights), recurrent=as_int8(*o.recurrent))
+    return recast(op, HybridLstm, rounding="whole").on(o)
+
+
+def _paired_weights(*matrices: Value) -> tuple[Value, ...]:
+    """Quantize matrices so that two neighbouring products with uint8 add up within 16 bits.
+
+    One scale for all is faster, and is taken if it costs the typical row less than a bit.
+    """
+    arrays = [np.asarray(each.data) for each in matrices]
+    scales = [pair_peaks(array) / 127 for array in arrays]
+    if is_shared := np.max(scales) <= 2 * np.median(scales):
+        scales = [np.asarray(np.max(scales))] * len(arrays)
+    return tuple(
+        dequantize(symmetric_weights(array, per_channel=not is_shared, min_scale=least))
+        for array, least in zip(arrays, scales)
+    )
 
 
 def int8_weights(value: Value, per_channel: bool = False, min_scale: float = 0) -> Value:

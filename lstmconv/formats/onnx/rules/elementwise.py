@@ -11,7 +11,7 @@ from lstmconv.errors import UnsupportedError
 from lstmconv.formats.onnx.reader import SourceNode, reads
 from lstmconv.formats.onnx.tensors import CODES, dtype_of
 from lstmconv.formats.onnx.writer import Writer, writes
-from lstmconv.ir import BOOL, F16, F32, F64, Node, Value, constant
+from lstmconv.ir import BOOL, F16, F32, F64, I8, Node, Quantization, Value, constant
 from lstmconv.ops import Activation, Binary, Cast, Clip, Unary, Where
 
 _UNARY = {
@@ -52,6 +52,7 @@ _COMPOSED: dict[str, Callable[..., Value]] = {
     "IsNaN": lambda x: ops.not_equal(x, x),
 }
 _TAKE_TWO = {"Greater", "GreaterOrEqual", "Xor"}
+_STEPS = Quantization.of(1)
 _FLOAT32_MAX = 3.4028234e38
 
 
@@ -64,7 +65,22 @@ def read_unary(node: SourceNode) -> Value:
 def read_binary(node: SourceNode) -> Value:
     variadic = node.kind in ("Max", "Min", "Sum")
     operands = node.inputs if variadic else [node.input(0), node.input(1)]
-    return reduce(Binary(_BINARY[node.kind]), operands)
+    weights = _scaled_weights(*operands) if node.kind == "Mul" else None
+    return weights or reduce(Binary(_BINARY[node.kind]), operands)
+
+
+def _scaled_weights(*factors: Value) -> Value | None:
+    """Keep int8 weights that are cast and then scaled as they are stored. `read_cast` starts it."""
+    steps, scales = sorted(factors, key=lambda value: value.data is not None)
+    x = cast.input if (cast := steps.made_by(ops.Dequantize)) else None
+    if not x or x.data is None or x.type.quantization != _STEPS:
+        return None
+    shape = (1,) * (x.rank - scales.rank) + scales.shape
+    axes = [axis for axis, size in enumerate(shape) if size != 1] or [0]
+    fits = len(axes) == 1 and len(shape) == x.rank and shape[axes[0]] in (1, x.shape[axes[0]])
+    if not fits or scales.data is None or not np.all((scales.data > 0) & (scales.data < np.inf)):
+        return ops.mul(*map(ops.expanded, factors))
+    return ops.dequantize(constant(x.data, q=Quantization.of(scales.data, 0, axes[0])))
 
 
 @reads(*_COMPOSED)
@@ -194,8 +210,10 @@ def write_where(node: Node[Where], w: Writer) -> None:
 def read_cast(node: SourceNode) -> Value:
     x = node.input()
     dtype = dtype_of(node.integer("to")) if node.kind == "Cast" else node.input(1).dtype
-    is_weight = x.data is not None and x.data.size > 1 and (x.dtype, dtype) == (F16, F32)
-    return ops.dequantize(x) if is_weight else ops.cast(x, dtype)
+    is_weight = x.data is not None and x.data.size > 1 and dtype == F32
+    if is_weight and x.dtype == I8 and node.readers == ["Mul"]:
+        return ops.dequantize(constant(x.data, q=_STEPS))
+    return ops.dequantize(x) if is_weight and x.dtype == F16 else ops.cast(x, dtype)
 
 
 @writes(Cast)

@@ -188,6 +188,12 @@ def write_linear(node: Node[Quantize | Dequantize], w: Writer) -> None:
     if not q:
         w.emit("Cast", node.inputs, node.outputs, to=CODES[F32])
         return
+    is_weight = integers.data is not None and integers.data.size > 1 and integers.dtype == I8
+    if w.document.folds_weights and is_weight and not any(q.zero_points):
+        # onnxruntime folds these when it loads the file, and would run DequantizeLinear each call.
+        steps = w.emit("Cast", node.inputs, to=CODES[F32])
+        w.emit("Mul", [steps, constant(q.arrays(integers.rank)[0], F32)], node.outputs)
+        return
     if integers.dtype == I16 and w.opset < _INT16_OPSET and q == Quantization.of(q.scales[0]):
         _write_int16(node, constant(q.scale, F32), w)
         return

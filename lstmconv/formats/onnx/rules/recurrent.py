@@ -9,13 +9,15 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.errors import require
 from lstmconv.formats.onnx.reader import SourceNode, reads
+from lstmconv.formats.onnx.rules import hybrid
 from lstmconv.formats.onnx.rules.elementwise import ACTIVATIONS
 from lstmconv.formats.onnx.writer import Writer, int64s, writes
-from lstmconv.ir import I32, Node, Op, Replacement, TensorType, Uses, Value, dims, rule
+from lstmconv.ir import I32, Node, Op, Replacement, TensorType, Uses, Value, constant, dims, rule
 from lstmconv.ir.dims import ImpliedSizeError
 from lstmconv.ir.graph import next_serial
 from lstmconv.ops import Activation, Bidirectional, Gru, Lstm, Operands, Recurrent, Rnn, operands_of
 from lstmconv.ops.layout import is_filled_with
+from lstmconv.ops.quantized import HybridLstm
 from lstmconv.ops.recurrent import FORGET, INPUT, PER_GATE, Gates, present
 from lstmconv.ops.recurrent.features import Feature, features
 from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
@@ -35,10 +37,10 @@ _KINDS = {
     "GRU": _Kind(Gru, (0, 1, 2), {"gate": "Sigmoid", "candidate": "Tanh"}),
     "RNN": _Kind(Rnn, (0,), {"candidate": "Tanh"}),
 }
-_NAMES = {kind.op: name for name, kind in _KINDS.items()}
+_NAMES = {kind.op: name for name, kind in _KINDS.items()} | {HybridLstm: "LSTM"}
 _WITHOUT_DEFAULTS = ("thresholded_relu", "affine", "scaled_tanh")
 _PEEPHOLE_ORDER = (0, 3, 1)
-LENGTHS_INPUT, _STATE_INPUTS = 4, (5, 6)
+LENGTHS_INPUT, _STATE_INPUTS, _SCALE_INPUTS = 4, (5, 6), 8
 _MAX_STORED_ZEROS = 1024
 """This is in bytes. A larger zero state is computed at run time."""
 _EXPAND_OPSET, STRIDES_OPSET = 8, 10
@@ -186,10 +188,15 @@ class Packed(Op):
     def label(self) -> str:
         return self.halves[0].label
 
+    @property
+    def is_hybrid(self) -> bool:
+        """Say whether it is onnxruntime's hybrid LSTM, whose matrices are stored transposed."""
+        return isinstance(self.halves[0], HybridLstm)
+
     def infer(
         self, x: TensorType, w: TensorType, r: TensorType, *rest: Any
     ) -> tuple[TensorType, ...]:
-        state = (len(self.halves), x.shape[1], r.shape[2])
+        state = (len(self.halves), x.shape[1], r.shape[1 if self.is_hybrid else 2])
         states = [x.with_shape(state)] * len(self.halves[0].states)
         return x.with_shape((x.shape[0], *state)), *states
 
@@ -226,7 +233,7 @@ def _packed(layers: list[PendingLayer]) -> Sequence[Value]:
     n, order = op.extents(first), _KINDS[_NAMES[type(op)]].order
     zeros = ops.zeros([n.units], first.x.dtype)
 
-    def joined(parts: list[Value | None], filler: Value) -> Value | None:
+    def joined(parts: Sequence[Value | None], filler: Value) -> Value | None:
         if not any(parts):
             return None
         whole = ops.concat([part or filler for part in parts], 0)
@@ -239,16 +246,23 @@ def _packed(layers: list[PendingLayer]) -> Sequence[Value]:
     def biases(o: Operands[Value]) -> list[Value | None]:
         return [*(o.bias[k] for k in order), *[None] * (len(order) - 1), o.reset_bias]
 
-    # With `input_forget` the forget gate's rows are ignored, so any of the right shape will do.
+    weights = tuple(o.weights[k] for o in halves for k in order)
+    recurrent = tuple(o.recurrent[k] for o in halves for k in order)
+    if isinstance(op, HybridLstm):
+        stored = hybrid.packed(present(weights), present(recurrent), count=len(halves))
+        matrices: list[Value | None] = [constant(each[0]) for each in stored]
+        scales = [constant(array) for each in stored for array in each[1:]]
+    else:  # with `input_forget` the forget gate's rows are ignored, so any of that shape will do
+        matrices, scales = [joined(each, present(each)[0]) for each in (weights, recurrent)], []
     return Packed(tuple(layer.op for layer in layers), None in first.weights).apply(
         first.x,
-        joined([o.weights[k] for o in halves for k in order], present(first.weights)[0]),
-        joined([o.recurrent[k] for o in halves for k in order], present(first.recurrent)[0]),
+        *matrices,
         joined([part for o in halves for part in biases(o)], zeros),
         first.lengths and ops.cast(first.lengths, I32),
         state([o.h for o in halves]),
         state([o.c for o in halves]),
         joined([o.peephole[k] for o in halves for k in _PEEPHOLE_ORDER if k in order], zeros),
+        *scales,
     )
 
 
@@ -292,12 +306,16 @@ def write_recurrent(node: Node[Packed], w: Writer) -> None:
         "activation_alpha": [float(a.alpha) for a, count in zip(activations, counts) if count > 0],
         "activation_beta": [float(a.beta) for a, count in zip(activations, counts) if count > 1],
     }
+    portable = w.document.portable and not node.op.is_hybrid
+    if node.op.is_hybrid:
+        name, w.document.domains[hybrid.DOMAIN] = hybrid.LSTM, 1
+        attributes |= {"domain": hybrid.DOMAIN, "direction": direction}
     inputs = _with_zero_states(node, w) if w.document.portable else list(node.inputs)
     outputs = [value if w.uses[value] else None for value in node.outputs]
-    if w.document.portable:  # OpenCV mixes up its tensors if an output is skipped
+    if portable:  # OpenCV mixes up its tensors if an output is skipped
         last = max((place for place, value in enumerate(outputs) if value), default=0)
         outputs = [*node.outputs[: last + 1]]
-    can_reverse = w.document.portable and not inputs[LENGTHS_INPUT] and w.opset >= STRIDES_OPSET
+    can_reverse = portable and not inputs[LENGTHS_INPUT] and w.opset >= STRIDES_OPSET
     if is_reversed := can_reverse and direction == "reverse":  # tract would run it forwards
         inputs[0], outputs[0] = ops.reverse(node.input, 0), (y := Value(node.output.type))
         del attributes["direction"]
@@ -305,6 +323,7 @@ def write_recurrent(node: Node[Packed], w: Writer) -> None:
         x = Value(node.input.type)
         w.emit("Reshape", [inputs[0], int64s(0, 0, -1)], [x])
         inputs[0] = x
-    w.emit(name, inputs, outputs, **{k: v for k, v in attributes.items() if v})
+    operands = [*inputs[:_SCALE_INPUTS], *hybrid.unshared(present(node.inputs[_SCALE_INPUTS:]), w)]
+    w.emit(name, operands, outputs, **{k: v for k, v in attributes.items() if v})
     if is_reversed and w.uses[node.output]:
         w.refs[node.output] = w.ref(ops.reverse(y, 0))
