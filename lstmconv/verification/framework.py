@@ -19,13 +19,13 @@ from lstmconv.passes.state.modes import stateless
 from lstmconv.runtimes.protocol import CallSequence, run_calls
 from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized, judge
 from lstmconv.verification.compare.matching import pair_by_name
-from lstmconv.verification.compare.outputs import Outputs
 from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.given import GivenInputs
 from lstmconv.verification.inputs.probes import InputGenerator, Probe
 from lstmconv.verification.inputs.sizing import number
 from lstmconv.verification.models import ModelUnderTest, VerifyOptions
+from lstmconv.verification.outputs import Outputs
 from lstmconv.verification.runner import Runner
 
 Results = dict[int, Array]

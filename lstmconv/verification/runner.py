@@ -1,24 +1,22 @@
 """The ways to run a model: on the executor, or as a file on its real runtime."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 from lstmconv import progress
 from lstmconv.errors import InvalidModelError, LimitError, UnsupportedError, UsageError
-from lstmconv.executor import Executor, bind_sizes, checked_inputs, real
-from lstmconv.ir import F64, Array, Bindings, Model, Node, Value, dims
+from lstmconv.executor import Executor, bind_sizes, checked_inputs
+from lstmconv.ir import F64, Array, Bindings, Model, dims
 from lstmconv.ir.graph import Environment, Observer, Rounding
 from lstmconv.ops.spectral import Dft
 from lstmconv.runtimes import processes
 from lstmconv.runtimes.catalog import Runtime
 from lstmconv.runtimes.protocol import CallSequence, File, Reply, Request, run_calls
-from lstmconv.verification.compare.outputs import Outputs
-from lstmconv.verification.compare.pairing import Pairing
-from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator, Probe
+from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator
 from lstmconv.verification.inputs.sizing import number, work
 from lstmconv.verification.models import ModelUnderTest
+from lstmconv.verification.outputs import Outputs
 
 EXECUTOR = "the executor"
 _MIN_DEADLINE_SECONDS = 60
@@ -155,25 +153,6 @@ def execute(
         raise
     except (InvalidModelError, UnsupportedError, UsageError) as error:
         return error.problems[0].why
-
-
-def watch(
-    pairing: Pairing, side: int, probe: Probe, values: Collection[Value] = ()
-) -> tuple[Outputs | str, dict[Value, list[Array]]]:
-    """Run the reference (side 0) or the other model (1), and record these values' real numbers."""
-    seen: dict[Value, list[Array]] = {value: [] for value in values}
-    observed: dict[Value, Array] = {}
-
-    def observe(node: Node[Any], arrays: Sequence[Any], results: Sequence[Array]) -> None:
-        for value, array in zip((*node.inputs, *node.outputs), (*arrays, *results)):
-            if value and value in seen and observed.get(value) is not array:
-                observed[value] = array
-                seen[value].append(real(array, value.type))
-
-    model = (pairing.reference, pairing.other)[side]
-    sequence = (pairing.reference_calls, pairing.other_calls)[side](probe)
-    results = execute(model, sequence, observe, observe_nested=observe)
-    return results if isinstance(results, str) else pairing.results(results, side), seen
 
 
 def runs(tested: ModelUnderTest) -> bool:

@@ -64,7 +64,9 @@ def constant_changed(op, inputs, rng):
     data = inputs[k].data.copy()
     place = slice(None) if rng.random() < 0.3 else rng.randrange(data.size)
     if data.dtype.kind == "f":
-        data.flat[place] += rng.choice([-0.5, 0.05, 0.2]) * (np.abs(data).max() or 1)
+        data.flat[place] += rng.choice([-0.5, 0.05, 0.2]) * (
+            np.abs(data[np.isfinite(data)]).max(initial=0) or 1
+        )
     else:
         data.flat[place] ^= np.array(1 if not inputs[k].type.quantization else 16, data.dtype)
     return op.retrace([*inputs[:k], Value(inputs[k].type, data), *inputs[k + 1 :]], replay)

@@ -9,7 +9,7 @@ from lstmconv.ir import F32, constant
 from lstmconv.ops import Lstm
 from tests.regressions.support import FILES
 from tests.support import onnx_file
-from tests.verification.models import BATCH, TIME, cell, model_of, tensor, weights, written
+from tests.verification.models import BATCH, TIME, cell, model_of, tagger, tensor, weights, written
 
 
 def number(rng, low, high):
@@ -82,6 +82,14 @@ def test_a_fourier_transform_that_onnxruntime_computes_inexactly(tmp_path):
 def test_a_phase_that_lands_exactly_on_pi(seed, tmp_path):
     found = lstmconv.convert(FILES / "phase_wrap/m.onnx", tmp_path / "m.tflite", seed=seed)
     assert found.verification.verdict == "equivalent"
+
+
+@pytest.mark.parametrize("form", ["auto", "loop"])
+def test_a_cell_that_saturates_before_its_clip_is_only_rounded(form, tmp_path):
+    source = written(tagger(40, 1, gain=0.2, cell_clip=10), tmp_path / "source.tflite")
+    options = {"quantize": "int8", "calibration": normal(50, 40, 1, 3), "lstm": form}
+    found = lstmconv.convert(source, tmp_path / "m.tflite", **options).verification
+    assert found.verdict == "within-bound" and found.regions is not None
 
 
 def test_an_integer_lstm_that_stores_its_product_in_another_scale(tmp_path):

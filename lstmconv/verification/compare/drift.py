@@ -12,10 +12,10 @@ from lstmconv.ir import Graph, Inputs, Model, Node, Op, Value, constant, dims, r
 from lstmconv.ir.types import Array, TensorType
 from lstmconv.ops import Activation, Dequantize, Gru, Lstm, MatMul, Unary, Weighted, known_data
 from lstmconv.runtimes.protocol import CallSequence
-from lstmconv.verification.compare.outputs import Outputs
 from lstmconv.verification.compare.tolerance import Tolerance
 from lstmconv.verification.compare.trials import Comparison, Trial
 from lstmconv.verification.inputs.sizing import is_executable, number
+from lstmconv.verification.outputs import Outputs
 from lstmconv.verification.runner import execute
 
 _PERTURBED_RUNS, _MANY_RUNS = 3, 12
@@ -114,7 +114,7 @@ def _random_signs(x: Array, rng: np.random.Generator) -> Array:
 def _moved(x: Array, amount: Array, rng: np.random.Generator) -> Array:
     """Add noise to `x`, but not to small whole numbers, which may be tokens, sizes or masks."""
     is_exact = (x == np.round(x)) & (np.abs(x) < _MAX_WHOLE) | ~np.isfinite(x)
-    return np.where(is_exact, x, x + _random_signs(x, rng) * amount).astype(x.dtype)
+    return np.asarray(x + _random_signs(x, rng) * np.where(is_exact, 0, amount), x.dtype)
 
 
 def _term_count(node: Node[Any]) -> float:

@@ -16,11 +16,11 @@ from lstmconv.passes.quantize.calibration import Feed
 from lstmconv.passes.state.modes import stateless
 from lstmconv.passes.stream.driver import Streamed, finest_stream
 from lstmconv.runtimes.protocol import CallSequence
-from lstmconv.verification.compare.outputs import Outputs
 from lstmconv.verification.compare.pairing import ZERO, Pairing
 from lstmconv.verification.compare.ports import inputs_of
 from lstmconv.verification.inputs.probes import Probe
 from lstmconv.verification.inputs.sizing import Sizer, number
+from lstmconv.verification.outputs import Outputs
 
 Region = dict[int, slice]
 """Maps an axis of an output to the slice of it that is compared."""

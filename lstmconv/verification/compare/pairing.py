@@ -12,11 +12,11 @@ from lstmconv.ir import Array, Dim, Model, Symbol, TensorType, dims
 from lstmconv.ops import Dequantize
 from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare import ports
-from lstmconv.verification.compare.outputs import Outputs
 from lstmconv.verification.compare.ports import Match, PortRef, by_shape, inputs_of, unmatched
 from lstmconv.verification.inputs.domains import domain_of
 from lstmconv.verification.inputs.probes import Probe
 from lstmconv.verification.inputs.sizing import number
+from lstmconv.verification.outputs import Outputs
 
 ZERO = np.zeros(())
 

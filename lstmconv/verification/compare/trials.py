@@ -8,10 +8,10 @@ import numpy as np
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import RuntimeCrashError
 from lstmconv.ir import Array
-from lstmconv.verification.compare.outputs import Outputs
 from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.compare.signal import Signal
 from lstmconv.verification.inputs.probes import InputGenerator, Probe
+from lstmconv.verification.outputs import Outputs
 from lstmconv.verification.runner import Runner
 
 _OVERFLOW_MARGIN = 64

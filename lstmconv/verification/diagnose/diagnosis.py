@@ -16,7 +16,6 @@ from lstmconv.runtimes.protocol import CallSequence
 from lstmconv.verification.compare.bounds import ComparisonResult, is_coarse, is_quantized
 from lstmconv.verification.compare.comparator import Sample
 from lstmconv.verification.compare.drift import distance
-from lstmconv.verification.compare.outputs import Outputs
 from lstmconv.verification.compare.overlap import Overlap
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.diagnose.differences import description, differing_layer, first_step
@@ -24,6 +23,7 @@ from lstmconv.verification.diagnose.hypotheses import hypotheses
 from lstmconv.verification.inputs import replay
 from lstmconv.verification.inputs.sizing import is_executable, work
 from lstmconv.verification.matching.review import Review
+from lstmconv.verification.outputs import Outputs
 from lstmconv.verification.result import Diagnosis
 from lstmconv.verification.runner import execute
 
@@ -130,7 +130,7 @@ class _Diagnoser:
         cause = cause or (description(review, self.noise) if review else None)
         if not cause and is_quantized(self.pairing):
             bound = Option("min_snr")
-            cause = f"the graphs show no mistake; if it is only quantization noise, see {bound}"
+            cause = f"no mistake was found; if it is only quantization noise, see {bound}"
         if review and layer:
             label = ", ".join(filter(None, (layer.name, layer.ours.origin.place)))
             found = replace(

@@ -14,7 +14,7 @@ from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.inputs.probes import Probe
 from lstmconv.verification.matching.layers import Layer, paired_layers
 from lstmconv.verification.matching.review import Review
-from lstmconv.verification.runner import watch
+from lstmconv.verification.matching.simulation import watch
 
 _DATA = ("x", "aux", "h", "c", "lengths")
 _ATTRIBUTES = ("cell_clip", "projection_clip", "gate_clip", "activations")
@@ -50,11 +50,13 @@ def first_step(review: Review, layer: Layer, probe: Probe, share: float) -> int 
     return len(ours[-1]) - 1 - step if step is not None and op.reverse else step
 
 
-def description(review: Review, share: float) -> str:
+def description(review: Review, share: float) -> str | None:
     """Describe the first difference. An error below `share` of a parameter's peak is noise."""
     layer = differing_layer(review)
     if layer and layer.theirs and (found := [*_differences(layer.ours, layer.theirs, share)]):
         return f"it differs in {_listed(found, '; ')}"
+    if review.match.differences[0].is_noisy:
+        return None
     a, b = (Counter(map(format_op, g.nodes)) for g in review.match.differences[0].region.graphs)
     if a == b:
         return f"a constant or an operand differs at {_listed([*a], ', ') or 'this place'}"

@@ -27,7 +27,9 @@ class GraphMatch:
 
     @property
     def differences(self) -> list[Outcome]:
-        return [outcome for outcome in self.outcomes if outcome.counterexample]
+        """List the regions that differ, with those last that may differ only by noise."""
+        found = (outcome for outcome in self.outcomes if outcome.counterexample)
+        return sorted(found, key=lambda outcome: outcome.is_noisy)
 
     @property
     def agreeing_regions(self) -> int | None:

@@ -11,13 +11,12 @@ from lstmconv.ir import Array, Node, Op
 from lstmconv.ir.graph import ancestors
 from lstmconv.ops.elementwise import COMPARISONS
 from lstmconv.verification.compare.drift import distance
-from lstmconv.verification.compare.outputs import Outputs
 from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.inputs.probes import Probe
 from lstmconv.verification.matching.regions import Outcome
 from lstmconv.verification.matching.search import Goal
-from lstmconv.verification.matching.simulation import saturates
-from lstmconv.verification.runner import watch
+from lstmconv.verification.matching.simulation import saturates, watch
+from lstmconv.verification.outputs import Outputs
 
 _TINY = 1e-12
 _NOT_REACHED = 1000

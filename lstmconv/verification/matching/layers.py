@@ -15,8 +15,8 @@ from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.compare.signal import Signal
 from lstmconv.verification.inputs.sizing import cost
 from lstmconv.verification.matching.review import Review
+from lstmconv.verification.matching.simulation import watch
 from lstmconv.verification.result import Agreement, LayerCheck
-from lstmconv.verification.runner import watch
 
 _KINDS = {
     ops.Recurrent: "layer",

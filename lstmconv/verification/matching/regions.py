@@ -23,7 +23,7 @@ from lstmconv.ir import (
     transform,
 )
 from lstmconv.ir.interpret import interpret
-from lstmconv.ops import Clip, Loop
+from lstmconv.ops import Clip, Loop, Lstm
 from lstmconv.passes.axes.sizes import SizeSearch
 from lstmconv.passes.bounds import Bounds
 from lstmconv.passes.quantize.qdq import Saturation
@@ -81,10 +81,13 @@ class RegionTester:
         noise = models.precision * (not models.noisy.isdisjoint(read))
         sides = _Sides(region, region.graphs, recording, noise, models.step)
         forms = [sides]
-        if models.saturates and any(isinstance(node.op, Clip) for node in region.nodes):
+        if models.saturates and any(isinstance(node.op, Clip | Lstm) for node in region.nodes):
             # A quantized range may do the work of a clip, or only round what never gets so far.
+            ranges = (models.cell_ranges.get(node.origin) for node in region.nodes)
+            cell_range = min(filter(None, ranges), default=None)
             for implied in (False, True):
-                forms.append(replace(sides, graphs=[_unclipped(g, implied) for g in region.graphs]))
+                graphs = [_unclipped(graph, implied, cell_range) for graph in region.graphs]
+                forms.append(replace(sides, graphs=graphs))
         was_tried, seconds = False, _SECONDS_A_REGION
         for stimulus in self._stimuli(region):
             sizes = {**stimulus.sizes}
@@ -221,11 +224,14 @@ class _Sides:
         )
 
 
-def _unclipped(graph: Graph, implied: bool) -> Graph:
+def _unclipped(graph: Graph, implied: bool, cell_range: float | None) -> Graph:
     """Drop each bound of a clip but 0, and with `implied`, each ReLU that only a range implies."""
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
-        if not isinstance(op := node.op, Clip):
+        if isinstance(op := node.op, Lstm):
+            clip = cell_range and min(op.cell_clip or cell_range, cell_range)
+            return replace(op, cell_clip=clip).apply(*inputs)
+        if not isinstance(op, Clip):
             return None
         is_kept = not (implied and isinstance(op, Saturation))
         return Clip(0 if is_kept and not op.low else -math.inf).apply(*inputs)

@@ -13,7 +13,6 @@ from lstmconv.ir import Array
 from lstmconv.verification.compare.bounds import ComparisonResult, is_coarse, judge
 from lstmconv.verification.compare.comparator import OutputResult, Sample
 from lstmconv.verification.compare.drift import distance, with_noise
-from lstmconv.verification.compare.outputs import Outputs
 from lstmconv.verification.compare.tolerance import FLOAT32
 from lstmconv.verification.compare.trials import Comparison, Trial
 from lstmconv.verification.inputs.domains import span_of
@@ -23,9 +22,10 @@ from lstmconv.verification.matching import goals
 from lstmconv.verification.matching.driver import GraphMatch, match
 from lstmconv.verification.matching.regions import Outcome
 from lstmconv.verification.matching.search import Search
+from lstmconv.verification.matching.simulation import watch
 from lstmconv.verification.matching.unrounded import Unrounded
 from lstmconv.verification.models import VerifyOptions
-from lstmconv.verification.runner import watch
+from lstmconv.verification.outputs import Outputs
 
 # These budgets are in the executor's estimated seconds.
 _SECONDS_A_BRANCH = 0.3

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,11 +12,12 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.errors import Error
-from lstmconv.executor import bind_sizes
+from lstmconv.executor import bind_sizes, real
 from lstmconv.ir import Array, Dim, Environment, Graph, Node, Symbol, Value, dims
 from lstmconv.ir.interpret import interpret
 from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.inputs.probes import Probe
+from lstmconv.verification.outputs import Outputs
 from lstmconv.verification.runner import execute
 
 _MAX_PERMUTED_AXES = 5
@@ -35,6 +36,25 @@ class Pair(NamedTuple):
 
     def transposed(self, ours: Array) -> Array:
         return ours.transpose(self.perm) if self.perm else ours
+
+
+def watch(
+    pairing: Pairing, side: int, probe: Probe, values: Collection[Value] = ()
+) -> tuple[Outputs | str, dict[Value, list[Array]]]:
+    """Run the reference (side 0) or the other model (1), and record these values' real numbers."""
+    seen: dict[Value, list[Array]] = {value: [] for value in values}
+    observed: dict[Value, Array] = {}
+
+    def observe(node: Node[Any], arrays: Sequence[Any], results: Sequence[Array]) -> None:
+        for value, array in zip((*node.inputs, *node.outputs), (*arrays, *results)):
+            if value and value in seen and observed.get(value) is not array:
+                observed[value] = array
+                seen[value].append(real(array, value.type))
+
+    model = (pairing.reference, pairing.other)[side]
+    sequence = (pairing.reference_calls, pairing.other_calls)[side](probe)
+    results = execute(model, sequence, observe, observe_nested=observe)
+    return results if isinstance(results, str) else pairing.results(results, side), seen
 
 
 class Recording:

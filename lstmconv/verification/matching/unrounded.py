@@ -18,6 +18,7 @@ from lstmconv.ir import (
     Inputs,
     Model,
     Node,
+    Origin,
     Symbol,
     Value,
     constant,
@@ -25,6 +26,7 @@ from lstmconv.ir import (
     replay,
     transform,
 )
+from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.passes.axes.resize import bound
 from lstmconv.passes.quantize import dequantized
 from lstmconv.passes.recover import recover
@@ -52,6 +54,8 @@ class Unrounded:
     """This bounds the rounding error of each constant that was stored in a coarser type."""
     saturates: bool = False
     """One of the models holds computed values in integers of a fixed range."""
+    cell_ranges: dict[Origin, float] = field(default_factory=dict)
+    """The cell of each integer LSTM saturates at this number."""
     restored: set[Value] = field(default_factory=set)
     """These constants of theirs were rounded, and now hold our numbers."""
     noisy: set[Value] = field(default_factory=set)
@@ -62,6 +66,8 @@ class Unrounded:
         """`ours` and `theirs` are the recovered forms of the paired models."""
         types = (value.type for model in (ours, theirs) for value in _computed(model.graph))
         self = cls(pairing, saturates=any(type_.quantization for type_ in types))
+        cells = (node for model in (ours, theirs) for node in model.graph.find(IntegerLstm))
+        self.cell_ranges = {node.origin: node.op.cell_scale * 2**15 for node in cells}
         ours, theirs = (
             self._in_real_numbers(each if pairing.carries else stateless(each), each, sizes)
             for each, sizes in zip((ours, theirs), _shared_sizes(pairing))
