@@ -3,7 +3,7 @@
 from typing import Literal
 
 FormatName = Literal["onnx", "tflite", "nnapi"]
-ProfileName = Literal["litert", "compiled", "micro", "ethos-u"]
+ProfileName = Literal["litert", "compiled", "gpu", "web", "micro", "ethos-u"]
 StateMode = Literal["auto", "reset", "carry", "explicit"]
 Assumption = Literal["scales", "fixed"]
 Form = Literal["auto", "fused", "loop", "unrolled", "fastest"]

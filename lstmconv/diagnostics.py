@@ -39,6 +39,8 @@ Code = Literal[
     "rank-raised",
     "external-weights",
     "runtime-needed",
+    "buffer-needed",
+    "partly-accelerated",
     # Verifying
     "ports-paired",
     "outputs-not-compared",
@@ -46,6 +48,8 @@ Code = Literal[
     "sizes-pinned",
     "state-reset",
     "executor-used",
+    "gpu-missing",
+    "float16-cost",
     "executor-disagrees",
     "random-inputs",
     "probes-dropped",

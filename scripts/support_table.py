@@ -36,8 +36,9 @@ OPENING = """\
 | native | The target's operator supports it |
 | fused | It is expressed in another exact way, and the layer stays on the target's operator |
 | loop, unrolled | The layer is decomposed into ordinary operators, exactly |
+| by size | It is unrolled or a loop, [as its size decides](forms.md#profiles) |
 
-The four middle columns are TFLite's profiles. `lstmconv inspect` answers for one model.
+The six middle columns are TFLite's profiles. `lstmconv inspect` answers for one model.
 """
 READERS = """\
 ONNX functions are read too: a model's own, and those that the standard defines, such as
@@ -46,7 +47,8 @@ ONNX functions are read too: a model's own, and those that the standard defines,
 KERNELS = """\
 Each target runs these ops natively, up to the rank and the number of inputs given. A `q` marks a
 quantized type. Anything else is decomposed exactly, or refused. `compiled` has the kernels of
-`litert`, and `ethos-u` those of `micro`."""
+`litert`, `web` those of `gpu`, and `ethos-u` those of `micro`. A GPU takes
+[fewer forms](runtimes.md#compiledmodel-gpus-and-browsers) of them."""
 
 
 def table(heading: str, rows: dict[str, Iterable[str]], columns: Collection[str] = TARGETS) -> str:
@@ -55,7 +57,7 @@ def table(heading: str, rows: dict[str, Iterable[str]], columns: Collection[str]
 
 
 def lowered(target: Target) -> str:
-    return "loop" if target.loops else "unrolled"
+    return "by size" if target.unrolling.steps > 1 else "loop" if target.loops else "unrolled"
 
 
 def fate(feature: Feature, target: Target) -> str:

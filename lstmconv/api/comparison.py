@@ -14,13 +14,14 @@ from lstmconv.formats.options import ExportOptions, ReadOptions
 from lstmconv.formats.publishing import refuse_overwriting
 from lstmconv.hints import Option
 from lstmconv.pipeline.adapting import adapt
+from lstmconv.pipeline.gpu import note_device
 from lstmconv.pipeline.importing import Imported
 from lstmconv.pipeline.options import Options
 from lstmconv.pipeline.verifying import compare
 from lstmconv.runtimes.processes import preload
 from lstmconv.verification.result import Verification, with_notes_first
 
-_REPORTED = ("signature-chosen", "option-ignored", "data-ignored")
+_REPORTED = ("signature-chosen", "option-ignored", "data-ignored", "gpu-missing")
 """The other notes on reading are about a conversion, and there is none."""
 
 
@@ -47,6 +48,8 @@ def verify(
         refuse_overwriting(options.checks.files, read)
         model, diagnostics = loaded(reference, ours, options), Diagnostics()
         adapted = adapt(model, options, None, diagnostics)
+        if format_:
+            note_device(format_.profile(options.export), theirs.model, diagnostics)
         with tempfile.TemporaryDirectory() as folder:
             found = compare(adapted, theirs, Path(folder), diagnostics)
     notes = (*model.notes, *diagnostics, *theirs.notes)

@@ -193,7 +193,8 @@ class _Planner:
         if asked == "loop" and not target.loops:
             why = f"lstmconv writes no loops for {target.name}"
             return _refused(node, precision, why, Option("lstm", "unrolled"))
-        is_loop = asked == "loop" or (asked != "unrolled" and target.loops and steps != 1)
+        is_small = target.unrolling.takes(steps, lower.step_bytes(layer.o))
+        is_loop = asked == "loop" or (asked != "unrolled" and target.loops and not is_small)
         if not is_loop and dims.depends_on_data(steps):
             why = "unrolling needs a fixed length, and this one depends on the data"
             return _refused(node, precision, why, Option("lstm", "auto") if target.loops else "")

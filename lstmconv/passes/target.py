@@ -1,17 +1,19 @@
 """What a target supports natively, as data. The planner, the legalizer and the docs read this."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
 
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.ir import DType, Model, Node, Op, OpTable, Value
+from lstmconv.ir import Dim, DType, Model, Node, Op, OpTable, Value
 from lstmconv.ir.rewrite import Rule
 from lstmconv.ops import Bidirectional
 from lstmconv.ops.quantized import Quantized
 from lstmconv.ops.recurrent import Lstm, Operands, Recurrent
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes.kernels import ElementType, Kernel, Unsupported
+from lstmconv.passes.plan import Plan
 
 Remedy = Callable[[Node[Any], Sequence[Value]], Value]
 """Computes a node on these operands, so that NaN and infinity come out as they should."""
@@ -39,6 +41,19 @@ class Integers:
     """A layer with no integer operator becomes this. Loops compute in 16 bits."""
 
 
+class Unrolling(NamedTuple):
+    """Up to these sizes, unrolled steps serve a target better than a loop."""
+
+    steps: int = 1
+    weight_bytes: float = math.inf
+    """Runtimes pack the weights again for each step. This bounds all those copies."""
+
+    def takes(self, steps: Dim, weight_bytes: int) -> bool:
+        if not isinstance(steps, int) or steps <= 1:
+            return steps == 1
+        return steps <= self.steps and steps * weight_bytes <= self.weight_bytes
+
+
 @dataclass(frozen=True, kw_only=True)
 class Target:
     name: str
@@ -46,6 +61,8 @@ class Target:
     """These recurrent ops have an operator, which takes these features."""
     kernels: OpTable[Kernel]
     """It runs these other ops. An integer op is listed as its float op, on quantized types."""
+    accelerator: OpTable[Kernel] = field(default_factory=OpTable)
+    """An accelerator limits these ops further. It loads no file that has a recurrent operator."""
     unrun_cell_types: frozenset[DType] = frozenset()
     """The format has those recurrent operators in these types, and its runtime does not."""
     substitutes: Mapping[DType, DType | None] = field(default_factory=dict)
@@ -65,6 +82,7 @@ class Target:
     merges: Pair = lambda forward, backward: True
     """This says whether that operator can also join the two output sequences."""
     loops: bool = True
+    unrolling: Unrolling = field(default_factory=Unrolling)
     low_memory: bool = False
     """Its loops are to save memory rather than time."""
     whiles: bool = False
@@ -83,6 +101,10 @@ class Target:
     lacks: Callable[[Node[Any]], str] = lambda node: ""
     """This names the one of those that a node would be written with, if there is one."""
 
+    def for_plan(self, plan: Plan) -> Self:
+        is_fused = any(layer.form == "fused" for layer in plan.layers)
+        return replace(self, accelerator=OpTable()) if is_fused else self
+
     def kept_features(self, op: Recurrent) -> frozenset[Feature]:
         """Return the features that are not to be taken out of a layer."""
         return self.cells[type(op)] | (set() if self.absorbs_projection else {Feature.PROJECTION})
@@ -96,7 +118,10 @@ class Target:
         if name := self.lacks(node):
             return Unsupported("lacked", name)
         kernel = self.kernels.find(node.op)
-        return kernel.unsupported(node) if kernel else Unsupported("op")
+        if not kernel:
+            return Unsupported("op")
+        further = self.accelerator.find(node.op)
+        return kernel.unsupported(node) or (further.unsupported(node) if further else None)
 
     def supports(self, node: Node[Any]) -> bool:
         return self.unsupported(node) is None

@@ -11,7 +11,7 @@ from lstmconv.formats.catalog import DEFAULT_SIGNATURE
 from lstmconv.formats.options import ReadOptions
 from lstmconv.hints import Hint, Option
 from lstmconv.passes.axes.mapping import TIME, is_independent
-from lstmconv.pipeline import signatures
+from lstmconv.pipeline import gpu, signatures
 from lstmconv.pipeline.adapting import adapt
 from lstmconv.pipeline.importing import cut_hints, import_model
 from lstmconv.pipeline.loading import Loaded, load, load_to_stream
@@ -50,6 +50,9 @@ def convert(
             note_lost_annotations(main.model, to, diagnostics)
         staged = write({key: each.model for key, each in lowered.items()}, to, diagnostics)
     check_files(staged.path)
+    if options.verify:
+        gpu.note_device(to.profile, main.model, diagnostics)
+        gpu.note_float16_cost(main.reference, to.profile, diagnostics)
     ordered = dict(sorted(lowered.items(), key=lambda each: each[1] is not main))
     found = verify(ordered, staged, to, diagnostics) if options.verify else Verification()
     return Converted(main, staged, found)

@@ -39,7 +39,7 @@ def fastest_form(reference: Reference, to: Destination, diagnostics: Diagnostics
         text = f"there is nothing to time here, so {Option('lstm', 'fastest')} acts as auto"
         diagnostics.note("form-timed", text)
         return "auto"
-    call = _sample_call(reference, diagnostics)
+    call = sample_call(reference, diagnostics)
     seconds = _timings(reference, to, call)
     best = min(seconds, key=seconds.__getitem__)
     listed = ", ".join(f"{form} {1000 * each:.3g} ms" for form, each in seconds.items())
@@ -48,7 +48,7 @@ def fastest_form(reference: Reference, to: Destination, diagnostics: Diagnostics
     return best
 
 
-def _sample_call(reference: Reference, diagnostics: Diagnostics) -> list[Array]:
+def sample_call(reference: Reference, diagnostics: Diagnostics) -> list[Array]:
     """Take the user's call of median size, with zeros for inputs that it lacks, or make one up."""
     from lstmconv.verification.inputs import probes, replay
 

@@ -1,7 +1,7 @@
 """A record for each real runtime. This imports nothing heavy, so runtimes can start first."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -60,4 +60,5 @@ COMPILED_MODEL = Runtime(
     checks_versions=True,
     needs_output_sizes=True,
 )
+GPU = replace(COMPILED_MODEL, name="LiteRT's GPU accelerator", module="lstmconv.runtimes.gpu")
 MICRO = Runtime("TFLite Micro", "lstmconv.runtimes.micro", rounding="micro")

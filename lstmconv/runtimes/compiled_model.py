@@ -17,8 +17,12 @@ class Session(BaseSession):
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
-        self.model = CompiledModel.from_buffer(Path(file["path"]).read_bytes())
+        self.model = self.compile(Path(file["path"]).read_bytes())
         self.key = file["signature"] or self.model.get_signature_by_index(0)["key"]
+
+    @staticmethod
+    def compile(content: bytes) -> CompiledModel:
+        return CompiledModel.from_buffer(content)
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         model, key, names = self.model, self.key, self.file["outputs"]

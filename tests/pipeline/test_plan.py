@@ -22,7 +22,7 @@ GRU_SAMPLES = {"calibration": normal(4, 2, 7, 6)}
     ("source", "options", "form", "precision"),
     [
         (GESTURES, {}, "fused", "float32"),
-        (GESTURES, {"profile": "compiled"}, "loop", "float32"),
+        (GESTURES, {"profile": "compiled"}, "unrolled", "float32"),
         (GESTURES, {"lstm": "unrolled"}, "unrolled", "float32"),
         (GESTURES, {"quantize": "float16"}, "fused", "float16"),
         (GESTURES, {"quantize": "dynamic"}, "fused", "dynamic"),

@@ -1,13 +1,28 @@
-"""Keep XNNPACK away from the graphs that it breaks in TFLite 2.14.
+"""Say what the GPU accelerator leaves, and keep XNNPACK from the graphs that it breaks.
 
-There it takes only graphs whose shapes are all known before they run, and is applied again after
-each resize. With a loop, that fails from the second resize on; with float16 weights that are
-expanded on each call, it crashes. One tensor of unknown shape makes it skip the graph. Later
-releases take such a graph all the same.
+In TFLite 2.14, XNNPACK takes only graphs whose shapes are all known before they run, and is
+applied again after each resize. With a loop, that fails from the second resize on; with float16
+weights that are expanded on each call, it crashes. One tensor of unknown shape makes it skip the
+graph. Later releases take such a graph all the same.
 """
 
+from lstmconv.formats.tflite.document import ABSENT, Document
+from lstmconv.formats.tflite.gpu_kernels import RANK
+from lstmconv.formats.tflite.profile import TfliteProfile
 from lstmconv.formats.tflite.writer import Writer
 from lstmconv.ir import BOOL, I64, TensorType, constant
+
+
+def left_on_cpu(document: Document, profile: TfliteProfile) -> list[str]:
+    """List the operators that the GPU is known not to take, if the file is meant for one."""
+    left = set()
+    for graph in document.subgraphs if profile.gpu_operators else ():
+        for op in graph.operators:
+            tensors = (graph.tensors[k] for k in (*op.inputs, *op.outputs) if k != ABSENT)
+            is_unfit = any(len(each.shape) > RANK or each.type == "INT16" for each in tensors)
+            if is_unfit or op.name not in profile.gpu_operators:
+                left.add(op.name)
+    return sorted(left)
 
 
 def guard_resizing(w: Writer) -> None:

@@ -16,6 +16,7 @@ from lstmconv.formats.tflite import delegates, metadata, rules, variables, versi
 from lstmconv.formats.tflite.c_array import write_c_array
 from lstmconv.formats.tflite.document import Document, Signature
 from lstmconv.formats.tflite.encoder import encode
+from lstmconv.formats.tflite.output_sizes import size_outputs_first
 from lstmconv.formats.tflite.profile import TfliteProfile
 from lstmconv.formats.tflite.rules.control import resource_handle
 from lstmconv.formats.tflite.rules.recurrent import initial_and_final_states
@@ -34,6 +35,9 @@ def write(
     document, profile = Document(metadata=entries), cast(TfliteProfile, TFLITE.profile(options))
     for key, model in models.items():
         _add_signature(document, key, model, profile, diagnostics)
+    if left := delegates.left_on_cpu(document, profile):
+        text = f"these operators stay on the CPU: {', '.join(left)}"
+        diagnostics.note("partly-accelerated", text)
     oldest = versions.min_runtime_version(document)
     document.metadata.insert(0, metadata.runtime_entry(oldest))
     with BytesIO() if TFLITE.is_code(path) else path.open("wb") as file:
@@ -47,10 +51,11 @@ def write(
 def _add_signature(
     document: Document, key: str, model: Model, profile: TfliteProfile, diagnostics: Diagnostics
 ) -> None:
-    finals = (final for node in model.graph.walk() for _, final in initial_and_final_states(node))
+    finals = [final for node in model.graph.walk() for _, final in initial_and_final_states(node)]
     # LiteRT prepares the graph at its default sizes before any resizing, so those must work.
+    sizes, resizes_state = SizeSearch(model).smallest(), not all(v.type.is_static for v in finals)
     context = Context(
-        profile, SizeSearch(model).smallest(), not all(v.type.is_static for v in finals), document
+        profile, sizes, resizes_state, bool(profile.accelerator) and not finals, document
     )
     w = Writer(context, key if document.subgraphs else "main")
     states = dict(zip(model.states, model.state_values))
@@ -78,6 +83,8 @@ def _add_signature(
         w.emit("SPLIT_V", [whole, *parts], [Value(whole.type)], NumSplits=1)
     if context.problems:
         raise UnsupportedError.of(context.problems)
+    if context.is_compiled:
+        size_outputs_first(w, model, diagnostics)
     if profile.guards_resizing and model.symbols:
         delegates.guard_resizing(w)
     for each in context.writers:

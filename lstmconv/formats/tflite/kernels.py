@@ -128,6 +128,10 @@ LITERT = OpTable[Kernel].of(
     ([EnsureSize], Kernel(ANY)),
     ([Sizes, AsSize, ops.If, OneStep, BasicStep, Hybrid, TfliteOperator], Kernel(ANY)),
 )
+OF_FIXED_SIZES = OpTable[Kernel](
+    {key: kernel for key, kernel in LITERT.items() if key not in (ops.Scatter, ops.ScatterReduce)}
+)
+"""LiteRT learns the size of a segment reduction only by running, so no GPU loads such a file."""
 
 _EXTREMES = (Binary.variants("maximum minimum"), non_finite.with_nan_passed)
 _SATURATING = (non_finite.SATURATING, non_finite.in_halves)

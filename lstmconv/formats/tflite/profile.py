@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from lstmconv.formats.profile import Profile
+from lstmconv.formats.tflite.gpu_device import has_gpu
 from lstmconv.ir import I16, DType, Model
 from lstmconv.ops import Recurrent
-from lstmconv.runtimes.catalog import MICRO, Runtime
+from lstmconv.runtimes.catalog import COMPILED_MODEL, GPU, MICRO, Runtime
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,12 +17,20 @@ class TfliteProfile(Profile):
     """Its GATHER operator takes only these element types."""
     empty_constants: bool = False
     """A constant with no elements counts as constant, though it has no buffer."""
-    fixed_output_buffers: bool = False
-    """The caller gives each output a buffer, which an operator must not reallocate."""
+    gpu_operators: frozenset[str] = frozenset()
+    """The file is meant for a GPU, which takes these operators."""
+    port_types: tuple[DType, ...] | None = None
+    """Its interface passes only these element types."""
     guards_resizing: bool = False
     """Its default delegate must be kept from operators that it resizes wrongly."""
 
+    def prefers(self, name: str) -> bool:
+        """Say whether to write this operator where another would serve a CPU as well."""
+        return name in self.gpu_operators and name not in self.without_ops
+
     def runtime_for(self, model: Model) -> Runtime | None:
-        """Only TFLite Micro has a 16x8 LSTM operator."""
+        """Only TFLite Micro has a 16x8 LSTM operator, and not every machine has a GPU."""
+        if self.runtime is GPU and not has_gpu():
+            return COMPILED_MODEL
         has_16x8 = any(node.input.dtype == I16 for node in model.graph.find(Recurrent))
         return MICRO if has_16x8 else self.runtime

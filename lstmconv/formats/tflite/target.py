@@ -1,21 +1,22 @@
 """The profile of each TFLite runtime."""
 
 from dataclasses import replace
+from functools import partial
 
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.formats.options import ExportOptions
-from lstmconv.formats.tflite import kernels
+from lstmconv.formats.tflite import gpu_kernels, kernels, ports
 from lstmconv.formats.tflite.micro.target import ETHOS_U, MICRO
 from lstmconv.formats.tflite.profile import TfliteProfile
 from lstmconv.formats.tflite.rules import quantized, quantized_cells, recurrent
-from lstmconv.ir import F16, F32, F64, I16, Model, Node, Replacement, Uses, rule
+from lstmconv.ir import F16, F32, F64, I16, I32, I64, U8, Model, Node, Replacement, Uses, rule
 from lstmconv.ops import Lstm, Rnn
 from lstmconv.ops.quantized import HybridLstm, HybridRnn, IntegerLstm
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
 from lstmconv.passes.simplify import TIDY_RULES, blocks, simplify
-from lstmconv.passes.target import Integers
-from lstmconv.runtimes.catalog import COMPILED_MODEL, LITERT
+from lstmconv.passes.target import Integers, Unrolling
+from lstmconv.runtimes.catalog import COMPILED_MODEL, GPU, LITERT
 
 _EVERY_CELL = {Feature.BATCH_MAJOR, Feature.RELU, Feature.RELU6, Feature.RELU1}
 _LSTM_OPTIONS = {
@@ -48,9 +49,10 @@ _COMPILED = TfliteProfile(
     name="LiteRT's CompiledModel",
     runtime=COMPILED_MODEL,
     signatures=True,
-    fixed_output_buffers=True,
     cells={},
     kernels=kernels.LITERT,
+    accelerator=gpu_kernels.RIGHT,
+    unrolling=Unrolling(steps=128, weight_bytes=2 << 20),
     loses_nan=kernels.LITERT_LOSES_NAN,
     loses_infinity=kernels.LITERT_LOSES_INFINITY,
     substitutes={F64: None, F16: F32},
@@ -65,7 +67,7 @@ _LITERT = replace(
     _COMPILED,
     name="TFLite",
     runtime=LITERT,
-    fixed_output_buffers=False,
+    unrolling=Unrolling(),
     guards_resizing=True,
     cells={
         **dict.fromkeys((Lstm, HybridLstm), frozenset(_EVERY_CELL | _LSTM_OPTIONS)),
@@ -84,7 +86,35 @@ _LITERT = replace(
     pairs=recurrent.can_pair,
     merges=recurrent.can_merge,
 )
-_PROFILES = {"litert": _LITERT, "compiled": _COMPILED, "micro": MICRO, "ethos-u": ETHOS_U}
+_GPU = replace(
+    _COMPILED,
+    name="LiteRT's GPU accelerator",
+    runtime=GPU,
+    gpu_operators=gpu_kernels.OPERATORS,
+    kernels=kernels.OF_FIXED_SIZES,
+    accelerator=gpu_kernels.TAKEN,
+    unrolling=Unrolling(steps=1024, weight_bytes=256 << 20),
+    substitutes={**_COMPILED.substitutes, I64: I32},
+    dynamic_shapes=False,
+    hidden_state=False,
+)
+_WEB_PORTS = (F32, I32, U8)
+_WEB = replace(
+    _GPU,
+    name="LiteRT.js",
+    port_types=_WEB_PORTS,
+    accelerator=gpu_kernels.TAKEN_IN_BROWSERS,
+    unrolling=Unrolling(steps=256, weight_bytes=32 << 20),
+    preparations=(*_GPU.preparations, partial(ports.with_ports_in, _WEB_PORTS)),
+)
+_PROFILES = {
+    "litert": _LITERT,
+    "compiled": _COMPILED,
+    "gpu": _GPU,
+    "web": _WEB,
+    "micro": MICRO,
+    "ethos-u": ETHOS_U,
+}
 
 
 def profile(options: ExportOptions) -> TfliteProfile:

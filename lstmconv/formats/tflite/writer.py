@@ -30,6 +30,8 @@ class Context:
     """Each dynamic axis has this size until the caller resizes it."""
     resizes_state: bool = False
     """Some variable tensor has a dynamic size."""
+    is_compiled: bool = False
+    """CompiledModel loads the file. Its caller gives each output a buffer, which must stay."""
     document: Document = field(default_factory=Document)
     problems: list[Problem] = field(default_factory=list)
     writers: list[Writer] = field(default_factory=list)
@@ -117,7 +119,7 @@ class Writer(GraphWriter[int]):
         """LiteRT's Python interface cannot return an empty tensor that an operator allocated."""
         if self is not self.context.writers[0] or index not in self.makers:
             return False
-        is_needed = self.context.profile.fixed_output_buffers or dims.may_be_zero(*output.shape)
+        is_needed = self.context.is_compiled or dims.may_be_zero(*output.shape)
         return is_needed and operators.has_dynamic_output(self.graph, self.makers[index])
 
     def reshape_target(self, shape: dims.Shape) -> Value:

@@ -38,7 +38,7 @@ def legalize(model: Model, target: Target, plan: Plan, diagnostics: Diagnostics)
     try:
         plan.raise_if_refused()
         if len(problems) == len(unread):
-            model = _legalized(model, target, plan, diagnostics)
+            model = _legalized(model, target.for_plan(plan), plan, diagnostics)
     except UnsupportedError as error:
         problems += error.problems
     except InvalidModelError:

@@ -66,11 +66,13 @@ StepRule = Callable[[Any, StepProducts, Sequence[Value]], Sequence[Value]]
 """From the op, one step's products and the states, to the next states."""
 
 
-def as_loop(op: Recurrent, o: Operands[Value], **choices: bool) -> list[Value]:
+def as_loop(
+    op: Recurrent, o: Operands[Value], unrolls: bool = False, **choices: bool
+) -> list[Value]:
     """`choices` are those of `StepProducts`."""
     if o.x.dtype == F16:  # the operators carry their state in float32, so the loop must too
         wide = o.map(lambda value: _widened(value) if value.dtype == F16 else value)
-        return [ops.cast(result, F16) for result in as_loop(op, wide, **choices)]
+        return [ops.cast(result, F16) for result in as_loop(op, wide, unrolls, **choices)]
     n = op.extents(o)
     lengths = o.lengths and ops.unsqueeze(o.lengths, 1)
     initial = []
@@ -87,7 +89,7 @@ def as_loop(op: Recurrent, o: Operands[Value], **choices: bool) -> list[Value]:
         held = (ops.where(running, new, old) for new, old in zip(after, before))
         return *held, ops.where(running, after[0], 0)
 
-    return over_time(op, n.steps, initial, step)
+    return over_time(op, n.steps, initial, step, unrolls)
 
 
 def over_time(
@@ -95,16 +97,26 @@ def over_time(
     steps: Dim,
     initial: Sequence[Value],
     step: Callable[[Dim, Sequence[Value]], Sequence[Value]],
+    unrolls: bool = False,
 ) -> list[Value]:
     """Loop over the op's steps. `step` maps a time and the states to new states and a row."""
     counter = ops.new_counter()
     time = steps - 1 - counter.dim if op.reverse else counter.dim
     *states, y = ops.loop(counter, steps, initial, lambda state: step(time, state))
+    if unrolls and (loop := y.made_by(Loop)):
+        states, (rows,) = _trips(loop.op, loop.operands)
+        return [ops.stack(rows[:: -1 if op.reverse else 1], op.time_axis), *states]
     y = ops.reverse(y, 0) if op.reverse else y
     return [ops.move_axis(y, 0, op.time_axis), *states]
 
 
 def unrolled(op: Loop, inputs: Sequence[Value]) -> list[Value]:
+    state, columns = _trips(op, inputs)
+    return [*state, *map(ops.stack, columns)]
+
+
+def _trips(op: Loop, inputs: Sequence[Value]) -> tuple[list[Value], list[Sequence[Value]]]:
+    """Return the final state, and the rows of each stack."""
     assert isinstance(op.trips, int)
     size = op.trips * sum(1 for _ in op.body.walk())
     limits.check(size, limits.UNROLLED_NODES, "the number of operators after unrolling")
@@ -116,7 +128,12 @@ def unrolled(op: Loop, inputs: Sequence[Value]) -> list[Value]:
         results = replay(op.body, [*state, *outer], {op.counter: trip})
         state = results[: op.carried]
         rows.append(results[op.carried :])
-    return [*state, *(ops.stack(column) for column in zip(*rows))]
+    return [*state], [*zip(*rows)]
+
+
+def step_bytes(o: Operands[Value]) -> int:
+    """Return the size of the weights that each step multiplies by."""
+    return sum(weights.type.min_bytes for weights in present((*o.recurrent, o.projection)))
 
 
 def _widened(value: Value) -> Value:
@@ -173,9 +190,9 @@ CELLS: dict[type[Recurrent], StepRule] = {Lstm: _lstm, Gru: _gru, Rnn: _rnn}
 CELLS |= {HYBRIDS[plain]: step for plain, step in CELLS.items()}
 
 
-def unroll_counted(model: Model) -> Model:
+def unroll_counted(model: Model, chooses: Callable[[Loop], bool] = lambda op: True) -> Model:
     def has_fixed_trips(op: object) -> bool:
-        return isinstance(op, Loop) and isinstance(op.trips, int)
+        return isinstance(op, Loop) and isinstance(op.trips, int) and chooses(op)
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         return unrolled(node.op, [v for v in inputs if v]) if has_fixed_trips(node.op) else None

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lstmconv.ir import Inputs, Model, Node, Value, transform
-from lstmconv.ops import Recurrent
+from lstmconv.ir import Dim, Inputs, Model, Node, Value, transform
+from lstmconv.ops import Loop, Recurrent, is_constant
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes.plan import Plan
 from lstmconv.passes.recurrent import lower
@@ -17,8 +17,18 @@ _PAIR_FEATURES = frozenset({Feature.REVERSE, Feature.AUX})
 RULES = (*TIDY_RULES, arithmetic.fold_negation)
 
 
+def _size(op: Loop) -> tuple[Dim, int]:
+    """Return a loop's steps, with those of the layers in it, and the bytes of its weights."""
+    layers = (node.input.shape[node.op.time_axis] for node in op.body.find(Recurrent))
+    steps = max((n for n in layers if isinstance(n, int)), default=1)
+    weights = {value for node in op.body.walk() for value in node.operands if is_constant(value)}
+    return (op.trips or 0) and op.min_steps * steps, sum(w.type.min_bytes for w in weights)
+
+
 def place_layers(model: Model, target: Target, plan: Plan) -> Model:
     """Afterwards every recurrent op is one that the target has."""
+    if target.unrolling.steps > 1 and not plan.keeps_single_trips:
+        model = lower.unroll_counted(model, lambda op: target.unrolling.takes(*_size(op)))
     uses = model.graph.nested_uses
 
     def place(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
@@ -28,7 +38,7 @@ def place_layers(model: Model, target: Target, plan: Plan) -> Model:
         if plan[node].form == "fused":
             return adapted(layer, target.kept_features(op) | _PAIR_FEATURES).build()
         hoists = plan[node].form != "loop" or not target.low_memory
-        return lower.as_loop(layer.op, layer.o, hoists=hoists)
+        return lower.as_loop(layer.op, layer.o, plan[node].form == "unrolled", hoists=hoists)
 
     def finish(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         if not isinstance(op := node.op, Recurrent):

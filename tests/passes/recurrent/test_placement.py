@@ -129,7 +129,8 @@ def test_the_c_array_holds_the_model_aligned(tmp_path):
 def test_inspect_tells_what_each_target_would_do():
     fits = {(fit.format, fit.profile): fit for fit in lstmconv.inspect(LONG_MEMORY).targets}
     assert fits["tflite", "micro"].result == "native"
-    assert fits["tflite", "compiled"].layers == fits["onnx", None].layers == {"lstm0": "loop"}
+    assert fits["tflite", "compiled"].layers == {"lstm0": "unrolled"}
+    assert fits["onnx", None].layers == {"lstm0": "loop"}
     assert "cell clip" in fits["onnx", None].reasons[0]
     dynamic = lstmconv.inspect(FIXTURES / "pytorch_crnn.onnx").targets
     assert [fit.result for fit in dynamic] == ["native", "native", "lowered", *["refused"] * 3]

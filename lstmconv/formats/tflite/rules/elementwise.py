@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from functools import reduce
 
+import numpy as np
+
 from lstmconv import ops
 from lstmconv.errors import UnsupportedError, require
 from lstmconv.formats.tflite.reader import SourceNode, reads
 from lstmconv.formats.tflite.writer import Writer, writes
-from lstmconv.ir import F16, Node, Value
+from lstmconv.ir import F16, Node, Value, constant
 from lstmconv.ops import Activation, Binary, Cast, Clip, Quantize, Unary, Where
 
 ACTIVATIONS = (ops.IDENTITY, ops.RELU, ops.RELU1, ops.RELU6, ops.TANH)
@@ -76,7 +78,18 @@ def read_composed(node: SourceNode) -> Value:
 def write_function(node: Node[Unary | Binary], w: Writer) -> None:
     kind, last = node.op.kind, node.operands[-1]
     slope = ops.known_data(last) if kind == "prelu" and last.type.size == 1 else None
-    if slope is not None:
+    may_meet_gpu = w.context.is_compiled and "PRELU" not in w.context.profile.without_ops
+    if (
+        slope is not None
+        and not 0 <= slope.item() <= 1
+        and may_meet_gpu
+        and node.input.type.is_float
+    ):
+        # The GPU accelerator miscomputes a leaky ReLU with such a slope.
+        channels = [dim for dim in node.input.shape[-1:] if isinstance(dim, int)]
+        slopes = constant(np.full(channels, slope.item()), node.input.dtype)
+        w.emit("PRELU", [node.input, slopes], node.outputs)
+    elif slope is not None:
         w.emit("LEAKY_RELU", [node.input], node.outputs, Alpha=slope.item())
     elif kind.startswith("gelu"):
         w.emit("GELU", node.inputs, node.outputs, Approximate=kind != "gelu")

@@ -92,7 +92,10 @@ def write_scatter(node: Node[Scatter | ScatterReduce], w: Writer) -> None:
     result = scattered(updates, kind)
     if kind not in ("", "sum") or not ops.is_zero(x):
         hits = scattered(ops.broadcast(constant(1, I32), indices.shape))
-        result = ops.where(ops.less(0, hits), COMBINE[kind](x, result) if kind else result, x)
+        if kind:  # the GPU accelerator misreads a constant vector that meets another vector
+            rows = (ops.unsqueeze(each, 0) for each in (x, result))
+            result = ops.squeeze(COMBINE[kind](*rows), 0)
+        result = ops.where(ops.less(0, hits), result, x)
     w.refs[node.output] = w.ref(result)
 
 

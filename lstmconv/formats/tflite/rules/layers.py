@@ -42,7 +42,17 @@ def _bias(node: SourceNode) -> Value | None:
 @writes(Dense)
 def write_dense(node: Node[Dense], w: Writer) -> None:
     options = {"FusedActivationFunction": 0, "KeepNumDims": node.input.rank != 2}
-    w.emit("FULLY_CONNECTED", node.inputs, node.outputs, **options)
+    if not _wrote_bias_apart(node, w):
+        w.emit("FULLY_CONNECTED", node.inputs, node.outputs, **options)
+
+
+def _wrote_bias_apart(node: Node[Dense] | Node[Conv], w: Writer) -> bool:
+    """The GPU accelerator misreads a bias, unless it and the weights are constants of its graph."""
+    x, weights, *bias = node.operands
+    varies = any(not ops.is_constant(each) or each in w.sources for each in node.operands[1:])
+    if is_apart := bool(w.context.is_compiled and bias and varies and weights.type.is_float):
+        w.refs[node.output] = w.ref(ops.add(node.op(x, weights, None), *bias))
+    return is_apart
 
 
 @reads("BATCH_MATMUL")
@@ -87,6 +97,8 @@ def read_conv(node: SourceNode) -> Value:
 
 @writes(Conv)
 def write_conv(node: Node[Conv], w: Writer) -> None:
+    if _wrote_bias_apart(node, w):
+        return
     op, (x, weights, *given) = node.op, node.operands
     bias = given[0] if given else ops.zeros(weights.shape[:1], x.dtype)
     options = _window_options(op) | dict(zip(("DilationHFactor", "DilationWFactor"), op.dilations))

@@ -14,8 +14,8 @@ from lstmconv.ops.layout import PadMode
 from lstmconv.passes.legalize.idioms import Stack
 
 _MIRROR_MODES: tuple[PadMode, ...] = ("reflect", "symmetric")
-_INT32_CODE = 2
-_FILLED = (F32, I8, I16, I32, I64, BOOL)
+INT32_CODE = 2
+FILLED = (F32, I8, I16, I32, I64, BOOL)
 
 
 @reads("SHAPE", "RANK")
@@ -31,7 +31,7 @@ def read_broadcast_args(node: SourceNode) -> Value:
 
 @writes(ShapeOf)
 def write_shape(node: Node[ShapeOf], w: Writer) -> None:
-    w.emit("SHAPE", node.inputs, node.outputs, OutType=_INT32_CODE)
+    w.emit("SHAPE", node.inputs, node.outputs, OutType=INT32_CODE)
 
 
 @writes(AsSize)
@@ -135,11 +135,23 @@ def read_zeros_like(node: SourceNode) -> Value:
 @writes(Broadcast)
 def write_broadcast(node: Node[Broadcast], w: Writer) -> None:
     x, shape = node.input, w.vector(node.op.shape)
-    can_fill = x.type.size == 1 and x.dtype in _FILLED and w.context.profile.has_fill
-    if can_fill and dims.may_be_zero(*node.op.shape):  # an empty BROADCAST_TO crashes LiteRT 2.1
+    can_fill = x.type.size == 1 and x.dtype in FILLED and w.context.profile.has_fill
+    if w.context.profile.prefers("TILE") and node.output.type.is_static and x.dtype in (F32, I32):
+        _write_as_tile(node, w)
+    elif can_fill and dims.may_be_zero(*node.op.shape):  # an empty BROADCAST_TO crashes LiteRT 2.1
         w.emit("FILL", [shape, ops.reshape(x, ())], node.outputs)
     else:
         w.emit("BROADCAST_TO", [x, shape], node.outputs)
+
+
+def _write_as_tile(node: Node[Broadcast], w: Writer) -> None:
+    """A GPU tiles no constant, so that is stored whole."""
+    x, shape = ops.with_rank(node.input, node.output.rank), node.output.type.static_shape
+    if (data := ops.known_data(x)) is not None:
+        w.refs[node.output] = w.ref(constant(np.broadcast_to(data, shape), q=x.type.quantization))
+    else:
+        repeats = (1 if own == size else size for own, size in zip(x.shape, shape))
+        w.emit("TILE", [x, w.vector(repeats)], node.outputs)
 
 
 @reads("TILE")

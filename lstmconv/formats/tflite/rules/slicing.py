@@ -65,6 +65,7 @@ def read_reverse(node: SourceNode) -> Value:
 def write_slice(node: Node[Slice], w: Writer) -> None:
     x, op = node.input, node.op
     axis, *others = op.core_axes(x.shape)
+    is_plain = set(op.steps) == {1} and not op.symbols and x.type.is_static
     is_reversal = not others and op.steps[axis] == -1 and op.counts == x.shape
     if is_reversal and "REVERSE_V2" not in w.context.profile.without_ops:
         w.emit("REVERSE_V2", [x, int32s([axis])], node.outputs)
@@ -73,6 +74,8 @@ def write_slice(node: Node[Slice], w: Writer) -> None:
             w.emit("SLICE", [x, w.vector(op.starts), w.vector(op.counts)], node.outputs)
         else:
             w.emit("GATHER", [x, w.vector([op.starts[axis]])], node.outputs, Axis=axis)
+    elif is_plain and w.context.profile.prefers("SLICE"):
+        w.emit("SLICE", [x, w.vector(op.starts), w.vector(op.counts)], node.outputs)
     else:
         _emit_strided_slice(w, node, op, ())
 

@@ -116,7 +116,7 @@ def is_depthwise(node: Node[Conv]) -> bool:
     return node.op.groups > 1 and node.operands[1].shape[-1] == 1
 
 
-def _split_groups(node: Node[Conv]) -> Value:
+def split_groups(node: Node[Conv]) -> Value:
     groups, (x, weights, bias) = node.op.groups, (*node.operands[:2], node.inputs[2])
     biases = ops.split(bias, 0, groups) if bias else [None] * groups
     parts = zip(ops.split(x, -1, groups), ops.split(weights, 0, groups), biases)
@@ -143,7 +143,7 @@ UNDILATED = Condition("it has no dilation", lambda n: max(n.op.dilations) == 1, 
 UNDILATED_GROUPS = Condition(
     "it has no dilation beside groups",
     lambda node: node.op.groups == 1 or is_depthwise(node) or max(node.op.dilations) == 1,
-    _split_groups,
+    split_groups,
 )
 
 
