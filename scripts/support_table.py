@@ -36,7 +36,7 @@ OPENING = """\
 | native | The target's operator supports it |
 | fused | It is expressed in another exact way, and the layer stays on the target's operator |
 | loop, unrolled | The layer is decomposed into ordinary operators, exactly |
-| by size | It is unrolled or a loop, [as its size decides](forms.md#profiles) |
+| by size | It is unrolled or a loop, [as its size decides](forms.md#tflite-profiles) |
 
 The six middle columns are TFLite's profiles. `lstmconv inspect` answers for one model.
 """

@@ -3,12 +3,14 @@ import os
 import random
 import shutil
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from lstmconv.cli import app
+from tests.devices import Browser
 from tests.rule_coverage import RuleCoverage
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests already use every core
@@ -53,6 +55,13 @@ def thorough(request):
     option = request.config.option
     drawn = random.Random(f"{option.sample} {request.node.name}").randrange(DEEP_ONE_IN) == 0
     return option.thorough or drawn
+
+
+@pytest.fixture(scope="session")
+def browser():
+    """Tests that use it are marked `needs_browser`."""
+    with closing(Browser()) as opened:
+        yield opened
 
 
 @pytest.fixture

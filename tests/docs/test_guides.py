@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import sysconfig
 
+import numpy as np
 import pytest
 
-from tests.support import FIXTURES, ROOT, needs_micro, operators
+from tests.devices import needs_browser
+from tests.support import FIXTURES, ROOT, OnnxRuntime, assert_same, needs_micro, operators
 
 GUIDES = ROOT / "docs" / "guides"
 NEEDS_FRAMEWORK = re.compile(r"^import (torch|keras)$|expected=model", re.MULTILINE)
@@ -32,6 +34,20 @@ def follow(name, command):
 def test_pytorch_to_phone(command):
     _, names = follow("pytorch-to-phone.md", command)
     assert names["logits"].shape == (1, 6)
+
+
+def test_android_compiled_model(command):
+    _, names = follow("android-compiled-model.md", command)
+    assert_same([names["logits"]], OnnxRuntime("gestures.onnx")(names["window"])[0])
+
+
+@needs_browser
+def test_web_page(command, browser, tmp_path):
+    text, _ = follow("web-page.md", command)
+    page = browser.open(re.search(r"```html\n(.*?)```", text, re.DOTALL)[1], tmp_path)
+    shown = page.locator("output:not(:empty)").text_content(timeout=120_000)
+    (logits,) = OnnxRuntime("gestures.onnx")(np.full((1, 24, 3), 0.5, "float32"))
+    assert_same([np.float32(shown.split(","))], logits, 1e-4)
 
 
 @needs_micro
