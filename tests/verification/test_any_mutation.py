@@ -20,6 +20,7 @@ import lstmconv
 from lstmconv import ops
 from lstmconv.executor import Executor
 from lstmconv.ir import Expr, Graph, Value, replay
+from lstmconv.passes.quantize import dequantized
 from lstmconv.verification.inputs.probes import InputGenerator, ProbeSpec
 from tests.support import FIXTURES, loaded, runtime
 from tests.verification.models import written
@@ -107,6 +108,7 @@ def mutated(model, rng):
 
 def changes_function(model, mutant, seed):
     """Run both on many inputs of other kinds than the probes. Where the model fails, none count."""
+    model, mutant = dequantized(model), dequantized(mutant)
     generator, rng = InputGenerator(model, seed=seed + 1000), random.Random(seed)
     for number in range(40):
         magnitude, steps = 10 ** rng.uniform(-3, 2), rng.randint(1, 40)

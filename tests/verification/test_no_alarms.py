@@ -8,7 +8,7 @@ from lstmconv import ops
 from lstmconv.ir import F32, constant
 from lstmconv.ops import Lstm
 from tests.regressions.support import FILES
-from tests.support import onnx_file
+from tests.support import normal, onnx_file
 from tests.verification.models import BATCH, TIME, cell, model_of, tagger, tensor, weights, written
 
 

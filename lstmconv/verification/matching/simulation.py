@@ -136,34 +136,32 @@ class Simulation:
             if errors[pair] <= 2 * min(least[pair.ours], least[pair.theirs]) + 2**-20:
                 found |= dict.fromkeys(pair[:2], pair) if taken.isdisjoint(pair[:2]) else {}
                 taken.update(pair[:2])
-        for pair in self._before_hiding_ops(taken):
+        for pair in self._near_pairs(taken):
             found |= dict.fromkeys(pair[:2], pair) if found.keys().isdisjoint(pair[:2]) else {}
         return found
 
-    def _before_hiding_ops(self, taken: set[Value]) -> list[Pair]:
-        """Pair values that nearly agree, where both go into an op that would hide the error."""
+    def _near_pairs(self, taken: set[Value]) -> list[Pair]:
+        """Pair values that only nearly agree, if they are state or go into an op that hides it."""
         arrays = self._recordings[0].arrays
-        ours, theirs = (
-            [
-                (value, type(node.op))
-                for node in model.graph.walk()
-                for value in (node.operands if is_stepped(node) or saturates(node) else ())
-                if value in arrays and value not in taken and value.producer and _is_free(value)
-            ]
-            for model in (self._pairing.reference, self._pairing.other)
-        )
+
+        def candidates(graph: Graph) -> Iterator[tuple[Value, object]]:
+            kinds: list[tuple[Value, object]] = [(v, "state") for v in _parameters(graph)]
+            for node in (each for each in graph.walk() if is_stepped(each) or saturates(each)):
+                kinds += ((v, type(node.op)) for v in node.operands if v.producer and _is_free(v))
+            return ((v, kind) for v, kind in kinds if v in arrays and v not in taken)
+
+        ours, theirs = map(candidates, (self._pairing.reference.graph, self._pairing.other.graph))
         near = {
             pair: error
             for (a, kind), (b, their_kind) in itertools.product(ours, theirs)
-            if kind is their_kind and arrays[a].size == arrays[b].size
+            if kind == their_kind and arrays[a].size == arrays[b].size
             for pair, error in self._layouts(a, b, _NEAR)
         }
         return sorted(near, key=near.__getitem__)
 
     def _candidates(self, graph: Graph) -> Iterator[tuple[Value, int, float]]:
         """Yield the values that could hold any numbers, with their sizes and norms."""
-        loops = graph.find(ops.Loop)
-        free = {*graph.inputs, *(v for n in loops for v in n.op.body.inputs[: n.op.carried])}
+        free = set(_parameters(graph))
         for node in graph.walk():
             free.update(() if free.isdisjoint(node.operands) else node.outputs)
         arrays = self._recordings[0].arrays
@@ -179,6 +177,11 @@ class Simulation:
             pair = Pair(a, b, None if list(order) == axes else (*single, *order))
             if (error := self._error(pair)) <= max_error:
                 yield pair, error
+
+
+def _parameters(graph: Graph) -> list[Value]:
+    loops = (node.op for node in graph.find(ops.Loop))
+    return [*graph.inputs, *(value for op in loops for value in op.body.inputs[: op.carried])]
 
 
 def is_stepped(node: Node[Any]) -> bool:
