@@ -41,6 +41,7 @@ Code = Literal[
     "runtime-needed",
     "buffer-needed",
     "partly-accelerated",
+    "arena",
     # Verifying
     "ports-paired",
     "outputs-not-compared",

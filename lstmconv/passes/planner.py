@@ -219,6 +219,13 @@ class _Planner:
             return why, hint if missing == {Feature.CELL_CLIP} else ""
         if not target.data_batches and dims.depends_on_data(op.extents(layer.o).batch):
             return f"{operator} takes no batch that depends on the data", ""
+        o = layer.o
+        weights = present((*o.weights, *o.recurrent, *o.bias))
+        if target.constant_cell_weights and any(stored(value) for value in weights):
+            hint = Hint("{} to widen them", Option("quantize", "float32"))
+            return f"{operator} takes no 8-bit weights with CMSIS-NN", hint
+        if target.constant_cell_weights and not all(map(ops.is_constant, weights)):
+            return f"{operator} takes only constant weights with CMSIS-NN", ""
         return "", ""
 
     def _float_precision(self, layer: PendingLayer) -> str:

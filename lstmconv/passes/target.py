@@ -91,6 +91,8 @@ class Target:
     dynamic_shapes: bool = True
     data_batches: bool = True
     """A recurrent operator's batch may depend on the data."""
+    constant_cell_weights: bool = False
+    """A float recurrent operator takes no weights that are computed, or expanded from int8."""
     hidden_state: bool = False
     float16_weights: bool = True
     integers: Integers = field(default_factory=Integers)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from tflite_micro.python.tflite_micro.runtime import Interpreter
 
+from lstmconv.runtimes.micro_arena import CORTEX_M, HOST, Arena
 from lstmconv.runtimes.protocol import Array, BaseSession, File
 
 _SPARE_ARENA_BYTES = 1 << 26
@@ -15,7 +16,7 @@ _SPARE_ARENA_BYTES = 1 << 26
 class Session(BaseSession):
     def __init__(self, file: File) -> None:
         super().__init__(file)
-        data = Path(file["path"]).read_bytes()
+        self.data = data = Path(file["path"]).read_bytes()
         arena = _SPARE_ARENA_BYTES + 10 * len(data)
         self.interpreter = Interpreter.from_bytes(data, arena_size=arena)
         self.outputs = range(len(file["outputs"]))
@@ -27,6 +28,7 @@ class Session(BaseSession):
         return [np.array(self.interpreter.get_output(index)) for index in self.outputs]
 
     def arena_bytes(self, take_log: Callable[[], str]) -> int | None:
+        """An operator that lstmconv does not know may have used more than was worked out."""
         self.interpreter.print_allocations()
         total = re.search(r"allocation total (\d+)", take_log())
-        return int(total[1]) if total else None
+        return max(Arena(self.data).size(HOST, CORTEX_M), int(total[1]) if total else 0)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.devices import needs_browser
-from tests.support import FIXTURES, ROOT, OnnxRuntime, assert_same, needs_micro, operators
+from tests.support import FIXTURES, ROOT, OnnxRuntime, assert_same, needs_micro
 
 GUIDES = ROOT / "docs" / "guides"
 NEEDS_FRAMEWORK = re.compile(r"^import (torch|keras)$|expected=model", re.MULTILINE)
@@ -53,9 +53,9 @@ def test_web_page(command, browser, tmp_path):
 @needs_micro
 def test_keras_to_microcontroller(command, tmp_path):
     text, _ = follow("keras-to-microcontroller.md", command)
-    registered = {name.upper() for name in re.findall(r"resolver\.Add(\w+)", text)}
-    assert registered == {name.replace("_", "") for name in operators(tmp_path / "model.tflite")}
-    assert "model_tflite[" in (tmp_path / "model.tflite.h").read_text()
+    for block, stem in zip(re.findall(r"```cpp\n(.*?)```", text, re.DOTALL), ("model", "stream")):
+        header = (tmp_path / f"{stem}.tflite.h").read_text()
+        assert set(re.findall(r"\w+_tflite\w*", block)) <= set(re.findall(r"\w+", header))
 
 
 def test_denoiser_to_stream(command):

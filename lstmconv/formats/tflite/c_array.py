@@ -3,6 +3,9 @@
 import re
 from pathlib import Path
 
+from lstmconv.formats.tflite.document import Document
+from lstmconv.formats.tflite.micro.header import declarations
+
 _BYTES_PER_LINE = 16
 _HEADER = """\
 // A TFLite model, written by lstmconv.
@@ -12,7 +15,7 @@ _HEADER = """\
 extern const unsigned char {name}[];
 extern const unsigned int {name}_len;
 
-#endif  // {guard}
+{more}#endif  // {guard}
 """
 _OPENING = """\
 // A TFLite model, written by lstmconv.
@@ -22,12 +25,13 @@ alignas(16) const unsigned char {name}[] = {{
 """
 
 
-def write_c_array(data: bytes, path: Path) -> None:
+def write_c_array(data: bytes, path: Path, for_micro: Document | None = None) -> None:
     """Write `model.tflite.cc` and `model.tflite.h`, which declare `model_tflite`."""
     name = re.sub(r"\W", "_", path.stem.lower(), flags=re.ASCII)
     name = name if name[0].isalpha() else f"model_{name}"
     header = path.with_name(re.sub(r'["\\\n?]', "_", path.stem) + ".h")
-    header.write_text(_HEADER.format(name=name, guard=f"{name.upper()}_H_"), "utf-8")
+    more = declarations(name, for_micro, data) if for_micro else ""
+    header.write_text(_HEADER.format(name=name, more=more, guard=f"{name.upper()}_H_"), "utf-8")
     with path.open("w", encoding="utf-8") as file:
         file.write(_OPENING.format(header=header.name, name=name))
         for start in range(0, len(data), _BYTES_PER_LINE):

@@ -16,6 +16,7 @@ from lstmconv.formats.tflite import delegates, metadata, rules, variables, versi
 from lstmconv.formats.tflite.c_array import write_c_array
 from lstmconv.formats.tflite.document import Document, Signature
 from lstmconv.formats.tflite.encoder import encode
+from lstmconv.formats.tflite.micro.header import note_arena
 from lstmconv.formats.tflite.output_sizes import size_outputs_first
 from lstmconv.formats.tflite.profile import TfliteProfile
 from lstmconv.formats.tflite.rules.control import resource_handle
@@ -26,6 +27,7 @@ from lstmconv.ir import I32, Model, Node, State, Value, constant
 from lstmconv.ir.graph import ancestors
 from lstmconv.passes import advice
 from lstmconv.passes.axes.sizes import SizeSearch
+from lstmconv.runtimes.catalog import MICRO
 
 
 def write(
@@ -35,16 +37,19 @@ def write(
     document, profile = Document(metadata=entries), cast(TfliteProfile, TFLITE.profile(options))
     for key, model in models.items():
         _add_signature(document, key, model, profile, diagnostics)
-    if left := delegates.left_on_cpu(document, profile):
+    if left := delegates.left_on_cpu(document, profile) or profile.left_by_npu(document):
         text = f"these operators stay on the CPU: {', '.join(left)}"
         diagnostics.note("partly-accelerated", text)
+    is_micro = profile.runtime_for(next(iter(models.values()))) is MICRO
     oldest = versions.min_runtime_version(document)
     document.metadata.insert(0, metadata.runtime_entry(oldest))
     with BytesIO() if TFLITE.is_code(path) else path.open("wb") as file:
         encode(document, file)
         metadata.append_archive(file, archived)
         if isinstance(file, BytesIO):
-            write_c_array(file.getvalue(), path)
+            write_c_array(file.getvalue(), path, document if is_micro else None)
+    if is_micro and not TFLITE.is_code(path):
+        note_arena(path.read_bytes(), diagnostics)
     return oldest
 
 

@@ -1,8 +1,10 @@
 """What the TFLite writer must know of a runtime, beyond the operators that it has."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from lstmconv.formats.profile import Profile
+from lstmconv.formats.tflite.document import Document
 from lstmconv.formats.tflite.gpu_device import has_gpu
 from lstmconv.ir import I16, DType, Model
 from lstmconv.ops import Recurrent
@@ -23,6 +25,8 @@ class TfliteProfile(Profile):
     """Its interface passes only these element types."""
     guards_resizing: bool = False
     """Its default delegate must be kept from operators that it resizes wrongly."""
+    left_by_npu: Callable[[Document], list[str]] = lambda document: []
+    """The file is meant for an NPU, and this names the operators that stay on the CPU."""
 
     def prefers(self, name: str) -> bool:
         """Say whether to write this operator where another would serve a CPU as well."""

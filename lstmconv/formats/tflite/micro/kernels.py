@@ -1,9 +1,12 @@
 """What the kernels of TFLite Micro take.
 
-The table follows the kernels' source, and a test runs every entry on the runtime.
+The table follows the source of the reference kernels, and a test runs every entry on them. It
+also keeps to the limits of CMSIS-NN's kernels, which most Cortex-M builds use in their place.
+Those stop at rank 4 for dense layers, matrix products, transposes and pads.
 """
 
 from lstmconv import ops
+from lstmconv.formats.tflite.micro.lowerings import on_rows
 from lstmconv.formats.tflite.rules.opaque import TfliteOperator
 from lstmconv.ir import F32, I8, AsSize, OpTable, Sizes, dims
 from lstmconv.ops import Binary, Pad, Reduce, Softmax, Unary
@@ -41,6 +44,7 @@ _ONE_RESULT_SCALE = Condition("it has one scale", lambda node: node.op.quantizat
 _RELU6_KEEPS_SCALE = Condition(
     "a ReLU6 keeps the scale", lambda node: node.op != ops.relu6 or SAME_SCALE.holds(node)
 )
+_HAS_ROWS = Condition("its input has two axes or more", lambda node: node.input.rank > 1, on_rows)
 
 KERNELS = OpTable[Kernel].of(
     (
@@ -63,7 +67,7 @@ KERNELS = OpTable[Kernel].of(
     ([ops.Where], Kernel(f"f32 i8 i16 {_INTEGER}", rank=4)),
     ([ops.Cast], Kernel("f32 bool i8 i16 i32", rank=6, outputs="f32 i8 i16 i32")),
     ([ops.Reshape], Kernel(ANY)),
-    ([ops.Transpose], Kernel(f"f32 i8 i16 {_INTEGER}", rank=5)),
+    ([ops.Transpose], Kernel(f"f32 i8 i16 {_INTEGER}", rank=4)),
     (
         [ops.Slice],
         Kernel(
@@ -80,7 +84,7 @@ KERNELS = OpTable[Kernel].of(
     ([ops.Gather], Kernel("f32 i8 qi8", when=(FROM_START,))),
     ([ops.Broadcast], Kernel(f"f32 bool i8 i16 i32 {_INTEGER}", rank=5)),
     ([Stack, Split], Kernel(f"f32 i8 i16 i32 {_INTEGER}", rank=5)),
-    (Pad.variants("constant"), Kernel(f"f32 i32 {_INTEGER}", rank=5, when=(CENTERED,))),
+    (Pad.variants("constant"), Kernel(f"f32 i32 {_INTEGER}", rank=4, when=(CENTERED,))),
     (Pad.variants("reflect symmetric"), Kernel("f32 qi8", rank=5)),
     (Reduce.variants("sum mean"), Kernel(f"f32 {_INTEGER}", rank=4, when=(TWO_AXES,))),
     (Reduce.variants("max min"), Kernel("f32 qi8", rank=4)),
@@ -88,8 +92,8 @@ KERNELS = OpTable[Kernel].of(
     ([ops.ArgReduce], Kernel("f32 qi8", rank=6)),
     (Softmax.variants("plain"), Kernel(f"f32 {_INTEGER}", rank=6, when=(LAST_AXIS,))),
     (Softmax.variants("log"), Kernel("f32 qi8", when=(LAST_AXIS, MATRIX))),
-    ([ops.Dense], Kernel(f"f32 {_INTEGER}", rank=6)),
-    ([ops.MatMul], Kernel(f"f32 {_INTEGER}", rank=5)),
+    ([ops.Dense], Kernel(f"f32 {_INTEGER}", rank=4, when=(_HAS_ROWS,))),
+    ([ops.MatMul], Kernel(f"f32 {_INTEGER}", rank=4)),
     ([ops.Conv], Kernel(f"f32 {_INTEGER}", when=(PLANAR, SAME_OR_VALID))),
     ([ops.Pool], Kernel(f"f32 {_INTEGER}", when=(PLANAR, UNDILATED, SAME_OR_VALID))),
     ([ops.Quantize], Kernel("f32", rank=6, outputs=_INTEGER, when=(_ONE_RESULT_SCALE,))),

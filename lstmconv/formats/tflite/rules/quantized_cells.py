@@ -79,10 +79,6 @@ def litert_unsupported_reason(op: Lstm, o: Operands[Value], dtype: DType) -> str
     return _peephole_fault(op, o)
 
 
-def micro_unsupported_reason(op: Lstm, o: Operands[Value], dtype: DType) -> str:
-    return "TFLite Micro has no uint8 LSTM operator" if dtype == U8 else ""
-
-
 def stored_operands(halves: Sequence[tuple[Recurrent, Operands[Value]]]) -> list[Operands[Value]]:
     """Return the operands with int8 matrices, if the hybrid kernel can take them all."""
     given = [o for _, o in halves]
