@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     )
     from lstmconv.maker.layer import Cell, Layer
     from lstmconv.passes.plan import LayerPlan
+    from lstmconv.pipeline.reach import RuntimeSupport
     from lstmconv.verification.result import Check, Diagnosis, LayerCheck, Verification
 
 __all__ = [
@@ -55,6 +56,7 @@ __all__ = [
     "Parameters",
     "Problem",
     "RuntimeCrashError",
+    "RuntimeSupport",
     "Session",
     "StateInfo",
     "TargetSupport",
@@ -92,6 +94,7 @@ _MODULES = {
     "diagnostics": ("Note",),
     "maker.layer": ("Cell", "Layer"),
     "passes.plan": ("LayerPlan",),
+    "pipeline.reach": ("RuntimeSupport",),
     "verification.result": ("Check", "Diagnosis", "LayerCheck", "Verification"),
 }
 

@@ -34,6 +34,7 @@ Code = Literal[
     "few-samples",
     "source-scales",
     "form-timed",
+    "faster-form",
     # Writing
     "output-renamed",
     "rank-raised",

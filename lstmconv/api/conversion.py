@@ -16,11 +16,13 @@ from lstmconv.errors import UsageError, titled
 from lstmconv.formats import mapping, publishing
 from lstmconv.formats.arrays import PathLike
 from lstmconv.formats.catalog import FORMATS, Format, target_format
+from lstmconv.formats.files import Source
 from lstmconv.hints import Hint, Option
 from lstmconv.passes.plan import LayerPlan
 from lstmconv.pipeline import conversion, loading, signatures
 from lstmconv.pipeline.importing import import_model
 from lstmconv.pipeline.options import Options, check_choice
+from lstmconv.pipeline.reach import RuntimeSupport, reach
 from lstmconv.pipeline.writing import Destination
 from lstmconv.runtimes.processes import preload
 from lstmconv.verification.result import Verification
@@ -47,6 +49,10 @@ class Conversion:
     """A stream's first output is late by this many of its steps."""
     min_runtime_version: str | None = None
     """This is the oldest release of TensorFlow Lite that has all of a TFLite file's operators."""
+    operators: tuple[str, ...] = ()
+    """The file has these, by its format's names."""
+    runs_on: tuple[RuntimeSupport, ...] = ()
+    """This says of each runtime whether a TFLite file loads there."""
 
 
 @takes(ConvertKeywords)
@@ -91,7 +97,7 @@ def convert(
             diagnostics,
             lambda staged: publishing.check_side_files(staged, place, [*data, *paths], replaced),
         )
-        result, staged = _described(converted, diagnostics), converted.staged.path
+        result, staged = _described(converted, format_, diagnostics), converted.staged.path
         del read, converted  # their weights are views of the source, which may be replaced now
         if target is None:
             return replace(result, data=staged.read_bytes())
@@ -141,8 +147,12 @@ def _free_files(model: Model, target: Path) -> None:
         model._loaded = loading.load(import_model(source, old.options))
 
 
-def _described(converted: conversion.Converted, diagnostics: Diagnostics) -> Conversion:
-    model, streamed = converted.lowered.model, converted.lowered.reference.streamed
+def _described(
+    converted: conversion.Converted, format_: Format, diagnostics: Diagnostics
+) -> Conversion:
+    reference, file = converted.lowered.reference, Source.open(converted.staged.model_path)
+    profile = format_.profile(reference.options.export)
+    model, streamed = converted.lowered.model, reference.streamed
     return Conversion(
         files=(),
         inputs=summary.port_infos(model.inputs, model.input_values),
@@ -152,4 +162,5 @@ def _described(converted: conversion.Converted, diagnostics: Diagnostics) -> Con
         verification=converted.verification,
         delay=streamed.delay if streamed else None,
         min_runtime_version=converted.staged.min_runtime_version,
+        **reach(file, format_, reference.model, reference.options, profile)._asdict(),
     )

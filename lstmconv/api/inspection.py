@@ -15,6 +15,7 @@ from lstmconv.choices import ProfileName
 from lstmconv.diagnostics import Diagnostics, Note, note_fields
 from lstmconv.errors import LimitError, Problem, UnsupportedError
 from lstmconv.formats.catalog import DEFAULT_SIGNATURE, FORMATS, Format
+from lstmconv.formats.files import Source
 from lstmconv.formats.mapping import releasing
 from lstmconv.formats.options import ExportOptions
 from lstmconv.hints import Advice
@@ -26,6 +27,7 @@ from lstmconv.pipeline.importing import attempt, cut_hints
 from lstmconv.pipeline.loading import Loaded
 from lstmconv.pipeline.lowering import lower, plan
 from lstmconv.pipeline.options import Options
+from lstmconv.pipeline.reach import Reach, RuntimeSupport, note_faster_form, reach
 from lstmconv.pipeline.writing import Destination, write
 
 
@@ -41,6 +43,9 @@ class TargetSupport:
     layers: Mapping[str, str]
     """This gives just the form of each layer in the plan."""
     reasons: tuple[str, ...]
+    operators: tuple[str, ...] = ()
+    runs_on: tuple[RuntimeSupport, ...] = ()
+    """These two describe the file that would be written, as `Conversion` does."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +61,9 @@ class Inspection:
     """These are the notes, with their codes."""
     tensors: tuple[InnerTensorInfo, ...] = ()
     """These are listed only if they were asked for."""
+    operators: tuple[str, ...] = ()
+    runs_on: tuple[RuntimeSupport, ...] = ()
+    """These two describe the source's own file, as `Conversion` does."""
 
 
 @takes(ReadKeywords)
@@ -74,8 +82,15 @@ def inspect(
             return found
         raise
     model, context = Model(loaded), loaded.imported.context
+    given, notes = loaded.imported.source, Diagnostics()
+    notes.extend(loaded.notes)
+    own = (
+        reach(given.file, given.format, loaded.model, Options())
+        if given.file and given.format
+        else Reach()
+    )
     targets = tuple(
-        _support(loaded, format_, profile)
+        _support(loaded, format_, profile, notes)
         for format_ in FORMATS.values()
         for profile in format_.profiles or (None,)
     )
@@ -86,7 +101,8 @@ def inspect(
         state=model.state,
         lstms=copy.deepcopy(model.lstms),  # or their parameters would keep the file mapped
         targets=targets,
-        **note_fields(loaded.notes),
+        **note_fields(notes),
+        **own._asdict(),
         tensors=summary.inner_tensor_infos(context) if tensors and context else (),
     )
 
@@ -113,15 +129,20 @@ def _only_tensors(given: ModelLike, options: Options, error: UnsupportedError) -
     )
 
 
-def _support(loaded: Loaded, format_: Format, profile: ProfileName | None) -> TargetSupport:
+def _support(
+    loaded: Loaded, format_: Format, profile: ProfileName | None, notes: Diagnostics
+) -> TargetSupport:
     """The model is converted as `convert` would do it, into a temporary folder."""
     options = Options(export=ExportOptions(profile=profile) if profile else ExportOptions())
     target, ignored, refusals = format_.profile(options.export), Diagnostics(), []
     planned = plan(adapt(loaded, options, target, ignored), target, "auto", ignored)
+    note_faster_form(planned.model, planned.plan, target, notes)
+    found = Reach()
     try:
         with tempfile.TemporaryDirectory() as folder, cut_hints(loaded.imported, loaded.model):
             to = Destination(format_, options.export, Path(f"trial{format_.suffix}"), Path(folder))
-            write({DEFAULT_SIGNATURE: lower(planned, ignored).model}, to, ignored)
+            path = write({DEFAULT_SIGNATURE: lower(planned, ignored).model}, to, ignored).path
+            found = reach(Source.open(path), format_, planned.model, options, target)
     except (UnsupportedError, LimitError) as error:
         refusals = list(dict.fromkeys(_explained(each.why, each.hint) for each in error.problems))
     layers = planned.plan.layers
@@ -137,6 +158,7 @@ def _support(loaded: Loaded, format_: Format, profile: ProfileName | None) -> Ta
         plan=layers,
         layers={each.layer: each.form for each in layers},
         reasons=tuple(refusals or lowered),
+        **found._asdict(),
     )
 
 

@@ -10,7 +10,7 @@ import lstmconv
 from lstmconv.api.keywords import DEFAULTS, ConvertKeywords
 from lstmconv.choices import ProfileName
 from lstmconv.cli import options, terminal
-from lstmconv.cli.inspect import describe_tensor
+from lstmconv.cli.inspect import describe_tensor, loading_runtimes
 from lstmconv.cli.verdict import show_verdict
 from lstmconv.errors import Error
 from lstmconv.formats.catalog import target_format
@@ -32,7 +32,15 @@ def convert(
     notes = (*result.notes, *result.verification.notes)
     terminal.show_notes(notes)
     if as_json:
-        own = ("files", "inputs", "outputs", "plan", "delay", "min_runtime_version")
+        own: tuple[str, ...] = (
+            "files",
+            "inputs",
+            "outputs",
+            "plan",
+            "delay",
+            "min_runtime_version",
+        )
+        own += ("operators", "runs_on")
         described = {
             "notes": notes,
             "diagnostics": (*result.diagnostics, *result.verification.diagnostics),
@@ -46,6 +54,10 @@ def convert(
             terminal.echo(f"{kind} {tensor.name}: {describe_tensor(tensor)}")
     if result.min_runtime_version and _checks_versions(target, keywords["profile"]):
         terminal.echo(f"needs TFLite {result.min_runtime_version} or later")
+    if loading := loading_runtimes(result.runs_on):
+        terminal.echo(f"runs on {loading}")
+    for each in (each for each in result.runs_on if each.option):
+        terminal.echo(f"  for {each.runtime}, use {each.option}")
     for file in result.files:
         terminal.echo(f"wrote {file} ({file.stat().st_size:,} bytes)")
 

@@ -12,7 +12,9 @@ from lstmconv.cli import options, terminal
 if TYPE_CHECKING:
     from lstmconv.api.inspection import TargetSupport
     from lstmconv.api.summary import InnerTensorInfo, LayerInfo, StateInfo, TensorInfo
+    from lstmconv.pipeline.reach import RuntimeSupport
 
+_LOADS = {True: "yes", False: "no", None: "not known"}
 _STATE_KINDS = {"hidden": "kept between calls", "reset": "reset on every call"}
 
 
@@ -42,7 +44,11 @@ def inspect(
             ),
         ],
         ("Layer", "Sizes", "Optional inputs", "Options"): [*map(_layer_row, found.lstms)],
-        ("Target", "Support", "Plan", "Why"): [*map(_target_row, found.targets)],
+        ("Runtime", "Loads this file", "Why", "Convert with"): [
+            (each.runtime, _LOADS[each.loads], each.why, each.option or "")
+            for each in found.runs_on
+        ],
+        ("Target", "Support", "Plan", "Runs on", "Why"): [*map(_target_row, found.targets)],
         ("Tensor", "Type", "From"): [
             (each.name, _known_type(each), each.origin) for each in found.tensors
         ],
@@ -58,6 +64,11 @@ def describe_tensor(tensor: "TensorInfo") -> str:
     if isinstance(tensor.scale, float):
         return f"{text}, scale {tensor.scale:.9g}, zero point {tensor.zero_point}"
     return f"{text}, a scale for each channel" if tensor.scale else text
+
+
+def loading_runtimes(runs_on: "tuple[RuntimeSupport, ...]") -> str:
+    """List those that load the file, unless another option would serve them better."""
+    return ", ".join(each.runtime for each in runs_on if each.loads and not each.option)
 
 
 def _known_type(tensor: "InnerTensorInfo") -> str:
@@ -78,7 +89,7 @@ def _target_row(fit: "TargetSupport") -> tuple[str, ...]:
         layers.setdefault(f"{each.form}, {each.precision}", []).append(each.layer)
     plan = "; ".join(f"{', '.join(names)}: {fate}" for fate, names in layers.items())
     target = " ".join(filter(None, (fit.format, fit.profile)))
-    return target, fit.result, plan, "; ".join(fit.reasons)
+    return target, fit.result, plan, loading_runtimes(fit.runs_on), "; ".join(fit.reasons)
 
 
 def _layer_row(layer: "LayerInfo") -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from lstmconv.pipeline.importing import cut_hints, import_model
 from lstmconv.pipeline.loading import Loaded, load, load_to_stream
 from lstmconv.pipeline.lowering import Lowered, lower, plan
 from lstmconv.pipeline.options import Options
+from lstmconv.pipeline.reach import note_faster_form
 from lstmconv.pipeline.timing import fastest_form
 from lstmconv.pipeline.verifying import verify
 from lstmconv.pipeline.writing import Destination, Staged, note_lost_annotations, write
@@ -44,7 +45,10 @@ def convert(
         reference = adapt(loaded, options, to.profile, diagnostics)
         form = options.export.lstm
         form = fastest_form(reference, to, diagnostics) if form == "fastest" else form
-        main = lower(plan(reference, to.profile, form, diagnostics), diagnostics)
+        planned = plan(reference, to.profile, form, diagnostics)
+        main = lower(planned, diagnostics)
+        if options.export.lstm == "auto":
+            note_faster_form(planned.model, planned.plan, to.profile, diagnostics)
         lowered = _with_other_signatures(main, to, form, diagnostics)
         if loaded.imported.source.format is not to.format:
             note_lost_annotations(main.model, to, diagnostics)
