@@ -16,6 +16,7 @@ from pathlib import Path
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # every runtime is timed on one thread
 
 from benchmarks import (
+    compiled,
     dynamic,
     executor,
     large,
@@ -29,7 +30,18 @@ from benchmarks import (
 
 SECTIONS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (startup, latency, loops, dynamic, micro, executor, large, scaling, verification)
+    for module in (
+        startup,
+        latency,
+        loops,
+        compiled,
+        dynamic,
+        micro,
+        executor,
+        large,
+        scaling,
+        verification,
+    )
 }
 
 

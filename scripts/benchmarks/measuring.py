@@ -60,7 +60,9 @@ def usage(*command: object, repeats: int = 3, folder: Path | None = None) -> Usa
 
 
 def milliseconds(
-    calls: Mapping[str, Callable[[], object]], seconds: float = 1.5
+    calls: Mapping[str, Callable[[], object]],
+    seconds: float = 1.5,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """The best time of each call. They take turns, so that a busy spell touches them all."""
     best = dict.fromkeys(calls, float("inf"))
@@ -69,9 +71,9 @@ def milliseconds(
         rounds += 1
         for name, call in calls.items():
             for _ in range(3):  # the first warms the cache
-                start = time.perf_counter()
+                start = clock()
                 call()
-                best[name] = min(best[name], 1000 * (time.perf_counter() - start))
+                best[name] = min(best[name], 1000 * (clock() - start))
     return best
 
 

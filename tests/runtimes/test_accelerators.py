@@ -43,6 +43,7 @@ RESIZED = {
     "strided": {"before": "s = Slice(x, n0, n999, n0, n3)"},
     "cropped, maybe to nothing": {"after": "y = Slice(all, n2, n_3, n0)"},
     "capped": {"after": "y = Slice(all, n0, n9, n0)"},
+    "sorted": {"after": "y, places = TopK(all, n2)"},
     "joined": {"after": "z = Slice(all, n1, n999, n0, n2) y = Concat<axis = 0>(all, z)"},
 }
 
@@ -62,10 +63,41 @@ def test_the_offered_buffers_fit_a_dynamic_output(name, profile, tmp_path):
     assert_same(Executor(imported(path))({"x": x}).values(), [expected])
 
 
+def test_an_output_that_is_also_read_is_right(tmp_path):
+    graph = """(float[T, 1, 3] x) => (float[T, 1, 4] y, float[T, 1, 4] z) {
+        all = GRU<hidden_size = 4>(x, w, r)  y = Squeeze(all, one)  z = MatMul(y, m)
+    }"""
+    weights = {"w": normal(1, 12, 3), "r": normal(1, 12, 4), "m": normal(4, 4)}
+    source, x = onnx_file(tmp_path / "m.onnx", graph, one=np.int64([1]), **weights), normal(9, 1, 3)
+    path = converted(source, tmp_path / "m.tflite")
+    for runtime in (Compiled, LiteRt):
+        assert_same(runtime(path)(x), OnnxRuntime(source)(x))
+
+
 def test_a_size_that_depends_on_the_data_gets_a_note(tmp_path):
     source = onnx_file(tmp_path / "m.onnx", "(float[5] x) => (int64[1, ?] y) { y = NonZero(x) }")
     result = lstmconv.convert(source, tmp_path / "m.tflite", profile="compiled", verify=False)
     assert "'y'" in codes(result)["buffer-needed"]
+
+
+COUNTING = """trips = Cast<to = 7>(root)  first = ReduceMin<keepdims = 0>(x)
+    start = Mul(first, zero)  last, y = Loop(trips, yes, start) <body = step (
+        int64 k, bool go, float at
+    ) => (bool on, float next, float row) { on = Identity(go) next = Add(at, one) row = Abs(at) }>
+"""
+
+
+@pytest.mark.parametrize("ending", ["y = Range(zero, root, one)", COUNTING], ids=["range", "loop"])
+def test_a_size_without_a_formula_is_refused_with_a_shape_that_works(ending, tmp_path):
+    graph = f"""(float[T] x) => (float[?] y) {{
+        n = Size(x)  real = Cast<to = 1>(n)  root = Sqrt(real)  {ending}
+    }}"""
+    numbers = {"zero": np.float32(0), "one": np.float32(1), "yes": np.array(True)}
+    source = onnx_file(tmp_path / "m.onnx", graph, **numbers)
+    with pytest.raises(lstmconv.UnsupportedError, match="shapes="):
+        converted(source, tmp_path / "m.tflite", profile="compiled")
+    path = converted(source, tmp_path / "m.tflite", profile="compiled", shapes={"x": [100]})
+    assert_same(Compiled(path)(normal(100)), [np.arange(10)])
 
 
 @needs_gpu
@@ -96,8 +128,8 @@ def test_a_dynamic_file_is_right_on_the_gpu_if_it_loads(tmp_path):
     ("profile", "steps", "units", "form"),
     [
         ("compiled", 7, 4, "unrolled"),
-        ("compiled", 7, 256, "loop"),
-        ("compiled", 200, 4, "loop"),
+        ("compiled", 20, 256, "loop"),
+        ("compiled", 300, 4, "loop"),
         ("gpu", 7, 256, "unrolled"),
         ("gpu", 2000, 4, "loop"),
         ("web", 300, 4, "loop"),

@@ -41,6 +41,6 @@ def has_gpu() -> bool:
         )
         request = Request(file=file, sequences=[call], timed=False, deadline=_DEADLINE_SECONDS)
         try:
-            return not isinstance(processes.ask(GPU, request)["results"][0], str)
+            return not isinstance(processes.ask(GPU, request, list)[0][0], str)
         except RuntimeCrashError:
             return False

@@ -16,6 +16,7 @@ from lstmconv.ir import BOOL, F32, I32, AxisChange, Node, OpTable, Value, consta
 from lstmconv.ir.rewrite import Replacement
 from lstmconv.ops import Binary, Pad, Softmax
 from lstmconv.passes.kernels import ANY, Condition, Kernel
+from lstmconv.passes.legalize.decompositions.indexing import compared_with_each_index
 from lstmconv.passes.legalize.decompositions.layers import SAME_BATCHES, is_depthwise, split_groups
 from lstmconv.passes.legalize.idioms import Pick, Split, Stack
 from lstmconv.passes.simplify.chains import chain_behind
@@ -32,7 +33,9 @@ _OPERATORS = """
     STRIDED_SLICE SUB SUM TANH TILE TOPK_V2 TRANSPOSE UNPACK"""
 OPERATORS = frozenset(_OPERATORS.split())
 _LANES = 4
+_MAX_COMPARISONS = 1 << 18
 _MAX_SLICES = 32
+_COMMUTATIVE = ("add", "mul", "minimum", "maximum", "equal", "not_equal")
 
 
 def _restored(results: Sequence[Value], node: Node[Any]) -> list[Value]:
@@ -96,6 +99,17 @@ def _with_number_twice(node: Node[Binary]) -> Replacement:
     return _restored([ops.narrow(node.op(*operands), 1, 0, 1)], node)
 
 
+def _keeps_order(node: Node[Binary]) -> bool:
+    first, second = node.operands
+    is_fixed = first.dtype == I32 and first.data is not None and first.data.size > 1
+    return not is_fixed or second.data is not None or node.op.kind in _COMMUTATIVE
+
+
+def _with_constant_computed(node: Node[Binary]) -> Value:
+    fixed, x = node.operands
+    return node.op(ops.minimum(ops.maximum(x, fixed), fixed), x)
+
+
 def _has_plain_power(node: Node[Binary]) -> bool:
     base, exponent = ops.known_data(node.input), ops.uniform_value(node.operands[1])
     return bool(exponent and exponent % 1) or (base is not None and bool((base > 0).all()))
@@ -105,6 +119,12 @@ def _has_whole_lanes(node: Node[ops.Conv]) -> bool:
     outputs, *_, inputs = node.operands[1].shape
     lanes = (dims.divide(count, _LANES) for count in (inputs, outputs // node.op.groups))
     return node.op.groups == 1 or is_depthwise(node) or None not in lanes
+
+
+def _is_left_to_segments(node: Node[ops.ScatterReduce]) -> bool:
+    """LiteRT learns the size of a segment reduction only by running, so no GPU loads that file."""
+    count = node.input.type.size * node.operands[1].type.size
+    return node.op.kind == "sum" or not isinstance(count, int) or count > _MAX_COMPARISONS
 
 
 def _row_rank(row: Value) -> int:
@@ -128,6 +148,7 @@ def _shapes(values: Sequence[Value]) -> list[dims.Shape]:
 
 
 _ELEMENTWISE = (
+    Condition("constant integers come second", _keeps_order, _with_constant_computed),
     Condition("a constant meets a whole operand", _meets_constant_rightly, _with_whole_operand),
     Condition(
         "no single integer is too large for a float",
@@ -152,6 +173,10 @@ _RANKED_ROWS = Condition(
     _with_rows_raised,
 )
 _NOT_RANK_3 = _ranked("it does not have 3 axes", lambda node: node.input.rank != 3)
+_NOT_FIRST_AXIS = _ranked("it is not on the first axis", lambda node: node.op.axis)
+_FORESEEN = Condition(
+    "it sums, or has dynamic or large sizes", _is_left_to_segments, compared_with_each_index
+)
 _ZEROS = Condition("it pads with zeros", lambda node: not node.op.value)
 _POWER = Condition("its base is positive, or its exponent a fraction", _has_plain_power)
 
@@ -174,7 +199,8 @@ RIGHT = OpTable[Kernel].of(
     ([ops.Slice], _when(_CHANNELS_IN_ORDER)),
     ([Pad], _when(_NOT_RANK_3)),
     (Pad.variants("constant"), _unless("i32", _when(_NOT_RANK_3), _ZEROS)),
-    ([ops.CumSum], _when(_ranked("it is not on the first axis", lambda node: node.op.axis))),
+    ([ops.CumSum], _when(_NOT_FIRST_AXIS)),
+    ([ops.ScatterReduce], _when(_FORESEEN)),
     ([ops.TopK], _when(_from_rank(RANK + 1))),
     ([Softmax], _when(_from_rank(2))),
     ([ops.Dense], _when(_from_rank(2))),
@@ -183,6 +209,15 @@ RIGHT = OpTable[Kernel].of(
     ([ops.Loop], _when(_RANKED_ROWS)),
 )
 """The accelerator takes the other forms of these ops too, and silently miscomputes them."""
+_UNTAKEN = Kernel("")
+_VARIES = Condition(
+    "its place or its input's size varies",
+    lambda node: not (dims.is_static(node.op.indices) and node.input.type.is_static),
+)
+ROWS_BY_SLICE = OpTable[Kernel](
+    RIGHT | OpTable[Kernel].of(([Pick], _when(_VARIES)), (Split.variants("unstack"), _UNTAKEN))
+)
+"""Neither the GPU nor XNNPACK takes a slice that drops its axis. Without any, steps run faster."""
 
 
 def _selects_whole(node: Node[ops.Where]) -> bool:
@@ -193,7 +228,8 @@ def _selects_whole(node: Node[ops.Where]) -> bool:
 def _with_whole_choices(node: Node[ops.Where]) -> Replacement:
     (condition, *choices), rank = node.operands, max(node.output.rank, RANK)
     shape = ops.with_rank(node.output, rank).shape
-    whole = (ops.reshape(x, [1]) if x.type.size == 1 else ops.broadcast(x, shape) for x in choices)
+    raised = (ops.with_rank(x, rank) for x in choices)
+    whole = (ops.reshape(x, [1]) if x.type.size == 1 else ops.broadcast(x, shape) for x in raised)
     return _restored([ops.where(ops.with_rank(condition, rank), *whole)], node)
 
 
@@ -244,7 +280,6 @@ def _of_rank_4(*conditions: Condition) -> Kernel:
     return Kernel(ANY, rank=RANK, when=conditions)
 
 
-_UNTAKEN = Kernel("")
 TAKEN = OpTable[Kernel](
     RIGHT
     | OpTable[Kernel].of(
@@ -262,6 +297,7 @@ TAKEN = OpTable[Kernel](
         ([Pad], _of_rank_4(_from_rank(RANK))),
         ([ops.Gather], _of_rank_4(_FLAT_INDICES)),
         ([ops.Cast], _of_rank_4(_THROUGH_FLOATS)),
+        ([ops.CumSum], _unless("i32", _of_rank_4(_NOT_FIRST_AXIS))),
         ([ops.ArgReduce], _when(_MAXIMUM)),
         ([Softmax], _of_rank_4(_from_rank(2))),
         ([ops.Dense], _of_rank_4(_from_rank(2))),

@@ -32,6 +32,8 @@ def options_table(name: str) -> str:
 
 def has_dynamic_output(graph: Subgraph, op: Operator) -> bool:
     """Return whether LiteRT may have to run this operator to learn the shape of its output."""
+    if op.name in ("SLICE", "TOPK_V2") and -1 in graph.tensors[op.inputs[0]].signature:
+        return True
     return op.name.startswith("CUSTOM") or any(
         graph.tensors[k].data is None for k in op.inputs[_SHAPE_INPUTS.get(op.name, slice(0))]
     )

@@ -13,10 +13,12 @@ from typing import Any
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.formats.tflite.operators import has_dynamic_output
+from lstmconv.errors import UnsupportedError
 from lstmconv.formats.tflite.rules.layout import FILLED, INT32_CODE
 from lstmconv.formats.tflite.writer import Writer, int32s
-from lstmconv.ir import I32, Dim, Model, Symbol, TensorType, Value, dims
+from lstmconv.ir import I32, DataSymbol, Dim, Model, Symbol, TensorType, Value, dims
+from lstmconv.ir.graph import needed_by
+from lstmconv.passes import advice
 
 Count = Value | int
 """This is never negative. A `Value` is a vector of one element."""
@@ -26,21 +28,48 @@ _LENGTH = Symbol("length").dim
 
 def size_outputs_first(w: Writer, model: Model, diagnostics: Diagnostics) -> None:
     graph, sizes, known = w.graph, _Sizes(w), len(w.graph.operators)
-    if not any(has_dynamic_output(graph, op) for op in graph.operators):
-        return
     for port, value, index in zip(model.outputs, model.output_values, graph.outputs):
         if dims.depends_on_data(*value.shape):
+            runtime = w.context.profile.runtime
+            if runtime and runtime.needs_output_sizes and not _reads_data(value, model):
+                why = f"CompiledModel cannot know the size of {port.name!r} before the call"
+                raise UnsupportedError(why, hint=advice.pinning(model))
             text = (
-                f"the size of {port.name!r} depends on the data, so on CompiledModel pass it a "
+                f"only the call shows the size of {port.name!r}, so on CompiledModel pass it a "
                 "buffer of your own, with room for the largest result"
             )
             diagnostics.note("buffer-needed", text, repr(port.name))
-        elif not value.type.is_static:
+        elif value in w.sized_first:
             parts = [_tensor(sizes.clamped(sizes.of(dim))) for dim in value.shape]
             shape = sizes.emit("CONCATENATION", parts, value.rank, Axis=0)
             zero = ops.zeros((), value.dtype, value.type.quantization)
             _fill(w, shape, zero, index)
     graph.operators = graph.operators[known:] + graph.operators[:known]
+
+
+def _reads_data(output: Value, model: Model) -> bool:
+    """A size that has no formula may still follow from the inputs' sizes alone."""
+    symbols = dims.symbols_in(output.shape)
+    origins = [x for each in symbols if isinstance(each, DataSymbol) for x in _deciders(each)]
+    read = needed_by(origins, lambda value: False)
+    return not model.symbols or not set(model.graph.inputs).isdisjoint([*origins, *read])
+
+
+def _deciders(size: DataSymbol) -> list[Value]:
+    """What grows in a loop depends only on what its condition reads, if no other size varies."""
+    value = size.definition.value
+    loop = value.made_by(ops.Loop)
+    if not loop or any(y.defines for node in loop.op.body.walk() for y in node.outputs):
+        return [value]
+    given = (dim for x in loop.operands for dim in x.shape)
+    if dims.depends_on_data(*given, *(symbol.dim for symbol in loop.op.symbols)):
+        return [value]
+    body, places = loop.op.body, [0] if loop.op.trips is None else []
+    for k in places:
+        results = body.outputs[k : k + 1] if k < loop.op.carried else ()
+        read = {*results, *needed_by(results, body.inputs.__contains__)}
+        places += (n for n, x in enumerate(body.inputs) if x in read and n not in places)
+    return [loop.operands[k] for k in places]
 
 
 def _fill(w: Writer, shape: Value, zero: Value, result: Value | int) -> None:

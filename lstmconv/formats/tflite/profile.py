@@ -21,6 +21,8 @@ class TfliteProfile(Profile):
     """A constant with no elements counts as constant, though it has no buffer."""
     gpu_operators: frozenset[str] = frozenset()
     """The file is meant for a GPU, which takes these operators."""
+    preferred: frozenset[str] = frozenset()
+    """Its delegates take these operators, or run them faster than others that would do."""
     port_types: tuple[DType, ...] | None = None
     """Its interface passes only these element types."""
     guards_resizing: bool = False
@@ -29,8 +31,7 @@ class TfliteProfile(Profile):
     """The file is meant for an NPU, and this names the operators that stay on the CPU."""
 
     def prefers(self, name: str) -> bool:
-        """Say whether to write this operator where another would serve a CPU as well."""
-        return name in self.gpu_operators and name not in self.without_ops
+        return name in self.preferred and name not in self.without_ops
 
     def runtime_for(self, model: Model) -> Runtime | None:
         """Only TFLite Micro has a 16x8 LSTM operator, and not every machine has a GPU."""

@@ -50,6 +50,7 @@ class Writer(GraphWriter[int]):
         self.uses: Counter[Value] = Counter()
         self.carried: set[Value] = set()
         """These states live in a recurrent operator's own variables from call to call."""
+        self.sized_first: set[Value] = set()
         self.dynamic_variables: dict[int, TensorType] = {}
         self.makers: dict[int, Operator] = {}
         self.filled: set[dims.Dim] = set()
@@ -99,8 +100,8 @@ class Writer(GraphWriter[int]):
     def end(self, outputs: Sequence[Value | int], passes_inputs: bool = False) -> None:
         """Each output gets a tensor of its own, unless a loop may hand its input back in place."""
         graph = self.graph
-        for position, output in enumerate(outputs):
-            index = output if isinstance(output, int) else self.ref(output)
+        indices = [output if isinstance(output, int) else self.ref(output) for output in outputs]
+        for position, (output, index) in enumerate(zip(outputs, indices)):
             in_place = passes_inputs and graph.inputs[position] == index
             # XNNPACK takes a dequantized constant for a weight, and then fails to output it.
             computed = index in self.makers and (
@@ -117,10 +118,22 @@ class Writer(GraphWriter[int]):
 
     def _needs_fixed_buffer(self, output: Value, index: int) -> bool:
         """LiteRT's Python interface cannot return an empty tensor that an operator allocated."""
-        if self is not self.context.writers[0] or index not in self.makers:
+        if self is not self.context.writers[0]:
             return False
+        if self.sizes_first(output):
+            self.sized_first.add(output)
+            return True  # a delegate would take the FILL for the maker, and let others read that
         is_needed = self.context.is_compiled or dims.may_be_zero(*output.shape)
-        return is_needed and operators.has_dynamic_output(self.graph, self.makers[index])
+        maker = self.makers.get(index)
+        return bool(is_needed and maker and operators.has_dynamic_output(self.graph, maker))
+
+    def sizes_first(self, output: Value) -> bool:
+        """Say whether CompiledModel may learn this output's size too late, unless it is told."""
+        may_be_late = self.context.is_compiled and not output.type.is_static
+        graph = self.graph
+        return may_be_late and any(
+            operators.has_dynamic_output(graph, op) for op in graph.operators
+        )
 
     def reshape_target(self, shape: dims.Shape) -> Value:
         one_dynamic = sum(not isinstance(dim, int) for dim in shape) == 1 and 0 not in shape

@@ -36,6 +36,7 @@ MISCOMPUTED = {
     "constant of rank 3": lambda t: ops.mul(t.new(2, 3, 5), t.weights(2, 1, 5)),
     "constant that broadcasts": lambda t: ops.sub(t.new(1, 3, 1, 1), t.weights(2, 3, 6, 5)),
     "constant integers": lambda t: ops.add(ints(t, 3, 5), constant(np.arange(5), I32)),
+    "constant integers first": lambda t: ops.sub(constant([[4, 0, 7]], I32), ints(t, 1, 3)),
     "large integer": lambda t: ops.add(ints(t, 2), 2**24 + 1),
     "short condition": lambda t: ops.where(flags(t, 3, 5), t.new(2, 3, 5), t.new(2, 3, 5)),
     "pad of rank 3": lambda t: ops.pad_axis(t.new(2, 3, 5), 1, 1, 2),
@@ -52,6 +53,7 @@ MISCOMPUTED = {
     "negative slope": lambda t: ops.prelu(t.new(2, 3, 5), -0.5),
     "negative base": lambda t: ops.Binary("pow")(t.new(3, 4), ops.cast(ints(t, 4), F32)),
     "top k": lambda t: ops.TopK(2)(t.new(3, 5)),
+    "scatter": lambda t: ops.Scatter()(t.new(5), ints(t, 4), t.new(4)),
     "groups": lambda t: ops.Conv(*WINDOW, groups=2)(t.new(2, 4, 5, 6), t.weights(8, 2, 2, 3), None),
     "groups of few outputs": lambda t: ops.Conv(*WINDOW, groups=2)(
         t.new(2, 4, 5, 8), t.weights(6, 2, 2, 4), None
@@ -67,6 +69,7 @@ LEFT = {
     "embedding": lambda t: ops.Gather(0)(t.weights(3, 5), ints(t, 2, 4)),
     "fixed indices": lambda t: ops.Gather(1)(t.new(2, 5, 3), constant([4, 0, 1, 1], I32)),
     "many fixed indices": lambda t: ops.Gather(1)(t.new(2, 5), constant([4, 0] * 20, I32)),
+    "cumsum of integers": lambda t: ops.CumSum(1)(ints(t, 3, 5)),
     "log softmax": lambda t: ops.Softmax(1, True)(t.new(3, 5)),
     "arg min": lambda t: ops.ArgReduce("min", 1, I32)(t.new(3, 5)),
     "symmetric pad": lambda t: ops.Pad((0, 1), (0, 2), "symmetric")(t.new(3, 5)),

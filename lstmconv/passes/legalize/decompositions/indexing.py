@@ -66,12 +66,18 @@ DISTINCT_INDICES = Condition("its indices are distinct", _has_distinct_indices, 
 
 @decomposes(ScatterReduce)
 def scatter_by_comparing(node: Node[ScatterReduce], target: Target) -> Replacement:
-    """Compare each position with every index, and reduce the updates that match."""
-    kind, (x, indices, updates) = node.op.kind, node.operands
+    x, indices, _ = node.operands
     if ScatterReduce in target.kernels or not (x.type.is_static and indices.type.is_static):
         return None
     (extent,), (count,) = x.type.static_shape, indices.type.static_shape
     _check_comparisons(extent * count, "scattering", target)
+    return compared_with_each_index(node)
+
+
+def compared_with_each_index(node: Node[ScatterReduce]) -> Value:
+    """Compare each position with every index, and reduce the updates that match."""
+    kind, (x, indices, updates) = node.op.kind, node.operands
+    (extent,) = x.type.static_shape
     hits = ops.equal(constant(np.arange(extent)[:, None], indices.dtype), indices)
     own = ops.unsqueeze(x, 1)
     neutral = own if kind in ("max", "min") else identity(kind, x.dtype)
