@@ -41,7 +41,7 @@ def write(
         text = f"these operators stay on the CPU: {', '.join(left)}"
         diagnostics.note("partly-accelerated", text)
     is_micro = (
-        not profile.gpu_operators and profile.runtime_for(next(iter(models.values()))) is MICRO
+        not profile.gpu_operators and profile.runtime is MICRO
     )
     oldest = versions.min_runtime_version(document)
     document.metadata.insert(0, metadata.runtime_entry(oldest))

@@ -41,6 +41,14 @@ def _is_short_last_axis(op: Operator, inputs: list[Tensor], y: Tensor) -> bool:
     return axis.data == len(x.shape) - 1 and x.shape[-1] <= 127
 
 
+def _is_plain_mean(op: Operator, inputs: list[Tensor], y: Tensor) -> bool:
+    """The last axis is reduced only if one of the last three has size 1."""
+    x, axes = inputs
+    shape = (1, 1, 1, *x.shape)[-4:]
+    is_along_last = axes.data is None or len(x.shape) - 1 in axes.data
+    return shape[0] == 1 and (1 in shape[1:] or not is_along_last)
+
+
 def _steps_forward(op: Operator, inputs: list[Tensor], y: Tensor) -> bool:
     steps = inputs[3].data
     return steps is not None and steps.min() > 0 and steps[-1] == 1
@@ -54,7 +62,7 @@ _ON_NPU: dict[str, _Test] = {
     "BATCH_MATMUL": lambda op, inputs, y: y.type == "INT8",
     "DEPTHWISE_CONV_2D": _has_short_strides,
     "FULLY_CONNECTED": lambda op, inputs, y: inputs[1].data is not None or y.type == "INT8",
-    "MEAN": lambda op, inputs, y: len(inputs[0].shape) < 4 or inputs[0].shape[0] == 1,
+    "MEAN": _is_plain_mean,
     "SOFTMAX": lambda op, inputs, y: math.prod(y.shape[:-1]) < 1 << 16,
     "STRIDED_SLICE": _steps_forward,
 }
@@ -66,7 +74,9 @@ def cpu_operators(document: Document) -> list[str]:
             return False
         inputs, y = [tensors[k] for k in op.inputs if k >= 0], tensors[op.outputs[0]]
         data = inputs[op.name == "SPLIT"], *[y] * (op.name != "ARG_MAX")
-        return all(each.quantization for each in data) and _ON_NPU[op.name](op, inputs, y)
+        is_counting = op.name in ("ADD", "SUB", "MUL") and y.type == "INT32"
+        is_integer = is_counting or all(each.quantization for each in data)
+        return is_integer and _ON_NPU[op.name](op, inputs, y)
 
     graphs = document.subgraphs
     return sorted({op.name for g in graphs for op in g.operators if not is_on_npu(op, g.tensors)})
