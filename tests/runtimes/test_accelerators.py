@@ -108,6 +108,17 @@ def test_a_gru_is_right_on_the_gpu_whatever_its_profile(options, tmp_path):
 
 
 @needs_gpu
+@pytest.mark.parametrize("precision", ["float16", "int8"])
+def test_a_quantized_file_stays_on_the_gpu(precision, tmp_path):
+    options = {"calibration": normal(8, 3, 2, 3), "float_io": True} if precision == "int8" else {}
+    source, x = gru(tmp_path, 3), normal(3, 2, 3)
+    path = converted(source, tmp_path / "m.tflite", profile="gpu", quantize=precision, **options)
+    model = Compiled(path, gpu=True)
+    assert model.is_accelerated
+    assert_same(model(x), LiteRt(path)(x), 0.05 if options else 1e-4)
+
+
+@needs_gpu
 def test_a_dynamic_file_is_right_on_the_gpu_if_it_loads(tmp_path):
     graph = """(float[B, 6] x) => (float[B, ?, 3] y) {
         n = Shape<end = 1>(x)  shape = Concat<axis = 0>(n, n, three)

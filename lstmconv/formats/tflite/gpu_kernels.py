@@ -269,6 +269,11 @@ _THROUGH_FLOATS = Condition(
     lambda node: {node.input.dtype, node.output.dtype} != {BOOL, I32},
     lambda node: node.op(ops.cast(node.input, F32)),
 )
+_COMPUTED_INPUT = Condition(
+    "it is no product of constants",
+    lambda node: not all(map(ops.is_constant, node.operands)),
+    lambda node: node.op(*(x and ops.expanded(x) for x in node.inputs)),
+)
 _MAXIMUM = Condition(
     "it finds a maximum",
     lambda node: node.op.kind == "max" or not node.input.type.is_float,
@@ -300,7 +305,7 @@ TAKEN = OpTable[Kernel](
         ([ops.CumSum], _unless("i32", _of_rank_4(_NOT_FIRST_AXIS))),
         ([ops.ArgReduce], _when(_MAXIMUM)),
         ([Softmax], _of_rank_4(_from_rank(2))),
-        ([ops.Dense], _of_rank_4(_from_rank(2))),
+        ([ops.Dense], _of_rank_4(_from_rank(2), _COMPUTED_INPUT)),
     )
 )
 """These forms also stay on the GPU. They need no PACK or UNPACK, which MediaTek's NPUs lack."""

@@ -135,6 +135,12 @@ class Writer(GraphWriter[int]):
             operators.has_dynamic_output(graph, op) for op in graph.operators
         )
 
+    def expands_in_rank_4(self, value: Value) -> bool:
+        """The GPU accelerator misplaces integer weights that it dequantizes in rank 2 or 3."""
+        stored = value.made_by(ops.Dequantize)
+        is_weight = stored and stored.input.data is not None and stored.input.type.quantization
+        return bool(self.context.is_compiled and is_weight and value.rank in (2, 3))
+
     def reshape_target(self, shape: dims.Shape) -> Value:
         one_dynamic = sum(not isinstance(dim, int) for dim in shape) == 1 and 0 not in shape
         return self.vector(-1 if one_dynamic and not isinstance(d, int) else d for d in shape)

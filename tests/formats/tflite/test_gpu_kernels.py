@@ -5,7 +5,7 @@ import pytest
 
 from lstmconv import ops
 from lstmconv.executor import Executor
-from lstmconv.ir import F32, I32, Graph, Model, Port, constant
+from lstmconv.ir import F32, I8, I32, Graph, Model, Port, Quantization, constant
 from lstmconv.passes.kernels import ELEMENT_TYPES
 from tests.devices import Compiled, needs_browser, needs_gpu
 from tests.passes.legalize.examples import Tensors
@@ -21,6 +21,10 @@ def stacked(x):
 
 def flags(t, *shape):
     return ops.less(t.new(*shape), 0)
+
+
+def compact(t, *shape):
+    return ops.dequantize(constant(t.rng.integers(-99, 99, shape), I8, Quantization.of(0.01, 0)))
 
 
 def ints(t, *shape):
@@ -45,6 +49,7 @@ MISCOMPUTED = {
     "softmax of a vector": lambda t: ops.Softmax(0, False)(t.new(5)),
     "dense of a vector": lambda t: ops.dense(t.new(5), t.weights(7, 5), t.weights(7)),
     "computed weights": lambda t: ops.dense(t.new(3, 5), t.new(7, 5), t.weights(7)),
+    "8-bit weights": lambda t: ops.dense(t.new(3, 5), compact(t, 7, 5), t.weights(7)),
     "computed bias": lambda t: ops.Conv(*WINDOW)(
         t.new(2, 4, 5, 3), t.weights(5, 2, 2, 3), t.new(5)
     ),

@@ -49,7 +49,10 @@ def write_dense(node: Node[Dense], w: Writer) -> None:
 def _wrote_bias_apart(node: Node[Dense] | Node[Conv], w: Writer) -> bool:
     """The GPU accelerator misreads a bias, unless it and the weights are constants of its graph."""
     x, weights, *bias = node.operands
-    varies = any(not ops.is_constant(each) or each in w.sources for each in node.operands[1:])
+    varies = any(
+        not ops.is_constant(each) or each in w.sources or w.expands_in_rank_4(each)
+        for each in node.operands[1:]
+    )
     if is_apart := bool(w.context.is_compiled and bias and varies and weights.type.is_float):
         w.refs[node.output] = w.ref(ops.add(node.op(x, weights, None), *bias))
     return is_apart

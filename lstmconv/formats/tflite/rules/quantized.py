@@ -170,11 +170,21 @@ def write_dequantize(node: Node[Dequantize], w: Writer) -> None:
 
     Behind a RESHAPE the weights no longer count as constant, and are expanded on every call.
     """
+    if w.expands_in_rank_4(node.output):
+        w.refs[node.output] = w.ref(ops.Reshape(node.output.shape).unfolded(_expanded(node, w)))
+        return
     source = w.ref(node.input)
     if w.context.resizes_state and node.input.data is not None:
         source = w.tensor(node.input.type, "weight")
         w.emit("RESHAPE", [node.input, w.vector(node.input.shape)], [source])
     w.emit("DEQUANTIZE", [source], node.outputs)
+
+
+def _expanded(node: Node[Dequantize], w: Writer) -> Value:
+    stored = ops.with_rank(node.input, 4)
+    result = Value(node.output.type.with_shape(stored.shape))
+    w.emit("DEQUANTIZE", [stored], [result])
+    return result
 
 
 @writes(Hybrid)
@@ -199,7 +209,10 @@ def _needs_rows(x: Value, weights: Value) -> bool:
 def _write_as_rows(node: Node[Quantized], w: Writer) -> dict[str, Any]:
     *batch, units = shape = node.output.shape
     rows = Value(node.output.type.with_shape((dims.product(batch), units)))
-    product = w.emit("FULLY_CONNECTED", node.inputs, [rows], FusedActivationFunction=0)
+    x = node.input
+    if w.context.is_compiled:  # the GPU accelerator fails where the two ranks differ
+        x = ops.reshape(x, (rows.shape[0], x.shape[-1]))
+    product = w.emit("FULLY_CONNECTED", [x, *node.inputs[1:]], [rows], FusedActivationFunction=0)
     w.emit("RESHAPE", [rows, w.reshape_target(shape)], node.outputs)
     return product.options
 
