@@ -13,6 +13,8 @@ from lstmconv.ops import Concat, Loop
 
 _DYNAMIC_BLOCK = 32
 _WORTH_BLOCKING_BYTES = 1 << 16
+_ALWAYS_WORTH_BLOCKS_OF = 24
+"""From about 300 steps on, even narrow rows cost more to copy than to compute."""
 
 
 def _block_count(trips: Dim, size: int) -> Dim:
@@ -29,7 +31,8 @@ def stack_in_blocks(node: Node[Loop], uses: Uses) -> Replacement:
     trips, fixed = op.trips, isinstance(op.trips, int)
     size = math.isqrt(2 * trips) if isinstance(trips, int) else _DYNAMIC_BLOCK
     copied = sum(stack.type.min_bytes for stack in stacks)
-    if not stacks or size < 6 or (fixed and copied < _WORTH_BLOCKING_BYTES):
+    is_small = copied < _WORTH_BLOCKING_BYTES and size < _ALWAYS_WORTH_BLOCKS_OF
+    if not stacks or size < 6 or (fixed and is_small):
         return None
     block, within = ops.new_counter(), ops.new_counter()
     initial, outer = node.operands[: op.carried], node.operands[op.carried :]
