@@ -4,6 +4,8 @@ What a table lists must be written as it is. What it does not must be decomposed
 `gaps.py` says why it is refused.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -12,7 +14,7 @@ from lstmconv.errors import InvalidModelError, RuntimeCrashError, UnsupportedErr
 from lstmconv.executor import Executor
 from lstmconv.formats.catalog import NNAPI, ONNX, TFLITE
 from lstmconv.formats.options import ExportOptions
-from lstmconv.ir import Graph, Model, Port, Value, Variant
+from lstmconv.ir import Graph, Model, OpTable, Port, Value, Variant
 from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.kernels import ANY, ELEMENT_TYPES, element_type
 from lstmconv.verification.models import ModelUnderTest
@@ -42,6 +44,13 @@ PARTLY_NATIVE = {
         if getattr(key, "name", "") in ("off center", "three axes", "repeated")
     ),
     *Quantized.variants("qi8 qu8 qi16"),
+}
+
+# A file that a GPU might load has other forms of these.
+ONLY_BESIDE_FUSED_LAYERS = {
+    *ops.Binary.variants("pow"),
+    *ops.Pad.variants("constant"),
+    *ops.ScatterReduce.variants("prod max min"),
 }
 
 
@@ -106,7 +115,12 @@ def written_types(model, target, kernel):
     "name", [pytest.param(name, marks=[needs_micro] * (name == "micro")) for name in TARGETS]
 )
 @pytest.mark.parametrize("key", EXAMPLES, ids=name_of)
-def test_an_op_is_right_in_every_type_but_for_the_known_gaps(key, name, thorough, tmp_path):
+def test_an_op_is_right_in_every_type_but_for_the_known_gaps(
+    key, name, thorough, tmp_path, monkeypatch
+):
+    if name == "litert" and key in ONLY_BESIDE_FUSED_LAYERS:
+        bare = replace(TFLITE.profile(ExportOptions()), accelerator=OpTable())
+        monkeypatch.setattr("lstmconv.formats.tflite.target.profile", lambda options: bare)
     format_, profile = TARGETS[name]
     target = format_.profile(ExportOptions(profile=profile))
     kernel = target.kernels.get(key) or target.kernels.get(getattr(key, "op", key))
