@@ -40,9 +40,7 @@ def write(
     if left := delegates.left_on_cpu(document, profile) or profile.left_by_npu(document):
         text = f"these operators stay on the CPU: {', '.join(left)}"
         diagnostics.note("partly-accelerated", text)
-    is_micro = (
-        not profile.gpu_operators and profile.runtime is MICRO
-    )
+    is_micro = profile.runtime is MICRO
     oldest = versions.min_runtime_version(document)
     document.metadata.insert(0, metadata.runtime_entry(oldest))
     with BytesIO() if TFLITE.is_code(path) else path.open("wb") as file:
