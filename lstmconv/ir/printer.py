@@ -1,6 +1,6 @@
 """Prints a graph as text, for debugging and for tests."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import fields
 from typing import Any
 
@@ -11,12 +11,12 @@ def format_graph(graph: Graph) -> str:
     return "\n".join(_lines(graph, {}))
 
 
-def format_op(node: Node[Any]) -> str:
+def format_op(node: Node[Any], hidden: Container[str] = ()) -> str:
     """Name a node's op, with its attributes and its single numbers."""
     numbers = (
         f"{v.data.item():g}" for v in node.operands if v.data is not None and v.data.size == 1
     )
-    details = ", ".join([*numbers, *_attributes(node.op)])
+    details = ", ".join([*numbers, *_attributes(node.op, hidden)])
     return f"{node.op.label}({details})" if details else node.op.label
 
 
@@ -40,9 +40,11 @@ def _lines(graph: Graph, names: dict[Value, str]) -> Iterator[str]:
     yield f"  return {', '.join(map(name, graph.outputs))}"
 
 
-def _attributes(op: Op) -> Iterator[str]:
+def _attributes(op: Op, hidden: Container[str] = ()) -> Iterator[str]:
     for field in fields(op):
         value = getattr(op, field.name)
-        is_shown_elsewhere = field.name == "kind" or isinstance(value, Graph)
+        is_shown_elsewhere = (
+            field.name == "kind" or field.name in hidden or isinstance(value, Graph)
+        )
         if field.repr and not is_shown_elsewhere and value != field.default:
             yield f"{field.name}={value}"

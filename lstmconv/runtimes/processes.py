@@ -13,8 +13,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import partial
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -53,7 +52,19 @@ def ask(
     """`collect` takes each call's outputs as they come. A text says why a sequence failed."""
     child = _take(runtime)
     assert child.stdin and child.stdout
-    receive, failures = partial(pickle.load, child.stdout), []
+    stdin, stdout, failures = child.stdin, child.stdout, []
+
+    @contextmanager
+    def talking() -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, pickle.UnpicklingError) as error:  # Windows has no EPIPE
+            description = _exit_description(child.wait(), request)
+            raise RuntimeCrashError(f"{runtime} {description}") from error
+
+    def receive() -> Any:
+        with talking():
+            return pickle.load(stdout)
 
     def calls() -> Iterator[Any]:
         while not isinstance(message := receive(), str):
@@ -61,14 +72,11 @@ def ask(
         failures.append(message)
 
     try:
-        pickle.dump(request, child.stdin, pickle.HIGHEST_PROTOCOL)
-        child.stdin.flush()
+        with talking():
+            pickle.dump(request, stdin, pickle.HIGHEST_PROTOCOL)
+            stdin.flush()
         results = [collect(calls()) for _ in request["sequences"]]
         reply: Reply = receive()
-    except (OSError, EOFError, pickle.UnpicklingError) as error:  # Windows has no EPIPE
-        description = _exit_description(child.wait(), request)
-        _stop(child)
-        raise RuntimeCrashError(f"{runtime} {description}") from error
     except BaseException:
         _stop(child)
         raise

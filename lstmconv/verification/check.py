@@ -26,7 +26,7 @@ from lstmconv.verification.given import GivenInputs
 from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator, Probe
 from lstmconv.verification.inputs.sizing import affordable_calls, is_quick
 from lstmconv.verification.matching.layers import layer_checks
-from lstmconv.verification.matching.review import Review
+from lstmconv.verification.matching.matched import MatchedModels
 from lstmconv.verification.models import ModelUnderTest, VerifyOptions
 from lstmconv.verification.result import Diagnosis, Purpose, Verdict, Verification
 from lstmconv.verification.runner import Runner, runs
@@ -67,7 +67,7 @@ class _Verifier:
         self.results: list[ComparisonResult] = []
         self.fallback_reasons: list[str] = []
         """These say why the executor stood in for a real runtime."""
-        self.review: Review | None = None
+        self.matched: MatchedModels | None = None
         self.branch_probes: list[Probe] = []
 
     def decide(self) -> Verification:
@@ -173,8 +173,8 @@ class _Verifier:
             self._against_executor(runner, result, required=True)
             runner.runtime = None
             return self._compare(pairing, runner, purpose)
-        if is_first and self.review and result.passed:
-            result = self.review.confirmed(result)
+        if is_first and self.matched and result.passed:
+            result = self.matched.confirmed(result)
         if purpose == "gate":
             remarks.on_comparison(result, self.diagnostics)
         self.results.append(result)
@@ -194,10 +194,10 @@ class _Verifier:
 
     def _match(self, comparison: Comparison) -> None:
         with progress.step("Matching the graphs"):
-            self.review = Review(comparison, self.options)
-            self.branch_probes, missed = self.review.branch_probes()
+            self.matched = MatchedModels(comparison, self.options)
+            self.branch_probes, missed = self.matched.branch_probes()
         remarks.on_branches(missed, self.diagnostics)
-        comparison.graphs_match = not self.review.match.differences
+        comparison.graphs_match = not self.matched.match.differences
 
     def _through(self, gate: Pairing, runner: Runner) -> Pairing:
         """Pair a form of the source with the other model, by way of the changed source."""
@@ -285,15 +285,17 @@ class _Verifier:
             return
         pairing = pair_by_name(runner.model, runner.model, {}, {})
         generator = InputGenerator(runner.model, seed=self.options.seed)
-        probe = (
-            self._for(runner, gate, gate.comparison.trials[0].probe)
-            if gate
-            else generator.make(TYPICAL)
-        )
-        if not required and not is_quick(runner.model, probe.calls[0]):
-            return
         # The user's inputs may leave out a branch.
-        more = self.branch_probes if gate and self.given else []
+        branches = self.branch_probes if self.given else []
+        if gate:
+            probes = [
+                self._on_runner(runner, gate, p)
+                for p in (gate.comparison.trials[0].probe, *branches)
+            ]
+        else:
+            probes = [generator.make(TYPICAL)]
+        if not required and not is_quick(runner.model, probes[0].calls[0]):
+            return
         comparison = Comparison(
             pairing,
             runner,
@@ -301,9 +303,7 @@ class _Verifier:
             self.diagnostics,
             fallback_reasons=self.fallback_reasons,
         )
-        comparison.run(
-            [probe, *(self._for(runner, gate, each) for each in more if gate)], generator
-        )
+        comparison.run(probes, generator)
         if runner.runtime and comparison.trials:
             least_db = _INEXACT_TRANSFORM_DB if runner.has_inexact_transform else None
             result = judge(comparison, VerifyOptions(min_snr=least_db), "executor", required)
@@ -314,21 +314,19 @@ class _Verifier:
                     f"the executor and {runner.runtime} disagree on {runner.tested.name}",
                 )
 
-    def _for(self, runner: Runner, gate: ComparisonResult, probe: Probe) -> Probe:
+    def _on_runner(self, runner: Runner, gate: ComparisonResult, probe: Probe) -> Probe:
         """Return the first calls that a probe of the gate makes on one of its runners."""
         pairing = gate.comparison.pairing
         sequence = pairing.other_calls if runner is self.other_runner else pairing.reference_calls
         probe = replace(probe, calls=probe.calls[:_MAX_EXECUTED_CALLS])
         calls = [list(call) for call in sequence(probe)["calls"][:_MAX_EXECUTED_CALLS]]
-        del calls[
-            max(1, affordable_calls(runner.model.graph, bind_sizes(runner.model, calls[0]))) :
-        ]
+        most = affordable_calls(runner.model.graph, bind_sizes(runner.model, calls[0]))
+        del calls[max(1, most) :]
         return replace(probe, calls=calls, streams=False, spec=None)
 
     def _conclude(self) -> Verification:
-        if failed := next(
-            (each for each in self.results if each.required and not each.passed), None
-        ):
+        failures = (each for each in self.results if each.required and not each.passed)
+        if failed := next(failures, None):
             from lstmconv.verification.diagnose.diagnosis import diagnose
             from lstmconv.verification.diagnose.export import diagnose_export
 
@@ -338,22 +336,21 @@ class _Verifier:
             ):
                 diagnosis, inputs = diagnose_export(failed, bool(self.reference.symbolic_model))
             else:
-                diagnosis, inputs = diagnose(
-                    failed, self.review if failed is self.gates[0] else None
-                )
+                matched = self.matched if failed is self.gates[0] else None
+                diagnosis, inputs = diagnose(failed, matched)
             return replace(self._verification("different", diagnosis), failing_inputs=inputs)
-        differences = self.review.match.differences if self.review else []
-        if self.review and self.review.is_inconclusive:
+        differences = self.matched.match.differences if self.matched else []
+        if self.matched and self.matched.is_inconclusive:
             from lstmconv.verification.diagnose.diagnosis import diagnose_unconfirmed
 
-            return self._verification("inconclusive", diagnose_unconfirmed(self.review))
+            return self._verification("inconclusive", diagnose_unconfirmed(self.matched))
         own = (gate for gate in self.gates if gate.comparison.other is self.other_runner)
         exact = not (differences or self.reference.approximated_by) and all(g.exact for g in own)
         return self._verification("equivalent" if exact else "within-bound")
 
     def _verification(self, verdict: Verdict, diagnosis: Diagnosis | None = None) -> Verification:
-        layers, parameters_match = layer_checks(self.review) if self.review else ((), False)
-        if match := self.review and not diagnosis and self.review.match:
+        layers, parameters_match = layer_checks(self.matched) if self.matched else ((), False)
+        if match := self.matched and not diagnosis and self.matched.match:
             remarks.on_match(match, self.diagnostics)
         return Verification(
             verdict=verdict,

@@ -5,11 +5,12 @@ import itertools
 import pickle
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from tempfile import SpooledTemporaryFile
+from tempfile import SpooledTemporaryFile, gettempdir
 from typing import Any
 
 import numpy as np
 
+from lstmconv.errors import WriteError
 from lstmconv.ir import Array
 
 _BLOCK_ELEMENTS = 1 << 16
@@ -37,7 +38,13 @@ class Outputs(Sequence[list[Array]]):
     def _store(self, block: list[Sequence[Array]]) -> None:
         self._offsets.append(self._file.tell())
         self.starts.append(self.starts[-1] + len(block))
-        pickle.dump([np.array(each) for each in zip(*block)], self._file, pickle.HIGHEST_PROTOCOL)
+        stacks = [np.array(each) for each in zip(*block)]
+        try:
+            pickle.dump(stacks, self._file, pickle.HIGHEST_PROTOCOL)
+            self._file.flush()
+        except OSError as error:
+            why = f"the results of verification do not fit here: {error.strerror}"
+            raise WriteError(why, at=gettempdir(), hint="free space, or set TMPDIR") from error
         block.clear()
 
     def _block(self, index: int) -> list[Array]:

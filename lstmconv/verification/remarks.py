@@ -69,22 +69,22 @@ def on_comparison(result: ComparisonResult, diagnostics: Diagnostics) -> None:
 
 def on_match(match: GraphMatch, diagnostics: Diagnostics) -> None:
     if places := [each.place for each in match.differences if not each.is_noisy]:
-        text = f"the graphs differ at {_listed(places)}, though no input here broke the bound"
+        text = f"the graphs differ at {listed(places)}, though no input here broke the bound"
         diagnostics.note("parameters-differ", text)
     if places := [each.place for each in match.outcomes if each.is_noisy or not each.was_tried]:
         diagnostics.note(
             "layers-unchecked",
             "only the probes checked these regions, as they differ in form and could not be tried "
-            f"alone: {_listed(places)}",
+            f"alone: {listed(places)}",
         )
 
 
 def on_branches(places: Sequence[str], diagnostics: Diagnostics) -> None:
     if places:
-        text = f"no input was found that takes both branches of {_listed([*dict.fromkeys(places)])}"
+        text = f"no input was found that takes both branches of {listed([*dict.fromkeys(places)])}"
         diagnostics.note("branches-not-run", f"{text}, so one did not run on the real runtimes")
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str], separator: str = ", ") -> str:
     more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
-    return ", ".join(names[:_MAX_NAMES]) + more
+    return separator.join(names[:_MAX_NAMES]) + more

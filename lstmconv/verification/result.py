@@ -144,7 +144,11 @@ class Verification:
     @property
     def graph_summary(self) -> str | None:
         """Say in one line what matching the graphs has shown."""
-        how = ", with rounding left out" if self.verdict == "within-bound" else ""
+        how = (
+            ", with rounding left out"
+            if any(each.parameters == "rounded" for each in self.layers)
+            else ""
+        )
         if self.regions == 1:
             return f"1 region differs in form, and agrees when tried alone{how}"
         if self.regions:

@@ -112,7 +112,7 @@ class Runner:
         count = sum(len(sequence["calls"]) for sequence in sequences)
         with progress.step(f"Running {tested.name} on {self.runtime}", count) as advance:
             return processes.ask(
-                self.runtime, request, lambda calls: Outputs(_told(calls, advance))
+                self.runtime, request, lambda calls: Outputs(_with_progress(calls, advance))
             )
 
     def _output_sizes(self, sequences: Sequence[CallSequence], sizes: list[Bindings]) -> list[int]:
@@ -127,7 +127,9 @@ class Runner:
         return [max(column) for column in zip(*calls)]
 
 
-def _told(calls: Iterable[list[Array]], advance: Callable[[], None]) -> Iterator[list[Array]]:
+def _with_progress(
+    calls: Iterable[list[Array]], advance: Callable[[], None]
+) -> Iterator[list[Array]]:
     for call in calls:
         advance()
         yield call

@@ -14,6 +14,11 @@ WEIGHTS = {
     "wide": normal(4, 256),
     "tall": normal(256, 4, scale=0.1),
     "kernel": normal(4, 4, 3, scale=0.3),
+    "near_mask": np.float32([-1e9, -1e9, 0, 40]),
+    "far_mask": np.float32([-1e9, -1e9, 0, 400]),
+    "stops": np.arange(500, 512),
+    "others": np.int64([*range(500, 505), 777, *range(506, 511), 511]),
+    "squares": np.int64([-1, 1, 1, 2, 2]),
     "table": normal(1000, 4),
 }
 NUMBERS = {
@@ -88,6 +93,42 @@ DIFFERENT = {
         SEQUENCE,
         f"c = @(x, f0_5) z = Where(c, x, f3) {LAYER}",
         ("Less", "LessOrEqual"),
+    ),
+    "a large number at one sample rate": (
+        f"{SEQUENCE}, int64 rate",
+        f"c = Equal(rate, i8000) a = @ z = Where(c, a, x) {LAYER}",
+        ("Relu(x)", "Clip(x, f0, f40)"),
+    ),
+    "two integers at once": (
+        f"{SEQUENCE}, int64 rate, int64 mode",
+        f"c = Equal(rate, i8000) d = Equal(mode, i300) e = And(c, d) n = Neg(x) z = @ {LAYER}",
+        ("Identity(x)", "Where(e, n, x)"),
+    ),
+    "a narrow window": (
+        SEQUENCE,
+        f"c = Greater(x, f511) d = Less(x, f512) e = And(c, d) z = @ {LAYER}",
+        ("Identity(x)", "Where(e, fm1, x)"),
+    ),
+    "one entry of a mask": (
+        SEQUENCE,
+        f"a = Add(x, @) z = Softmax(a) {LAYER}",
+        ("near_mask", "far_mask"),
+    ),
+    "one of many stop words": (
+        TOKENS,
+        f"""c = Equal(x, @) n = Cast<to=7>(c) m = ReduceMax(n, vm1) t = Add(x, m)
+            z = Gather(table, t) {LAYER}""",
+        ("stops", "others"),
+    ),
+    "one trip of a loop": (
+        SEQUENCE,
+        f"s = Shape(x) n = Gather(s, i0) {COUNTED.replace('(i3', '(n')} {LAYER}",
+        ("r = Sin(a)", "k = Sin(a) c = Equal(t, i300) r = Where(c, m, k)"),
+    ),
+    "a clip behind an operator that only onnxruntime has": (
+        SEQUENCE,
+        f"a = Reshape(x, squares) e = Det(a) b = Add(x, e) z = @ {LAYER}",
+        ("Relu(b)", "Clip(b, f0, f40)"),
     ),
     "a clip inside a loop": (SEQUENCE, COUNTED + LAYER, ("r = Relu(m)", "r = Clip(m, f0, f40)")),
 }
@@ -180,6 +221,15 @@ def test_rounding_noise_hides_no_wrong_activation(precision, slope, verdict, tmp
     )
     lstmconv.convert(b, tmp_path / "b.tflite", quantize=precision, verify=False, **options)
     assert lstmconv.verify(a, tmp_path / "b.tflite").verdict == verdict
+
+
+def test_a_range_that_reaches_past_a_lost_clip_does_not_excuse_it(tmp_path):
+    template = f"a = MatMul(x, wide) b = @ z = MatMul(b, tall) {LAYER}"
+    a, b = pair(tmp_path, "float[12, 1, 4] x", template, "Clip(a, f0, f4)", "Relu(a)")
+    options = {"calibration": normal(100, 12, 1, 4), "float_io": True, "verify": False}
+    for source, verdict in ((a, "within-bound"), (b, "different")):
+        lstmconv.convert(source, tmp_path / "m.tflite", quantize="int8", **options)
+        assert lstmconv.verify(a, tmp_path / "m.tflite").verdict == verdict
 
 
 def test_a_long_sequence_runs_whatever_the_precision(tmp_path):

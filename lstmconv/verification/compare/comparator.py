@@ -99,13 +99,8 @@ class Comparator:
             error = _error(expected, found)
             allowed = tolerance.allowed(expected, trial.probe.steps, self.signal(output).variation)
             mask = np.ones(error.shape, bool)
-            for k in (
-                np.flatnonzero(
-                    (error > (allowed if expected.size else 0)).reshape(len(error), -1).any(1)
-                )
-                if error.size and not failure
-                else ()
-            ):
+            is_off = np.any(error > (allowed if expected.size else 0), tuple(range(1, error.ndim)))
+            for k in () if failure else np.flatnonzero(is_off):
                 sample = Sample(trial, first + int(k), output)
                 mask[k], inside = self._with_drift(sample, tolerance)
                 if not inside:
@@ -145,10 +140,7 @@ class Comparator:
         The share `ignored` of the calls is left out, worst first, but a NaN always fails. The
         output's rounding excuses an error only if the reference rounds too, and never if `strict`.
         """
-        blocks, calls = (
-            self._blocks(output),
-            [(t, k) for t in self.comparison.trials for k in range(len(t.expected))],
-        )
+        blocks, trials = self._blocks(output), self.comparison.trials
         figures = np.concatenate([_figures(a, b, _error(a, b)) for _, _, a, b in blocks])
         order = np.argsort(figures["largest"], kind="stable")
         is_kept = np.argsort(order) < len(order) - int(ignored * len(order))
@@ -165,6 +157,7 @@ class Comparator:
         bound += f" on {1 - ignored:.0%} of the calls" if ignored else ""
         failure = None
         if not passed or not np.isfinite(largest):
+            calls = [(trial, k) for trial in trials for k in range(len(trial.expected))]
             failure = Sample(*calls[np.argmax(figures["largest"] >= largest / 2)], output)
         check = self._check(output, figures, not failure, bound)
         return OutputResult(check, failure, "snr" if by_snr else "elementwise")

@@ -114,7 +114,8 @@ def _random_signs(x: Array, rng: np.random.Generator) -> Array:
 def _moved(x: Array, amount: Array, rng: np.random.Generator) -> Array:
     """Add noise to `x`, but not to small whole numbers, which may be tokens, sizes or masks."""
     is_exact = (x == np.round(x)) & (np.abs(x) < _MAX_WHOLE) | ~np.isfinite(x)
-    return np.asarray(x + _random_signs(x, rng) * np.where(is_exact, 0, amount), x.dtype)
+    with np.errstate(over="ignore"):
+        return np.asarray(x + _random_signs(x, rng) * np.where(is_exact, 0, amount), x.dtype)
 
 
 def _term_count(node: Node[Any]) -> float:

@@ -22,7 +22,7 @@ from lstmconv.verification.diagnose.differences import description, differing_la
 from lstmconv.verification.diagnose.hypotheses import hypotheses
 from lstmconv.verification.inputs import replay
 from lstmconv.verification.inputs.sizing import is_executable, work
-from lstmconv.verification.matching.review import Review
+from lstmconv.verification.matching.matched import MatchedModels
 from lstmconv.verification.outputs import Outputs
 from lstmconv.verification.result import Diagnosis
 from lstmconv.verification.runner import execute
@@ -31,7 +31,7 @@ _MAX_SECONDS = 20
 
 
 def diagnose(
-    result: ComparisonResult, review: Review | None
+    result: ComparisonResult, matched: MatchedModels | None
 ) -> tuple[Diagnosis, dict[str, Array] | None]:
     """Return the diagnosis of a failed comparison, and the inputs that show the failure."""
     comparison = result.comparison
@@ -67,18 +67,18 @@ def diagnose(
     if isinstance(pairing, Overlap):
         found = replace(found, call=None, cause=pairing.claim)
     elif sample.found is not None and is_executable(pairing.reference, probe.calls[0]):
-        found = _Diagnoser(comparison, sample).with_cause(found, review)
+        found = _Diagnoser(comparison, sample).with_cause(found, matched)
     return found, replay.to_arrays(pairing.reference, probe, calls, pairing.state_inputs)
 
 
-def diagnose_unconfirmed(review: Review) -> Diagnosis:
+def diagnose_unconfirmed(matched: MatchedModels) -> Diagnosis:
     """Describe a difference between the graphs that no input was found for."""
-    layer = differing_layer(review)
+    layer = differing_layer(matched)
     return Diagnosis(
         summary="the graphs differ inside, and no input was found that shows it in the outputs",
         kind="inconclusive",
-        layer=layer.name if layer else review.match.differences[0].place,
-        cause=description(review, 2e-5),
+        layer=layer.name if layer else matched.match.differences[0].place,
+        cause=description(matched, 2e-5),
     )
 
 
@@ -117,27 +117,27 @@ class _Diagnoser:
         self.max_distance = (0.3 if coarse else 0.02) * run_distance(self.expected, self.found)
         """Results this close to the other model's count as reproducing it."""
 
-    def with_cause(self, found: Diagnosis, review: Review | None) -> Diagnosis:
+    def with_cause(self, found: Diagnosis, matched: MatchedModels | None) -> Diagnosis:
         if cause := next(self._whole_model_causes(), None):
             return replace(found, cause=cause)
-        review = review if review and review.match.differences else None
-        layer = review and differing_layer(review)
+        matched = matched if matched and matched.match.differences else None
+        layer = matched and differing_layer(matched)
         # Many mistakes give the same class index.
         is_telling = (
-            not review or review.models.pairing.outputs[self.sample.output][0].type.is_float
+            not matched or matched.models.pairing.outputs[self.sample.output][0].type.is_float
         )
         cause = self._matching_mistake(layer.name if layer else None) if is_telling else None
-        cause = cause or (description(review, self.noise) if review else None)
+        cause = cause or (description(matched, self.noise) if matched else None)
         if not cause and is_quantized(self.pairing):
             bound = Option("min_snr")
             cause = f"no mistake was found; if it is only quantization noise, see {bound}"
-        if review and layer:
+        if matched and layer:
             label = ", ".join(filter(None, (layer.name, layer.ours.origin.place)))
             found = replace(
-                found, layer=label, step=first_step(review, layer, self.probe, self.noise)
+                found, layer=label, step=first_step(matched, layer, self.probe, self.noise)
             )
-        elif review:
-            found = replace(found, layer=review.match.differences[0].place)
+        elif matched:
+            found = replace(found, layer=matched.match.differences[0].place)
         return replace(found, cause=cause)
 
     def _whole_model_causes(self) -> Iterator[str]:

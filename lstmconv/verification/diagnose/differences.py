@@ -13,27 +13,30 @@ from lstmconv.ops import Operands, Recurrent, operands_of
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.inputs.probes import Probe
 from lstmconv.verification.matching.layers import Layer, paired_layers
-from lstmconv.verification.matching.review import Review
+from lstmconv.verification.matching.matched import MatchedModels
 from lstmconv.verification.matching.simulation import watch
+from lstmconv.verification.matching.structure import NOT_COMPUTED_WITH
+from lstmconv.verification.remarks import listed
 
 _DATA = ("x", "aux", "h", "c", "lengths")
 _ATTRIBUTES = ("cell_clip", "projection_clip", "gate_clip", "activations")
-_MAX_LISTED = 4
 
 
-def differing_layer(review: Review) -> Layer | None:
+def differing_layer(matched: MatchedModels) -> Layer | None:
     """Return the first layer of the first region that differs, if it has a counterpart."""
-    nodes = {node for each in review.match.differences[:1] for node in each.region.graphs[0].walk()}
+    nodes = {
+        node for each in matched.match.differences[:1] for node in each.region.graphs[0].walk()
+    }
     return next(
-        (each for each in paired_layers(review) if each.ours in nodes and each.theirs), None
+        (each for each in paired_layers(matched) if each.ours in nodes and each.theirs), None
     )
 
 
-def first_step(review: Review, layer: Layer, probe: Probe, share: float) -> int | None:
+def first_step(matched: MatchedModels, layer: Layer, probe: Probe, share: float) -> int | None:
     """Return the first step at which a recurrent layer is off by `share` of its peak."""
     if not layer.theirs or not isinstance(op := layer.ours.op, Recurrent):
         return None
-    pairing, probe = review.models.pairing, review.in_real_numbers(probe)
+    pairing, probe = matched.models.pairing, matched.in_real_numbers(probe)
     ours, theirs = (
         [
             node.op.by_time(y)[:: -1 if node.op.reverse else 1]
@@ -50,23 +53,19 @@ def first_step(review: Review, layer: Layer, probe: Probe, share: float) -> int 
     return len(ours[-1]) - 1 - step if step is not None and op.reverse else step
 
 
-def description(review: Review, share: float) -> str | None:
+def description(matched: MatchedModels, share: float) -> str | None:
     """Describe the first difference. An error below `share` of a parameter's peak is noise."""
-    layer = differing_layer(review)
+    layer = differing_layer(matched)
     if layer and layer.theirs and (found := [*_differences(layer.ours, layer.theirs, share)]):
-        return f"it differs in {_listed(found, '; ')}"
-    if review.match.differences[0].is_noisy:
+        return f"it differs in {listed(found, '; ')}"
+    if matched.match.differences[0].is_noisy:
         return None
-    a, b = (Counter(map(format_op, g.nodes)) for g in review.match.differences[0].region.graphs)
+    graphs, hidden = matched.match.differences[0].region.graphs, (*NOT_COMPUTED_WITH, "written")
+    a, b = (Counter(format_op(node, hidden) for node in graph.nodes) for graph in graphs)
     if a == b:
-        return f"a constant or an operand differs at {_listed([*a], ', ') or 'this place'}"
-    ours, theirs = (_listed([*own - other], ", ") or "nothing" for own, other in ((a, b), (b, a)))
+        return f"a constant or an operand differs at {listed([*a]) or 'this place'}"
+    ours, theirs = (listed([*own - other]) or "nothing" for own, other in ((a, b), (b, a)))
     return f"the other model has {theirs} where the reference has {ours}"
-
-
-def _listed(items: list[str], separator: str) -> str:
-    more = [f"{len(items) - _MAX_LISTED} more"] if len(items) > _MAX_LISTED else []
-    return separator.join(items[:_MAX_LISTED] + more)
 
 
 def _differences(ours: Node[Any], theirs: Node[Any], share: float) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Free inputs for a graph: tiny, huge and zero values, its own thresholds, and other sizes."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ _LARGEST_NUMBER = 1e30
 _LARGEST_INTEGER = 2**31 - 1
 _LONG = 64
 _MAX_STRIDE = 16
+_NEIGHBOURS = (1, 0.999, 1.001, 0.95, 1.05, 1.5)
+_MAX_THRESHOLDS, _MAX_SWITCHES = 32, 4
 
 
 def _along_some_axes(x: Array, rng: np.random.Generator) -> list[int]:
@@ -31,7 +34,7 @@ def _sustained(x: Array, rng: np.random.Generator) -> Array:
         return x
     steps = np.moveaxis(rng.standard_normal(x.shape), axis := int(np.argmax(x.shape)), 0)
     steps[:] = steps[0]
-    steps[2 * len(steps) // 3 :] *= -1
+    steps[len(steps) // 2 :] *= -1
     return np.moveaxis(steps, 0, axis) * 2 ** rng.uniform(0, 6)
 
 
@@ -81,17 +84,37 @@ class Stimuli:
     def __post_init__(self) -> None:
         self._domains = [domain_of(self.graph, value) for value in self.inputs]
 
-    def values(self, start: Stimulus) -> Iterator[Stimulus]:
-        """Yield inputs of the same sizes as `start`."""
+    def values(self, start: Stimulus, kept: int | None = None) -> Iterator[Stimulus]:
+        """Yield inputs of the same sizes as `start`. Input `kept` stays as it is."""
         yield start
-        for k, value in enumerate(self.inputs):
-            for n in self.numbers.get(value, ()):
-                if not math.isfinite(n) or abs(n) < _LARGEST_NUMBER:
-                    yield from self._around(start, k, n)
+        for k in (k for k in range(len(self.inputs)) if k != kept and self._thresholds(k)):
+            for n in self._thresholds(k):
+                yield from self._around(start, k, n)
+            for _ in range(4 * (len(self._thresholds(k)) > 1)):
+                drawn = self.rng.choice(self._thresholds(k), start.arrays[k].shape)
+                yield self._with(start, "thresholds", k, drawn)
         for floats in dict.fromkeys(value.type.is_float for value in self.inputs):
-            yield from (self.varied(start, kind, floats) for kind in _FLOATS)
-        for _ in range(8 * (len(self.inputs) > 1)):
+            yield from (
+                self.varied(start, kind, floats) for kind in _FLOATS if floats or kept is None
+            )
+        for _ in range(8 * (len(self.inputs) > 1 and kept is None)):
             yield self.varied(start)
+
+    def switched(self, start: Stimulus) -> Iterator[tuple[int, Stimulus]]:
+        """Set each input that may choose between ways of computing, such as a sample rate."""
+        for k, x in enumerate(start.arrays if len(start.arrays) > 1 else ()):
+            is_switch = x.dtype.kind != "f" or x.size == 1
+            numbers = [0, 1] if x.dtype.kind == "b" else self._thresholds(k)[:_MAX_SWITCHES]
+            for n in numbers if is_switch else ():
+                for each in dict.fromkeys([n, n + 1, n - 1] if x.size == 1 else [n]):
+                    yield k, self._with(start, f"around {n:g}", k, np.full(x.shape, each))
+
+    def _thresholds(self, k: int) -> list[float]:
+        is_float, numbers = self.inputs[k].type.is_float, self.numbers.get(self.inputs[k], ())
+        usable = (
+            n for n in numbers if abs(n) < _LARGEST_NUMBER or (is_float and not math.isfinite(n))
+        )
+        return [*itertools.islice(usable, _MAX_THRESHOLDS)]
 
     def varied(self, start: Stimulus, kind: str = "", floats: bool = True) -> Stimulus:
         """Change the `floats`, or else the other inputs, in one way. By default, mix the ways."""
@@ -140,7 +163,7 @@ class Stimuli:
                 shapes = [number(dim, sizes) for dim in axes]
                 if min(shapes, default=1) > 0 and work(self.graph, sizes) < _SECONDS_A_CALL:
                     yield (resized := self.resized(start, sizes))
-                    for _ in range(4 * (size == _LONG * step)):
+                    for _ in range(4 if size == _LONG * step else size > _LONG * step):
                         yield self.varied(resized, "sustained")
 
     def _range(self, k: int, sizes: Bindings) -> tuple[float, float]:
@@ -170,12 +193,12 @@ class Stimuli:
     def _around(self, start: Stimulus, k: int, n: float) -> Iterator[Stimulus]:
         x = start.arrays[k]
         if x.dtype.kind == "f":
-            near = [n, n * 0.97, n * 1.03, n * 1.5] if math.isfinite(n) and n else [n]
+            near = [n * factor for factor in _NEIGHBOURS] if math.isfinite(n) and n else [n]
         else:
-            near = [round(n) + offset for offset in (0, -1, 1)] if math.isfinite(n) else []
+            near = [round(n) + offset for offset in (0, -1, 1)]
         for each in near:
             yield self._with(start, f"around {n:g}", k, np.full(x.shape, each))
-        for shape in (x.shape, _along_some_axes(x, self.rng)) if near and x.size > 1 else ():
+        for shape in (x.shape, _along_some_axes(x, self.rng)) if x.size > 1 else ():
             mixed = np.where(self.rng.random(shape) < 0.4, self.rng.choice(near, shape), x)
             yield self._with(start, f"around {n:g}", k, mixed)
 

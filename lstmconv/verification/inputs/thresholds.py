@@ -13,7 +13,7 @@ from lstmconv.ir import Dim, Expr, Graph, Node, Symbol, Value
 from lstmconv.ops.elementwise import COMPARISONS
 
 Thresholds = Mapping[Value, Iterable[float]]
-_MAX_NUMBERS = 32
+_MAX_NUMBERS, _MAX_FACTORS = 4096, 8
 _TESTS = (*COMPARISONS, "minimum", "maximum", "mod")
 # These give the operand for a result y. The other operand, if there is one, is the constant k.
 _INVERSES: dict[str, Callable[[Any, Any], Iterable[Any]]] = {
@@ -48,10 +48,10 @@ def thresholds(graph: Graph, wanted: Thresholds | None = None) -> dict[Value, li
     return found
 
 
-def _constants(node: Node[Any]) -> list[float]:
+def _constants(node: Node[Any], most: int = _MAX_FACTORS) -> list[float]:
     arrays = (data for value in node.operands if (data := ops.real_data(value)) is not None)
     numbers = [float(number) for data in arrays for number in np.unique(data)]
-    return numbers if len(numbers) <= _MAX_NUMBERS // 4 else [numbers[0], numbers[-1]]
+    return numbers if len(numbers) <= most else [numbers[0], numbers[-1]]
 
 
 def _tested(node: Node[Any], x: Value) -> list[float]:
@@ -60,13 +60,15 @@ def _tested(node: Node[Any], x: Value) -> list[float]:
         return [bound for bound in (op.low, op.high) if math.isfinite(bound)]
     if not isinstance(op, ops.Binary) or op.kind not in _TESTS:
         return []
-    return [math.nan] if node.operands == [x, x] else _constants(node)
+    return [math.nan] if node.operands == [x, x] else _constants(node, _MAX_NUMBERS)
 
 
 def _before(node: Node[Any], x: Value, results: list[float]) -> Iterator[float]:
     op = node.op
     if isinstance(op, ops.Unary | ops.Binary) and results and op.kind in _INVERSES:
-        for y, k in itertools.product(np.array(results), np.array(_constants(node) or [0])):
+        for y, k in itertools.product(
+            np.array(results[: _MAX_NUMBERS // 64]), np.array(_constants(node) or [0])
+        ):
             numbers = _INVERSES[op.kind](y, k) if np.isfinite(y) else [y]
             yield from (float(n) for n in numbers if np.isfinite(n) or not np.isfinite(y))
         yield from () if _constants(node) else results
@@ -81,6 +83,8 @@ def size_thresholds(graph: Graph) -> set[int]:
         attributes = (a if type(a) is tuple else (a,) for a in vars(node.op).values())
         for dim in itertools.chain(node.output.shape, *attributes):
             found.update(_numbers_in(dim) if isinstance(dim, Expr) else ())
+        if clip := getattr(node.op, "cell_clip", None):
+            found.add(math.ceil(4 * min(clip, 1e6)))  # a cell grows by at most 1 in a step
         if node.op.symbols and not node.operands:
             found.update(math.ceil(n) for n in numbers[node.output] if math.isfinite(n))
     return set(map(abs, found))

@@ -20,7 +20,7 @@ _MAX_DIFFERENCES = 8
 
 @dataclass(frozen=True)
 class GraphMatch:
-    twins: Mapping[Node[Any], Node[Any]]
+    counterparts: Mapping[Node[Any], Node[Any]]
     """This maps our nodes to those of theirs that have the same op."""
     outcomes: list[Outcome] = field(default_factory=list)
     """There is one for each region that differs in form."""
@@ -42,37 +42,37 @@ def match(models: Unrounded, probes: Iterator[Probe], seed: int) -> GraphMatch:
     """Simulation takes the first of the `probes`, and the others only if a region differs."""
     partition = Partition(models, None)
     if not partition.regions:
-        return GraphMatch(partition.twins)
+        return GraphMatch(partition.counterparts)
     probe = next(probes)
     if not models.have_like_ports or not is_executable(models.pairing.reference, probe.calls[0]):
-        return GraphMatch(partition.twins, [Outcome(partition.regions[0], was_tried=False)])
+        return GraphMatch(partition.counterparts, [Outcome(partition.regions[0], was_tried=False)])
     max_error = _AGREEMENT + 5 * models.precision * bool(models.noisy)
     recordings = [Recording(models.pairing, probe)]
     simulation = Simulation(models.pairing, recordings, max_error)
     tester, tested = RegionTester(models, recordings[0], seed), dict[Region, Outcome]()
 
-    def attempt(uncut: set[Pair]) -> GraphMatch:
-        partition = Partition(models, simulation, uncut)
-        found = GraphMatch(partition.twins)
+    def attempt(barred: set[Pair]) -> GraphMatch:
+        partition = Partition(models, simulation, barred)
+        found = GraphMatch(partition.counterparts)
         for region in partition.regions:
             if region not in tested and len(found.differences) < _MAX_DIFFERENCES:
                 tested[region] = tester.test(region, partition.sizes)
             found.outcomes.append(tested.get(region) or Outcome(region, was_tried=False))
         return found
 
-    uncut: set[Pair] = set()
-    first = attempt(uncut)
+    barred: set[Pair] = set()
+    first = attempt(barred)
     if first.differences:  # some values may have agreed by chance
         more = [Recording(models.pairing, probe) for probe in probes]
         simulation = Simulation(models.pairing, recordings + more, max_error)
-        first = attempt(uncut)
+        first = attempt(barred)
     # A difference may be undone by what follows it, as a softmax undoes a shift.
     last = first
     for _ in range(_MAX_WIDENINGS):
         ends = (pair for outcome in last.differences for pair in outcome.region.outputs)
-        if not (undone := {pair for pair in ends if _passes_on(pair, models)} - uncut):
+        if not (undone := {pair for pair in ends if _feeds_only_simple_ops(pair, models)} - barred):
             break
-        last = attempt(uncut := uncut | undone)
+        last = attempt(barred := barred | undone)
     if not last.differences:
         return last
     # The smallest regions locate the differences best.
@@ -80,10 +80,10 @@ def match(models: Unrounded, probes: Iterator[Probe], seed: int) -> GraphMatch:
     inside = {value for node in nodes for value in (*node.operands, *node.outputs)}
     located = [o for o in first.differences if o.region.outputs[0].ours in inside]
     agreed = [outcome for outcome in last.outcomes if not outcome.counterexample]
-    return GraphMatch(first.twins, (located or last.differences) + agreed)
+    return GraphMatch(first.counterparts, (located or last.differences) + agreed)
 
 
-def _passes_on(pair: Pair, models: Unrounded) -> bool:
+def _feeds_only_simple_ops(pair: Pair, models: Unrounded) -> bool:
     """Say whether only simple ops read a pair, which could not hide a small change by chance."""
     sides = zip((models.pairing.reference, models.pairing.other), pair[:2])
     users = [n for m, v in sides for graph in m.graph.with_nested() for n in graph.users.get(v, ())]

@@ -31,7 +31,7 @@ def branch_goal(pairing: Pairing, side: int, node: Node[Any], condition: bool) -
 
     def goal(probe: Probe) -> float:
         results, seen = watch(pairing, side, probe, [node.input, *(v for c in compared for v in c)])
-        if isinstance(results, str) or not _is_finite(results) or not seen[node.input]:
+        if isinstance(results, str) or _has_nan(results) or not seen[node.input]:
             return _NOT_REACHED
         if condition in seen[node.input]:
             return 0
@@ -64,7 +64,7 @@ def difference_goal(
 
     def goal(probe: Probe) -> float:
         expected, ours = watch(pairing, 0, probe, [a, *inputs, *(n.input for n in saturating)])
-        if isinstance(expected, str) or not _is_finite(expected):
+        if isinstance(expected, str) or _has_nan(expected):
             return math.inf
         found, theirs = watch(pairing, 1, probe, [b])
         if isinstance(found, str) or (visible := visibility(probe, expected, found)) >= 1:
@@ -89,8 +89,8 @@ def difference_goal(
     return goal
 
 
-def _is_finite(results: Outputs) -> bool:
-    return not any(np.isnan(array).any() for call in results for array in call)
+def _has_nan(results: Outputs) -> bool:
+    return any(np.isnan(array).any() for call in results for array in call)
 
 
 def _relative_gap(x: Array, y: Array) -> float:

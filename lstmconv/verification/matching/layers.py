@@ -14,7 +14,7 @@ from lstmconv.ir import Array, Graph, Node, Value
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.compare.signal import Signal
 from lstmconv.verification.inputs.sizing import cost
-from lstmconv.verification.matching.review import Review
+from lstmconv.verification.matching.matched import MatchedModels
 from lstmconv.verification.matching.simulation import watch
 from lstmconv.verification.result import Agreement, LayerCheck
 
@@ -53,69 +53,77 @@ def _with_parameters(graph: Graph) -> list[Node[Any]]:
     ]
 
 
-def paired_layers(review: Review) -> list[Layer]:
+def paired_layers(matched: MatchedModels) -> list[Layer]:
     """A layer that the match left unpaired takes the next free one with weights of its shape."""
 
     def key(node: Node[Any]) -> object:
         position, first = next(iter(_parameters(node).items()))
         return position, len(node.outputs), [size for size in first.shape if size != 1]
 
-    pairing, twins, counts = review.models.pairing, review.match.twins, Counter[str]()
-    taken = set(twins.values())
+    pairing, counterparts, counts = (
+        matched.models.pairing,
+        matched.match.counterparts,
+        Counter[str](),
+    )
+    taken = set(counterparts.values())
     free = [node for node in _with_parameters(pairing.other.graph) if node not in taken]
     layers = []
     for node in _with_parameters(pairing.reference.graph):
         kind = next(name for base, name in _KINDS.items() if isinstance(node.op, base))
         name = node.origin.layer if kind == "layer" else f"{kind}{counts[kind]}"
         counts[kind] += 1
-        theirs = twins.get(node) or next((each for each in free if key(each) == key(node)), None)
+        theirs = counterparts.get(node) or next(
+            (each for each in free if key(each) == key(node)), None
+        )
         free = [each for each in free if each is not theirs]
         layers.append(Layer(name, node, theirs))
     return layers
 
 
-def layer_checks(review: Review) -> tuple[tuple[LayerCheck, ...], bool]:
+def layer_checks(matched: MatchedModels) -> tuple[tuple[LayerCheck, ...], bool]:
     """Also say whether each layer of either model has a counterpart with the same parameters."""
-    layers, outcomes = paired_layers(review), review.match.outcomes
+    layers, outcomes = paired_layers(matched), matched.match.outcomes
     untried = {node for o in outcomes if not o.was_tried for node in o.region.graphs[0].walk()}
     checks = tuple(
         LayerCheck(
             name=name,
             origin=ours.origin.place,
             counterpart=(theirs.origin.place or name) if theirs else None,
-            parameters=_agreement(review, ours, theirs) if theirs else "unpaired",
+            parameters=_agreement(matched, ours, theirs) if theirs else "unpaired",
             max_error=errors and errors[0],
             snr_db=errors and errors[1],
             checked=ours not in untried,
         )
-        for (name, ours, theirs), errors in zip(layers, _errors(review, layers))
+        for (name, ours, theirs), errors in zip(layers, _errors(matched, layers))
     )
-    is_whole = len(layers) == len(_with_parameters(review.models.pairing.other.graph)) > 0
+    is_whole = len(layers) == len(_with_parameters(matched.models.pairing.other.graph)) > 0
     return checks, is_whole and all(each.parameters in ("equal", "rounded") for each in checks)
 
 
-def _agreement(review: Review, ours: Node[Any], theirs: Node[Any]) -> Agreement:
+def _agreement(matched: MatchedModels, ours: Node[Any], theirs: Node[Any]) -> Agreement:
     a, b = _parameters(ours), _parameters(theirs)
     lone = ((a | b)[k].data for k in a.keys() ^ b.keys())
     if any(map(np.any, lone)) or not all(
-        review.models.are_equal(a[k], b[k]) for k in a.keys() & b.keys()
+        matched.models.are_equal(a[k], b[k]) for k in a.keys() & b.keys()
     ):
         return "different"
-    return "equal" if review.models.restored.isdisjoint(b.values()) else "rounded"
+    return "equal" if matched.models.restored.isdisjoint(b.values()) else "rounded"
 
 
-def _errors(review: Review, layers: Sequence[Layer]) -> Iterator[tuple[float, float] | None]:
+def _errors(
+    matched: MatchedModels, layers: Sequence[Layer]
+) -> Iterator[tuple[float, float] | None]:
     """Run both models on the executor, as they round, and compare each layer's results."""
-    comparison, pairing = review.comparison, review.models.pairing
+    comparison, pairing = matched.comparison, matched.models.pairing
     probe = comparison.trials[0].probe
     seconds = cost(comparison.pairing.reference, probe.calls[0]) or 1e-6
-    is_identical = not review.match.outcomes and not review.models.precision
+    is_identical = not matched.match.outcomes and not matched.models.precision
     if is_identical or seconds > _MAX_SECONDS:
         return itertools.repeat((0.0, math.inf) if is_identical else None)
     probe = replace(
         probe, calls=probe.calls[: min(max(2, int(_USUAL_SECONDS / seconds)), _MAX_CALLS)]
     )
-    if review.models.precision:
+    if matched.models.precision:
         pairing = replace(
             comparison.pairing,
             reference=comparison.reference.recovered,
@@ -125,7 +133,7 @@ def _errors(review: Review, layers: Sequence[Layer]) -> Iterator[tuple[float, fl
     for side, model in enumerate((pairing.reference, pairing.other)):
         last = {(node.origin, node.output.type.size): node for node in model.graph.nodes}
         nodes = [layer.theirs if side else layer.ours for layer in layers]
-        if review.models.precision:
+        if matched.models.precision:
             nodes = [node and last.get((node.origin, node.output.type.size)) for node in nodes]
         seen = watch(pairing, side, probe, [node.output for node in nodes if node])[1]
         results.append([seen[node.output] if node else [] for node in nodes])
@@ -146,7 +154,5 @@ def _error(ours: Sequence[Array], theirs: Sequence[Array]) -> tuple[float, float
     error = min(
         (distance(a, b.transpose(0, *order).reshape(a.shape)) for order in orders), key=np.sum
     )
-    channels = a.reshape(-1, *a.shape[1:][-1:])
-    return float(error.max()), Signal.of([channels[None]], (None, *channels.shape[1:])).snr_db(
-        np.square(error).mean()
-    )
+    power = a.reshape(-1, *a.shape[1:][-1:]).var(0).mean()
+    return float(error.max()), Signal(math.inf, power).snr_db(np.square(error).mean())

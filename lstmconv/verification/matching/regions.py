@@ -2,10 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -16,29 +15,26 @@ from lstmconv.ir import (
     DataSymbol,
     Environment,
     Graph,
-    Inputs,
-    Node,
-    Value,
     dims,
-    transform,
 )
 from lstmconv.ir.interpret import interpret
-from lstmconv.ops import Clip, Loop, Lstm
+from lstmconv.ops import Loop
 from lstmconv.passes.axes.sizes import SizeSearch
 from lstmconv.passes.bounds import Bounds
-from lstmconv.passes.quantize.qdq import Saturation
 from lstmconv.verification.compare.drift import distance, envelope, with_noise
 from lstmconv.verification.compare.tolerance import FLOAT32, Tolerance
 from lstmconv.verification.inputs.sizing import number, work
 from lstmconv.verification.inputs.stimuli import Stimuli, Stimulus
 from lstmconv.verification.inputs.thresholds import size_thresholds, thresholds
+from lstmconv.verification.matching.saturation import unclipped_forms
 from lstmconv.verification.matching.simulation import Pair, Recording, is_stepped
 from lstmconv.verification.matching.structure import Region
-from lstmconv.verification.matching.unrounded import Unrounded
+from lstmconv.verification.matching.unrounded import MASK, Uninterpreted, Unrounded
 
 _SECONDS_A_REGION = 10.0
 _NOISY_RUNS = 3
-_STEPPED_TRIES = 100
+_STEPPED_ELEMENTS = 2500
+"""An arg-max or a comparison seldom shows a small change, so it gets this many more numbers."""
 _DRIFT_MARGIN = 4
 
 
@@ -80,59 +76,72 @@ class RegionTester:
         read = (value for node in region.nodes for value in node.operands)
         noise = models.precision * (not models.noisy.isdisjoint(read))
         sides = _Sides(region, region.graphs, recording, noise, models.step)
-        forms = [sides]
-        if models.saturates and any(isinstance(node.op, Clip | Lstm) for node in region.nodes):
-            # A quantized range may do the work of a clip, or only round what never gets so far.
-            ranges = (models.cell_ranges.get(node.origin) for node in region.nodes)
-            cell_range = min(filter(None, ranges), default=None)
-            for implied in (False, True):
-                graphs = [_unclipped(graph, implied, cell_range) for graph in region.graphs]
-                forms.append(replace(sides, graphs=graphs))
+        forms = [sides, *(replace(sides, graphs=each) for each in unclipped_forms(region, models))]
         was_tried, seconds = False, _SECONDS_A_REGION
-        for stimulus in self._stimuli(region):
+        for stimulus in self._stimuli(region, their_sizes):
             sizes = {**stimulus.sizes}
             sizes |= {symbol: number(dim, sizes) for symbol, dim in their_sizes.items()}
             with np.errstate(all="ignore"):
                 results = (form.agree(stimulus._replace(sizes=sizes)) for form in forms)
                 agrees = next((each for each in results if each is not False), False)
             if agrees is False and (stimulus.sizes is recording.sizes or self._sizes.fits(sizes)):
+                if any(isinstance(node.op, Uninterpreted) for node in region.nodes):
+                    return Outcome(region, was_tried=False)
                 return Outcome(region, stimulus, is_noisy=bool(noise))
             was_tried |= bool(agrees)
             if (seconds := seconds - sides.seconds(sizes)) < 0:
                 break
         return Outcome(region, was_tried=was_tried)
 
-    def _stimuli(self, region: Region) -> Iterator[Stimulus]:
+    def _stimuli(self, region: Region, their_sizes: Bindings) -> Iterator[Stimulus]:
         (ours, theirs), recording = region.graphs, self._recording
         inputs = [pair.ours for pair in region.inputs]
         our_numbers, their_numbers = thresholds(ours), thresholds(theirs)
-        numbers = {a: dict.fromkeys(our_numbers[a] + their_numbers[b]) for a, b, _ in region.inputs}
+        numbers = {
+            a: _unshared_first(our_numbers[a], their_numbers[b]) for a, b, _ in region.inputs
+        }
         rng = np.random.default_rng(self._seed)
         stimuli = Stimuli(ours, inputs, [self._bounds[value] for value in inputs], numbers, rng)
         start = Stimulus("typical", [recording.arrays[value] for value in inputs], recording.sizes)
-        only_moves = all(node.op.moves_only and not node.op.selectors for node in region.nodes)
-        values = [start, stimuli.varied(start, "random")] if only_moves else stimuli.values(start)
 
         shaping = dims.symbols_in(dim for v in ours.inputs + theirs.inputs for dim in v.shape)
-        used = {*shaping, *ours.free_symbols, *theirs.free_symbols}
+        read = (their_sizes.get(symbol, symbol.dim) for symbol in theirs.free_symbols)
+        used = {*shaping, *ours.free_symbols, *dims.symbols_in(read)}
         counters = [symbol for symbol in self._trips if symbol in used and symbol not in shaping]
         used.update(dims.symbols_in(self._trips[counter] or 0 for counter in counters))
-        resized: Iterable[Stimulus] = ()
+        lengths = size_thresholds(ours) | size_thresholds(theirs) if used else set()
         # What was recorded fits only the recorded sizes.
-        if used and not any(region.unpaired) and not any(isinstance(s, DataSymbol) for s in used):
-            groups = [group for group in self._sizes.groups() if not used.isdisjoint(group)]
-            resized = stimuli.sizes(start, groups, size_thresholds(ours) | size_thresholds(theirs))
-        count = _STEPPED_TRIES * any(map(is_stepped, region.nodes))
-        repeats = (
-            stimuli.varied(start, "random")
-            for _ in range(min(count, count * 20 // (sum(x.size for x in start.arrays) or 1)))
+        is_resizable = (
+            used and not any(region.unpaired) and not any(isinstance(s, DataSymbol) for s in used)
         )
-        for each in itertools.chain(values, resized, stimuli.rows(start), repeats):
-            for counter in counters:  # the first and the last trip are the likeliest to be special
-                last = max(number(self._trips[counter] or 2, each.sizes) - 1, 0)
-                trip = int(np.clip(rng.integers(-last // 2, last * 3 // 2 + 1), 0, last))
-                each = each._replace(sizes={**each.sizes, counter: trip})
-            yield each
+        groups = [g for g in self._sizes.groups() if not used.isdisjoint(g)] if is_resizable else []
+
+        def resized(start: Stimulus) -> Iterator[Stimulus]:
+            for each in itertools.chain([start], stimuli.sizes(start, groups, lengths)):
+                yield each
+                for counter in counters:
+                    trips = number(self._trips[counter] or max(lengths) + 2, each.sizes)
+                    wanted = {0, trips - 1, *(n + k for n in lengths for k in (-1, 0, 1))}
+                    for trip in sorted(n for n in wanted if 0 <= n < trips):
+                        yield each._replace(sizes={**each.sizes, counter: trip})
+
+        yield from resized(start)
+        if all(node.op.moves_only and not node.op.selectors for node in region.nodes):
+            yield stimuli.varied(start, "random")
+            return
+        yield from stimuli.values(start)
+        for k, switched in stimuli.switched(start):
+            yield from stimuli.values(switched, k)
+            yield from resized(switched) if switched.arrays[k].size == 1 else ()
+        yield from stimuli.rows(start)
+        if any(map(is_stepped, region.nodes)):
+            count = _STEPPED_ELEMENTS // (sum(x.size for x in start.arrays) + 20)
+            yield from (stimuli.varied(start, "random") for _ in range(count))
+
+
+def _unshared_first(ours: list[float], theirs: list[float]) -> list[float]:
+    shared = set(ours) & set(theirs)
+    return sorted(dict.fromkeys(ours + theirs), key=shared.__contains__)
 
 
 @dataclass
@@ -175,12 +184,7 @@ class _Sides:
             plain, noisy = (expected, found)[k % 2], self._run(graph, k % 2, arrays, sizes)
             if noisy is None or any(x.shape != y.shape for x, y in zip(plain, noisy)):
                 return None
-            moves = (
-                np.where(np.isfinite(x), distance(x * 1.0, y), 0) for x, y in zip(plain, noisy)
-            )
-            excess[
-                excess <= _DRIFT_MARGIN * np.concatenate([envelope(m).ravel() for m in moves])
-            ] = 0
+            excess[excess <= _DRIFT_MARGIN * np.concatenate([*map(_drift, plain, noisy)])] = 0
             if not excess.any():
                 break
         return not excess.any()
@@ -208,35 +212,24 @@ class _Sides:
         error = np.where(np.isfinite(x), distance(x.astype(float), y), 0)
         if x.dtype.kind != "f":
             return error
-        usual = self.recording.arrays.get(pair.ours, x)
-        x, usual = (np.nan_to_num(each.astype(float), posinf=0, neginf=0) for each in (x, usual))
-        usual_span, sizes, tolerance = (
-            np.ptp(usual) if usual.size else 0,
-            np.abs(x),
-            self._tolerance,
-        )
-        span = 2 * max(np.ptp(x), usual_span) or math.inf
-        # A few huge numbers, such as those of a mask, must not excuse the errors of the others.
-        allowed = tolerance.atol * min(np.sort(sizes)[x.size * 3 // 4], span)
-        allowed += tolerance.rtol * np.minimum(sizes, span) + 2 * tolerance.rounding * sizes
-        return np.asarray(
-            np.maximum(error - allowed - self.step * usual_span - tolerance.underflow, 0)
-        )
+        x, tolerance = np.nan_to_num(x.astype(float), posinf=0, neginf=0), self._tolerance
+        plain, usual = _unmasked(x), _unmasked(self.recording.arrays.get(pair.ours, x))
+        span = 2 * max(np.ptp(plain), np.ptp(usual)) or math.inf
+        allowed = tolerance.atol * min(np.sort(np.abs(plain))[plain.size * 3 // 4], span)
+        relative = tolerance.rtol * np.minimum(np.abs(x), span) + 2 * tolerance.rounding * np.abs(x)
+        allowed += relative + self.step * np.ptp(usual) + tolerance.underflow
+        return np.asarray(np.maximum(error - allowed, 0))
 
 
-def _unclipped(graph: Graph, implied: bool, cell_range: float | None) -> Graph:
-    """Drop each bound of a clip but 0, and with `implied`, each ReLU that only a range implies."""
+def _drift(plain: Array, noisy: Array) -> Array:
+    moves = np.where(np.isfinite(plain) & np.isfinite(noisy), distance(plain * 1.0, noisy), 0)
+    return np.asarray(np.maximum(moves, envelope(moves * (plain > MASK))).ravel())
 
-    def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
-        if isinstance(op := node.op, Lstm):
-            clip = cell_range and min(op.cell_clip or cell_range, cell_range)
-            return replace(op, cell_clip=clip).apply(*inputs)
-        if not isinstance(op, Clip):
-            return None
-        is_kept = not (implied and isinstance(op, Saturation))
-        return Clip(0 if is_kept and not op.low else -math.inf).apply(*inputs)
 
-    return transform(graph, visit)
+def _unmasked(x: Array) -> Array:
+    """The huge numbers of a mask must not excuse the errors of the others."""
+    kept = x[np.isfinite(x) & (x > MASK)].astype(float)
+    return kept if kept.size else np.zeros(1)
 
 
 def _as_theirs(x: Array, pair: Pair, sizes: Bindings) -> Array:

@@ -13,7 +13,7 @@ from lstmconv.passes.axes.sizes import SizeSearch
 from lstmconv.passes.bounds import Interval
 from lstmconv.verification.inputs.levels import STANDARD
 from lstmconv.verification.inputs.probes import InputGenerator, Probe, bounds_of
-from lstmconv.verification.inputs.sizing import cost
+from lstmconv.verification.inputs.sizing import cost, number
 from lstmconv.verification.inputs.stimuli import Stimuli, Stimulus
 from lstmconv.verification.inputs.thresholds import Thresholds, size_thresholds, thresholds
 
@@ -84,25 +84,18 @@ class Search:
         rng, domain, (centre, spread) = self._rng, self._domains[k], self._levels[k]
         if domain.extents and x.size:
             tokens = rng.integers(
-                0,
-                max(x.max() + 1, min(d if isinstance(d, int) else 1 for d in domain.extents)),
-                x.shape,
+                max(min(number(dim, {}) for dim in domain.extents), 1), size=x.shape
             )
             return np.where(rng.random(x.shape) < noise / 4, tokens, x).astype(x.dtype)
-        if (
-            domain.steps
-            or domain.is_weight
-            or not x.size
-            or not (x.dtype.kind == "f" or domain.level)
-        ):
+        is_signal = not (domain.steps or domain.is_weight) and (x.dtype.kind == "f" or domain.level)
+        if not is_signal or not x.size:
             return x
         values = (x - centre) / spread * factor
         # Noise that is the same along some axes holds a feature for all steps, or shifts them all.
         shape = [size if rng.random() < 0.6 else 1 for size in x.shape]
         values = values + noise * max(1.0, np.abs(values).mean()) * rng.standard_normal(shape)
-        return self._limited(
-            k, np.clip(centre + values * spread, *self._stimuli.ranges[k]).astype(x.dtype)
-        )
+        moved = np.clip(centre + values * spread, *self._stimuli.ranges[k])
+        return self._limited(k, moved.astype(x.dtype))
 
     def _limited(self, k: int, x: Array) -> Array:
         (centre, spread), most = self._levels[k], self._max_spreads

@@ -8,12 +8,11 @@ from typing import Any
 
 from lstmconv import ops
 from lstmconv.ir import DataSymbol, Dim, Expr, Graph, Node, Symbol, Value, dims
-from lstmconv.passes.quantize.qdq import Saturation
 from lstmconv.verification.matching.simulation import Pair, Simulation
 from lstmconv.verification.matching.unrounded import FLOAT32_ERROR, Unrounded
 
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum", "equal", "not_equal", "and", "or")
-_NOT_COMPUTED_WITH = ("single_step", "partner", "wraps")
+NOT_COMPUTED_WITH = ("single_step", "partner", "wraps")
 
 
 @dataclass(frozen=True)
@@ -47,10 +46,10 @@ class Partition:
     """
 
     def __init__(
-        self, models: Unrounded, simulation: Simulation | None, uncut: Collection[Pair] = ()
+        self, models: Unrounded, simulation: Simulation | None, barred: Collection[Pair] = ()
     ) -> None:
-        """No region starts or ends at a pair that is `uncut`."""
-        self._models, self._simulation, self._uncut = models, simulation, uncut
+        """No region starts or ends at a pair that is `barred`."""
+        self._models, self._simulation, self._barred = models, simulation, barred
         pairing = models.pairing
         ours, theirs = pairing.reference, pairing.other
         self._inputs = [
@@ -73,12 +72,12 @@ class Partition:
         self._loop_of: dict[Value, Node[Any]] = {}
         self._closed: set[Node[Any]] = set()
         """These loops carry values that do not correspond, so their bodies are not matched."""
-        self.twins: dict[Node[Any], Node[Any]] = {}
+        self.counterparts: dict[Node[Any], Node[Any]] = {}
         self.sizes: dict[Symbol, Dim] = {}
         """This gives our symbol for each of their loop counters and data-dependent sizes."""
         self.regions: list[Region] = []
         while not self._walk():
-            self.twins.clear()
+            self.counterparts.clear()
 
     def _walk(self) -> bool:
         """Return False if a loop had to be closed, so that the walk must start again."""
@@ -109,7 +108,7 @@ class Partition:
         if a.data is not None and b.data is not None:
             return [] if self._models.are_equal(a, b) else None
         if a in self._carried and b in self._carried:
-            are_alike = self._loop_of.get(b) is self.twins.get(self._loop_of.get(a))  # type: ignore[arg-type]
+            are_alike = self._loop_of.get(b) is self.counterparts.get(self._loop_of.get(a))  # type: ignore[arg-type]
             taken = zip(self._carried[a], self._carried[b])
             return [Pair(x, y, perm) for x, y in taken] if are_alike else None
         options = [] if perm else self._same_nodes(a, b)
@@ -125,7 +124,7 @@ class Partition:
         a, b, _ = pair
         if a.data is not None and b.data is not None:
             return self._models.are_equal(a, b)
-        return pair not in self._uncut
+        return pair not in self._barred
 
     def _same_nodes(self, a: Value, b: Value) -> Iterator[list[Pair]]:
         """If both values come from the same op, yield each way to pair what they depend on."""
@@ -146,7 +145,7 @@ class Partition:
             is_commutative = isinstance(ours.op, ops.Binary) and ours.op.kind in _COMMUTATIVE
             for order in (theirs.inputs, theirs.inputs[::-1])[: 1 + is_commutative]:
                 if all(_fits(x, y, ours.op) for x, y in zip(ours.inputs, order)):
-                    self.twins[ours] = theirs
+                    self.counterparts[ours] = theirs
                     yield [*(Pair(x, y) for x, y in zip(ours.inputs, order) if x and y), *defining]
 
     def _same_loops(
@@ -156,10 +155,10 @@ class Partition:
         earlier = self._defining_pairs(*(dims.symbols_in([op.trips or 0]) for op in (m, n)))
         if earlier is None or ours in self._closed or theirs in self._closed:
             return
-        if (i < m.carried) != (j < n.carried) or self.twins.get(ours, theirs) is not theirs:
+        if (i < m.carried) != (j < n.carried) or self.counterparts.get(ours, theirs) is not theirs:
             return
         if self._are_alike((m.trips, m.room), (n.trips, n.room)):
-            self.twins[ours], self.sizes[n.counter] = theirs, m.counter.dim
+            self.counterparts[ours], self.sizes[n.counter] = theirs, m.counter.dim
             for node in (ours, theirs):
                 for k, parameter in enumerate(node.op.body.inputs[: node.op.carried]):
                     self._carried[parameter] = node.operands[k], node.op.body.outputs[k]
@@ -186,12 +185,12 @@ class Partition:
         """Compare two ops, or two of their attributes. Floats may differ by their rounding."""
         if isinstance(a, ops.Opaque) and isinstance(b, ops.Opaque):
             return bool(a.settings == b.settings)
-        if isinstance(a, ops.Clip) and isinstance(b, ops.Clip) and Saturation in (type(a), type(b)):
-            return a.low == b.low
+        if isinstance(a, ops.Clip) and isinstance(b, ops.Clip):  # one may be a `Saturation`
+            return self._are_alike((a.low, a.high), (b.low, b.high))
         if isinstance(b, Expr):
             return bool(a == dims.substitute(b, self.sizes))
         if is_dataclass(a) and type(a) is type(b):
-            names = (f.name for f in fields(a) if f.compare and f.name not in _NOT_COMPUTED_WITH)
+            names = (f.name for f in fields(a) if f.compare and f.name not in NOT_COMPUTED_WITH)
             return all(self._are_alike(getattr(a, name), getattr(b, name)) for name in names)
         if type(a) is type(b) is tuple:
             return len(a) == len(b) and all(map(self._are_alike, a, b))
@@ -208,7 +207,7 @@ class Partition:
         def cut_at(value: Value) -> Pair | None:
             if value in given or not (found := known.get(value)):
                 return given.get(value)
-            is_barred = found[:2] == pair[:2] or found in self._uncut
+            is_barred = found[:2] == pair[:2] or found in self._barred
             return None if is_barred or given.keys() & found[:2] else found
 
         def lateness(value: Value) -> float:

@@ -1,5 +1,6 @@
 """Brings two models to one form for matching: in real numbers, and with the same sizes."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,12 +15,15 @@ from lstmconv.ir import (
     F32,
     Array,
     Dim,
+    Environment,
     Graph,
     Inputs,
     Model,
     Node,
+    Op,
     Origin,
     Symbol,
+    TensorType,
     Value,
     constant,
     dims,
@@ -36,11 +40,42 @@ from lstmconv.passes.state.modes import stateless
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.compare.ports import Match
+from lstmconv.verification.inputs.domains import span_of
+from lstmconv.verification.inputs.sizing import number
 
 FLOAT32_ERROR, _FLOAT16_ERROR, _INT8_ERROR = 2**-21, 2**-10, 2**-7
 _MAX_STEPS = 2.5
 """A quantizer may round a weight the wrong way, to make up for its neighbours."""
 _SAMPLES = 64
+_LARGEST_TERM = 16
+MASK = -1e4
+"""Converters to float16 raise the -1e9 of a mask to this number, or to a lower one."""
+
+
+@dataclass(frozen=True)
+class Uninterpreted(Op):
+    """Gives fixed random results for an operator that the executor lacks, so that the rest runs."""
+
+    original: ops.Opaque
+
+    folds = False
+    defines_sizes = True
+
+    @property
+    def label(self) -> str:
+        return self.original.label
+
+    def infer(self, *inputs: TensorType | None) -> tuple[TensorType, ...]:
+        return self.original.infer(*inputs)
+
+    def run(self, node: Node[Any], arrays: Any, env: Environment) -> list[Array]:
+        rng = np.random.default_rng(zlib.crc32(self.original.kind.encode()))
+        shapes = ([number(dim, env.sizes) for dim in value.shape] for value in node.outputs)
+        return [np.asarray(2 * rng.random(s), v.dtype) for s, v in zip(shapes, node.outputs)]
+
+
+def _uninterpreted(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
+    return Uninterpreted(node.op).apply(*inputs) if isinstance(node.op, ops.Opaque) else None
 
 
 @dataclass
@@ -52,8 +87,8 @@ class Unrounded:
     """This is the relative error of the coarsest stored type, or 0 if that is float32."""
     errors: dict[Value, Array] = field(default_factory=dict)
     """This bounds the rounding error of each constant that was stored in a coarser type."""
-    saturates: bool = False
-    """One of the models holds computed values in integers of a fixed range."""
+    spans: dict[Origin, tuple[float, float]] = field(default_factory=dict)
+    """The results of these nodes are held in integers, which saturate outside this range."""
     cell_ranges: dict[Origin, float] = field(default_factory=dict)
     """The cell of each integer LSTM saturates at this number."""
     restored: set[Value] = field(default_factory=set)
@@ -64,8 +99,11 @@ class Unrounded:
     @classmethod
     def of(cls, pairing: Pairing, ours: Model, theirs: Model) -> "Unrounded":
         """`ours` and `theirs` are the recovered forms of the paired models."""
-        types = (value.type for model in (ours, theirs) for value in _computed(model.graph))
-        self = cls(pairing, saturates=any(type_.quantization for type_ in types))
+        self = cls(pairing)
+        for node in (node for model in (ours, theirs) for node in model.graph.walk()):
+            rounded = node.input.producer if isinstance(node.op, ops.Quantize) else None
+            if span := span_of(node.output.type):
+                self.spans |= {each.origin: span for each in (node, rounded) if each}
         cells = (node for model in (ours, theirs) for node in model.graph.find(IntegerLstm))
         self.cell_ranges = {node.origin: node.op.cell_scale * 2**15 for node in cells}
         ours, theirs = (
@@ -84,7 +122,7 @@ class Unrounded:
     @property
     def step(self) -> float:
         """Return the share of a value's usual range below which integers show no difference."""
-        return self.precision / 2 if self.saturates else 0
+        return self.precision / 2 if self.spans else 0
 
     @property
     def have_like_ports(self) -> bool:
@@ -104,8 +142,9 @@ class Unrounded:
         x, y = a.data, b.data.reshape(a.data.shape)
         if not a.type.is_float:
             return np.asarray(x == y)
-        sizes = np.abs(np.nan_to_num(x, posinf=0, neginf=0))
-        allowed = FLOAT32_ERROR * (sizes + np.median(sizes))
+        if self.precision:
+            x, y = np.maximum(x, MASK), np.maximum(y, MASK)
+        allowed = FLOAT32_ERROR * _error_scale(x)
         allowed += sum(self.errors[v].reshape(x.shape) for v in (a, b) if v in self.errors)
         return np.asarray((distance(x, y) <= allowed) | (np.isnan(x) & np.isnan(y)))
 
@@ -120,6 +159,8 @@ class Unrounded:
             model = bound(model, sizes)
         if model.graph is not recovered.graph:
             model = recover(simplify(model), Diagnostics())
+        if model.graph.find(ops.Opaque):
+            model = model.with_graph(transform(model.graph, _uninterpreted))
         if not precision:
             return model
 
@@ -133,8 +174,7 @@ class Unrounded:
         for value in _constants(model.graph):
             if value.data is not None and value not in values and value not in self.errors:
                 # It was computed from constants that were rounded.
-                peak = np.abs(np.nan_to_num(value.data, posinf=0, neginf=0)).max(initial=0)
-                self.errors[value] = np.broadcast_to(precision * peak, value.type.static_shape)
+                self.errors[value] = precision * _error_scale(value.data)
         return model
 
     def _with_our_constants(self, theirs: Model, ours: Model) -> Model:
@@ -201,4 +241,11 @@ def _rounding_error(stored: Value) -> Array:
     assert stored.data is not None
     if q := stored.type.quantization:
         return np.broadcast_to(_MAX_STEPS * q.arrays(stored.rank)[0], stored.data.shape)
-    return np.asarray(_FLOAT16_ERROR * np.abs(stored.data.astype(F32)) + 2**-24)
+    sizes = _error_scale(stored.data) if stored.rank == 1 else np.abs(stored.data.astype(F32))
+    return np.asarray(_FLOAT16_ERROR * sizes + 2**-24)
+
+
+def _error_scale(x: Array) -> Array:
+    """A small element may be a sum of larger ones, but not of the huge numbers of a mask."""
+    sizes = np.abs(np.nan_to_num(x.astype(np.result_type(x, F32)), posinf=0, neginf=0))
+    return np.asarray(np.maximum(sizes, sizes.max(initial=0, where=sizes < _LARGEST_TERM)))

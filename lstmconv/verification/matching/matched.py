@@ -40,7 +40,7 @@ _OVER_TOLERANCE, _OVER_NOISE = 100, 3
 _MAX_UNEXPLAINED, _MIN_OVER_ROUNDING = 0.6, 10
 
 
-class Review:
+class MatchedModels:
     """All its probes hold real numbers, apart from those that it gives out."""
 
     def __init__(self, comparison: Comparison, options: VerifyOptions) -> None:
@@ -139,11 +139,7 @@ class Review:
                 self.models.pairing, outcome, partial(self._visibility, result)
             )
             best = search.best(self._starts(outcome), goal, _SECONDS_A_DIFFERENCE)
-            name = (
-                best.name
-                if outcome.place in best.name
-                else f"{best.name}, aimed at {outcome.place}"
-            )
+            name = f"{best.name}, aimed at {outcome.place}"
             yield self._as_stored(best := replace(best, name=name))
             # More calls give the prediction more to explain.
             near = [call for _ in range(_NEAR_CALLS) for call in search.near(best, 0.05).calls]
@@ -154,8 +150,14 @@ class Review:
         model = self.models.pairing.reference
         sizes = {symbol: outcome.counterexample.sizes[symbol] for symbol in model.symbols}
         calls = 3 if self.comparison.pairing.carries else 1
-        specs = [replace(TYPICAL, calls=calls, sizes=sizes), replace(PADDED, calls=calls), HELD]
-        return [*map(self._generator.make, specs)]
+        specs = [replace(each, calls=calls, sizes=sizes) for each in (TYPICAL, PADDED, HELD)]
+        first, *others = map(self._generator.make, [*specs, HELD])
+        # Where the region starts at the model's inputs, its counterexample may do as it is.
+        found = dict(
+            zip((pair.ours for pair in outcome.region.inputs), outcome.counterexample.arrays)
+        )
+        direct = [[found.get(v, x) for v, x in zip(model.input_values, c)] for c in first.calls]
+        return [first, replace(first, name=outcome.counterexample.name, calls=direct), *others]
 
     def _visibility(
         self, result: ComparisonResult, probe: Probe, ours: Outputs, theirs: Outputs
@@ -166,22 +168,20 @@ class Review:
             rounded = (watch(pairing, side, self._as_stored(probe))[0] for side in (0, 1))
             runs += [run for run in rounded if not isinstance(run, str)]
         ratios = [0.0]
-        for output, (a, b, *rounding) in (
-            each for calls in zip(*runs) for each in enumerate(zip(*calls))
-        ):
-            if any(x.shape != a.shape for x in (b, *rounding)):
-                return math.inf if a.shape != b.shape else 0
+        outputs = (each for calls in zip(*runs) for each in enumerate(zip(*calls)))
+        for output, (a, b, *rounded_results) in outputs:
+            if not a.size or any(x.shape != a.shape for x in (b, *rounded_results)):
+                ratios.append(math.inf if a.shape != b.shape else 0)
+                continue
             signal, error = result.comparator.signal(output), distance(a, b)
-            if a.size and is_coarse(pairing):
+            if is_coarse(pairing):
                 noise = signal.power * 10 ** (-result.output_results[output].check.snr_db / 10)
-                noise += (
-                    np.square(rounding[1] - rounding[0] - (b - a)).mean() if rounding[1:] else 0
-                )
+                if len(rounded_results) == 2:
+                    noise += np.square(rounded_results[1] - rounded_results[0] - (b - a)).mean()
                 ratios.append(math.sqrt(np.square(error).mean() / (noise or 1e-30)) / _OVER_NOISE)
-            elif a.size:
-                ratios.append(
-                    (error / FLOAT32.allowed(a, 1, signal.variation)).max() / _OVER_TOLERANCE
-                )
+            else:
+                allowed = FLOAT32.allowed(a, 1, signal.variation)
+                ratios.append((error / allowed).max() / _OVER_TOLERANCE)
         return max(ratios)
 
     def _as_predicted(self, result: ComparisonResult, trial: Trial) -> ComparisonResult:
