@@ -107,7 +107,7 @@ class Verification:
     reference_bytes: int | None = None
     other_bytes: int | None = None
     arena_bytes: int | None = None
-    """TFLite Micro used a tensor arena of this size for the other model."""
+    """The other model allocates in a tensor arena of this size on TFLite Micro."""
     layers: tuple[LayerCheck, ...] = ()
     parameters_match: bool = False
     """Each layer of either model has a counterpart, whose parameters are equal or rounded."""

@@ -30,6 +30,8 @@ from lstmconv.verification.outputs import Outputs
 # These budgets are in the executor's estimated seconds.
 _SECONDS_A_BRANCH = 0.3
 _SECONDS_A_DIFFERENCE = 3
+_COST_OF_ROUNDING = 8
+"""A try takes this many times as long where the executor also runs the integer kernels."""
 _MAX_SEARCHES = _MAX_PREDICTED_TRIALS = 3
 _NEAR_CALLS, _MAX_CALLS = 7, 32
 _INTEGER_SPREADS = 3
@@ -138,7 +140,8 @@ class MatchedModels:
             goal = goals.difference_goal(
                 self.models.pairing, outcome, partial(self._visibility, result)
             )
-            best = search.best(self._starts(outcome), goal, _SECONDS_A_DIFFERENCE)
+            seconds = _SECONDS_A_DIFFERENCE / (_COST_OF_ROUNDING if self._rounds else 1)
+            best = search.best(self._starts(outcome), goal, seconds)
             name = f"{best.name}, aimed at {outcome.place}"
             yield self._as_stored(best := replace(best, name=name))
             # More calls give the prediction more to explain.

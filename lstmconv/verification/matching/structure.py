@@ -227,12 +227,14 @@ class Partition:
             inputs = [each for each in inputs if not _follows_from(each.ours, cut)]
             cut = {value for each in inputs for value in each[:2]}
             ours, theirs = (tuple(value for value in side if value not in cut) for side in sides)
-            if not (computed := [value for value in ours + theirs if value.producer]):
+            if not (nodes := {value: value.producer for value in ours + theirs if value.producer}):
                 return Region(tuple(inputs), (pair,), (ours, theirs))
-            grown.add(value := max(computed, key=lateness))
-            del (side := sides[value in sides[1]])[value]
-            read = value.producer.dependencies if value.producer else []
-            side.update((v, None) for v in read if v.data is None and v not in grown)
+            latest = max(nodes, key=lateness)
+            # A node's other results cannot be inputs of the region that computes them.
+            grown.update(nodes[latest].outputs)
+            side = int(latest in sides[1])
+            reached = (*sides[side], *nodes[latest].dependencies)
+            sides[side] = dict.fromkeys(v for v in reached if v.data is None and v not in grown)
 
 
 def _follows_from(value: Value, others: set[Value], depth: int = 3) -> bool:
