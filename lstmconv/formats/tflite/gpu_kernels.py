@@ -185,6 +185,13 @@ def _when(*conditions: Condition) -> Kernel:
     return Kernel(ANY, when=conditions)
 
 
+def _in_browsers(condition: Condition) -> Condition:
+    """Only LiteRT.js needs this, and it runs only fixed sizes."""
+    return replace(
+        condition, holds=lambda node: not node.output.type.is_static or condition.holds(node)
+    )
+
+
 def _unless(type_: str, kernel: Kernel, *conditions: Condition) -> Kernel:
     """A node of this type that fails a condition is widened or decomposed."""
     others = " ".join(name for name in ANY.split() if name != type_)
@@ -204,8 +211,8 @@ RIGHT = OpTable[Kernel].of(
     ([ops.TopK], _when(_from_rank(RANK + 1))),
     ([Softmax], _when(_from_rank(2))),
     ([ops.Dense], _when(_from_rank(2))),
-    ([ops.MatMul], _when(SAME_BATCHES)),
-    ([ops.Conv], _when(_WHOLE_LANES)),
+    ([ops.MatMul], _when(_in_browsers(SAME_BATCHES))),
+    ([ops.Conv], _when(_in_browsers(_WHOLE_LANES))),
     ([ops.Loop], _when(_RANKED_ROWS)),
 )
 """The accelerator takes the other forms of these ops too, and silently miscomputes them."""

@@ -89,6 +89,7 @@ class _Sizes:
     def __init__(self, w: Writer) -> None:
         self.w = w
         self.made: dict[object, Value] = {}
+        self.known: dict[Dim, Difference] = {}
 
     def emit(self, name: str, inputs: list[Value], length: Dim, **options: Any) -> Value:
         key = (name, *map(self.w.ref, inputs))
@@ -98,6 +99,14 @@ class _Sizes:
         return self.made[key]
 
     def of(self, dim: Dim) -> Difference:
+        """At most one part of the result is above 0, so nested formulas make no vast vector."""
+        if dim not in self.known:
+            total = self.polynomial(dim)
+            below = 0 if dims.at_least(dim, 0) else self.clamped(total[::-1])
+            self.known[dim] = self.clamped(total), below
+        return self.known[dim]
+
+    def polynomial(self, dim: Dim) -> Difference:
         terms = dim.terms if isinstance(dim, dims.Expr) else [((), dim)]
         total: Difference = 0, 0
         for atoms, factor in terms:
