@@ -93,8 +93,8 @@ def write_scatter(node: Node[Scatter | ScatterReduce], w: Writer) -> None:
     if kind not in ("", "sum") or not ops.is_zero(x):
         hits = scattered(ops.broadcast(constant(1, I32), indices.shape))
         if kind:  # the GPU accelerator misreads a constant vector that meets another vector
-            rows = (ops.unsqueeze(each, 0) for each in (x, result))
-            result = ops.squeeze(COMBINE[kind](*rows), 0)
+            rows = (ops.with_rank(each, 1 + w.context.is_compiled) for each in (x, result))
+            result = ops.reshape(COMBINE[kind](*rows), x.shape)
         result = ops.where(ops.less(0, hits), result, x)
     w.refs[node.output] = w.ref(result)
 
