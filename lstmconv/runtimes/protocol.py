@@ -31,7 +31,7 @@ class File(TypedDict):
     inputs: Sequence[str]
     outputs: Sequence[str]
     max_output_sizes: Sequence[int]
-    """The most elements that each output will have."""
+    """The most elements that each output will have, if the data decides that, and otherwise 0."""
     constants: Mapping[str, Any]
     """Values for the file's inputs that are not in `inputs`."""
     precise: NotRequired[bool]

@@ -99,7 +99,7 @@ class Runner:
             signature=tested.signature,
             inputs=[port.name for port in model.inputs],
             outputs=[port.name for port in model.outputs],
-            max_output_sizes=self._output_sizes(sequences, sizes),
+            max_output_sizes=self._output_sizes(sequences),
             constants=dict(tested.constants),
             precise=self.precise,
         )
@@ -115,16 +115,15 @@ class Runner:
                 self.runtime, request, lambda calls: Outputs(_with_progress(calls, advance))
             )
 
-    def _output_sizes(self, sequences: Sequence[CallSequence], sizes: list[Bindings]) -> list[int]:
-        """Bound the elements of each output. Where the data decides that, the executor tells."""
-        counts = [value.type.size for value in self.model.output_values]
-        calls = [[number(count, each) for count in counts] for each in sizes]
-        if self.runtime and self.runtime.needs_output_sizes and dims.depends_on_data(*counts):
-            runs = (
-                run for each in sequences if not isinstance(run := execute(self.model, each), str)
-            )
-            calls += [[array.size for array in call] for run in runs for call in run]
-        return [max(column) for column in zip(*calls)]
+    def _output_sizes(self, sequences: Sequence[CallSequence]) -> list[int]:
+        """Bound the elements of each output whose size depends on the data. Others get 0."""
+        is_open = [dims.depends_on_data(value.type.size) for value in self.model.output_values]
+        counts = [[0] * len(is_open)]
+        if self.runtime and self.runtime.needs_output_sizes and any(is_open):
+            runs = (execute(self.model, each) for each in sequences)
+            calls = (call for run in runs if not isinstance(run, str) for call in run)
+            counts += [[x.size * wanted for x, wanted in zip(call, is_open)] for call in calls]
+        return [max(column) for column in zip(*counts)]
 
 
 def _with_progress(

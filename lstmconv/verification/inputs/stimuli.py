@@ -18,7 +18,7 @@ _SECONDS_A_CALL = 0.5
 _SECONDS_A_SWEEP = 5
 _LARGEST_NUMBER = 1e30
 _LARGEST_INTEGER = 2**31 - 1
-_LONG = 64
+_LONG, _LONGEST = 64, 1 << 22
 _MAX_STRIDE = 16
 _NEIGHBOURS = (1, 0.999, 1.001, 0.95, 1.05, 1.5)
 _MAX_THRESHOLDS, _MAX_SWITCHES = 32, 4
@@ -158,7 +158,7 @@ class Stimuli:
             for n, each in ((n, each) for n in sorted(numbers) if n > 3 for each in (1, step)):
                 past = max(usual - usual % (n * each), 0)
                 wanted += [past + (n + k) * each for k in (-1, 0, 1, 2, n // 2)]
-            for size in dict.fromkeys([*wanted, _LONG * step]):
+            for size in (n for n in dict.fromkeys([*wanted, _LONG * step]) if n <= _LONGEST):
                 sizes = {**start.sizes, **dict.fromkeys(group, size)}
                 shapes = [number(dim, sizes) for dim in axes]
                 if min(shapes, default=1) > 0 and work(self.graph, sizes) < _SECONDS_A_CALL:

@@ -17,7 +17,7 @@ from lstmconv.verification.compare.tolerance import FLOAT32
 from lstmconv.verification.compare.trials import Comparison, Trial
 from lstmconv.verification.inputs.domains import span_of
 from lstmconv.verification.inputs.probes import HELD, LARGE, PADDED, TYPICAL, InputGenerator, Probe
-from lstmconv.verification.inputs.sizing import is_quick
+from lstmconv.verification.inputs.sizing import is_quick, work
 from lstmconv.verification.matching import goals
 from lstmconv.verification.matching.driver import GraphMatch, match
 from lstmconv.verification.matching.regions import Outcome
@@ -152,6 +152,8 @@ class MatchedModels:
         assert outcome.counterexample
         model = self.models.pairing.reference
         sizes = {symbol: outcome.counterexample.sizes[symbol] for symbol in model.symbols}
+        if work(model.graph, sizes) > _SECONDS_A_DIFFERENCE:
+            return [self._generator.make(TYPICAL)]
         calls = 3 if self.comparison.pairing.carries else 1
         specs = [replace(each, calls=calls, sizes=sizes) for each in (TYPICAL, PADDED, HELD)]
         first, *others = map(self._generator.make, [*specs, HELD])
