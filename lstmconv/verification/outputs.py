@@ -5,7 +5,8 @@ import itertools
 import pickle
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from tempfile import SpooledTemporaryFile, gettempdir
+from contextlib import suppress
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,17 @@ _BLOCK_ELEMENTS = 1 << 16
 _BYTES_IN_MEMORY = 1 << 20
 
 
+def _close(file: SpooledTemporaryFile[bytes]) -> None:
+    with suppress(OSError):  # a full disk has been reported already
+        file.close()
+
+
 class Outputs(Sequence[list[Array]]):
     """Calls with equal shapes are stacked into blocks, and a temporary file takes all but a few."""
 
     def __init__(self, calls: Iterable[Sequence[Array]] = ()) -> None:
         self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _close, self._file)
         self._offsets: list[int] = []
         self.starts = [0]
         """These are the numbers of each block's first call, and then the number of all calls."""
@@ -43,8 +49,8 @@ class Outputs(Sequence[list[Array]]):
             pickle.dump(stacks, self._file, pickle.HIGHEST_PROTOCOL)
             self._file.flush()
         except OSError as error:
-            why = f"the results of verification do not fit here: {error.strerror}"
-            raise WriteError(why, at=gettempdir(), hint="free space, or set TMPDIR") from error
+            why = f"the results of verification do not fit in a temporary file: {error.strerror}"
+            raise WriteError(why, hint="free space, or set TMPDIR") from error
         block.clear()
 
     def _block(self, index: int) -> list[Array]:

@@ -29,10 +29,12 @@ def _along_some_axes(x: Array, rng: np.random.Generator) -> list[int]:
 
 
 def _sustained(x: Array, rng: np.random.Generator) -> Array:
-    """Hold an input along the longest axis, and then reverse it, so that a cell fills and falls."""
+    """Hold an input along its longest axis but the last, and reverse it, so that cells fall."""
     if not x.ndim:
         return x
-    steps = np.moveaxis(rng.standard_normal(x.shape), axis := int(np.argmax(x.shape)), 0)
+    steps = np.moveaxis(
+        rng.standard_normal(x.shape), axis := int(np.argmax(x.shape[:-1] or x.shape)), 0
+    )
     steps[:] = steps[0]
     steps[len(steps) // 2 :] *= -1
     return np.moveaxis(steps, 0, axis) * 2 ** rng.uniform(0, 6)
@@ -94,9 +96,8 @@ class Stimuli:
                 drawn = self.rng.choice(self._thresholds(k), start.arrays[k].shape)
                 yield self._with(start, "thresholds", k, drawn)
         for floats in dict.fromkeys(value.type.is_float for value in self.inputs):
-            yield from (
-                self.varied(start, kind, floats) for kind in _FLOATS if floats or kept is None
-            )
+            for kind in _FLOATS if floats or kept is None else ():
+                yield self.varied(start, kind, floats, kept)
         for _ in range(8 * (len(self.inputs) > 1 and kept is None)):
             yield self.varied(start)
 
@@ -116,11 +117,13 @@ class Stimuli:
         )
         return [*itertools.islice(usable, _MAX_THRESHOLDS)]
 
-    def varied(self, start: Stimulus, kind: str = "", floats: bool = True) -> Stimulus:
+    def varied(
+        self, start: Stimulus, kind: str = "", floats: bool = True, kept: int | None = None
+    ) -> Stimulus:
         """Change the `floats`, or else the other inputs, in one way. By default, mix the ways."""
         arrays = list(start.arrays)
         for k, x in enumerate(arrays):
-            if not x.size or (kind and floats != (x.dtype.kind == "f")):
+            if not x.size or k == kept or (kind and floats != (x.dtype.kind == "f")):
                 continue
             change = _FLOATS[kind or str(self.rng.choice([*_FLOATS]))]
             y = change(np.nan_to_num(x.astype(float), posinf=0, neginf=0), self.rng)
@@ -129,7 +132,7 @@ class Stimuli:
             elif x.dtype.kind != "f":
                 y = np.round(np.abs(y) if self.rng.random() < 0.7 else y)
             arrays[k] = self._valid(k, np.asarray(y), start.sizes)
-        return Stimulus(kind or "mixed", arrays, start.sizes)
+        return start._replace(name=kind or "mixed", arrays=arrays)
 
     def resized(self, start: Stimulus, sizes: Bindings) -> Stimulus:
         """Draw inputs of other sizes from the numbers of `start`."""
@@ -139,7 +142,7 @@ class Stimuli:
         )
         changed = ", ".join(f"{s} is {n}" for s, n in sizes.items() if n != start.sizes.get(s))
         arrays = [self._valid(k, np.asarray(x), sizes) for k, x in enumerate(drawn)]
-        return Stimulus(f"sizes where {changed}", arrays, sizes)
+        return Stimulus(f"sizes where {changed}", arrays, sizes, start.is_unusual)
 
     def sizes(
         self, start: Stimulus, groups: Sequence[Sequence[Symbol]], numbers: set[int]
@@ -188,7 +191,12 @@ class Stimuli:
         with np.errstate(all="ignore"):
             x = np.asarray(np.clip(x, *self.ranges[k]), usual.dtype)
         arrays = [*dims.replace_at(tuple(start.arrays), k, x)]
-        return Stimulus(name, arrays, start.sizes, x.dtype.kind != "f" and (x != usual).any())
+        return Stimulus(
+            name,
+            arrays,
+            start.sizes,
+            start.is_unusual or (x.dtype.kind != "f" and (x != usual).any()),
+        )
 
     def _around(self, start: Stimulus, k: int, n: float) -> Iterator[Stimulus]:
         x = start.arrays[k]

@@ -67,7 +67,7 @@ def _before(node: Node[Any], x: Value, results: list[float]) -> Iterator[float]:
     op = node.op
     if isinstance(op, ops.Unary | ops.Binary) and results and op.kind in _INVERSES:
         for y, k in itertools.product(
-            np.array(results[: _MAX_NUMBERS // 64]), np.array(_constants(node) or [0])
+            np.array(results[: _MAX_NUMBERS // _MAX_FACTORS]), np.array(_constants(node) or [0])
         ):
             numbers = _INVERSES[op.kind](y, k) if np.isfinite(y) else [y]
             yield from (float(n) for n in numbers if np.isfinite(n) or not np.isfinite(y))

@@ -14,7 +14,8 @@ from lstmconv.verification.matching.structure import Partition, Region
 from lstmconv.verification.matching.unrounded import Unrounded
 
 _AGREEMENT = 1e-3
-_MAX_WIDENINGS = 3
+_MAX_WIDENINGS, _MAX_INTEGER_WIDENINGS = 3, 12
+"""Positions and sizes may pass many clamps before two forms of them meet again."""
 _MAX_DIFFERENCES = 8
 
 
@@ -63,13 +64,14 @@ def match(models: Unrounded, probes: Iterator[Probe], seed: int) -> GraphMatch:
     barred: set[Pair] = set()
     first = attempt(barred)
     if first.differences:  # some values may have agreed by chance
-        more = [Recording(models.pairing, probe) for probe in probes]
+        more = [Recording(models.pairing, probe, trips) for trips, probe in enumerate(probes, 3)]
         simulation = Simulation(models.pairing, recordings + more, max_error)
         first = attempt(barred)
     # A difference may be undone by what follows it, as a softmax undoes a shift.
     last = first
-    for _ in range(_MAX_WIDENINGS):
+    for widenings in range(_MAX_INTEGER_WIDENINGS):
         ends = (pair for outcome in last.differences for pair in outcome.region.outputs)
+        ends = (pair for pair in ends if widenings < _MAX_WIDENINGS or not pair.ours.type.is_float)
         if not (undone := {pair for pair in ends if _feeds_only_simple_ops(pair, models)} - barred):
             break
         last = attempt(barred := barred | undone)
@@ -86,11 +88,11 @@ def match(models: Unrounded, probes: Iterator[Probe], seed: int) -> GraphMatch:
 def _feeds_only_simple_ops(pair: Pair, models: Unrounded) -> bool:
     """Say whether only simple ops read a pair, which could not hide a small change by chance."""
     sides = zip((models.pairing.reference, models.pairing.other), pair[:2])
-    users = [n for m, v in sides for graph in m.graph.with_nested() for n in graph.users.get(v, ())]
+    users = [n for model, value in sides for n in model.graph.walk() if value in n.dependencies]
 
     def is_simple(node: Node[Any]) -> bool:
         if node.op.moves_only or not pair.ours.type.is_float:
-            return not node.op.graphs
+            return not node.op.graphs or bool(pair.ours.defines)
         return not is_stepped(node) and isinstance(node.op, ops.Elementwise | ops.Softmax)
 
     return bool(users) and all(map(is_simple, users))

@@ -154,5 +154,5 @@ def _error(ours: Sequence[Array], theirs: Sequence[Array]) -> tuple[float, float
     error = min(
         (distance(a, b.transpose(0, *order).reshape(a.shape)) for order in orders), key=np.sum
     )
-    power = a.reshape(-1, *a.shape[1:][-1:]).var(0).mean()
+    power = np.nan_to_num(a, posinf=0, neginf=0).reshape(-1, *a.shape[1:][-1:]).var(0).mean()
     return float(error.max()), Signal(math.inf, power).snr_db(np.square(error).mean())

@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -31,7 +32,10 @@ from lstmconv.verification.matching.simulation import Pair, Recording, is_steppe
 from lstmconv.verification.matching.structure import Region
 from lstmconv.verification.matching.unrounded import MASK, Uninterpreted, Unrounded
 
-_SECONDS_A_REGION = 10.0
+T = TypeVar("T")
+# These are the executor's estimated seconds.
+_SECONDS_A_FAMILY, _SECONDS_A_STIMULUS = 5.0, 1e-4
+_MAX_LENGTHS = 32
 _NOISY_RUNS = 3
 _STEPPED_ELEMENTS = 2500
 """An arg-max or a comparison seldom shows a small change, so it gets this many more numbers."""
@@ -71,29 +75,32 @@ class RegionTester:
     def test(self, region: Region, their_sizes: Bindings) -> Outcome:
         """`their_sizes` gives our symbol for each one that only their graph has."""
         recording, models, (ours, theirs) = self._recording, self._models, region.graphs
-        if any(value not in recording.arrays for value in ours.inputs + theirs.inputs):
+        is_recorded = all(value in recording.arrays for value in ours.inputs + theirs.inputs)
+        if not is_recorded or any(isinstance(node.op, Uninterpreted) for node in region.nodes):
             return Outcome(region, was_tried=False)
         read = (value for node in region.nodes for value in node.operands)
         noise = models.precision * (not models.noisy.isdisjoint(read))
         sides = _Sides(region, region.graphs, recording, noise, models.step)
         forms = [sides, *(replace(sides, graphs=each) for each in unclipped_forms(region, models))]
-        was_tried, seconds = False, _SECONDS_A_REGION
-        for stimulus in self._stimuli(region, their_sizes):
-            sizes = {**stimulus.sizes}
-            sizes |= {symbol: number(dim, sizes) for symbol, dim in their_sizes.items()}
-            with np.errstate(all="ignore"):
-                results = (form.agree(stimulus._replace(sizes=sizes)) for form in forms)
-                agrees = next((each for each in results if each is not False), False)
-            if agrees is False and (stimulus.sizes is recording.sizes or self._sizes.fits(sizes)):
-                if any(isinstance(node.op, Uninterpreted) for node in region.nodes):
-                    return Outcome(region, was_tried=False)
-                return Outcome(region, stimulus, is_noisy=bool(noise))
-            was_tried |= bool(agrees)
-            if (seconds := seconds - sides.seconds(sizes)) < 0:
-                break
+        was_tried = False
+        for family in self._stimuli(region, their_sizes):
+            seconds = _SECONDS_A_FAMILY
+            for stimulus in family:
+                sizes = {**stimulus.sizes}
+                sizes |= {symbol: number(dim, sizes) for symbol, dim in their_sizes.items()}
+                with np.errstate(all="ignore"):
+                    results = (form.agree(stimulus._replace(sizes=sizes)) for form in forms)
+                    agrees = next((each for each in results if each is not False), False)
+                is_recorded = stimulus.sizes is recording.sizes
+                if agrees is False and (is_recorded or self._sizes.fits(sizes)):
+                    return Outcome(region, stimulus, is_noisy=bool(noise))
+                was_tried |= bool(agrees)
+                if (seconds := seconds - work(ours, sizes) - _SECONDS_A_STIMULUS) < 0:
+                    break
         return Outcome(region, was_tried=was_tried)
 
-    def _stimuli(self, region: Region, their_sizes: Bindings) -> Iterator[Stimulus]:
+    def _stimuli(self, region: Region, their_sizes: Bindings) -> Iterator[Iterable[Stimulus]]:
+        """Yield families of stimuli. Each has its own budget, so that none starves another."""
         (ours, theirs), recording = region.graphs, self._recording
         inputs = [pair.ours for pair in region.inputs]
         our_numbers, their_numbers = thresholds(ours), thresholds(theirs)
@@ -109,37 +116,43 @@ class RegionTester:
         used = {*shaping, *ours.free_symbols, *dims.symbols_in(read)}
         counters = [symbol for symbol in self._trips if symbol in used and symbol not in shaping]
         used.update(dims.symbols_in(self._trips[counter] or 0 for counter in counters))
-        lengths = size_thresholds(ours) | size_thresholds(theirs) if used else set()
+        each_side = [sorted(size_thresholds(graph)) if used else [] for graph in region.graphs]
+        lengths = set(_unshared_first(*each_side)[:_MAX_LENGTHS])
         # What was recorded fits only the recorded sizes.
         is_resizable = (
             used and not any(region.unpaired) and not any(isinstance(s, DataSymbol) for s in used)
         )
         groups = [g for g in self._sizes.groups() if not used.isdisjoint(g)] if is_resizable else []
 
-        def resized(start: Stimulus) -> Iterator[Stimulus]:
-            for each in itertools.chain([start], stimuli.sizes(start, groups, lengths)):
-                yield each
-                for counter in counters:
-                    trips = number(self._trips[counter] or max(lengths) + 2, each.sizes)
-                    wanted = {0, trips - 1, *(n + k for n in lengths for k in (-1, 0, 1))}
-                    for trip in sorted(n for n in wanted if 0 <= n < trips):
-                        yield each._replace(sizes={**each.sizes, counter: trip})
+        def on_trips(stimulus: Stimulus) -> Iterator[Stimulus]:
+            """Take the first and the last trip of each loop, and those around each number."""
+            if not counters:
+                yield stimulus
+            for counter in counters:
+                trips = number(self._trips[counter] or max([0, *lengths]) + 2, stimulus.sizes)
+                wanted = {0, trips - 1, *(n + k for n in lengths for k in (-1, 0, 1))}
+                for trip in sorted(n for n in wanted if 0 <= n < trips):
+                    yield stimulus._replace(sizes={**stimulus.sizes, counter: trip})
 
-        yield from resized(start)
+        def resized(start: Stimulus) -> Iterator[Stimulus]:
+            return (t for each in stimuli.sizes(start, groups, lengths) for t in on_trips(each))
+
         if all(node.op.moves_only and not node.op.selectors for node in region.nodes):
-            yield stimuli.varied(start, "random")
+            yield from (on_trips(start), [stimuli.varied(start, "random")], resized(start))
             return
-        yield from stimuli.values(start)
+        yield (each for trip in on_trips(start) for each in stimuli.values(trip))
+        yield from (resized(start), stimuli.rows(start))
         for k, switched in stimuli.switched(start):
-            yield from stimuli.values(switched, k)
-            yield from resized(switched) if switched.arrays[k].size == 1 else ()
-        yield from stimuli.rows(start)
+            is_scalar = switched.arrays[k].size == 1
+            yield itertools.chain(
+                stimuli.values(switched, k), resized(switched) if is_scalar else ()
+            )
         if any(map(is_stepped, region.nodes)):
             count = _STEPPED_ELEMENTS // (sum(x.size for x in start.arrays) + 20)
-            yield from (stimuli.varied(start, "random") for _ in range(count))
+            yield (stimuli.varied(start, "random") for _ in range(count))
 
 
-def _unshared_first(ours: list[float], theirs: list[float]) -> list[float]:
+def _unshared_first(ours: list[T], theirs: list[T]) -> list[T]:
     shared = set(ours) & set(theirs)
     return sorted(dict.fromkeys(ours + theirs), key=shared.__contains__)
 
@@ -164,9 +177,6 @@ class _Sides:
     def _noisy(self) -> list[Graph]:
         rngs = [np.random.default_rng(seed) for seed in range(_NOISY_RUNS)]
         return [with_noise(graph, self._tolerance, rng) for rng in rngs for graph in self.graphs]
-
-    def seconds(self, sizes: Bindings) -> float:
-        return work(self.graphs[0], sizes)
 
     def agree(self, stimulus: Stimulus) -> bool | None:
         """Return None if the inputs show nothing, as where our side fails or gives only NaN."""

@@ -60,7 +60,9 @@ def watch(
 class Recording:
     """Holds every value of both models on one probe, those in loops and in both branches too."""
 
-    def __init__(self, pairing: Pairing, probe: Probe) -> None:
+    def __init__(self, pairing: Pairing, probe: Probe, trips: int = 2) -> None:
+        """A loop is recorded on the last of its first `trips`, whose state is not all zeros."""
+        self._trips = trips
         self.arrays: dict[Value, Array] = {}
         self.sizes: dict[Symbol, Dim] = {}
         sequences = pairing.reference_calls(probe), pairing.other_calls(probe)
@@ -72,9 +74,8 @@ class Recording:
     def _observe(self, node: Node[Any], arguments: Sequence[Any], results: Sequence[Array]) -> None:
         self._keep((*node.inputs, *node.outputs), (*arguments, *results))
         if isinstance(op := node.op, ops.Loop):
-            # The second trip starts from a state that is no longer all zeros.
             state, outer = arguments[: op.carried], arguments[op.carried :]
-            for trip in range(1 + (dims.estimate(op.trips or 2, self.sizes) > 1)):
+            for trip in range(min(max(dims.estimate(op.trips or 2, self.sizes), 1), self._trips)):
                 self.sizes[op.counter] = trip
                 state = self._run(op.body, [*state, *outer])[: op.carried] or state
         for branch in op.graphs if isinstance(op, ops.If) else ():
@@ -200,7 +201,8 @@ def _is_free(value: Value) -> bool:
     """Computed indices, masks, repeats and padding obey rules that free inputs would break."""
     assert value.producer
     has_pattern = isinstance(value.producer.op, ops.Pad | ops.Broadcast | ops.Tile | ops.Cast)
-    return value.type.is_float and not has_pattern and not dims.depends_on_data(*value.shape)
+    has_own_size = dims.depends_on_data(*value.shape) or any(map(dims.is_counted, value.shape))
+    return value.type.is_float and not has_pattern and not has_own_size
 
 
 def _numbers(array: Array) -> Array:

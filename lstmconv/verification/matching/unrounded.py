@@ -142,11 +142,12 @@ class Unrounded:
         x, y = a.data, b.data.reshape(a.data.shape)
         if not a.type.is_float:
             return np.asarray(x == y)
-        if self.precision:
-            x, y = np.maximum(x, MASK), np.maximum(y, MASK)
+        are_masks = (
+            (np.maximum(x, y) <= MASK) & (np.minimum(x, y) < 100 * MASK) & bool(self.precision)
+        )
         allowed = FLOAT32_ERROR * _error_scale(x)
         allowed += sum(self.errors[v].reshape(x.shape) for v in (a, b) if v in self.errors)
-        return np.asarray((distance(x, y) <= allowed) | (np.isnan(x) & np.isnan(y)))
+        return np.asarray((distance(x, y) <= allowed) | are_masks | (np.isnan(x) & np.isnan(y)))
 
     def _in_real_numbers(self, model: Model, recovered: Model, sizes: dict[Symbol, Dim]) -> Model:
         values = {*_computed(model.graph), *(v for n in model.graph.walk() for v in n.operands)}
@@ -174,7 +175,7 @@ class Unrounded:
         for value in _constants(model.graph):
             if value.data is not None and value not in values and value not in self.errors:
                 # It was computed from constants that were rounded.
-                self.errors[value] = precision * _error_scale(value.data)
+                self.errors[value] = precision * _error_scale(value.data, -MASK)
         return model
 
     def _with_our_constants(self, theirs: Model, ours: Model) -> Model:
@@ -241,11 +242,11 @@ def _rounding_error(stored: Value) -> Array:
     assert stored.data is not None
     if q := stored.type.quantization:
         return np.broadcast_to(_MAX_STEPS * q.arrays(stored.rank)[0], stored.data.shape)
-    sizes = _error_scale(stored.data) if stored.rank == 1 else np.abs(stored.data.astype(F32))
+    sizes = _error_scale(stored.data, _LARGEST_TERM if stored.rank == 1 else 0)
     return np.asarray(_FLOAT16_ERROR * sizes + 2**-24)
 
 
-def _error_scale(x: Array) -> Array:
-    """A small element may be a sum of larger ones, but not of the huge numbers of a mask."""
+def _error_scale(x: Array, most: float = _LARGEST_TERM) -> Array:
+    """Raise each magnitude to the largest below `most`, as it may be a sum of such numbers."""
     sizes = np.abs(np.nan_to_num(x.astype(np.result_type(x, F32)), posinf=0, neginf=0))
-    return np.asarray(np.maximum(sizes, sizes.max(initial=0, where=sizes < _LARGEST_TERM)))
+    return np.asarray(np.maximum(sizes, sizes.max(initial=0, where=sizes < most)))
