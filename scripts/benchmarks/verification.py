@@ -43,7 +43,9 @@ def measure(folder: Path) -> Iterator[Row]:
     runs = []
     for frames in (2, FRAMES):
         np.save(folder / "x.npy", random(frames, 1, 1, 6))
-        runs.append(both(FIXTURES / "pytorch_streaming.onnx", "--inputs", folder / "x.npy"))
+        runs.append(
+            both(FIXTURES / "pytorch_streaming.onnx", "--inputs", folder / "x.npy", repeats=1)
+        )
     seconds = (1000 * (b.seconds - a.seconds) / FRAMES for a, b in zip(*runs))
     yield Row(f"A stream of {FRAMES:,} frames, time a frame", *seconds, "ms", PEER)
     memory = (1000 * (b.megabytes - a.megabytes) / FRAMES for a, b in zip(*runs))
