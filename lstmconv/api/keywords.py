@@ -8,7 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypedDict, TypeVar
 
 if TYPE_CHECKING:
-    from lstmconv.choices import Assumption, Form, Precision, ProfileName, StateMode
+    from numpy.typing import ArrayLike
+
+    from lstmconv.choices import Assumption, Form, LayerPrecision, Precision, ProfileName, StateMode
     from lstmconv.formats.arrays import Arrays, PathLike
     from lstmconv.formats.options import Shapes
 
@@ -48,6 +50,10 @@ class VerifyKeywords(ReadKeywords, _CheckKeywords, total=False):
     stream: int | None
     inputs: Arrays | None
     expected: Arrays | Callable[..., Any] | None
+    columns: str | Sequence[str | int] | None
+    hop: int | None
+    labels: str | ArrayLike | None
+    max_drop: float | str | None
     report: PathLike | None
     save_inputs: PathLike | None
 
@@ -55,6 +61,7 @@ class VerifyKeywords(ReadKeywords, _CheckKeywords, total=False):
 class ConvertKeywords(VerifyKeywords, RoundtripKeywords, total=False):
     lstm: Form
     quantize: Precision | None
+    precision: Mapping[str, LayerPrecision] | None
     calibration: Arrays | None
     float_io: bool
     opset: int | None

@@ -36,6 +36,7 @@ def _assignments(flag: str, texts: Texts, example: str, parse: Callable[[str], T
         try:
             if not (name and equals):
                 raise ValueError
+            parsed.pop(name, None)  # the order is that of the last mention
             parsed[name] = parse(value)
         except ValueError:
             raise UsageError(
@@ -133,20 +134,43 @@ FLAGS = {
     "quantize": Flag(
         "--quantize", Precision | None, "Change the precision. By default it is the source's."
     ),
+    "precision": _assigning(
+        "--precision",
+        "LAYER=float32|int8|int16x8",
+        "With --quantize, give this layer, or all that match a pattern, another precision.",
+        "lstm0=float32",
+        lambda text: text.strip().lower(),
+    ),
     "calibration": Flag(
         "--calibration",
         Path | None,
-        "Samples for int8 and int16x8: a NumPy file, or a folder.",
+        "Samples for int8 and int16x8: a NumPy, CSV, TSV or WAV file, or a folder.",
         "PATH",
     ),
     "float_io": Flag("--float-io", bool, "Keep float inputs and outputs with int8 and int16x8."),
     "opset": Flag("--opset", int | None, "The ONNX opset. By default 14, or what the model needs."),
     "verify": Flag("--no-verify", bool, "Write the target unchecked.", parse=lambda skip: not skip),
     "inputs": Flag(
-        "--inputs", Path | None, "Verify on this NumPy file, or folder of them.", "PATH"
+        "--inputs", Path | None, "Verify on this NumPy, CSV, TSV or WAV file, or a folder.", "PATH"
     ),
     "expected": Flag(
         "--expected", Path | None, "The framework's own outputs for --inputs.", "PATH"
+    ),
+    "columns": Flag(
+        "--columns", str | None, "The columns of a table that are the features, in order.", "A,B"
+    ),
+    "hop": Flag("--hop", int | None, "The rows or audio samples from one window to the next.", "N"),
+    "labels": Flag(
+        "--labels",
+        str | None,
+        "The array or column with the right answers, or `folder` for a folder of each class.",
+        "NAME",
+    ),
+    "max_drop": Flag(
+        "--max-drop",
+        str | None,
+        "Fail if accuracy falls (1% or 0.01), or the mean absolute error rises, by more than this.",
+        "X",
     ),
     "atol": Flag(
         "--atol", float | None, "Absolute tolerance. By default it follows the precision."

@@ -1,10 +1,10 @@
 """Everything that the user asks of one call. It is checked once, and never changes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, get_args
 
-from lstmconv.choices import Assumption, Form, Precision, ProfileName, StateMode
+from lstmconv.choices import Assumption, Form, LayerPrecision, Precision, ProfileName, StateMode
 from lstmconv.errors import UsageError, located
 from lstmconv.formats.arrays import Arrays
 from lstmconv.formats.catalog import FORMATS, Format
@@ -24,6 +24,8 @@ class Options:
     stream: int | None = None
     """Each call takes this many frames."""
     quantize: Precision | None = None
+    precision: Mapping[str, LayerPrecision] = field(default_factory=dict)
+    """The keys are layers' names or patterns, in the order given."""
     calibration: Arrays | None = None
     float_io: bool = False
     export: ExportOptions = field(default_factory=ExportOptions)
@@ -32,6 +34,10 @@ class Options:
     inputs: Arrays | None = None
     """Verification runs on these."""
     expected: Arrays | Callable[..., Any] | None = None
+    columns: str | Sequence[str | int] | None = None
+    hop: int | None = None
+    labels: Any = None
+    """This names an array or a column of the data, or is the array itself."""
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Options":
@@ -68,6 +74,11 @@ class Options:
             self._check_stream()
         if self.quantize is not None:
             check_choice("precision", self.quantize, Precision)
+        for choice in self.precision.values():
+            check_choice("precision of a layer", choice, LayerPrecision)
+        if self.precision and self.quantize is None:
+            why = f"{Option('precision')} needs {Option('quantize')}, for the other layers"
+            raise UsageError(why, hint=Option("quantize", "int8"))
         given = {"calibration": self.calibration is not None, "float_io": self.float_io}
         for keyword in filter(given.get, given):
             if self.quantize not in INTEGERS:

@@ -78,6 +78,8 @@ class VerifyOptions:
     rtol: float | None = None
     min_snr: float | None = None
     """This bound in decibels holds where the arithmetic changed."""
+    max_drop: float | str | None = None
+    """The task's metric may get worse by this much."""
     seed: int = 0
     require_runtime: bool = False
     report: Path | None = None
