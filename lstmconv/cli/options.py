@@ -30,7 +30,7 @@ class Flag(NamedTuple):
 
 
 def _assignments(flag: str, texts: Texts, example: str, parse: Callable[[str], T]) -> dict[str, T]:
-    parsed = {}
+    parsed: dict[str, T] = {}
     for text in texts or ():
         name, equals, value = text.rpartition("=")
         try:

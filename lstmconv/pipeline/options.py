@@ -74,8 +74,8 @@ class Options:
             self._check_stream()
         if self.quantize is not None:
             check_choice("precision", self.quantize, Precision)
-        for choice in self.precision.values():
-            check_choice("precision of a layer", choice, LayerPrecision)
+        for precision in self.precision.values():
+            check_choice("precision of a layer", precision, LayerPrecision)
         if self.precision and self.quantize is None:
             why = f"{Option('precision')} needs {Option('quantize')}, for the other layers"
             raise UsageError(why, hint=Option("quantize", "int8"))
