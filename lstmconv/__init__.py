@@ -34,9 +34,17 @@ if TYPE_CHECKING:
     from lstmconv.maker.layer import Cell, Layer
     from lstmconv.passes.plan import LayerPlan
     from lstmconv.pipeline.reach import RuntimeSupport
-    from lstmconv.verification.result import Check, Diagnosis, LayerCheck, Verification
+    from lstmconv.verification.result import (
+        Answers,
+        Check,
+        Diagnosis,
+        LayerCheck,
+        Task,
+        Verification,
+    )
 
 __all__ = [
+    "Answers",
     "Case",
     "Cell",
     "Check",
@@ -60,6 +68,7 @@ __all__ = [
     "Session",
     "StateInfo",
     "TargetSupport",
+    "Task",
     "TensorInfo",
     "Trip",
     "UnsupportedError",
@@ -95,7 +104,7 @@ _MODULES = {
     "maker.layer": ("Cell", "Layer"),
     "passes.plan": ("LayerPlan",),
     "pipeline.reach": ("RuntimeSupport",),
-    "verification.result": ("Check", "Diagnosis", "LayerCheck", "Verification"),
+    "verification.result": ("Answers", "Check", "Diagnosis", "LayerCheck", "Task", "Verification"),
 }
 
 

@@ -8,6 +8,7 @@ Code = Literal[
     # Reading
     "option-ignored",
     "data-ignored",
+    "data-read",
     "operator-unsupported",
     "signature-chosen",
     "signature-renamed",

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
+from lstmconv.api.junit import write_verification
 from lstmconv.api.keywords import VerifyKeywords, takes
 from lstmconv.api.model import ModelLike, imported, loaded
 from lstmconv.diagnostics import Diagnostics
@@ -21,7 +22,7 @@ from lstmconv.pipeline.verifying import compare
 from lstmconv.runtimes.processes import preload
 from lstmconv.verification.result import Verification, with_notes_first
 
-_REPORTED = ("signature-chosen", "option-ignored", "data-ignored", "gpu-missing")
+_REPORTED = ("signature-chosen", "option-ignored", "data-ignored", "data-read", "gpu-missing")
 """The other notes on reading are about a conversion, and there is none."""
 
 
@@ -53,7 +54,9 @@ def verify(
         with tempfile.TemporaryDirectory() as folder:
             found = compare(adapted, theirs, Path(folder), diagnostics)
     notes = (*model.notes, *diagnostics, *theirs.notes)
-    return with_notes_first((note for note in notes if note.code in _REPORTED), found)
+    found = with_notes_first((note for note in notes if note.code in _REPORTED), found)
+    write_verification(found, "verify", name, options.checks.junit)
+    return found
 
 
 def _import_other(source: ModelLike, options: ReadOptions) -> Imported:

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Unpack
 
 from lstmconv.api import summary
+from lstmconv.api.junit import write_verification
 from lstmconv.api.keywords import DEFAULTS, ConvertKeywords, takes
 from lstmconv.api.model import Model, ModelLike, imported, loaded
 from lstmconv.api.summary import TensorInfo
 from lstmconv.choices import FormatName
 from lstmconv.diagnostics import Diagnostics, Note, note_fields
-from lstmconv.errors import UsageError, titled
+from lstmconv.errors import UsageError, VerificationError, titled
 from lstmconv.formats import mapping, publishing
 from lstmconv.formats.arrays import PathLike
 from lstmconv.formats.catalog import FORMATS, Format, target_format
@@ -27,7 +28,16 @@ from lstmconv.pipeline.writing import Destination
 from lstmconv.runtimes.processes import preload
 from lstmconv.verification.result import Verification
 
-_NEED_VERIFICATION = ("inputs", "expected", "atol", "rtol", "min_snr", "seed", "require_runtime")
+_NEED_VERIFICATION = (
+    "inputs",
+    "expected",
+    "labels",
+    "atol",
+    "rtol",
+    "min_snr",
+    "seed",
+    "require_runtime",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,13 +100,20 @@ def convert(
         publishing.refuse_overwriting([place], [*data, *(() if replaced else paths)])
         publishing.refuse_overwriting(options.checks.files, [*data, *paths])
         path = Path(f"converted{format_.suffix}") if target is None else place
-        converted = conversion.convert(
-            loaded(source, read, options),
-            options,
-            Destination(format_, options.export, path, folder),
-            diagnostics,
-            lambda staged: publishing.check_side_files(staged, place, [*data, *paths], replaced),
-        )
+        try:
+            converted = conversion.convert(
+                loaded(source, read, options),
+                options,
+                Destination(format_, options.export, path, folder),
+                diagnostics,
+                lambda staged: publishing.check_side_files(
+                    staged, place, [*data, *paths], replaced
+                ),
+            )
+        except VerificationError as error:
+            write_verification(error.verification, "convert", str(path), options.checks.junit)
+            raise
+        write_verification(converted.verification, "convert", str(path), options.checks.junit)
         result, staged = _described(converted, format_, diagnostics), converted.staged.path
         del read, converted  # their weights are views of the source, which may be replaced now
         if target is None:
@@ -127,9 +144,13 @@ def _format(target: PathLike | None, name: FormatName | None) -> Format:
 
 
 def _note_unverified(keywords: ConvertKeywords, diagnostics: Diagnostics) -> None:
+    hint = Hint("leave {} out", Option("verify", False))
     if keywords.get("report") or keywords.get("save_inputs"):
-        why = f"{Option('report')} and {Option('save_inputs')} need verification"
-        raise UsageError(why, hint=Hint("leave {} out", Option("verify", False)))
+        raise UsageError(
+            f"{Option('report')} and {Option('save_inputs')} need verification", hint=hint
+        )
+    for name in (name for name in ("junit", "max_drop") if keywords.get(name) is not None):
+        raise UsageError(f"{Option(name)} needs verification", hint=hint)
     for name in _NEED_VERIFICATION:
         value = keywords.get(name)
         if value is not None and (DEFAULTS[name] is None or value != DEFAULTS[name]):

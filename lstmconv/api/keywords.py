@@ -46,15 +46,19 @@ class RoundtripKeywords(_CheckKeywords, total=False):
     without_ops: Sequence[str]
 
 
-class VerifyKeywords(ReadKeywords, _CheckKeywords, total=False):
+class RunKeywords(ReadKeywords, total=False):
+    columns: str | Sequence[str | int] | None
+    hop: int | None
+
+
+class VerifyKeywords(RunKeywords, _CheckKeywords, total=False):
     stream: int | None
     inputs: Arrays | None
     expected: Arrays | Callable[..., Any] | None
-    columns: str | Sequence[str | int] | None
-    hop: int | None
     labels: str | ArrayLike | None
     max_drop: float | str | None
     report: PathLike | None
+    junit: PathLike | None
     save_inputs: PathLike | None
 
 

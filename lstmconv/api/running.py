@@ -3,16 +3,18 @@
 from collections.abc import Mapping
 from typing import Unpack
 
-from lstmconv.api.keywords import ReadKeywords, takes
+from lstmconv.api.keywords import RunKeywords, takes
 from lstmconv.api.model import MappedFileOwner, Model, ModelLike, whole_model
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import titled
 from lstmconv.executor import Executor, with_initial_state
 from lstmconv.formats.arrays import Arrays
+from lstmconv.formats.dataset import Request, is_recorded, read_one_window
 from lstmconv.formats.mapping import releasing
 from lstmconv.formats.samples import read_call
 from lstmconv.ir import Array
 from lstmconv.passes.state.pairs import with_given_pairs
+from lstmconv.pipeline.options import check_hop
 
 
 class Session(MappedFileOwner):
@@ -22,15 +24,17 @@ class Session(MappedFileOwner):
     fed from its output. `state_pairs` names any pairs that the model does not show.
     """
 
-    @takes(ReadKeywords)
+    @takes(RunKeywords)
     @releasing
     def __init__(
         self,
         model: ModelLike,
         *,
         state_pairs: Mapping[str, str] | None = None,
-        **keywords: Unpack[ReadKeywords],
+        **keywords: Unpack[RunKeywords],
     ) -> None:
+        self._columns, self._hop = keywords.pop("columns", None), keywords.pop("hop", None)
+        check_hop(self._hop)
         self._loaded = whole_model(model, keywords)
         self._title = f"cannot run {self._loaded.imported.source.name}"
         with titled(self._title):
@@ -53,6 +57,15 @@ class Session(MappedFileOwner):
     def _call(self, inputs: Arrays, diagnostics: Diagnostics | None) -> dict[str, Array]:
         model, fixed = self._execute.model, self._loaded.imported.options.constants
         with titled(self._title):
+            if is_recorded(inputs):
+                request = Request(
+                    model=model,
+                    state=model.state_pairs,
+                    constants=fixed,
+                    columns=self._columns,
+                    hop=self._hop,
+                )
+                inputs = read_one_window(inputs, request, diagnostics or Diagnostics())
             given = read_call(inputs, model, model.state_pairs, diagnostics, known=fixed)
             # These are copied, as the state may be a view of an input that the caller fills again.
             feeds = self._state | {name: array.copy() for name, array in given.items()}
@@ -65,8 +78,8 @@ class Session(MappedFileOwner):
         return {name: array.copy() for name, array in results.items()}
 
 
-@takes(ReadKeywords)
+@takes(RunKeywords)
 @releasing
-def run(model: ModelLike, inputs: Arrays, **keywords: Unpack[ReadKeywords]) -> dict[str, Array]:
+def run(model: ModelLike, inputs: Arrays, **keywords: Unpack[RunKeywords]) -> dict[str, Array]:
     """Make one call on the NumPy executor, from initial state. Outputs are in the model's order."""
     return Session(model, **keywords)(inputs)

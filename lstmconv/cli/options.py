@@ -169,7 +169,7 @@ FLAGS = {
     "max_drop": Flag(
         "--max-drop",
         str | None,
-        "Fail if accuracy falls (1% or 0.01), or the mean absolute error rises, by more than this.",
+        "Fail if accuracy falls or the mean absolute error rises by more than this, such as 1%.",
         "X",
     ),
     "atol": Flag(
@@ -189,6 +189,7 @@ FLAGS = {
         "--require-runtime", bool, "Exit 3 if the executor would stand in for a real runtime."
     ),
     "report": Flag("--report", Path | None, "Write the verification as one page.", "FILE.html"),
+    "junit": Flag("--junit", Path | None, "Write the verification as JUnit XML.", "FILE.xml"),
     "save_inputs": Flag(
         "--save-inputs",
         Path | None,

@@ -6,17 +6,20 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import lstmconv
-from lstmconv.api.keywords import ReadKeywords
+from lstmconv.api.keywords import RunKeywords
 from lstmconv.cli import options, terminal
 from lstmconv.diagnostics import Diagnostics, note_fields
 
 
-@options.with_flags(ReadKeywords)
+@options.with_flags(RunKeywords)
 def run(
     model: Annotated[Path, Argument(help="An ONNX, TFLite or NNAPI model.")],
     inputs: Annotated[
         Path,
-        Option(metavar="PATH", help="The inputs of one call: a NumPy file, or a folder."),
+        Option(
+            metavar="PATH",
+            help="The inputs of one call: a NumPy, CSV, TSV or WAV file, or a folder.",
+        ),
     ],
     output: Annotated[
         Path, Option(metavar="FILE.npz", help="Where to write the outputs, by name.")

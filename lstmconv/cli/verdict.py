@@ -28,13 +28,16 @@ def _lines(found: "Verification") -> Iterator[str]:
         yield f"{found.verdict}: largest error {found.max_error:.2g}"
     else:
         yield found.verdict
+    if found.task and not (diagnosis and diagnosis.kind == "task-worse"):
+        yield f"  {found.task}"
     required = (check for check in found.checks if check.required)
     for (ours, theirs), group in itertools.groupby(
         required, lambda check: (check.reference, check.other)
     ):
         checks = list(group)
-        calls = max(check.calls for check in checks)
-        yield f"  {theirs} against {ours}, over {calls} call{'s' * (calls != 1)}"
+        samples = max(check.samples or 0 for check in checks)
+        count, unit = (samples, "sample") if samples else (max(c.calls for c in checks), "call")
+        yield f"  {theirs} against {ours}, over {count:,} {unit}{'s' * (count != 1)}"
         if found.verdict != "equivalent":
             yield from (f"    {check.output}: {_figures(check)}" for check in checks)
     yield from (f"  {line}" for line in _layer_lines(found))
@@ -56,7 +59,7 @@ def _figures(check: "Check") -> str:
     figures = [f"error {check.max_error:.2g}"]
     if math.isfinite(check.snr_db):
         figures.append(f"SNR {check.snr_db:.1f} dB")
-    if check.top_class_agreement is not None:
+    if check.has_classes and check.top_class_agreement is not None:
         figures.append(f"same top class {check.top_class_agreement:.1%}")
     return (
         f"{', '.join(figures)} ({'within' if check.passed else 'outside'} the bound: {check.bound})"

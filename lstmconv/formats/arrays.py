@@ -1,9 +1,10 @@
 """Files of arrays: NumPy's `.npz` and `.npy`, and ONNX's tensors. Nothing is ever unpickled."""
 
 import os
+import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lstmconv import limits
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UsageError, located
 from lstmconv.formats.files import END_MARK
 from lstmconv.formats.publishing import publish, staging
@@ -37,12 +39,10 @@ _TORCH = ("PyTorch's tensors", "torch", "torch.load({}).detach().numpy()")
 _HDF5 = ("HDF5", "h5py", "next(iter(h5py.File({}).values()))[:]")
 # What else people keep samples in: what it is, and the module and the call that give an array.
 _OTHER_FORMS = {
-    ".csv": ("comma-separated text", "pandas", "pandas.read_csv({}, header=None).to_numpy('f')"),
     ".txt": ("text", "numpy", "numpy.loadtxt({})"),
     ".json": ("JSON", "json", "json.load(open({}, 'rb'))"),
     ".parquet": ("a Parquet table", "pandas", "pandas.read_parquet({}).to_numpy('f')"),
     ".pb": ("one ONNX tensor", "onnx", "onnx.numpy_helper.to_array(onnx.load_tensor({}))"),
-    ".wav": ("audio", "soundfile", "soundfile.read({}, dtype='float32')[0][None]"),
     ".mat": ("MATLAB's arrays", "scipy.io", "[*scipy.io.loadmat({}).values()][-1]"),
     ".safetensors": (
         "safetensors",
@@ -65,8 +65,11 @@ def reading(path: Path) -> Iterator[None]:
         raise UsageError((error.strerror or str(error)).lower(), at=str(path)) from error
 
 
-def load_arrays(path: Path) -> dict[str, Array] | Array:
-    """Read an archive's arrays by name, or the one array of an `.npy` file."""
+def load_arrays(path: Path) -> dict[str, Array | UsageError] | Array:
+    """Read an archive's arrays by name, or the one array of an `.npy` file.
+
+    An entry of Python objects is an error only for those who need it.
+    """
     try:
         with reading(path), path.open("rb") as file, located(str(path)):
             loaded = np.load(file, allow_pickle=False)
@@ -74,19 +77,39 @@ def load_arrays(path: Path) -> dict[str, Array] | Array:
                 return loaded
             unpacked = sum(member.file_size for member in loaded.zip.infolist())
             limits.check(unpacked, limits.ARRAY_BYTES, "the size of the arrays in bytes")
-            arrays = {name: loaded[name] for name in loaded.files}
-            if not all(isinstance(each, np.ndarray) for each in arrays.values()):
+            arrays = {name: _entry(loaded, name, path) for name in loaded.files}
+            if arrays and all(isinstance(each, bytes) for each in arrays.values()):
                 raise ValueError("an archive of other files")
             return arrays
     except _UNREADABLE as error:
         raise _not_numpy(path, error) from error
 
 
-def _not_numpy(path: Path, error: Exception) -> UsageError:
+def _entry(archive: Any, name: str, path: Path) -> Any:
+    try:
+        return archive[name]
+    except ValueError as error:
+        if "Object arrays" not in str(error):
+            raise
+        return _not_numpy(path, error, [*archive].index(name))
+
+
+def natural_order(path: Path) -> list[str | int]:
+    """frame_2 comes before frame_10."""
+    return [int(part) if k % 2 else part for k, part in enumerate(re.split(r"(\d+)", path.name))]
+
+
+def note_ignored(names: Sequence[Any], why: str, diagnostics: Diagnostics | None) -> None:
+    if names and diagnostics is not None:
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        diagnostics.note("data-ignored", f"ignoring {', '.join(map(repr, names[:5]))}{more}, {why}")
+
+
+def _not_numpy(path: Path, error: Exception, entry: int = 0) -> UsageError:
     if "Object arrays" in str(error):
         why = "this holds Python objects, as samples of different lengths do in one array"
         loaded = "numpy.load({}, allow_pickle=True)"
-        samples = loaded if path.suffix.lower() == ".npy" else f"[*{loaded}.values()][0]"
+        samples = loaded if path.suffix.lower() == ".npy" else f"[*{loaded}.values()][{entry}]"
         return UsageError(why, at=str(path), hint=_converting(path, "numpy", samples, "*"))
     if form := _OTHER_FORMS.get(path.suffix.lower()):
         what, module, call = form

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +14,23 @@ import numpy as np
 from lstmconv import limits
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UsageError, hinted, located
-from lstmconv.formats.arrays import Arrays, load_arrays, load_tensor, reading
+from lstmconv.formats.arrays import (
+    Arrays,
+    load_arrays,
+    load_tensor,
+    natural_order,
+    note_ignored,
+    reading,
+)
 from lstmconv.hints import Hint, Option, worded
-from lstmconv.ir import Array, Graph, Model, Port, Shape, Symbol, Value
+from lstmconv.ir import Array, Axes, Graph, Model, Port, Shape, Symbol, Value
 from lstmconv.ir.model import find_port
 
 Batch = dict[str, Array]
 """A batch has an array for each input: that of one call, or those of several calls stacked."""
+
+LABELS = "\0labels"
+"""A batch that is being read holds its labels under this key, which no input has."""
 
 _NUMPY_SUFFIXES = (".npy", ".npz")
 _POSITIONAL_KEY = re.compile(r"arr_\d+")
@@ -48,7 +58,7 @@ def drawn(given: Arrays | None) -> Arrays | None:
         if _holds_arrays(item):
             return [copied(each) for each in item]
         with suppress(UsageError):  # an extra key may hold anything
-            item = _as_array(item).copy()
+            item = as_array(item).copy()
             size += item.nbytes
         return item
 
@@ -65,14 +75,15 @@ def read_samples(
     state: Collection[int],
     diagnostics: Diagnostics,
     known: Collection[str] = (),
+    labels: str | None = None,
 ) -> list[Batch]:
     """Read samples in order, with a new batch wherever the shapes change.
 
     The `state` inputs may be left out. Arrays with the `known` names are kept, and any that the
-    model has no use for are left out with a note.
+    model has no use for are left out with a note. The array named by `labels` becomes `LABELS`.
     """
     with hinted(lambda: layout(model, state)):
-        return _Reader(model, state, diagnostics, known).batches(drawn(given))
+        return _Reader(model, state, diagnostics, known, labels=labels).batches(drawn(given))
 
 
 def read_outputs(given: Arrays, model: Model, diagnostics: Diagnostics) -> list[Batch]:
@@ -147,6 +158,25 @@ def as_calls(
     raise UsageError(f"{name!r} has shape {list(array.shape)}")
 
 
+def stacks_of(model: Model, batch: Batch, by_rows: bool = False) -> Batch:
+    """Stack the calls of each input that a batch has an array for, under the input's own name."""
+    return {
+        port.name: as_calls(name, batch[name], value.shape, model.axes(index).batch, by_rows)
+        for index, (port, value) in enumerate(zip(model.inputs, model.input_values))
+        if (name := next(filter(port.answers_to, batch), None))
+    }
+
+
+def count_samples(model: Model, batch: Batch, by_rows: bool = False) -> int:
+    """A call has as many samples as its batch axis is long."""
+    stacks = stacks_of(model, batch, by_rows)
+    axes = (model.interface.axes.get(name, Axes()).batch for name in stacks)
+    sizes = (
+        stack.shape[axis + 1] for stack, axis in zip(stacks.values(), axes) if axis is not None
+    )
+    return max(map(len, stacks.values()), default=1) * next(sizes, 1)
+
+
 def stacked(samples: Iterable[Batch]) -> list[Batch]:
     """Stack each run of single calls whose shapes are equal."""
     runs = itertools.groupby(samples, lambda each: {k: x.shape for k, x in each.items()})
@@ -161,6 +191,7 @@ class _Reader:
     diagnostics: Diagnostics | None
     known: Collection[str]
     kind: str = "input"
+    labels: str | None = None
 
     @property
     def _needed(self) -> list[Port]:
@@ -177,7 +208,8 @@ class _Reader:
                 return self.batches(load_arrays(path))
         if isinstance(given, Mapping):
             is_listed = len(given) > 1 and all(_POSITIONAL_KEY.fullmatch(str(k)) for k in given)
-            if is_listed and len(self._needed) == 1 and not any(map(self._shape_of, given)):
+            is_listed = is_listed and len(self._needed) == 1 and not self._stand_in(given)
+            if is_listed and not any(map(self._shape_of, given)):
                 return self._one_by_one(((repr(k), x) for k, x in given.items()), "")
             return [self._batch(given)]
         if (array := self._whole(given)) is not None:
@@ -189,7 +221,7 @@ class _Reader:
     def _whole(self, given: Any) -> Array | None:
         """Return the one array that this is, unless it is a list of samples."""
         if _is_array(given):
-            array = _as_array(given)
+            array = as_array(given)
             return None if array.dtype == object and array.ndim else array
         if not _holds_numbers(given):
             return None
@@ -202,7 +234,7 @@ class _Reader:
     def _folder(self, folder: Path) -> Iterator[tuple[str, Any]]:
         """Read NumPy's files, or ONNX's `test_data_set_N`: one such folder, or their parent."""
         with reading(folder):
-            entries = sorted((p for p in folder.iterdir() if p.name[0] != "."), key=_natural_order)
+            entries = sorted((p for p in folder.iterdir() if p.name[0] != "."), key=natural_order)
         if sets := [p for p in entries if re.fullmatch(r"test_data_set_\d+", p.name)]:
             yield from itertools.chain.from_iterable(map(self._folder, sets))
         elif tensors := [p for p in entries if re.fullmatch(r"input_\d+\.pb", p.name)]:
@@ -214,7 +246,8 @@ class _Reader:
             if others := [p.name for p in entries if p not in files]:
                 if not files and (folder / others[0]).is_file():
                     load_arrays(folder / others[0])  # which says what it is
-                self._ignore(others, f"in {folder}, as only .npy and .npz files are read")
+                why = f"in {folder}, as its .npy and .npz files are read"
+                note_ignored(others, why, self.diagnostics)
             yield from ((str(path), load_arrays(path)) for path in files)
 
     def _one_by_one(self, items: Iterable[tuple[str, Any]], if_none: str) -> list[Batch]:
@@ -222,9 +255,12 @@ class _Reader:
         for place, item in items:
             with located(place):
                 arrays = self._named(self._by_position(_without_signature(item)))
+                labels = arrays.pop(LABELS, None)
                 rows = {name: self._stack(name, array) for name, array in arrays.items()}
                 if len({len(each) for each in rows.values()}) > 1:
                     raise UsageError("the arrays must hold equally many samples")
+                if labels is not None:
+                    rows[LABELS] = _for_each_call(labels, len(next(iter(rows.values()))))
                 calls += (dict(zip(rows, call)) for call in zip(*rows.values()))
         if not calls:
             raise UsageError(if_none or "there are no samples")
@@ -243,6 +279,15 @@ class _Reader:
 
     def _named(self, given: Any) -> Batch:
         arrays: Mapping[Any, Any] = given if isinstance(given, Mapping) else {None: given}
+        labels = {} if self.labels is None else {LABELS: _labels(arrays, self.labels)}
+        arrays = {
+            k: x for k, x in arrays.items() if self._is_wanted(k) or not labels or k != self.labels
+        }
+        if len(arrays) > 1 and self.diagnostics is not None and (key := self._stand_in(arrays)):
+            name = self._needed[0].name
+            text = f"{key!r} is taken for the input {name!r}, as no other array fits that"
+            self.diagnostics.note("data-read", text)
+            arrays = {name if each == key else each: x for each, x in arrays.items()}
         if len(arrays) == 1 and not self._is_wanted(*arrays):
             if len(self._needed) != 1:
                 raise UsageError(
@@ -257,8 +302,21 @@ class _Reader:
         extra = [name for name in arrays if not self._is_wanted(name)]
         if extra and self.diagnostics is None:
             raise UsageError(f"the model has no input named {extra[0]!r}")
-        self._ignore(extra, f"as the model has no such {self.kind}")
-        return {name: _numbers(name, x) for name, x in arrays.items() if self._is_wanted(name)}
+        note_ignored(extra, f"as the model has no such {self.kind}", self.diagnostics)
+        return {k: _numbers(k, x) for k, x in arrays.items() if self._is_wanted(k)} | labels
+
+    def _stand_in(self, arrays: Mapping[Any, Any]) -> Any:
+        """Name the only array that fits a model's one input, if none has that input's name."""
+        if len(self._needed) != 1 or any(map(self._needed[0].answers_to, arrays)):
+            return None
+        ranks = {}
+        for key in (key for key in arrays if key != self.labels and not self._is_wanted(key)):
+            with suppress(UsageError):
+                self._stack(self._needed[0].name, array := _numbers(key, arrays[key]))
+                ranks[key] = array.ndim
+        # A dynamic shape takes a list of labels too, as if it were one short sample.
+        fitting = [key for key, rank in ranks.items() if rank > 1] or [*ranks]
+        return fitting[0] if len(fitting) == 1 and self.kind == "input" else None
 
     def _hint_to_pair(self, port: Port) -> Hint | str:
         """An input that an output could feed may be state that the graph does not show."""
@@ -277,10 +335,8 @@ class _Reader:
         """An array that fits as one call stays as it is, since its rows may yet be samples."""
         batch = self._named(given)
         for name, array in batch.items():
-            if (shape := self._shape_of(name)) is None:
+            if self._shape_of(name) is None:
                 continue
-            if array.ndim < len(shape) and array.size > 1:  # one sample, or a table of frames?
-                raise UsageError(f"{name!r} has shape {list(array.shape)}")
             calls = self._stack(name, array)
             batch[name] = array if calls.shape == (1, *array.shape) else calls
         return batch
@@ -298,20 +354,9 @@ class _Reader:
     def _is_wanted(self, name: Any) -> bool:
         return name is not None and (name in self.known or self._shape_of(name) is not None)
 
-    def _ignore(self, names: Sequence[Any], why: str) -> None:
-        if names and self.diagnostics is not None:
-            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-            listed = ", ".join(map(repr, names[:5]))
-            self.diagnostics.note("data-ignored", f"ignoring {listed}{more}, {why}")
-
     @property
     def _listed(self) -> str:
         return ", ".join(repr(port.name) for port in self.model.inputs)
-
-
-def _natural_order(path: Path) -> list[str | int]:
-    """frame_2 comes before frame_10."""
-    return [int(part) if k % 2 else part for k, part in enumerate(re.split(r"(\d+)", path.name))]
 
 
 def _is_array(item: Any) -> bool:
@@ -339,17 +384,38 @@ def _without_signature(item: Any) -> Any:
     return item
 
 
+def _labels(arrays: Mapping[Any, Any], name: str) -> Array:
+    if name not in arrays:
+        found = ", ".join(repr(key) for key in arrays if key is not None) or "no names"
+        why = f"there is no array of labels named {name!r}; found {found}"
+        raise UsageError(why, hint=Hint("{} with the name of an array", Option("labels")))
+    if isinstance(arrays[name], UsageError):
+        why = f"the labels in {name!r} are Python objects, which are never unpickled"
+        raise UsageError(why, hint="save them as text, with numpy.array(labels, str)")
+    return as_array(arrays[name])
+
+
+def _for_each_call(labels: Array, calls: int) -> Array:
+    if labels.size == 1 or calls == 1:
+        return np.broadcast_to(labels, (calls, *labels.shape))
+    if len(labels) != calls:
+        raise UsageError(f"there are {len(labels):,} labels for {calls:,} samples")
+    return labels
+
+
 def _numbers(name: str, item: Any) -> Array:
+    if isinstance(item, UsageError):
+        raise item
     if _holds_arrays(item) and len({np.shape(each) for each in item}) > 1:
         hint = "a list of samples: [dict(zip(data, each)) for each in zip(*data.values())]"
         raise UsageError(f"{name!r} is a list of arrays of different shapes", hint=hint)
-    array = _as_array(item)
+    array = as_array(item)
     if array.dtype.kind not in "biuf":
         raise UsageError(f"{name!r} holds values of type {array.dtype}, not finite numbers")
     return array
 
 
-def _as_array(item: Any) -> Array:
+def as_array(item: Any) -> Array:
     try:
         return np.asarray(item)
     except (ValueError, TypeError, RuntimeError) as error:

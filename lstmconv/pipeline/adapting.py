@@ -1,12 +1,15 @@
 """Changes what a model computes, as the options ask. The result is verification's reference."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from lstmconv.choices import StateMode
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError, located
-from lstmconv.formats.samples import Batch, read_outputs, read_samples
+from lstmconv.formats.dataset import Dataset, Request, is_recorded, read_dataset, read_expected
+from lstmconv.formats.samples import Batch
 from lstmconv.hints import Option
 from lstmconv.ir import Model
 from lstmconv.passes import prepare
@@ -36,6 +39,11 @@ class Reference:
     streamed: Streamed | None
     drops_clip: bool
 
+    @cached_property
+    def given(self) -> tuple[Dataset, Diagnostics]:
+        notes = Diagnostics()
+        return _read_inputs(self, notes), notes
+
 
 def adapt(
     loaded: Loaded, options: Options, target: Target | None, diagnostics: Diagnostics
@@ -49,6 +57,11 @@ def adapt(
     elif options.drop_cell_clip:
         text = f"{Option('drop_cell_clip')} changes nothing, as no layer has a cell clip"
         diagnostics.note("option-ignored", text)
+    for keyword in ("columns", "hop"):
+        data = options.inputs, options.calibration
+        if getattr(options, keyword) is not None and not any(map(is_recorded, data)):
+            text = f"{Option(keyword)} changes nothing, as the data is no table and no audio"
+            diagnostics.note("option-ignored", text)
     as_trained = model
     if options.stream and any(TIME.name in (s.name, s.declared_as) for s in model.symbols):
         model, streamed = streaming.stream(loaded, model, options.stream, diagnostics)
@@ -89,23 +102,65 @@ def _with_state_mode(
     return changed if changed.graph is model.graph else simplify(changed)
 
 
+def data_request(reference: Reference, model: Model) -> Request:
+    """Say how to read data for `model`, which is the reference in some precision."""
+    options, streamed = reference.options, reference.streamed
+    sampled, length = streamed.whole if streamed else model, None
+    if streamed and len(streamed.outputs) + len(sampled.state_pairs) < len(sampled.outputs):
+        # An answer covers all calls so far, so a clip is as long as the source's own window.
+        length = streaming.declared_length(reference.loaded)
+    constants = reference.loaded.imported.options.constants
+    return Request(
+        model=sampled,
+        state=sampled.state_pairs,
+        known=constants,
+        constants=constants,
+        columns=options.columns,
+        hop=options.hop,
+        labels=options.labels,
+        frames=streamed.frames if streamed else None,
+        clip_length=length if isinstance(length, int) else None,
+    )
+
+
 def expected_outputs(reference: Reference, diagnostics: Diagnostics) -> Any:
     """Read `--expected`, unless it is the framework's model itself."""
     expected = reference.options.expected
     if expected is None or callable(expected):
         return expected
+    inputs = given_data(reference, diagnostics)
+    assert inputs
     with located(str(Option("expected"))):
-        return read_outputs(expected, reference.as_trained, diagnostics)
+        return read_expected(expected, reference.as_trained, inputs, diagnostics)
+
+
+def given_data(reference: Reference, diagnostics: Diagnostics) -> Dataset | None:
+    """Return `--inputs` with any labels. The files are read once for each reference."""
+    if reference.options.inputs is None:
+        return None
+    data, notes = reference.given
+    diagnostics.extend(notes)
+    return data
 
 
 def given_inputs(reference: Reference, diagnostics: Diagnostics) -> list[Batch] | None:
-    """Read `--inputs`. Arrays for inputs that options took away stay, for the source's own file."""
-    options, imported = reference.options, reference.loaded.imported
-    if options.inputs is None:
-        return None
-    model = reference.streamed.whole if reference.streamed else reference.model
-    ports = (*imported.model.inputs, *reference.model.inputs)
-    known = {*imported.options.constants, *(n for p in ports for n in (p.name, p.alias) if n)}
-    state = {*model.state_pairs, *state_inputs(model)}
+    data = given_data(reference, diagnostics)
+    return data.batches if data else None
+
+
+def _read_inputs(reference: Reference, diagnostics: Diagnostics) -> Dataset:
+    """Arrays for inputs that options took away stay, for the source's own file."""
+    options, request = reference.options, data_request(reference, reference.model)
+    ports = (*reference.loaded.imported.model.inputs, *reference.model.inputs)
+    has_outputs = options.expected is not None and not callable(options.expected)
+    request = replace(
+        request,
+        known={*request.known, *(name for p in ports for name in (p.name, p.alias) if name)},
+        state={*request.state, *state_inputs(request.model)},
+        needs_labels=options.labels is not None,
+        # The framework has run each recording whole.
+        budget=replace(request.budget, longest=math.inf) if has_outputs else request.budget,
+    )
+    assert options.inputs is not None
     with located(str(Option("inputs"))):
-        return read_samples(options.inputs, model, state, diagnostics, known)
+        return read_dataset(options.inputs, request, diagnostics)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from numbers import Integral
 from typing import Any, get_args
 
 from lstmconv.choices import Assumption, Form, LayerPrecision, Precision, ProfileName, StateMode
@@ -13,6 +14,8 @@ from lstmconv.formats.samples import drawn
 from lstmconv.hints import Hint, Option
 from lstmconv.passes.quantize.precision import INTEGERS
 from lstmconv.verification.models import VerifyOptions
+
+_NEEDS = {"max_drop": ("labels",), "labels": ("inputs", "calibration")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +53,7 @@ class Options:
             }
 
         own = taken(cls)
+        _check_needs(keywords)
         return cls(
             read=ReadOptions(**taken(ReadOptions)),
             export=ExportOptions(**taken(ExportOptions)),
@@ -70,6 +74,7 @@ class Options:
         for choice in self.read.assume.values():
             check_choice("assumption", choice, Assumption)
         check_choice("state", self.state, StateMode)
+        check_hop(self.hop)
         if self.stream is not None:
             self._check_stream()
         if self.quantize is not None:
@@ -104,6 +109,19 @@ class Options:
             if each.name in foreign and getattr(self.export, each.name) != each.default:
                 why = f"{Option(each.name)} does not apply to {format_.title}"
                 raise UsageError(why, hint="leave it out")
+
+
+def _check_needs(keywords: Mapping[str, Any]) -> None:
+    for keyword, needed in _NEEDS.items():
+        if keywords.get(keyword) is not None and all(keywords.get(k) is None for k in needed):
+            why = f"{Option(keyword)} needs {' or '.join(str(Option(k)) for k in needed)}"
+            raise UsageError(why, hint=Option(needed[0]))
+
+
+def check_hop(hop: object) -> None:
+    if hop is not None and not (isinstance(hop, Integral) and int(hop) > 0):
+        why = f"windows cannot be {hop!r} rows apart"
+        raise UsageError(why, at=str(Option("hop")), hint=Option("hop", 1))
 
 
 def check_choice(option: str, value: object, choices: Any) -> None:

@@ -36,7 +36,7 @@ def stream(
             loops = simplify(resize(loops, loaded.shapes, diagnostics, assumptions, file))
             name_layers(loops.graph)
             model = replace(loops, interface=model.interface)
-        model = _with_settled_padding(stateless(model), _declared_length(loaded), diagnostics)
+        model = _with_settled_padding(stateless(model), declared_length(loaded), diagnostics)
         streamed = streamer.stream(model, frames)
     except UnsupportedError as error:
         hint = Hint("leave {} out, and give it whole sequences", Option("stream"))
@@ -72,7 +72,7 @@ def _length(model: Model, shapes: Mapping[str, Shape] = {}) -> Dim:
     return TIME.dim
 
 
-def _declared_length(loaded: Loaded) -> Dim:
+def declared_length(loaded: Loaded) -> Dim:
     imported = loaded.imported
     own = {p.name: v.shape for p, v in zip(imported.model.inputs, imported.model.input_values)}
     return _length(loaded.model, imported.context.declared_shapes if imported.context else own)
@@ -109,7 +109,7 @@ def _steps(count: int) -> str:
 
 def note_lost_history(loaded: Loaded, diagnostics: Diagnostics) -> None:
     """Keeping only the cells' state is no stream, if other ops look at neighbouring steps."""
-    steps, whole = _length(loaded.model), _declared_length(loaded)
+    steps, whole = _length(loaded.model), declared_length(loaded)
     if not isinstance(steps, int) or (isinstance(whole, int) and steps >= whole):
         return
     windowed = ops.Window | ops.Frames | ops.CumSum

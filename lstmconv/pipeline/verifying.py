@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 
 from lstmconv.choices import ProfileName
 from lstmconv.diagnostics import Diagnostics, Note
-from lstmconv.errors import Error, Problem, VerificationError
+from lstmconv.errors import Error, Problem, UsageError, VerificationError
 from lstmconv.formats.files import new_folder
 from lstmconv.formats.mapping import releasing
 from lstmconv.formats.options import ReadOptions
-from lstmconv.hints import Option
+from lstmconv.hints import Hint, Option
 from lstmconv.ir import Model
 from lstmconv.passes.canonical import canonicalize
 from lstmconv.passes.state.pairs import with_given_pairs
 from lstmconv.pipeline import parts
-from lstmconv.pipeline.adapting import Reference, adapt, expected_outputs, given_inputs
+from lstmconv.pipeline.adapting import Reference, adapt, expected_outputs, given_data
 from lstmconv.pipeline.calibrating import Calibration
 from lstmconv.pipeline.importing import Imported, import_model
 from lstmconv.pipeline.loading import load, load_with_time_axis, with_symbolic_sizes
@@ -81,6 +81,10 @@ def compare(
         is_unchanged and not parts.is_random(kept) and runs(under_test(loaded.imported, scratch))
     ):
         return _compare(reference, other, scratch, diagnostics, calibration)
+    if options.labels is not None:
+        why = "the task cannot be measured, as no runtime here runs the whole model"
+        hint = Hint("leave it out, or end the model earlier with {}", Option("keep_outputs"))
+        raise UsageError(why, at=str(Option("labels")), hint=hint)
     nothing = "nothing was compared, as all of the model is behind or in an unknown operator"
     verification = with_notes_first([Note("part-compared", nothing)], Verification())
     unused = (name for name in ("inputs", "expected") if getattr(options, name) is not None)
@@ -111,7 +115,11 @@ def _compare(
     checks = _checks(reference, diagnostics)
     if not checks.inputs:
         checks = replace(
-            checks, inputs=calibration.held_out, are_held_out=True, background=calibration.used
+            checks,
+            inputs=calibration.held_out,
+            labels=calibration.labels,
+            are_held_out=True,
+            background=calibration.used,
         )
     ours = _reference_under_test(reference, scratch)
     theirs = under_test(other, scratch, options.export.profile)
@@ -120,11 +128,9 @@ def _compare(
 
 
 def _checks(reference: Reference, diagnostics: Diagnostics) -> VerifyOptions:
-    inputs, expected = (
-        given_inputs(reference, diagnostics),
-        expected_outputs(reference, diagnostics),
-    )
-    return replace(reference.options.checks, inputs=inputs, expected=expected)
+    data, expected = given_data(reference, diagnostics), expected_outputs(reference, diagnostics)
+    checks = replace(reference.options.checks, expected=expected)
+    return replace(checks, inputs=data.batches, labels=data.labels) if data else checks
 
 
 def _reference_under_test(reference: Reference, scratch: Path) -> ModelUnderTest:

@@ -18,7 +18,12 @@ from lstmconv.passes.state.modes import with_all_state_hidden
 from lstmconv.passes.stream.driver import Streamed
 from lstmconv.verification import remarks
 from lstmconv.verification.compare import overlap
-from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized, judge
+from lstmconv.verification.compare.bounds import (
+    ComparisonResult,
+    is_quantized,
+    judge,
+    task_shortfall,
+)
 from lstmconv.verification.compare.matching import pair, pair_by_name
 from lstmconv.verification.compare.pairing import Pairing
 from lstmconv.verification.compare.trials import Comparison
@@ -62,7 +67,11 @@ class _Verifier:
     ) -> None:
         self.reference, self.other, self.options = reference, other, options
         self.source_runner, self.other_runner = Runner.real(reference), Runner.real(other)
-        self.given = None if options.inputs is None else GivenInputs(reference, options.inputs)
+        self.given = (
+            None
+            if options.inputs is None
+            else GivenInputs(reference, options.inputs, options.labels)
+        )
         self.diagnostics = Diagnostics()
         self.results: list[ComparisonResult] = []
         self.fallback_reasons: list[str] = []
@@ -83,6 +92,10 @@ class _Verifier:
             self.fallback_reasons.append(f"{why}, so only the executor ran {tested.name}")
             self.diagnostics.note("executor-used", self.fallback_reasons[-1])
         gate = self._compare(pairing, runner, "gate")
+        if gate.task:
+            self.options = replace(self.options, judged_output=gate.task.output)
+        if self.given and reference.streamed:  # whole sequences are compared at one length only
+            self.given = replace(self.given, labels=None)
         if gate.passed:
             # A bound on quantization noise leaves room for a kernel to misread the file.
             loose = self.other.model.graph.rounds and not gate.exact
@@ -197,6 +210,8 @@ class _Verifier:
             self.matched = MatchedModels(comparison, self.options)
             self.branch_probes, missed = self.matched.branch_probes()
         remarks.on_branches(missed, self.diagnostics)
+        differs = any(not each.is_noisy for each in self.matched.match.differences)
+        self.options = replace(self.options, graphs_differ=differs)
         comparison.graphs_match = not self.matched.match.differences
 
     def _through(self, gate: Pairing, runner: Runner) -> Pairing:
@@ -270,7 +285,9 @@ class _Verifier:
         from lstmconv.verification.framework import Framework
 
         framework = Framework(self.reference, self.options)
-        source = framework.compare_source(self.source_runner, self.diagnostics)
+        # The task compares the two files, and says nothing of the export before them.
+        unjudged = Framework(self.reference, replace(self.options, judged_output=None))
+        source = unjudged.compare_source(self.source_runner, self.diagnostics)
         self.results.append(source)
         if source.passed and not self.reference.streamed and not framework.model.states:
             pairing = self._through(gate, Runner(self.reference, framework.model))
@@ -327,6 +344,15 @@ class _Verifier:
     def _conclude(self) -> Verification:
         failures = (each for each in self.results if each.required and not each.passed)
         if failed := next(failures, None):
+            if (
+                failed.task
+                and task_shortfall(failed)
+                and not any(each.failure for each in failed.output_results)
+            ):
+                worse = Diagnosis(
+                    summary=str(failed.task), kind="task-worse", output=failed.task.output
+                )
+                return replace(self._verification("different", worse), task=failed.task)
             from lstmconv.verification.diagnose.diagnosis import diagnose
             from lstmconv.verification.diagnose.export import diagnose_export
 
@@ -360,6 +386,7 @@ class _Verifier:
             **note_fields(self.diagnostics),
             checks=tuple(each.check for result in self.results for each in result.output_results),
             diagnosis=diagnosis,
+            task=next((each.task for each in self.results if each.task), None),
             reference_bytes=self.reference.size,
             other_bytes=self.other.size,
             arena_bytes=self.other_runner.arena_bytes,

@@ -93,6 +93,8 @@ class Framework:
         else:
             call = _replaying(function or (), self.model, sequences)
         results, given = self._record(call, sequences)
+        if any(len(probe.calls) > 1 and probe.streams for probe in probes[:count]):
+            given.update(pairing.shared.values())  # only a paired output is fed back
         pairing = replace(pairing, outputs=[(a, b) for a, b in pairing.outputs if a.index in given])
         runner = RecordedRunner(self.tested, self.model, results=results)
         comparison = Comparison(pairing, runner, other, diagnostics)

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lstmconv.choices import ProfileName
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UsageError
 from lstmconv.formats.catalog import Format
+from lstmconv.formats.labels import Labels
 from lstmconv.formats.options import ExportOptions
 from lstmconv.formats.samples import Batch
 from lstmconv.hints import Option
@@ -62,6 +64,20 @@ class ModelUnderTest:
         return self.format.profile(ExportOptions(profile=self.profile)).runtime_for(self.model)
 
 
+class MaxDrop(NamedTuple):
+    amount: float
+    is_percent: bool
+
+    @classmethod
+    def of(cls, given: float | str) -> "MaxDrop":
+        text = str(given).strip()
+        with suppress(ValueError):
+            if 0 <= (amount := float(text.removesuffix("%"))) < math.inf:
+                return cls(amount, text.endswith("%"))
+        why = f"{given!r} is no number from 0 up, and no percentage"
+        raise UsageError(why, at=str(Option("max_drop")), hint=Option("max_drop", "1%"))
+
+
 @dataclass(frozen=True, kw_only=True)
 class VerifyOptions:
     """The user's choices. A tolerance of None follows the models' precision."""
@@ -70,6 +86,12 @@ class VerifyOptions:
     """These replace the generated probes. State starts afresh with each batch."""
     expected: Sequence[Batch] | Callable[..., Any] | None = None
     """These are the framework's outputs for `inputs`, or else this is the framework's model."""
+    labels: Labels | None = None
+    """These are the right answers for `inputs`."""
+    judged_output: str | None = None
+    """The task has been measured on this output, for comparisons that lack the labels."""
+    graphs_differ: bool = False
+    """Matching has found another function, so the task does not replace the usual bound."""
     are_held_out: bool = False
     """`inputs` are samples that calibration left over, which the user did not ask to judge by."""
     background: Sequence[Batch] = ()
@@ -83,6 +105,7 @@ class VerifyOptions:
     seed: int = 0
     require_runtime: bool = False
     report: Path | None = None
+    junit: Path | None = None
     save_inputs: Path | None = None
     """The inputs on which the models differ are written here."""
 
@@ -91,10 +114,17 @@ class VerifyOptions:
             value = getattr(self, name)
             if value is not None and not 0 <= value < math.inf:
                 raise UsageError(f"{value} is negative or not finite", at=str(Option(name)))
-        for name in ("report", "save_inputs"):
+        for name in ("report", "junit", "save_inputs"):
             vars(self)[name] = Path(path) if (path := getattr(self, name)) else None
         check_suffix("report", self.report, ".html", ".htm")
         check_suffix("save_inputs", self.save_inputs, ".npz")
+        check_suffix("junit", self.junit, ".xml")
+        if self.max_drop is not None:
+            MaxDrop.of(self.max_drop)
+
+    @property
+    def drop(self) -> MaxDrop | None:
+        return None if self.max_drop is None else MaxDrop.of(self.max_drop)
 
     @property
     def states_bound(self) -> bool:
@@ -107,7 +137,7 @@ class VerifyOptions:
     @property
     def files(self) -> list[Path | None]:
         """List the files that a verification may write."""
-        return [self.report, self.save_inputs]
+        return [self.report, self.junit, self.save_inputs]
 
 
 def check_suffix(keyword: str, path: Path | None, *suffixes: str) -> None:

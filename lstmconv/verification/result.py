@@ -12,13 +12,24 @@ from lstmconv.ir import Array
 
 Verdict = Literal["equivalent", "within-bound", "different", "inconclusive", "unchecked"]
 Purpose = Literal["gate", "drift", "executor", "expected"]
+Metric = Literal["accuracy", "mae"]
 Failure = Literal[
-    "differs", "inconclusive", "source-differs", "does-not-run", "runtime-too-old", "not-compared"
+    "task-worse",
+    "differs",
+    "inconclusive",
+    "source-differs",
+    "does-not-run",
+    "runtime-too-old",
+    "not-compared",
 ]
 Agreement = Literal["equal", "rounded", "different", "unpaired"]
 
+_METRICS = {"accuracy": ("accuracy", ".2%"), "mae": ("mean absolute error", ".5g")}
+_ROUNDING = 1e-6
+"""A metric may move by this share of itself through float32's rounding alone."""
 _TITLES: dict[Failure, str] = {
     "differs": "the models are different",
+    "task-worse": "the task's metric gets worse than is allowed",
     "inconclusive": "the models could not be shown to be the same",
     "source-differs": "the source differs from its framework",
     "does-not-run": "the model does not run",
@@ -26,6 +37,12 @@ _TITLES: dict[Failure, str] = {
     "not-compared": "the models could not be compared",
 }
 _HINTS: dict[Failure, Hint] = {
+    "task-worse": Hint(
+        "more bits with {} or {}, or a larger {}",
+        Option("quantize"),
+        Option("precision"),
+        Option("max_drop"),
+    ),
     "runtime-too-old": Hint(
         "a newer runtime, or {} to write it unchecked", Option("verify", False)
     ),
@@ -57,6 +74,60 @@ class Check:
     """For class scores, this share of the rows has its largest element in the same place."""
     reference_runtime: str = "executor"
     other_runtime: str = "executor"
+    samples: int | None = None
+    """The calls held so many of the user's samples. Generated inputs have None."""
+    has_classes: bool = False
+    """The labels, a softmax or the output's name shows that it holds class scores."""
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Each array has a class number for every answer, or for a regression a row of values."""
+
+    labels: Array
+    reference: Array
+    other: Array
+    classes: tuple[str, ...] = ()
+    """These name the class numbers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """How well each model does on the user's labelled samples."""
+
+    metric: Metric
+    """Accuracy is a share from 0 to 1. The mean absolute error is in the output's units."""
+    reference: float
+    other: float
+    output: str
+    samples: int
+    max_drop: float | None = None
+    """The metric may get worse by this much, in its own units."""
+    answers: Answers = field(repr=False, compare=False)
+
+    @property
+    def drop(self) -> float:
+        """Return how much worse the other model is."""
+        return (self.reference - self.other) * (1 if self.metric == "accuracy" else -1)
+
+    @property
+    def shortfall(self) -> float:
+        """Return by how much the drop exceeds `max_drop`. It is 0 where the task holds."""
+        if self.max_drop is None or self.drop <= self.max_drop + _ROUNDING * abs(self.reference):
+            return 0
+        return math.inf if math.isnan(self.drop) else self.drop - self.max_drop
+
+    def __str__(self) -> str:
+        name, spec = _METRICS[self.metric]
+        allowed = ""
+        if self.max_drop is not None:
+            is_share = self.metric == "accuracy"
+            amount = f"{100 * self.max_drop:g} points" if is_share else f"{self.max_drop:.4g}"
+            allowed = f" ({'outside' if self.shortfall else 'within'} the bound: {amount} worse)"
+        return (
+            f"{name} of {self.output!r} on {self.samples:,} sample{'s' * (self.samples != 1)}: "
+            f"{self.reference:{spec}} before, {self.other:{spec}} after{allowed}"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +187,8 @@ class Verification:
 
     It is None if that is not known, or if a region does not agree.
     """
+    task: Task | None = None
+    """It is measured if there are labels."""
     failing_inputs: Mapping[str, Array] | None = field(default=None, repr=False, compare=False)
     """Pass these as `inputs` to see the failure again."""
 
@@ -163,6 +236,7 @@ class Verification:
             verdict=verdict,
             **note_fields(self.diagnostics + other.diagnostics),
             checks=self.checks + other.checks,
+            task=self.task or other.task,
             layers=self.layers + other.layers,
             parameters_match=self.parameters_match and other.parameters_match,
             regions=None
@@ -186,7 +260,6 @@ class Verification:
         """Return plain data for `json.dumps`. A figure that is not finite becomes None."""
         figures = ("verdict", "max_error", "snr_db", "lossiest_layer")
         document: dict[str, Any] = _plain(self)
-        del document["failing_inputs"]
         return {name: _plain(getattr(self, name)) for name in figures} | document
 
 
@@ -195,8 +268,8 @@ def with_notes_first(notes: Iterable[Note], found: Verification) -> Verification
 
 
 def _plain(item: Any) -> Any:
-    if isinstance(item, Check | Diagnosis | LayerCheck | Note | Verification):
-        return {each.name: _plain(getattr(item, each.name)) for each in fields(item)}
+    if isinstance(item, Check | Diagnosis | LayerCheck | Note | Task | Verification):
+        return {f.name: _plain(getattr(item, f.name)) for f in fields(item) if f.repr}
     if isinstance(item, tuple):
         return [_plain(each) for each in item]
     return None if isinstance(item, float) and not math.isfinite(item) else item

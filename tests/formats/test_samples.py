@@ -84,6 +84,10 @@ FILES = {
     "no key": (archive(SAMPLES), SAMPLES),
     "another key": (archive(windows=SAMPLES), SAMPLES),
     "extra keys": (archive(x=SAMPLES, labels=np.arange(12)), SAMPLES),
+    "labels beside samples": (archive(SAMPLES, np.arange(12)), SAMPLES),
+    "labels and another key": (archive(X=SAMPLES, y=np.arange(12)), SAMPLES),
+    "text and objects": (archive(x=SAMPLES, names=["a"], about={"rate": 1}), SAMPLES),
+    "one sample without its batch axis": (archive(SAMPLES[0, :, 0]), SAMPLES[:1]),
     "no batch axis": (archive(SAMPLES[:, :, 0]), SAMPLES),
     "big-endian columns": (archive(np.asfortranarray(SAMPLES, ">f4")), SAMPLES),
     "an array for each sample": (archive(*RAGGED), RAGGED),
@@ -191,7 +195,6 @@ def test_run_takes_any_key_and_notes_extra_ones(model, command, tmp_path):
 
 BAD = {
     "two strange keys": (archive(a=SAMPLES, b=SAMPLES), "there is no array named 'x'"),
-    "labels beside samples": (archive(SAMPLES, np.arange(12)), "'x' has shape [12]"),
     "a narrow sample": (files(".npy", lambda p, x: np.save(p, x[..., :2])), "frame_0.npy"),
     "a narrow stack": (archive(SAMPLES[..., :2]), "'x' has shape [12, 5, 1, 2]"),
     "text": (archive(SAMPLES.astype(str)), "not finite numbers"),
@@ -220,9 +223,8 @@ def torch_archive(path):
 @pytest.mark.parametrize(
     ("name", "write", "what"),
     [
-        ("a b.csv", lambda path: path.write_text("1,2,3\n"), "comma-separated text"),
+        ("a b.txt", lambda path: path.write_text("1 2 3\n"), "text"),
         ("a.pt", torch_archive, "PyTorch's tensors"),
-        ("a.wav", lambda path: path.write_bytes(b"RIFF"), "audio"),
     ],
 )
 def test_other_forms_are_named(name, write, what, model, tmp_path):

@@ -1,5 +1,6 @@
 """Choose the error bound that fits two models and the user's options, and apply it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -12,10 +13,11 @@ from lstmconv.verification.compare import tolerance
 from lstmconv.verification.compare.comparator import Comparator, OutputResult
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.compare.pairing import Pairing
+from lstmconv.verification.compare.task import measure_task
 from lstmconv.verification.compare.tolerance import Tolerance, default_tolerance, precision_losses
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.models import VerifyOptions
-from lstmconv.verification.result import Purpose
+from lstmconv.verification.result import Purpose, Task
 from lstmconv.verification.runner import execute
 
 _MAX_MEASURED_CALLS = 32
@@ -31,6 +33,7 @@ class ComparisonResult:
     """Both models use the same arithmetic, and agree within the default tolerance."""
     reference_is_noisy: bool = False
     """The reference's runtime adds clearly more quantization noise than the executor does."""
+    task: Task | None = None
 
     @property
     def comparison(self) -> Comparison:
@@ -38,7 +41,16 @@ class ComparisonResult:
 
     @property
     def passed(self) -> bool:
-        return bool(self.output_results) and _all_pass(self.output_results)
+        return (
+            bool(self.output_results)
+            and _all_pass(self.output_results)
+            and not task_shortfall(self)
+        )
+
+
+def task_shortfall(result: ComparisonResult) -> float:
+    """Return by how much `max_drop` is missed, in the metric's units. 0 means that it holds."""
+    return result.task.shortfall if result.task else 0
 
 
 def is_quantized(pairing: Pairing) -> bool:
@@ -80,7 +92,30 @@ def judge(
                 if results[k].failure:
                     least_db = min(default_db, max(measured[k], tolerance.FLOOR_SNR_DB))
                     results[k] = comparator.check_snr(least_db, k, tolerance.IGNORED_CALL_SHARE)
-    return ComparisonResult(comparator, results, required, exact, is_noisy)
+    result = ComparisonResult(comparator, results, required, exact, is_noisy)
+    return _with_task(
+        result, options, by_default_snr=quantized and not exact and not options.states_bound
+    )
+
+
+def _with_task(
+    result: ComparisonResult, options: VerifyOptions, by_default_snr: bool
+) -> ComparisonResult:
+    """With `max_drop`, the task replaces the default SNR bound on its output and on the state."""
+    comparator, pairing = result.comparator, result.comparison.pairing
+    task = measure_task(result.comparison, options)
+    judged = task.output if task else options.judged_output
+    decides = by_default_snr and options.max_drop is not None and not options.graphs_differ
+    results = [*result.output_results]
+    for k, (ref, _) in enumerate(pairing.outputs if judged and results else ()):
+        if decides and (ref.port.name == judged or ref.index in pairing.feedback.values()):
+            finite = comparator.check_snr(-math.inf, k, strict=True)
+            results[k] = replace(finite, check=replace(finite.check, bound="the task's metric"))
+        if task and ref.port.name == judged:
+            check = replace(results[k].check, has_classes=task.metric == "accuracy")
+            check = check if check.has_classes else replace(check, top_class_agreement=None)
+            results[k] = replace(results[k], check=check)
+    return replace(result, output_results=results, task=task)
 
 
 def _all_pass(results: Iterable[OutputResult]) -> bool:

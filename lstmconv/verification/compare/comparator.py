@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -26,6 +27,7 @@ from lstmconv.verification.result import Check, Purpose
 
 _CHANCE_SHARE = 0.25
 _MAX_COLUMNS = 16
+_SCORES = re.compile("logit|class|prob", re.IGNORECASE)
 _ERRORS = np.dtype(
     [(name, float) for name in ("largest", "squares", "count", "wrong", "rows", "same_top")]
 )
@@ -220,6 +222,8 @@ class Comparator:
             top_class_agreement=float(figures["same_top"].sum() / rows)
             if scores and rows
             else None,
+            samples=sum(trial.probe.samples for trial in comparison.trials) or None,
+            has_classes=isinstance(scores, Softmax) or bool(_SCORES.search(refs[0].port.name)),
         )
 
 

@@ -85,6 +85,10 @@ class Probe:
     steps: int
     """This counts the steps of all the calls together."""
     spec: ProbeSpec | None = None
+    samples: int = 0
+    """It holds so many of the user's samples."""
+    labels: Array | None = None
+    """These are the right answers for the last of those."""
 
 
 class InputGenerator:

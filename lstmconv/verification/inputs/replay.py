@@ -7,7 +7,7 @@ import numpy as np
 
 from lstmconv.errors import UsageError, located
 from lstmconv.executor import bind_sizes, checked_inputs, converted, filled, sizes_shown, stored
-from lstmconv.formats.samples import as_calls
+from lstmconv.formats.samples import as_calls, count_samples, stacks_of
 from lstmconv.hints import Option
 from lstmconv.ir import Array, Bindings, Model, dims
 from lstmconv.ir.model import find_port
@@ -54,7 +54,8 @@ def from_arrays(
     ]
     sizes = bind_sizes(model, calls[0])
     steps = max((number(walk, sizes) for walk in step_counts(model.graph)), default=1)
-    return Probe("given inputs", calls, bool(omitted) or not state, steps * len(calls))
+    streams, samples = bool(omitted) or not state, count_samples(model, dict(arrays))
+    return Probe("given inputs", calls, streams, steps * len(calls), samples=samples)
 
 
 def _as_input(model: Model, index: int, array: Array) -> Array:
@@ -87,6 +88,8 @@ def clips(
         why = f"the arrays have fewer steps than the {streamed.frames} of one call"
         raise UsageError(why, at=str(Option("inputs")), hint="whole clips")
     is_one_stream = streamed.length(found[0]) == streamed.frames
+    if not is_one_stream:  # a single clip need not be made twice
+        del found[max(map(len, stacks_of(model, dict(arrays)).values())) :]
     return [
         run[0]
         | {n: np.concatenate([call[n] for call in run], t.axis) for n, t in streamed.inputs.items()}

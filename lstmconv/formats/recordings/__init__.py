@@ -1,0 +1,1 @@
+"""Tables and audio: rows in time, which are cut into a model's windows."""
