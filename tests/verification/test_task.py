@@ -158,3 +158,29 @@ def test_a_stream_is_judged_on_each_row_of_a_table(tmp_path):
     table = saved(tmp_path / "t.csv", text(np.c_[X, labels], "a,b,c,right", "{:.7f}"))
     result = lstmconv.convert(source, format="onnx", stream=3, inputs=table, labels="right")
     assert result.verification.task.other == 30 / 39
+
+
+def test_a_time_major_batch_is_judged_sample_by_sample(tmp_path):
+    graph = "(float[T, B, 3] x) => (float[T, 1, B, 2] y) { y = LSTM<hidden_size = 2>(x, w, r) }"
+    source = onnx_file(tmp_path / "m.onnx", graph, w=normal(1, 8, 3), r=normal(1, 8, 2))
+    labels = lstmconv.run(source, STEPS)["y"].argmax(-1)[:, 0].T
+    for each in (labels, labels[:, -1]):
+        task = lstmconv.verify(source, source, inputs=STEPS, labels=each).task
+        assert (task.reference, task.samples) == (1, 5)
+
+
+def test_leftover_state_of_a_fused_layer_does_not_reach_the_next_sample():
+    source = FIXTURES / "keras2_long_memory.tflite"
+    (port,) = lstmconv.load(source).inputs
+    x = normal(4, *port.shape)
+    labels = np.concatenate([next(iter(lstmconv.run(source, each).values())) for each in x])
+    assert lstmconv.verify(source, source, inputs=x, labels=labels).task.reference < 1e-5
+
+
+def test_a_quantized_stream_is_gated_on_its_held_out_clips():
+    with np.load(FIXTURES / "gestures_test.npz") as data:
+        samples = {name: array[:30] for name, array in data.items()}
+    options = {"quantize": "int8", "calibration": samples, "labels": "label", "max_drop": "20%"}
+    result = lstmconv.convert(FIXTURES / "gestures.onnx", format="tflite", stream=12, **options)
+    assert result.verification.task.samples == 6
+    assert {check.bound for check in result.verification.gates} == {"the task's metric"}
