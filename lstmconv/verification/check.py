@@ -339,7 +339,7 @@ class _Verifier:
         calls = [list(call) for call in sequence(probe)["calls"][:_MAX_EXECUTED_CALLS]]
         most = affordable_calls(runner.model.graph, bind_sizes(runner.model, calls[0]))
         del calls[max(1, most) :]
-        return replace(probe, calls=calls, streams=False, spec=None)
+        return replace(probe, calls=calls, streams=False, spec=None, samples=0, labels=None)
 
     def _conclude(self) -> Verification:
         failures = (each for each in self.results if each.required and not each.passed)

@@ -122,8 +122,8 @@ class Task:
         allowed = ""
         if self.max_drop is not None:
             is_share = self.metric == "accuracy"
-            amount = f"{100 * self.max_drop:g} points" if is_share else f"{self.max_drop:.4g}"
-            allowed = f" ({'outside' if self.shortfall else 'within'} the bound: {amount} worse)"
+            amount = f"{self.max_drop:.2%}" if is_share else f"{self.max_drop:.4g}"
+            allowed = f" ({'outside' if self.shortfall else 'within'} the bound: worse by {amount})"
         return (
             f"{name} of {self.output!r} on {self.samples:,} sample{'s' * (self.samples != 1)}: "
             f"{self.reference:{spec}} before, {self.other:{spec}} after{allowed}"

@@ -207,13 +207,13 @@ def test_batch_and_length_stay_dynamic(precision, tmp_path):
     [
         (None, "needs samples"),
         ({}, "no array named 'x'"),
-        ({"input": SAMPLES[:2], "label": 1}, "found 'input'"),
+        ({"input": SAMPLES[:2], "more": SAMPLES[:2]}, "found 'input'"),
         ({"x": SAMPLES[:0]}, "no samples"),
         ({"x": SAMPLES[:2] * np.nan}, "not finite"),
         ({"x": np.full((2, 24, 3), 1e300)}, "too large"),
         ({"x": np.full((2, 24, 3), "a")}, "not finite numbers"),
         ({"x": SAMPLES[:2, :, :5]}, "has shape [2, 1, 5, 3]"),
-        ({"x": SAMPLES[0, 0]}, "has shape [24, 3]"),
+        ({"x": SAMPLES[0, 0, :5]}, "has shape [5, 3]"),
         ("missing.npz", "missing.npz"),
     ],
 )
