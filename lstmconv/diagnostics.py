@@ -32,6 +32,7 @@ Code = Literal[
     "type-changed",
     "range-assumed",
     "float-fallback",
+    "mixed-precision",
     "few-samples",
     "source-scales",
     "form-timed",

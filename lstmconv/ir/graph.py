@@ -257,7 +257,9 @@ class Origin(NamedTuple):
     place: str = ""
     """This describes the node in the source's file."""
     layer: str = ""
-    """This names the recurrent layer that the node is, or is a part of, such as "gru0"."""
+    """This names the layer that the node is, or is a part of, such as "gru0" or "conv2"."""
+    is_recurrent: bool = False
+    """A recurrent layer may come of many nodes, so messages give its name and not its place."""
 
 
 class Node(Generic[OpT]):
@@ -309,7 +311,8 @@ class Node(Generic[OpT]):
     @property
     def place(self) -> str:
         """Return what notes and errors call this node."""
-        return self.origin.layer or self.origin.place or self.op.label
+        place, layer, is_recurrent = self.origin
+        return layer if is_recurrent else place or self.op.label
 
     def __repr__(self) -> str:
         return f"<node {self.op.label}>"

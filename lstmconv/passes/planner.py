@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any
 
 from lstmconv import ops
@@ -13,7 +14,7 @@ from lstmconv.ops.quantized import HybridCell, IntegerLstm
 from lstmconv.ops.recurrent import present
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes import advice
-from lstmconv.passes.plan import LayerForm, LayerPlan, Plan
+from lstmconv.passes.plan import INTEGERS, LayerForm, LayerPlan, Plan, Precisions
 from lstmconv.passes.quantize.cells import quantized_nodes
 from lstmconv.passes.quantize.fusion import stored
 from lstmconv.passes.quantize.qdq import float_cell
@@ -33,13 +34,14 @@ def make_plan(
     target: Target,
     form: Form,
     diagnostics: Diagnostics,
-    integers: DType | None = None,
+    precisions: Precisions = MappingProxyType({}),
     float_io: bool = False,
 ) -> Plan:
-    """`integers` is the type of the activations, if this float model is about to be quantized."""
-    planner = _Planner(model, target, form, diagnostics, integers, float_io)
+    """The layers that have integer `precisions` are in floats, and about to be quantized."""
+    planner = _Planner(model, target, form, diagnostics, precisions, float_io)
     return Plan(
         tuple(map(planner.plan, dict.fromkeys(model.graph.find(ops.Recurrent)))),
+        precisions=precisions,
         unrolls_loops=form == "unrolled" or not target.loops,
         keeps_single_trips=form == "loop",
     )
@@ -51,13 +53,13 @@ class _Planner:
     target: Target
     form: Form
     diagnostics: Diagnostics
-    integers: DType | None
+    precisions: Precisions
     float_io: bool
 
     def plan(self, node: Node[ops.Recurrent]) -> LayerPlan:
         """A layer keeps its integer arithmetic where the target allows, and else uses floats."""
-        layer = self._pending(node)
-        if not (self.integers or node.op.rounds):
+        layer, quantizes = self._pending(node), self._quantizes(node)
+        if not (quantizes or node.op.rounds):
             return self._in_floats(node, layer)
         why = self._why_not_fused(node)
         name = "dynamic" if isinstance(node.op, HybridCell) else _INTEGER_NAMES[self._dtype(node)]
@@ -73,7 +75,7 @@ class _Planner:
         if self._keeps_hybrid_products(node.op, layer):
             return replace(self._in_floats(node, layer, why), precision=name)
         outcome = "keeps 8-bit weights but computes in floats"
-        self._note("layer-lowered" if self.integers else "float-fallback", node, outcome, why)
+        self._note("layer-lowered" if quantizes else "float-fallback", node, outcome, why)
         plan = self._in_floats(node, layer)
         return replace(plan, why="; ".join(dict.fromkeys([plan.why, f"it {outcome}, as {why}"])))
 
@@ -89,7 +91,10 @@ class _Planner:
         return PendingLayer.of(node, self.model.graph.nested_uses)
 
     def _dtype(self, node: Node[ops.Recurrent]) -> DType:
-        return self.integers or node.input.dtype
+        return INTEGERS.get(self.precisions.get(node.origin.layer, ""), node.input.dtype)
+
+    def _quantizes(self, node: Node[ops.Recurrent]) -> bool:
+        return self.precisions.get(node.origin.layer) in INTEGERS
 
     @property
     def _asked(self) -> str:
@@ -129,9 +134,11 @@ class _Planner:
         if (starts or layer.cell_is_read) and (why := target.integers.stateful_unsupported_reason):
             return why
         parameters = replace(layer.o, h=None, c=None, aux=None, lengths=None).flat()[1:]
-        if self.integers and not all(ops.is_constant(value) for value in parameters if value):
+        if self._quantizes(node) and not all(
+            ops.is_constant(value) for value in parameters if value
+        ):
             return "its weights are inputs"
-        if self.integers and not self._is_quantized(node):
+        if self._quantizes(node) and not self._is_quantized(node):
             return "it is inside a branch or a loop that stays in floats"
         return self._asked
 
@@ -145,7 +152,9 @@ class _Planner:
             ports = {*self.model.input_values, *self.model.output_values}
             others = [each for each in nodes if not each.op.moves_only and each not in linked]
             if (self.float_io and ports & {*ends, *moved}) or any(
-                not isinstance(each.op, ops.Lstm) or self._why_no_integer_operator(each)
+                not isinstance(each.op, ops.Lstm)
+                or self._dtype(each) != self._dtype(node)
+                or self._why_no_integer_operator(each)
                 for each in others
             ):
                 return f"{self.target.name} cannot convert its 16-bit cell state to or from floats"
@@ -159,10 +168,11 @@ class _Planner:
         """Choose the form of a layer in ordinary integer operators, if the target has one."""
         o, steps = ops.operands_of(node), node.input.shape[node.op.time_axis]
         has_loops = self.target.integers.other_cells == "loop"
-        if self.integers:
+        if self._quantizes(node):
             unrolls = self.target.integers.other_cells == "unrolled" and self.form != "loop"
             fits = has_loops or unrolls or self.form == "unrolled"
             fits = fits and isinstance(steps, int) and self._is_quantized(node)
+            fits = fits and not dims.depends_on_data(node.input.type.size)
         else:
             fits = has_loops and o.x.dtype in (I8, I16) and not o.has("norm")
         is_loop = has_loops and self.form != "unrolled" and (steps != 1 or self.form == "loop")

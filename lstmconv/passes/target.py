@@ -31,6 +31,8 @@ class Integers:
     symmetric_output: bool = False
     """That operator's output must have no zero point."""
     int16: bool = True
+    floats: bool = True
+    """A layer that integers serve badly may be raised to floats."""
     hybrid: bool = False
     """Dense layers and convolutions can round a float input as it arrives."""
     whole_hybrid: Callable[[Node[Any]], str] | None = None

@@ -18,7 +18,7 @@ from lstmconv.ir import Array, Model
 from lstmconv.ops import Opaque, Recurrent, operands_of
 from lstmconv.ops.quantized.lstm import IntegerLstm
 from lstmconv.ops.recurrent.base import present
-from lstmconv.passes.quantize.precision import INTEGERS
+from lstmconv.passes.plan import INTEGERS
 from lstmconv.pipeline import streaming
 from lstmconv.pipeline.adapting import Reference, given_inputs
 from lstmconv.pipeline.lowering import lower, plan

@@ -75,7 +75,10 @@ class Lstm(Recurrent):
         return type(self) is Lstm and usual and full and not extras
 
     def stepper(self, o: Operands[Array], probe: Probe | None = None) -> Step:
-        """`probe` is called on every step with each gate's name and z, then with "c" and "m"."""
+        """`probe` is called on every step with each gate's name and z.
+
+        It is then called with "c", with "m", and with "kept" for the result of the forget gate.
+        """
         terms = self.input_terms(o)
         active = [k for k in range(4) if o.weights[k] is not None]
         recurrent = np.concatenate(present(o.recurrent))
@@ -100,6 +103,7 @@ class Lstm(Recurrent):
             m = activate(OUTPUT, z[OUTPUT], c) * self.output.evaluate(c)
             watch("c", c)
             watch("m", m)
+            watch("kept", forget_gate)
             return self._project(o, m), c
 
         return step

@@ -32,18 +32,14 @@ _ALIKE = 1.25
 """A scale that is this much coarser than need be costs 2 dB."""
 
 
-def prepared(model: Model, target: Target, plan: Plan, dtype: DType) -> Model:
-    """Adapt the layers that become the integer LSTM operator, and unroll those without loops."""
+def prepared(model: Model, target: Target, plan: Plan) -> Model:
+    """Adapt the layers that become the integer LSTM operator, and unroll loops where need be."""
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
-        if not isinstance(node.op, ops.Recurrent) or not plan.in_integers(node):
+        if not isinstance(node.op, ops.Recurrent) or not is_fused(node, plan):
             return None
         layer = replace(PendingLayer.of(node, model.graph.nested_uses), o=node.op.name(inputs))
-        if plan[node].form == "fused":
-            return adapted(layer, target.cells[IntegerLstm]).build()
-        if target.integers.other_cells == "loop":
-            return None
-        return lower.as_loop(layer.op, layer.o, in_8_bits=dtype == I8)
+        return adapted(layer, target.cells[IntegerLstm]).build()
 
     changed = model.with_graph(transform(model.graph, visit))
     return tidy(unroll_counted(changed) if _unrolls(target, plan.unrolls_loops) else changed)
@@ -67,23 +63,37 @@ def quantized_nodes(graph: Graph, target: Target, unrolls: bool = False) -> Iter
             yield node
 
 
-def fused_cells(graph: Graph, plan: Plan) -> set[Node[Any]]:
-    """Return the layers that become the integer LSTM operator."""
-    layers = graph.find(ops.Recurrent)
-    return {node for node in layers if plan.in_integers(node) and plan[node].form == "fused"}
+def is_fused(node: Node[Any], plan: Plan) -> bool:
+    """Say whether a layer becomes the integer LSTM operator."""
+    return plan.in_integers(node) and plan[node].form == "fused"
 
 
-def lowered_cells(graph: Graph, plan: Plan) -> dict[Node[Any], Graph]:
-    """Give each layer that becomes an integer loop as a graph of its non-constant operands."""
+def cell_limit(node: Node[Any], seen: Statistics) -> float:
+    """Return the size at which a layer's cells may saturate, if some of them have run away.
 
-    def as_loop(node: Node[ops.Recurrent]) -> Graph:
-        o = ops.operands_of(node)
+    Their outputs stopped changing long before, and they would set the scale of all the others.
+    """
+    op = node.op
+    if (
+        type(op) is not ops.Lstm
+        or op.output.kind != "tanh"
+        or ops.operands_of(node).has("peephole")
+    ):
+        return math.inf
+    limit = seen.cell_ranges[node].best_limit(HEADROOM * seen.ranges[node, "c"].peak)
+    return limit if limit < (op.cell_clip or math.inf) else math.inf
+
+
+def lowered(node: Node[ops.Recurrent], target: Target, dtype: DType, limit: float) -> Graph:
+    """Write a layer in ordinary ops, as a graph of its operands that are not constant."""
+    op, o = node.op, ops.operands_of(node)
+    if isinstance(op, ops.Lstm) and limit < math.inf:
+        op, o = replace(op, cell_clip=limit), replace(o, c=o.c and ops.Clip(-limit, limit)(o.c))
+    inputs = tuple(dict.fromkeys(value for value in node.operands if not ops.is_constant(value)))
+    if target.integers.other_cells == "loop":
         packs = _are_alike(o.weights) and _are_alike(o.recurrent)
-        inputs = dict.fromkeys(value for value in node.operands if not ops.is_constant(value))
-        return Graph(tuple(inputs), tuple(lower.as_loop(node.op, o, hoists=False, packs=packs)))
-
-    layers = (node for node in graph.find(ops.Recurrent) if plan.in_integers(node))
-    return {n: as_loop(n) for n in layers if plan[n].form != "fused" and n.input.type.is_static}
+        return Graph(inputs, tuple(lower.as_loop(op, o, hoists=False, packs=packs)))
+    return Graph(inputs, tuple(lower.as_loop(op, o, unrolls=True, in_8_bits=dtype == I8)))
 
 
 def _are_alike(matrices: Gates[Value]) -> bool:
@@ -92,6 +102,12 @@ def _are_alike(matrices: Gates[Value]) -> bool:
         return False
     peaks = [np.abs(_data(matrix)).max() for matrix in present(matrices)]
     return bool(max(peaks) <= _ALIKE * min(peaks))
+
+
+def has_unlike_rows(matrix: Value) -> bool:
+    """Say whether the typical row of a matrix loses much by sharing its scale with the others."""
+    peaks = np.abs(_data(matrix)).max(1)
+    return bool(peaks.max() > _ALIKE * np.median(peaks))
 
 
 def hidden_quantizer(seen: Range, dtype: DType, bounded: bool) -> Quantize:

@@ -1,5 +1,6 @@
 """Fuse Dequantize, a float op and Quantize into one integer op."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -193,7 +194,7 @@ def _fused_op(result: Quantize, node: Node[Any], activation: ops.Clip = UNBOUNDE
         own = Quantize(dtype, kernel.outputs[dtype])
     elif not kernel.rescales and len(inputs) == 1:
         own = quantizer_of(inputs[0])
-    if own is None:
+    if own is None or (node.op == ops.mul and _overflows(inputs, own)):
         return None
     if not kernel.rescales:
         inputs = [requantized(value, own) for value in inputs]
@@ -204,6 +205,12 @@ def _fused_op(result: Quantize, node: Node[Any], activation: ops.Clip = UNBOUNDE
         if bias and arguments[2] is None:
             return None
     return requantized(Quantized(node.op, own, activation)(*arguments), result)
+
+
+def _overflows(factors: Sequence[Value], result: Quantize) -> bool:
+    """The kernel scales a product up within 32 bits, which a mask's huge factor would exceed."""
+    gain = math.prod(quantizer_of(x).quantization.scale for x in factors)
+    return result.dtype != I16 and gain >= 2**15 * result.quantization.scale > 0
 
 
 def _exact_scalar(x: Value, dtype: DType) -> Value | None:

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from lstmconv import ops
-from lstmconv.ir import I8, I16, U8, DType, Op, OpTable, Quantization
+from lstmconv.ir import I8, I16, U8, DType, Graph, Node, Op, OpTable, Quantization
 
 ACTIVATIONS = (ops.relu, ops.relu6, ops.relu1)
+COMMON_ACTIVATIONS = (ops.relu, ops.relu6)
+"""Every runtime has an integer kernel for these clips."""
 
 
 @dataclass(frozen=True)
@@ -45,3 +48,10 @@ _KERNELS = OpTable[IntegerKernel].of(
 def kernel_of(op: Op, dtype: DType) -> IntegerKernel | None:
     kernel = IntegerKernel() if op in ACTIVATIONS else _KERNELS.find(op)
     return kernel if kernel and dtype in kernel.dtypes else None
+
+
+def awaits_activation(graph: Graph, node: Node[Any]) -> bool:
+    """Say whether the node's kernel will apply the activation that follows it."""
+    kernel, users = _KERNELS.find(node.op), graph.users.get(node.output, [])
+    alone = graph.uses[node.output] == 1 == len(users)
+    return bool(kernel and kernel.activates and alone and users[0].op in COMMON_ACTIVATIONS)

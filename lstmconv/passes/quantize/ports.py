@@ -1,53 +1,71 @@
 """A whole model in integers: its inputs, outputs and state around the quantized graph."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from lstmconv import ops
-from lstmconv.ir import F32, Graph, Model, Value, rewrite, rule
+from lstmconv.ir import F32, DType, Graph, Model, Node, Value, rewrite, rule
 from lstmconv.ops import dequantize
 from lstmconv.ops.quantized import Quantized
+from lstmconv.passes.naming import INPUTS, OUTPUTS
+from lstmconv.passes.plan import INTEGERS, Precisions
 from lstmconv.passes.quantize.fusion import fuse_qdq, round_once, stored
 from lstmconv.passes.quantize.integer import Quantizer
 from lstmconv.passes.quantize.states import readers
 from lstmconv.passes.simplify.loops import inline_single_trip
 
 
-def holds_indices(graph: Graph, value: Value) -> bool:
-    """Keras takes the indices of an embedding as floats, and rounding would change them."""
-    casts = (user for user in readers(graph, [value]) if isinstance(user.op, ops.Cast))
-    return value.type.is_float and any(cast.output.dtype.kind in "iu" for cast in casts)
+def _fed_by(model: Model) -> dict[int, int]:
+    """Map each state among the graph's inputs to the output that feeds it."""
+    hidden = {len(model.inputs) + k: len(model.outputs) + k for k in range(len(model.states))}
+    return model.state_pairs | hidden
 
 
-def quantized(model: Model, quantizer: Quantizer, float_io: bool) -> Model:
-    graph = model.graph
-    ports_in, ports_out = len(model.inputs), len(model.outputs)
-    fed_by = model.state_pairs | {ports_in + k: ports_out + k for k in range(len(model.states))}
+def input_types(
+    model: Model, layers: Mapping[Node[Any], str], precisions: Precisions, float_io: bool
+) -> dict[Value, DType]:
+    """Give the type of each input that is quantized. A state is as wide as its widest reader."""
+    graph, state, types = model.graph, _fed_by(model), {}
+    for k, value in enumerate(graph.inputs):
+        users = readers(graph, [value]) if k in state else ()
+        names = {layers[user] for user in users if not user.op.moves_only} or {INPUTS}
+        wanted = [INTEGERS.get(precisions[name], F32) for name in names if name in precisions]
+        dtype = max(wanted, key=lambda each: each.itemsize, default=F32)
+        if value.dtype == F32 != dtype and not (float_io and k < len(model.inputs)):
+            types[value] = dtype
+    return types
+
+
+def quantized(model: Model, quantizer: Quantizer, layers: Mapping[Node[Any], str]) -> Model:
+    graph, fed_by, context = model.graph, _fed_by(model), quantizer.context
+    types, precisions = context.ports, context.plan.precisions
     entries = {
-        k: quantizer.entry(old, graph.outputs[fed_by[k]] if k in fed_by else old)
+        k: quantizer.entry(old, graph.outputs[fed_by[k]] if k in fed_by else old, types[old])
         for k, old in enumerate(graph.inputs)
-        if old.dtype == F32 and old not in quantizer.unrounded and not holds_indices(graph, old)
+        if old in types
     }
-    inputs, reals = list(graph.inputs), list(graph.inputs)
-    for k, entry in entries.items():
-        if float_io and k < ports_in:
-            reals[k] = dequantize(entry(inputs[k]))
-        else:
-            inputs[k] = Value(entry.infer(inputs[k].type))
-            reals[k] = dequantize(inputs[k])
-    outputs = list(quantizer.outputs(reals))
-    exits = {fed_by[k]: entry for k, entry in entries.items() if k in fed_by}
-    floats = {fed_by[k] for k in fed_by if k not in entries}
-    for k, (old, new) in enumerate(zip(graph.outputs, outputs)):
-        if old.dtype == F32 and k not in floats and not (float_io and k < ports_out):
-            outputs[k] = (
-                exits[k](new) if k in exits else stored(new) or quantizer.quantizer_for(old)(new)
-            )
+    inputs = [
+        Value(entries[k].infer(v.type)) if v in types else v for k, v in enumerate(graph.inputs)
+    ]
+    reals = [dequantize(value) if k in entries else value for k, value in enumerate(inputs)]
+    exits, wanted = {o: entries.get(k) for k, o in fed_by.items()}, precisions.get(OUTPUTS, "")
+
+    def output(k: int, old: Value, new: Value) -> Value:
+        if k in exits:
+            return quantize(new) if (quantize := exits[k]) else new
+        if old.dtype != F32 or wanted not in INTEGERS:
+            return new
+        layer = layers[old.producer] if old.producer else INPUTS
+        own = stored(new) if precisions.get(layer) == wanted else None
+        return own or quantizer.quantizer_for(old, INTEGERS[wanted])(new)
+
+    outputs = map(output, range(len(graph.outputs)), graph.outputs, quantizer.outputs(reals))
     states = tuple(
         replace(state, initial=entries[k].evaluate(state.initial).astype(entries[k].dtype))
         if k in entries
         else state
-        for k, state in enumerate(model.states, ports_in)
+        for k, state in enumerate(model.states, len(model.inputs))
     )
-    once = rule(Quantized)(lambda node, uses: round_once(node, uses, quantizer.trained))
+    once = rule(Quantized)(lambda node, uses: round_once(node, uses, context.trained))
     graph = rewrite(fuse_qdq(Graph(tuple(inputs), tuple(outputs))), [inline_single_trip, once])
     return replace(model, graph=graph, states=states)

@@ -30,6 +30,9 @@ class Range:
 
     @classmethod
     def of(cls, x: Array) -> Self:
+        low, high = float(x.min(initial=0)), float(x.max(initial=0))
+        if math.isfinite(high - low):
+            return cls(low, high)
         finite = np.isfinite(x)
         return cls(float(x.min(initial=0, where=finite)), float(x.max(initial=0, where=finite)))
 
@@ -54,10 +57,18 @@ class Range:
         """Return a quantizer for a calibrated range, which later inputs may exceed."""
         return (self * HEADROOM if dtype == I16 else self).quantizer(dtype)
 
+    @classmethod
+    def held_by(cls, quantize: Quantize, margin: int = 0) -> Self:
+        """Return the numbers that a quantizer holds, and `margin` more steps at each end."""
+        limits = np.iinfo(quantize.dtype)
+        ends = np.array([limits.min - margin, limits.max + margin])
+        return cls(*map(float, real_values(ends, quantize.quantization)))
+
     def fits(self, quantize: Quantize) -> bool:
-        ends = np.array([np.iinfo(quantize.dtype).min - 1, np.iinfo(quantize.dtype).max + 1])
-        low, high = real_values(ends, quantize.quantization)
-        return bool(low <= self.low and self.high <= high)
+        return self in Range.held_by(quantize, margin=1)
+
+    def __contains__(self, other: "Range") -> bool:
+        return self.low <= other.low and other.high <= self.high
 
     @property
     def peak(self) -> float:
@@ -76,6 +87,9 @@ class Range:
             return Quantize(dtype, Quantization.of(scale))
         scale = max((self.high - self.low) / 255, _MIN_SCALE)
         return Quantize(dtype, Quantization.of(scale, round(-self.low / scale) - 128))
+
+
+EVERYTHING = Range(-math.inf, math.inf)
 
 
 @dataclass(frozen=True, eq=False)

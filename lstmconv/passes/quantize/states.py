@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.ir import I8, I16, DType, Graph, Node, Value
+from lstmconv.ir import I16, DType, Graph, Node, Value
 from lstmconv.ops import Quantize
 from lstmconv.ops.recurrent.features import Feature, features
+from lstmconv.passes.plan import Plan
 from lstmconv.passes.quantize import cells
 from lstmconv.passes.quantize.calibration import Statistics
-from lstmconv.passes.quantize.scales import Range
+from lstmconv.passes.quantize.scales import HEADROOM, Range
 from lstmconv.passes.target import Target
 
 
@@ -43,13 +44,17 @@ def state_quantizers(
     graph: Graph,
     seen: Statistics,
     target: Target,
-    dtype: DType,
-    fused: set[Node[Any]],
+    plan: Plan,
+    dtypes: Mapping[Node[Any], DType],
     pinned: Mapping[Value, Quantize],
-) -> dict[tuple[Hashable, str], Quantize]:
-    """Choose a quantization for each state. The keys are its owner and its name."""
+    ports: Collection[Value],
+) -> dict[tuple[Hashable, str, DType], Quantize]:
+    """Choose a quantization for each state, by its owner, its name and its layer's type.
 
-    def quantizer(shared_by: Hashable, name: str, nodes: list[Node[Any]]) -> Quantize:
+    The quantized inputs are `ports`, and one of those may hold more than the state of its cells.
+    """
+
+    def quantizer(shared_by: Hashable, name: str, dtype: DType, nodes: list[Node[Any]]) -> Quantize:
         range_ = Range()
         for node in nodes:
             start = getattr(ops.operands_of(node), name)
@@ -65,14 +70,21 @@ def state_quantizers(
             elif (given := pinned.get(nodes[0].output)) and range_.fits(given):
                 return given
             return cells.hidden_quantizer(range_, dtype, not projects and range_.peak <= 1)
-        range_ |= seen.ranges[shared_by]
-        if fused.isdisjoint(nodes):
-            return range_.with_headroom(I16 if target.integers.int16 else I8)
-        clips = [node.op.cell_clip or math.inf for node in nodes]
-        return cells.cell_quantizer(range_, max(*clips, range_.peak))
+        limits = [cells.cell_limit(node, seen) for node in nodes]
+        if saturates := min(limits) < math.inf:
+            peaks = (HEADROOM * seen.ranges[node, "c"].peak for node in nodes)
+            range_ = Range(0, max(map(min, limits, peaks)) / HEADROOM).symmetric
+        elif shared_by in ports:
+            range_ |= seen.ranges[shared_by]
+        if any(cells.is_fused(node, plan) for node in nodes):
+            clips = [node.op.cell_clip or math.inf for node in nodes]
+            return cells.cell_quantizer(range_, max(*clips, range_.peak))
+        is_unrolled = target.integers.other_cells != "loop" and all(map(plan.in_integers, nodes))
+        dtype = I16 if target.integers.int16 and not is_unrolled else dtype
+        return (range_ * HEADROOM).quantizer(dtype) if saturates else range_.with_headroom(dtype)
 
-    layers: dict[tuple[Hashable, str], list[Node[Any]]] = defaultdict(list)
-    for node in (node for node in graph.nodes if isinstance(node.op, ops.Recurrent)):
-        for name in node.op.states:
-            layers[owner(graph, node, name), name].append(node)
+    layers: dict[tuple[Hashable, str, DType], list[Node[Any]]] = defaultdict(list)
+    for node in graph.nodes:
+        for name in node.op.states if isinstance(node.op, ops.Recurrent) and node in dtypes else ():
+            layers[owner(graph, node, name), name, dtypes[node]].append(node)
     return {key: quantizer(*key, nodes) for key, nodes in layers.items()}

@@ -1,6 +1,6 @@
 """Apply the precisions that need no calibration, as they only change how weights are stored."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -22,11 +22,12 @@ _MIN_ELEMENTS = 64
 """Smaller tensors take less room than the operator that would expand them."""
 
 
-def with_float16_weights(graph: Graph) -> Graph:
-    """Store weights as float16, except those whose values are too large for it."""
+def with_float16_weights(graph: Graph, nodes: Collection[Node[Any]]) -> Graph:
+    """Store these nodes' weights as float16, except those whose values are too large for it."""
+    wide = {value for node in graph.walk() if node not in nodes for value in node.operands}
 
     def halve(value: Value) -> Value:
-        if value.data is None or not _is_worthwhile(value):
+        if value.data is None or not _is_worthwhile(value) or value in wide:
             return value
         fits = np.abs(value.data).max() <= np.finfo(F16).max
         return dequantize(constant(value.data, F16)) if fits else value
@@ -34,8 +35,8 @@ def with_float16_weights(graph: Graph) -> Graph:
     return Graph(graph.inputs, replay(graph, graph.inputs, constants=halve))
 
 
-def hybrid(graph: Graph, integers: Integers) -> Graph:
-    """Store matrices, filters and tables as int8, and use hybrid kernels where they exist.
+def hybrid(graph: Graph, nodes: Collection[Node[Any]], integers: Integers) -> Graph:
+    """Store the weights of these nodes as int8, and use hybrid kernels where they exist.
 
     Such a kernel rounds its input, so a layer before a test for NaN or infinity gets none.
     """
@@ -45,6 +46,8 @@ def hybrid(graph: Graph, integers: Integers) -> Graph:
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         op = node.op
+        if node not in nodes:
+            return None
         rounds_whole = objection and node not in tested and not objection(node)
         if rounds_whole and isinstance(op, ops.Lstm | ops.Dense):
             return _rounding_whole(op, inputs, as_paired)

@@ -33,6 +33,7 @@ from lstmconv.ir import (
 from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.passes.axes.resize import bound
 from lstmconv.passes.quantize import dequantized
+from lstmconv.passes.quantize.needs import HIGHEST_MASK, HIGHEST_SATURATED_MASK
 from lstmconv.passes.recover import recover
 from lstmconv.passes.retype import retype
 from lstmconv.passes.simplify import simplify
@@ -145,6 +146,8 @@ class Unrounded:
         are_masks = (
             (np.maximum(x, y) <= MASK) & (np.minimum(x, y) < 100 * MASK) & bool(self.precision)
         )
+        if self.spans:
+            are_masks |= _is_saturated_mask(x, y) | _is_saturated_mask(y, x)
         allowed = FLOAT32_ERROR * _error_scale(x)
         allowed += sum(self.errors[v].reshape(x.shape) for v in (a, b) if v in self.errors)
         return np.asarray((distance(x, y) <= allowed) | are_masks | (np.isnan(x) & np.isnan(y)))
@@ -189,7 +192,7 @@ class Unrounded:
         def restored(b: Value) -> Value:
             if not b.type.is_float or not b.type.size or b.type.size not in by_size:
                 return b
-            a = min(by_size[b.type.size], key=lambda a: distance(_sample(a), _sample(b)).sum())
+            a = min(by_size[b.type.size], key=lambda a: _sampled_distance(a, b))
             assert a.data is not None and b.data is not None
             equal = self._equal_elements(b, a)
             if self.errors.keys().isdisjoint((a, b)) or equal.mean() <= 0.5:
@@ -232,9 +235,16 @@ def _constants(graph: Graph) -> list[Value]:
     return [v for v in dict.fromkeys(read) if v.data is not None and v.type.is_float]
 
 
-def _sample(value: Value) -> Array:
-    assert value.data is not None
-    return np.asarray(value.data.flat[:: value.data.size // _SAMPLES | 1])
+def _is_saturated_mask(whole: Array, rounded: Array) -> Array:
+    """Find where integers hold a mask as the lowest number of a range that is far smaller."""
+    floor = rounded.min(initial=0)
+    is_mask = floor <= 0.9 * HIGHEST_SATURATED_MASK and rounded.max() >= 0
+    return np.asarray((whole <= min(floor, HIGHEST_MASK)) & (rounded == floor) & is_mask)
+
+
+def _sampled_distance(a: Value, b: Value) -> float:
+    x, y = (each.flat[:: each.size // _SAMPLES | 1] for each in map(np.asarray, (a.data, b.data)))
+    return float(distance(x, y).sum(dtype=float, where=~_is_saturated_mask(x, y)))
 
 
 def _rounding_error(stored: Value) -> Array:

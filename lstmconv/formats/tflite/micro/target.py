@@ -23,7 +23,7 @@ def _unsupported_reason(op: Lstm, o: Operands[Value], dtype: DType) -> str:
     return "TFLite Micro has no uint8 LSTM operator" if dtype == U8 else ""
 
 
-_INTEGERS = Integers(unsupported_reason=_unsupported_reason, per_channel=False)
+_INTEGERS = Integers(unsupported_reason=_unsupported_reason)
 MICRO = TfliteProfile(
     name="TFLite Micro",
     runtime=catalog.MICRO,
@@ -56,7 +56,7 @@ ETHOS_U = replace(
     name="Ethos-U",
     integer_lowerings=(*MICRO.integer_lowerings, quantized.reverse_by_parts),
     left_by_npu=ethos_u.cpu_operators,
-    integers=replace(_INTEGERS, other_cells="unrolled"),
+    integers=replace(_INTEGERS, other_cells="unrolled", floats=False),
     loops=False,
     branches=False,
 )
