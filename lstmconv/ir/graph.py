@@ -84,8 +84,8 @@ class Value:
 
 Inputs: TypeAlias = Sequence[Value | None]
 Trace: TypeAlias = Callable[["Graph", Sequence[Value]], Sequence[Value]]
-Observer: TypeAlias = Callable[["Node[Any]", Sequence[Array | None], Sequence[Array]], None]
-"""An observer sees each node with its input and output arrays."""
+Observer: TypeAlias = Callable[["Node[Any]", Sequence[Array | None], list[Array]], None]
+"""An observer sees each node with its input and output arrays, and may replace the latter."""
 Rounding: TypeAlias = Literal["litert", "micro"]
 """Integer kernels round differently on each runtime. This names the one to imitate."""
 Saturation: TypeAlias = Mapping[str, tuple[float, float]]

@@ -30,10 +30,10 @@ def interpret(
             results = _run(node, arguments, env)
         if env.saturation and (ends := saturation_of(node, env.saturation)):
             results = [np.asarray(np.clip(result, *ends)) for result in results]
-        live.update(zip(node.outputs, results))
-        env = _with_defined_sizes(env, node.outputs, results)
         if observe:
             observe(node, arguments, results)
+        live.update(zip(node.outputs, results))
+        env = _with_defined_sizes(env, node.outputs, results)
     return [take(value) for value in graph.outputs]
 
 
