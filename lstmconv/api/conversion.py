@@ -114,7 +114,7 @@ def convert(
             write_verification(error.verification, "convert", str(path), options.checks.junit)
             raise
         write_verification(converted.verification, "convert", str(path), options.checks.junit)
-        result, staged = _described(converted, format_, diagnostics), converted.staged.path
+        result, staged = _described(converted, format_), converted.staged.path
         del read, converted  # their weights are views of the source, which may be replaced now
         if target is None:
             return replace(result, data=staged.read_bytes())
@@ -168,9 +168,7 @@ def _free_files(model: Model, target: Path) -> None:
         model._loaded = loading.load(import_model(source, old.options))
 
 
-def _described(
-    converted: conversion.Converted, format_: Format, diagnostics: Diagnostics
-) -> Conversion:
+def _described(converted: conversion.Converted, format_: Format) -> Conversion:
     reference, file = converted.lowered.reference, Source.open(converted.staged.model_path)
     profile = format_.profile(reference.options.export)
     model, streamed = converted.lowered.model, reference.streamed
@@ -178,8 +176,8 @@ def _described(
         files=(),
         inputs=summary.port_infos(model.inputs, model.input_values),
         outputs=summary.port_infos(model.outputs, model.output_values),
-        plan=converted.lowered.plan.layers,
-        **note_fields(diagnostics),
+        plan=(*converted.lowered.plan.layers, *converted.lowered.plan.others),
+        **note_fields(converted.diagnostics),
         verification=converted.verification,
         delay=streamed.delay if streamed else None,
         min_runtime_version=converted.staged.min_runtime_version,

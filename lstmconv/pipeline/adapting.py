@@ -106,7 +106,7 @@ def data_request(reference: Reference, model: Model) -> Request:
     """Say how to read data for `model`, which is the reference in some precision."""
     options, streamed = reference.options, reference.streamed
     sampled, length = streamed.whole if streamed else model, None
-    if streamed and len(streamed.outputs) + len(sampled.state_pairs) < len(sampled.outputs):
+    if streamed and streamed.answers:
         # An answer covers all calls so far, so a clip is as long as the source's own window.
         length = streaming.declared_length(reference.loaded)
     constants = reference.loaded.imported.options.constants

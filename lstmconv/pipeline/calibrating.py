@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from lstmconv.pipeline import streaming
 from lstmconv.pipeline.adapting import Reference, data_request
 
 _MIN_SAMPLES_TO_SPLIT = 10
+_MAX_JOINED_CALLS = 3000
 _HELD_OUT = 5
 """One sample in this many is held out."""
 
@@ -69,6 +70,13 @@ def read_calibration(reference: Reference, model: Model, diagnostics: Diagnostic
         runs = [streaming.calls_of(streamed, each.feed, model) for each in used]
     else:
         runs = [[each.feed for each in run] for _, run in groupby(used, lambda each: each.run)]
+    if len(runs) > 1 and not (streamed and streamed.answers):
+        # The state of a long stream may reach further than that of any one recording.
+        shapes = [x.shape for x in runs[0][0].values()]
+        joined = (
+            feed for run in runs for feed in run if [x.shape for x in feed.values()] == shapes
+        )
+        runs.append([*islice(joined, _MAX_JOINED_CALLS)])
     held_labels = data.labels and replace(data.labels, batches=[*map(_labels, _batches(spared))])
     return Calibration(runs, _stacked(used), _stacked(spared), held_labels)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lstmconv.choices import Form
 from lstmconv.diagnostics import Diagnostics
@@ -15,13 +16,16 @@ from lstmconv.pipeline import gpu, signatures
 from lstmconv.pipeline.adapting import adapt
 from lstmconv.pipeline.importing import cut_hints, import_model
 from lstmconv.pipeline.loading import Loaded, load, load_to_stream
-from lstmconv.pipeline.lowering import Lowered, lower, plan
+from lstmconv.pipeline.lowering import Lowered, Planned, calibrate, lower, plan
 from lstmconv.pipeline.options import Options
 from lstmconv.pipeline.reach import note_faster_form
 from lstmconv.pipeline.timing import fastest_form
 from lstmconv.pipeline.verifying import verify
 from lstmconv.pipeline.writing import Destination, Staged, note_lost_annotations, write
 from lstmconv.verification.result import Verification
+
+if TYPE_CHECKING:
+    from lstmconv.verification.check import Screen
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Converted:
     """This is the main signature."""
     staged: Staged
     verification: Verification
+    diagnostics: Diagnostics
 
 
 def convert(
@@ -45,21 +50,34 @@ def convert(
         reference = adapt(loaded, options, to.profile, diagnostics)
         form = options.export.lstm
         form = fastest_form(reference, to, diagnostics) if form == "fastest" else form
-        planned = plan(reference, to.profile, form, diagnostics)
-        main = lower(planned, diagnostics)
-        if options.export.lstm == "auto":
-            note_faster_form(planned.model, planned.plan, to.profile, diagnostics)
-        lowered = _with_other_signatures(main, to, form, diagnostics)
-        if loaded.imported.source.format is not to.format:
-            note_lost_annotations(main.model, to, diagnostics)
-        staged = write({key: each.model for key, each in lowered.items()}, to, diagnostics)
-    check_files(staged.path)
-    if options.verify:
-        gpu.note_device(to.profile, main.model, diagnostics)
-        gpu.note_float16_cost(main.reference, to.profile, diagnostics)
-    ordered = dict(sorted(lowered.items(), key=lambda each: each[1] is not main))
-    found = verify(ordered, staged, to, diagnostics) if options.verify else Verification()
-    return Converted(main, staged, found)
+        planned = plan(reference, to.profile, form, notes := Diagnostics())
+        calibration = calibrate(planned, diagnostics)
+
+    def attempt(planned: Planned, own: Diagnostics, screen: "Screen | None" = None) -> Converted:
+        """Only the last attempt's `own` notes are kept."""
+        notes = Diagnostics([*diagnostics, *own])
+        with cut_hints(loaded.imported, loaded.model):
+            main = lower(planned, notes, calibration)
+            if options.export.lstm == "auto":
+                note_faster_form(planned.model, planned.plan, to.profile, notes)
+            lowered = _with_other_signatures(main, to, form, notes)
+            if loaded.imported.source.format is not to.format:
+                note_lost_annotations(main.model, to, notes)
+            staged = write({key: each.model for key, each in lowered.items()}, to, notes)
+        check_files(staged.path)
+        if not options.verify:
+            return Converted(main, staged, Verification(), notes)
+        gpu.note_device(to.profile, main.model, notes)
+        gpu.note_float16_cost(main.reference, to.profile, notes)
+        ordered = dict(sorted(lowered.items(), key=lambda each: each[1] is not main))
+        found = verify(ordered, staged, to, notes, screen if len(lowered) == 1 else None)
+        return Converted(main, staged, found, notes)
+
+    if not options.verify or options.quantize in (None, "float32"):
+        return attempt(planned, notes)
+    from lstmconv.pipeline.mixing import PrecisionSearch
+
+    return PrecisionSearch(planned, calibration[1], form).run(attempt, notes)
 
 
 def _with_other_signatures(

@@ -12,7 +12,7 @@ from lstmconv.errors import Error
 from lstmconv.executor import Executor
 from lstmconv.formats.profile import Profile
 from lstmconv.ir import F16, F32, Graph, Inputs, Model, Node, Value, replay, transform
-from lstmconv.passes.quantize.precision import INTEGERS
+from lstmconv.passes.plan import INTEGERS
 from lstmconv.passes.recurrent import lower
 from lstmconv.pipeline.adapting import Reference
 from lstmconv.pipeline.timing import sample_call

@@ -12,7 +12,7 @@ from lstmconv.formats.catalog import FORMATS, Format
 from lstmconv.formats.options import ExportOptions, ReadOptions
 from lstmconv.formats.samples import drawn
 from lstmconv.hints import Hint, Option
-from lstmconv.passes.quantize.precision import INTEGERS
+from lstmconv.passes.plan import INTEGERS
 from lstmconv.verification.models import VerifyOptions
 
 _NEEDS = {"max_drop": ("labels",), "labels": ("inputs", "calibration")}

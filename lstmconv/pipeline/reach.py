@@ -15,8 +15,7 @@ from lstmconv.ir import Model, dims
 from lstmconv.ops import Lstm, operands_of
 from lstmconv.passes import advice
 from lstmconv.passes.legalize.structure import changing_sizes
-from lstmconv.passes.plan import Plan
-from lstmconv.passes.quantize.precision import INTEGERS
+from lstmconv.passes.plan import INTEGERS, Plan
 from lstmconv.pipeline.options import Options
 from lstmconv.runtimes.catalog import LITERT
 

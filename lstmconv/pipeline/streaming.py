@@ -93,9 +93,7 @@ def _described(streamed: Streamed) -> str:
     kind = "further state" if streamed.whole.state_pairs else "state"
     amount = f"the {kind} is {numbers} number{'s' * (size != 1)}, and starts as zeros"
     parts += [amount if size != 0 else f"it needs no {kind}"]
-    whole = streamed.whole
-    ports = [p for k, p in enumerate(whole.outputs) if k not in whole.state_pairs.values()]
-    if answers := [repr(port.name) for port in ports if port.name not in streamed.outputs]:
+    if answers := [*map(repr, streamed.answers)]:
         parts += [
             f"the answer in {', '.join(answers)} covers all calls so far, so reset the state "
             "between clips"

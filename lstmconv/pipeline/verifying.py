@@ -27,18 +27,23 @@ from lstmconv.verification.models import ModelUnderTest, VerifyOptions
 from lstmconv.verification.result import Verification, with_notes_first
 
 if TYPE_CHECKING:
+    from lstmconv.verification.check import Screen
     from lstmconv.verification.compare.bounds import ComparisonResult
 
 
 @releasing
 def verify(
-    lowered: Mapping[str, Lowered], staged: Staged, to: Destination, diagnostics: Diagnostics
+    lowered: Mapping[str, Lowered],
+    staged: Staged,
+    to: Destination,
+    diagnostics: Diagnostics,
+    screen: "Screen | None" = None,
 ) -> Verification:
     """Compare each signature of the staged file with its reference, and raise if they differ."""
     passed = None
     for key, each in lowered.items():
         other = read_back(staged, to, key)
-        found = compare(each.reference, other, to.folder, diagnostics, each.calibration)
+        found = compare(each.reference, other, to.folder, diagnostics, each.calibration, screen)
         try:
             found.raise_if_failed()
         except VerificationError as error:
@@ -70,6 +75,7 @@ def compare(
     scratch: Path,
     diagnostics: Diagnostics,
     calibration: Calibration = Calibration(),  # noqa: B008 (it is frozen)
+    screen: "Screen | None" = None,
 ) -> Verification:
     """Where both models have an operator that nothing here runs, compare the parts around it."""
     from lstmconv.verification.runner import runs
@@ -80,7 +86,7 @@ def compare(
     if not kept or (
         is_unchanged and not parts.is_random(kept) and runs(under_test(loaded.imported, scratch))
     ):
-        return _compare(reference, other, scratch, diagnostics, calibration)
+        return _compare(reference, other, scratch, diagnostics, calibration, screen=screen)
     if options.labels is not None:
         why = "the task cannot be measured, as no runtime here runs the whole model"
         hint = Hint("leave it out, or end the model earlier with {}", Option("keep_outputs"))
@@ -108,6 +114,7 @@ def _compare(
     diagnostics: Diagnostics,
     calibration: Calibration,
     aliases: Mapping[str, str] = {},
+    screen: "Screen | None" = None,
 ) -> Verification:
     from lstmconv.verification.check import check
 
@@ -124,7 +131,7 @@ def _compare(
     ours = _reference_under_test(reference, scratch)
     theirs = under_test(other, scratch, options.export.profile)
     theirs = replace(theirs, model=_as_part(theirs.model, aliases)) if aliases else theirs
-    return check(ours, theirs, checks, diagnostics.texts)
+    return check(ours, theirs, checks, diagnostics.texts, screen)
 
 
 def _checks(reference: Reference, diagnostics: Diagnostics) -> VerifyOptions:

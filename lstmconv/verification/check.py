@@ -1,7 +1,7 @@
 """The whole of one verification: which runs are compared, and the verdict."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -22,10 +22,11 @@ from lstmconv.verification.compare.bounds import (
     ComparisonResult,
     is_quantized,
     judge,
-    task_shortfall,
 )
+from lstmconv.verification.compare.long_stream import long_stream
 from lstmconv.verification.compare.matching import pair, pair_by_name
 from lstmconv.verification.compare.pairing import Pairing
+from lstmconv.verification.compare.tolerance import precision_losses
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.given import GivenInputs
 from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator, Probe
@@ -35,6 +36,9 @@ from lstmconv.verification.matching.matched import MatchedModels
 from lstmconv.verification.models import ModelUnderTest, VerifyOptions
 from lstmconv.verification.result import Diagnosis, Purpose, Verdict, Verification
 from lstmconv.verification.runner import Runner, runs
+
+Screen = Callable[[Iterator[ComparisonResult]], bool]
+"""Says whether to go on, given the results on the user's samples. It may skip the later ones."""
 
 _MAX_EXECUTED_CALLS = 20
 _INEXACT_TRANSFORM_DB = 50
@@ -47,10 +51,16 @@ def check(
     other: ModelUnderTest,
     options: VerifyOptions,
     notes: Sequence[str] = (),
+    screen: Screen | None = None,
 ) -> Verification:
-    """Compare two models, and write the files that `options` names. `notes` go in the report."""
+    """Compare two models, and write the files that `options` names. `notes` go in the report.
+
+    If `screen` rejects the first figures, nothing more is done and the verdict is `unchecked`.
+    """
     with progress.step("Verifying"):
         verifier = _Verifier(reference, other, options)
+        if screen and not verifier.passes(screen):
+            return Verification()
         verification = verifier.decide()
     if options.save_inputs and verification.failing_inputs is not None:
         save_arrays(verification.failing_inputs, options.save_inputs)
@@ -79,26 +89,67 @@ class _Verifier:
         self.matched: MatchedModels | None = None
         self.branch_probes: list[Probe] = []
 
+    @cached_property
+    def _runner(self) -> Runner:
+        """This runs the reference as the options changed it."""
+        changed = self.reference.changed
+        return Runner(self.reference, changed) if changed else self.source_runner
+
+    @cached_property
+    def _pairing(self) -> Pairing:
+        model, feedback = self._runner.model, self._runner.recovered.state_pairs
+        pairing = pair(model, self.other.model, feedback, self._starts, self.diagnostics)
+        if not pairing.fault():
+            remarks.on_pairing(pairing, self.other, self.options, self.diagnostics)
+        return pairing
+
+    @cached_property
+    def _first(self) -> Comparison:
+        return self._run(self._pairing, self._runner)
+
+    @cached_property
+    def _long(self) -> Comparison | None:
+        first, pairing = self._first, self._pairing
+        if not (self.given and first.trials and precision_losses(pairing)):
+            return None
+        batches = self.options.background
+        further = (p for x in batches for p in GivenInputs(self.reference, [x]).probes(pairing))
+        if not (probe := long_stream(first, further)):
+            return None
+        described = replace(pairing, call_description=", as one long stream,")
+        comparison = replace(first, pairing=described, trials=[], background=[])
+        comparison.run([probe], self._generator(pairing, self._runner))
+        return comparison if comparison.trials else None
+
+    def passes(self, screen: Screen) -> bool:
+        def results() -> Iterator[ComparisonResult]:
+            yield (first := judge(self._first, self.options, "gate", required=True))
+            if self._long:
+                judged = first.task.output if first.task else None
+                options = replace(self.options, judged_output=judged)
+                yield judge(self._long, options, "gate", required=True)
+
+        return not self.given or bool(self._pairing.fault()) or screen(results())
+
     def decide(self) -> Verification:
-        reference = self.reference
-        runner = Runner(reference, reference.changed) if reference.changed else self.source_runner
-        feedback = runner.recovered.state_pairs
-        pairing = pair(runner.model, self.other.model, feedback, self._starts, self.diagnostics)
+        reference, pairing = self.reference, self._pairing
         if fault := pairing.fault():
             return self._verification("different", Diagnosis(summary=fault, kind="not-compared"))
-        remarks.on_pairing(pairing, self.other, self.options, self.diagnostics)
         for tested in (each for each in (reference, self.other) if not each.runtime):
             why = "NNAPI has no runtime off Android" if tested.format else "there is no file"
             self.fallback_reasons.append(f"{why}, so only the executor ran {tested.name}")
             self.diagnostics.note("executor-used", self.fallback_reasons[-1])
-        gate = self._compare(pairing, runner, "gate")
+        gate = self._judge(self._first, "gate")
         if gate.task:
             self.options = replace(self.options, judged_output=gate.task.output)
+        if gate.passed and self._long:
+            self.results.append(judge(self._long, self.options, "gate", required=True))
         if self.given and reference.streamed:  # whole sequences are compared at one length only
             self.given = replace(self.given, labels=None)
-        if gate.passed:
+        if all(result.passed for result in self.gates):
             # A bound on quantization noise leaves room for a kernel to misread the file.
-            loose = self.other.model.graph.rounds and not gate.exact
+            is_rounded = self.other.model.graph.rounds or self.options.only_weights_rounded
+            loose = is_rounded and not gate.exact
             self._against_executor(self.other_runner, gate, required=loose)
             if reference.streamed:
                 self._against_whole(pairing, reference.streamed)
@@ -135,14 +186,19 @@ class _Verifier:
         }
 
     def _compare(self, pairing: Pairing, runner: Runner, purpose: Purpose) -> ComparisonResult:
-        state, given = pairing.state_inputs, self.given
-        generator = InputGenerator(
+        return self._judge(self._run(pairing, runner), purpose)
+
+    def _generator(self, pairing: Pairing, runner: Runner) -> InputGenerator:
+        return InputGenerator(
             runner.recovered,
             seed=self.options.seed,
             pinned=pairing.pinned,
-            state_inputs=state,
+            state_inputs=pairing.state_inputs,
             spans=pairing.spans,
         )
+
+    def _run(self, pairing: Pairing, runner: Runner) -> Comparison:
+        generator, given = self._generator(pairing, runner), self.given
         if given is None:
             probes = [generator.make(spec) for spec in generator.specs(is_quantized(pairing))]
         else:
@@ -168,9 +224,14 @@ class _Verifier:
                 f"{dropped} of {len(probes)} probes were dropped, because the reference could not "
                 f"run them: {comparison.reference_failure}",
             )
+        return comparison
+
+    def _judge(self, comparison: Comparison, purpose: Purpose) -> ComparisonResult:
+        pairing, runner = comparison.pairing, comparison.reference
         if is_first := not self.gates and bool(comparison.trials):
             self._match(comparison)
-            comparison.run(self.branch_probes if given is None else [], generator)
+            if self.branch_probes and self.given is None:
+                comparison.run(self.branch_probes, self._generator(pairing, runner))
         result = judge(comparison, self.options, purpose, purpose == "gate")
         can_retry = runner.runtime and runner.runtime.noise and not runner.precise
         if result.reference_is_noisy and not result.passed and can_retry:
@@ -211,7 +272,11 @@ class _Verifier:
             self.branch_probes, missed = self.matched.branch_probes()
         remarks.on_branches(missed, self.diagnostics)
         differs = any(not each.is_noisy for each in self.matched.match.differences)
-        self.options = replace(self.options, graphs_differ=differs)
+        self.options = replace(
+            self.options,
+            graphs_differ=differs,
+            only_weights_rounded=self.matched.only_rounds_weights,
+        )
         comparison.graphs_match = not self.matched.match.differences
 
     def _through(self, gate: Pairing, runner: Runner) -> Pairing:
@@ -344,11 +409,8 @@ class _Verifier:
     def _conclude(self) -> Verification:
         failures = (each for each in self.results if each.required and not each.passed)
         if failed := next(failures, None):
-            if (
-                failed.task
-                and task_shortfall(failed)
-                and not any(each.failure for each in failed.output_results)
-            ):
+            outputs_pass = not any(each.failure for each in failed.output_results)
+            if failed.task and failed.task.shortfall and outputs_pass:
                 worse = Diagnosis(
                     summary=str(failed.task), kind="task-worse", output=failed.task.output
                 )

@@ -92,10 +92,12 @@ class VerifyOptions:
     """The task has been measured on this output, for comparisons that lack the labels."""
     graphs_differ: bool = False
     """Matching has found another function, so the task does not replace the usual bound."""
+    only_weights_rounded: bool = False
+    """Matching has confirmed the function and the weights, and no activation has a fixed scale."""
     are_held_out: bool = False
     """`inputs` are samples that calibration left over, which the user did not ask to judge by."""
     background: Sequence[Batch] = ()
-    """These further samples only show how much the reference's outputs vary."""
+    """These further samples show how much the reference's outputs vary, and lengthen a stream."""
     atol: float | None = None
     rtol: float | None = None
     min_snr: float | None = None

@@ -44,7 +44,8 @@ def on_pairing(
     if is_quantized(pairing) and options.inputs is None:
         diagnostics.note(
             "random-inputs",
-            f"quantization was judged on random inputs; {Option('inputs')} gives real ones",
+            "the rounding was measured on random inputs, which say little about a trained model; "
+            f"{Option('inputs', 'data.npz')} measures it on real ones",
         )
 
 

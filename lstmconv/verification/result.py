@@ -140,7 +140,7 @@ class LayerCheck:
     parameters: Agreement
     """Every element is compared. `rounded` means that they are as near as their types allow."""
     max_error: float | None
-    """This is measured on the executor, and includes the errors of the layers before it."""
+    """This and the SNR measure the layer's own effect on the model's outputs, on the executor."""
     snr_db: float | None
     checked: bool | None
     """It was matched with its counterpart, or tried alone with the region around it."""
@@ -194,7 +194,7 @@ class Verification:
 
     @property
     def gates(self) -> list[Check]:
-        return [check for check in self.checks if check.purpose == "gate"]
+        return [check for check in self.checks if check.purpose == "gate" and check.required]
 
     @property
     def max_error(self) -> float | None:
@@ -208,11 +208,10 @@ class Verification:
 
     @property
     def lossiest_layer(self) -> str | None:
-        """Name the layer that adds the most noise to what the layers before it have."""
-        measured = [(each.name, each.snr_db) for each in self.layers if each.snr_db is not None]
-        noise = [10 ** (-max(snr_db, -100) / 10) for _, snr_db in measured]
-        added = [each - max(noise[:k], default=0) for k, each in enumerate(noise)]
-        return measured[added.index(max(added))][0] if any(noise) else None
+        """Name the layer whose own error changes the outputs most."""
+        measured = {each.name: each.snr_db for each in self.layers if each.snr_db is not None}
+        worst = min(measured, key=measured.__getitem__, default=None)
+        return worst if worst and measured[worst] < math.inf else None
 
     @property
     def graph_summary(self) -> str | None:

@@ -62,6 +62,13 @@ class Streamed:
     def frames(self) -> int:
         return next(iter(self.inputs.values())).steps
 
+    @property
+    def answers(self) -> list[str]:
+        """Name the outputs that cover all calls so far, for which each clip needs fresh state."""
+        state = self.whole.state_pairs.values()
+        names = (port.name for k, port in enumerate(self.whole.outputs) if k not in state)
+        return [name for name in names if name not in self.outputs]
+
     def length(self, clip: Mapping[str, Array]) -> int:
         return min(int(clip[name].shape[each.axis]) for name, each in self.inputs.items())
 

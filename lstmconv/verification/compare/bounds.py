@@ -1,6 +1,5 @@
 """Choose the error bound that fits two models and the user's options, and apply it."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -44,13 +43,8 @@ class ComparisonResult:
         return (
             bool(self.output_results)
             and _all_pass(self.output_results)
-            and not task_shortfall(self)
+            and not (self.task and self.task.shortfall)
         )
-
-
-def task_shortfall(result: ComparisonResult) -> float:
-    """Return by how much `max_drop` is missed, in the metric's units. 0 means that it holds."""
-    return result.task.shortfall if result.task else 0
 
 
 def is_quantized(pairing: Pairing) -> bool:
@@ -83,6 +77,8 @@ def judge(
         results = [comparator.within(stated, k) for k in outputs]
     elif options.min_snr is not None:
         results = [comparator.check_snr(options.min_snr, k, strict=True) for k in outputs]
+    elif options.only_weights_rounded and options.inputs is None:
+        results = [comparator.check_finite(k, "none on random inputs") for k in outputs]
     elif quantized and not exact:
         default_db = tolerance.required_snr_db(pairing, options)
         results = [comparator.check_snr(default_db, k) for k in outputs]
@@ -92,10 +88,21 @@ def judge(
                 if results[k].failure:
                     least_db = min(default_db, max(measured[k], tolerance.FLOOR_SNR_DB))
                     results[k] = comparator.check_snr(least_db, k, tolerance.IGNORED_CALL_SHARE)
+    if precision_losses(pairing) and (options.atol, options.rtol) == (None, None):
+        for k in _followed_state(comparison):
+            state = comparator.check_finite(k, "none on a state")
+            results[k] = replace(state, check=replace(state.check, required=bool(state.failure)))
     result = ComparisonResult(comparator, results, required, exact, is_noisy)
     return _with_task(
         result, options, by_default_snr=quantized and not exact and not options.states_bound
     )
+
+
+def _followed_state(comparison: Comparison) -> set[int]:
+    """Return the state outputs whose effect on the other outputs some trial shows."""
+    pairing = comparison.pairing
+    deciding = ({*pairing.deciding_outputs(trial.probe)} for trial in comparison.trials)
+    return {k for each in deciding for k in range(len(pairing.outputs)) if k not in each}
 
 
 def _with_task(
@@ -109,8 +116,8 @@ def _with_task(
     results = [*result.output_results]
     for k, (ref, _) in enumerate(pairing.outputs if judged and results else ()):
         if decides and (ref.port.name == judged or ref.index in pairing.feedback.values()):
-            finite = comparator.check_snr(-math.inf, k, strict=True)
-            results[k] = replace(finite, check=replace(finite.check, bound="the task's metric"))
+            finite = comparator.check_finite(k, "the task's metric")
+            results[k] = finite if results[k].check.required else results[k]
         if task and ref.port.name == judged:
             check = replace(results[k].check, has_classes=task.metric == "accuracy")
             check = check if check.has_classes else replace(check, top_class_agreement=None)

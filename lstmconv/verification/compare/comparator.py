@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Literal
 
@@ -66,6 +66,7 @@ class OutputResult:
     """This sample best shows why the check failed."""
     rule: Literal["elementwise", "snr", "predicted"] = "elementwise"
     """`check.bound` puts this kind of rule in words."""
+    least_db: float = -math.inf
 
 
 class Comparator:
@@ -162,7 +163,12 @@ class Comparator:
             calls = [(trial, k) for trial in trials for k in range(len(trial.expected))]
             failure = Sample(*calls[np.argmax(figures["largest"] >= largest / 2)], output)
         check = self._check(output, figures, not failure, bound)
-        return OutputResult(check, failure, "snr" if by_snr else "elementwise")
+        return OutputResult(check, failure, "snr" if by_snr else "elementwise", least_db)
+
+    def check_finite(self, output: int, bound: str) -> OutputResult:
+        """Measure an output that something else decides on. Only a NaN or a wrong shape fails."""
+        result = self.check_snr(-math.inf, output, strict=True)
+        return replace(result, check=replace(result.check, bound=bound))
 
     def _judge_by_snr(
         self, least_db: float, output: int, figures: Array, is_kept: Array, strict: bool

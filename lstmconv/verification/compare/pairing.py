@@ -101,6 +101,12 @@ class Pairing:
         """Say whether this probe's calls depend on the calls before them."""
         return self.carries or (probe.streams and bool(self.shared))
 
+    def deciding_outputs(self, probe: Probe) -> list[int]:
+        """List the paired outputs, without a state whose effect shows in the others."""
+        state = {*self.shared.values()} if probe.streams and len(probe.calls) > 1 else set()
+        others = [k for k, (ref, _) in enumerate(self.outputs) if ref.index not in state]
+        return others or [*range(len(self.outputs))]
+
     def fault(self) -> str | None:
         """Say why the two cannot be compared, if they cannot."""
         for a, b in self.inputs + self.outputs:

@@ -108,19 +108,17 @@ def _their_results(
         others = {value: origin for value, origin in others.items() if value.type.size in sizes}
     found = watch(pairing, 1, probe, others)[1]
 
-    def nearest(ours: Sequence[Array], origin: Origin) -> Sequence[Array]:
+    def nearest(ours: Sequence[Array], node: Node[Any] | None) -> Sequence[Array]:
         alike = [v for v in others if [x.size for x in found[v]] == [x.size for x in ours]]
         # An unrolled layer has no single node, so its result is found by its numbers.
-        linked = [value for value in alike if others[value] == origin]
+        linked = [value for value in alike if node and others[value] == node.origin]
         forms = (form for value in linked or alike for form in _layouts(found[value], ours))
         best = min(forms, key=lambda form: _squares(ours, form), default=[])
         zeros = [np.zeros(())] * len(ours)
         return best if linked or _squares(ours, best) < _NEAR * _squares(ours, zeros) else []
 
     return [
-        {v: arrays for v in values if seen[v] and (arrays := nearest(seen[v], theirs.origin))}
-        if theirs
-        else {}
+        {v: arrays for v in values if seen[v] and (arrays := nearest(seen[v], theirs))}
         for values, (_, theirs) in zip(own, layers)
     ]
 

@@ -10,10 +10,11 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.executor import real, stored
 from lstmconv.ir import Array
+from lstmconv.ops.quantized import IntegerLstm, Quantized
 from lstmconv.verification.compare.bounds import ComparisonResult, is_coarse, judge
 from lstmconv.verification.compare.comparator import OutputResult, Sample
 from lstmconv.verification.compare.drift import distance, with_noise
-from lstmconv.verification.compare.tolerance import FLOAT32
+from lstmconv.verification.compare.tolerance import FLOAT32, default_tolerance, precision_losses
 from lstmconv.verification.compare.trials import Comparison, Trial
 from lstmconv.verification.inputs.domains import span_of
 from lstmconv.verification.inputs.probes import HELD, LARGE, PADDED, TYPICAL, InputGenerator, Probe
@@ -123,6 +124,18 @@ class MatchedModels:
         for trial in comparison.trials[:_MAX_PREDICTED_TRIALS]:
             result = self._as_predicted(result, trial)
         return result
+
+    @property
+    def only_rounds_weights(self) -> bool:
+        """Say whether the other model is the reference with narrower weights, and nothing else.
+
+        It may round a layer's input as that arrives, but to no scale that data could exceed.
+        """
+        pairing = self.comparison.pairing
+        has_scales = any(map(pairing.other.graph.find, (ops.Quantize, Quantized, IntegerLstm)))
+        is_confirmed = self.match.agreeing_regions is not None and not self.models.noisy
+        in_floats = default_tolerance(pairing) == FLOAT32 and not pairing.reference.graph.rounds
+        return is_confirmed and in_floats and not has_scales and bool(precision_losses(pairing))
 
     @property
     def is_inconclusive(self) -> bool:
