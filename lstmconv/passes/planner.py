@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -173,10 +174,19 @@ class _Planner:
             fits = has_loops or unrolls or self.form == "unrolled"
             fits = fits and isinstance(steps, int) and self._is_quantized(node)
             fits = fits and not dims.depends_on_data(node.input.type.size)
+            has_loops |= self._is_too_long_to_unroll and node.input.type.is_static
         else:
             fits = has_loops and o.x.dtype in (I8, I16) and not o.has("norm")
         is_loop = has_loops and self.form != "unrolled" and (steps != 1 or self.form == "loop")
         return None if not fits else "loop" if is_loop else "unrolled"
+
+    @cached_property
+    def _is_too_long_to_unroll(self) -> bool:
+        layers = filter(self._quantizes, self.model.graph.find(ops.Recurrent))
+        lowered = (node for node in layers if self._why_no_integer_operator(node))
+        steps = (node.input.shape[node.op.time_axis] for node in lowered)
+        count = sum(each for each in steps if isinstance(each, int))
+        return self.target.loops and count > self.target.integers.max_unrolled_steps
 
     def _in_floats(
         self, node: Node[ops.Recurrent], layer: PendingLayer, lowers: str = ""

@@ -39,8 +39,12 @@ class Integers:
     """If set, hybrid operators fit one scale to their whole input. It says why a node gets none."""
     per_channel: bool = True
     """Each row of a dense layer's weights may have its own scale."""
+    scales_unlike_rows: bool = False
+    """Without `per_channel`, an integer dense layer still may, at a price in flash and RAM."""
     other_cells: Literal["floats", "unrolled", "loop"] = "floats"
     """A layer with no integer operator becomes this. Loops compute in 16 bits."""
+    max_unrolled_steps: float = math.inf
+    """If a model's layers have more steps than this in all, they are loops and not unrolled."""
 
 
 class Unrolling(NamedTuple):

@@ -34,10 +34,9 @@ GRU_SAMPLES = {"calibration": normal(4, 2, 7, 6)}
 )
 def test_the_file_is_what_the_plan_says(source, options, form, precision, tmp_path):
     result = lstmconv.convert(source, tmp_path / "m.tflite", verify=False, **options)
-    assert [each.layer for each in result.plan] == [
-        each.name for each in lstmconv.load(source).lstms
-    ]
-    assert {(each.form, each.precision) for each in result.plan} == {(form, precision)}
+    cells = [each for each in result.plan if each.form != "operator"]
+    assert [each.layer for each in cells] == [each.name for each in lstmconv.load(source).lstms]
+    assert {(each.form, each.precision) for each in cells} == {(form, precision)}
     assert all(each.why for each in result.plan)
     (path,) = result.files
     assert (bool(fused_count(path)), "WHILE" in operators(path)) == (

@@ -84,7 +84,9 @@ _LITERT = replace(
         blocks.stack_in_blocks,
     ),
     integers=replace(
-        _COMPILED.integers, unsupported_reason=quantized_cells.litert_unsupported_reason
+        _COMPILED.integers,
+        unsupported_reason=quantized_cells.litert_unsupported_reason,
+        max_unrolled_steps=128,
     ),
     pairs=recurrent.can_pair,
     merges=recurrent.can_merge,

@@ -10,7 +10,7 @@ from lstmconv.errors import Problem, UnsupportedError
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import DType, Graph, Model, Node
 from lstmconv.passes.float_flow import FloatFlow
-from lstmconv.passes.naming import assign_layers, name_layers
+from lstmconv.passes.naming import assign_layers
 from lstmconv.passes.plan import INTEGERS, Plan
 from lstmconv.passes.quantize import cells, floats, ports
 from lstmconv.passes.quantize.calibration import Feed, Statistics
@@ -31,12 +31,13 @@ class Calibrated:
         """A later plan may raise the precisions of this one."""
         plan.raise_if_refused()
         self.model = model = cells.prepared(model, target, plan)
-        name_layers(model.graph)
         self._target, self._float_io = target, float_io
         self._layers = assign_layers(model.graph)
         self._unrounded, rounding = FloatFlow(model.graph).unrounded(float_io)
         if rounding := [n for n in rounding if plan.precisions.get(self._layers[n]) in INTEGERS]:
-            why = "integers hold no NaN or infinity, and the model tests for one behind this layer"
+            why = (
+                "an integer holds no NaN or infinity, and the model tests for one behind this layer"
+            )
             unused = Option("calibration"), Option("float_io")
             hint = Hint("{}, without {} and {}", Option("quantize", "dynamic"), *unused)
             raise UnsupportedError.of([Problem(why, rounding[0].place, hint)])
@@ -48,7 +49,8 @@ class Calibrated:
                 if not float_io:
                     text = f"input {port.name!r} stays float32, as the model {use}"
                     diagnostics.note("float-fallback", text)
-        self.seen = Statistics(model, runs, in_loops=target.integers.other_cells == "loop")
+        self._has_loops = target.integers.other_cells == "loop"
+        self.seen = Statistics(model, runs, self._has_loops)
         self._lowered = cache(self._lowered_cell)
 
     def quantized(self, plan: Plan) -> Model:
@@ -64,14 +66,15 @@ class Calibrated:
         kept = floats.float_nodes(graph, dtypes, set(graph.inputs) - types.keys())
         kept.update(node for node in dtypes if not self._unrounded.isdisjoint(node.outputs))
         for loop in graph.find(ops.Loop):
-            if any(not self._unrounded.isdisjoint(node.operands) for node in loop.op.body.walk()):
+            read = (value for node in loop.op.body.walk() for value in node.operands)
+            if not (self._has_loops and self._unrounded.isdisjoint(read)):
                 kept.update(loop.op.body.walk())
         dtypes = {node: dtype for node, dtype in dtypes.items() if node not in kept}
         trained = frozenset(node.op for node in graph.find(ops.Quantize))
         context = QuantizerContext(self.seen, self._target, plan, self._lowered, trained, types)
         return ports.quantized(model, Quantizer(graph, dtypes, context), self._layers)
 
-    def _lowered_cell(self, node: Node[Any], dtype: DType, limit: float) -> Graph:
-        graph = cells.lowered(node, self._target, dtype, limit)
+    def _lowered_cell(self, node: Node[Any], as_loop: bool, dtype: DType, limit: float) -> Graph:
+        graph = cells.lowered(node, as_loop, dtype, limit)
         self.seen.add_lowered(node, graph)
         return graph

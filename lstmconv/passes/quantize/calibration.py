@@ -23,9 +23,9 @@ MASKED = -1e4
 _WIDEST_MOMENTS = 1024
 _BLOCKS = 8
 _SMALL, _MAX_WAITING = 4096, 32
-_MAX_CELL_STEPS = 60_000
+_MAX_CELL_STEPS = 20_000
 """Over all layers, about this many steps are run again in ordinary ops."""
-_MIN_CELL_CALLS = 64
+_MIN_CELL_CALLS = 40
 _MAX_CELL_BYTES = 1 << 26
 
 
@@ -48,7 +48,6 @@ class Statistics:
         self.least_peaks: dict[Node[Any], float] = {}
         """For each softmax, this is the lowest of its rows' maxima."""
         self.cell_ranges: dict[Node[Any], CellRanges] = defaultdict(CellRanges)
-        self._environment = Environment(observe_nested=self._observe if in_loops else None)
         self._moments: dict[Hashable, Moments] = {}
         self._waiting: dict[tuple[Any, Hashable], list[Array]] = defaultdict(list)
         self._contents = cache(_contents)
@@ -57,7 +56,7 @@ class Statistics:
         self._block: dict[Hashable, Range] = {}
         self._sizes: Bindings | None = None
         """These are the sizes of the present call, if the inputs of its cells are to be kept."""
-        self._measure(self._calls(model, runs), sum(map(len, runs)))
+        self._measure(self._calls(model, runs, in_loops), sum(map(len, runs)))
         for held, (before, after) in zip(model.states, model.state_values):
             self.ranges[before] = Range.of(held.initial) | self.ranges[after]
 
@@ -77,15 +76,19 @@ class Statistics:
                 given = dict(zip(node.inputs, arrays))
                 inputs: list[Any] = [given[value] for value in graph.inputs]
                 with np.errstate(all="ignore"):
-                    interpret(graph, inputs, self._environment.with_sizes(sizes), self._observe)
+                    environment = Environment(sizes, observe_nested=self._observe)
+                    interpret(graph, inputs, environment, self._observe)
                 yield
 
         calls = self._cell_calls[node]
         self._measure(replayed(), len(calls))
 
-    def _calls(self, model: Model, runs: Sequence[Sequence[Feed]]) -> Iterator[None]:
+    def _calls(
+        self, model: Model, runs: Sequence[Sequence[Feed]], in_loops: bool
+    ) -> Iterator[None]:
         """Run the model, and yield after each call."""
-        execute, pairs = Executor(model, self._observe, self._environment), model.state_pairs
+        environment = Environment(observe_nested=self._observe if in_loops else None)
+        execute, pairs = Executor(model, self._observe, environment), model.state_pairs
         feeds = [(feed, not call) for run in runs for call, feed in enumerate(run)]
         state: Feed = {}
         stride = 1

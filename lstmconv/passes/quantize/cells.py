@@ -84,13 +84,18 @@ def cell_limit(node: Node[Any], seen: Statistics) -> float:
     return limit if limit < (op.cell_clip or math.inf) else math.inf
 
 
-def lowered(node: Node[ops.Recurrent], target: Target, dtype: DType, limit: float) -> Graph:
+def is_loop(node: Node[Any], target: Target, plan: Plan) -> bool:
+    """Say whether a layer is quantized as a loop in 16 bits, even if that is unrolled later."""
+    return target.integers.other_cells == "loop" or plan[node].form == "loop"
+
+
+def lowered(node: Node[ops.Recurrent], as_loop: bool, dtype: DType, limit: float) -> Graph:
     """Write a layer in ordinary ops, as a graph of its operands that are not constant."""
     op, o = node.op, ops.operands_of(node)
     if isinstance(op, ops.Lstm) and limit < math.inf:
         op, o = replace(op, cell_clip=limit), replace(o, c=o.c and ops.Clip(-limit, limit)(o.c))
     inputs = tuple(dict.fromkeys(value for value in node.operands if not ops.is_constant(value)))
-    if target.integers.other_cells == "loop":
+    if as_loop:
         packs = _are_alike(o.weights) and _are_alike(o.recurrent)
         return Graph(inputs, tuple(lower.as_loop(op, o, hoists=False, packs=packs)))
     return Graph(inputs, tuple(lower.as_loop(op, o, unrolls=True, in_8_bits=dtype == I8)))
@@ -105,9 +110,9 @@ def _are_alike(matrices: Gates[Value]) -> bool:
 
 
 def has_unlike_rows(matrix: Value) -> bool:
-    """Say whether the typical row of a matrix loses much by sharing its scale with the others."""
+    """Say whether the typical row of a matrix loses a bit by sharing its scale with the others."""
     peaks = np.abs(_data(matrix)).max(1)
-    return bool(peaks.max() > _ALIKE * np.median(peaks))
+    return bool(peaks.max() > 2 * np.median(peaks))
 
 
 def hidden_quantizer(seen: Range, dtype: DType, bounded: bool) -> Quantize:

@@ -33,7 +33,7 @@ class QuantizerContext:
     seen: Statistics
     target: Target
     plan: Plan
-    lowered: Callable[[Node[Any], DType, float], Graph]
+    lowered: Callable[[Node[Any], bool, DType, float], Graph]
     """This gives a recurrent layer in ordinary ops, whose values calibration has seen."""
     trained: frozenset[Quantize]
     ports: Mapping[Value, DType]
@@ -91,7 +91,7 @@ class Quantizer:
         op, given, dtype = node.op, [value for value in inputs if value], self._dtypes.get(node)
         if node not in self._nodes or not given:
             return None
-        if isinstance(op, ops.Loop) and self._target.integers.other_cells == "loop":
+        if isinstance(op, ops.Loop):
             inner = (self._dtypes[each] for each in op.body.walk() if each in self._dtypes)
             return self._loop(node, given, dtype) if (dtype := next(inner, None)) else None
         if dtype is None or node.input.dtype != F32:
@@ -138,11 +138,10 @@ class Quantizer:
 
     def _weights(self, node: Node[Any], x: Value) -> Value:
         weights, *bias = node.operands[1:]
-        scale, target = quantizer_of(x).quantization.scale, self._target
-        # The scales of a dense layer's rows take flash and RAM, which a small device spares.
-        per_channel = not isinstance(node.op, ops.Dense) or (
-            target.integers.per_channel
-            and (not target.low_memory or cells.has_unlike_rows(weights))
+        scale, integers = quantizer_of(x).quantization.scale, self._target.integers
+        per_channel = integers.per_channel or not isinstance(node.op, ops.Dense)
+        per_channel = per_channel or (
+            integers.scales_unlike_rows and cells.has_unlike_rows(weights)
         )
         return trained.rounded_weights(
             weights,
@@ -167,7 +166,9 @@ class Quantizer:
         if context.plan.in_integers(node):
             runs_away = cells.cell_limit(node, self._seen) < math.inf
             limit = Range.held_by(c).high if runs_away else math.inf
-            graph = context.lowered(node, dtype, limit)
+            graph = context.lowered(
+                node, cells.is_loop(node, self._target, context.plan), dtype, limit
+            )
             limited = (n.input for n in graph.find(ops.Clip) if n.op == ops.Clip(-limit, limit))
             pins = (*zip(graph.outputs, (h, h, c)), *((value, c) for value in limited))
             inner = Quantizer(graph, dict.fromkeys(graph.walk(), dtype), context, pins)

@@ -79,7 +79,7 @@ def state_quantizers(
         if any(cells.is_fused(node, plan) for node in nodes):
             clips = [node.op.cell_clip or math.inf for node in nodes]
             return cells.cell_quantizer(range_, max(*clips, range_.peak))
-        is_unrolled = target.integers.other_cells != "loop" and all(map(plan.in_integers, nodes))
+        is_unrolled = all(plan.in_integers(n) and not cells.is_loop(n, target, plan) for n in nodes)
         dtype = I16 if target.integers.int16 and not is_unrolled else dtype
         return (range_ * HEADROOM).quantizer(dtype) if saturates else range_.with_headroom(dtype)
 

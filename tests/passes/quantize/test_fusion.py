@@ -44,11 +44,9 @@ def assert_near(source, target, least_db=25):
 )
 def test_a_calibrated_layer_is_as_few_operators_as_can_be(body, expected, tmp_path):
     source = model(tmp_path / "m.onnx", body)
-    options = {"quantize": "int8", "calibration": SAMPLES, "float_io": True}
-    target = converted(source, tmp_path / "m.tflite", **options)
-    assert [name for name in computing(target) if "QUANTIZE" not in name] == expected
-    assert computing(target).count("DEQUANTIZE") == 1
-    assert_near(source, target)
+    target = converted(source, tmp_path / "m.tflite", quantize="int8", calibration=SAMPLES)
+    assert [name for name in computing(target) if name != "QUANTIZE"] == expected
+    assert lstmconv.verify(source, target, inputs=SAMPLES, min_snr=25).verdict == "within-bound"
 
 
 def between_pairs(path, body, dtype="int8", zero_point=3, **weights):

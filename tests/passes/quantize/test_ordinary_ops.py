@@ -10,8 +10,9 @@ from lstmconv.formats.catalog import FORMATS
 from lstmconv.formats.options import ExportOptions
 from lstmconv.ir import F32, I32, TensorType, Value, constant
 from lstmconv.ops.quantization import real_values
+from lstmconv.passes.naming import INPUTS, OUTPUTS, assign_layers, name_layers
 from lstmconv.passes.plan import Plan
-from lstmconv.passes.quantize.precision import INTEGERS, in_integers
+from lstmconv.passes.quantize.calibrated import Calibrated
 from tests.passes.quantize.support import (
     litert,
     micro,
@@ -94,7 +95,10 @@ def test_layer(name, route, precision, tmp_path):
     samples = np.random.default_rng(1).uniform(-2, 2, (8, *SHAPE)).astype(F32)
     target = FORMATS[file.split(".")[1]].profile(ExportOptions(profile=profile))
     runs = [[{"x": each} for each in samples]]
-    integer = in_integers(model, INTEGERS[precision], target, Plan(), runs, False, Diagnostics())
+    name_layers(model.graph)
+    layers = [*assign_layers(model.graph).values(), INPUTS, OUTPUTS]
+    plan = Plan(precisions=dict.fromkeys(layers, precision))
+    integer = Calibrated(model, target, plan, runs, False, Diagnostics()).quantized(plan)
     path = written(integer, tmp_path / file, profile=profile)
 
     (given,), (result,) = integer.input_values, integer.output_values

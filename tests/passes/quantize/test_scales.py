@@ -120,11 +120,14 @@ def test_weights_that_are_not_finite_are_refused():
         scales_of([[1, np.inf]])
 
 
-@pytest.mark.parametrize(("profile", "count"), [("litert", 5), ("micro", 1)])
-def test_dense_weights_have_a_scale_for_each_row_where_the_kernel_takes_it(
-    profile, count, tmp_path
+@pytest.mark.parametrize(
+    ("profile", "spread", "count"),
+    [("litert", 1.5, 5), ("micro", 1.5, 1), ("micro", 30, 5), ("ethos-u", 30, 5)],
+)
+def test_dense_weights_have_a_scale_for_each_row_where_that_is_worth_its_bytes(
+    profile, spread, count, tmp_path
 ):
-    weights = constant(normal(5, 4))
+    weights = constant(np.sign(normal(5, 4)) * np.geomspace(1, spread, 5, dtype=F32)[:, None])
     result = quantized(lambda x: ops.dense(x, weights), normal(8, 1, 4), tmp_path, profile=profile)
     (matrix,) = (each for each in tflite_graph(result.files[0]).tensors if each.shape == (5, 4))
     assert len(matrix.quantization.scales) == count

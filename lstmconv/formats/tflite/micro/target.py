@@ -23,7 +23,9 @@ def _unsupported_reason(op: Lstm, o: Operands[Value], dtype: DType) -> str:
     return "TFLite Micro has no uint8 LSTM operator" if dtype == U8 else ""
 
 
-_INTEGERS = Integers(unsupported_reason=_unsupported_reason)
+_INTEGERS = Integers(
+    unsupported_reason=_unsupported_reason, per_channel=False, scales_unlike_rows=True
+)
 MICRO = TfliteProfile(
     name="TFLite Micro",
     runtime=catalog.MICRO,
