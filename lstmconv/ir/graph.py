@@ -89,7 +89,7 @@ Observer: TypeAlias = Callable[["Node[Any]", Sequence[Array | None], list[Array]
 Rounding: TypeAlias = Literal["litert", "micro"]
 """Integer kernels round differently on each runtime. This names the one to imitate."""
 Saturation: TypeAlias = Mapping[str, tuple[float, float]]
-"""This maps a node's place in its file to the range that its float32 results are clamped to."""
+"""This maps a node's place in its file to the range that its float results are clamped to."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from lstmconv.errors import InvalidModelError, LimitError, located
 from lstmconv.ir.graph import Environment, Graph, Node, Observer, Saturation, Value
-from lstmconv.ir.types import F32, Array
+from lstmconv.ir.types import Array
 
 
 def interpret(
@@ -39,7 +39,7 @@ def interpret(
 
 def saturation_of(node: Node[Any], saturation: Saturation) -> tuple[float, float] | None:
     """Return the range that a node's result is clamped to. A move before it shares its place."""
-    computes = not node.op.moves_only and len(node.outputs) == 1 and node.output.dtype == F32
+    computes = not node.op.moves_only and len(node.outputs) == 1 and node.output.type.is_float
     return saturation.get(node.origin.place) if computes else None
 
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lstmconv.formats.nnapi.codes import OperandType
 from lstmconv.formats.nnapi.document import Document
-from lstmconv.ir import F32
+from lstmconv.ir import F16, F32
 from lstmconv.ir.graph import Saturation
 
 LARGEST = float(np.finfo(F32).max)
@@ -20,13 +21,19 @@ _RANGES = {
     **dict.fromkeys(["RELU", "REDUCE_MIN"], (-math.inf, LARGEST)),
     "REDUCE_MAX": (-LARGEST, math.inf),
 }
+_LARGEST_HALF = float(np.finfo(F16).max)
+_HALF_RANGES = {"REDUCE_MIN": (-math.inf, _LARGEST_HALF), "REDUCE_MAX": (-_LARGEST_HALF, math.inf)}
+"""The other float16 kernels clamp in float32, and overflow again as they round."""
 
 
 def saturation(document: Document) -> Saturation:
-    """Give the range that each operation clamps its float32 result to."""
-    return {
-        each.label: _RANGES[each.type] for each in document.operations() if each.type in _RANGES
-    }
+    """Give the range that each operation clamps its float result to."""
+    found = {}
+    for each in document.operations():
+        is_half = any(result.type is OperandType.TENSOR_FLOAT16 for result in each.outputs)
+        if ends := (_HALF_RANGES if is_half else _RANGES).get(each.type):
+            found[each.label] = ends
+    return found
 
 
 class ScaleLimit(NamedTuple):

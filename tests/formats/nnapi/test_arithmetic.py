@@ -53,6 +53,15 @@ def test_float16_keeps_its_infinities(tmp_path):
     np.testing.assert_array_equal(Android(path)(ENDS)[0], ENDS)
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"), [("REDUCE_MAX", [np.inf, -65504]), ("REDUCE_MIN", [65504, -np.inf])]
+)
+def test_a_float16_reduction_starts_at_the_largest_float16(name, expected, tmp_path):
+    x = tensor(2, 1, type="FLOAT16")
+    path = saved(document([x, *LAST_AXIS, x], [(name, [0, 1, 2], [3])], [0], [3]), tmp_path)
+    np.testing.assert_array_equal(Android(path)(ENDS)[0].ravel(), expected)
+
+
 @pytest.fixture
 def masked(tmp_path):
     """A softmax of scores plus a mask, which is the logarithm of 0 or 1."""
