@@ -6,23 +6,30 @@ weights that are expanded on each call, it crashes. One tensor of unknown shape 
 graph. Later releases take such a graph all the same.
 """
 
-from lstmconv.formats.tflite.document import ABSENT, Document
+from lstmconv.formats.tflite.document import ABSENT, Document, Operator, Subgraph
 from lstmconv.formats.tflite.gpu_kernels import RANK
 from lstmconv.formats.tflite.profile import TfliteProfile
+from lstmconv.formats.tflite.rules.elementwise import BINARY
 from lstmconv.formats.tflite.writer import Writer
 from lstmconv.ir import BOOL, I64, TensorType, constant
+
+_LEFT_IF_SAME_INPUTS = BINARY.keys() - {"ADD", "MUL"}
 
 
 def left_on_cpu(document: Document, profile: TfliteProfile) -> list[str]:
     """List the operators that the GPU is known not to take, if the file is meant for one."""
-    left = set()
-    for graph in document.subgraphs if profile.gpu_operators else ():
-        for op in graph.operators:
-            tensors = (graph.tensors[k] for k in (*op.inputs, *op.outputs) if k != ABSENT)
-            is_unfit = any(len(each.shape) > RANK or each.type == "INT16" for each in tensors)
-            if is_unfit or op.name not in profile.gpu_operators:
-                left.add(op.name)
-    return sorted(left)
+    taken = profile.gpu_operators
+    used = ((graph, op) for graph in document.subgraphs if taken for op in graph.operators)
+    return sorted({op.name for graph, op in used if op.name not in taken or _is_unfit(graph, op)})
+
+
+def _is_unfit(graph: Subgraph, op: Operator) -> bool:
+    tensors = [graph.tensors[k] for k in (*op.inputs, *op.outputs) if k != ABSENT]
+    return (
+        any(len(each.shape) > RANK or each.type == "INT16" for each in tensors)
+        or (op.name in _LEFT_IF_SAME_INPUTS and op.inputs[0] == op.inputs[1])
+        or (op.name == "PRELU" and tensors[1].data is None)
+    )
 
 
 def guard_resizing(w: Writer) -> None:

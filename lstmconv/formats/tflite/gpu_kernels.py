@@ -88,9 +88,8 @@ def _with_whole_operand(node: Node[Binary]) -> Replacement:
 
 def _is_rounded(x: Value) -> bool:
     """The accelerator may hold one int32 as a float."""
-    return x.dtype == I32 and x.data is not None and x.data.size == 1 and (
-        float(x.data.astype(F32).item()) != x.data.item()
-    )  # fmt: skip
+    number = x.data.item() if x.dtype == I32 and x.data is not None and x.data.size == 1 else 0
+    return float(np.float32(number)) != number
 
 
 def _with_number_twice(node: Node[Binary]) -> Replacement:
@@ -140,11 +139,8 @@ def _with_rows_raised(node: Node[ops.Loop]) -> Replacement:
         return *results[:count], *(ops.with_rank(row, _row_rank(row)) for row in results[count:])
 
     results = ops.loop(op.counter, op.trips, node.operands[:count], step, op.room, op.varying)
-    return *results[:count], *map(ops.reshape, results[count:], _shapes(node.outputs[count:]))
-
-
-def _shapes(values: Sequence[Value]) -> list[dims.Shape]:
-    return [value.shape for value in values]
+    stacks = zip(results[count:], node.outputs[count:])
+    return *results[:count], *(ops.reshape(new, old.shape) for new, old in stacks)
 
 
 _ELEMENTWISE = (

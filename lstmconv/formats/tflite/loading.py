@@ -49,7 +49,7 @@ def _findings(
     if not (written and written.accelerator):
         yield Finding(True, "its GPU kernels miscompute some forms, which the file may have")
     if left := delegates.left_on_cpu(document, wanted):
-        yield Finding(True, f"{', '.join(left)} stay on the CPU")
+        yield Finding(True, f"it leaves {', '.join(left)} to the CPU")
 
 
 def _is_16x8_lstm(graph: Subgraph, op: Operator) -> bool:

@@ -20,6 +20,9 @@ WRITERS = OpTable[WriteRule]()
 writes = WRITERS.register
 Operand = Value | int | None
 
+_NEED_DISTINCT_INPUTS = ("FULLY_CONNECTED", "CONV_2D", "SELECT_V2")
+"""The GPU accelerator aborts the process if one of these reads a tensor twice."""
+
 
 @dataclass
 class Context:
@@ -51,6 +54,8 @@ class Writer(GraphWriter[int]):
         self.carried: set[Value] = set()
         """These states live in a recurrent operator's own variables from call to call."""
         self.sized_first: set[Value] = set()
+        self.filters: dict[Value, Value] = {}
+        """This maps a matrix of 8-bit weights to the same weights as a convolution's."""
         self.dynamic_variables: dict[int, TensorType] = {}
         self.makers: dict[int, Operator] = {}
         self.filled: set[dims.Dim] = set()
@@ -83,7 +88,13 @@ class Writer(GraphWriter[int]):
     def emit(
         self, name: str, inputs: Sequence[Operand], outputs: Sequence[Value | int], **options: Any
     ) -> Operator:
-        read = [ABSENT if v is None else v if isinstance(v, int) else self.ref(v) for v in inputs]
+        read: list[int] = []
+        for v in inputs:
+            index = ABSENT if v is None else v if isinstance(v, int) else self.ref(v)
+            is_fatal = self.context.is_compiled and name in _NEED_DISTINCT_INPUTS and index in read
+            if is_fatal and isinstance(v, Value):
+                index = self.ref(ops.Reshape(v.shape).unfolded(v))
+            read.append(index)
         made = [each if isinstance(each, int) else self.out(each) for each in outputs]
         operator = Operator(
             name, read, made, operators.options_table(name) if options else "", options

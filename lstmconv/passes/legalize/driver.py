@@ -81,7 +81,7 @@ def _legalized(model: Model, target: Target, plan: Plan, diagnostics: Diagnostic
     if problems := list(_problems(model, target)):
         raise UnsupportedError.of(problems)
     if any(idiom in target.kernels for idiom in idioms.OPS):
-        model = idioms.find_splits(model, target.supports)
+        model = idioms.find_splits(model, target)
         model = simplify(model, [_vetoed(each, target.supports) for each in idioms.RULES])
     return model
 

@@ -3,7 +3,7 @@
 These ops exist only on the way to a writer: the simplifier does not see through them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from lstmconv.ir import Dim, Graph, Inputs, Model, Node, Shape, TensorType, Valu
 from lstmconv.ir.rewrite import Replacement, Uses, rule, transform
 from lstmconv.ops import Concat, Movement, Reshape, Slice
 from lstmconv.passes.legalize.decompositions.layout import picked_axes
+from lstmconv.passes.simplify.chains import chain_behind
+from lstmconv.passes.target import Target
 
 
 @dataclass(frozen=True)
@@ -89,9 +91,9 @@ def find_stack(node: Node[Concat], uses: Uses) -> Replacement:
     return None if node.output.type.is_per_channel else Stack(axis)(*sources)
 
 
-def find_splits(model: Model, supports: Callable[[Node[Any]], bool]) -> Model:
+def find_splits(model: Model, target: Target) -> Model:
     """Replace the slices that partition a tensor by one `Split`, which may also drop the axis."""
-    places = dict(part for graph in model.graph.with_nested() for part in _parts(graph, supports))
+    places = dict(part for graph in model.graph.with_nested() for part in _parts(graph, target))
     made: dict[tuple[Split, Value], Sequence[Value]] = {}
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
@@ -108,9 +110,7 @@ def find_splits(model: Model, supports: Callable[[Node[Any]], bool]) -> Model:
     return model.with_graph(transform(model.graph, visit)) if places else model
 
 
-def _parts(
-    graph: Graph, supports: Callable[[Node[Any]], bool]
-) -> Iterator[tuple[Node[Any], tuple[Split, int]]]:
+def _parts(graph: Graph, target: Target) -> Iterator[tuple[Node[Any], tuple[Split, int]]]:
     for x, users in graph.users.items():
         groups: dict[tuple[int, Dim], list[Node[Slice]]] = {}
         for node in users:
@@ -123,8 +123,26 @@ def _parts(
                 continue
             drops = count == 1 and all(_is_squeezed(graph, node, axis) for node in nodes)
             op = Split(axis, len(nodes), drops)
-            if supports(Node(op, [x], op.infer(x.type))):
+            if target.accelerator and _first_meets_another(graph, [n.output for n in ordered if n]):
+                continue
+            if target.supports(Node(op, [x], op.infer(x.type))):
                 yield from ((node, (op, index)) for index, node in enumerate(ordered) if node)
+
+
+def _first_meets_another(graph: Graph, parts: Sequence[Value]) -> bool:
+    """A GPU folds the ops after a split's first part into it, where the others are not written yet.
+
+    It folds an op only if that is the sole reader of the result before it.
+    """
+    value, others = parts[0], set(parts[1:])
+    while len(readers := set(graph.users.get(value, ()))) == 1:
+        (node,) = readers
+        if any(chain_behind(each)[0] in others for each in node.operands):
+            return True
+        if not isinstance(node.op, ops.Elementwise | Reshape | ops.Transpose):
+            break
+        value = node.output
+    return False
 
 
 def _is_squeezed(graph: Graph, node: Node[Slice], axis: int) -> bool:

@@ -1,5 +1,7 @@
 """The forms that the GPU accelerator or LiteRT.js miscomputes, or leaves, are written in others."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -31,6 +33,18 @@ def ints(t, *shape):
     return t.given(t.rng.integers(0, 3, shape, I32))
 
 
+def halves(t, axis):
+    return ops.split(t.new(2, 4, 6), axis, 2)
+
+
+def twice(op, x, *more):
+    return op(x, x, *more)
+
+
+def gated(gate, x):
+    return ops.mul(ops.sigmoid(gate), x)
+
+
 MISCOMPUTED = {
     "stack of rank 2": lambda t: stacked(t.new(3, 5)),
     "stack of rank 3": lambda t: stacked(t.new(3, 2, 5)),
@@ -53,6 +67,13 @@ MISCOMPUTED = {
     "computed bias": lambda t: ops.Conv(*WINDOW)(
         t.new(2, 4, 5, 3), t.weights(5, 2, 2, 3), t.new(5)
     ),
+    "difference of halves": lambda t: ops.sub(*halves(t, 0)),
+    "gate of halves": lambda t: gated(*halves(t, 2)),
+    "sum of two rows": lambda t: ops.add(*(ops.squeeze(x, 0) for x in halves(t, 0))),
+    "halves joined anew": lambda t: ops.concat(halves(t, 2)[::-1], 1),
+    "product with itself": lambda t: twice(ops.dense, t.new(3, 5)),
+    "filter of itself": lambda t: twice(ops.Conv(*WINDOW), t.new(3, 2, 2, 4), None),
+    "one choice twice": lambda t: twice(partial(ops.where, flags(t, 2, 3, 5)), t.new(2, 3, 5)),
     "reversed channels": lambda t: ops.reverse(t.new(3, 5), 1),
     "steep slope": lambda t: ops.prelu(t.new(2, 3, 5), 3),
     "negative slope": lambda t: ops.prelu(t.new(2, 3, 5), -0.5),

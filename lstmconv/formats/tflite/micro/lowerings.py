@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from lstmconv import ops
+from lstmconv.formats.tflite.rules.layers import POINTWISE
 from lstmconv.ir import I8, I16, Node, Quantization, Replacement, Uses, Value, dims, rule
 from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.legalize.decompositions.layers import is_depthwise
@@ -39,7 +40,7 @@ def _dense_by_conv(node: Node[Quantized], uses: Uses) -> Replacement:
     x, weights = node.operands[:2]
     if not weights.type.is_per_channel:
         return None
-    conv = replace(node.op, inner=ops.Conv((1, 1), (1, 1), (1, 1), (0, 0), (0, 0)))
+    conv = replace(node.op, inner=POINTWISE)
     image = ops.reshape(x, (1, 1, dims.product(x.shape[:-1]), x.shape[-1]))
     filters = ops.reshape(weights, (weights.shape[0], 1, 1, x.shape[-1]))
     return ops.reshape(conv(image, filters, node.inputs[2]), node.output.shape)

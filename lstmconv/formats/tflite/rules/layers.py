@@ -14,6 +14,7 @@ from lstmconv.ops import Conv, ConvTranspose, Dense, Dequantize, MatMul, Pool, T
 from lstmconv.ops.quantized import Rounded
 from lstmconv.passes.legalize.decompositions.layers import is_depthwise
 
+POINTWISE = Conv((1, 1), (1, 1), (1, 1), (0, 0), (0, 0))
 _SAME, _VALID = 0, 1
 _SWAP_CHANNELS = Transpose((3, 1, 2, 0))
 
@@ -42,8 +43,21 @@ def _bias(node: SourceNode) -> Value | None:
 @writes(Dense)
 def write_dense(node: Node[Dense], w: Writer) -> None:
     options = {"FusedActivationFunction": 0, "KeepNumDims": node.input.rank != 2}
-    if not _wrote_bias_apart(node, w):
+    weights, has_conv = node.operands[1], "CONV_2D" not in w.context.profile.without_ops
+    if w.expands_in_rank_4(weights) and weights not in w.sources and has_conv:
+        w.refs[node.output] = w.ref(_as_pointwise_conv(node, w))
+    elif not _wrote_bias_apart(node, w):
         w.emit("FULLY_CONNECTED", node.inputs, node.outputs, **options)
+
+
+def _as_pointwise_conv(node: Node[Dense], w: Writer) -> Value:
+    """Filters have rank 4. Behind a RESHAPE, XNNPACK would expand the weights on every call."""
+    x, weights = node.operands[:2]
+    if weights not in w.filters and (expansion := weights.producer):
+        units, inputs = weights.shape
+        w.filters[weights] = ops.dequantize(ops.reshape(expansion.input, (units, 1, 1, inputs)))
+    image = ops.reshape(x, (dims.product(x.shape[:-1]), 1, 1, x.shape[-1]))
+    return ops.reshape(POINTWISE(image, w.filters[weights], node.inputs[2]), node.output.shape)
 
 
 def _wrote_bias_apart(node: Node[Dense] | Node[Conv], w: Writer) -> bool:
@@ -95,7 +109,17 @@ def read_conv(node: SourceNode) -> Value:
     groups = dims.divide(x.shape[3], weights.shape[3])
     window = _read_window(node, weights.type.static_shape[1:3])
     op = Conv(**window, groups=groups if isinstance(groups, int) else 1)
+    if op == POINTWISE and x.shape[1:3] == (1, 1) and (stored := _expanded_filters(node)):
+        matrix = ops.dequantize(ops.squeeze(stored, 1, 2))
+        return activated(node, ops.dense(x, matrix, _bias(node)))
     return activated(node, op(x, weights, _bias(node)))
+
+
+def _expanded_filters(node: SourceNode) -> Value | None:
+    """Return the 8-bit filters of a float convolution, which may stand for a dense layer's."""
+    given = node.stored(1)
+    expansion = given and given.made_by(Dequantize)
+    return expansion.input if expansion and expansion.input.type.quantization else None
 
 
 @writes(Conv)
