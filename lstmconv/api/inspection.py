@@ -3,7 +3,7 @@
 import copy
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
 
@@ -30,6 +30,9 @@ from lstmconv.pipeline.options import Options
 from lstmconv.pipeline.reach import Reach, RuntimeSupport, note_faster_form, reach
 from lstmconv.pipeline.writing import Destination, write
 
+_TRIED_STEPS = 2
+"""Each later step of an unrolled layer needs what the second does, and would only take time."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class TargetSupport:
@@ -43,9 +46,8 @@ class TargetSupport:
     layers: Mapping[str, str]
     """This gives just the form of each layer in the plan."""
     reasons: tuple[str, ...]
-    operators: tuple[str, ...] = ()
     runs_on: tuple[RuntimeSupport, ...] = ()
-    """These two describe the file that would be written, as `Conversion` does."""
+    """This describes the file that would be written, as `Conversion` does."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +136,8 @@ def _support(
 ) -> TargetSupport:
     """The model is converted as `convert` would do it, into a temporary folder."""
     options = Options(export=ExportOptions(profile=profile) if profile else ExportOptions())
-    target, ignored, refusals = format_.profile(options.export), Diagnostics(), []
+    target = replace(format_.profile(options.export), written_steps=_TRIED_STEPS)
+    ignored, refusals = Diagnostics(), []
     planned = plan(adapt(loaded, options, target, ignored), target, "auto", ignored)
     note_faster_form(planned.model, planned.plan, target, notes)
     found = Reach()
@@ -158,7 +161,7 @@ def _support(
         plan=layers,
         layers={each.layer: each.form for each in layers},
         reasons=tuple(refusals or lowered),
-        **found._asdict(),
+        runs_on=found.runs_on,
     )
 
 

@@ -1,6 +1,7 @@
 """What a target supports natively, as data. The planner, the legalizer and the docs read this."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
@@ -47,12 +48,23 @@ class Integers:
     """If a model's layers have more steps than this in all, they are loops and not unrolled."""
 
 
+_SHORTEST_BLOCK, _LONGEST_BLOCK = 4, 32
+
+
 class Unrolling(NamedTuple):
     """Up to these sizes, unrolled steps serve a target better than a loop."""
 
     steps: int = 1
     weight_bytes: float = math.inf
     """Runtimes pack the weights again for each step. This bounds all those copies."""
+    block_bytes: int = 0
+    """A loop takes several steps in each trip, if their copies of the weights fit in this."""
+
+    def block(self, steps: Dim, weight_bytes: int) -> int:
+        """Return the number of steps in each trip of a layer's loop. It divides the length."""
+        most = min(self.block_bytes // weight_bytes, _LONGEST_BLOCK)
+        sizes = range(_SHORTEST_BLOCK, most + 1)
+        return max((n for n in sizes if isinstance(steps, int) and steps % n == 0), default=1)
 
     def takes(self, steps: Dim, weight_bytes: int) -> bool:
         if not isinstance(steps, int) or steps <= 1:
@@ -89,6 +101,8 @@ class Target:
     """This says whether that operator can also join the two output sequences."""
     loops: bool = True
     unrolling: Unrolling = field(default_factory=Unrolling)
+    written_steps: int = sys.maxsize
+    """An unrolled layer repeats its last result after so many steps. Only trials lower this."""
     low_memory: bool = False
     """Its loops are to save memory rather than time."""
     whiles: bool = False

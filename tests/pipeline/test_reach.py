@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import lstmconv
+from lstmconv.ir.graph import next_serial
 from tests.devices import Compiled, needs_browser, needs_gpu
 from tests.support import (
     FIXTURES,
@@ -137,8 +138,16 @@ def test_inspect_says_it_of_the_source_and_of_each_profile(command, tmp_path):
     assert [each.loads for each in found.runs_on] == [True, False, False, False, None]
     (web,) = (each for each in found.targets if each.profile == "web")
     result = convert(path, tmp_path, profile="web")
-    assert (web.runs_on, web.operators) == (result.runs_on, result.operators)
+    assert web.runs_on == result.runs_on
     assert "--profile compiled" in command("inspect", path).stdout
+
+
+def test_inspect_does_not_write_out_every_unrolled_step(tmp_path):
+    source, start = model(tmp_path, steps=60), next_serial()
+    lstmconv.inspect(source)
+    middle = next_serial()
+    convert(source, tmp_path, profile="gpu")
+    assert middle - start < next_serial() - middle
 
 
 @pytest.mark.parametrize(

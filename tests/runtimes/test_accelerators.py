@@ -9,6 +9,7 @@ import pytest
 
 import lstmconv
 from lstmconv.executor import Executor
+from lstmconv.formats.tflite.decoder import decode
 from tests.devices import Compiled, needs_browser, needs_gpu
 from tests.support import (
     LiteRt,
@@ -116,6 +117,60 @@ def test_a_quantized_file_stays_on_the_gpu(precision, tmp_path):
     model = Compiled(path, gpu=True)
     assert model.is_accelerated
     assert_same(model(x), LiteRt(path)(x), 0.05 if options else 1e-4)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("body", "left"),
+    [("a = IsNaN(x) y = Where(a, z, x)", "NOT_EQUAL"), ("y = PRelu(x, z)", "PRELU")],
+)
+def test_a_note_names_an_operator_that_its_inputs_keep_on_the_cpu(body, left, tmp_path):
+    graph = f"(float[2, 5] x, float[5] z) => (float[2, 5] y) {{ {body} }}"
+    source, target = onnx_file(tmp_path / "m.onnx", graph), tmp_path / "m.tflite"
+    result = lstmconv.convert(source, target, profile="gpu", verify=False)
+    assert codes(result)["partly-accelerated"].endswith(f": {left}")
+    assert not Compiled(target, gpu=True).is_accelerated
+
+
+def test_8_bit_weights_stay_constants_of_their_layer(tmp_path):
+    """XNNPACK would expand them on every call if a RESHAPE came between."""
+    graph = """(float[B, 5] x) => (float[B, 7] y) {
+        w = DequantizeLinear<axis = 0>(q, s)  y = Gemm<transB = 1>(x, w, b)
+    }"""
+    weights = {"q": np.int8(40 * normal(7, 5)), "s": np.linspace(1, 2, 7, dtype="f") / 99}
+    source = onnx_file(tmp_path / "m.onnx", graph, b=normal(7), **weights)
+    path = converted(source, tmp_path / "m.tflite")
+    assert [each for each in operators(path) if each != "RESHAPE"][-2:] == ["DEQUANTIZE", "CONV_2D"]
+    for x in (normal(3, 5), normal(0, 5)):
+        assert_same(LiteRt(path)(x), OnnxRuntime(source)(x))
+    assert "Conv" not in operators(converted(path, tmp_path / "back.onnx"))
+
+
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=needs_gpu)])
+def test_a_long_loop_takes_blocks_of_steps_and_is_read_back_whole(gpu, tmp_path):
+    source, x = gru(tmp_path, 265), normal(265, 2, 3)
+    path = converted(source, tmp_path / "m.tflite", profile="compiled")
+    assert operators(path).count("WHILE") == 2
+    assert_same(Compiled(path, gpu)(x), OnnxRuntime(source)(x), 1e-4)
+    if not gpu:
+        graphs = decode(memoryview(path.read_bytes())).subgraphs
+        assert max(sum(op.name == "TANH" for op in each.operators) for each in graphs) == 5
+        assert operators(converted(path, tmp_path / "back.onnx")) == ["GRU"]
+
+
+@pytest.mark.parametrize("passed", ["Identity(last)", "Neg(last)"])
+def test_blocks_become_one_layer_only_if_they_pass_their_state_on(passed, tmp_path):
+    graph = f"""(float[3, 4, 2, 3] x, float[1, 2, 5] first) => (float[3, 4, 1, 2, 5] y) {{
+        end, y = Scan<num_scan_inputs = 1, body = block (float[1, 2, 5] h, float[4, 2, 3] part)
+            => (float[1, 2, 5] next, float[4, 1, 2, 5] rows) {{
+            rows, last = RNN<hidden_size = 5, direction = "reverse">(part, w, r, , , h)
+            next = {passed}
+        }}>(first, x)
+    }}"""
+    source = onnx_file(tmp_path / "m.onnx", graph, w=normal(1, 5, 3), r=normal(1, 5, 5) / 3)
+    path, feeds = converted(source, tmp_path / "back.onnx"), (normal(3, 4, 2, 3), normal(1, 2, 5))
+    assert ("RNN" in operators(path) and "Scan" not in operators(path)) == ("Neg" not in passed)
+    assert_same(OnnxRuntime(path)(*feeds), OnnxRuntime(source)(*feeds))
 
 
 @needs_gpu

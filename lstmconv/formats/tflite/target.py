@@ -53,7 +53,7 @@ _COMPILED = TfliteProfile(
     kernels=kernels.LITERT,
     accelerator=gpu_kernels.ROWS_BY_SLICE,
     preferred=frozenset({"SLICE"}),
-    unrolling=Unrolling(steps=256, weight_bytes=8 << 20),
+    unrolling=Unrolling(steps=256, weight_bytes=8 << 20, block_bytes=1 << 20),
     loses_nan=kernels.LITERT_LOSES_NAN,
     loses_infinity=kernels.LITERT_LOSES_INFINITY,
     substitutes={F64: None, F16: F32},
@@ -99,7 +99,7 @@ _GPU = replace(
     preferred=frozenset({"SLICE", "TILE"}),
     kernels=kernels.OF_FIXED_SIZES,
     accelerator=gpu_kernels.TAKEN,
-    unrolling=Unrolling(steps=1024, weight_bytes=256 << 20),
+    unrolling=Unrolling(steps=1024, weight_bytes=256 << 20, block_bytes=1 << 20),
     substitutes={**_COMPILED.substitutes, I64: I32},
     dynamic_shapes=False,
     hidden_state=False,
@@ -110,7 +110,7 @@ _WEB = replace(
     name="LiteRT.js",
     port_types=_WEB_PORTS,
     accelerator=gpu_kernels.TAKEN_IN_BROWSERS,
-    unrolling=Unrolling(steps=256, weight_bytes=32 << 20),
+    unrolling=Unrolling(steps=256, weight_bytes=32 << 20, block_bytes=1 << 20),
     preparations=(*_GPU.preparations, partial(ports.with_ports_in, _WEB_PORTS)),
 )
 _PROFILES = {

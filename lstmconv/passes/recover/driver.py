@@ -51,4 +51,8 @@ def _fuse_nested(node: Node[Any], graph: Graph, singles: bool) -> Fusion | None:
         return None
     results = node.op.retrace(node.inputs, lambda body, inputs: replay(bodies[body], inputs))
     stamp(results, node.origin)
+    loop = results[0].made_by(ops.Loop) if is_loop else None
+    if loop and loop.outputs == results and (fusion := fuse_loop(loop, graph)):
+        # Each trip took a block of steps, which have just become a layer.
+        return Fusion(dict(zip(node.outputs, fusion.replaced.values())), fusion.notes)
     return Fusion(dict(zip(node.outputs, results)), [*found])

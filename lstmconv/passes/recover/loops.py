@@ -58,6 +58,8 @@ class _Splitter:
     def fuse(self) -> Fusion | None:
         steps = find_steps(self.body, self.tracer)
         labels = [step.op.label for step in steps if self._fuse_step(step)]
+        layers = (node for node in self.body.nodes if isinstance(node.op, ops.Recurrent))
+        labels += [node.op.label for node in layers if self._fuse_block(node)]
         results = self._results() if labels else None
         if results is None:
             return None
@@ -85,6 +87,29 @@ class _Splitter:
         y = ops.reverse(y, 0) if reverse else y
         self.sequences.update((view.value, view.filled(y)) for view in layer.output_views)
         self._set_finals(layer, initial, finals, lengths)
+        return True
+
+    def _fuse_block(self, node: Node[ops.Recurrent]) -> bool:
+        """Fuse a layer that takes a block of steps on each trip, and passes its state on."""
+        op, o = node.op, ops.operands_of(node)
+        states = [each for each in (o.h, o.c) if each and _unshaped(each) in self.parameters]
+        is_fixed = self.varying.isdisjoint(v for v in node.operands if v not in (o.x, *states))
+        if len(states) < len(op.states) or not is_fixed or o.lengths or o.aux or op.rounds:
+            return False
+        places = [self.parameters.index(_unshaped(each)) for each in states]
+        ends = [self.body.outputs[k] for k in places]
+        is_carried = all(_is_final(node, k, end) for k, end in enumerate(ends))
+        if not is_carried or not (blocks := self._vectorized(o.x)):
+            return False
+        n = op.extents(o)
+        x = ops.move_axis(ops.reverse(blocks, 0) if op.reverse else blocks, 1 + op.time_axis, 1)
+        first = (ops.reshape(self.node.operands[k], each.shape) for k, each in zip(places, states))
+        steps = ops.reshape(x, (self.trips * n.steps, n.batch, n.inputs))
+        whole = replace(o, x=steps, h=next(first), c=next(first, None))
+        y, *finals = replace(op, time_major=True, single_step=False).on(whole)
+        y = ops.move_axis(ops.reshape(y, (*x.shape[:3], n.outputs)), 1, 1 + op.time_axis)
+        self.sequences[node.output] = ops.reverse(y, 0) if op.reverse else y
+        self.finals.update((end, ops.reshape(final, end.shape)) for end, final in zip(ends, finals))
         return True
 
     def _fuse_packed(self, layer: LoopCell, mask: Flags, x: Value, initial: Inputs) -> bool:
@@ -204,6 +229,19 @@ class _Splitter:
     ) -> tuple[Value, ...]:
         part = self._part(outputs, given)
         return replay(part, [given.get(value, value) for value in part.inputs], sizes)
+
+
+def _unshaped(value: Value) -> Value:
+    return _unshaped(node.input) if (node := value.made_by(ops.Reshape)) else value
+
+
+def _is_final(node: Node[ops.Recurrent], state: int, value: Value) -> bool:
+    """Say whether a value is a layer's final state. The last step of its output is its h too."""
+    op, y, value = node.op, node.output, _unshaped(value)
+    last = ops.narrow(y, op.time_axis, 0 if op.reverse else y.shape[op.time_axis] - 1, 1).producer
+    part = value.made_by(ops.Slice)
+    is_last_step = part and last and (part.op, part.input) == (last.op, y)
+    return value is node.outputs[1 + state] or bool(is_last_step and state == 0)
 
 
 def _by_trip(view: View) -> Value | None:

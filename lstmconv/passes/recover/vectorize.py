@@ -21,6 +21,7 @@ def vectorize(
     """Return a node's vectorized output. `vectorized` has None for inputs that all steps share."""
     op: Op = node.op
     shape, values = node.output.shape, [*node.operands, *node.outputs]
+    max_rank = limits.RANK if isinstance(op, ops.Reshape) else max_rank
     if any(value.type.quantization or value.rank >= max_rank for value in values):
         return None
     mixed = [new or old for new, old in zip(vectorized, node.inputs)]

@@ -1,7 +1,8 @@
 """The one lowering: any recurrent op as a loop of ordinary ops, and any loop unrolled."""
 
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lstmconv import limits, ops
@@ -66,20 +67,12 @@ StepRule = Callable[[Any, StepProducts, Sequence[Value]], Sequence[Value]]
 """From the op, one step's products and the states, to the next states."""
 
 
-def as_loop(
-    op: Recurrent, o: Operands[Value], unrolls: bool = False, **choices: bool
-) -> list[Value]:
-    """`choices` are those of `StepProducts`."""
+def as_loop(op: Recurrent, o: Operands[Value], unrolls: int = 0, **choices: bool) -> list[Value]:
+    """`unrolls` is as in `over_time`, and `choices` are those of `StepProducts`."""
     if o.x.dtype == F16:  # the operators carry their state in float32, so the loop must too
         wide = o.map(lambda value: _widened(value) if value.dtype == F16 else value)
         return [ops.cast(result, F16) for result in as_loop(op, wide, unrolls, **choices)]
-    n = op.extents(o)
     lengths = o.lengths and ops.unsqueeze(o.lengths, 1)
-    initial = []
-    for state, width in [(o.h, n.outputs), (o.c, n.units)][: len(op.states)]:
-        if state and lengths:
-            state = ops.where(ops.less(0, lengths), state, 0)
-        initial.append(state or ops.zeros((n.batch, width), o.x.dtype))
 
     def step(time: Dim, before: Sequence[Value]) -> Sequence[Value]:
         after = CELLS[type(op)](op, StepProducts(op, o, time, **choices), before)
@@ -89,7 +82,30 @@ def as_loop(
         held = (ops.where(running, new, old) for new, old in zip(after, before))
         return *held, ops.where(running, after[0], 0)
 
-    return over_time(op, n.steps, initial, step, unrolls)
+    return over_time(op, op.extents(o).steps, _initial_states(op, o), step, unrolls)
+
+
+def in_blocks(op: Recurrent, o: Operands[Value], size: int) -> list[Value]:
+    """Loop over blocks of `size` unrolled steps, as a trip costs more than a narrow step."""
+    n, inner = op.extents(o), replace(op, time_major=True)
+    x = ops.reshape(ops.move_axis(o.x, op.time_axis, 0), (n.steps // size, size, n.batch, n.inputs))
+
+    def step(time: Dim, before: Sequence[Value]) -> Sequence[Value]:
+        block = replace(o, x=ops.pick(x, 0, time), h=before[0], c=next(iter(before[1:]), None))
+        rows, *after = as_loop(inner, block, size)
+        return *after, rows
+
+    y, *finals = over_time(inner, x.shape[0], _initial_states(op, o), step)
+    return [ops.move_axis(ops.reshape(y, (n.steps, n.batch, n.outputs)), 0, op.time_axis), *finals]
+
+
+def _initial_states(op: Recurrent, o: Operands[Value]) -> list[Value]:
+    n, initial = op.extents(o), []
+    for state, width in [(o.h, n.outputs), (o.c, n.units)][: len(op.states)]:
+        if state and o.lengths:
+            state = ops.where(ops.less(0, ops.unsqueeze(o.lengths, 1)), state, 0)
+        initial.append(state or ops.zeros((n.batch, width), o.x.dtype))
+    return initial
 
 
 def over_time(
@@ -97,25 +113,30 @@ def over_time(
     steps: Dim,
     initial: Sequence[Value],
     step: Callable[[Dim, Sequence[Value]], Sequence[Value]],
-    unrolls: bool = False,
+    unrolls: int = 0,
 ) -> list[Value]:
-    """Loop over the op's steps. `step` maps a time and the states to new states and a row."""
+    """Loop over the op's steps. `step` maps a time and the states to new states and a row.
+
+    With `unrolls`, up to that many steps are written out, and any later ones repeat the last row.
+    """
     counter = ops.new_counter()
     time = steps - 1 - counter.dim if op.reverse else counter.dim
     *states, y = ops.loop(counter, steps, initial, lambda state: step(time, state))
     if unrolls and (loop := y.made_by(Loop)):
-        states, (rows,) = _trips(loop.op, loop.operands)
+        states, (rows,) = _trips(loop.op, loop.operands, unrolls)
         return [ops.stack(rows[:: -1 if op.reverse else 1], op.time_axis), *states]
     y = ops.reverse(y, 0) if op.reverse else y
     return [ops.move_axis(y, 0, op.time_axis), *states]
 
 
 def unrolled(op: Loop, inputs: Sequence[Value]) -> list[Value]:
-    state, columns = _trips(op, inputs)
+    state, columns = _trips(op, inputs, sys.maxsize)
     return [*state, *map(ops.stack, columns)]
 
 
-def _trips(op: Loop, inputs: Sequence[Value]) -> tuple[list[Value], list[Sequence[Value]]]:
+def _trips(
+    op: Loop, inputs: Sequence[Value], most: int
+) -> tuple[list[Value], list[Sequence[Value]]]:
     """Return the final state, and the rows of each stack."""
     assert isinstance(op.trips, int)
     size = op.trips * sum(1 for _ in op.body.walk())
@@ -124,11 +145,11 @@ def _trips(op: Loop, inputs: Sequence[Value]) -> tuple[list[Value], list[Sequenc
         raise UnsupportedError("a loop that never runs cannot be unrolled")
     state, outer = inputs[: op.carried], inputs[op.carried :]
     rows = []
-    for trip in range(op.trips):
+    for trip in range(min(op.trips, most)):
         results = replay(op.body, [*state, *outer], {op.counter: trip})
         state = results[: op.carried]
         rows.append(results[op.carried :])
-    return [*state], [*zip(*rows)]
+    return [*state], [*zip(*rows, *rows[-1:] * (op.trips - len(rows)))]
 
 
 def step_bytes(o: Operands[Value]) -> int:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lstmconv.ir import Dim, Inputs, Model, Node, Value, transform
+from lstmconv.ir import F32, Dim, Inputs, Model, Node, Value, transform
 from lstmconv.ops import Loop, Recurrent, is_constant
+from lstmconv.ops.recurrent import present
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes.plan import Plan
 from lstmconv.passes.recurrent import lower
@@ -25,6 +26,15 @@ def _size(op: Loop) -> tuple[Dim, int]:
     return (op.trips or 0) and op.min_steps * steps, sum(w.type.min_bytes for w in weights)
 
 
+def _block_size(layer: PendingLayer, target: Target) -> int:
+    """Only plain float32 layers are read back from blocks."""
+    op, o = layer.op, layer.o
+    is_stored = all(each.data is not None for each in present((*o.weights, *o.recurrent)))
+    if op.rounds or o.lengths or o.aux or o.x.dtype != F32 or not is_stored:
+        return 1
+    return target.unrolling.block(op.extents(o).steps, lower.step_bytes(o))
+
+
 def place_layers(model: Model, target: Target, plan: Plan) -> Model:
     """Afterwards every recurrent op is one that the target has."""
     if target.unrolling.steps > 1 and not plan.keeps_single_trips:
@@ -37,8 +47,11 @@ def place_layers(model: Model, target: Target, plan: Plan) -> Model:
         layer = PendingLayer(op, op.name(inputs), PendingLayer.of(node, uses).cell_is_read)
         if plan[node].form == "fused":
             return adapted(layer, target.kept_features(op) | _PAIR_FEATURES).build()
-        hoists = plan[node].form != "loop" or not target.low_memory
-        return lower.as_loop(layer.op, layer.o, plan[node].form == "unrolled", hoists=hoists)
+        if plan[node].form == "unrolled":
+            return lower.as_loop(op, layer.o, target.written_steps)
+        if not plan.keeps_single_trips and (size := _block_size(layer, target)) > 1:
+            return lower.in_blocks(op, layer.o, size)
+        return lower.as_loop(op, layer.o, hoists=not target.low_memory)
 
     def finish(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         if not isinstance(op := node.op, Recurrent):
