@@ -146,6 +146,19 @@ def test_8_bit_weights_stay_constants_of_their_layer(tmp_path):
     assert "Conv" not in operators(converted(path, tmp_path / "back.onnx"))
 
 
+@needs_gpu
+def test_8_bit_weights_that_a_table_shares_are_stored_once(tmp_path):
+    graph = """(int32[3] x) => (float[3, 200] y) {
+        w = DequantizeLinear(q, s)  rows = Gather(w, x)  y = Gemm<transB = 1>(rows, w)
+    }"""
+    weights = {"q": np.int8(30 * normal(200, 100)), "s": np.float32(0.003)}
+    source, x = onnx_file(tmp_path / "m.onnx", graph, **weights), np.int32([4, 0, 199])
+    path = converted(source, tmp_path / "m.tflite")
+    assert path.stat().st_size < 1.5 * weights["q"].size
+    for runtime in (LiteRt(path), Compiled(path, gpu=True)):
+        assert_same(runtime(x), OnnxRuntime(source)(x), 1e-4)
+
+
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=needs_gpu)])
 def test_a_long_loop_takes_blocks_of_steps_and_is_read_back_whole(gpu, tmp_path):
     source, x = gru(tmp_path, 265), normal(265, 2, 3)

@@ -54,8 +54,7 @@ class Writer(GraphWriter[int]):
         self.carried: set[Value] = set()
         """These states live in a recurrent operator's own variables from call to call."""
         self.sized_first: set[Value] = set()
-        self.filters: dict[Value, Value] = {}
-        """This maps a matrix of 8-bit weights to the same weights as a convolution's."""
+        self._filters: dict[Value, Value] = {}
         self.dynamic_variables: dict[int, TensorType] = {}
         self.makers: dict[int, Operator] = {}
         self.filled: set[dims.Dim] = set()
@@ -151,6 +150,13 @@ class Writer(GraphWriter[int]):
         stored = value.made_by(ops.Dequantize)
         is_weight = stored and stored.input.data is not None and stored.input.type.quantization
         return bool(self.context.is_compiled and is_weight and value.rank in (2, 3))
+
+    def as_filters(self, weights: Value) -> Value:
+        """Return such weights in rank 4, as one value for all their readers."""
+        if weights not in self._filters and weights.producer:
+            shape = (weights.shape[0], *[1] * (4 - weights.rank), *weights.shape[1:])
+            self._filters[weights] = ops.dequantize(ops.reshape(weights.producer.input, shape))
+        return self._filters[weights]
 
     def reshape_target(self, shape: dims.Shape) -> Value:
         one_dynamic = sum(not isinstance(dim, int) for dim in shape) == 1 and 0 not in shape

@@ -53,11 +53,8 @@ def write_dense(node: Node[Dense], w: Writer) -> None:
 def _as_pointwise_conv(node: Node[Dense], w: Writer) -> Value:
     """Filters have rank 4. Behind a RESHAPE, XNNPACK would expand the weights on every call."""
     x, weights = node.operands[:2]
-    if weights not in w.filters and (expansion := weights.producer):
-        units, inputs = weights.shape
-        w.filters[weights] = ops.dequantize(ops.reshape(expansion.input, (units, 1, 1, inputs)))
     image = ops.reshape(x, (dims.product(x.shape[:-1]), 1, 1, x.shape[-1]))
-    return ops.reshape(POINTWISE(image, w.filters[weights], node.inputs[2]), node.output.shape)
+    return ops.reshape(POINTWISE(image, w.as_filters(weights), node.inputs[2]), node.output.shape)
 
 
 def _wrote_bias_apart(node: Node[Dense] | Node[Conv], w: Writer) -> bool:

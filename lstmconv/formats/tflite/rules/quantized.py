@@ -171,20 +171,14 @@ def write_dequantize(node: Node[Dequantize], w: Writer) -> None:
     Behind a RESHAPE the weights no longer count as constant, and are expanded on every call.
     """
     if w.expands_in_rank_4(node.output):
-        w.refs[node.output] = w.ref(ops.Reshape(node.output.shape).unfolded(_expanded(node, w)))
+        reshape = ops.Reshape(node.output.shape)
+        w.refs[node.output] = w.ref(reshape.unfolded(w.as_filters(node.output)))
         return
     source = w.ref(node.input)
     if w.context.resizes_state and node.input.data is not None:
         source = w.tensor(node.input.type, "weight")
         w.emit("RESHAPE", [node.input, w.vector(node.input.shape)], [source])
     w.emit("DEQUANTIZE", [source], node.outputs)
-
-
-def _expanded(node: Node[Dequantize], w: Writer) -> Value:
-    stored = ops.with_rank(node.input, 4)
-    result = Value(node.output.type.with_shape(stored.shape))
-    w.emit("DEQUANTIZE", [stored], [result])
-    return result
 
 
 @writes(Hybrid)
