@@ -67,11 +67,17 @@ StepRule = Callable[[Any, StepProducts, Sequence[Value]], Sequence[Value]]
 """From the op, one step's products and the states, to the next states."""
 
 
-def as_loop(op: Recurrent, o: Operands[Value], unrolls: int = 0, **choices: bool) -> list[Value]:
-    """`unrolls` is as in `over_time`, and `choices` are those of `StepProducts`."""
+def as_loop(
+    op: Recurrent,
+    o: Operands[Value],
+    unrolls: bool = False,
+    most: int = sys.maxsize,
+    **choices: bool,
+) -> list[Value]:
+    """`most` is as in `over_time`, and `choices` are those of `StepProducts`."""
     if o.x.dtype == F16:  # the operators carry their state in float32, so the loop must too
         wide = o.map(lambda value: _widened(value) if value.dtype == F16 else value)
-        return [ops.cast(result, F16) for result in as_loop(op, wide, unrolls, **choices)]
+        return [ops.cast(result, F16) for result in as_loop(op, wide, unrolls, most, **choices)]
     lengths = o.lengths and ops.unsqueeze(o.lengths, 1)
 
     def step(time: Dim, before: Sequence[Value]) -> Sequence[Value]:
@@ -82,7 +88,7 @@ def as_loop(op: Recurrent, o: Operands[Value], unrolls: int = 0, **choices: bool
         held = (ops.where(running, new, old) for new, old in zip(after, before))
         return *held, ops.where(running, after[0], 0)
 
-    return over_time(op, op.extents(o).steps, _initial_states(op, o), step, unrolls)
+    return over_time(op, op.extents(o).steps, _initial_states(op, o), step, unrolls, most)
 
 
 def in_blocks(op: Recurrent, o: Operands[Value], size: int) -> list[Value]:
@@ -92,7 +98,7 @@ def in_blocks(op: Recurrent, o: Operands[Value], size: int) -> list[Value]:
 
     def step(time: Dim, before: Sequence[Value]) -> Sequence[Value]:
         block = replace(o, x=ops.pick(x, 0, time), h=before[0], c=next(iter(before[1:]), None))
-        rows, *after = as_loop(inner, block, size)
+        rows, *after = as_loop(inner, block, unrolls=True)
         return *after, rows
 
     y, *finals = over_time(inner, x.shape[0], _initial_states(op, o), step)
@@ -113,17 +119,18 @@ def over_time(
     steps: Dim,
     initial: Sequence[Value],
     step: Callable[[Dim, Sequence[Value]], Sequence[Value]],
-    unrolls: int = 0,
+    unrolls: bool = False,
+    most: int = sys.maxsize,
 ) -> list[Value]:
     """Loop over the op's steps. `step` maps a time and the states to new states and a row.
 
-    With `unrolls`, up to that many steps are written out, and any later ones repeat the last row.
+    A trial may unroll only `most` steps. The later ones then repeat the last row.
     """
     counter = ops.new_counter()
     time = steps - 1 - counter.dim if op.reverse else counter.dim
     *states, y = ops.loop(counter, steps, initial, lambda state: step(time, state))
     if unrolls and (loop := y.made_by(Loop)):
-        states, (rows,) = _trips(loop.op, loop.operands, unrolls)
+        states, (rows,) = _trips(loop.op, loop.operands, most)
         return [ops.stack(rows[:: -1 if op.reverse else 1], op.time_axis), *states]
     y = ops.reverse(y, 0) if op.reverse else y
     return [ops.move_axis(y, 0, op.time_axis), *states]

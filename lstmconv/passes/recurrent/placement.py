@@ -48,7 +48,7 @@ def place_layers(model: Model, target: Target, plan: Plan) -> Model:
         if plan[node].form == "fused":
             return adapted(layer, target.kept_features(op) | _PAIR_FEATURES).build()
         if plan[node].form == "unrolled":
-            return lower.as_loop(op, layer.o, target.written_steps)
+            return lower.as_loop(op, layer.o, unrolls=True, most=target.written_steps)
         if not plan.keeps_single_trips and (size := _block_size(layer, target)) > 1:
             return lower.in_blocks(op, layer.o, size)
         return lower.as_loop(op, layer.o, hoists=not target.low_memory)
