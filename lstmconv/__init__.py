@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         WriteError,
     )
     from lstmconv.maker.layer import Cell, Layer
+    from lstmconv.passes.footprint import Footprint
     from lstmconv.passes.plan import LayerPlan
     from lstmconv.pipeline.reach import RuntimeSupport
     from lstmconv.verification.result import (
@@ -51,6 +52,7 @@ __all__ = [
     "Conversion",
     "Diagnosis",
     "Error",
+    "Footprint",
     "InnerTensorInfo",
     "Inspection",
     "InvalidModelError",
@@ -102,6 +104,7 @@ _MODULES = {
     "api.trip": ("Trip",),
     "diagnostics": ("Note",),
     "maker.layer": ("Cell", "Layer"),
+    "passes.footprint": ("Footprint",),
     "passes.plan": ("LayerPlan",),
     "pipeline.reach": ("RuntimeSupport",),
     "verification.result": ("Answers", "Check", "Diagnosis", "LayerCheck", "Task", "Verification"),

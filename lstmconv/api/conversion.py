@@ -19,6 +19,7 @@ from lstmconv.formats.arrays import PathLike
 from lstmconv.formats.catalog import FORMATS, Format, target_format
 from lstmconv.formats.files import Source
 from lstmconv.hints import Hint, Option
+from lstmconv.passes.footprint import Footprint, footprint
 from lstmconv.passes.plan import LayerPlan
 from lstmconv.pipeline import conversion, loading, signatures
 from lstmconv.pipeline.importing import import_model
@@ -51,6 +52,7 @@ class Conversion:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     plan: tuple[LayerPlan, ...] = ()
+    footprint: Footprint
     notes: tuple[str, ...]
     diagnostics: tuple[Note, ...] = ()
     """These are the notes, with their codes."""
@@ -172,11 +174,13 @@ def _described(converted: conversion.Converted, format_: Format) -> Conversion:
     reference, file = converted.lowered.reference, Source.open(converted.staged.model_path)
     profile = format_.profile(reference.options.export)
     model, streamed = converted.lowered.model, reference.streamed
+    used = footprint(model, source=reference.model)
     return Conversion(
         files=(),
         inputs=summary.port_infos(model.inputs, model.input_values),
         outputs=summary.port_infos(model.outputs, model.output_values),
         plan=(*converted.lowered.plan.layers, *converted.lowered.plan.others),
+        footprint=replace(used, ram_bytes=converted.verification.arena_bytes or used.ram_bytes),
         **note_fields(converted.diagnostics),
         verification=converted.verification,
         delay=streamed.delay if streamed else None,

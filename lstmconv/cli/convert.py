@@ -40,7 +40,7 @@ def convert(
             "delay",
             "min_runtime_version",
         )
-        own += ("operators", "runs_on")
+        own += ("operators", "runs_on", "footprint")
         described = {
             "notes": notes,
             "diagnostics": (*result.diagnostics, *result.verification.diagnostics),
@@ -49,6 +49,12 @@ def convert(
         terminal.show_json({**result.verification.to_json(), **described})
         return
     show_verdict(result.verification)
+    if keywords["quantize"]:
+        used = result.footprint
+        terminal.echo(
+            f"footprint: {used.weight_bytes:,} bytes of weights, {used.ram_bytes:,} of RAM, "
+            f"{used.macs:,} multiply-accumulates a call"
+        )
     for kind, tensors in (("input", result.inputs), ("output", result.outputs)):
         for tensor in (each for each in tensors if each.scale is not None):
             terminal.echo(f"{kind} {tensor.name}: {describe_tensor(tensor)}")

@@ -43,7 +43,7 @@ def verify(
     passed = None
     for key, each in lowered.items():
         other = read_back(staged, to, key)
-        found = compare(each.reference, other, to.folder, diagnostics, each.calibration, screen)
+        found = compare(each.reference, other, to.folder, diagnostics, each, screen)
         try:
             found.raise_if_failed()
         except VerificationError as error:
@@ -74,7 +74,7 @@ def compare(
     other: Imported,
     scratch: Path,
     diagnostics: Diagnostics,
-    calibration: Calibration = Calibration(),  # noqa: B008 (it is frozen)
+    lowered: Lowered | None = None,
     screen: "Screen | None" = None,
 ) -> Verification:
     """Where both models have an operator that nothing here runs, compare the parts around it."""
@@ -86,7 +86,7 @@ def compare(
     if not kept or (
         is_unchanged and not parts.is_random(kept) and runs(under_test(loaded.imported, scratch))
     ):
-        return _compare(reference, other, scratch, diagnostics, calibration, screen=screen)
+        return _compare(reference, other, scratch, diagnostics, lowered, screen=screen)
     if options.labels is not None:
         why = "the task cannot be measured, as no runtime here runs the whole model"
         hint = Hint("leave it out, or end the model earlier with {}", Option("keep_outputs"))
@@ -100,7 +100,7 @@ def compare(
         adapted = adapt(
             part, replace(options, inputs=None, expected=None), reference.target, Diagnostics()
         )
-        verification = _compare(adapted, theirs, scratch, diagnostics, Calibration(), aliases)
+        verification = _compare(adapted, theirs, scratch, diagnostics, None, aliases)
         verification = with_notes_first([Note("part-compared", note + ignored)], verification)
         if verification.checks:
             break
@@ -112,7 +112,7 @@ def _compare(
     other: Imported,
     scratch: Path,
     diagnostics: Diagnostics,
-    calibration: Calibration,
+    lowered: Lowered | None,
     aliases: Mapping[str, str] = {},
     screen: "Screen | None" = None,
 ) -> Verification:
@@ -121,6 +121,7 @@ def _compare(
     options = reference.options
     checks = _checks(reference, diagnostics)
     if not checks.inputs:
+        calibration = lowered.calibration if lowered else Calibration()
         checks = replace(
             checks,
             inputs=calibration.held_out,
@@ -131,6 +132,9 @@ def _compare(
     ours = _reference_under_test(reference, scratch)
     theirs = under_test(other, scratch, options.export.profile)
     theirs = replace(theirs, model=_as_part(theirs.model, aliases)) if aliases else theirs
+    if lowered:
+        plan = (*lowered.plan.layers, *lowered.plan.others)
+        theirs = replace(theirs, written=lowered.model, plan=plan)
     return check(ours, theirs, checks, diagnostics.texts, screen)
 
 

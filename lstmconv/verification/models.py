@@ -18,6 +18,7 @@ from lstmconv.formats.samples import Batch
 from lstmconv.hints import Option
 from lstmconv.ir import Model
 from lstmconv.passes.canonical import canonicalize
+from lstmconv.passes.plan import LayerPlan
 from lstmconv.passes.stream.driver import Streamed
 from lstmconv.runtimes.catalog import Runtime
 
@@ -51,6 +52,9 @@ class ModelUnderTest:
     """This has a symbol for each fixed axis that the options changed."""
     approximated_by: str = ""
     """This option made `changed` compute something else, so drift is expected."""
+    written: Model | None = None
+    """A conversion wrote the file from this model, by this `plan`."""
+    plan: Sequence[LayerPlan] = ()
 
     @cached_property
     def recovered(self) -> Model:

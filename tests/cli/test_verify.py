@@ -62,7 +62,7 @@ def test_the_report_is_one_page_in_which_names_stay_text(tmp_path):
     parser.feed(report.read_text("utf-8"))
     assert "script" not in tags
     assert not attributes & {"src", "href"}
-    assert tags.count("svg") == 3
+    assert tags.count("svg") == 2
     assert {"equivalent", HOSTILE, "lstm0: 4 units, initial state"} <= set(texts)
 
 

@@ -236,4 +236,4 @@ def test_a_long_sequence_runs_whatever_the_precision(tmp_path):
     (source,) = pair(tmp_path, SEQUENCE, f"z = MatMul(x, M) {LAYER}", "")
     report = tmp_path / "report.html"
     lstmconv.convert(source, tmp_path / "m.tflite", quantize="float16", report=report)
-    assert "● long" in report.read_text("utf-8")
+    assert "; long" in report.read_text("utf-8")

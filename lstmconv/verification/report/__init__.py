@@ -1,1 +1,1 @@
-"""Show a verification as one HTML page."""
+"""Shows a verification as one HTML page, which says whether to ship."""
