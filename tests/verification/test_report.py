@@ -143,7 +143,7 @@ SAYS = {
         "x input int8",
     ],
     "clipped": ["No.", "int8 -1.28 to 1.27 0.01 0.1 to 3 46% 33.33%"],
-    "narrowed": ["only generated inputs", "(ONNX LSTM) dynamic", "62,352 62,352 none"],
+    "narrowed": ["only generated inputs", "(ONNX Gemm) dynamic", "62,352 62,352 none"],
     "regression": ["Mean absolute error 0.5 from 0.5", "Predictions"],
     "stream": ["Yes. It computes the same function", "Error over time", LONG_NAME],
     "different": ["No.", "step 3", "matches without the cell clip", "failed", "Error over time"],

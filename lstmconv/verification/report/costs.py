@@ -11,9 +11,11 @@ from lstmconv.verification.report.markup import Content, bar, remark, table, tag
 def section(findings: Findings) -> Iterator[Element]:
     found, reference, other = findings.verification, findings.reference, findings.other
     pinned = findings.first.pairing.pinned if findings.first else {}
-    source = reference.changed or (reference.recovered if other.written else reference.model)
+    source = reference.changed or reference.recovered
     before = footprint(source, pinned)
-    after = footprint(other.written, pinned, source) if other.written else footprint(other.model)
+    after = (
+        footprint(other.written, pinned, source) if other.written else footprint(other.recovered)
+    )
     # An arena also holds the runtime's own records, so it has no counterpart before.
     arena = {"RAM (the arena), bytes": (None, found.arena_bytes)} if found.arena_bytes else {}
     tensors = "Tensors and state" if arena else "RAM"

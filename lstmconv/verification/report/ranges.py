@@ -20,7 +20,7 @@ from lstmconv.verification.report.findings import Findings
 from lstmconv.verification.report.markup import Content, bar, counted, named, remark, table, tag
 from lstmconv.verification.runner import execute
 
-_SECONDS, _MAX_SECONDS_A_CALL, _MAX_CALLS = 1, 10, 1000
+_SECONDS, _MAX_SECONDS_A_CALL, _MAX_CALLS = 1, 10, 250
 """The seconds are the executor's estimated ones."""
 _OPEN_ROWS, _MAX_ROWS = 12, 100
 _NOTABLE_SHARE = 0.01

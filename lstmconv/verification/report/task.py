@@ -67,7 +67,7 @@ def _classes(answers: Answers) -> Iterator[Element]:
     worst = np.argsort((after - before) / np.maximum(totals, 1), kind="stable")
     rows: list[Sequence[Content]] = [
         (
-            named(names[k], ""),
+            tag("b", _numbered(k, names), kind="prose"),
             f"{totals[k]:,}",
             *(f"{x[k] / totals[k]:.1%}" for x in (before, after)),
         )
@@ -77,6 +77,10 @@ def _classes(answers: Answers) -> Iterator[Element]:
     if rows:
         yield tag("h3", "The classes that lose most")
         yield table(("Class", "Answers", "Right before", "Right after"), rows)
+
+
+def _numbered(number: int, names: Sequence[str]) -> str:
+    return names[number] if names[number] == str(number) else f"{number} {names[number]}"
 
 
 def _counts(labels: Array, answers: Array, names: Sequence[str]) -> Element:
@@ -89,7 +93,7 @@ def _counts(labels: Array, answers: Array, names: Sequence[str]) -> Element:
     rows = [tag("tr", tag("td"), *(tag("th", title) for title in titles))]
     for k, row in enumerate(counts.tolist()):
         cells = (_cell(count, sum(row), column == k) for column, count in enumerate(row))
-        title = names[k] if are_short else f"{k} {names[k]}"
+        title = names[k] if are_short else _numbered(k, names)
         rows.append(tag("tr", tag("th", named(title, "")), *cells))
     return scrolling(tag("table", *rows, kind="matrix"))
 
