@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lstmconv.errors import InvalidModelError, LimitError, located
+from lstmconv.errors import Error, InvalidModelError, LimitError, located
 from lstmconv.ir.graph import Environment, Graph, Node, Observer, Saturation, Value
 from lstmconv.ir.types import Array
 
@@ -26,8 +26,11 @@ def interpret(
 
     for node in graph.nodes:
         arguments = [None if value is None else take(value) for value in node.inputs]
-        with located(node.place):
+        try:
             results = _run(node, arguments, env)
+        except Error:  # entering `located` for every node would slow small ones by a tenth
+            with located(node.place):
+                raise
         if env.saturation and (ends := saturation_of(node, env.saturation)):
             results = [np.asarray(np.clip(result, *ends)) for result in results]
         if observe:

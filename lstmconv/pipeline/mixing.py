@@ -40,7 +40,7 @@ _STEP_DB = 4.0
 """Where the bound is not in decibels, each round lowers the noise by this much."""
 _SECONDS = 2
 """This budget is in the executor's estimated seconds, for one run with each layer."""
-_MIN_CALLS, _LONG_RUN, _RUNS = 24, 200, 3
+_MIN_CALLS, _LONG_RUN, _RUNS = 18, 200, 3
 
 
 class PrecisionSearch:

@@ -40,7 +40,8 @@ class Gru(Recurrent):
 
     def stepper(self, o: Operands[Array]) -> Step:
         terms = self.input_terms(o) + (np.concatenate(present(o.bias)) if o.has("bias") else 0)
-        gate_terms, candidate_terms = np.split(terms, [terms.shape[-1] // 3 * 2], -1)
+        units = terms.shape[-1] // 3
+        gate_terms, candidate_terms = terms[..., : 2 * units], terms[..., 2 * units :]
         *gate_weights, candidate_weights = present(o.recurrent)
         packed = np.concatenate(gate_weights).T
         reset_bias = 0 if o.reset_bias is None else o.reset_bias
@@ -48,7 +49,8 @@ class Gru(Recurrent):
         def step(t: int, state: Sequence[Array]) -> Sequence[Array]:
             (h,) = state
             seen = self.rounded(h)
-            z, r = np.split(self.gate.evaluate(self.clipped(gate_terms[t] + seen @ packed)), 2, -1)
+            gates = self.gate.evaluate(self.clipped(gate_terms[t] + seen @ packed))
+            z, r = gates[:, :units], gates[:, units:]
             if self.reset_after:
                 fed = r * (seen @ candidate_weights.T + reset_bias)
             else:

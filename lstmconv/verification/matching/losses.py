@@ -17,6 +17,7 @@ from lstmconv.executor import stored
 from lstmconv.ir import Array, Graph, Node, Origin, Value
 from lstmconv.verification.compare.drift import distance
 from lstmconv.verification.compare.pairing import Pairing
+from lstmconv.verification.compare.trials import Trial
 from lstmconv.verification.inputs.probes import Probe
 from lstmconv.verification.inputs.sizing import cost
 from lstmconv.verification.matching.matched import MatchedModels
@@ -26,10 +27,10 @@ from lstmconv.verification.runner import execute
 
 # These budgets are in the executor's estimated seconds. Real samples deserve more than probes do.
 _PROBE_SECONDS, _SAMPLE_SECONDS, _MAX_SECONDS = 0.1, 2, 20
-_MIN_PROBE_CALLS, _MIN_SAMPLE_CALLS, _MAX_CALLS = 2, 12, 500
+_MIN_PROBE_CALLS, _MIN_SAMPLE_CALLS, _MAX_CALLS = 2, 8, 500
 _MAX_PERMUTED_AXES = 4
-_NEAR = 0.25
-"""A value that nothing else links to a layer must be off by less than this share of its power."""
+_VERY_NEAR, _NEAR = 0.003, 0.25
+"""These are shares of a result's variance, by which the other model's may be off."""
 
 Loss = tuple[float, float]
 """This is the largest error in the outputs, and their lowest SNR."""
@@ -48,13 +49,16 @@ def layer_losses(
         return [None] * len(layers)
     deciding = pairing.deciding_outputs(probe)
     signals = {k: comparison.signal(k) for k in deciding}
+    trials = comparison.trials if matched.models.precision else []
+    gains = {k: _gain(trials, k, len(probe.calls)) for k in deciding}
 
     def loss(before: Outputs, after: Outputs) -> Loss | None:
         pairs = {k: [(a[k], b[k]) for a, b in zip(before, after)] for k in deciding}
         if any(a.shape != b.shape for each in pairs.values() for a, b in each):
             return None
         errors = {k: np.concatenate([distance(*p).ravel() for p in pairs[k]]) for k in pairs}
-        decibels = (signals[k].snr_db(np.square(e).mean()) for k, e in errors.items() if e.size)
+        noises = {k: gains[k] * np.square(e).mean() for k, e in errors.items() if e.size}
+        decibels = (signals[k].snr_db(noise) for k, noise in noises.items())
         largest = max(float(e.max(initial=0)) for e in errors.values())
         return largest, min(decibels, default=math.inf)
 
@@ -67,6 +71,16 @@ def layer_losses(
         losses.append(loss(before, after) if before and after else None)
         before = after or before
     return losses
+
+
+def _gain(trials: Sequence[Trial], output: int, calls: int) -> float:
+    """Return how much noisier all calls were than the first ones, which may be silence."""
+    ran = [(each.expected, each.found) for each in trials if not isinstance(each.found, str)]
+    pairs = (pair for a, b in ran for pair in zip(a.blocks(output), b.blocks(output)))
+    errors = (distance(a, b).reshape(len(a), -1) for a, b in pairs if a.shape == b.shape and a.size)
+    noises = np.concatenate([np.zeros(0), *(np.square(each).mean(1) for each in errors)])
+    is_measured = noises[:calls].any() and np.isfinite(noises).all()
+    return float(noises.mean() / noises[:calls].mean()) if is_measured else 1
 
 
 def _affordable(probe: Probe, pairing: Pairing, layers: int) -> Probe | None:
@@ -110,12 +124,15 @@ def _their_results(
 
     def nearest(ours: Sequence[Array], node: Node[Any] | None) -> Sequence[Array]:
         alike = [v for v in others if [x.size for x in found[v]] == [x.size for x in ours]]
-        # An unrolled layer has no single node, so its result is found by its numbers.
         linked = [value for value in alike if node and others[value] == node.origin]
-        forms = (form for value in linked or alike for form in _layouts(found[value], ours))
-        best = min(forms, key=lambda form: _squares(ours, form), default=[])
-        zeros = [np.zeros(())] * len(ours)
-        return best if linked or _squares(ours, best) < _NEAR * _squares(ours, zeros) else []
+        spread = _squares(ours, [x.mean() for x in ours])
+        # A layer that was rewritten has no node of its own, so its result is found by its numbers.
+        for values, most in ((linked, _VERY_NEAR), (alike, _NEAR), (linked, math.inf)):
+            forms = (form for value in values for form in _layouts(found[value], ours))
+            best = min(forms, key=lambda form: _squares(ours, form), default=[])
+            if best and _squares(ours, best) <= most * spread:
+                return best
+        return []
 
     return [
         {v: arrays for v in values if seen[v] and (arrays := nearest(seen[v], theirs))}
@@ -152,5 +169,5 @@ def _layouts(theirs: Sequence[Array], ours: Sequence[Array]) -> Iterator[list[Ar
 
 def _squares(ours: Sequence[Array], theirs: Sequence[Array]) -> float:
     """Sum the squared errors of the last few calls."""
-    pairs = [*zip(ours, theirs)][-_MIN_SAMPLE_CALLS:]
+    pairs = [*zip(ours, theirs)][-_MIN_PROBE_CALLS:]
     return sum(float(np.square(distance(a, b), dtype=float).sum()) for a, b in pairs)

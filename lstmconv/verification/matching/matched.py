@@ -18,7 +18,7 @@ from lstmconv.verification.compare.tolerance import FLOAT32, default_tolerance, 
 from lstmconv.verification.compare.trials import Comparison, Trial
 from lstmconv.verification.inputs.domains import span_of
 from lstmconv.verification.inputs.probes import HELD, LARGE, PADDED, TYPICAL, InputGenerator, Probe
-from lstmconv.verification.inputs.sizing import is_quick, work
+from lstmconv.verification.inputs.sizing import cost, is_quick, work
 from lstmconv.verification.matching import goals
 from lstmconv.verification.matching.driver import GraphMatch, match
 from lstmconv.verification.matching.regions import Outcome
@@ -31,6 +31,8 @@ from lstmconv.verification.outputs import Outputs
 # These budgets are in the executor's estimated seconds.
 _SECONDS_A_BRANCH = 0.3
 _SECONDS_A_DIFFERENCE = 3
+_SECONDS_A_ROUNDED_CALL = 0.02
+"""In a slower model, a difference that may be only noise is not worth a search."""
 _COST_OF_ROUNDING = 8
 """A try takes this many times as long where the executor also runs the integer kernels."""
 _MAX_SEARCHES = _MAX_PREDICTED_TRIALS = 3
@@ -112,7 +114,11 @@ class MatchedModels:
         usual = len(comparison.trials)
         if not self.match.differences:
             return result
-        for probe in () if options.has_own_inputs else self._witnesses(result):
+        first = comparison.pairing.other_calls(comparison.trials[0].probe)["calls"][0]
+        may_be_noise = all(each.is_noisy for each in self.match.differences)
+        is_slow = self._rounds and cost(comparison.pairing.other, first) > _SECONDS_A_ROUNDED_CALL
+        searches = not (options.has_own_inputs or (may_be_noise and is_slow))
+        for probe in self._witnesses(result) if searches else ():
             comparison.run([probe], self._generator)
             # The bound for integers is for ordinary inputs, so there only the prediction can tell.
             found = result if self._rounds else judge(comparison, options, "gate", required=True)
@@ -133,7 +139,8 @@ class MatchedModels:
         """
         pairing = self.comparison.pairing
         has_scales = any(map(pairing.other.graph.find, (ops.Quantize, Quantized, IntegerLstm)))
-        is_confirmed = self.match.agreeing_regions is not None and not self.models.noisy
+        outcomes = self.match.outcomes
+        is_confirmed = all(o.was_tried and (o.is_noisy or not o.counterexample) for o in outcomes)
         in_floats = default_tolerance(pairing) == FLOAT32 and not pairing.reference.graph.rounds
         return is_confirmed and in_floats and not has_scales and bool(precision_losses(pairing))
 

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,6 +31,7 @@ from lstmconv.ir import (
     transform,
 )
 from lstmconv.ops.quantized import IntegerLstm
+from lstmconv.ops.recurrent import present
 from lstmconv.passes.axes.resize import bound
 from lstmconv.passes.quantize import dequantized
 from lstmconv.passes.quantize.needs import HIGHEST_MASK, HIGHEST_SATURATED_MASK
@@ -184,7 +185,7 @@ class Unrounded:
     def _with_our_constants(self, theirs: Model, ours: Model) -> Model:
         """Undo the rounding of their constants, so that no noise is left to hide a difference."""
         by_size: defaultdict[Dim, list[Value]] = defaultdict(list)
-        for value in _constants(ours.graph):
+        for value in (*_constants(ours.graph), *_packed_gates(ours.graph)):
             by_size[value.type.size].append(value)
 
         self.noisy = self.errors.keys() & {*_constants(ours.graph), *_constants(theirs.graph)}
@@ -233,6 +234,16 @@ def _computed(graph: Graph) -> list[Value]:
 def _constants(graph: Graph) -> list[Value]:
     read = (*graph.outputs, *(value for node in graph.walk() for value in node.operands))
     return [v for v in dict.fromkeys(read) if v.data is not None and v.type.is_float]
+
+
+def _packed_gates(graph: Graph) -> Iterator[Value]:
+    """Yield the gates' parameters side by side, as a lowered cell multiplies by them."""
+    for node in graph.find(ops.Recurrent):
+        o = ops.operands_of(node)
+        for gates in map(present, (o.weights, o.recurrent, o.bias)):
+            packed = gates[:2] if isinstance(node.op, ops.Gru) else gates
+            if len(packed) > 1 and all(v.data is not None and v.type.is_float for v in packed):
+                yield ops.concat(packed, 0)
 
 
 def _is_saturated_mask(whole: Array, rounded: Array) -> Array:
