@@ -3,7 +3,7 @@
 import copy
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack
 
@@ -19,6 +19,7 @@ from lstmconv.formats.files import Source
 from lstmconv.formats.mapping import releasing
 from lstmconv.formats.options import ExportOptions
 from lstmconv.hints import Advice
+from lstmconv.passes.naming import layers_of
 from lstmconv.passes.plan import LayerPlan
 from lstmconv.passes.recover.leftovers import unrecovered_loops
 from lstmconv.pipeline import signatures
@@ -57,6 +58,8 @@ class Inspection:
     outputs: tuple[TensorInfo, ...]
     state: tuple[StateInfo, ...]
     lstms: tuple[LayerInfo, ...]
+    layers: Mapping[str, str] = field(default_factory=dict)
+    """This maps the name of each layer with weights, recurrent or not, to its place in the file."""
     targets: tuple[TargetSupport, ...]
     notes: tuple[str, ...]
     diagnostics: tuple[Note, ...] = ()
@@ -102,6 +105,7 @@ def inspect(
         outputs=model.outputs,
         state=model.state,
         lstms=copy.deepcopy(model.lstms),  # or their parameters would keep the file mapped
+        layers={name: node.origin.place for name, node in layers_of(loaded.model.graph).items()},
         targets=targets,
         **note_fields(notes),
         **own._asdict(),

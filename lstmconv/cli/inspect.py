@@ -34,6 +34,7 @@ def inspect(
     if as_json:
         terminal.show_json(vars(found))
         return
+    cells = {each.name for each in found.lstms}
     tables: dict[tuple[str, ...], list[tuple[str, ...]]] = {
         ("", "Name", "Type", ""): [
             *(("input", each.name, describe_tensor(each), "") for each in found.inputs),
@@ -44,6 +45,7 @@ def inspect(
             ),
         ],
         ("Layer", "Sizes", "Optional inputs", "Options"): [*map(_layer_row, found.lstms)],
+        ("Other layer", "From"): [each for each in found.layers.items() if each[0] not in cells],
         ("Runtime", "Loads this file", "Why", "Convert with"): [
             (each.runtime, _LOADS[each.loads], each.why, each.option or "")
             for each in found.runs_on

@@ -72,6 +72,15 @@ def name_layers(graph: Graph) -> None:
             node.origin = node.origin._replace(layer=shared[key])
 
 
+def layers_of(graph: Graph) -> dict[str, Node[Any]]:
+    """Give the first node of each layer, in execution order."""
+    name_layers(graph)
+    layers: dict[str, Node[Any]] = {}
+    for node in filter(is_layer, graph.walk()):
+        layers.setdefault(node.origin.layer, node)
+    return layers
+
+
 def assign_layers(graph: Graph, first: str = INPUTS) -> dict[Node[Any], str]:
     """Give every node to a layer: the last one that it follows from, or else `first`.
 

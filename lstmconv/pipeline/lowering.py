@@ -11,7 +11,6 @@ from lstmconv.hints import Option
 from lstmconv.ir import Model
 from lstmconv.ops.quantized import Quantized
 from lstmconv.passes.legalize import legalize
-from lstmconv.passes.naming import name_layers
 from lstmconv.passes.plan import INTEGERS, Plan
 from lstmconv.passes.planner import make_plan
 from lstmconv.passes.quantize import choices, precision
@@ -59,7 +58,6 @@ def plan(
     unrounded, chosen = model, {}
     if asked := options.quantize:
         unrounded = precision.in_float32(model, asked, diagnostics)
-        name_layers(unrounded.graph)
         chosen = choices.choose(unrounded, target, asked, options.precision, options.float_io)
         chosen |= raised
     precisions = {name: choice.precision for name, choice in chosen.items()}

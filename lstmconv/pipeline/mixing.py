@@ -17,11 +17,11 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.executor import real
 from lstmconv.ir import Array, Model
 from lstmconv.ops import Recurrent
-from lstmconv.passes.naming import INPUTS, OUTPUTS
+from lstmconv.passes.naming import INPUTS, OUTPUTS, layers_of
 from lstmconv.passes.plan import INTEGERS, Plan
 from lstmconv.passes.planner import make_plan
 from lstmconv.passes.quantize.calibrated import Calibrated
-from lstmconv.passes.quantize.choices import Choice, layers_of
+from lstmconv.passes.quantize.choices import Choice
 from lstmconv.passes.quantize.precision import with_narrow_weights
 from lstmconv.pipeline.lowering import Planned, plan
 from lstmconv.verification.check import Screen
@@ -50,6 +50,7 @@ class PrecisionSearch:
         """The search has given up if this is set. It is the SNR with the most bits."""
         self._planned, self._calibrated, self._form = planned, calibrated, form
         self._floats = calibrated.model if calibrated else planned.unrounded
+        self._layers = layers_of(planned.unrounded.graph)
         self._plan_in = cache(self._uniform_plan)
         self._losses: _Losses | None = None
         self._rounds = 0
@@ -142,7 +143,7 @@ class PrecisionSearch:
 
     def _loses_operator(self, layer: str) -> bool:
         """Say whether 16 bits would break up a fused layer of several steps, or be refused."""
-        node = layers_of(self._planned.unrounded).get(layer)
+        node = self._layers.get(layer)
         if not node or not isinstance(node.op, Recurrent):
             return False
         narrow, wide = (self._plan_in(each)[node] for each in ("int8", "int16x8"))

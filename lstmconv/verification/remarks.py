@@ -75,8 +75,8 @@ def on_match(match: GraphMatch, diagnostics: Diagnostics) -> None:
     if places := [each.place for each in match.outcomes if each.is_noisy or not each.was_tried]:
         diagnostics.note(
             "layers-unchecked",
-            "only the probes checked these regions, as they differ in form and could not be tried "
-            f"alone: {listed(places)}",
+            "only the probes checked these regions, which differ in form: they could not be tried "
+            f"alone, or rounded weights hid the result: {listed(places)}",
         )
 
 

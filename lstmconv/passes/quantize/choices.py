@@ -9,8 +9,8 @@ from lstmconv.choices import Precision
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError, UsageError
 from lstmconv.hints import Hint, Option, Together
-from lstmconv.ir import Model, Node
-from lstmconv.passes.naming import INPUTS, OUTPUTS, is_layer, parameters
+from lstmconv.ir import Model
+from lstmconv.passes.naming import INPUTS, OUTPUTS, layers_of, parameters
 from lstmconv.passes.plan import INTEGERS, LayerPlan, Plan
 from lstmconv.passes.quantize.floats import front_end
 from lstmconv.passes.target import Target
@@ -40,7 +40,7 @@ def choose(
     float_io: bool,
 ) -> dict[str, Choice]:
     """`patterns` match the names of layers, and a later one overrides an earlier one."""
-    names = [*layers_of(model), *[INPUTS, OUTPUTS] * (asked in INTEGERS)]
+    names = [*layers_of(model.graph), *[INPUTS, OUTPUTS] * (asked in INTEGERS)]
     choices = dict.fromkeys(names, Choice(asked, f"{Option('quantize', asked)} asks"))
     if float_io or asked == "dynamic":
         why = "it leads from the inputs to a logarithm or a root"
@@ -69,20 +69,12 @@ def choose(
     return choices
 
 
-def layers_of(model: Model) -> dict[str, Node[Any]]:
-    """Give the first node of each layer, in execution order."""
-    layers: dict[str, Node[Any]] = {}
-    for node in filter(is_layer, model.graph.walk()):
-        layers.setdefault(node.origin.layer, node)
-    return layers
-
-
 def extra_bytes(model: Model, layer: str, asked: Precision, precision: Precision) -> int:
     """Return the room that a layer's weights and results take beyond that in `asked`.
 
     A dynamic axis counts as 1.
     """
-    if node := layers_of(model).get(layer):
+    if node := layers_of(model.graph).get(layer):
         weights = [value for value in parameters(node).values() if value.rank > 1]
         results = node.outputs[:1]
     else:

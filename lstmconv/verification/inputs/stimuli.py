@@ -29,7 +29,7 @@ def _along_some_axes(x: Array, rng: np.random.Generator) -> list[int]:
 
 
 def _sustained(x: Array, rng: np.random.Generator) -> Array:
-    """Hold an input along its longest axis but the last, and reverse it, so that cells fall."""
+    """Repeat one row over time and then flip its sign, so that cells grow large and come back."""
     if not x.ndim:
         return x
     steps = np.moveaxis(

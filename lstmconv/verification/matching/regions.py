@@ -91,8 +91,8 @@ class RegionTester:
                 with np.errstate(all="ignore"):
                     results = (form.agree(stimulus._replace(sizes=sizes)) for form in forms)
                     agrees = next((each for each in results if each is not False), False)
-                is_recorded = stimulus.sizes is recording.sizes
-                if agrees is False and (is_recorded or self._sizes.fits(sizes)):
+                are_usual = all(sizes[s] == recording.sizes[s] for s in self._model.symbols)
+                if agrees is False and (are_usual or self._sizes.fits(sizes)):
                     return Outcome(region, stimulus, is_noisy=bool(noise))
                 was_tried |= bool(agrees)
                 if (seconds := seconds - work(ours, sizes) - _SECONDS_A_STIMULUS) < 0:
@@ -140,6 +140,7 @@ class RegionTester:
         if all(node.op.moves_only and not node.op.selectors for node in region.nodes):
             yield from (on_trips(start), [stimuli.varied(start, "random")], resized(start))
             return
+        yield on_trips(start) if counters else ()
         yield (each for trip in on_trips(start) for each in stimuli.values(trip))
         yield from (resized(start), stimuli.rows(start))
         for k, switched in stimuli.switched(start):
