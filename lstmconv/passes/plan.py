@@ -23,7 +23,7 @@ class LayerPlan:
     layer: str
     form: LayerForm
     precision: str
-    """This is one of the precisions of `quantize`, or else `uint8` or `float64`."""
+    """This is one of the precisions of `quantize`, or `weight-only`, `uint8` or `float64`."""
     why: str
     hint: str = ""
     """This says what to try for a better form, if anything helps."""

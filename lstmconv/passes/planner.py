@@ -78,7 +78,8 @@ class _Planner:
         outcome = "keeps 8-bit weights but computes in floats"
         self._note("layer-lowered" if quantizes else "float-fallback", node, outcome, why)
         plan = self._in_floats(node, layer)
-        return replace(plan, why="; ".join(dict.fromkeys([plan.why, f"it {outcome}, as {why}"])))
+        reasons = dict.fromkeys([plan.why, f"it {outcome}, as {why}"])
+        return replace(plan, precision="weight-only", why="; ".join(reasons))
 
     def _keeps_hybrid_products(self, op: ops.Recurrent, floats: PendingLayer) -> bool:
         """Say whether a layer that no hybrid operator takes is lowered to hybrid dense layers."""

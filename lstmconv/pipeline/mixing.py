@@ -38,9 +38,11 @@ _AIM_DB, _MARGIN_DB = 3.5, 2
 """A search aims this far above the bound, and stops this far above it, for data yet to come."""
 _STEP_DB = 4.0
 """Where the bound is not in decibels, each round lowers the noise by this much."""
-_SECONDS = 2
+_SECONDS = 1
 """This budget is in the executor's estimated seconds, for one run with each layer."""
 _MIN_CALLS, _LONG_RUN, _RUNS = 18, 200, 3
+_MAX_SAMPLES = 64
+"""So many calls are enough to rank the layers of a model without state."""
 
 
 class PrecisionSearch:
@@ -206,6 +208,8 @@ def _some_calls(floats: Model, missed: ComparisonResult, layers: int) -> list[Pr
     calls = [(probe, k) for probe in probes for k in range(len(probe.calls))]
     seconds = layers * cost(floats, probes[0].calls[0]) or 1e-6
     count = min(max(_MIN_CALLS, int(_SECONDS / seconds)), len(calls))
+    is_stream = pairing.remembers(probes[0]) and probes[0].steps < 2 * len(probes[0].calls)
+    count = count if is_stream else min(count, _MAX_SAMPLES)
     length = count if count >= _LONG_RUN else max(2, count // _RUNS)
     length = min(length, len(probes[0].calls)) if pairing.remembers(probes[0]) else 1
     types = [value.type for value in pairing.reference.input_values]

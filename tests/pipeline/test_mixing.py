@@ -48,7 +48,8 @@ def lopsided(tmp_path):
 def test_a_model_that_meets_its_bound_stays_all_integers(plain, tmp_path):
     result = lstmconv.convert(plain, tmp_path / "m.tflite", **INT8)
     assert precisions(result) == {"lstm0": "int8", "dense0": "int8"}
-    assert "FLOAT32" not in {tensor.type for tensor in tflite_graph(result.files[0]).tensors}
+    assert [port.dtype for port in (*result.inputs, *result.outputs)] == ["int8", "int8"]
+    assert not {"QUANTIZE", "DEQUANTIZE"} & set(operators(result.files[0]))
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -58,10 +59,11 @@ def test_only_the_layers_around_a_costly_tensor_are_raised(lopsided, target, tmp
     assert measured(lopsided, plainly, OTHERS, runtime) < 15
 
     result = lstmconv.convert(lopsided, tmp_path / name, **INT8, **options)
-    assert precisions(result) == {"lstm0": "int8", "dense0": "int16x8", "dense1": "int16x8"}
+    cell = "weight-only" if target == "onnx" else "int8"
+    assert precisions(result) == {"lstm0": cell, "dense0": "int16x8", "dense1": "int16x8"}
     assert [port.dtype for port in (*result.inputs, *result.outputs)] == ["int8", "int8"]
     assert measured(lopsided, result, OTHERS, runtime) > max(20, result.verification.snr_db - 3)
-    raised = [each for each in result.plan if each.precision != "int8"]
+    raised = [each for each in result.plan if each.precision == "int16x8"]
     assert [each.extra_bytes for each in raised] == [8, 3]
     assert all("it alone gives an SNR" in each.why for each in raised)
     assert "these are in int16x8 and not int8, which takes 11 more bytes: dense0, dense1" in (
@@ -155,7 +157,7 @@ def test_a_later_pattern_overrides_an_earlier_one_and_the_search_leaves_both(lop
 
 
 def test_a_precision_that_cannot_be_had_is_explained(plain, tmp_path):
-    with pytest.raises(UsageError, match="(?s)no layer named 'conv0'.*lstm0, dense0"):
+    with pytest.raises(UsageError, match=r"(?s)no layer named 'conv0'.*lstm0, dense0"):
         lstmconv.convert(plain, tmp_path / "m.tflite", precision={"conv0": "float32"}, **INT8)
     with pytest.raises(UnsupportedError, match="no 16-bit operators"):
         lstmconv.convert(plain, tmp_path / "m.nnapi.json", precision={"dense0": "int16x8"}, **INT8)

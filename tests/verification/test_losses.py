@@ -74,7 +74,8 @@ def test_another_function_in_narrow_weights_still_fails_without_data(quantize, t
 
 
 def test_a_state_that_is_the_only_output_decides(tmp_path):
-    text = f"""(float[1, 1, {FEATURES}] x, float[1, 1, {UNITS}] h) => (float[1, 1, {UNITS}] h_out) {{
+    text = f"""(float[1, 1, {FEATURES}] x, float[1, 1, {UNITS}] h)
+        => (float[1, 1, {UNITS}] h_out) {{
         all, h_out = GRU<hidden_size = {UNITS}>(x, W, R, "", "", h)
     }}"""
     gates = {"W": normal(1, 3 * UNITS, FEATURES) / 2, "R": normal(1, 3 * UNITS, UNITS) / 5}

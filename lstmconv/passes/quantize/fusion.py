@@ -148,7 +148,8 @@ def _quantized(result: Quantize, x: Value, uses: Uses) -> Value | None:
         return requantized(source, result) if is_uniform(source) else None
     if node.op.moves_only:
         parts = [v for v in node.operands if v.type.is_float]
-        if any(uses[part] > 1 and part.producer and not stored(part) for part in parts):
+        shared = (part for part in parts if uses[part] > 1 and not stored(part))
+        if any(part.producer or isinstance(node.op, ops.Slice) for part in shared):
             return None
         operands = (result(v) if v in parts else v for v in node.operands)
         return _on_integers(node.op, result)(*operands)

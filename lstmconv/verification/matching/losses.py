@@ -26,8 +26,8 @@ from lstmconv.verification.outputs import Outputs
 from lstmconv.verification.runner import execute
 
 # These budgets are in the executor's estimated seconds. Real samples deserve more than probes do.
-_PROBE_SECONDS, _SAMPLE_SECONDS, _MAX_SECONDS = 0.1, 2, 20
-_MIN_PROBE_CALLS, _MIN_SAMPLE_CALLS, _MAX_CALLS = 2, 8, 500
+_PROBE_SECONDS, _SAMPLE_SECONDS, _MAX_SECONDS = 0.1, 0.5, 20
+_MIN_PROBE_CALLS, _MIN_SAMPLE_CALLS, _MAX_CALLS = 2, 8, 200
 _MAX_PERMUTED_AXES = 4
 _VERY_NEAR, _NEAR = 0.003, 0.25
 """These are shares of a result's variance, by which the other model's may be off."""

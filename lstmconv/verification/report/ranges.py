@@ -11,9 +11,10 @@ import numpy as np
 
 from lstmconv.errors import LimitError
 from lstmconv.executor import real
-from lstmconv.ir import Array, Node, TensorType, Value
-from lstmconv.ops import Quantize, Recurrent, Softmax, Unary
+from lstmconv.ir import Array, Graph, Node, TensorType, Value
+from lstmconv.ops import Quantize, Recurrent, Softmax, Unary, sigmoid, tanh
 from lstmconv.ops.quantized.ordinary import unwrapped
+from lstmconv.passes.quantize.states import readers
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.inputs.sizing import cost
 from lstmconv.verification.report.findings import Findings
@@ -36,6 +37,7 @@ class _Usage:
     type: TensorType
     is_port: bool
     is_activation: bool
+    may_saturate: bool
     low: float = math.inf
     high: float = -math.inf
     count: int = 0
@@ -56,7 +58,7 @@ class _Usage:
         # Nothing is lost where a ReLU ends at 0, or a sigmoid or tanh at 1.
         is_natural = np.abs(numbers) <= margin
         is_natural |= self.is_activation & (np.abs(np.abs(numbers) - 1) <= 3 * margin)
-        self.at_limit += int(np.count_nonzero(is_outer & ~is_natural))
+        self.at_limit += int(np.count_nonzero(is_outer & ~is_natural)) * (not self.may_saturate)
         self.count += numbers.size
 
     @property
@@ -112,7 +114,13 @@ def _scaled_tensors(findings: Findings, comparison: Comparison) -> dict[Value, _
             value = value.producer.input
         ports |= {value: (port.name, "output")} if value in names else {}
     return {
-        value: _Usage(*name, value.type, value in ports, _is_activation(value))
+        value: _Usage(
+            *name,
+            value.type,
+            value in ports,
+            _is_activation(value),
+            _only_feeds_gates(model.graph, value),
+        )
         for value, name in (names | ports).items()
         if (q := value.type.quantization) and q.axis is None and q.scale
     }
@@ -123,6 +131,12 @@ def _is_activation(value: Value) -> bool:
         return False
     is_cell_output = isinstance(node.op, Recurrent) and value in node.outputs[:2]
     return is_cell_output or isinstance(unwrapped(node.op), Unary | Softmax)
+
+
+def _only_feeds_gates(graph: Graph, value: Value) -> bool:
+    """The range of such a value ends where the gates no longer change."""
+    users = [unwrapped(node.op) for node in readers(graph, [value]) if not node.op.moves_only]
+    return bool(users) and value not in graph.outputs and all(op in (sigmoid, tanh) for op in users)
 
 
 def _measure(comparison: Comparison, usages: dict[Value, _Usage]) -> int:

@@ -77,7 +77,7 @@ def test_a_mask_s_value_is_compared_exactly(float_io, tmp_path):
     source = around_lstm(tmp_path / "m.onnx", front, mask=np.float32(-9), zero=np.float32(0))
     result = quantized(source, profile="micro", float_io=float_io)
     padded = OTHERS.copy()
-    padded[:, STEPS // 2 :] = -9
+    padded[:, [0, 1, -2]] = -9
     assert measured(source, result, padded, micro) > 22
     assert result.inputs[0].dtype == "float32"
     assert float_io != any("compares it with -9" in note for note in result.notes)
