@@ -65,7 +65,7 @@ class Session(MappedFileOwner):
                     columns=self._columns,
                     hop=self._hop,
                 )
-                inputs = read_one_window(inputs, request, diagnostics or Diagnostics())
+                inputs = read_one_window(inputs, request, diagnostics)
             given = read_call(inputs, model, model.state_pairs, diagnostics, known=fixed)
             # These are copied, as the state may be a view of an input that the caller fills again.
             feeds = self._state | {name: array.copy() for name, array in given.items()}

@@ -73,12 +73,16 @@ def read_dataset(given: Arrays, request: Request, diagnostics: Diagnostics) -> D
     return data
 
 
-def read_one_window(given: Arrays, request: Request, diagnostics: Diagnostics) -> Batch:
+def read_one_window(given: Arrays, request: Request, diagnostics: Diagnostics | None) -> Batch:
+    """Where no note can be given, a recording that must be cut short or padded is an error."""
     whole = replace(request, budget=replace(request.budget, longest=math.inf))
-    data = read_dataset(given, whole, diagnostics)
+    data = read_dataset(given, whole, Diagnostics() if diagnostics is None else diagnostics)
     if data.batches[1:] or any(len(stack) > 1 for stack in data.batches[0].values()):
         why = f"this makes {sum(each.count for each in data.cuts):,} windows, and not one call"
         raise UsageError(why, at=str(given), hint=f"one file of {data.cuts[0].length:,} rows")
+    for cut in (each for each in data.cuts if each.rest and diagnostics is None):
+        why = f"it has {cut.recording.rows:,} rows, and one window takes {cut.length:,}"
+        raise UsageError(why, at=str(cut.recording.path), hint=f"a file of {cut.length:,} rows")
     return data.batches[0]
 
 

@@ -12,6 +12,7 @@ import soundfile
 import lstmconv
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.formats.dataset import TO_CALIBRATE, Request, read_dataset
+from lstmconv.formats.recordings.table import read_table
 from lstmconv.pipeline.adapting import adapt
 from lstmconv.pipeline.calibrating import read_calibration
 from lstmconv.pipeline.loading import load
@@ -82,6 +83,13 @@ SAVED = {
     "some units": text(header="a,b,c\n°C,,"),
     "a minus sign": text().replace("-", "\u2212"),
     "a row of totals": text(np.r_[ROWS, ROWS.sum(0)[None]]),
+    "rows of summaries": text(header="day,a,b,c", before="{:02}.01.2024,")
+    + "Total,1,2,3\nMax,4,5,6",
+    "a numbered header": text(header="0,1,2"),
+    "numbered columns and dates": text(header="day,0,1,2", before="2024-01-{:02},"),
+    "numbered columns and classes": text(header="kind,0,1,2", before="average,"),
+    "years as names": text(header="day,2022,2023,2024", before="2024-01-{:02},"),
+    "an empty column": text(header="remark,a,b,c", before=","),
     "empty rows": text().replace("\n", "\n\n,,\n", 9),
     "dates": text(header="day,a,b,c", before="{:02}.01.2024,"),
     "CRLF": text().replace("\n", "\r\n"),
@@ -99,6 +107,33 @@ SAVED = {
 def test_tables_as_people_save_them_give_the_same_windows(form, model, tmp_path):
     (found,), _ = read(saved(tmp_path / "t.csv", SAVED[form]), model("window"))
     np.testing.assert_array_equal(found, windows(ROWS, 4)[:, None], strict=True)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        SAVED["units"],
+        "Station,May,June\n\n" + text(),
+        text(header="0,a,b,c", before="{},") + ",{},{},{}".format(*ROWS.sum(0)),
+    ],
+)
+def test_columns_are_found_by_name_among_titles_units_and_totals(content, model, tmp_path):
+    (found,), _ = read(saved(tmp_path / "t.csv", content), model("window"), columns="a,b,c")
+    np.testing.assert_array_equal(found, windows(ROWS, 4)[:, None], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "numbers"),
+    [
+        ("day,a\nMon,1\nTue,5\nWed,2\nThu,7\nFri,3\nSumme,18\n", [1, 5, 2, 7, 3]),
+        ("a\n1\n-1\n2\n-2\n1\n1\n", [1, -1, 2, -2, 1, 1]),
+        ("month;a\n01.2024;1,234\n02.2024;1,5\n", [1.234, 1.5]),
+        ("2024-01-01,0\n2024-01-02,0.5\n", [0, 0.5]),
+        ("0,1,label\n0.5,0.5,1\n0.5,0.5,0\n", [1, 0]),
+    ],
+)
+def test_the_last_column_has_the_right_numbers(content, numbers, tmp_path):
+    assert read_table(saved(tmp_path / "t.csv", content)).columns[-1].values().tolist() == numbers
 
 
 def test_one_column_may_have_decimal_commas(model, tmp_path):
@@ -133,6 +168,8 @@ def test_a_row_of_numbered_columns_is_a_whole_window(model, tmp_path):
 def test_what_is_dropped_gets_a_note(model, tmp_path):
     _, notes = read(saved(tmp_path / "t.csv", SAVED["dates"]), model("window"), hop=4)
     assert "ignoring 'day'" in notes and "ignoring 2 rows" in notes
+    for form, note in {"empty rows": "empty rows", "an empty column": "'remark'"}.items():
+        assert note in read(saved(tmp_path / "t.csv", SAVED[form]), model("window"))[1]
 
 
 @pytest.mark.parametrize(
@@ -146,6 +183,11 @@ def test_what_is_dropped_gets_a_note(model, tmp_path):
         ("a,b,c\n" + "1,2,3\n" * 5 + "1,2,3,4\n", "line 7 has 4 cells"),
         ("a,b,c\n1,2,3\n", "it has 1 rows, and one window takes 4"),
         ("a,b\n" + "1,2\n" * 5, "takes 3 features, and the table has 2"),
+        ("a,b,c\n" + "7,2,3,5\n" * 5, "the rows have 4 cells, and the header has 3"),
+        ("0,1,2\n" + "7,2,3\n" * 5, "line 1 holds 0, 1, 2, which may be data or a header"),
+        ("0\n" + "0.5\n" * 5, "line 1 holds 0, which may be data or a header"),
+        ("t,a,b,c\n" + "1,2,45%,3\n" * 5, "takes 3 features, and the table has 4"),
+        ("a,b,c\n" + "1,,3\n" * 5, "column 'b' holds nothing"),
         ("", "no numbers"),
     ],
 )
@@ -221,6 +263,8 @@ def test_run_takes_a_table_of_one_window(model, tmp_path):
     np.testing.assert_equal(found, lstmconv.run(source, ROWS[:4]))
     with pytest.raises(lstmconv.UsageError, match="27 windows"):
         lstmconv.run(source, saved(tmp_path / "t.csv", text()))
+    with pytest.raises(lstmconv.UsageError, match="it has 5 rows, and one window takes 4"):
+        lstmconv.run(source, saved(tmp_path / "t.csv", text(ROWS[:5])), hop=4)
 
 
 @pytest.mark.parametrize("container", ["WAV", "WAVEX"])

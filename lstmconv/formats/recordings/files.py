@@ -41,7 +41,7 @@ class Recording:
 
 @dataclass(frozen=True, kw_only=True)
 class Wanted:
-    """This says what to take from each file."""
+    """The columns to take from each file."""
 
     features: int | None = None
     """The model takes so many in a step. None accepts any number."""
@@ -167,10 +167,10 @@ def _table(path: Path, given: Path, wanted: Wanted, diagnostics: Diagnostics) ->
     if count := table.skipped_lines:
         text = f"ignoring {count} line{'s' * (count != 1)} of text above the rows in {given}"
         diagnostics.note("data-ignored", text)
-    if table.totals_line:
-        diagnostics.note(
-            "data-ignored", f"ignoring the totals on line {table.totals_line} of {path}"
-        )
+    for line in table.totals_lines:
+        diagnostics.note("data-ignored", f"ignoring the totals on line {line} of {path}")
+    if table.empty_rows:
+        diagnostics.note("data-ignored", f"ignoring empty rows between the others in {given}")
     labels = _label_columns(table, wanted)
     rest = [each for each in table.columns if all(each is not label for label in labels)]
     if wanted.columns is None:
@@ -216,13 +216,17 @@ def _features(columns: Sequence[Column], wanted: Wanted) -> list[Column]:
         f"column{'s' * (len(numeric) != 1)} of numbers: {_listed(_keys(numeric))}"
     )
     if len(numeric) < count:
-        texts = [f"{c} holds {c.cells.dropna().iloc[0]!r}" for c in columns if c.numbers is None]
+        texts = [f"{c} holds {_first_cell(c)}" for c in columns if c.numbers is None]
         hint = f"a column of plain numbers for each feature, or {Option('columns')} to name them"
         raise UsageError("; ".join([why, *texts[:3]]), hint=hint)
     # A column that only rises is most likely a count or a time.
     likely = sorted(numeric, key=lambda each: bool(np.all(np.diff(np.asarray(each.numbers)) > 0)))
     chosen = ",".join(_keys(sorted(likely[:count], key=lambda each: each.number)))
     raise UsageError(why, hint=Hint("{}, or whichever are the features", Option("columns", chosen)))
+
+
+def _first_cell(column: Column) -> str:
+    return next(map(repr, column.cells.dropna()), "nothing")
 
 
 def _is_index(column: Column) -> bool:

@@ -30,9 +30,15 @@ _NUMBERS = {
     for mark, group in (".,", ",.")
 }
 """This is how a number looks with each decimal mark."""
+_DATE = re.compile(r"\d[-/.:]\d+[-/.:]\d")
+_MONTH = re.compile(r"(0[1-9]|1[0-2])\.(19|20)\d\d")
+"""Beside decimal commas, 01.2024 is a date."""
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _GAPS = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "?"}
-_TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
+_SUMMARY = re.compile(
+    r"((grand |sub-?)?totals?|sum|mean|average|avg|median|min(imum)?|max(imum)?|count|std(ev)?):?",
+    re.IGNORECASE,
+)
 _SAVE_AGAIN = "save it again as CSV, with a row for each step and a column for each feature"
 
 
@@ -59,6 +65,10 @@ class Column:
         self._refuse(np.full(len(self.cells), self.numbers is None))
         return self.values()
 
+    def without_last_row(self) -> "Column":
+        numbers = None if self.numbers is None else self.numbers[:-1]
+        return replace(self, cells=self.cells.iloc[:-1], numbers=numbers)
+
     def _refuse(self, is_wrong: Array) -> None:
         if not is_wrong.any():
             return
@@ -72,15 +82,21 @@ class Column:
 @dataclass(frozen=True)
 class Table:
     columns: Sequence[Column]
-    """Columns that are empty are left out."""
+    """Columns with no name and no values are left out."""
     skipped_lines: int
     """So many lines with text stand above the rows, apart from the header."""
-    totals_line: int | None = None
-    """This line sums up the others, and is left out."""
+    totals_lines: Sequence[int]
+    """These last lines sum up the others, and are left out."""
 
     @property
     def rows(self) -> int:
         return len(self.columns[0].cells)
+
+    @property
+    def empty_rows(self) -> int:
+        """Count those between the others, where each may stand for a missing step."""
+        lines = self.columns[0].cells.index
+        return int(lines[-1] - lines[0]) + 1 - len(lines)
 
 
 def read_table(path: Path) -> Table:
@@ -121,30 +137,45 @@ def _table(data: bytes) -> Table:
         low_memory=False,
     )
     frame.index += start + 1
-    frame = frame.dropna(how="all").dropna(axis="columns", how="all")
-    names, last = [*(header or ())], int(frame.columns[-1])
-    names = [""] * (len(names) == last > 0) + names  # R does not name its index
-    names += [""] * (last + 1 - len(names))
-    columns = [_column(k + 1, names[k].removeprefix("#").strip(), frame[k], mark) for k in frame]
-    above = [row for row in sample[:start] if any(row) and not row[0].startswith("sep=")]
-    if not _ends_in_totals(columns):
-        return Table(columns, len(above) - bool(header))
+    frame = frame.dropna(how="all")
+    is_used = frame.notna().any()
+    names = _names(header or [], frame[0], int(frame.columns[is_used][-1]) + 1)
     columns = [
-        replace(
-            c, cells=c.cells.iloc[:-1], numbers=c.numbers if c.numbers is None else c.numbers[:-1]
-        )
-        for c in columns
+        _column(k + 1, name, frame[k], mark) for k, name in enumerate(names) if name or is_used[k]
     ]
-    return Table(columns, len(above) - bool(header), totals_line=frame.index[-1])
+    above = [row for row in sample[:start] if any(row) and not row[0].startswith("sep=")]
+    rows = len(frame)
+    while rows > 1 and _ends_in_totals(columns):
+        rows -= 1
+        columns = [each.without_last_row() for each in columns]
+    return Table(columns, len(above) - bool(header), frame.index[rows:].tolist())
+
+
+def _names(header: Row, first_column: Any, width: int) -> Row:
+    """R's header has no cell for the row numbers. Any other short header may be misplaced."""
+    names = [name.removeprefix("#").strip() for name in header]
+    if 0 < len(names) < width:
+        counts = (np.arange(len(first_column)) + start for start in (0, 1))
+        if len(names) < width - 1 or not any(np.array_equal(first_column, x) for x in counts):
+            why = f"the rows have {width} cells, and the header has {len(names)}"
+            raise UsageError(why, hint="a name for each column, and quotes around decimal commas")
+        names = ["", *names]
+    return names + [""] * (width - len(names))
 
 
 def _ends_in_totals(columns: Sequence[Column]) -> bool:
-    """A spreadsheet's last row may say Total, or hold the sum of every column."""
-    if any(_TOTAL.fullmatch(str(each.cells.iloc[-1])) for each in columns[:1]):
-        return len(columns[0].cells) > 1
-    numeric = [each.numbers for each in columns if each.numbers is not None and each.numbers.any()]
-    is_sum = (np.count_nonzero(x) > 4 and np.isclose(x[:-1].sum(), x[-1]) for x in numeric)
-    return len(numeric) > 1 and all(is_sum)
+    """A spreadsheet's last row may say Total, or hold the sum of each column that it fills."""
+    for column in columns:
+        word = str(column.cells.iloc[-1])
+        # A word that other rows have too is the name of a class.
+        if _SUMMARY.fullmatch(word) and (column.cells == word).sum() == 1:
+            return True
+    numeric = (each.numbers for each in columns if each.numbers is not None)
+    filled = [x for x in numeric if x.any() and not np.isnan(x[-1])]
+    if len(filled) == 1 and abs(filled[0][-1]) <= np.abs(filled[0][:-1]).max():
+        return False  # one small sum may be chance
+    is_sum = (np.count_nonzero(x) > 4 and np.isclose(np.nansum(x[:-1]), x[-1]) for x in filled)
+    return bool(filled) and all(is_sum)
 
 
 def _rows(data: bytes, delimiter: str) -> Iterator[Row]:
@@ -155,6 +186,11 @@ def _rows(data: bytes, delimiter: str) -> Iterator[Row]:
 
 def _is_number(cell: str) -> bool:
     return any(pattern.fullmatch(cell) for pattern in _NUMBERS.values())
+
+
+def _is_amount(cell: str) -> bool:
+    """A column of 45% or $3 is refused. Left out as text, another would take its place."""
+    return _is_number(cell.strip("%$€£¥ \u00a0"))
 
 
 def _delimiter(data: bytes) -> str:
@@ -193,23 +229,46 @@ def _header(sample: Sequence[Row]) -> tuple[Row | None, int]:
 
     whole = next((k for k, row in enumerate(sample) if all(map(_is_number, cells(row)))), 0)
     headers = [k for k in range(whole) if is_header(sample[k])]
-    # A title may look like a header, and so may a row of units, which comes after it.
-    best = max(headers, key=lambda k: (sum(map(bool, sample[k])), k), default=None)
+    best = max(headers, key=lambda k: _likeness_to_names(sample, k, headers[-1]), default=None)
     after = headers[-1] + 1 if headers else 0
     start = next(k for k in range(after, len(sample)) if any(map(_is_number, cells(sample[k]))))
     if best is not None:
         return sample[best], start
-    if _counts_columns(sample[start], sample[start + 1 :]):
+    if _has_numbers_as_names(sample, start):
         return sample[start], start + 1
     return None, start
 
 
-def _counts_columns(row: Row, rest: Sequence[Row]) -> bool:
-    """Say whether this is the header 0, 1, 2 that pandas gives to columns without names."""
-    names = row[1:] if row[0] == "" else row
-    has_fractions = any(not cell.lstrip("-").isdigit() for each in rest[:1] for cell in each)
-    is_count = names == [*map(str, range(len(names)))] and any(map(any, rest))
-    return is_count and (row[0] == "" or (len(row) > 2 and has_fractions))
+def _likeness_to_names(sample: Sequence[Row], index: int, last: int) -> tuple[int, bool, int]:
+    """The names are the fullest row. A short one may follow a title; a long one precedes units."""
+    filled = sum(map(bool, sample[index]))
+    return filled, all(map(any, sample[index:last])), -index if filled > 2 else index
+
+
+def _has_numbers_as_names(sample: Sequence[Row], start: int) -> bool:
+    """Say whether the first row is a header such as pandas' `0,1,2`, or `date,2023,2024`."""
+    row, rest = sample[start], [each for each in sample[start + 1 :] if any(each)]
+    numbers = [cell for cell in row if _is_number(cell)]
+    if (
+        not rest
+        or not all(map(str.isdecimal, numbers))
+        or np.any(np.diff([*map(int, numbers)]) < 1)
+    ):
+        return False
+    has_date = any(_DATE.search(cell) for cell in row)
+    is_count = numbers == [*map(str, range(len(numbers)))] and not has_date
+    for name, *cells in zip(row, *rest):
+        is_date = all(map(_DATE.search, cells))
+        is_named = name.lower() not in _GAPS and not re.search(r"\d", name)
+        if is_named and (is_date or (is_count and all(map(_is_number, cells)))):
+            return True
+    has_fractions = any(_is_number(cell) and not cell.lstrip("-").isdigit() for cell in rest[0])
+    if is_count and row[0] and has_fractions != (len(numbers) > 2):
+        why = f"line {start + 1} holds {', '.join(row[:4])}, which may be data or a header"
+        raise UsageError(
+            why, hint="a header with names in letters, above that line or in its place"
+        )
+    return is_count and (not row[0] or has_fractions)
 
 
 def _width(sample: Sequence[Row], header: Row | None, start: int) -> int:
@@ -220,9 +279,6 @@ def _width(sample: Sequence[Row], header: Row | None, start: int) -> int:
         if any(row[width:]):
             why = f"line {line} has {len(row)} cells, and the others have {width}"
             raise UsageError(why, hint="put quotes around a cell that holds the delimiter")
-    if header and usual > len(header) + 1 and any(sample[start][len(header) + 1 :]):
-        why = f"line {start + 1} has {usual} cells, and the header has {len(header)}"
-        raise UsageError(why, hint="save it with decimal points, or with semicolons between cells")
     return width
 
 
@@ -231,6 +287,8 @@ def _decimal_mark(rows: Iterable[tuple[int, Row]], delimiter: str) -> str:
     doubt = None
     for index, row in rows:
         for cell in (cell for cell in row if "," in cell or "." in cell):
+            if _MONTH.fullmatch(cell):
+                continue
             marks = [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(cell)]
             if len(marks) == 1:
                 return marks[0]
@@ -247,11 +305,11 @@ def _decimal_mark(rows: Iterable[tuple[int, Row]], delimiter: str) -> str:
 
 def _column(number: int, name: str, cells: Any, mark: str) -> Column:
     if cells.dtype.kind in "biuf":
-        return Column(number, name, cells, cells.to_numpy(float))
+        return Column(number, name, cells, cells.to_numpy(float) if cells.count() else None)
     cells = cells.map(lambda cell: str(cell).strip() or None, na_action="ignore")
     some = [cell.lower() for cell in cells.dropna()[:_SAMPLED_ROWS]]
     some = [cell for cell in some if cell not in _GAPS]
-    if 2 * sum(_is_number(cell) or cell in _TRUTHS for cell in some) <= len(some):
+    if 2 * sum(_is_amount(cell) or cell in _TRUTHS for cell in some) <= len(some):
         return Column(number, name, cells, None)
     plain = str.maketrans({**dict.fromkeys(".," + _SPACES), mark: ".", "\u2212": "-"})
 

@@ -103,6 +103,11 @@ class Cut:
     def count(self) -> int:
         return max(self.recording.rows - self.length, 0) // self.hop + 1
 
+    @property
+    def rest(self) -> int:
+        """Count the rows after the last window. A recording that is too short has fewer than 0."""
+        return self.recording.rows - (self.count - 1) * self.hop - self.length
+
     def windows(self, rows: Array) -> Array:
         """View anything that has a row for each of the recording's as [count, length, columns]."""
         if len(rows) < self.length:
@@ -216,7 +221,7 @@ def _note(given: Path, cuts: Sequence[Cut], diagnostics: Diagnostics) -> None:
             how = f"in {_counted(len(runs), 'unbroken run')}"
         text = f"{used:,} of the {total:,} windows of {given} are used, {how}"
         diagnostics.note("data-ignored", text)
-    rests = [each.recording.rows - (each.count - 1) * each.hop - each.length for each in cuts]
+    rests = [each.rest for each in cuts]
     if dropped := sum(rest for rest in rests if rest > 0):
         text = f"ignoring {_counted(dropped, unit)} in {given}, after a file's last whole window"
         diagnostics.note("data-ignored", text)
