@@ -222,7 +222,7 @@ def test_each_file_is_a_run_of_its_own(model, tmp_path):
     options = Options.of({"quantize": "int8", "calibration": tmp_path / "data"})
     reference = adapt(load(opened(model("frame"))), options, None, Diagnostics())
     calibration = read_calibration(reference, reference.model, Diagnostics())
-    assert [*map(len, calibration.runs)] == [10, 10, 4]
+    assert [*map(len, calibration.runs)] == [10, 10, 4, 24]  # the last joins the others
     assert [len(batch["x"]) for batch in calibration.held_out] == [6]
 
 
