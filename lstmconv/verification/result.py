@@ -123,7 +123,8 @@ class Task:
         if self.max_drop is not None:
             is_share = self.metric == "accuracy"
             amount = f"{self.max_drop:.2%}" if is_share else f"{self.max_drop:.4g}"
-            allowed = f" ({'outside' if self.shortfall else 'within'} the bound: it may worsen by {amount})"
+            side = "outside" if self.shortfall else "within"
+            allowed = f" ({side} the bound: it may worsen by {amount})"
         return (
             f"{name} of {self.output!r} on {self.samples:,} sample{'s' * (self.samples != 1)}: "
             f"{self.reference:{spec}} before, {self.other:{spec}} after{allowed}"
