@@ -77,7 +77,7 @@ def convert(
         return attempt(planned, notes)
     from lstmconv.pipeline.mixing import PrecisionSearch
 
-    return PrecisionSearch(planned, calibration[1], form).run(attempt, notes)
+    return PrecisionSearch(planned, calibration[1]).run(attempt, notes)
 
 
 def _with_other_signatures(

@@ -28,6 +28,7 @@ class Planned:
     model: Model
     """This is the reference with its weights in the precisions that need no calibration."""
     target: Target
+    form: Form
     plan: Plan
     unrounded: Model
     """This is the reference in float32, if it is to be quantized."""
@@ -61,7 +62,7 @@ def plan(
         chosen = choices.choose(unrounded, target, asked, options.precision, options.float_io)
         chosen |= raised
     precisions = {name: choice.precision for name, choice in chosen.items()}
-    model = precision.with_narrow_weights(unrounded, precisions, target)
+    model = precision.with_narrow_weights(unrounded, precisions, target, form)
     made = make_plan(model, target, form, diagnostics, precisions, options.float_io)
     if asked:
         made = choices.with_choices(made, unrounded, asked, chosen, diagnostics)
@@ -72,7 +73,7 @@ def plan(
     if form != "auto" and not (made.layers or model.graph.find(ops.Loop)):
         text = f"{Option('lstm', form)} changes nothing, as the model has no recurrent layer"
         diagnostics.note("option-ignored", text)
-    return Planned(reference, model, target, made, unrounded, chosen)
+    return Planned(reference, model, target, form, made, unrounded, chosen)
 
 
 def calibrate(planned: Planned, diagnostics: Diagnostics) -> tuple[Calibration, Calibrated | None]:
@@ -93,9 +94,8 @@ def lower(
     model, target, precisions = planned.model, planned.target, planned.plan.precisions
     samples, calibrated = calibration or calibrate(planned, diagnostics)
     if calibrated:
-        model = precision.with_narrow_weights(
-            calibrated.quantized(planned.plan), precisions, target
-        )
+        model = calibrated.quantized(planned.plan)
+        model = precision.with_narrow_weights(model, precisions, target, planned.form)
     with progress.step(f"Legalizing for {target.name}"):
         legal = legalize(model, target, planned.plan, diagnostics)
     if calibrated:

@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from lstmconv import progress
-from lstmconv.choices import Form, Precision
+from lstmconv.choices import Precision
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.executor import real
 from lstmconv.ir import Array, Model
@@ -46,11 +46,11 @@ _MAX_SAMPLES = 64
 
 
 class PrecisionSearch:
-    def __init__(self, planned: Planned, calibrated: Calibrated | None, form: Form) -> None:
+    def __init__(self, planned: Planned, calibrated: Calibrated | None) -> None:
         self._raised: dict[str, Choice] = {}
         self._best_db: float | None = None
         """The search has given up if this is set. It is the SNR with the most bits."""
-        self._planned, self._calibrated, self._form = planned, calibrated, form
+        self._planned, self._calibrated = planned, calibrated
         self._floats = calibrated.model if calibrated else planned.unrounded
         self._layers = layers_of(planned.unrounded.graph)
         self._plan_in = cache(self._uniform_plan)
@@ -70,7 +70,7 @@ class PrecisionSearch:
                 return result
             del result
             planned = plan(
-                first.reference, first.target, self._form, own := Diagnostics(), self._raised
+                first.reference, first.target, first.form, own := Diagnostics(), self._raised
             )
         best = f", and gave {self._best_db:.1f} dB" if math.isfinite(self._best_db) else ""
         text = (
@@ -156,7 +156,7 @@ class PrecisionSearch:
         planned, float_io = self._planned, self._planned.reference.options.float_io
         precisions = dict.fromkeys(planned.choices, precision)
         model, ignored = planned.unrounded, Diagnostics()
-        return make_plan(model, planned.target, self._form, ignored, precisions, float_io)
+        return make_plan(model, planned.target, planned.form, ignored, precisions, float_io)
 
     def _loss(self, layer: str, precision: Precision) -> float:
         assert self._losses
@@ -165,7 +165,8 @@ class PrecisionSearch:
                 alone = replace(self._plan_in(precision), precisions={layer: precision})
                 model = self._calibrated.quantized(alone)
             else:
-                model = with_narrow_weights(self._floats, {layer: precision}, self._planned.target)
+                target, form = self._planned.target, self._planned.form
+                model = with_narrow_weights(self._floats, {layer: precision}, target, form)
             self._losses.known[layer, precision] = self._losses.of(model)
         return self._losses.known.get((layer, precision), 0)
 

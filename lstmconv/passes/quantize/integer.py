@@ -175,7 +175,8 @@ class Quantizer:
             given = dict(zip(node.inputs, o.flat()))
             reals = inner.outputs([given[value] or value for value in graph.inputs])
         else:
-            reals = node.op.on(int8_matrices(o, self._target.integers.per_channel))
+            per_channel = self._target.integers.per_channel
+            reals = node.op.on(int8_matrices(o, per_gate=per_channel, per_row=per_channel))
         return [dequantize(quantize(each)) for quantize, each in zip((h, h, c), reals)]
 
     def _loop(self, node: Node[ops.Loop], inputs: Sequence[Value], dtype: DType) -> Sequence[Value]:

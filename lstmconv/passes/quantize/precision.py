@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from lstmconv import ops
-from lstmconv.choices import Precision
+from lstmconv.choices import Form, Precision
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.hints import Option
 from lstmconv.ir import F16, F32, F64, Model, Node
@@ -58,7 +58,7 @@ def _why_replaced(source: Model, kept: Model, plain: Model) -> str:
     return ""
 
 
-def with_narrow_weights(model: Model, precisions: Precisions, target: Target) -> Model:
+def with_narrow_weights(model: Model, precisions: Precisions, target: Target, form: Form) -> Model:
     """Apply the precisions that need no calibration."""
 
     def nodes_in(precision: Precision) -> set[Node[Any]]:
@@ -68,7 +68,8 @@ def with_narrow_weights(model: Model, precisions: Precisions, target: Target) ->
     if "float16" in precisions.values():
         model = model.with_graph(weights.with_float16_weights(model.graph, nodes_in("float16")))
     if "dynamic" in precisions.values():
-        model = model.with_graph(weights.hybrid(model.graph, nodes_in("dynamic"), target.integers))
+        fuses = form not in ("loop", "unrolled")
+        model = model.with_graph(weights.hybrid(model.graph, nodes_in("dynamic"), target, fuses))
     return model
 
 

@@ -16,7 +16,7 @@ from lstmconv.passes.float_flow import FloatFlow
 from lstmconv.passes.quantize.fusion import stored
 from lstmconv.passes.quantize.qdq import recast
 from lstmconv.passes.quantize.scales import pair_peaks, symmetric_weights
-from lstmconv.passes.target import Integers
+from lstmconv.passes.target import Target
 
 _MIN_ELEMENTS = 64
 """Smaller tensors take less room than the operator that would expand them."""
@@ -35,11 +35,13 @@ def with_float16_weights(graph: Graph, nodes: Collection[Node[Any]]) -> Graph:
     return Graph(graph.inputs, replay(graph, graph.inputs, constants=halve))
 
 
-def hybrid(graph: Graph, nodes: Collection[Node[Any]], integers: Integers) -> Graph:
+def hybrid(graph: Graph, nodes: Collection[Node[Any]], target: Target, fuses: bool) -> Graph:
     """Store the weights of these nodes as int8, and use hybrid kernels where they exist.
 
     Such a kernel rounds its input, so a layer before a test for NaN or infinity gets none.
+    A layer has a scale for each row, unless it `fuses` into an operator that takes only one.
     """
+    integers = target.integers
     as_int8, per_channel = cache(int8_weights), integers.per_channel
     as_paired, objection = cache(_paired_weights), integers.whole_hybrid
     _, tested = FloatFlow(graph).unrounded(has_float_inputs=True)
@@ -52,8 +54,9 @@ def hybrid(graph: Graph, nodes: Collection[Node[Any]], integers: Integers) -> Gr
         if rounds_whole and isinstance(op, ops.Lstm | ops.Dense):
             return _rounding_whole(op, inputs, as_paired)
         if isinstance(op, ops.Recurrent):
-            o = int8_matrices(op.name(inputs), per_channel)
             kind = None if node in tested else HYBRIDS.get(type(op))
+            is_fused = fuses and kind in target.cells and integers.hybrid
+            o = int8_matrices(op.name(inputs), per_channel, per_channel and not is_fused)
             return (recast(op, kind, rounding="asymmetric") if kind else op).on(o)
         if not isinstance(op, ops.Weighted | ops.Gather):
             return None
@@ -102,13 +105,13 @@ def int8_weights(value: Value, per_channel: bool = False, min_scale: float = 0) 
     return dequantize(symmetric_weights(value.data, per_channel=per_channel, min_scale=min_scale))
 
 
-def int8_matrices(o: Operands[Value], per_channel: bool) -> Operands[Value]:
-    """Quantize a layer's matrices. Gates share a scale unless `per_channel`: a loop joins them."""
+def int8_matrices(o: Operands[Value], per_gate: bool, per_row: bool) -> Operands[Value]:
+    """Quantize a layer's matrices. Gates share a scale unless `per_gate`: a loop joins them."""
     least: dict[Value, float] = {}
-    for gates in () if per_channel else (o.weights, o.recurrent, o.aux_weights):
+    for gates in () if per_gate else (o.weights, o.recurrent, o.aux_weights):
         peaks = {v: float(np.abs(v.data).max()) for v in present(gates) if v.data is not None}
         least |= dict.fromkeys(peaks, max(peaks.values(), default=0) / 127)
-    return with_matrices(o, lambda value: int8_weights(value, min_scale=least.get(value, 0)))
+    return with_matrices(o, lambda v: int8_weights(v, per_row and v.rank > 1, least.get(v, 0)))
 
 
 def with_matrices(o: Operands[Value], change: Callable[[Value], Value]) -> Operands[Value]:
