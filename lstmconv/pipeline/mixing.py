@@ -15,6 +15,7 @@ from lstmconv import progress
 from lstmconv.choices import Precision
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.executor import real
+from lstmconv.hints import Option
 from lstmconv.ir import Array, Model
 from lstmconv.ops import Recurrent
 from lstmconv.passes.naming import INPUTS, OUTPUTS, layers_of
@@ -55,7 +56,9 @@ class PrecisionSearch:
         self._layers = layers_of(planned.unrounded.graph)
         self._plan_in = cache(self._uniform_plan)
         self._losses: _Losses | None = None
-        self._rounds = 0
+        self._rounds, self._is_settled = 0, False
+        self._last_passed: dict[str, Choice] = {}
+        """These met the bound, but not its margin. They are taken if more bits fail."""
 
     def run(
         self, attempt: Callable[[Planned, Diagnostics, Screen | None], T], notes: Diagnostics
@@ -73,23 +76,36 @@ class PrecisionSearch:
                 first.reference, first.target, first.form, own := Diagnostics(), self._raised
             )
         best = f", and gave {self._best_db:.1f} dB" if math.isfinite(self._best_db) else ""
-        text = (
-            f"raising every layer as far as {first.target.name} allows missed the bound too{best}"
+        fixed = ", ".join(
+            name
+            for name, each in first.choices.items()
+            if each.is_fixed and each.precision != "float32"
         )
+        but = f" but {fixed}, which {Option('precision')} sets," if fixed else ""
+        text = f"raising every layer{but} as far as {first.target.name} allows"
+        text += f" missed the bound too{best}"
         notes.note("mixed-precision", text)
         return attempt(first, notes, None)
 
     def _accepts(self, results: Iterator[ComparisonResult]) -> bool:
         """Say whether this round is the last. If it is not, other layers have been raised."""
-        missed = next((each for each in results if self._missing_db(each)), None)
+        missed = None
+        for result in filter(self._missing_db, results):
+            if not (missed := result).passed:
+                break
         if not missed:
             return True
         if not self._losses or missed.comparison.pairing.call_description != self._losses.source:
             self._losses = _Losses(self._floats, missed, len(self._planned.choices))
-        if self._raise(self._missing_db(missed)):
+        if missed.passed and not self._is_settled:
+            self._last_passed = dict(self._raised)
+        if not self._is_settled and self._raise(self._missing_db(missed)):
             return False
         if missed.passed or not self._raised:
             return True
+        if self._last_passed and self._last_passed != self._raised:
+            self._raised, self._last_passed, self._is_settled = self._last_passed, {}, True
+            return False
         # The figures of the precision that was asked for explain a failure best.
         checks = (each.check for each in missed.output_results if each.failure)
         self._best_db, self._raised = min((each.snr_db for each in checks), default=math.inf), {}

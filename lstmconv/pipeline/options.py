@@ -80,7 +80,7 @@ class Options:
         if self.quantize is not None:
             check_choice("precision", self.quantize, Precision)
         for precision in self.precision.values():
-            check_choice("precision of a layer", precision, LayerPrecision)
+            check_choice("layer precision", precision, LayerPrecision)
         if self.precision and self.quantize is None:
             why = f"{Option('precision')} needs {Option('quantize')}, for the other layers"
             raise UsageError(why, hint=Option("quantize", "int8"))

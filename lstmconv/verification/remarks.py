@@ -1,5 +1,6 @@
 """The notes on what a verification assumed, and on what it could not show."""
 
+import math
 from collections.abc import Sequence
 
 from lstmconv.diagnostics import Diagnostics
@@ -8,6 +9,7 @@ from lstmconv.hints import Option
 from lstmconv.runtimes.protocol import MAX_RESULT_SIZE
 from lstmconv.verification.compare.bounds import ComparisonResult, is_quantized
 from lstmconv.verification.compare.pairing import Pairing
+from lstmconv.verification.compare.tolerance import RANDOM_INPUTS_SNR_DB
 from lstmconv.verification.inputs.sizing import number
 from lstmconv.verification.matching.driver import GraphMatch
 from lstmconv.verification.models import ModelUnderTest, VerifyOptions
@@ -51,6 +53,10 @@ def on_pairing(
 
 def on_comparison(result: ComparisonResult, diagnostics: Diagnostics) -> None:
     comparison = result.comparison
+    worst = min((each.check.snr_db for each in result.output_results), default=math.inf)
+    if result.is_unbounded and worst < RANDOM_INPUTS_SNR_DB:
+        text = f"the SNR on random inputs is only {worst:.1f} dB, so measure it before you ship"
+        diagnostics.note("random-inputs", text)
     if chaotic := sorted({trial.probe.name for trial in result.comparator.chaotic_trials}):
         diagnostics.note(
             "probes-chaotic",

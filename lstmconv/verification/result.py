@@ -24,7 +24,7 @@ Failure = Literal[
 ]
 Agreement = Literal["equal", "rounded", "different", "unpaired"]
 
-_METRICS = {"accuracy": ("accuracy", ".2%"), "mae": ("mean absolute error", ".5g")}
+METRICS = {"accuracy": ("accuracy", ".2%"), "mae": ("mean absolute error", ".5g")}
 _ROUNDING = 1e-6
 """A metric may move by this share of itself through float32's rounding alone."""
 _TITLES: dict[Failure, str] = {
@@ -118,7 +118,7 @@ class Task:
         return math.inf if math.isnan(self.drop) else self.drop - self.max_drop
 
     def __str__(self) -> str:
-        name, spec = _METRICS[self.metric]
+        name, spec = METRICS[self.metric]
         allowed = ""
         if self.max_drop is not None:
             is_share = self.metric == "accuracy"

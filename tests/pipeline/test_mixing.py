@@ -49,7 +49,7 @@ def test_a_model_that_meets_its_bound_stays_all_integers(plain, tmp_path):
     result = lstmconv.convert(plain, tmp_path / "m.tflite", **INT8)
     assert precisions(result) == {"lstm0": "int8", "dense0": "int8"}
     assert [port.dtype for port in (*result.inputs, *result.outputs)] == ["int8", "int8"]
-    assert not {"QUANTIZE", "DEQUANTIZE"} & set(operators(result.files[0]))
+    assert "DEQUANTIZE" not in operators(result.files[0])
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -83,6 +83,11 @@ def test_min_snr_sets_the_goal_and_a_fused_layer_stays_fused(plain, tmp_path):
     assert result.verification.snr_db >= goal
     assert (result.plan[0].form, result.plan[0].precision) != ("fused", "int8")
     assert "UNIDIRECTIONAL_SEQUENCE_LSTM" in operators(result.files[0])
+    pinned = {"precision": precisions(result), "verify": False, "float_io": True}
+    assert (
+        lstmconv.convert(plain, format="tflite", **INT8, **pinned).data
+        == result.files[0].read_bytes()
+    )
 
 
 @pytest.mark.parametrize("profile", ["litert", "ethos-u"])
@@ -152,13 +157,18 @@ def test_a_later_pattern_overrides_an_earlier_one_and_the_search_leaves_both(lop
     result = lstmconv.convert(lopsided, tmp_path / "m.tflite", **INT8, **chosen)
     floats = dict.fromkeys(["lstm0", "inputs", "outputs"], "float32")
     assert precisions(result) == floats | {"dense0": "int16x8", "dense1": "int16x8"}
-    with pytest.raises(VerificationError):
+    with pytest.raises(VerificationError) as failure:
         lstmconv.convert(lopsided, tmp_path / "m.tflite", precision={"dense*": "int8"}, **INT8)
+    assert any("but dense0, dense1, which" in note for note in failure.value.verification.notes)
 
 
 def test_a_precision_that_cannot_be_had_is_explained(plain, tmp_path):
     with pytest.raises(UsageError, match=r"(?s)no layer named 'conv0'.*lstm0, dense0"):
         lstmconv.convert(plain, tmp_path / "m.tflite", precision={"conv0": "float32"}, **INT8)
+    with pytest.raises(UsageError, match="keeps the inputs in float32"):
+        lstmconv.convert(
+            plain, format="tflite", precision={"inputs": "int8"}, float_io=True, **INT8
+        )
     with pytest.raises(UnsupportedError, match="no 16-bit operators"):
         lstmconv.convert(plain, tmp_path / "m.nnapi.json", precision={"dense0": "int16x8"}, **INT8)
 

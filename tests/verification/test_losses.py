@@ -52,7 +52,7 @@ def picky(tmp_path):
 def test_random_inputs_alone_do_not_fail_narrow_weights(picky, tmp_path):
     found = lstmconv.convert(picky, tmp_path / "m.tflite", quantize="dynamic").verification
     assert (found.verdict, found.parameters_match) == ("within-bound", True)
-    assert found.snr_db < 15
+    assert f"the SNR on random inputs is only {found.snr_db:.1f} dB" in "".join(found.notes)
     assert any("inputs='data.npz' measures it" in note for note in found.notes)
     assert lstmconv.verify(picky, tmp_path / "m.tflite", inputs=SAMPLES).verdict == "different"
     assert lstmconv.verify(picky, tmp_path / "m.tflite", min_snr=15).verdict == "different"

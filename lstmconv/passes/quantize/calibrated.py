@@ -8,9 +8,9 @@ from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import DType, Graph, Model, Node
+from lstmconv.ir import I16, DType, Graph, Model, Node
 from lstmconv.passes.float_flow import FloatFlow
-from lstmconv.passes.naming import assign_layers
+from lstmconv.passes.naming import INPUTS, assign_layers
 from lstmconv.passes.plan import INTEGERS, Plan
 from lstmconv.passes.quantize import cells, floats, ports
 from lstmconv.passes.quantize.calibration import Feed, Statistics
@@ -43,7 +43,9 @@ class Calibrated:
             raise UnsupportedError.of([Problem(why, rounding[0].place, hint)])
         for port, value in zip(model.inputs, model.input_values):
             is_tested = value in self._unrounded
-            use = floats.why_float_input(model.graph, value)
+            samples = [feed[port.name] for run in runs for feed in run if port.name in feed]
+            dtype = INTEGERS.get(plan.precisions.get(INPUTS, ""), I16)
+            use = floats.why_float_input(model.graph, value, samples, dtype)
             if use := "tests it for NaN or infinity" if is_tested else use:
                 self._unrounded.add(value)
                 if not float_io:

@@ -13,7 +13,7 @@ from lstmconv import ops, progress
 from lstmconv.executor import Executor, bind_sizes, checked_inputs, with_initial_state
 from lstmconv.ir import Array, Bindings, Environment, Graph, Model, Node, Value
 from lstmconv.ir.interpret import interpret
-from lstmconv.passes.quantize.cell_range import CellRanges
+from lstmconv.passes.quantize.cell_range import CellRanges, saturable_cells
 from lstmconv.passes.quantize.scales import Moments, Range
 
 Feed = dict[str, Array]
@@ -47,7 +47,7 @@ class Statistics:
         """These held minus infinity, which their ranges leave out."""
         self.least_peaks: dict[Node[Any], float] = {}
         """For each softmax, this is the lowest of its rows' maxima."""
-        self.cell_ranges: dict[Node[Any], CellRanges] = defaultdict(CellRanges)
+        self.cell_ranges = {node: CellRanges() for node in saturable_cells(model)}
         self._moments: dict[Hashable, Moments] = {}
         self._waiting: dict[tuple[Any, Hashable], list[Array]] = defaultdict(list)
         self._contents = cache(_contents)
@@ -144,7 +144,7 @@ class Statistics:
         y, _, _ = node.op.walk(o, node.op.stepper(o, lambda name, x: seen[name].append(x)))
         for name, steps in seen.items():
             self._see((node, name), np.array(steps))
-        if seen:
+        if seen and node in self.cell_ranges:
             self.cell_ranges[node].follow(o.c, seen["c"], seen["kept"])
         matrices = ops.operands_of(node)
         self._correlate(matrices.weights, o.x)

@@ -6,15 +6,37 @@ state is followed in each range, beside the true one.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from lstmconv.ir import F32, Array
+from lstmconv import ops
+from lstmconv.ir import F32, Array, Model, Node
 
 _LIMITS = 2.0 ** np.arange(4, 13, dtype=F32)
 _STEPS = (_LIMITS / 2**15)[:, None, None]
 _LARGE = _LIMITS[0] / 2
 """Up to this size, the least range holds a cell with room to spare."""
+
+
+def saturable_cells(model: Model) -> list[Node[ops.Lstm]]:
+    """List the LSTMs whose cell state shows only through tanh, in this call and in the next."""
+    graph = model.graph
+    state = model.state_pairs.values()
+    results = {value for k, value in enumerate(model.output_values) if k not in state}
+
+    def is_unread(node: Node[Any]) -> bool:
+        if node not in graph.nodes:
+            return not graph.nested_uses[node.outputs[2]]
+        values = [node.outputs[2]]
+        for user in (user for value in values for user in graph.users.get(value, [])):
+            if not user.op.moves_only:
+                return False
+            values += user.outputs
+        return results.isdisjoint(values)
+
+    cells = (node for node in graph.find(ops.Lstm) if node.op.output.kind == "tanh")
+    return [n for n in cells if not ops.operands_of(n).has("peephole") and is_unread(n)]
 
 
 class CellRanges:

@@ -73,15 +73,10 @@ def cell_limit(node: Node[Any], seen: Statistics) -> float:
 
     Their outputs stopped changing long before, and they would set the scale of all the others.
     """
-    op = node.op
-    if (
-        type(op) is not ops.Lstm
-        or op.output.kind != "tanh"
-        or ops.operands_of(node).has("peephole")
-    ):
+    if node not in seen.cell_ranges:
         return math.inf
     limit = seen.cell_ranges[node].best_limit(HEADROOM * seen.ranges[node, "c"].peak)
-    return limit if limit < (op.cell_clip or math.inf) else math.inf
+    return limit if limit < (node.op.cell_clip or math.inf) else math.inf
 
 
 def is_loop(node: Node[Any], target: Target, plan: Plan) -> bool:

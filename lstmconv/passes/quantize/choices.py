@@ -12,7 +12,7 @@ from lstmconv.hints import Hint, Option, Together
 from lstmconv.ir import Model
 from lstmconv.passes.naming import INPUTS, OUTPUTS, layers_of, parameters
 from lstmconv.passes.plan import INTEGERS, LayerPlan, Plan
-from lstmconv.passes.quantize.floats import front_end
+from lstmconv.passes.quantize.floats import front_end, on_raw_units
 from lstmconv.passes.target import Target
 
 _BYTES: dict[str, tuple[int, int]] = {
@@ -45,6 +45,9 @@ def choose(
     if float_io or asked == "dynamic":
         why = "it leads from the inputs to a logarithm or a root"
         choices |= {node.origin.layer: Choice("float32", why) for node in front_end(model.graph)}
+    if asked == "dynamic":
+        why = "its features differ too much in size to share a scale"
+        choices |= {node.origin.layer: Choice("float32", why) for node in on_raw_units(model.graph)}
     for pattern, precision in patterns.items():
         option = Option("precision", {pattern: precision})
         if not (matches := [name for name in names if fnmatchcase(name, pattern)]):
@@ -57,6 +60,9 @@ def choose(
             raise UsageError(
                 why, at=str(option), hint=Hint("{}, with {}", both, Option("calibration"))
             )
+        if float_io and pattern in (INPUTS, OUTPUTS) and precision != "float32":
+            why = f"{Option('float_io', True)} keeps the {pattern} in float32"
+            raise UsageError(why, at=str(option), hint="leave one of the two out")
         choices |= dict.fromkeys(matches, Choice(precision, f"{option} asks", True))
     if float_io:
         choices |= dict.fromkeys((INPUTS, OUTPUTS), Choice("float32", "", True))

@@ -1,15 +1,22 @@
 """Finds what cannot bear rounding, and so stays in floats whatever precision is asked for."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
+import numpy as np
+
 from lstmconv import ops
-from lstmconv.ir import F32, DType, Graph, Node, Value
+from lstmconv.ir import F32, Array, DType, Graph, Node, Value
 from lstmconv.ir.graph import ancestors
 from lstmconv.ops import Binary
+from lstmconv.ops.recurrent import present
 from lstmconv.ops.spectral import Dft
-from lstmconv.passes.naming import is_layer
+from lstmconv.passes.naming import INPUTS, assign_layers, is_layer
+from lstmconv.passes.quantize.calibration import MASKED
 from lstmconv.passes.quantize.kernels import awaits_activation, kernel_of
+from lstmconv.passes.quantize.scales import Range
 from lstmconv.passes.quantize.states import readers
 
 _COMPRESSING = (ops.log, ops.sqrt, ops.rsqrt)
@@ -17,19 +24,47 @@ _POW = Binary("pow")
 _SPECTRAL = (ops.add, ops.sub, ops.mul, ops.div, ops.sqrt, ops.Unary("abs"), ops.Unary("neg"), _POW)
 """A spectrogram applies only these between its linear layers."""
 _EQUALITIES = (Binary("equal"), Binary("not_equal"))
+_FEW_FEATURES, _UNLIKE = 64, 32
 _PASSIVE = (ops.ArgReduce, ops.Quantize, ops.Dequantize)
 """These have no integer kernel of their own, and need no floats either."""
 
 
-def why_float_input(graph: Graph, value: Value) -> str:
+def why_float_input(graph: Graph, value: Value, samples: Sequence[Array], dtype: DType) -> str:
     """Say what the model does with an input that no scale would keep exact, if anything."""
     for user in readers(graph, [value]) if value.type.is_float else ():
         if isinstance(user.op, ops.Cast) and user.output.dtype.kind in "iu":
             return "casts it to integers"
         numbers = (each.data for each in user.operands if each.data is not None)
-        if user.op in _EQUALITIES and (data := next(numbers, None)) is not None and data.any():
-            return f"compares it with {data.flat[data.astype(bool).argmax()]:g}"
+        if user.op in _EQUALITIES and (data := next(numbers, None)) is not None:
+            if data.any():
+                return f"compares it with {data.flat[data.astype(bool).argmax()]:g}"
+            if _rounds_to_padding(samples, dtype):
+                return "compares it with 0, which some steps of the samples would round to"
     return ""
+
+
+def _rounds_to_padding(samples: Sequence[Array], dtype: DType) -> bool:
+    quantize = reduce(or_, map(Range.of, samples), Range()).with_headroom(dtype)
+    peaks = (np.abs(np.atleast_1d(x)).max(-1, initial=0) for x in samples)
+    return any(((each > 0) & (each < quantize.quantization.scale / 2)).any() for each in peaks)
+
+
+def on_raw_units(graph: Graph) -> list[Node[Any]]:
+    """List the first layers whose few features differ so much in size that no scale suits all."""
+    layers, found = assign_layers(graph), []
+    for node in filter(is_layer, graph.nodes):
+        is_first = not node.input.producer or layers[node.input.producer] == INPUTS
+        if isinstance(node.op, ops.Recurrent):
+            matrices = present(ops.operands_of(node).weights)
+        else:
+            matrices = node.operands[1:2] * isinstance(node.op, ops.Weighted)
+        arrays = [each.data for each in matrices if each.data is not None]
+        if is_first and arrays and arrays[0].shape[-1] <= _FEW_FEATURES:
+            peaks = np.abs(np.concatenate(arrays)).reshape(-1, arrays[0].shape[-1]).max(0)
+            found += [node] * bool(
+                peaks.max() > _UNLIKE * peaks.min(initial=np.inf, where=peaks > 0)
+            )
+    return found
 
 
 def front_end(graph: Graph) -> list[Node[Any]]:
@@ -102,6 +137,9 @@ def _is_boundary(node: Node[Any]) -> bool:
 def _lacks_kernel(node: Node[Any], dtype: DType) -> bool:
     if node.op.moves_only or _is_boundary(node) or isinstance(node.op, ops.Clip):
         return False
+    numbers = (value.data for value in node.operands if value.data is not None)
+    if node.op == ops.mul and any(each.size == 1 and each <= MASKED for each in numbers):
+        return True  # it makes a mask, and would magnify the least error
     return any(v.dtype == F32 for v in (*node.operands, *node.outputs)) and not kernel_of(
         node.op, dtype
     )

@@ -211,7 +211,8 @@ def _fused_op(result: Quantize, node: Node[Any], activation: ops.Clip = UNBOUNDE
 def _overflows(factors: Sequence[Value], result: Quantize) -> bool:
     """The kernel scales a product up within 32 bits, which a mask's huge factor would exceed."""
     gain = math.prod(quantizer_of(x).quantization.scale for x in factors)
-    return result.dtype != I16 and gain >= 2**15 * result.quantization.scale > 0
+    room = 2 if factors[0].dtype == I16 else 2**15
+    return bool(gain >= room * result.quantization.scale > 0)
 
 
 def _exact_scalar(x: Value, dtype: DType) -> Value | None:

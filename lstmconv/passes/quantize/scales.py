@@ -55,6 +55,8 @@ class Range:
 
     def with_headroom(self, dtype: DType) -> Quantize:
         """Return a quantizer for a calibrated range, which later inputs may exceed."""
+        if dtype == I16 and self.peak == 1:  # a mask's 1 must be exact
+            return Quantize(dtype, Quantization.of(HEADROOM * 2**-15))
         return (self * HEADROOM if dtype == I16 else self).quantizer(dtype)
 
     @classmethod

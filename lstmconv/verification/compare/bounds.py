@@ -33,6 +33,8 @@ class ComparisonResult:
     reference_is_noisy: bool = False
     """The reference's runtime adds clearly more quantization noise than the executor does."""
     task: Task | None = None
+    is_unbounded: bool = False
+    """Only the weights were rounded and the inputs were random, so no bound applied."""
 
     @property
     def comparison(self) -> Comparison:
@@ -68,7 +70,7 @@ def judge(
     formats = {runner.tested.format for runner in (comparison.reference, comparison.other)}
     same_kernels = len(formats) == 1 or not pairing.reference.graph.rounds
     exact = same_kernels and not precision_losses(pairing) and _all_pass(results)
-    is_noisy = False
+    is_noisy = is_unbounded = False
     if options.atol is not None or options.rtol is not None:
         stated = Tolerance(
             default.atol if options.atol is None else options.atol,
@@ -77,8 +79,10 @@ def judge(
         results = [comparator.within(stated, k) for k in outputs]
     elif options.min_snr is not None:
         results = [comparator.check_snr(options.min_snr, k, strict=True) for k in outputs]
-    elif options.only_weights_rounded and options.inputs is None:
-        results = [comparator.check_finite(k, "none on random inputs") for k in outputs]
+    elif is_unbounded := options.only_weights_rounded and options.inputs is None:
+        results = [
+            comparator.check_finite(k, "finite results, as the inputs are random") for k in outputs
+        ]
     elif quantized and not exact:
         default_db = tolerance.required_snr_db(pairing, options)
         results = [comparator.check_snr(default_db, k) for k in outputs]
@@ -90,9 +94,9 @@ def judge(
                     results[k] = comparator.check_snr(least_db, k, tolerance.IGNORED_CALL_SHARE)
     if precision_losses(pairing) and (options.atol, options.rtol) == (None, None):
         for k in _followed_state(comparison):
-            state = comparator.check_finite(k, "none on a state")
+            state = comparator.check_finite(k, "finite results, as it is state")
             results[k] = replace(state, check=replace(state.check, required=bool(state.failure)))
-    result = ComparisonResult(comparator, results, required, exact, is_noisy)
+    result = ComparisonResult(comparator, results, required, exact, is_noisy, None, is_unbounded)
     return _with_task(
         result, options, by_default_snr=quantized and not exact and not options.states_bound
     )

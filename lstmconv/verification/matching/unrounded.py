@@ -249,7 +249,8 @@ def _packed_gates(graph: Graph) -> Iterator[Value]:
 def _is_saturated_mask(whole: Array, rounded: Array) -> Array:
     """Find where integers hold a mask as the lowest number of a range that is far smaller."""
     floor = rounded.min(initial=0)
-    is_mask = floor <= 0.9 * HIGHEST_SATURATED_MASK and rounded.max() >= 0
+    is_fill = rounded.max(initial=-np.inf) == floor < 0 and whole.max() <= MASK
+    is_mask = is_fill or (floor <= 0.9 * HIGHEST_SATURATED_MASK and rounded.max() >= 0)
     return np.asarray((whole <= min(floor, HIGHEST_MASK)) & (rounded == floor) & is_mask)
 
 

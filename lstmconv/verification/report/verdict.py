@@ -6,9 +6,8 @@ from xml.etree.ElementTree import Element
 
 from lstmconv.verification.report.findings import Findings
 from lstmconv.verification.report.markup import counted, decibels, facts, remark, tag
-from lstmconv.verification.result import Task, Verification
+from lstmconv.verification.result import METRICS, Task, Verification
 
-_METRICS = {"accuracy": ("Accuracy", ".2%"), "mae": ("Mean absolute error", ".5g")}
 _ANSWERS = {
     "equivalent": ("good", "Yes. It computes the same function, up to floating-point rounding."),
     "task-holds": ("good", "Yes. The task's metric stays within the limit that was set."),
@@ -80,7 +79,8 @@ def _figures(found: Verification) -> Iterator[tuple[str, str, str]]:
 
 
 def _task_figure(task: Task) -> tuple[str, str, str]:
-    title, spec = _METRICS[task.metric]
+    name, spec = METRICS[task.metric]
+    title = name.capitalize()
     limit = "" if task.max_drop is None else f"; it may worsen by {task.max_drop:{spec}}"
     before = f"from {task.reference:{spec}}, on {counted(task.samples, 'sample')}"
     return title, f"{task.other:{spec}}", before + limit

@@ -151,3 +151,60 @@ def test_a_cell_that_counts_and_comes_back_keeps_its_range(tmp_path):
     result = quantized(source, samples, quantize="int16x8")
     assert [(each.form, each.precision) for each in result.plan] == [("loop", "int16x8")]
     assert measured(source, result, samples) > 25
+
+
+def test_a_cell_that_a_layer_reads_is_not_saturated(tmp_path):
+    text = f"""(float[40, 1, {FEATURES}] x) => (float[1, 1, 3] y) {{
+        all, h, c = LSTM<hidden_size = {UNITS}>(x, W, R, B) y = MatMul(c, head)
+    }}"""
+    bias = np.zeros((8, UNITS), "float32")
+    bias[[0, 2, 3]] = [[9], [9], [1.5]]
+    gates = {"W": normal(1, 4 * UNITS, FEATURES) / 2, "R": normal(1, 4 * UNITS, UNITS) / 20}
+    weights = gates | {"B": bias.reshape(1, -1), "head": normal(UNITS, 3)}
+    source = onnx_file(tmp_path / "m.onnx", text, **weights)
+    result = quantized(source, normal(60, 40, 1, FEATURES), quantize="int16x8", profile="micro")
+    assert measured(source, result, normal(20, 40, 1, FEATURES), micro) > 25
+
+
+@pytest.mark.parametrize("precision", ["int8", "int16x8"])
+@pytest.mark.parametrize(
+    "masking",
+    [
+        "off = Sub(one, m) low = Mul(off, huge) causal = Add(scores, low)",
+        "on = Greater(m, half) causal = Where(on, scores, endless)",
+    ],
+)
+def test_a_mask_that_is_computed_from_an_input_sets_no_scale(masking, precision, tmp_path):
+    text = f"""(float[{STEPS}, 1, {FEATURES}] x, float[1, {STEPS}] m) => (float[1, {UNITS}] y) {{
+        all = LSTM<hidden_size = {UNITS}>(x, W, R) rows = Reshape(all, shape)
+        column = MatMul(rows, query) scores = Transpose(column) {masking}
+        shares = Softmax(causal) y = MatMul(shares, rows)
+    }}"""
+    numbers = {"one": 1, "half": 0.5, "huge": -1e9, "endless": -np.inf}
+    weights = {name: np.float32(each) for name, each in numbers.items() if name in masking}
+    weights |= {"W": normal(1, 4 * UNITS, FEATURES) / 2, "R": normal(1, 4 * UNITS, UNITS) / 5}
+    weights |= {"shape": np.int64([STEPS, UNITS]), "query": normal(UNITS, 1)}
+    source = onnx_file(tmp_path / "m.onnx", text, **weights)
+    lengths = np.random.default_rng(0).integers(2, STEPS, (len(SAMPLES), 1, 1))
+    samples = {"x": SAMPLES, "m": (np.arange(STEPS) < lengths).astype("float32")}
+    result = quantized(source, samples, quantize=precision, float_io=False, verify=True)
+    assert set(precisions(result).values()) == {precision}
+    assert result.verification.snr_db > 24
+
+
+@pytest.mark.parametrize(("loudness", "dtype"), [(1, "int8"), (1e-3, "float32")])
+def test_a_mask_of_0_takes_floats_only_if_a_quiet_step_would_be_masked(loudness, dtype, tmp_path):
+    front = "pads = Equal(x, zero) a = Where(pads, one, x)"
+    source = around_lstm(tmp_path / "m.onnx", front, zero=np.float32(0), one=np.float32(1))
+    samples = SAMPLES.copy()
+    samples[:, 3] *= loudness
+    assert quantized(source, samples, float_io=False).inputs[0].dtype == dtype
+
+
+def test_dynamic_leaves_a_layer_on_raw_units_in_floats(tmp_path):
+    spread = np.float32([10, 1000, 0.1, 1])
+    weights = normal(1, 4 * UNITS, FEATURES, scale=0.4) / spread
+    source = around_lstm(tmp_path / "m.onnx", W=weights)
+    result = lstmconv.convert(source, tmp_path / "m.tflite", quantize="dynamic")
+    assert precisions(result)["lstm0"] == "float32"
+    assert measured(source, result, OTHERS * spread) > 35
