@@ -27,7 +27,7 @@ GRU_SAMPLES = {"calibration": normal(4, 2, 7, 6)}
         (GESTURES, {"quantize": "float16"}, "fused", "float16"),
         (GESTURES, {"quantize": "dynamic"}, "fused", "dynamic"),
         (GESTURES, {"quantize": "int8", **GESTURE_SAMPLES}, "fused", "int8"),
-        (GESTURES, {"quantize": "int8", "lstm": "loop", **GESTURE_SAMPLES}, "loop", "float32"),
+        (GESTURES, {"quantize": "int8", "lstm": "loop", **GESTURE_SAMPLES}, "loop", "weight-only"),
         (GRU, {"quantize": "int8", **GRU_SAMPLES}, "unrolled", "int8"),
         (GRU, {"quantize": "int16x8", "profile": "micro", **GRU_SAMPLES}, "loop", "int16x8"),
     ],

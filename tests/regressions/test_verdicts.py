@@ -82,7 +82,7 @@ def in_int8(source, target, data, **options):
 def test_the_mean_is_not_signal(unit, tmp_path):
     with pytest.raises(lstmconv.VerificationError) as caught:
         source, data = f"int8_offset/{unit}.onnx", "int8_offset/cal.npz"
-        in_int8(source, tmp_path / "m.tflite", data, float_io=True)
+        in_int8(source, tmp_path / "m.tflite", data, precision={"*": "int8"})
     assert caught.value.verification.snr_db < 5
 
 

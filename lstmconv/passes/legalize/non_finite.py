@@ -35,7 +35,10 @@ def with_ends_mended(node: Node[Unary], operands: Sequence[Value]) -> Value:
     """XNNPACK's logarithm of infinity or NaN is 88, and its reciprocal root of 0 is NaN."""
     (x,) = operands
     if node.op == ops.log:
-        return ops.where(ops.less(x, math.inf), node.op(x), x)
+        # With AVX-512 it overflows near the largest float, so such numbers are divided first.
+        is_huge = ops.less(float(np.finfo(x.dtype).max) / 4, x)
+        divided = ops.add(node.op(ops.mul(x, 0.25)), math.log(4))
+        return ops.where(ops.less(x, math.inf), ops.where(is_huge, divided, node.op(x)), x)
     return ops.where(ops.equal(x, 0), math.inf, node.op(x))
 
 

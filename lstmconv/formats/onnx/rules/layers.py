@@ -14,6 +14,7 @@ from lstmconv.ir import F32, Dim, Node, Op, Replacement, Shape, TensorType, Uses
 from lstmconv.ops import Conv, ConvTranspose, Dense, MatMul, Pad, Pool, Transpose, Window
 from lstmconv.passes.kernels import Condition
 from lstmconv.passes.legalize.decompositions.layers import conv_by_phases
+from lstmconv.passes.quantize.fusion import stored
 
 
 @reads("MatMul")
@@ -45,15 +46,24 @@ def _scaled(x: Value, factor: float) -> Value:
 
 @writes(Dense)
 def write_dense(node: Node[Dense], w: Writer) -> None:
-    x, weights, bias = node.inputs
+    x, _, bias = node.inputs
     if w.opset < 11:
         bias = bias or ops.zeros((), node.input.dtype)
-    w.emit("Gemm", [x, weights, bias], node.outputs, transB=1)
+    w.emit("Gemm", [x, _unfused_weights(node, w), bias], node.outputs, transB=1)
 
 
 @writes(MatMul)
 def write_matmul(node: Node[MatMul], w: Writer) -> None:
-    w.emit("MatMul", node.inputs, node.outputs)
+    w.emit("MatMul", [node.input, _unfused_weights(node, w)], node.outputs)
+
+
+def _unfused_weights(node: Node[Dense | MatMul], w: Writer) -> Value | str:
+    """Without a Sum after 8-bit weights, onnxruntime would round a wider input to 8 bits too."""
+    x, weights = map(stored, node.operands[:2])
+    is_narrow = x and x.dtype.itemsize == 1
+    if is_narrow or not weights or weights.data is None or w.document.folds_weights:
+        return node.operands[1]
+    return w.emit("Sum", [node.operands[1]])
 
 
 def channels_last(x: Value) -> Value:
