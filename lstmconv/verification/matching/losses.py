@@ -28,6 +28,8 @@ from lstmconv.verification.runner import execute
 # These budgets are in the executor's estimated seconds. Real samples deserve more than probes do.
 _PROBE_SECONDS, _SAMPLE_SECONDS, _MAX_SECONDS = 0.1, 0.5, 20
 _MIN_PROBE_CALLS, _MIN_SAMPLE_CALLS, _MAX_CALLS = 2, 8, 200
+_MAX_SHARE = 3
+"""One layer's loss may be this many times the whole error, as others may cancel some of it."""
 _MAX_PERMUTED_AXES = 4
 _VERY_NEAR, _NEAR = 0.003, 0.25
 """These are shares of a result's variance, by which the other model's may be off."""
@@ -49,16 +51,21 @@ def layer_losses(
         return [None] * len(layers)
     deciding = pairing.deciding_outputs(probe)
     signals = {k: comparison.signal(k) for k in deciding}
-    trials = comparison.trials if matched.models.precision else []
-    gains = {k: _gain(trials, k, len(probe.calls)) for k in deciding}
+    measured = {k: _noises(comparison.trials, k, len(probe.calls)) for k in deciding}
 
     def loss(before: Outputs, after: Outputs) -> Loss | None:
         pairs = {k: [(a[k], b[k]) for a, b in zip(before, after)] for k in deciding}
         if any(a.shape != b.shape for each in pairs.values() for a, b in each):
             return None
         errors = {k: np.concatenate([distance(*p).ravel() for p in pairs[k]]) for k in pairs}
-        noises = {k: gains[k] * np.square(e).mean() for k, e in errors.items() if e.size}
-        decibels = (signals[k].snr_db(noise) for k, noise in noises.items())
+        noises = {k: np.square(e).mean() for k, e in errors.items() if e.size}
+        decibels = []
+        for k, noise in noises.items():
+            first, whole = measured[k]
+            if noise > _MAX_SHARE * first > 0:  # some other value was taken for the layer's result
+                return None
+            gain = whole / first if matched.models.precision and first else 1
+            decibels.append(signals[k].snr_db(gain * noise))
         largest = max(float(e.max(initial=0)) for e in errors.values())
         return largest, min(decibels, default=math.inf)
 
@@ -66,21 +73,21 @@ def layer_losses(
     replaced: dict[Value, Sequence[Array]] = {}
     before = _run(pairing, probe, replaced)
     for results in progress.track(_their_results(pairing, probe, layers), "Measuring each layer"):
-        replaced |= results
-        after = _run(pairing, probe, replaced) if results else None
+        after = _run(pairing, probe, replaced | {**results}) if results else None
         losses.append(loss(before, after) if before and after else None)
-        before = after or before
+        if losses[-1]:
+            before, replaced = after, replaced | {**results}
     return losses
 
 
-def _gain(trials: Sequence[Trial], output: int, calls: int) -> float:
-    """Return how much noisier all calls were than the first ones, which may be silence."""
+def _noises(trials: Sequence[Trial], output: int, calls: int) -> tuple[float, float]:
+    """Return the mean squared error of the first calls, which may be silence, and that of all."""
     ran = [(each.expected, each.found) for each in trials if not isinstance(each.found, str)]
     pairs = (pair for a, b in ran for pair in zip(a.blocks(output), b.blocks(output)))
     errors = (distance(a, b).reshape(len(a), -1) for a, b in pairs if a.shape == b.shape and a.size)
     noises = np.concatenate([np.zeros(0), *(np.square(each).mean(1) for each in errors)])
     is_measured = noises[:calls].any() and np.isfinite(noises).all()
-    return float(noises.mean() / noises[:calls].mean()) if is_measured else 1
+    return (float(noises[:calls].mean()), float(noises.mean())) if is_measured else (0, 0)
 
 
 def _affordable(probe: Probe, pairing: Pairing, layers: int) -> Probe | None:
