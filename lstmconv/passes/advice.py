@@ -21,15 +21,19 @@ def pinning(model: Model) -> Advice:
     """Suggest shapes that would fix every dynamic axis."""
     axes = ((value, model.axes(k).batch) for k, value in enumerate(model.input_values))
     batches = [value.shape[axis] for value, axis in axes if axis is not None]
-    return example_shapes(named_inputs(model), batches)
+    state = [dim for k in model.state_pairs for dim in model.input_values[k].shape]
+    return example_shapes(named_inputs(model), batches, state)
 
 
-def example_shapes(inputs: Mapping[str, Value], batches: Sequence[dims.Dim] = ()) -> Advice:
-    """Suggest shapes with 1 for each batch, and a round number for each length."""
+def example_shapes(
+    inputs: Mapping[str, Value], batches: Sequence[dims.Dim] = (), state: Sequence[dims.Dim] = ()
+) -> Advice:
+    """Suggest shapes with 1 for each batch and each axis of a state, and a round length."""
     batches = batches or [value.shape[0] for value in inputs.values() if value.rank]
     shapes = {
         name: tuple(
-            d if isinstance(d, int) else 1 if d in batches else _EXAMPLE_LENGTH for d in value.shape
+            d if isinstance(d, int) else 1 if d in (*batches, *state) else _EXAMPLE_LENGTH
+            for d in value.shape
         )
         for name, value in inputs.items()
         if not value.type.is_static

@@ -94,11 +94,21 @@ class FloatFlow:
         return self.after([*self.stored, *(n.output for n in pads if math.isinf(n.op.value))])
 
     @cached_property
-    def poles(self) -> list[Value]:
-        """These may come of a division by 0, or of its like."""
+    def _poles(self) -> dict[Value, Value]:
         places = {ops.div: 1, ops.log: 0, ops.rsqrt: 0, _POW: 0}
         nodes = (n for n in self.nodes if isinstance(n.op, ops.Elementwise) and n.op in places)
-        return [n.output for n in nodes if self.bounds[n.operands[places[n.op]]].has_zero]
+        operands = ((node.output, node.operands[places[node.op]]) for node in nodes)
+        return {result: x for result, x in operands if self.bounds[x].has_zero}
+
+    @property
+    def poles(self) -> list[Value]:
+        """These may come of a division by 0, or of its like."""
+        return [*self._poles]
+
+    @property
+    def divisors(self) -> list[Value]:
+        """These may be the 0 of such a division or logarithm."""
+        return [x for y, x in self._poles.items() if y.producer and y.producer.op != _POW]
 
     @cached_property
     def made_infinite(self) -> set[Value]:

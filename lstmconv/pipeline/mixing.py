@@ -112,14 +112,14 @@ class PrecisionSearch:
         return False
 
     def _missing_db(self, result: ComparisonResult) -> float:
-        """Return by how much the noise must fall. A NaN or a wrong shape is not noise."""
+        """Return by how much the noise must fall. A failed call or a wrong shape is not noise."""
         outputs = [each for each in result.output_results if each.check.required]
-        if not all(math.isfinite(each.check.max_error) for each in outputs):
+        if any(each.failure and each.failure.found is None for each in outputs):
             return 0
         missing = [_STEP_DB] * (not result.passed)
         for each in outputs:
             gap = each.least_db - each.check.snr_db
-            if gap > 0 if each.failure else self._raised and -_MARGIN_DB < gap <= 0:
+            if 0 < gap < math.inf if each.failure else self._raised and -_MARGIN_DB < gap <= 0:
                 missing.append(min(gap + _AIM_DB, 60))
         return max(missing, default=0)
 

@@ -10,7 +10,7 @@ import pytest
 import lstmconv
 from lstmconv.ir.graph import next_serial
 from tests.devices import Compiled, needs_browser, needs_gpu
-from tests.support import (
+from tests.support import normal, onnx_file, (
     FIXTURES,
     LiteRt,
     Micro,
@@ -168,3 +168,13 @@ def test_a_large_layer_stays_fused_and_a_note_names_the_faster_form(sizes, optio
     assert result.plan[0].form == "fused" and len(notes) == bool(form)
     if form and "steps" not in sizes:
         assert f"lstm={form!r}" in notes[0] and notes[0] in lstmconv.inspect(source).notes
+
+
+def test_the_option_for_fixed_sizes_gives_no_length_to_a_state(tmp_path):
+    text = """(float[T, 1, 3] x, float[n, 1, 4] h) => (float[T, 1, 1, 4] y, float[1, 1, 4] h_out) {
+        y, h_out = GRU<hidden_size = 4>(x, W, R, "", "", h)
+    }"""
+    source = onnx_file(tmp_path / "m.onnx", text, W=normal(1, 12, 3), R=normal(1, 12, 4))
+    result = lstmconv.convert(source, format="tflite", verify=False)
+    (option,) = (each.option for each in result.runs_on if each.runtime == "TFLite Micro")
+    assert "'h': (100" not in option and "'x': (100, 1, 3)" in option

@@ -12,7 +12,7 @@ from lstmconv.hints import Hint, Option, Together
 from lstmconv.ir import Model
 from lstmconv.passes.naming import INPUTS, OUTPUTS, layers_of, parameters
 from lstmconv.passes.plan import INTEGERS, LayerPlan, Plan
-from lstmconv.passes.quantize.floats import front_end, on_raw_units
+from lstmconv.passes.quantize.floats import before_poles, front_end, on_raw_units
 from lstmconv.passes.target import Target
 
 _BYTES: dict[str, tuple[int, int]] = {
@@ -42,6 +42,10 @@ def choose(
     """`patterns` match the names of layers, and a later one overrides an earlier one."""
     names = [*layers_of(model.graph), *[INPUTS, OUTPUTS] * (asked in INTEGERS)]
     choices = dict.fromkeys(names, Choice(asked, f"{Option('quantize', asked)} asks"))
+    if asked in INTEGERS and target.integers.floats:
+        why = "a result that rounds to 0 would be a divisor or a logarithm's argument"
+        unrounded = Choice("dynamic" if target.integers.hybrid else "float32", why)
+        choices |= {node.origin.layer: unrounded for node in before_poles(model.graph)}
     if float_io or asked == "dynamic":
         why = "it leads from the inputs to a logarithm or a root"
         choices |= {node.origin.layer: Choice("float32", why) for node in front_end(model.graph)}

@@ -13,6 +13,7 @@ from lstmconv.ir.graph import ancestors
 from lstmconv.ops import Binary
 from lstmconv.ops.recurrent import present
 from lstmconv.ops.spectral import Dft
+from lstmconv.passes.float_flow import FloatFlow
 from lstmconv.passes.naming import INPUTS, assign_layers, is_layer
 from lstmconv.passes.quantize.calibration import MASKED
 from lstmconv.passes.quantize.kernels import awaits_activation, kernel_of
@@ -23,6 +24,7 @@ _COMPRESSING = (ops.log, ops.sqrt, ops.rsqrt)
 _POW = Binary("pow")
 _SPECTRAL = (ops.add, ops.sub, ops.mul, ops.div, ops.sqrt, ops.Unary("abs"), ops.Unary("neg"), _POW)
 """A spectrogram applies only these between its linear layers."""
+_POSITIVE = (ops.sigmoid, ops.Unary("exp"), ops.Unary("softplus"))
 _EQUALITIES = (Binary("equal"), Binary("not_equal"))
 _FEW_FEATURES, _UNLIKE = 64, 32
 _PASSIVE = (ops.ArgReduce, ops.Quantize, ops.Dequantize)
@@ -81,14 +83,34 @@ def front_end(graph: Graph) -> list[Node[Any]]:
             unbent.update(node.outputs)
 
     def ends_search(value: Value) -> bool:
-        """Behind a sum of many numbers, as in a layer norm, their rounding errors cancel."""
         made = value.producer
-        if made and isinstance(made.op, ops.Reduce):
-            return made.input.type.size != 2 * value.type.size
-        return bool(made and is_layer(made) and value not in unbent)
+        return _is_long_sum(value) or bool(made and is_layer(made) and value not in unbent)
 
     compressed = (node.input for node in graph.nodes if _compresses(node))
     return [*filter(is_layer, ancestors(compressed, ends_search))]
+
+
+def before_poles(graph: Graph) -> list[Node[Any]]:
+    """List the layers whose result, if rounded to 0, would give a NaN or an infinity."""
+    divisors = [value for value in FloatFlow(graph).divisors if not _is_positive(value)]
+
+    def ends_search(value: Value) -> bool:
+        return not value.producer or _is_long_sum(value) or _is_boundary(value.producer)
+
+    read = (value for node in ancestors(divisors, ends_search) for value in node.operands)
+    makers = dict.fromkeys(value.producer for value in (*divisors, *read))
+    return [n for n in makers if n and isinstance(n.op, ops.Weighted) and is_layer(n)]
+
+
+def _is_positive(value: Value) -> bool:
+    op = value.producer and value.producer.op
+    return isinstance(op, ops.Softmax) or op in _POSITIVE
+
+
+def _is_long_sum(value: Value) -> bool:
+    """In a sum of many numbers, as in a layer norm, their rounding errors cancel."""
+    made = value.made_by(ops.Reduce)
+    return bool(made and made.input.type.size != 2 * value.type.size)
 
 
 def _compresses(node: Node[Any]) -> bool:

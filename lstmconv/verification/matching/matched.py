@@ -117,8 +117,9 @@ class MatchedModels:
         first = comparison.pairing.other_calls(comparison.trials[0].probe)["calls"][0]
         may_be_noise = all(each.is_noisy for each in self.match.differences)
         is_slow = self._rounds and cost(comparison.pairing.other, first) > _SECONDS_A_ROUNDED_CALL
-        searches = not (options.has_own_inputs or (may_be_noise and is_slow))
-        for probe in self._witnesses(result) if searches else ():
+        if may_be_noise and is_slow:
+            return result
+        for probe in () if options.has_own_inputs else self._witnesses(result):
             comparison.run([probe], self._generator)
             # The bound for integers is for ordinary inputs, so there only the prediction can tell.
             found = result if self._rounds else judge(comparison, options, "gate", required=True)

@@ -69,6 +69,7 @@ def test_squares_are_not_rounded_on_their_way_to_a_logarithm(tmp_path):
     (note,) = (each.text for each in result.diagnostics if each.code == "float-fallback")
     assert all(f"{kind} in node" in note for kind in ("mul", "add", "log"))
     assert measured(source, result, OTHERS) > 25
+    assert set(precisions(result).values()) == {"int16x8"}
 
 
 @pytest.mark.parametrize("float_io", [False, True])
@@ -208,3 +209,12 @@ def test_dynamic_leaves_a_layer_on_raw_units_in_floats(tmp_path):
     result = lstmconv.convert(source, tmp_path / "m.tflite", quantize="dynamic")
     assert precisions(result)["lstm0"] == "float32"
     assert measured(source, result, OTHERS * spread) > 35
+
+
+@pytest.mark.parametrize(("profile", "precision"), [("litert", "dynamic"), ("micro", "float32")])
+def test_a_divisor_is_not_rounded_to_0(profile, precision, tmp_path):
+    back = "m = MatMul(h, head) d = Tanh(m) p = Mul(d, d) size = Sqrt(p) y = Div(p, size)"
+    source = around_lstm(tmp_path / "m.onnx", back=back)
+    result = quantized(source, profile=profile)
+    assert precisions(result) == {"lstm0": "int8", "dense0": precision}
+    assert measured(source, result, SAMPLES, micro if profile == "micro" else litert) > 25
