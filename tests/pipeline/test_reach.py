@@ -10,7 +10,7 @@ import pytest
 import lstmconv
 from lstmconv.ir.graph import next_serial
 from tests.devices import Compiled, needs_browser, needs_gpu
-from tests.support import normal, onnx_file, (
+from tests.support import (
     FIXTURES,
     LiteRt,
     Micro,
