@@ -53,7 +53,8 @@ def on_pairing(
 
 def on_comparison(result: ComparisonResult, diagnostics: Diagnostics) -> None:
     comparison = result.comparison
-    worst = min((each.check.snr_db for each in result.output_results), default=math.inf)
+    checks = (each.check for each in result.output_results if each.check.required)
+    worst = min((each.snr_db for each in checks), default=math.inf)
     if result.is_unbounded and worst < RANDOM_INPUTS_SNR_DB:
         text = f"the SNR on random inputs is only {worst:.1f} dB, so measure it before you ship"
         diagnostics.note("random-inputs", text)

@@ -311,3 +311,11 @@ def test_audio_is_refused_where_the_model_takes_features(model, tmp_path):
         read(wav(tmp_path / "a.wav"), model("window"))
     with pytest.raises(lstmconv.UsageError, match="cannot be read as audio"):
         read(saved(tmp_path / "b.wav", "RIFF"), model("audio"))
+
+
+def test_months_beside_decimal_commas_are_no_feature(model, tmp_path):
+    rows = text(header="a,b,c").translate(GERMAN).splitlines()
+    months = ["month", *(f"{k % 12 + 1:02}.{2020 + k // 12}" for k in range(len(ROWS)))]
+    content = "\n".join(map(";".join, zip(months, rows)))
+    (found,), _ = read(saved(tmp_path / "t.csv", content), model("window"))
+    np.testing.assert_array_equal(found, windows(ROWS, 4)[:, None], strict=True)

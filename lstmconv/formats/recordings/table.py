@@ -240,7 +240,10 @@ def _header(sample: Sequence[Row]) -> tuple[Row | None, int]:
 
 
 def _likeness_to_names(sample: Sequence[Row], index: int, last: int) -> tuple[int, bool, int]:
-    """The names are the fullest row. A short one may follow a title; a long one precedes units."""
+    """The names are the fullest row. Among equals the first wins, as units follow names.
+
+    A title may fill two cells, so among rows as short as that the last wins.
+    """
     filled = sum(map(bool, sample[index]))
     return filled, all(map(any, sample[index:last])), -index if filled > 2 else index
 
@@ -309,7 +312,8 @@ def _column(number: int, name: str, cells: Any, mark: str) -> Column:
     cells = cells.map(lambda cell: str(cell).strip() or None, na_action="ignore")
     some = [cell.lower() for cell in cells.dropna()[:_SAMPLED_ROWS]]
     some = [cell for cell in some if cell not in _GAPS]
-    if 2 * sum(_is_amount(cell) or cell in _TRUTHS for cell in some) <= len(some):
+    are_months = mark == "," and all(map(_MONTH.fullmatch, some))
+    if are_months or 2 * sum(_is_amount(cell) or cell in _TRUTHS for cell in some) <= len(some):
         return Column(number, name, cells, None)
     plain = str.maketrans({**dict.fromkeys(".," + _SPACES), mark: ".", "\u2212": "-"})
 

@@ -28,11 +28,15 @@ def saturable_cells(model: Model) -> list[Node[ops.Lstm]]:
     def is_unread(node: Node[Any]) -> bool:
         if node not in graph.nodes:
             return not graph.nested_uses[node.outputs[2]]
-        values = [node.outputs[2]]
+        start = ops.operands_of(node).c
+        while start and (reshape := start.made_by(ops.Reshape)):
+            start = reshape.input
+        values = [node.outputs[2], *([start] if start and start.data is None else [])]
         for user in (user for value in values for user in graph.users.get(value, [])):
-            if not user.op.moves_only:
+            if user.op.moves_only:
+                values += user.outputs
+            elif user is not node:
                 return False
-            values += user.outputs
         return results.isdisjoint(values)
 
     cells = (node for node in graph.find(ops.Lstm) if node.op.output.kind == "tanh")

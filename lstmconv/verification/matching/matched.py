@@ -118,7 +118,7 @@ class MatchedModels:
         may_be_noise = all(each.is_noisy for each in self.match.differences)
         is_slow = self._rounds and cost(comparison.pairing.other, first) > _SECONDS_A_ROUNDED_CALL
         if may_be_noise and is_slow:
-            return result
+            return self._as_predicted(result, comparison.trials[0], _NEAR_CALLS)
         for probe in () if options.has_own_inputs else self._witnesses(result):
             comparison.run([probe], self._generator)
             # The bound for integers is for ordinary inputs, so there only the prediction can tell.
@@ -210,13 +210,15 @@ class MatchedModels:
                 ratios.append((error / allowed).max() / _OVER_TOLERANCE)
         return max(ratios)
 
-    def _as_predicted(self, result: ComparisonResult, trial: Trial) -> ComparisonResult:
+    def _as_predicted(
+        self, result: ComparisonResult, trial: Trial, calls: int = _MAX_CALLS
+    ) -> ComparisonResult:
         """Fail the result if the difference inside predicts much of the real runtimes' error.
 
         This confirms a difference that is smaller than the bound, or than the rounding noise.
         """
         pairing = self.models.pairing
-        probe = self.in_real_numbers(replace(trial.probe, calls=trial.probe.calls[:_MAX_CALLS]))
+        probe = self.in_real_numbers(replace(trial.probe, calls=trial.probe.calls[:calls]))
         is_open = result.passed and not self._options.states_bound
         if not is_open or not is_quick(pairing.reference, probe.calls[0]):
             return result
@@ -226,7 +228,7 @@ class MatchedModels:
             noisy = noisy.with_graph(with_noise(noisy.graph, noise, np.random.default_rng(0)))
         sides = (pairing, 0), (pairing, 1), (replace(pairing, other=noisy), 1)
         results = [trial.expected, trial.found, *(watch(*side, probe)[0] for side in sides)]
-        runs = [run[:_MAX_CALLS] for run in results if not isinstance(run, str)]
+        runs = [run[:calls] for run in results if not isinstance(run, str)]
         for output, old in enumerate(result.output_results if len(runs) == len(results) else ()):
             if _is_predicted([[call[output] for call in run] for run in runs]):
                 samples = (Sample(trial, call, output) for call in range(len(probe.calls)))

@@ -50,6 +50,8 @@ _MAX_STEPS = 2.5
 """A quantizer may round a weight the wrong way, to make up for its neighbours."""
 _SAMPLES = 64
 _LARGEST_TERM = 16
+_HIGHEST_FILL = -6
+"""In 8 bits, a softmax gives nothing to a score that is this far below the best."""
 MASK = -1e4
 """Converters to float16 raise the -1e9 of a mask to this number, or to a lower one."""
 
@@ -249,7 +251,7 @@ def _packed_gates(graph: Graph) -> Iterator[Value]:
 def _is_saturated_mask(whole: Array, rounded: Array) -> Array:
     """Find where integers hold a mask as the lowest number of a range that is far smaller."""
     floor = rounded.min(initial=0)
-    is_fill = rounded.max(initial=-np.inf) == floor < 0 and whole.max() <= MASK
+    is_fill = rounded.max(initial=-np.inf) == floor < _HIGHEST_FILL and whole.max() <= MASK
     is_mask = is_fill or (floor <= 0.9 * HIGHEST_SATURATED_MASK and rounded.max() >= 0)
     return np.asarray((whole <= min(floor, HIGHEST_MASK)) & (rounded == floor) & is_mask)
 
