@@ -3,20 +3,20 @@ import os
 import random
 import shutil
 import subprocess
-from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from lstmconv.cli import app
-from tests.devices import Browser
+from tests.devices import CHROMIUM, FLAGS, Browser
 from tests.rule_coverage import RuleCoverage
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests already use every core
 gc.set_threshold(50_000)  # graphs are many small objects, and collecting them often is slow
 
-DEEP_ONE_IN = 8
+DEEP_ONE_IN, SAMPLED_ONE_IN = 8, 3
 
 
 def pytest_addoption(parser):
@@ -28,6 +28,15 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.pluginmanager.register(RuleCoverage())
     config.option.sample = config.option.sample or current_commit()
+    config.addinivalue_line("markers", "sampled: each commit runs a third of these cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    def runs(item):
+        drawn = random.Random(f"{config.option.sample} {item.nodeid}").randrange(SAMPLED_ONE_IN)
+        return config.option.thorough or not item.get_closest_marker("sampled") or drawn == 0
+
+    items[:] = filter(runs, items)
 
 
 def current_commit():
@@ -58,10 +67,20 @@ def thorough(request):
 
 
 @pytest.fixture(scope="session")
-def browser():
+def chromium():
+    """A process can hold only one Playwright, so all tests share this browser."""
+    if not (CHROMIUM and find_spec("playwright")):
+        pytest.skip("this needs chromium and playwright")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=CHROMIUM, args=FLAGS.split())
+
+
+@pytest.fixture(scope="session")
+def browser(chromium):
     """Tests that use it are marked `needs_browser`."""
-    with closing(Browser()) as opened:
-        yield opened
+    return Browser(chromium)
 
 
 @pytest.fixture

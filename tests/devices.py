@@ -103,11 +103,8 @@ class Compiled:
 class Browser:
     """Headless Chromium. A page's files are handed to it, so there is no server."""
 
-    def __init__(self):
-        from playwright.sync_api import sync_playwright
-
-        self.driver = sync_playwright().start()
-        self.browser = self.driver.chromium.launch(executable_path=CHROMIUM, args=FLAGS.split())
+    def __init__(self, chromium):
+        self.browser = chromium
         self.page = self.open(PAGE)
         self.page.evaluate(START)
 
@@ -129,7 +126,3 @@ class Browser:
         feeds = [[each.dtype.name, each.shape, each.ravel().tolist()] for each in arrays]
         results = self.page.evaluate(CALL, [path.read_bytes().hex(), accelerator, feeds])
         return [np.reshape(values, shape) for shape, values in results]
-
-    def close(self):
-        self.browser.close()
-        self.driver.stop()

@@ -173,6 +173,7 @@ def models_in(folder):
     return sorted(path for path in folder.rglob("*") if path.suffix in (".onnx", ".tflite"))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("path", models_in(FIXTURES), ids=lambda path: path.name)
 def test_no_mutant_that_changes_the_function_passes(path, thorough, tmp_path):
     found = {text: outcome for outcome, text in outcomes(path, 30 if thorough else 5, tmp_path)}

@@ -76,6 +76,7 @@ HIDINGS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("hiding", HIDINGS)
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_damage_is_caught_and_a_right_model_passes(damage, hiding, tmp_path):

@@ -2,7 +2,6 @@
 
 import html
 import re
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ import pytest
 import lstmconv
 from lstmconv.verification.report import plot
 from lstmconv.verification.report.markup import tag
-from tests.devices import CHROMIUM
 from tests.support import FIXTURES, normal, onnx_file
 from tests.verification.models import streamer, tagger, written
 
@@ -186,19 +184,9 @@ def test_text_keeps_its_place_among_elements():
     assert [*tag("p", "a", tag("b", "b"), "c", "d").itertext()] == ["a", "b", "cd"]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (CHROMIUM and find_spec("playwright")):
-        pytest.skip("looking at a report needs chromium and playwright")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM)
-
-
 @pytest.mark.parametrize("case", CASES)
-def test_the_page_fits_wide_and_narrow_screens_and_loads_nothing(case, report, browser):
-    url, page, events = report(case).as_uri(), browser.new_page(), []
+def test_the_page_fits_wide_and_narrow_screens_and_loads_nothing(case, report, chromium):
+    url, page, events = report(case).as_uri(), chromium.new_page(), []
     page.on("request", lambda request: events.append(request.url))
     for kind in ("console", "pageerror", "dialog"):
         page.on(kind, lambda event: events.append(event))
