@@ -1,13 +1,16 @@
 """Joins the user's samples into one stream, as rounding errors may add up over many calls."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
+from lstmconv.ir import Array
 from lstmconv.verification.compare.trials import Comparison
 from lstmconv.verification.inputs.probes import Probe
 from lstmconv.verification.inputs.sizing import cost
 
-_FRAMES = 4000
+_FRAMES, _PIECE = 4000, 16
 _EXECUTED_SECONDS, _RUN_SECONDS = 4, 40
 """These budgets are in the executor's estimated seconds. A real runtime takes far fewer."""
 
@@ -32,5 +35,15 @@ def long_stream(comparison: Comparison, further: Iterable[Probe]) -> Probe | Non
     shapes = [array.shape for array in first.calls[0]]
     calls = (call for probe in itertools.chain(probes, further) for call in probe.calls)
     alike = (call for call in calls if [array.shape for array in call] == shapes)
+    joined = [*itertools.islice(_shuffled_laps([*itertools.islice(alike, count)]), count)]
     steps = count * first.steps // len(first.calls)
-    return Probe("one long stream", [*itertools.islice(itertools.cycle(alike), count)], True, steps)
+    return Probe("one long stream", joined, True, steps)
+
+
+def _shuffled_laps(calls: Sequence[list[Array]]) -> Iterator[list[Array]]:
+    """Yield the calls, and then pieces of them in random orders, so that each meets new states."""
+    yield from calls
+    pieces = [calls[k : k + _PIECE] for k in range(0, len(calls), _PIECE)]
+    rng = np.random.default_rng(0)
+    while True:
+        yield from (call for k in rng.permutation(len(pieces)) for call in pieces[k])
