@@ -80,12 +80,10 @@ def dequantized(
 
     def real(value: Value) -> Value:
         q = value.type.quantization
-        if value.data is not None:
-            return (
-                (dequantize(value) if to_match else constant(real_values(value.data, q)))
-                if q
-                else value
-            )
+        if q and value.data is not None:
+            # Recovery takes a bias for one only if it is a plain constant.
+            keeps = to_match and value.dtype.itemsize <= 2
+            return dequantize(value) if keeps else constant(real_values(value.data, q))
         return Value(TensorType(F32, value.shape)) if q else value
 
     graph = to_qdq(model.graph)
