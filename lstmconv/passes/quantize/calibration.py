@@ -49,6 +49,7 @@ class Statistics:
         """For each softmax, this is the lowest of its rows' maxima."""
         self.cell_ranges = {node: CellRanges() for node in saturable_cells(model)}
         self._moments: dict[Hashable, Moments] = {}
+        self._given: dict[Hashable, Moments | None] = {}
         self._waiting: dict[tuple[Any, Hashable], list[Array]] = defaultdict(list)
         self._contents = cache(_contents)
         self._cell_calls: dict[Node[Any], list[_CellCall]] = defaultdict(list)
@@ -65,8 +66,12 @@ class Statistics:
         return self.ranges[value] if data is None else Range.of(data)
 
     def moments(self, matrix: Value) -> Moments | None:
-        """Give the moments of all rows that a matrix multiplied, so that it is rounded once."""
-        return self._moments.get(self._contents(matrix))
+        """Give the moments of all rows that a matrix multiplied, so that it is rounded once.
+
+        They stay as they were first given, even if a layer that shares the matrix is lowered later.
+        """
+        key = self._contents(matrix)
+        return self._given.setdefault(key, self._moments.get(key))
 
     def add_lowered(self, node: Node[Any], graph: Graph) -> None:
         """See the values of a graph that computes a recurrent node from its operands."""

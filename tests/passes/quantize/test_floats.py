@@ -15,7 +15,7 @@ from tests.passes.quantize.networks import (
     played,
     precisions,
 )
-from tests.passes.quantize.support import litert, micro
+from tests.passes.quantize.support import litert, micro, tflite_graph
 from tests.support import OnnxRuntime, normal, onnx_file
 
 SAMPLES, OTHERS = normal(100, *WINDOW), normal(30, *WINDOW)
@@ -218,3 +218,13 @@ def test_a_divisor_is_not_rounded_to_0(profile, precision, tmp_path):
     result = quantized(source, profile=profile)
     assert precisions(result) == {"lstm0": "int8", "dense0": precision}
     assert measured(source, result, SAMPLES, micro if profile == "micro" else litert) > 25
+
+
+def test_layers_that_share_their_weights_store_them_once(tmp_path):
+    back = f"""b = MatMul(h, down) again, last = LSTM<hidden_size = {UNITS}>(b, W, R, "", "", h)
+        y = MatMul(last, head)"""
+    source = around_lstm(tmp_path / "m.onnx", back=back, down=normal(UNITS, FEATURES))
+    result = quantized(source, quantize="int16x8")
+    tensors = tflite_graph(result.files[0]).tensors
+    matrices = [t.data for t in tensors if t.data is not None and t.shape == (4 * UNITS, UNITS)]
+    assert len({each.tobytes() for each in matrices}) == 1
