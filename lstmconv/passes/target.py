@@ -41,7 +41,7 @@ class Integers:
     per_channel: bool = True
     """Each row of a dense layer's weights may have its own scale."""
     scales_unlike_rows: bool = False
-    """Without `per_channel`, an int8 dense layer still may, at a price in flash and RAM."""
+    """Without `per_channel`, an integer dense layer still may, at a price in flash and RAM."""
     other_cells: Literal["floats", "unrolled", "loop"] = "floats"
     """A layer with no integer operator becomes this. Loops compute in 16 bits."""
     max_unrolled_steps: float = math.inf

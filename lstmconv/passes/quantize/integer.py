@@ -141,7 +141,7 @@ class Quantizer:
         scale, integers = quantizer_of(x).quantization.scale, self._target.integers
         per_channel = integers.per_channel or not isinstance(node.op, ops.Dense)
         per_channel = per_channel or (
-            integers.scales_unlike_rows and x.dtype == I8 and cells.has_unlike_rows(weights)
+            integers.scales_unlike_rows and cells.has_unlike_rows(weights)
         )
         return trained.rounded_weights(
             weights,
