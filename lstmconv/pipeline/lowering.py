@@ -42,7 +42,6 @@ class Lowered:
     model: Model
     """This has only nodes that the target supports."""
     calibration: Calibration
-    calibrated: Calibrated | None = None
 
 
 def plan(
@@ -102,4 +101,4 @@ def lower(
         # A format without integer operators holds each as a float one, which its runtime fuses.
         shown = legal if Quantized in target.kernels else model
         precision.note_float_operators(shown.graph.walk(), planned.plan, diagnostics)
-    return Lowered(planned.reference, planned.plan, legal, samples, calibrated)
+    return Lowered(planned.reference, planned.plan, legal, samples)

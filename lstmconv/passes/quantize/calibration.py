@@ -18,7 +18,7 @@ from lstmconv.passes.quantize.scales import Moments, Range
 
 Feed = dict[str, Array]
 MASKED = -1e4
-"""A score below this number comes of a mask."""
+"""Masks hold this number or a lower one, even after a converter has narrowed them to float16."""
 
 _WIDEST_MOMENTS = 1024
 _BLOCKS = 8

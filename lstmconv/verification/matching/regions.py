@@ -22,6 +22,7 @@ from lstmconv.ir.interpret import interpret
 from lstmconv.ops import Loop
 from lstmconv.passes.axes.sizes import SizeSearch
 from lstmconv.passes.bounds import Bounds
+from lstmconv.passes.quantize.calibration import MASKED
 from lstmconv.verification.compare.drift import distance, envelope, with_noise
 from lstmconv.verification.compare.tolerance import FLOAT32, Tolerance
 from lstmconv.verification.inputs.sizing import number, work
@@ -30,7 +31,7 @@ from lstmconv.verification.inputs.thresholds import size_thresholds, thresholds
 from lstmconv.verification.matching.saturation import unclipped_forms
 from lstmconv.verification.matching.simulation import Pair, Recording, is_stepped
 from lstmconv.verification.matching.structure import Region
-from lstmconv.verification.matching.unrounded import MASK, Uninterpreted, Unrounded
+from lstmconv.verification.matching.unrounded import Uninterpreted, Unrounded
 
 T = TypeVar("T")
 # These are the executor's estimated seconds.
@@ -234,12 +235,12 @@ class _Sides:
 
 def _drift(plain: Array, noisy: Array) -> Array:
     moves = np.where(np.isfinite(plain) & np.isfinite(noisy), distance(plain * 1.0, noisy), 0)
-    return np.asarray(np.maximum(moves, envelope(moves * (plain > MASK))).ravel())
+    return np.asarray(np.maximum(moves, envelope(moves * (plain > MASKED))).ravel())
 
 
 def _unmasked(x: Array) -> Array:
     """The huge numbers of a mask must not excuse the errors of the others."""
-    kept = x[np.isfinite(x) & (x > MASK)].astype(float)
+    kept = x[np.isfinite(x) & (x > MASKED)].astype(float)
     return kept if kept.size else np.zeros(1)
 
 

@@ -34,6 +34,7 @@ from lstmconv.ops.quantized import IntegerLstm
 from lstmconv.ops.recurrent import present
 from lstmconv.passes.axes.resize import bound
 from lstmconv.passes.quantize import dequantized
+from lstmconv.passes.quantize.calibration import MASKED
 from lstmconv.passes.quantize.needs import HIGHEST_MASK, HIGHEST_SATURATED_MASK
 from lstmconv.passes.recover import recover
 from lstmconv.passes.retype import retype
@@ -52,8 +53,6 @@ _SAMPLES = 64
 _LARGEST_TERM = 16
 _HIGHEST_FILL = -6
 """In 8 bits, a softmax gives nothing to a score that is this far below the best."""
-MASK = -1e4
-"""Converters to float16 raise the -1e9 of a mask to this number, or to a lower one."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +146,7 @@ class Unrounded:
         if not a.type.is_float:
             return np.asarray(x == y)
         are_masks = (
-            (np.maximum(x, y) <= MASK) & (np.minimum(x, y) < 100 * MASK) & bool(self.precision)
+            (np.maximum(x, y) <= MASKED) & (np.minimum(x, y) < 100 * MASKED) & bool(self.precision)
         )
         if self.spans:
             are_masks |= _is_saturated_mask(x, y) | _is_saturated_mask(y, x)
@@ -181,7 +180,7 @@ class Unrounded:
         for value in _constants(model.graph):
             if value.data is not None and value not in values and value not in self.errors:
                 # It was computed from constants that were rounded.
-                self.errors[value] = precision * _error_scale(value.data, -MASK)
+                self.errors[value] = precision * _error_scale(value.data, -MASKED)
         return model
 
     def _with_our_constants(self, theirs: Model, ours: Model) -> Model:
@@ -251,7 +250,7 @@ def _packed_gates(graph: Graph) -> Iterator[Value]:
 def _is_saturated_mask(whole: Array, rounded: Array) -> Array:
     """Find where integers hold a mask as the lowest number of a range that is far smaller."""
     floor = rounded.min(initial=0)
-    is_fill = rounded.max(initial=-np.inf) == floor < _HIGHEST_FILL and whole.max() <= MASK
+    is_fill = rounded.max(initial=-np.inf) == floor < _HIGHEST_FILL and whole.max() <= MASKED
     is_mask = is_fill or (floor <= 0.9 * HIGHEST_SATURATED_MASK and rounded.max() >= 0)
     return np.asarray((whole <= min(floor, HIGHEST_MASK)) & (rounded == floor) & is_mask)
 
