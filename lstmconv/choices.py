@@ -3,6 +3,7 @@
 from typing import Literal
 
 FormatName = Literal["onnx", "tflite", "nnapi"]
+TargetName = Literal[FormatName, "c"]
 ProfileName = Literal["litert", "compiled", "gpu", "web", "micro", "ethos-u"]
 StateMode = Literal["auto", "reset", "carry", "explicit"]
 Assumption = Literal["scales", "fixed"]

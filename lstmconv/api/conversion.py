@@ -174,7 +174,8 @@ def _described(converted: conversion.Converted, format_: Format) -> Conversion:
     reference, file = converted.lowered.reference, Source.open(converted.staged.model_path)
     profile = format_.profile(reference.options.export)
     model, streamed = converted.lowered.model, reference.streamed
-    used = footprint(model, source=reference.model)
+    facts = converted.staged.facts
+    used = facts.footprint or footprint(model, source=reference.model)
     return Conversion(
         files=(),
         inputs=summary.port_infos(model.inputs, model.input_values),
@@ -184,6 +185,6 @@ def _described(converted: conversion.Converted, format_: Format) -> Conversion:
         **note_fields(converted.diagnostics),
         verification=converted.verification,
         delay=streamed.delay if streamed else None,
-        min_runtime_version=converted.staged.min_runtime_version,
+        min_runtime_version=facts.min_runtime_version,
         **reach(file, format_, reference.model, reference.options, profile)._asdict(),
     )

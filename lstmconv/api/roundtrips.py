@@ -22,7 +22,7 @@ from lstmconv.choices import FormatName
 from lstmconv.diagnostics import Note, note_fields
 from lstmconv.errors import Error, UnsupportedError, UsageError, VerificationError
 from lstmconv.formats.arrays import PathLike
-from lstmconv.formats.catalog import FORMATS
+from lstmconv.formats.catalog import FORMATS, Format
 from lstmconv.formats.exclusion import check_names
 from lstmconv.formats.publishing import publish, refuse_overwriting, staging
 from lstmconv.hints import Option
@@ -174,32 +174,23 @@ def _with_sizes(path: Path, source: Model, via: FormatName, request: _Request) -
 
 
 def _there_and_back(path: Path, source: Model, via: FormatName, request: _Request) -> Trip:
-    def profile(name: FormatName) -> Any:
-        return request.options.export.profile if FORMATS[name].profiles else None
+    def own(format_: Format) -> dict[str, Any]:
+        export, known = request.options.export, format_.operator_names.known
+        return {
+            "profile": export.profile if format_.profiles else None,
+            "without_ops": [each for each in export.without_ops if each in known],
+        }
 
-    def lacked(name: FormatName) -> list[str]:
-        excluded = request.options.export.without_ops
-        return [each for each in excluded if each in FORMATS[name].operator_names.known]
-
-    source_format, ports = (
-        (source._loaded.imported.source.format or FORMATS[via]).name,
-        source._model.inputs,
-    )
+    home, ports = source._loaded.imported.source.format or FORMATS[via], source._model.inputs
     pairs = request.options.state_pairs.items()
     named = {k: v for k, v in pairs if any(port.answers_to(k) for port in ports)}
     options = {**request.keywords, "state_pairs": named}
     with tempfile.TemporaryDirectory() as folder:
         there = Path(folder, f"there{FORMATS[via].suffix}")
-        back = Path(folder, f"back{FORMATS[source_format].suffix}")
-        first = convert(source, there, profile=profile(via), without_ops=lacked(via), **options)
-        convert(
-            there,
-            back,
-            profile=profile(source_format),
-            without_ops=lacked(source_format),
-            verify=False,
-        )
-        last = verify(source, back, profile=profile(source_format), **options)
+        back = Path(folder, f"back{home.suffix}")
+        first = convert(source, there, **own(FORMATS[via]), **options)
+        convert(there, back, **own(home), verify=False)
+        last = verify(source, back, profile=own(home)["profile"], **options)
     last.raise_if_failed()
     both = (first.verification, last)
     return Trip(

@@ -13,7 +13,7 @@ from lstmconv.cli import options, terminal
 from lstmconv.cli.inspect import describe_tensor, loading_runtimes
 from lstmconv.cli.verdict import show_verdict
 from lstmconv.errors import Error
-from lstmconv.formats.catalog import target_format
+from lstmconv.formats.catalog import STANDALONE, target_format
 
 
 @options.with_flags(ConvertKeywords)
@@ -49,7 +49,7 @@ def convert(
         terminal.show_json({**result.verification.to_json(), **described})
         return
     show_verdict(result.verification)
-    if keywords["quantize"]:
+    if keywords["quantize"] or target_format(target)[0] is STANDALONE:
         used = result.footprint
         terminal.echo(
             f"footprint: {used.weight_bytes:,} bytes of weights, {used.ram_bytes:,} of RAM, "

@@ -7,6 +7,8 @@ Each format's package is laid out alike:
     target      its runtimes' profiles        rules/    reading and writing, by family of ops
     name_graph  its tensors' names, and a part of a file for the runtime (if it has one)
     operator_names  what a runtime loses with each operator that it lacks
+
+Standalone C is only written, so it has no importer, reader, name graph or operator names.
 """
 
 from __future__ import annotations
@@ -17,9 +19,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-from lstmconv.choices import FormatName, ProfileName
+from lstmconv.choices import FormatName, ProfileName, TargetName
 from lstmconv.errors import UsageError
-from lstmconv.runtimes.catalog import LITERT, ONNXRUNTIME, Runtime
+from lstmconv.runtimes.catalog import COMPILED_C, LITERT, ONNXRUNTIME, Runtime
 
 if TYPE_CHECKING:
     from lstmconv.diagnostics import Diagnostics
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from lstmconv.formats.profile import Profile
     from lstmconv.formats.reading import ImportContext
     from lstmconv.ir import Model
+    from lstmconv.passes.footprint import Footprint
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -45,17 +48,27 @@ class SignatureInfo:
     """It uses and changes the variables of these names."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class FileFacts:
+    """What only the writer knows of a file."""
+
+    min_runtime_version: str | None = None
+    """This is the oldest release of the runtime that loads it."""
+    footprint: Footprint | None = None
+    """A file that plans its own memory takes exactly this."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Format:
-    name: FormatName
+    name: TargetName
     title: str
     suffix: str
     code_suffix: str | None = None
     """Source code with this suffix holds a model file, and is verified as that file."""
-    magic: bytes
-    """The start of a file matches this pattern."""
+    magic: bytes = b""
+    """The start of a file matches this pattern. A format with none is never read."""
     options: tuple[str, ...] = ()
-    """Only this format takes these export options."""
+    """Of the export options that some format lists, this one takes only these."""
     has_signatures: bool = False
     runtime: Runtime | None = None
     """This runs a source file, and files that are written for the default profile."""
@@ -97,13 +110,9 @@ class Format:
         path: Path,
         options: ExportOptions,
         diagnostics: Diagnostics,
-    ) -> str | None:
-        """Write legal models, by signature, into an empty folder, with any files beside them.
-
-        It gives the oldest release of the runtime that loads the file, if the format records one.
-        """
-        oldest: str | None = self._module("exporter").write(models, path, options, diagnostics)
-        return oldest
+    ) -> FileFacts:
+        """Write legal models, by signature, into an empty folder, with any files beside them."""
+        return self._module("exporter").write(models, path, options, diagnostics) or FileFacts()
 
     def _module(self, name: str) -> Any:
         return import_module(f"lstmconv.formats.{self.name}.{name}")
@@ -114,7 +123,7 @@ ONNX = Format(
     title="ONNX",
     suffix=".onnx",
     magic=rb"[\x08\x12\x1a\x22\x28\x32\x3a\x42\x72]",  # the tag of any field of ModelProto
-    options=("opset",),
+    options=("opset", "without_ops"),
     runtime=ONNXRUNTIME,
 )
 TFLITE = Format(
@@ -123,7 +132,7 @@ TFLITE = Format(
     suffix=".tflite",
     code_suffix=".tflite.cc",
     magic=rb".{4}TFL3",
-    options=("profile",),
+    options=("profile", "without_ops"),
     has_signatures=True,
     runtime=LITERT,
 )
@@ -132,16 +141,20 @@ NNAPI = Format(
     title="NNAPI",
     suffix=".nnapi.json",
     code_suffix=".c",
+    options=("without_ops",),
     magic=rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{",
 )
-FORMATS = {each.name: each for each in (ONNX, TFLITE, NNAPI)}
+STANDALONE = Format(name="c", title="standalone C", suffix=".standalone.c", runtime=COMPILED_C)
+FORMATS: dict[FormatName, Format] = {"onnx": ONNX, "tflite": TFLITE, "nnapi": NNAPI}
+"""These are both read and written."""
+TARGETS = (*FORMATS.values(), STANDALONE)
 
 
 def target_format(path: Path) -> tuple[Format, str]:
     """Return the format that a file's name asks for, in any letter case, and its suffix."""
-    suffixes = {s: f for f in FORMATS.values() for s in (f.suffix, f.code_suffix) if s}
-    for suffix, format_ in suffixes.items():
+    suffixes = {s: f for f in TARGETS for s in (f.suffix, f.code_suffix) if s}
+    for suffix in sorted(suffixes, key=len, reverse=True):
         if path.name.lower().endswith(suffix):
-            return format_, suffix
+            return suffixes[suffix], suffix
     hint = f"end its name with one of {', '.join(suffixes)}"
     raise UsageError("the target's name gives no format", at=str(path), hint=hint)

@@ -12,6 +12,8 @@ from lstmconv.passes.axes.resize import Shapes as Shapes
 
 VERBATIM = "_verbatim"
 """A test model has this annotation, so that it is written with just what it has."""
+SAMPLE_CALLS = "_sample_calls"
+"""This annotation holds the inputs of a few calls, for a file that can test itself."""
 
 
 @dataclass(frozen=True)

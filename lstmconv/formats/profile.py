@@ -13,6 +13,8 @@ class Profile(Target):
     """Files are verified on this. Without one, the executor stands in."""
     signatures: bool = False
     """A file may have several entry points."""
+    has_self_test: bool = False
+    """A file holds a few calls and their results."""
 
     def runtime_for(self, model: Model) -> Runtime | None:
         return self.runtime

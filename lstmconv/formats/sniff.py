@@ -29,6 +29,10 @@ _OTHER_FILES = {
     ),
     rb".{4}\0{4}\{\"": ("a safetensors file, which has weights and no graph", _FROM_TORCH),
     rb".{4}ORTM": ("in onnxruntime's own .ort format", "use the .onnx file that it was made from"),
+    rb"/\* A standalone model, written by lstmconv": (
+        "standalone C, which lstmconv writes and does not read",
+        "name the model that it was converted from; convert verifies the C as it writes it",
+    ),
     rb"\s*<(!|html|\?xml)": ("a web page", "download the raw file"),
 }
 

@@ -86,8 +86,8 @@ Inputs: TypeAlias = Sequence[Value | None]
 Trace: TypeAlias = Callable[["Graph", Sequence[Value]], Sequence[Value]]
 Observer: TypeAlias = Callable[["Node[Any]", Sequence[Array | None], list[Array]], None]
 """An observer sees each node with its input and output arrays, and may replace the latter."""
-Rounding: TypeAlias = Literal["litert", "micro"]
-"""Integer kernels round differently on each runtime. This names the one to imitate."""
+Rounding: TypeAlias = Literal["litert", "micro", "nearest"]
+"""Integer kernels round differently on each runtime. This names one, or asks to round only once."""
 Saturation: TypeAlias = Mapping[str, tuple[float, float]]
 """This maps a node's place in its file to the range that its float results are clamped to."""
 

@@ -11,7 +11,7 @@ from lstmconv.choices import Form
 from lstmconv.diagnostics import Code, Diagnostics
 from lstmconv.hints import Advice, Hint, Option
 from lstmconv.ir import F16, I8, I16, U8, DType, Model, Node, Value, dims
-from lstmconv.ops.quantized import HybridCell, IntegerLstm
+from lstmconv.ops.quantized import HybridCell
 from lstmconv.ops.recurrent import present
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes import advice
@@ -124,12 +124,12 @@ class _Planner:
         return self._asked
 
     def _why_no_integer_operator(self, node: Node[ops.Recurrent]) -> str:
-        target, taken = self.target, self.target.cells.get(IntegerLstm)
-        if type(node.op) not in (ops.Lstm, IntegerLstm) or taken is None:
-            return f"{target.name} has no integer {node.op.label.removeprefix('integer ')} operator"
-        layer = adapted(self._pending(node), taken)
+        target, label = self.target, node.op.label.removeprefix("integer ")
+        if not (kind := target.integer_cell(node.op)):
+            return f"{target.name} has no integer {label} operator"
+        layer = adapted(self._pending(node), taken := target.cells[kind])
         if missing := layer.features - taken:
-            return f"{target.name}'s integer LSTM operator does not support: {_listed(missing)}"
+            return f"{target.name}'s integer {label} operator does not support: {_listed(missing)}"
         if why := target.integers.unsupported_reason(layer.op, layer.o, self._dtype(node)):
             return why
         starts = any(state and not ops.is_zero(state) for state in (layer.o.h, layer.o.c))

@@ -10,8 +10,8 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.ir import Dim, DType, Model, Node, Op, OpTable, Value
 from lstmconv.ir.rewrite import Rule
 from lstmconv.ops import Bidirectional
-from lstmconv.ops.quantized import Quantized
-from lstmconv.ops.recurrent import Lstm, Operands, Recurrent
+from lstmconv.ops.quantized import CELLS_16X8, IntegerLstm, Quantized
+from lstmconv.ops.recurrent import Operands, Recurrent
 from lstmconv.ops.recurrent.features import Feature
 from lstmconv.passes.kernels import ElementType, Kernel, Unsupported
 from lstmconv.passes.plan import Plan
@@ -25,8 +25,8 @@ Pair = Callable[[Node[Recurrent], Node[Recurrent]], bool]
 class Integers:
     """How a target computes in integers."""
 
-    unsupported_reason: Callable[[Lstm, Operands[Value], DType], str] = lambda op, o, dtype: ""
-    """This says why its integer LSTM operator cannot run a layer whose features it has."""
+    unsupported_reason: Callable[[Any, Operands[Value], DType], str] = lambda op, o, dtype: ""
+    """This says why its integer operator cannot run a layer whose features it has."""
     stateful_unsupported_reason: str = ""
     """This says why that operator must start from zeros and keep no state, if it must."""
     symmetric_output: bool = False
@@ -114,6 +114,8 @@ class Target:
     constant_cell_weights: bool = False
     """A float recurrent operator takes no weights that are computed, or expanded from int8."""
     hidden_state: bool = False
+    hides_stream_state: bool = False
+    """The state that a stream adds stays inside, unless the user asks for ports."""
     float16_weights: bool = True
     integers: Integers = field(default_factory=Integers)
     absorbs_projection: bool = False
@@ -126,6 +128,11 @@ class Target:
     def for_plan(self, plan: Plan) -> Self:
         is_fused = any(layer.form == "fused" for layer in plan.layers)
         return replace(self, accelerator=OpTable()) if is_fused else self
+
+    def integer_cell(self, op: Recurrent) -> type[Recurrent] | None:
+        """Return its integer operator for this kind of layer, if it has one."""
+        kinds: list[type[Recurrent]] = [IntegerLstm, *CELLS_16X8.values()]
+        return next((k for k in kinds if k in self.cells and k.gates == op.gates), None)
 
     def kept_features(self, op: Recurrent) -> frozenset[Feature]:
         """Return the features that are not to be taken out of a layer."""

@@ -94,7 +94,8 @@ def _with_state_mode(
         why = f"{target.name} keeps no state between calls"
         raise UnsupportedError(why, hint=Option("state", "explicit"))
     if is_new_stream:  # it has the state that it needs, so no mode is without effect
-        changed = modes.apply_mode(model, "explicit" if mode == "auto" else mode, Diagnostics())
+        is_exposed = mode == "auto" and not (target and target.hides_stream_state)
+        changed = modes.apply_mode(model, "explicit" if is_exposed else mode, Diagnostics())
     elif mode != "auto":
         changed = modes.apply_mode(model, mode, diagnostics, nodes_along_time(model))
     else:

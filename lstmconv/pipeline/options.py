@@ -102,9 +102,7 @@ class Options:
 
     def check_for(self, format_: Format) -> None:
         """An option of another format must be left as it is."""
-        foreign = {
-            name for each in FORMATS.values() if each is not format_ for name in each.options
-        }
+        foreign = {name for each in FORMATS.values() for name in each.options} - {*format_.options}
         for each in fields(self.export):
             if each.name in foreign and getattr(self.export, each.name) != each.default:
                 why = f"{Option(each.name)} does not apply to {format_.title}"

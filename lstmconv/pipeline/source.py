@@ -3,13 +3,22 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from lstmconv.errors import titled
 from lstmconv.formats.catalog import Format, SignatureInfo
 from lstmconv.formats.files import Source
 from lstmconv.formats.sniff import HEAD_BYTES, source_format
 from lstmconv.ir import Model
+from lstmconv.passes.footprint import Footprint
+
+
+class Written(NamedTuple):
+    """A file that can be run, and not read."""
+
+    format: Format
+    path: Path
+    footprint: Footprint | None
 
 
 @dataclass(frozen=True)
@@ -18,7 +27,8 @@ class ModelSource:
     """Messages call the model this."""
     file: Source | None = None
     built: Model | None = None
-    """A model that was made from arrays has no file."""
+    """A model that was made from arrays has no file, and neither has one that is only written."""
+    written: Written | None = None
 
     @classmethod
     def open(cls, path: Path) -> Self:

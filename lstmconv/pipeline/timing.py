@@ -34,7 +34,8 @@ def fastest_form(reference: Reference, to: Destination, diagnostics: Diagnostics
     graph, precision = reference.model.graph, reference.options.quantize
     # The other forms of an integer layer compute in floats.
     in_integers = precision in INTEGERS if precision else bool(graph.find(IntegerLstm))
-    can_run = to.profile.runtime and not graph.find(Opaque)
+    # In C, the other forms are the same arithmetic in more code.
+    can_run = to.profile.runtime and to.format.magic and not graph.find(Opaque)
     if in_integers or not can_run or not graph.find(Recurrent):
         text = f"there is nothing to time here, so {Option('lstm', 'fastest')} acts as auto"
         diagnostics.note("form-timed", text)
@@ -86,7 +87,8 @@ def _timings(reference: Reference, to: Destination, call: Sequence[Array]) -> di
         ignored = Diagnostics()
         lowered = lower(plan(reference, to.profile, form, ignored), ignored)
         staged = write({DEFAULT_SIGNATURE: lowered.model}, to, ignored)
-        return under_test(read_back(staged, to, DEFAULT_SIGNATURE), to.folder, to.options.profile)
+        other = read_back(staged, to, DEFAULT_SIGNATURE, lowered.model)
+        return under_test(other, to.folder, to.options.profile)
 
     models: dict[Form, ModelUnderTest] = {"auto": written("auto")}
     for form in _other_forms(reference.model):

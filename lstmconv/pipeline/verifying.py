@@ -12,7 +12,7 @@ from lstmconv.formats.files import new_folder
 from lstmconv.formats.mapping import releasing
 from lstmconv.formats.options import ReadOptions
 from lstmconv.hints import Hint, Option
-from lstmconv.ir import Model
+from lstmconv.ir import Graph, Model, Value, replay
 from lstmconv.passes.canonical import canonicalize
 from lstmconv.passes.state.pairs import with_given_pairs
 from lstmconv.pipeline import parts
@@ -21,7 +21,7 @@ from lstmconv.pipeline.calibrating import Calibration
 from lstmconv.pipeline.importing import Imported, import_model
 from lstmconv.pipeline.loading import load, load_with_time_axis, with_symbolic_sizes
 from lstmconv.pipeline.lowering import Lowered
-from lstmconv.pipeline.source import ModelSource
+from lstmconv.pipeline.source import ModelSource, Written
 from lstmconv.pipeline.writing import Destination, Staged
 from lstmconv.verification.models import ModelUnderTest, VerifyOptions
 from lstmconv.verification.result import Verification, with_notes_first
@@ -42,7 +42,7 @@ def verify(
     """Compare each signature of the staged file with its reference, and raise if they differ."""
     passed = None
     for key, each in lowered.items():
-        other = read_back(staged, to, key)
+        other = read_back(staged, to, key, each.model)
         found = compare(each.reference, other, to.folder, diagnostics, each, screen)
         try:
             found.raise_if_failed()
@@ -56,8 +56,13 @@ def verify(
     return passed or Verification()
 
 
-def read_back(staged: Staged, to: Destination, signature: str) -> Imported:
-    """Import the staged file, under the target's name."""
+def read_back(staged: Staged, to: Destination, signature: str, legal: Model) -> Imported:
+    """Import the staged file, under the target's name. C is taken as the `legal` model in it."""
+    if not to.format.magic:
+        inputs = tuple(Value(value.type) for value in legal.graph.inputs)  # apart from the source's
+        built = legal.with_graph(Graph(inputs, replay(legal.graph, inputs)))
+        written = Written(to.format, staged.path, staged.facts.footprint)
+        return import_model(ModelSource(str(to.path), built=built, written=written), ReadOptions())
     source = replace(ModelSource.open(staged.model_path), name=str(to.path))
     key = signature if to.format.has_signatures else None
     try:
@@ -186,6 +191,15 @@ def under_test(
     imported: Imported, scratch: Path, profile: ProfileName = "litert"
 ) -> ModelUnderTest:
     """Runtimes need a file, so a part of a source, or one that came as bytes, goes to `scratch`."""
+    if written := imported.source.written:
+        return ModelUnderTest(
+            name=imported.source.name,
+            format=written.format,
+            path=written.path,
+            model=imported.model,
+            size=written.path.stat().st_size,
+            footprint=written.footprint,
+        )
     file, format_, context = imported.source.file, imported.source.format, imported.context
     path = whole = file.path if file else None
     if file and format_ and context and format_.runtime:

@@ -30,6 +30,8 @@ class File(TypedDict):
     signature: str | None
     inputs: Sequence[str]
     outputs: Sequence[str]
+    output_types: NotRequired[Sequence[tuple[str, Sequence[int]]]]
+    """The element type and the shape of each output, if all sizes are fixed."""
     max_output_sizes: Sequence[int]
     """The most elements that each output will have, if the data decides that, and otherwise 0."""
     constants: Mapping[str, Any]

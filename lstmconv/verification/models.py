@@ -18,6 +18,7 @@ from lstmconv.formats.samples import Batch
 from lstmconv.hints import Option
 from lstmconv.ir import Model
 from lstmconv.passes.canonical import canonicalize
+from lstmconv.passes.footprint import Footprint
 from lstmconv.passes.plan import LayerPlan
 from lstmconv.passes.stream.driver import Streamed
 from lstmconv.runtimes.catalog import Runtime
@@ -37,6 +38,8 @@ class ModelUnderTest:
     """This is the file as it reads, with `constants` folded in and dynamic axes perhaps pinned."""
     size: int | None = None
     """This counts its bytes, with any weights beside the file."""
+    footprint: Footprint | None = None
+    """A file that plans its own memory takes exactly this."""
     profile: ProfileName = "litert"
     signature: str | None = None
     constants: Mapping[str, Any] = field(default_factory=dict)

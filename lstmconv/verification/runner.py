@@ -21,6 +21,8 @@ from lstmconv.verification.outputs import Outputs
 EXECUTOR = "the executor"
 _MIN_DEADLINE_SECONDS = 60
 _DEADLINE_MARGIN = 1000
+_LOAD_SECONDS_A_BYTE = 1e-5
+"""This leaves time to compile a file of source code."""
 
 
 @dataclass
@@ -93,12 +95,14 @@ class Runner:
         tested, model = self.tested, self.model
         assert self.runtime and tested.path
         sizes: list[Bindings] = [bind_sizes(model, sequence["calls"][0]) for sequence in sequences]
+        types = [value.type for value in model.output_values]
         file = File(
             path=str(tested.path.absolute()),
             folder=str((tested.folder or tested.path.parent).absolute()),
             signature=tested.signature,
             inputs=[port.name for port in model.inputs],
             outputs=[port.name for port in model.outputs],
+            output_types=[(t.dtype.name, t.static_shape) for t in types if t.is_static],
             max_output_sizes=self._output_sizes(sequences),
             constants=dict(tested.constants),
             precise=self.precise,
@@ -108,6 +112,7 @@ class Runner:
             len(s["calls"]) * call_seconds((*each.items(),)) for s, each in zip(sequences, sizes)
         )
         deadline = _MIN_DEADLINE_SECONDS + _DEADLINE_MARGIN * seconds
+        deadline += (tested.size or 0) * _LOAD_SECONDS_A_BYTE
         request = Request(file=file, sequences=sequences, timed=timed, deadline=deadline)
         count = sum(len(sequence["calls"]) for sequence in sequences)
         with progress.step(f"Running {tested.name} on {self.runtime}", count) as advance:

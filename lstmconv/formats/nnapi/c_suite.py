@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from lstmconv.formats.c_text import c_string
 from lstmconv.formats.nnapi.c_writer import (
     builder_source,
     c_array,
     c_source,
-    c_string,
     graph_entry,
     tables,
 )

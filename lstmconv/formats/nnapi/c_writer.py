@@ -3,24 +3,19 @@
 Names from the model appear only inside string literals.
 """
 
-import math
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
-from string import Template, ascii_letters, digits
+from string import Template
 
 import numpy as np
 
-from lstmconv.errors import UsageError
+from lstmconv.formats.c_text import c_numbers, c_string, header_beside, identifier
 from lstmconv.formats.nnapi.codes import Lifetime
 from lstmconv.formats.nnapi.document import Document, Operand, Subgraph
 from lstmconv.formats.nnapi.pool import write_pool
 from lstmconv.formats.nnapi.validate import feature_level
 from lstmconv.ir import BOOL, F16, F32, Array
-
-_PLAIN_CHARACTERS = frozenset(f"{ascii_letters}{digits} _.:-".encode())
-_NON_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 
 
 def c_source(name: str, /, **values: object) -> str:
@@ -30,12 +25,9 @@ def c_source(name: str, /, **values: object) -> str:
 
 
 def write_c(document: Document, path: Path) -> None:
-    header, weights = path.with_suffix(".h"), path.with_suffix(".weights.bin")
-    if re.search(r'["\\\n\r]|\?\?', header.name):
-        why = "C cannot include a header of this name"
-        raise UsageError(why, at=header.name, hint="a name without quotes or backslashes")
+    header, weights = header_beside(path), path.with_suffix(".weights.bin")
     offsets = write_pool(document, weights)
-    name, main = _identifier(path.stem), document.main
+    name, main = identifier(path.stem), document.main
     graphs = [*document.referenced, main]
     values = {
         "name": name,
@@ -66,16 +58,6 @@ def builder_source(documents: Sequence[Document]) -> str:
         channels=int(any(operand.channels for each in documents for operand in each.operands())),
         subgraphs=int(any(each.referenced for each in documents)),
     )
-
-
-def _identifier(stem: str) -> str:
-    name = re.sub(r"\W", "_", stem, flags=re.ASCII)
-    return name if name[0].isalpha() else f"model_{name}"
-
-
-def c_string(text: str) -> str:
-    encoded = text.encode(errors="replace")
-    return '"' + "".join(chr(k) if k in _PLAIN_CHARACTERS else f"\\{k:03o}" for k in encoded) + '"'
 
 
 def _joined(items: Iterable[object]) -> str:
@@ -117,7 +99,7 @@ def tables(number: int, graph: Subgraph, offsets: Mapping[Operand, int]) -> Iter
 
 def _members(operand: Operand, offset: int | None) -> Iterator[str]:
     shape = f"LIST({_joined(operand.dimensions)})" if operand.dimensions else "NO_SHAPE"
-    scale = _float(F32.type(operand.scale))
+    (scale,) = c_numbers(np.array(operand.scale, F32))
     code = f"ANEURALNETWORKS_{operand.type.c_name}"
     yield f".type = {{{code}, {shape}, {scale}, {operand.zero_point}}}"
     if operand.is_omitted:
@@ -133,13 +115,9 @@ def _members(operand: Operand, offset: int | None) -> Iterator[str]:
         yield f".channel_axis = {channels.axis}, .channel_scales = {scales}"
 
 
-def _float(number: np.floating) -> str:
-    return f"{number!s}f" if math.isfinite(number) else _NON_FINITE[str(number)]
-
-
 def c_array(data: Array) -> str:
     """Return a C array literal. float16 is written as bits, since C has no portable type for it."""
     if data.dtype == F32:
-        return f"(const float[]){{{_joined(map(_float, data.flat))}}}"
+        return f"(const float[]){{{_joined(c_numbers(data))}}}"
     stored = data.view({F16: np.uint16, BOOL: np.uint8}.get(data.dtype, data.dtype))
     return f"(const {stored.dtype}_t[]){{{_joined(stored.flat)}}}"

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from lstmconv.formats.c_text import identifier
 from lstmconv.formats.tflite.document import Document
 from lstmconv.formats.tflite.micro.header import declarations
 
@@ -27,8 +28,7 @@ alignas(16) const unsigned char {name}[] = {{
 
 def write_c_array(data: bytes, path: Path, for_micro: Document | None = None) -> None:
     """Write `model.tflite.cc` and `model.tflite.h`, which declare `model_tflite`."""
-    name = re.sub(r"\W", "_", path.stem.lower(), flags=re.ASCII)
-    name = name if name[0].isalpha() else f"model_{name}"
+    name = identifier(path.stem.lower())
     header = path.with_name(re.sub(r'["\\\n?]', "_", path.stem) + ".h")
     more = declarations(name, for_micro, data) if for_micro else ""
     header.write_text(_HEADER.format(name=name, more=more, guard=f"{name.upper()}_H_"), "utf-8")

@@ -10,7 +10,7 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import UnsupportedError
-from lstmconv.formats.catalog import TFLITE
+from lstmconv.formats.catalog import TFLITE, FileFacts
 from lstmconv.formats.options import ExportOptions
 from lstmconv.formats.tflite import delegates, metadata, rules, variables, versions  # noqa: F401 (importing the rules registers them)
 from lstmconv.formats.tflite.c_array import write_c_array
@@ -32,7 +32,7 @@ from lstmconv.runtimes.catalog import MICRO
 
 def write(
     models: Mapping[str, Model], path: Path, options: ExportOptions, diagnostics: Diagnostics
-) -> str:
+) -> FileFacts:
     entries, archived = metadata.carried(next(iter(models.values())), diagnostics)
     document, profile = Document(metadata=entries), cast(TfliteProfile, TFLITE.profile(options))
     for key, model in models.items():
@@ -50,7 +50,7 @@ def write(
             write_c_array(file.getvalue(), path, document if is_micro else None)
     if is_micro and not TFLITE.is_code(path):
         note_arena(path.read_bytes(), diagnostics)
-    return oldest
+    return FileFacts(min_runtime_version=oldest)
 
 
 def _add_signature(

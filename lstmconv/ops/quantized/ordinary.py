@@ -55,7 +55,7 @@ class Quantized(Op):
     def run(self, node: Node[Any], arrays: Any, env: Environment) -> list[Array]:
         inner = self.bound(env.sizes).inner or UNBOUNDED
         types = [value.type if value else None for value in node.inputs]
-        tables = (_MICRO_KERNELS, _KERNELS) if env.rounding == "micro" else (_KERNELS,)
+        tables = _TABLES[env.rounding]
         width = node.input.dtype.itemsize
         found = ((table.find(self.inner or self.result) or {}).get(width) for table in tables)
         kernel = next(filter(None, found), None)
@@ -127,6 +127,7 @@ _MICRO_KERNELS = OpTable[dict[int, _Kernel]].of(
     ([Weighted], {1: _product(Multiplier.__call__), 2: _product(Multiplier.wide)}),
     ([Quantize], {1: _requantize}),
 )
+_TABLES = {"litert": [_KERNELS], "micro": [_MICRO_KERNELS, _KERNELS], "nearest": []}
 
 
 def unwrapped(op: Op) -> Op:

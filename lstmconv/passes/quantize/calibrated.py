@@ -9,6 +9,7 @@ from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Problem, UnsupportedError
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import I16, DType, Graph, Model, Node
+from lstmconv.ops.quantized import Gru16x8
 from lstmconv.passes.float_flow import FloatFlow
 from lstmconv.passes.naming import INPUTS, assign_layers
 from lstmconv.passes.plan import INTEGERS, Plan
@@ -52,7 +53,7 @@ class Calibrated:
                     text = f"input {port.name!r} stays float32, as the model {use}"
                     diagnostics.note("float-fallback", text)
         self._has_loops = target.integers.other_cells == "loop"
-        self.seen = Statistics(model, runs, self._has_loops)
+        self.seen = Statistics(model, runs, self._has_loops, Gru16x8 in target.cells)
         self._lowered = cache(self._lowered_cell)
 
     def quantized(self, plan: Plan) -> Model:

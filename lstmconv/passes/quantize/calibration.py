@@ -37,11 +37,15 @@ class _CellCall(NamedTuple):
 class Statistics:
     """The ranges that calibration saw. The keys are values, and (node, name) inside an op."""
 
-    def __init__(self, model: Model, runs: Sequence[Sequence[Feed]], in_loops: bool) -> None:
+    def __init__(
+        self, model: Model, runs: Sequence[Sequence[Feed]], in_loops: bool, fuses_cells: bool
+    ) -> None:
         """State is carried through each run of calls, and starts afresh with the next.
 
-        With `in_loops`, the values inside loops are seen too.
+        With `in_loops`, the values inside loops are seen too. With `fuses_cells`, a GRU or an
+        RNN may stay one operator, so what its matrices multiply is seen now.
         """
+        self._fuses_cells = fuses_cells
         self.ranges: dict[Hashable, Range] = defaultdict(Range)
         self.masked: set[Hashable] = set()
         """These held minus infinity, which their ranges leave out."""
@@ -137,6 +141,9 @@ class Statistics:
             self._cell_bytes += inputs[0].nbytes
         if type(node.op) is ops.Lstm:
             self._look_inside(node, node.op.name(inputs))
+        elif isinstance(node.op, ops.Recurrent) and self._fuses_cells:
+            self._correlate(ops.operands_of(node).weights, inputs[0])
+            self._correlate(ops.operands_of(node).recurrent, outputs[0])
         elif isinstance(node.op, ops.Dense):
             self._correlate(node.operands[1:2], inputs[0])
         elif isinstance(node.op, ops.Softmax):

@@ -1,7 +1,7 @@
-"""Making recurrent ops ready for integers, and quantizing the LSTM."""
+"""Making recurrent ops ready for integers, and quantizing those that stay one operator."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from lstmconv import ops
 from lstmconv.ir import Graph, Inputs, Model, Node, Value, transform
 from lstmconv.ir.types import I8, I16, Array, DType, Quantization
 from lstmconv.ops import Operands, Quantize
-from lstmconv.ops.quantized import IntegerLstm
+from lstmconv.ops.quantized import CELLS_16X8, IntegerLstm
 from lstmconv.ops.quantized.lstm import CELL_SCALES, NORM_BIAS_SCALE
 from lstmconv.ops.recurrent import present
 from lstmconv.ops.recurrent.base import Gates
@@ -19,7 +19,7 @@ from lstmconv.passes.plan import Plan
 from lstmconv.passes.quantize.calibration import Statistics
 from lstmconv.passes.quantize.fusion import integer_bias, product_scales, quantizer_of
 from lstmconv.passes.quantize.qdq import recast
-from lstmconv.passes.quantize.scales import HEADROOM, Range, min_scale, symmetric_weights
+from lstmconv.passes.quantize.scales import HEADROOM, Moments, Range, min_scale, symmetric_weights
 from lstmconv.passes.quantize.trained import rounded_weights
 from lstmconv.passes.recurrent import lower
 from lstmconv.passes.recurrent.adapt import PendingLayer, adapted
@@ -33,13 +33,13 @@ _ALIKE = 1.25
 
 
 def prepared(model: Model, target: Target, plan: Plan) -> Model:
-    """Adapt the layers that become the integer LSTM operator, and unroll loops where need be."""
+    """Adapt the layers that become an integer operator, and unroll loops where need be."""
 
     def visit(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         if not isinstance(node.op, ops.Recurrent) or not is_fused(node, plan):
             return None
         layer = replace(PendingLayer.of(node, model.graph.nested_uses), o=node.op.name(inputs))
-        return adapted(layer, target.cells[IntegerLstm]).build()
+        return adapted(layer, target.cells[target.integer_cell(node.op) or IntegerLstm]).build()
 
     changed = model.with_graph(transform(model.graph, visit))
     return tidy(unroll_counted(changed) if _unrolls(target, plan.unrolls_loops) else changed)
@@ -64,8 +64,13 @@ def quantized_nodes(graph: Graph, target: Target, unrolls: bool = False) -> Iter
 
 
 def is_fused(node: Node[Any], plan: Plan) -> bool:
-    """Say whether a layer becomes the integer LSTM operator."""
+    """Say whether a layer becomes one integer operator."""
     return plan.in_integers(node) and plan[node].form == "fused"
+
+
+def is_16x8(node: Node[Any], target: Target, plan: Plan) -> bool:
+    """Say whether a layer becomes one integer operator, whose states have 16 bits."""
+    return is_fused(node, plan) and target.integer_cell(node.op) is not IntegerLstm
 
 
 def cell_limit(node: Node[Any], seen: Statistics) -> float:
@@ -173,6 +178,29 @@ def integer_lstm(
         op = replace(op, product=product)
         stored = replace(stored, projection=projection, projection_bias=projection_bias)
     return op.on(stored)
+
+
+def cell_16x8(
+    op: ops.Recurrent,
+    o: Operands[Value],
+    held: Sequence[Quantize],
+    result: Quantize,
+    moments: Callable[[Value], Moments | None] = lambda matrix: None,
+) -> Sequence[Value]:
+    """`op` is a float cell. `o` holds a quantized x, real states, and real constant parameters."""
+
+    def matrix(value: Value) -> Value:
+        return rounded_weights(value, per_channel=True, min_scale=0, moments=moments(value))
+
+    stored = replace(
+        o.map(ops.expanded),
+        weights=tuple(each and matrix(each) for each in o.weights),
+        recurrent=tuple(each and matrix(each) for each in o.recurrent),
+        projection=o.projection and matrix(o.projection),
+        h=o.h and held[0](o.h),
+        c=o.c and held[-1](o.c),
+    )
+    return recast(op, CELLS_16X8[type(op)], held=tuple(held), result=result).on(stored)
 
 
 def _data(value: Value) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.ir import Graph, Node, Op, Replacement, Uses, Value, constant, rewrite, rule
+from lstmconv.ir.graph import stamp
 from lstmconv.ir.types import F32, F64, I8, I16, I32, I64, U8, DType, Quantization
 from lstmconv.ops import Quantize
 from lstmconv.ops.quantization import real_values
@@ -205,7 +206,10 @@ def _fused_op(result: Quantize, node: Node[Any], activation: ops.Clip = UNBOUNDE
         arguments.append(bias and integer_bias(bias, product_scales(*inputs), dtype))
         if bias and arguments[2] is None:
             return None
-    return requantized(Quantized(node.op, own, activation)(*arguments), result)
+    fused = Quantized(node.op, own, activation)(*arguments)
+    if weighted:  # the layer keeps its name, although an activation may follow it
+        stamp([fused], node.origin)
+    return requantized(fused, result)
 
 
 def _overflows(factors: Sequence[Value], result: Quantize) -> bool:

@@ -154,6 +154,10 @@ class Quantizer:
         x, context = self._as_quantized(node.input, o.x, dtype), self.context
         states = [self._states[owner(self.graph, node, n), n, dtype] for n in node.op.states]
         h, c = states[0], states[-1]
+        if cells.is_16x8(node, self._target, context.plan):
+            y = self._states[owner(self.graph, node, "h"), "y", dtype]
+            results = cells.cell_16x8(node.op, replace(o, x=x), states, y, self._seen.moments)
+            return [dequantize(each) for each in results]
         if cells.is_fused(node, context.plan):
             results = cells.integer_lstm(node, replace(o, x=x), h, c, self._seen)
             return [dequantize(each) for each in results]

@@ -12,14 +12,22 @@ from lstmconv.ir import Graph, Inputs, Model, Node, Op, Value, constant, dims, r
 from lstmconv.ir.types import F16, F32, I8, Quantization, TensorType
 from lstmconv.ops import Operands, dequantize
 from lstmconv.ops.quantization import real_values
-from lstmconv.ops.quantized import HYBRIDS, HybridCell, IntegerLstm, Quantized, Rounded
+from lstmconv.ops.quantized import (
+    CELLS_16X8,
+    HYBRIDS,
+    Cell16x8,
+    HybridCell,
+    IntegerLstm,
+    Quantized,
+    Rounded,
+)
 from lstmconv.ops.quantized.lstm import NORM_BIAS_SCALE
 from lstmconv.passes.quantize.fusion import product_scales, quantizer_of
 
 RecurrentT = TypeVar("RecurrentT", bound=ops.Recurrent)
 Expand = Callable[[Node[Any], Inputs], Sequence[Value] | None]
 """Gives the real results of a node that rounds, or None to keep the node."""
-_PLAIN = {hybrid: plain for plain, hybrid in HYBRIDS.items()}
+_PLAIN = {kind: plain for kinds in (HYBRIDS, CELLS_16X8) for plain, kind in kinds.items()}
 
 
 class Saturation(ops.Clip):
@@ -149,6 +157,10 @@ def in_floats(node: Node[Any], inputs: Inputs) -> Sequence[Value]:
 
 def float_cell(op: ops.Recurrent, o: Operands[Value]) -> tuple[ops.Recurrent, Operands[Value]]:
     """Return the float op that an integer or a hybrid layer stands for, with its operands."""
+    if isinstance(op, Cell16x8):
+        return recast(op, _PLAIN[type(op)]), o.map(
+            lambda v: dequantize(v) if v.type.quantization else v
+        )
     if not isinstance(op, IntegerLstm):
         return recast(op, _PLAIN[type(op)]) if isinstance(op, HybridCell) else op, o
     # A cell that is clipped anyway may as well saturate where the int16 one does.
@@ -192,4 +204,4 @@ def real_operands(op: IntegerLstm, o: Operands[Value]) -> Operands[Value]:
     return real
 
 
-_ROUNDING = (Quantized, IntegerLstm, HybridCell, Rounded)
+_ROUNDING = (Quantized, IntegerLstm, Cell16x8, HybridCell, Rounded)

@@ -51,17 +51,21 @@ def state_quantizers(
 ) -> dict[tuple[Hashable, str, DType], Quantize]:
     """Choose a quantization for each state, by its owner, its name and its layer's type.
 
-    The quantized inputs are `ports`, and one of those may hold more than the state of its cells.
+    The name "y" stands for the sequence of outputs, which may have fewer bits than h. The quantized
+    inputs are `ports`, and one of those may hold more than the state of its cells.
     """
 
     def quantizer(shared_by: Hashable, name: str, dtype: DType, nodes: list[Node[Any]]) -> Quantize:
-        range_ = Range()
+        range_, is_hidden = Range(), name != "c"
+        is_wide = all(cells.is_16x8(node, target, plan) for node in nodes)
         for node in nodes:
-            start = getattr(ops.operands_of(node), name)
-            range_ |= seen.ranges[node.output if name == "h" else (node, "c")]
+            start = getattr(ops.operands_of(node), "h" if is_hidden else "c")
+            range_ |= seen.ranges[node.output if is_hidden else (node, "c")]
             range_ |= seen.range(start) if start else Range()
-        if name == "h":
+        if is_hidden:
             projects = any(ops.operands_of(node).projection for node in nodes)
+            if name == "h" and is_wide:
+                return cells.hidden_quantizer(range_, I16, not projects and range_.peak <= 1)
             # The kernels clip around the stored 0, and Android's, which needs layer norm, has none.
             if target.integers.symmetric_output or any(
                 features(node) & {Feature.PROJECTION_CLIP, Feature.LAYER_NORM} for node in nodes
@@ -76,7 +80,7 @@ def state_quantizers(
             range_ = Range(0, max(map(min, limits, peaks)) / HEADROOM).symmetric
         elif shared_by in ports:
             range_ |= seen.ranges[shared_by]
-        if any(cells.is_fused(node, plan) for node in nodes):
+        if any(cells.is_fused(n, plan) and not cells.is_16x8(n, target, plan) for n in nodes):
             clips = [node.op.cell_clip or math.inf for node in nodes]
             return cells.cell_quantizer(range_, max(*clips, range_.peak))
         is_unrolled = all(plan.in_integers(n) and not cells.is_loop(n, target, plan) for n in nodes)
@@ -87,4 +91,7 @@ def state_quantizers(
     for node in graph.nodes:
         for name in node.op.states if isinstance(node.op, ops.Recurrent) and node in dtypes else ():
             layers[owner(graph, node, name), name, dtypes[node]].append(node)
+    layers |= {
+        (by, "y", dtype): nodes for (by, name, dtype), nodes in layers.items() if name == "h"
+    }
     return {key: quantizer(*key, nodes) for key, nodes in layers.items()}

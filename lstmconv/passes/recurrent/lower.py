@@ -78,17 +78,36 @@ def as_loop(
     if o.x.dtype == F16:  # the operators carry their state in float32, so the loop must too
         wide = o.map(lambda value: _widened(value) if value.dtype == F16 else value)
         return [ops.cast(result, F16) for result in as_loop(op, wide, unrolls, most, **choices)]
+
+    def step(time: Dim, before: Sequence[Value]) -> Sequence[Value]:
+        return CELLS[type(op)](op, StepProducts(op, o, time, **choices), before)
+
+    return within_lengths(op, o, step, unrolls=unrolls, most=most)
+
+
+def within_lengths(
+    op: Recurrent,
+    o: Operands[Value],
+    cell: Callable[[Dim, Sequence[Value]], Sequence[Value]],
+    row: Callable[[Value], Value] = lambda h: h,
+    **unrolling: Any,
+) -> list[Value]:
+    """Loop over the steps of each row. `cell` gives the next states, and `row` an output from h."""
     lengths = o.lengths and ops.unsqueeze(o.lengths, 1)
 
     def step(time: Dim, before: Sequence[Value]) -> Sequence[Value]:
-        after = CELLS[type(op)](op, StepProducts(op, o, time, **choices), before)
+        after = cell(time, before)
         if not lengths:
-            return *after, after[0]
+            return *after, row(after[0])
         running = ops.less(sizes(time, lengths.dtype), lengths)
         held = (ops.where(running, new, old) for new, old in zip(after, before))
-        return *held, ops.where(running, after[0], 0)
+        return *held, _zero_unless(running, row(after[0]))
 
-    return over_time(op, op.extents(o).steps, _initial_states(op, o), step, unrolls, most)
+    return over_time(op, op.extents(o).steps, _initial_states(op, o), step, **unrolling)
+
+
+def _zero_unless(condition: Value, x: Value) -> Value:
+    return ops.where(condition, x, ops.zeros((), x.dtype, x.type.quantization))
 
 
 def in_blocks(op: Recurrent, o: Operands[Value], size: int) -> list[Value]:
@@ -106,11 +125,12 @@ def in_blocks(op: Recurrent, o: Operands[Value], size: int) -> list[Value]:
 
 
 def _initial_states(op: Recurrent, o: Operands[Value]) -> list[Value]:
-    n, initial = op.extents(o), []
-    for state, width in [(o.h, n.outputs), (o.c, n.units)][: len(op.states)]:
+    _, *types = op.infer(*o.map(lambda value: value.type).flat())
+    initial = []
+    for state, type_ in zip((o.h, o.c), types):
         if state and o.lengths:
-            state = ops.where(ops.less(0, ops.unsqueeze(o.lengths, 1)), state, 0)
-        initial.append(state or ops.zeros((n.batch, width), o.x.dtype))
+            state = _zero_unless(ops.less(0, ops.unsqueeze(o.lengths, 1)), state)
+        initial.append(state or ops.zeros(type_.shape, type_.dtype, type_.quantization))
     return initial
 
 

@@ -62,6 +62,8 @@ def final_state_for_last_step(node: Node[Slice], uses: Uses) -> Replacement:
     layer = y.made_by(Recurrent)
     if not layer or y is not layer.output or operands_of(layer).lengths:
         return None
+    if layer.outputs[1].type.with_shape(y.shape) != y.type:  # an integer h may have more bits
+        return None
     axis = layer.op.time_axis
     last = 0 if layer.op.reverse else y.shape[axis] - 1
     if op.core_axes(y.shape) == [axis] and (op.starts[axis], op.counts[axis]) == (last, 1):

@@ -48,7 +48,7 @@ def like_source(model: Model, keeps_state: bool, diagnostics: Diagnostics) -> Mo
 def apply_mode(
     model: Model, mode: StateMode, diagnostics: Diagnostics, along_time: Collection[Node[Any]] = ()
 ) -> Model:
-    """Carry out `reset`, `carry` or `explicit`. The nodes `along_time` walk time."""
+    """`auto` keeps the state ports, and hides any new state. The nodes `along_time` walk time."""
     if not (model.state_pairs or model.states):
         _refuse_layers_in_branches(model, mode)
     if mode == "reset":

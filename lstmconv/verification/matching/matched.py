@@ -10,7 +10,7 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.executor import real, stored
 from lstmconv.ir import Array
-from lstmconv.ops.quantized import IntegerLstm, Quantized
+from lstmconv.ops.quantized import Cell16x8, IntegerLstm, Quantized
 from lstmconv.verification.compare.bounds import ComparisonResult, is_coarse, judge
 from lstmconv.verification.compare.comparator import OutputResult, Sample
 from lstmconv.verification.compare.drift import distance, with_noise
@@ -139,7 +139,8 @@ class MatchedModels:
         It may round a layer's input as that arrives, but to no scale that data could exceed.
         """
         pairing = self.comparison.pairing
-        has_scales = any(map(pairing.other.graph.find, (ops.Quantize, Quantized, IntegerLstm)))
+        scaled = ops.Quantize, Quantized, IntegerLstm, Cell16x8
+        has_scales = any(map(pairing.other.graph.find, scaled))
         outcomes = self.match.outcomes
         is_confirmed = all(o.was_tried and (o.is_noisy or not o.counterexample) for o in outcomes)
         in_floats = default_tolerance(pairing) == FLOAT32 and not pairing.reference.graph.rounds

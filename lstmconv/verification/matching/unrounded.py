@@ -30,7 +30,7 @@ from lstmconv.ir import (
     replay,
     transform,
 )
-from lstmconv.ops.quantized import IntegerLstm
+from lstmconv.ops.quantized import IntegerLstm, Lstm16x8
 from lstmconv.ops.recurrent import present
 from lstmconv.passes.axes.resize import bound
 from lstmconv.passes.quantize import dequantized
@@ -107,7 +107,8 @@ class Unrounded:
             rounded = node.input.producer if isinstance(node.op, ops.Quantize) else None
             if span := span_of(node.output.type):
                 self.spans |= {each.origin: span for each in (node, rounded) if each}
-        cells = (node for model in (ours, theirs) for node in model.graph.find(IntegerLstm))
+        nodes = (node for model in (ours, theirs) for node in model.graph.walk())
+        cells = (node for node in nodes if isinstance(node.op, IntegerLstm | Lstm16x8))
         self.cell_ranges = {node.origin: node.op.cell_scale * 2**15 for node in cells}
         ours, theirs = (
             self._in_real_numbers(each if pairing.carries else stateless(each), each, sizes)

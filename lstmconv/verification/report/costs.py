@@ -13,7 +13,7 @@ def section(findings: Findings) -> Iterator[Element]:
     pinned = findings.first.pairing.pinned if findings.first else {}
     source = reference.changed or reference.recovered
     before = footprint(source, pinned)
-    after = (
+    after = other.footprint or (
         footprint(other.written, pinned, source) if other.written else footprint(other.recovered)
     )
     # An arena also holds the runtime's own records, so it has no counterpart before.
@@ -31,6 +31,8 @@ def section(findings: Findings) -> Iterator[Element]:
     text = "RAM is the peak of the live tensors and the state, without a runtime's own memory."
     if arena:
         text = "The arena on TFLite Micro holds the tensors, the state and the runtime's records."
+    if other.footprint:
+        text += " Afterwards it is the size of the context, without the inputs and outputs."
     if other.model.symbols or {*source.symbols} - {*pinned}:
         text += " A dynamic axis counts as 1."
     yield remark(text)

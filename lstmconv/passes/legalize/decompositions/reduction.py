@@ -7,7 +7,7 @@ from lstmconv import ops
 from lstmconv.ir import F32, Dim, Node, Replacement, Value, dims, sizes
 from lstmconv.ops import ArgReduce, CumSum, LayerNorm, Reduce, Softmax
 from lstmconv.passes.kernels import Condition
-from lstmconv.passes.legalize.decompositions.registry import decomposes
+from lstmconv.passes.legalize.decompositions.registry import always_decomposes, decomposes
 from lstmconv.passes.target import Target
 
 COMBINE = {"sum": ops.add, "prod": ops.mul, "max": ops.maximum, "min": ops.minimum}
@@ -84,8 +84,8 @@ def cumsum_by_doubling(node: Node[CumSum], target: Target) -> Replacement:
     return x
 
 
-@decomposes(LayerNorm)
-def layer_norm_by_means(node: Node[LayerNorm], target: Target) -> Replacement:
+@always_decomposes(LayerNorm)
+def layer_norm_by_means(node: Node[LayerNorm]) -> Replacement:
     x, scale, bias = node.input, *node.inputs[1:]
     centered = ops.sub(x, ops.reduce("mean", x, [-1], keep=True))
     variance = ops.reduce("mean", ops.mul(centered, centered), [-1], keep=True)

@@ -1,0 +1,149 @@
+"""Writes the ordinary integer ops in fixed point. Each rounds its result once."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from lstmconv import ops
+from lstmconv.formats.c.lowering import fixed_point, windows
+from lstmconv.formats.c.lowering.fixed_point import UNIT, Fixed, Matrix, added, quantized
+from lstmconv.formats.c.lowering.primitives import Function, Lookup
+from lstmconv.ir import (
+    F64,
+    I8,
+    I32,
+    I64,
+    Environment,
+    Node,
+    OpTable,
+    Replacement,
+    Uses,
+    Value,
+    dims,
+    rule,
+)
+from lstmconv.ops.quantized import Quantized
+from lstmconv.passes.quantize.fusion import quantizer_of
+
+Terms = Callable[..., list[Fixed]]
+"""Maps the inner op and its inputs to the terms whose sum is the real result."""
+_TERMS = OpTable[Terms]()
+_LOG2 = math.log(2)
+
+
+@rule(Quantized)
+def in_fixed_point(node: Node[Quantized], uses: Uses) -> Replacement:
+    op, x = node.op, node.input
+    if isinstance(op.inner, ops.Weighted):
+        return _layer(node, op.inner)
+    if isinstance(op.inner, ops.Unary) and x.dtype.itemsize == 1:
+        every_byte = np.arange(256).astype(x.dtype)
+        (table,) = op.run(node, [every_byte], Environment(rounding="nearest"))
+        return Lookup(tuple(table.tolist()), op.result.dtype, op.result.quantization)(x)
+    inputs = [*map(Fixed.of, node.operands)]
+    if isinstance(op.inner, ops.Clip):
+        low, high = max(op.inner.low, op.activation.low), min(op.inner.high, op.activation.high)
+        return quantized(inputs, op.result, ops.Clip(low, high))
+    terms = _TERMS.find(op.inner) if op.inner else lambda op, unit, x: [x]
+    assert terms
+    return quantized(
+        terms(op.inner, op.result.quantization.scale, *inputs), op.result, op.activation
+    )
+
+
+def _layer(node: Node[Quantized], op: ops.Weighted) -> Value:
+    """The bias is in the scale of the sums, whatever the file says."""
+    (stored, weights, *bias), result = node.operands, node.op.result
+    q, unit = quantizer_of(weights).quantization, result.quantization.scale
+    x, steps = Fixed.of(stored), quantizer_of(stored).quantization.scale * np.array(q.scales, F64)
+
+    def taps(value: Value) -> Value:
+        return windows.windows(op, value, ops.zero_of(value)) if isinstance(op, ops.Conv) else value
+
+    is_known = all(each.data is not None for each in (weights, *bias))
+    is_plain = is_known and weights.dtype == I8 and not any(q.zero_points) and x.reach <= 2**15
+    if is_plain and getattr(op, "groups", 1) == 1:
+        x = x.moved(taps).widened()
+        real_bias = bias[0].data * steps if bias else 0
+        products = [(x, Matrix.of(weights))]
+        sums = fixed_point.affine(products, real_bias, unit * UNIT, weights.rank - 1)
+        return fixed_point.finished(sums, result, node.op.activation)
+    filters = Fixed.of(weights, scale=1).moved(lambda v: ops.cast(v, v.dtype))
+    if isinstance(op, ops.Conv):
+        x = x.moved(lambda v: windows.by_group(op, taps(v)))
+        sums = (x * filters.moved(lambda v: windows.filters_by_group(op, v))).sum(
+            [*windows.tap_axes(op), -1]
+        )
+    else:
+        sums = (x.moved(lambda v: ops.unsqueeze(v, -2)) * filters).sum([-1])
+    sums = sums.moved(lambda v: ops.reshape(v, node.output.shape))
+    for each in bias:
+        offset = Fixed.of(each, x.scale)
+        offset = replace(offset, low=max(offset.low, -(2**39)), high=min(offset.high, 2**39))
+        is_wide = sums.reach + offset.reach >= 2**31
+        sums = added([sums, offset], x.scale, dtype=I64 if is_wide else I32)
+    return quantized([sums.times(np.array(q.scales), unit)], result, node.op.activation)
+
+
+@_TERMS.register(*ops.Binary.variants("add sub"))
+def _sum(op: ops.Binary, unit: float, a: Fixed, b: Fixed) -> list[Fixed]:
+    return [a, b if op.kind == "add" else -b]
+
+
+@_TERMS.register(*ops.Binary.variants("mul"))
+def _product(op: ops.Binary, unit: float, a: Fixed, b: Fixed) -> list[Fixed]:
+    return [a * b]
+
+
+@_TERMS.register(*ops.Binary.variants("maximum minimum"))
+def _extreme(op: ops.Binary, unit: float, *inputs: Fixed) -> list[Fixed]:
+    a, b = (added([x], unit) for x in inputs)
+    return [Fixed(op(a.value, b.value), unit, min(a.low, b.low), max(a.high, b.high))]
+
+
+@_TERMS.register(*ops.Binary.variants("prelu"))
+def _prelu(op: ops.Binary, unit: float, x: Fixed, slope: Fixed) -> list[Fixed]:
+    return [added([x], x.scale, ops.relu), added([x], x.scale, ops.Clip(high=0)) * slope]
+
+
+@_TERMS.register(*ops.Unary.variants("sigmoid tanh"))
+def _activation(op: ops.Unary, unit: float, x: Fixed) -> list[Fixed]:
+    return [fixed_point.activated(ops.Activation(op.kind), [x])]
+
+
+@_TERMS.register(ops.MatMul)
+def _matmul(op: ops.MatMul, unit: float, a: Fixed, b: Fixed) -> list[Fixed]:
+    most = a.reach * b.reach * dims.static(a.value.shape[-1:])[0]
+    factors = (x.centered(I32 if most < 2**31 else I64).value for x in (a, b))
+    return [Fixed(op(*factors), a.scale * b.scale, -most, most)]
+
+
+@_TERMS.register(ops.Reduce)
+def _reduce(op: ops.Reduce, unit: float, x: Fixed) -> list[Fixed]:
+    if op.kind in ("max", "min"):
+        return [x.extreme(op.kind, op.axes, op.keep)]
+    return [(x.mean if op.kind == "mean" else x.sum)(op.axes, op.keep)]
+
+
+@_TERMS.register(ops.Pool)
+def _pool(op: ops.Pool, unit: float, x: Fixed) -> list[Fixed]:
+    fill, axes = x.low if op.kind == "max" else x.zero_point, windows.tap_axes(op)
+    taps = x.moved(lambda v: windows.windows(op, v, fill))
+    if op.kind == "max":
+        return [taps.extreme("max", axes)]
+    return [taps.sum(axes).times(1 / windows.taps_inside(op, x.value), unit)]
+
+
+@_TERMS.register(ops.Softmax)
+def _softmax(op: ops.Softmax, unit: float, x: Fixed) -> list[Fixed]:
+    """It takes powers of 2, whose largest is 1."""
+    peak = x.extreme("max", [op.axis], keep=True)
+    gaps = added([peak, -x], _LOG2 * UNIT, ops.Clip(0, 30.9 * _LOG2))
+    powers = Fixed(Function("exp2_of_negative")(gaps.value), 2.0**-30, 0, 2**30)
+    total = powers.sum([op.axis], keep=True)
+    if op.log:
+        logarithm = Function("log2_of")(total.value)
+        return [x, -peak, Fixed(logarithm, -_LOG2 * UNIT, 30 << 16, 63 << 16, 30 << 16)]
+    return [powers * total.reciprocal(60, least=2**30)]

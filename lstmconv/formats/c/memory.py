@@ -1,0 +1,126 @@
+"""The memory plan: which copies are not needed, and where each buffer lies in the context.
+
+The writer gives every result a buffer of its own. Coalescing then computes a result where it would
+be copied to, or over an operand that is no longer needed. The buffers that are left share a pool by
+their lifetimes. Each element type has its own pool, as C's rules on aliasing require.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lstmconv.formats.c.statements import Access, Assign, Block, Statement, blocks_in
+from lstmconv.formats.c.tensors import Buffer, View
+from lstmconv.ir import DType
+
+Lifetime = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    offsets: Mapping[Buffer, int]
+    """Each scratch buffer starts at this element of its pool."""
+    pools: Mapping[DType, int]
+
+
+def plan_memory(statements: list[Statement]) -> MemoryPlan:
+    for body in (*(block.body for block in blocks_in(statements)), statements):
+        _Coalescer(body).run()
+    lifetimes: dict[Buffer, Lifetime] = {}
+    _find_lifetimes(statements, 0, lifetimes)
+    offsets, pools = dict[Buffer, int](), {}
+    for dtype in dict.fromkeys(buffer.dtype for buffer in lifetimes):
+        own = _pack({buffer: each for buffer, each in lifetimes.items() if buffer.dtype == dtype})
+        pools[dtype] = max(offset + buffer.size for buffer, offset in own.items())
+        offsets |= own
+    return MemoryPlan(offsets, pools)
+
+
+class _Coalescer:
+    """Works on one list of statements, in which a nested block counts as one statement."""
+
+    def __init__(self, statements: list[Statement]) -> None:
+        self._statements = statements
+        self._uses: dict[Buffer, list[tuple[int, Access]]] = defaultdict(list)
+        for position, statement in enumerate(statements):
+            for access in statement.accesses:
+                buffer = access.view.placed().buffer
+                self._uses[buffer.twin or buffer].append((position, access))
+
+    def run(self) -> None:
+        """It goes backwards, so that a port or a state reaches the start of a chain of results."""
+        for position, statement in reversed([*enumerate(self._statements)]):
+            if not isinstance(statement, Assign):
+                continue
+            for source in map(View.placed, statement.source.views()):
+                target = statement.target.placed()
+                if self._is_movable(source, target) and self._is_safe(position, source, target):
+                    source.buffer.home = target
+                    home = target.buffer.twin or target.buffer
+                    self._uses[home] += self._uses.pop(source.buffer)
+
+    def _is_movable(self, source: View, target: View) -> bool:
+        is_own = source.buffer.scope is self._statements and source.buffer is not target.buffer
+        is_alike = (source.dtype, source.shape) == (target.dtype, target.shape)
+        return is_own and is_alike and source.is_whole and target.is_contiguous
+
+    def _is_safe(self, position: int, source: View, target: View) -> bool:
+        """Say whether the source can live in the target, which is assigned at this position."""
+        statement, own = self._statements[position], self._uses[source.buffer]
+        assert isinstance(statement, Assign)
+        first, last = min(k for k, _ in own), max(k for k, _ in own)
+        is_rewritten = any(k > position and access.writes for k, access in own)
+        if is_rewritten or (last > position and not isinstance(statement.source, View)):
+            return False
+        if any(k == position and access.view.placed() != source for k, access in own):
+            return False
+        writes = [(k, _moved(access.view.placed(), target)) for k, access in own if access.writes]
+        for k, access in self._uses[target.buffer.twin or target.buffer]:
+            if not first <= k <= last or not (view := access.view.placed()).may_overlap(target):
+                continue
+            if access.writes and k != position:
+                return False
+            for when, written in writes if k <= position and not access.writes else ():
+                is_read_first = when > k or (when == k and self._is_in_place(k, view, written))
+                if not is_read_first and view.may_overlap(written):
+                    return False
+        return True
+
+    def _is_in_place(self, position: int, read: View, written: View) -> bool:
+        """Say whether a statement reads each element just before it writes that same one."""
+        is_same = replace(read, buffer=written.buffer) == written
+        return is_same and isinstance(self._statements[position], Assign)
+
+
+def _moved(view: View, home: View) -> View:
+    return replace(view, buffer=home.buffer, offset=view.offset + home.offset)
+
+
+def _find_lifetimes(statements: list[Statement], clock: int, found: dict[Buffer, Lifetime]) -> int:
+    """A buffer that a nested block uses lives through all of it. Return the time afterwards."""
+    for statement in statements:
+        start = clock = clock + 1
+        if isinstance(statement, Block):
+            clock = _find_lifetimes(statement.body, clock, found)
+        for buffer in (access.view.placed().buffer for access in statement.accesses):
+            if buffer.scope is statements:
+                found[buffer] = found.get(buffer, (start,))[0], clock
+    return clock
+
+
+def _pack(lifetimes: Mapping[Buffer, Lifetime]) -> dict[Buffer, int]:
+    """Put the largest buffer first, and each at the lowest place that is free while it lives."""
+    buffers = sorted(lifetimes, key=lambda buffer: -buffer.size)
+    born, dead = np.array([lifetimes[buffer] for buffer in buffers]).T
+    offsets = [0] * len(buffers)
+    for k, buffer in enumerate(buffers):
+        alive = np.flatnonzero((born[:k] <= dead[k]) & (born[k] <= dead[:k]))
+        for start, size in sorted(
+            (offsets[other], buffers[other].size) for other in alive.tolist()
+        ):
+            if start >= offsets[k] + buffer.size:
+                break
+            offsets[k] = max(offsets[k], start + size)
+    return dict(zip(buffers, offsets))

@@ -1,0 +1,165 @@
+"""Prints statements as C."""
+
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from lstmconv.formats.c.statements import Assign, Block, Statement
+from lstmconv.formats.c.tensors import Buffer, Formula, Reduction, Tensor, View
+from lstmconv.formats.c.writer import Names
+from lstmconv.formats.c_text import c_type
+from lstmconv.ir import Dim, Symbol, dims
+from lstmconv.ops import new_counter
+
+WIDTH = 100
+_COUNTERS = "ijklmnpq"
+_PLACEHOLDER = re.compile(r"\{(\d+)\}")
+_BRACKETS = re.compile(r"\([^()]*\)|\[[^\[\]]*\]")
+
+
+class Printer:
+    """Prints the body of one function."""
+
+    def __init__(self, names: Names, known: dict[Buffer, str]) -> None:
+        """`known` holds the buffers that have names so far. All functions share it."""
+        self.lines: list[str] = []
+        self.buffers: dict[Buffer, str] = {}
+        """The body uses these."""
+        self._names, self._known, self._locals = names, known, Names()
+        self._variables: dict[Symbol, str] = {}
+        self._depth = self._loops = 0
+
+    def print(self, statements: Iterable[Statement]) -> None:
+        for statement in statements:
+            if isinstance(statement, Assign):
+                self._assign(statement)
+            elif isinstance(statement, Block):
+                head = statement.head
+                with self._block(head.template, head.operands, statement.counter):
+                    self.print(statement.body)
+            else:
+                self._add(self._filled(statement.template, statement.operands))
+
+    def _add(self, text: str) -> None:
+        for line in text.splitlines():
+            indent = "  " * (self._depth + 1)
+            self.lines += textwrap.wrap(
+                line,
+                WIDTH,
+                initial_indent=indent,
+                subsequent_indent=indent + " " * 4,
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+
+    @contextmanager
+    def _block(
+        self, head: str, operands: Sequence[Tensor | Dim], counter: Symbol | None
+    ) -> Iterator[None]:
+        if counter:
+            round_, letter = divmod(self._loops, len(_COUNTERS))
+            self._variables[counter] = _COUNTERS[letter] * (round_ + 1)
+        if head == "else":
+            self.lines[-1] += " else {"
+        else:
+            self._add(self._filled(head, operands) + " {")
+        self._depth, self._loops = self._depth + 1, self._loops + bool(counter)
+        yield
+        self._depth, self._loops = self._depth - 1, self._loops - bool(counter)
+        self._add("}")
+
+    @contextmanager
+    def _loops_over(self, counters: Iterable[tuple[Symbol, int]]) -> Iterator[None]:
+        with ExitStack() as loops:
+            for counter, trips in counters:
+                head = f"for (int {{0}} = 0; {{0}} < {trips}; {{0}}++)"
+                loops.enter_context(self._block(head, [counter.dim], counter))
+            yield
+
+    def _assign(self, statement: Assign) -> None:
+        if statement.does_nothing:
+            return
+        target, source = statement.target, statement.source
+        for axis in reversed(range(1, len(target.shape))):  # fewer, longer loops are faster
+            *outer, size, inner = target.shape[: axis + 1]
+            merged = (*outer, size * inner, *target.shape[axis + 1 :])
+            with suppress(ValueError):
+                target, source = target.reshaped(merged), source.reshaped(merged)
+        counters = [(new_counter(), size) for size in target.shape]
+        index = [counter.dim if size > 1 else 0 for counter, size in counters]
+        with self._loops_over(each for each in counters if each[1] > 1):
+            self._add(self._filled("{0} = {1};", [target.at(*index), source.at(*index)]))
+
+    def _filled(self, template: str, operands: Sequence[Tensor | Dim]) -> str:
+        texts = [*map(self._expression, operands)]
+
+        def fill(found: re.Match[str]) -> str:
+            text, before, after = (
+                texts[int(found[1])],
+                template[: found.start()],
+                template[found.end() :],
+            )
+            is_alone = before.endswith(("(", "[", ", ", " = ")) and after.startswith((*")],;",))
+            return text if is_alone or _is_atom(text) else f"({text})"
+
+        return _PLACEHOLDER.sub(fill, template)
+
+    def _expression(self, x: Tensor | Dim) -> str:
+        if isinstance(x, View):
+            view = x.placed()
+            name, offset = self._name(view.buffer), self._size(view.offset)
+            return f"{name}[{offset}]" if not x.shape else f"{name} + {offset}".removesuffix(" + 0")
+        if isinstance(x, Reduction):
+            start, term = x.operands
+            total = self._stored(start, "total", "")
+            step = Formula((), x.dtype, x.template, (total, term))
+            with self._loops_over(x.counters):
+                self._add(self._filled("{0} = {1};", [total, step]))
+            return self._expression(total)
+        if isinstance(x, Formula):
+            return self._filled(x.template, [*self._evaluated_once(x)])
+        assert not isinstance(x, Tensor)
+        return self._size(x)
+
+    def _evaluated_once(self, formula: Formula) -> Iterator[Tensor | Dim]:
+        for k, x in enumerate(formula.operands):
+            is_computed = isinstance(x, Formula) and bool(x.operands)
+            is_repeated = is_computed and formula.template.count(f"{{{k}}}") > 1
+            is_compared = formula.compares_integers and (is_computed or isinstance(x, View))
+            yield self._stored(x, "value", "const ") if is_repeated or is_compared else x
+
+    def _stored(self, x: Tensor | Dim, role: str, qualifier: str) -> Formula:
+        assert isinstance(x, Tensor)
+        text, name = self._expression(x), self._locals(role)
+        self._add(f"{qualifier}{c_type(x.dtype)} {name} = {text};")
+        return Formula((), x.dtype, name)
+
+    def _name(self, buffer: Buffer) -> str:
+        if buffer not in self._known:
+            self._known[buffer] = self._names(buffer.name)
+        return self.buffers.setdefault(buffer, self._known[buffer])
+
+    def _size(self, size: Dim) -> str:
+        if isinstance(size, int):
+            return str(size)
+        terms = sorted(size.terms, key=lambda term: (term[1] < 0, not term[0], -abs(term[1])))
+        products = (
+            " * ".join([*[str(factor)] * (factor != 1 or not atoms), *map(self._variable, atoms)])
+            for atoms, factor in terms
+        )
+        return " + ".join(products).replace("+ -1 * ", "- ").replace("+ -", "- ")
+
+    def _variable(self, symbol: dims.Atom) -> str:
+        assert isinstance(symbol, Symbol)
+        if symbol not in self._variables:
+            self._variables[symbol] = self._locals(symbol.name.partition(" ")[0])
+        return self._variables[symbol]
+
+
+def _is_atom(text: str) -> bool:
+    """Say whether an expression needs no parentheses as an operand."""
+    count = 1
+    while count:
+        text, count = _BRACKETS.subn("", text)
+    return " " not in text and not text.startswith(("-", "!"))
