@@ -8,7 +8,7 @@ _FILES = ("compiler.h", "integers.c", "fixed_point.c", "floats.c")
 """A definition uses only those before it."""
 _COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
 _FUNCTION, _MACRO = (
-    re.compile(r"^static [\w ]+ (\w+)\(", re.MULTILINE),
+    re.compile(r"^static [\w ]+ \*?(\w+)\(", re.MULTILINE),
     re.compile(r"#define (\w+)"),
 )
 

@@ -58,6 +58,8 @@ class _Coalescer:
                 target = statement.target.placed()
                 if self._is_movable(source, target) and self._is_safe(position, source, target):
                     source.buffer.home = target
+                    if target.is_whole and target.buffer.scope is self._statements:
+                        target.buffer.name = source.buffer.name
                     home = target.buffer.twin or target.buffer
                     self._uses[home] += self._uses.pop(source.buffer)
 

@@ -2,17 +2,20 @@
 
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from lstmconv.formats.c.statements import Assign, Block, Statement
-from lstmconv.formats.c.tensors import Buffer, Formula, Reduction, Tensor, View
+from lstmconv.formats.c.tensors import Buffer, Formula, Operand, Reduction, Tensor, View
 from lstmconv.formats.c.writer import Names
 from lstmconv.formats.c_text import c_type
 from lstmconv.ir import Dim, Symbol, dims
 from lstmconv.ops import new_counter
 
 WIDTH = 100
+_LONG = 32
+"""A longer operand is put into a variable, to keep the lines short."""
 _COUNTERS = "ijklmnpq"
 _PLACEHOLDER = re.compile(r"\{(\d+)\}")
 _BRACKETS = re.compile(r"\([^()]*\)|\[[^\[\]]*\]")
@@ -26,7 +29,7 @@ class Printer:
         self.lines: list[str] = []
         self.buffers: dict[Buffer, str] = {}
         """The body uses these."""
-        self._names, self._known, self._locals = names, known, Names()
+        self._names, self._known, self._locals = names, known, Counter[str]()
         self._variables: dict[Symbol, str] = {}
         self._depth = self._loops = 0
 
@@ -55,7 +58,7 @@ class Printer:
 
     @contextmanager
     def _block(
-        self, head: str, operands: Sequence[Tensor | Dim], counter: Symbol | None
+        self, head: str, operands: Sequence[Operand], counter: Symbol | None
     ) -> Iterator[None]:
         if counter:
             round_, letter = divmod(self._loops, len(_COUNTERS))
@@ -91,7 +94,7 @@ class Printer:
         with self._loops_over(each for each in counters if each[1] > 1):
             self._add(self._filled("{0} = {1};", [target.at(*index), source.at(*index)]))
 
-    def _filled(self, template: str, operands: Sequence[Tensor | Dim]) -> str:
+    def _filled(self, template: str, operands: Sequence[Operand]) -> str:
         texts = [*map(self._expression, operands)]
 
         def fill(found: re.Match[str]) -> str:
@@ -105,14 +108,16 @@ class Printer:
 
         return _PLACEHOLDER.sub(fill, template)
 
-    def _expression(self, x: Tensor | Dim) -> str:
+    def _expression(self, x: Operand) -> str:
         if isinstance(x, View):
             view = x.placed()
             name, offset = self._name(view.buffer), self._size(view.offset)
             return f"{name}[{offset}]" if not x.shape else f"{name} + {offset}".removesuffix(" + 0")
         if isinstance(x, Reduction):
             start, term = x.operands
-            total = self._stored(start, "total", "")
+            total = Formula(
+                (), x.dtype, self._declare(c_type(x.dtype), "total", self._expression(start))
+            )
             step = Formula((), x.dtype, x.template, (total, term))
             with self._loops_over(x.counters):
                 self._add(self._filled("{0} = {1};", [total, step]))
@@ -120,20 +125,29 @@ class Printer:
         if isinstance(x, Formula):
             return self._filled(x.template, [*self._evaluated_once(x)])
         assert not isinstance(x, Tensor)
-        return self._size(x)
+        return self._name(x) if isinstance(x, Buffer) else self._size(x)
 
-    def _evaluated_once(self, formula: Formula) -> Iterator[Tensor | Dim]:
+    def _evaluated_once(self, formula: Formula) -> Iterator[Operand]:
         for k, x in enumerate(formula.operands):
-            is_computed = isinstance(x, Formula) and bool(x.operands)
+            if not (isinstance(x, View) or (isinstance(x, Formula) and x.operands)):
+                yield x
+                continue
+            text, name = self._expression(x), x.name if isinstance(x, Formula) else "element"
+            is_computed = not _is_plain(text)
             is_repeated = is_computed and formula.template.count(f"{{{k}}}") > 1
-            is_compared = formula.compares_integers and (is_computed or isinstance(x, View))
-            yield self._stored(x, "value", "const ") if is_repeated or is_compared else x
+            if is_repeated or formula.compares_integers or (is_computed and len(text) > _LONG):
+                text = self._declare(f"const {c_type(x.dtype)}", name, text)
+            yield Formula((), x.dtype, text)
 
-    def _stored(self, x: Tensor | Dim, role: str, qualifier: str) -> Formula:
-        assert isinstance(x, Tensor)
-        text, name = self._expression(x), self._locals(role)
-        self._add(f"{qualifier}{c_type(x.dtype)} {name} = {text};")
-        return Formula((), x.dtype, name)
+    def _declare(self, type_: str, role: str, text: str) -> str:
+        name = self._local(role)
+        self._add(f"{type_} {name} = {text};")
+        return name
+
+    def _local(self, role: str) -> str:
+        """The number keeps a variable apart from the keywords, and from names such as exp."""
+        self._locals[role] += 1
+        return f"{role.lower()}_{self._locals[role]}"
 
     def _name(self, buffer: Buffer) -> str:
         if buffer not in self._known:
@@ -153,8 +167,13 @@ class Printer:
     def _variable(self, symbol: dims.Atom) -> str:
         assert isinstance(symbol, Symbol)
         if symbol not in self._variables:
-            self._variables[symbol] = self._locals(symbol.name.partition(" ")[0])
+            self._variables[symbol] = self._local(symbol.name.partition(" ")[0])
         return self._variables[symbol]
+
+
+def _is_plain(text: str) -> bool:
+    """Say whether an expression only names a variable or an element."""
+    return bool(re.fullmatch(r"\w+(\[[^\]]*\])?", text))
 
 
 def _is_atom(text: str) -> bool:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from lstmconv.formats.c.tensors import Tensor, View
-from lstmconv.ir import Dim, Symbol
+from lstmconv.formats.c.tensors import Operand, Tensor, View
+from lstmconv.ir import Symbol
 
 
 class Access(NamedTuple):
@@ -37,7 +37,7 @@ class Line:
     """C text with operands, as in a `Formula`. A view that has axes stands for its address."""
 
     template: str
-    operands: Sequence[Tensor | Dim] = ()
+    operands: Sequence[Operand] = ()
     writes: Sequence[View] = ()
     keeps: Sequence[View] = ()
     """The call may end here, and this memory must then be as it was."""

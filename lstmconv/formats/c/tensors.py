@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -155,15 +155,17 @@ class Formula(Tensor):
     """Each element is a C expression, in which `{0}` stands for the first operand, and so on."""
 
     template: str
-    operands: tuple[Tensor | Dim, ...] = ()
-    """The tensors have this one's shape. A size has no symbols but variables of the code."""
+    operands: tuple[Operand, ...] = ()
+    """The tensors have this one's shape."""
     operations: int = 1
     compares_integers: bool = False
     """Compilers warn if a type decides such a test, so its operands are put into variables."""
+    name: str = "value"
+    """A variable that holds an element is named this."""
 
     @property
     def cost(self) -> int:
-        is_constant = not self._reads_memory and all(map(_is_tensor, self.operands))
+        is_constant = not self._reads_memory
         return 0 if is_constant else self.operations + sum(each.cost for each in self._tensors)
 
     @property
@@ -205,12 +207,12 @@ class Reduction(Formula):
         return (view.buffer.view() for view in super().views())
 
 
+Operand: TypeAlias = Tensor | Buffer | Dim
+"""A buffer is a whole constant table. The symbols of a size are variables of the code."""
+
+
 def literal(number: object, dtype: DType, shape: Extents = ()) -> Formula:
     return Formula(shape, dtype, c_numbers(np.array(number).astype(dtype))[0], operations=0)
-
-
-def _is_tensor(operand: Tensor | Dim) -> bool:
-    return isinstance(operand, Tensor)
 
 
 def _row_major(shape: Extents) -> Extents:

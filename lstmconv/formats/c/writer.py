@@ -22,9 +22,10 @@ Rule = Callable[..., Tensor | Sequence[Tensor]]
 WRITERS = OpTable[Rule]()
 writes = WRITERS.register
 
-_MAX_COST = 8
+_MAX_COST = 16
 """A formula with more operations is stored, to keep the code readable."""
 _MAX_ELEMENTS = 2**31 - 1
+_UNNAMED = "constant"
 
 
 class Names:
@@ -71,7 +72,7 @@ class Writer:
                 results = self._write(node, [tensor(v) if v else None for v in node.inputs])
             for value, result in zip(node.outputs, results):
                 is_kept = graph.uses[value] > 1 or result.cost > _MAX_COST
-                tensors[value] = self.reusable(result, node.op.label) if is_kept else result
+                tensors[value] = self.reusable(result) if is_kept else result
         return [*map(tensor, graph.outputs)]
 
     def _write(self, node: Node[Any], inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
@@ -95,15 +96,15 @@ class Writer:
             stored = first if is_repeated else stored
         if stored.size == 1:
             return literal(stored.item(), data.dtype, data.shape)
-        return self.table(stored, "constant").broadcast(data.shape)
+        return self.table(stored).broadcast(data.shape)
 
-    def table(self, data: Array, role: str) -> View:
-        """Store a constant as it is. It is named when the code first uses it."""
+    def table(self, data: Array, role: str = _UNNAMED, owner: str = "") -> View:
+        """Store a constant as it is. The first role that it is given names it."""
         data = self._arrays.intern(data)
-        if id(data) not in self._constants:
-            buffer = Buffer(f"{self.layer}_{role}", data.dtype, data.size, "constant", data)
-            self._constants[id(data)] = buffer
-        return self._constants[id(data)].view(data.shape)
+        buffer = Buffer(f"{owner or self.layer}_{role}", data.dtype, data.size, "constant", data)
+        known = self._constants.setdefault(id(data), buffer)
+        known.name = buffer.name if known.name.endswith(_UNNAMED) else known.name
+        return known.view(data.shape)
 
     def scratch(self, shape: Extents, dtype: DType, role: str) -> View:
         size = int(np.prod(shape))
@@ -119,9 +120,9 @@ class Writer:
         self.assign(y := self.scratch(x.shape, x.dtype, role), x)
         return y
 
-    def reusable(self, x: Tensor, role: str = "values") -> Tensor:
+    def reusable(self, x: Tensor, role: str = "") -> Tensor:
         """Return a form of x whose elements are cheap to read many times."""
-        return self.copy(x, role) if x.cost else x
+        return self.copy(x, role or x.name) if isinstance(x, Formula) and x.cost else x
 
     def contiguous(self, x: Tensor, role: str = "row") -> View:
         """Return a form of x whose address a kernel can take."""
@@ -193,8 +194,15 @@ class Writer:
         with ExitStack() as loops:
             yield [loops.enter_context(self.repeat(size)) for size in shape]
 
-    def formula(self, result: Value, template: str, *operands: Tensor, **facts: Any) -> Formula:
+    def formula(
+        self, result: Value, template: str, *operands: Tensor | Buffer, **facts: Any
+    ) -> Formula:
         """Compute each element of `result` from the operands, which broadcast to its shape."""
         shape, size = result.type.static_shape, result.type.size
-        spread = ((x if x.size == size else self.reusable(x)).broadcast(shape) for x in operands)
-        return Formula(shape, result.dtype, template, tuple(spread), **facts)
+
+        def spread(x: Tensor) -> Tensor:
+            return (x if x.size == size else self.reusable(x)).broadcast(shape)
+
+        given = tuple(spread(x) if isinstance(x, Tensor) else x for x in operands)
+        name = result.producer.op.label if result.producer else ""
+        return Formula(shape, result.dtype, template, given, name=name, **facts)

@@ -90,6 +90,11 @@ class Range:
         scale = max((self.high - self.low) / 255, _MIN_SCALE)
         return Quantize(dtype, Quantization.of(scale, round(-self.low / scale) - 128))
 
+    def binary_quantizer(self) -> Quantize:
+        """Return an int16 quantizer whose scale is a power of two, so that shifts can rescale."""
+        scale = 2.0 ** (math.ceil(math.log2(self.peak or 1)) - 15)
+        return Quantize(I16, Quantization.of(max(scale, _MIN_SCALE)))
+
 
 EVERYTHING = Range(-math.inf, math.inf)
 

@@ -64,8 +64,9 @@ def state_quantizers(
             range_ |= seen.range(start) if start else Range()
         if is_hidden:
             projects = any(ops.operands_of(node).projection for node in nodes)
-            if name == "h" and is_wide:
-                return cells.hidden_quantizer(range_, I16, not projects and range_.peak <= 1)
+            if is_wide and (name == "h" or dtype == I16):
+                is_bounded = not projects and range_.peak <= 1
+                return (Range(-1, 1) if is_bounded else range_ * HEADROOM).binary_quantizer()
             # The kernels clip around the stored 0, and Android's, which needs layer norm, has none.
             if target.integers.symmetric_output or any(
                 features(node) & {Feature.PROJECTION_CLIP, Feature.LAYER_NORM} for node in nodes
@@ -83,6 +84,8 @@ def state_quantizers(
         if any(cells.is_fused(n, plan) and not cells.is_16x8(n, target, plan) for n in nodes):
             clips = [node.op.cell_clip or math.inf for node in nodes]
             return cells.cell_quantizer(range_, max(*clips, range_.peak))
+        if is_wide:
+            return (range_ * HEADROOM).binary_quantizer()
         is_unrolled = all(plan.in_integers(n) and not cells.is_loop(n, target, plan) for n in nodes)
         dtype = I16 if target.integers.int16 and not is_unrolled else dtype
         return (range_ * HEADROOM).quantizer(dtype) if saturates else range_.with_headroom(dtype)

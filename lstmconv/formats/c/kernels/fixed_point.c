@@ -1,18 +1,19 @@
 // The kernels that compute in fixed point. lowering/primitives.py has each of them in NumPy.
 #include "compiler.h"
 
-/* Multiplies 4 rows by x. For each pair of columns, the weights lie in the order
+/* Multiplies 4 rows by x, and returns the weights after theirs. Each pair of columns lies as
    a0 b0 a1 b1 c0 d0 c1 d1, where a to d are the rows. An odd last column lies as a b c d. */
 #if HAS_ARM_DSP
-#define ADD_2_COLUMNS                                       \
-  "ldr %[pair], [%[x]], #4\n"                               \
-  "ldrd %[ab], %[cd], [%[w]], #8\n"                         \
+#define ADD_2_COLUMNS                                                  \
+  "ldr %[pair], [%[x]], #4\n"                                          \
+  "ldrd %[ab], %[cd], [%[w]], #8\n"                                    \
   "sxtb16 %[row], %[ab]\n smlad %[a], %[row], %[pair], %[a]\n"         \
   "sxtb16 %[row], %[ab], ror #8\n smlad %[b], %[row], %[pair], %[b]\n" \
   "sxtb16 %[row], %[cd]\n smlad %[c], %[row], %[pair], %[c]\n"         \
   "sxtb16 %[row], %[cd], ror #8\n smlad %[d], %[row], %[pair], %[d]\n"
 #endif
-static inline void multiply_4_rows(int32_t sums[4], const int8_t *w, const int16_t *x, int columns) {
+static inline const int8_t *multiply_4_rows(int32_t sums[4], const int8_t *w, const int16_t *x,
+                                            int columns) {
   int32_t a = 0, b = 0, c = 0, d = 0;
 #if HAS_ARM_DSP
   int32_t pair, ab, cd, row;
@@ -37,15 +38,16 @@ static inline void multiply_4_rows(int32_t sums[4], const int8_t *w, const int16
     c += w[4] * x[0] + w[6] * x[1], d += w[5] * x[0] + w[7] * x[1];
   }
 #endif
-  if (columns & 1) a += w[0] * *x, b += w[1] * *x, c += w[2] * *x, d += w[3] * *x;
+  if (columns & 1) a += w[0] * *x, b += w[1] * *x, c += w[2] * *x, d += w[3] * *x, w += 4;
   sums[0] = a, sums[1] = b, sums[2] = c, sums[3] = d;
+  return w;
 }
 
 /* Computes start + sum * factor / 2^32, rounded. */
 static inline int32_t add_scaled(int32_t start, int32_t sum, int32_t factor) {
 #if HAS_ARM_DSP
-  __asm__("smmlar %0, %1, %2, %0" : "+r"(start) : "r"(sum), "r"(factor));
-  return start;
+  __asm__("smmlar %0, %0, %1, %2" : "+r"(sum) : "r"(factor), "r"(start));
+  return sum;
 #else
   return start + (int32_t)(((int64_t)sum * factor + 0x80000000) >> 32);
 #endif
@@ -55,15 +57,16 @@ static inline int32_t add_scaled(int32_t start, int32_t sum, int32_t factor) {
    one by one. With 504 columns at most, no sum overflows. */
 static void multiply_integers(int32_t *y, const int32_t *start, const int8_t *w,
                               const int32_t *factors, const int16_t *x, int rows, int columns) {
-  for (; rows >= 4; rows -= 4, y += 4, start += 4, factors += 4, w += 4 * columns) {
+  for (const int32_t *end = y + (rows & ~3); y != end; y += 4, start += 4, factors += 4) {
     int32_t sums[4];
-    multiply_4_rows(sums, w, x, columns);
-    y[0] = add_scaled(start[0], sums[0], factors[0]);
-    y[1] = add_scaled(start[1], sums[1], factors[1]);
-    y[2] = add_scaled(start[2], sums[2], factors[2]);
-    y[3] = add_scaled(start[3], sums[3], factors[3]);
+    w = multiply_4_rows(sums, w, x, columns);
+    const int32_t a = add_scaled(start[0], sums[0], factors[0]);
+    const int32_t b = add_scaled(start[1], sums[1], factors[1]);
+    const int32_t c = add_scaled(start[2], sums[2], factors[2]);
+    const int32_t d = add_scaled(start[3], sums[3], factors[3]);
+    y[0] = a, y[1] = b, y[2] = c, y[3] = d;
   }
-  for (; rows > 0; rows--) {
+  for (rows &= 3; rows > 0; rows--) {
     int32_t sum = 0;
     for (int k = 0; k < columns; k++) sum += *w++ * x[k];
     *y++ = add_scaled(*start++, sum, *factors++);
@@ -81,14 +84,34 @@ static inline int64_t clamp64(int64_t x, int64_t low, int64_t high) {
   return x < low ? low : x > high ? high : x;
 }
 
-/* Computes a function for which f(-x) = 1 - f(x). The table has it from 0 to 12, in steps of 1/32.
-   Its entries, x and the result have 16 fractional bits. */
-static int32_t interpolate(const uint16_t *table, int32_t x) {
-  const uint32_t size = x < 0 ? 0 - (uint32_t)x : (uint32_t)x;
-  const uint32_t place = size < 12 << 16 ? size : (12 << 16) - 1;
-  const uint16_t *knot = table + (place >> 11);
-  const int32_t upper = knot[0] + (((knot[1] - knot[0]) * (int32_t)(place & 2047) + 1024) >> 11);
-  return x < 0 ? 65536 - upper : upper;
+/* Limits x to the range of 8, 16 or 21 bits. */
+static inline int32_t saturate(int32_t x, int bits) {
+#if HAS_ARM_DSP
+  if (bits == 8) __asm__("ssat %0, #8, %1" : "=r"(x) : "r"(x));
+  if (bits == 16) __asm__("ssat %0, #16, %1" : "=r"(x) : "r"(x));
+  if (bits == 21) __asm__("ssat %0, #21, %1" : "=r"(x) : "r"(x));
+  return x;
+#else
+  const int32_t high = (1 << (bits - 1)) - 1;
+  x = x < ~high ? ~high : x;
+  return x > high ? high : x;
+#endif
+}
+
+/* Divides by 2^bits and rounds. Halves go up. */
+static inline int32_t shift(int32_t x, int bits) { return (x + (1 << (bits - 1))) >> bits; }
+
+/* Divides a 64-bit x by 2^bits and rounds. Halves go up. */
+static inline int64_t shift64(int64_t x, int bits) {
+  return (x + (INT64_C(1) << (bits - 1))) >> bits;
+}
+
+/* Computes a gate's function, which the table has from -16 to 16 in steps of 1/16. Its entries, x
+   and the result have 16 fractional bits. */
+static inline int32_t interpolate(const uint16_t *table, int32_t x) {
+  x = saturate(x, 21);
+  const uint16_t *knot = table + 256 + (x >> 12);
+  return knot[0] + (((knot[1] - knot[0]) * (x & 4095) + 2048) >> 12);
 }
 
 /* Computes 2^-x with 30 fractional bits. x has 16, and is below 31. */

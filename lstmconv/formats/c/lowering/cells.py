@@ -66,8 +66,8 @@ class _Step:
             return affine(products, 0, UNIT / 256)
         return affine(products, np.concatenate([_real(self.o.bias[k]) for k in gates]))
 
-    def activated(self, activation: ops.Activation, *terms: Fixed) -> Fixed:
-        return activated(activation, terms, _clip(self.op.gate_clip))
+    def activated(self, name: str, activation: ops.Activation, *terms: Fixed) -> Fixed:
+        return activated(activation, terms, _clip(self.op.gate_clip), name)
 
 
 def _matrix(operand: Gates[Value], gates: Sequence[int]) -> Matrix:
@@ -109,13 +109,13 @@ def _lstm(op: Lstm16x8, step: _Step, h: Fixed, c: Fixed) -> Sequence[Value]:
         if o.norm[k]:
             scaled = _normalized(terms).times(_real(o.norm[k]), UNIT)
             terms = [scaled, Fixed.nearest(_real(o.bias[k]), UNIT)]
-        return step.activated(op.candidate if k == CELL else op.gate, *terms)
+        return step.activated(f"{op.gates[k]}_gate", op.candidate if k == CELL else op.gate, *terms)
 
     opened = {k: gate(k, c) for k in active[:-1]}
     write = opened.get(INPUT) or opened[FORGET].complement()
     keep = opened.get(FORGET) or write.complement()
     c = Fixed.of(quantized([keep * c, write * opened[CELL]], to_c, _clip(op.cell_clip)))
-    m = gate(OUTPUT, c) * activated(op.output, [c])
+    m = gate(OUTPUT, c) * activated(op.output, [c], name="cell_output")
     if not o.projection:
         return quantized([m], to_h), c.value
     products = [(added([m], 2 * UNIT, dtype=I16), Matrix.of(o.projection))]
@@ -124,18 +124,18 @@ def _lstm(op: Lstm16x8, step: _Step, h: Fixed, c: Fixed) -> Sequence[Value]:
 
 
 def _gru(op: Gru16x8, step: _Step, h: Fixed) -> Sequence[Value]:
-    update, reset = step.activated(op.gate, step.sums([0, 1], h)).split(2)
+    update, reset = step.activated("gates", op.gate, step.sums([0, 1], h)).split(2)
     if op.reset_after:
         products = [(h.widened(), _matrix(step.o.recurrent, [2]))]
         terms = [step.sums([2], None), reset * affine(products, _real(step.o.reset_bias))]
     else:
         terms = [step.sums([2], added([reset * h], h.widened().scale, dtype=I16))]
-    candidate = step.activated(op.candidate, *terms)
+    candidate = step.activated("candidate", op.candidate, *terms)
     return [quantized([update * h, update.complement() * candidate], op.held[0])]
 
 
 def _rnn(op: Rnn16x8, step: _Step, h: Fixed) -> Sequence[Value]:
-    return [quantized([step.activated(op.candidate, step.sums([0], h))], op.held[0])]
+    return [quantized([step.activated("hidden", op.candidate, step.sums([0], h))], op.held[0])]
 
 
 _CELLS = OpTable[Callable[..., Sequence[Value]]]({Lstm16x8: _lstm, Gru16x8: _gru, Rnn16x8: _rnn})

@@ -24,6 +24,7 @@ from lstmconv.formats.c.lowering.primitives import (
 )
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import F64, I16, I32, I64, Array, DType, Value, constant, dims
+from lstmconv.ops.quantized.fixed_point import shift_up
 from lstmconv.ops.quantized.ordinary import UNBOUNDED
 from lstmconv.passes.quantize.fusion import quantizer_of
 
@@ -72,11 +73,14 @@ class Fixed:
         return [replace(self, value=part) for part in ops.split(self.value, -1, parts)]
 
     def __neg__(self) -> Fixed:
+        """The result is only for `added` and `quantized`, as its scale is negative."""
         return replace(self, scale=-self.scale)
 
     def complement(self) -> Fixed:
         """Return 1 - x."""
-        return replace(-self, zero_point=self.zero_point + round(1 / self.scale))
+        return added(
+            [replace(-self, zero_point=self.zero_point + round(1 / self.scale))], self.scale
+        )
 
     def centered(self, dtype: DType | None = None) -> Fixed:
         """Subtract the zero point, and give plain integers of 32 bits or more."""
@@ -157,11 +161,10 @@ def _rescale(
 ) -> tuple[Rescale, int, int]:
     """Return the op that adds and rounds the terms, and the range of its result."""
     multipliers, shift = _multipliers(terms, scale, zero_point)
-    offset = (zero_point << shift) + (1 << shift >> 1)
-    offset -= sum(m * term.zero_point for m, term in zip(multipliers, terms))
+    offset = (zero_point << shift) - sum(m * term.zero_point for m, term in zip(multipliers, terms))
     spans = [sorted((m * term.low, m * term.high)) for m, term in zip(multipliers, terms)]
-    ends = [(sum(side) + offset) >> shift for side in zip(*spans)]
-    reach = sum(max(-low, high) for low, high in spans) + abs(offset)
+    ends = [shift_up(sum(side) + offset, shift) for side in zip(*spans)]
+    reach = sum(max(-low, high) for low, high in spans) + abs(offset) + (1 << shift >> 1)
     held = np.iinfo(dtype)
     bounds = (bound / scale + zero_point for bound in (clip.low, clip.high))
     low, high = (round(min(max(bound, held.min), held.max)) for bound in bounds)
@@ -174,7 +177,7 @@ def added(
     terms: Sequence[Fixed], scale: float, clip: ops.Clip = UNBOUNDED, dtype: DType = I32
 ) -> Fixed:
     """Add the terms, and round their sum once. It saturates where the type ends."""
-    op, low, high = _rescale(terms, scale, 0, dtype, clip if scale > 0 else UNBOUNDED)
+    op, low, high = _rescale(terms, scale, 0, dtype, clip)
     return Fixed(op.apply(*(term.value for term in terms))[0], scale, low, high)
 
 
@@ -190,17 +193,22 @@ def quantized(terms: Sequence[Fixed], result: ops.Quantize, clip: ops.Clip = UNB
 
 def has_table(activation: ops.Activation) -> bool:
     """Say whether `activated` computes this function."""
-    saturates = activation.evaluate(KNOTS[-1:])[0] > 1 - UNIT
-    return activation == ops.TANH or bool(activation.is_symmetric and saturates)
+    ends = activation.evaluate(KNOTS[[0, -1]])
+    is_gate = activation.kind in ("sigmoid", "hard_sigmoid") and ends[0] < UNIT > 1 - ends[1]
+    return activation == ops.TANH or bool(is_gate)
 
 
 def activated(
-    activation: ops.Activation, terms: Sequence[Fixed], clip: ops.Clip = UNBOUNDED
+    activation: ops.Activation, terms: Sequence[Fixed], clip: ops.Clip = UNBOUNDED, name: str = ""
 ) -> Fixed:
     """Apply a gate's function to the sum of the terms. tanh(x) is 2 sigmoid(2 x) - 1."""
     is_tanh = activation == ops.TANH
-    entries = np.round((ops.SIGMOID if is_tanh else activation).evaluate(KNOTS) / UNIT)
-    table = Interpolate(tuple(np.minimum(entries, 65535).astype(int).tolist()))
+    function = ops.SIGMOID if is_tanh else activation
+    knots, middles = function.evaluate(KNOTS), function.evaluate((KNOTS[1:] + KNOTS[:-1]) / 2)
+    # Each knot moves by half of the sag of the chords beside it, which halves the largest error.
+    sags = np.convolve(middles - (knots[1:] + knots[:-1]) / 2, [0.25, 0.25])
+    entries = np.clip(np.round((knots + sags) / UNIT), 1, 65535).astype(int)
+    table = Interpolate(tuple(entries.tolist()), function.kind, name or activation.kind)
     y = table(added(terms, UNIT / 2 if is_tanh else UNIT, clip).value)
     return Fixed(y, 2 * UNIT, 1, 65535, 32768) if is_tanh else Fixed(y, UNIT, 1, 65535)
 

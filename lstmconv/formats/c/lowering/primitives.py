@@ -5,7 +5,7 @@ the integers that it stores.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ import numpy as np
 from lstmconv.errors import require
 from lstmconv.ir import F32, F64, I32, I64, Array, DType, Op, Quantization, Shape, TensorType, dims
 from lstmconv.ops import Elementwise, Window
+from lstmconv.ops.quantized.fixed_point import shift_up
 
-KNOTS = np.arange(12 * 32 + 1) / 32
+KNOTS = np.arange(-256, 257) / 16
 """`Interpolate`'s table holds a function at these arguments."""
 _MAX_COLUMNS = 504
 """So many products of int16 and int8 fit int32, whatever their values."""
@@ -27,7 +28,10 @@ def _shape(*inputs: TensorType) -> Shape:
 
 @dataclass(frozen=True)
 class Rescale(Elementwise):
-    """Computes (the sum of each input times its multiplier + offset) >> shift, within `limits`."""
+    """Adds each input times its multiplier to the offset, and divides by 2**shift.
+
+    The result is rounded, with halves going up, and then brought within `limits`.
+    """
 
     multipliers: tuple[int, ...]
     offset: int
@@ -38,12 +42,16 @@ class Rescale(Elementwise):
     dtype: DType
     quantization: Quantization | None = None
 
+    @property
+    def label(self) -> str:
+        return "scaled"
+
     def infer(self, *inputs: TensorType) -> TensorType:
         return TensorType(self.dtype, _shape(*inputs), self.quantization)
 
     def evaluate(self, *inputs: Array) -> Any:
         total = sum(x.astype(I64) * multiplier for x, multiplier in zip(inputs, self.multipliers))
-        result = (total + self.offset) >> self.shift
+        result = shift_up(total + self.offset, self.shift)
         return np.clip(result, *self.limits) if self.limits else result
 
 
@@ -62,24 +70,25 @@ class Product(Elementwise):
 
 @dataclass(frozen=True)
 class Interpolate(Elementwise):
-    """Computes a function for which f(-x) = 1 - f(x). All its numbers have 16 fractional bits."""
+    """Computes a gate's function. Its table, argument and result have 16 fractional bits."""
 
     table: tuple[int, ...]
-
-    entry_type = np.dtype("uint16")
+    kind: str
+    """The table is named after this function."""
+    name: str = field(compare=False)
+    """The result is named this."""
 
     @property
     def label(self) -> str:
-        return "gates"
+        return self.name
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(I32, x.shape)
 
     def evaluate(self, x: Array) -> Any:
-        index, rest = np.divmod(np.minimum(np.abs(x.astype(I64)), (12 << 16) - 1), 2048)
+        index, rest = np.divmod(np.clip(x, -(2**20), 2**20 - 1) + 2**20, 4096)
         below, above = np.take(self.table, [index, index + 1])
-        upper = below + (((above - below) * rest + 1024) >> 11)
-        return np.where(x < 0, 65536 - upper, upper)
+        return below + (((above - below) * rest + 2048) >> 12)
 
 
 @dataclass(frozen=True)
@@ -87,11 +96,11 @@ class Lookup(Elementwise):
     """Takes the entry that each byte of the input numbers."""
 
     table: tuple[int, ...]
-    entry_type: DType
+    dtype: DType
     quantization: Quantization
 
     def infer(self, x: TensorType) -> TensorType:
-        return TensorType(self.entry_type, x.shape, self.quantization)
+        return TensorType(self.dtype, x.shape, self.quantization)
 
     def evaluate(self, x: Array) -> Any:
         return np.take(self.table, x.astype(np.uint8))
@@ -121,6 +130,10 @@ class Function(Elementwise):
     """Calls the function of this name in `kernels/fixed_point.c`."""
 
     name: str
+
+    @property
+    def label(self) -> str:
+        return self.name.partition("_")[0]
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(I32, x.shape)

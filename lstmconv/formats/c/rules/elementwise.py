@@ -1,7 +1,6 @@
 """Ops that treat each element alone. They become formulas, which fuse into their readers' loops."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -59,6 +58,7 @@ INTEGERS = {
     "maximum": "{0} > {1} ? {0} : {1}",
     "minimum": "{0} < {1} ? {0} : {1}",
 }
+_SATURATING = {(-128, 127): 8, (-32768, 32767): 16}
 
 
 def template_of(kind: str, dtype: DType) -> str:
@@ -139,14 +139,21 @@ def rescale_template(op: primitives.Rescale) -> str:
     wide = "(int64_t)" * (op.reach >= 2**31)
     terms = [f"{wide}{{{k}}}" + f" * {m}" * (m != 1) for k, m in enumerate(op.multipliers)]
     text = " + ".join(terms + [str(op.offset)] * bool(op.offset)).replace("+ -", "- ")
-    text = f"({text}) >> {op.shift}" if op.shift else text
-    is_wide = op.reach >> op.shift >= 2**31
-    if op.limits:
-        text = f"(int32_t)({text})" if wide and not is_wide else text
-        text = f"clamp{'64' * is_wide}({text}, {op.limits[0]}, {op.limits[1]})"
-    elif op.dtype != I32 or wide:
-        text = f"({text})"
-    return text if op.dtype == I32 and not wide else f"({c_type(op.dtype)}){text}"
+    text = f"shift{'64' * bool(wide)}({text}, {op.shift})" if op.shift else text
+    is_call, is_wide = bool(op.shift or op.limits), op.reach >> op.shift >= 2**31
+    if op.limits and is_wide:
+        text = f"clamp64({text}, {op.limits[0]}, {op.limits[1]})"
+    elif op.limits:
+        text = text if not wide else f"(int32_t){text}"
+        bits = _SATURATING.get(op.limits)
+        text = (
+            f"saturate({text}, {bits})"
+            if bits
+            else f"clamp({text}, {op.limits[0]}, {op.limits[1]})"
+        )
+    if op.dtype == (I64 if is_wide or (wide and not op.limits) else I32):
+        return text
+    return f"({c_type(op.dtype)}){text if is_call else f'({text})'}"
 
 
 @writes(primitives.Product)
@@ -159,13 +166,16 @@ def write_kernel_call(node: Node[primitives.Function], w: Writer, x: Tensor) -> 
     return w.formula(node.output, f"{node.op.name}({{0}})", x)
 
 
-@writes(primitives.Interpolate, primitives.Lookup)
-def write_table(node: Node[Any], w: Writer, x: Tensor) -> Tensor:
-    """The formula takes the table's first element, as it may not depend on a position."""
-    table = w.table(np.array(node.op.table, node.op.entry_type), "table").at(0)
-    is_direct = isinstance(node.op, primitives.Lookup)
-    template = "(&{1})[(uint8_t){0}]" if is_direct else "interpolate(&{1}, {0})"
-    return w.formula(node.output, template, x, table)
+@writes(primitives.Interpolate)
+def write_interpolation(node: Node[primitives.Interpolate], w: Writer, x: Tensor) -> Tensor:
+    table = w.table(np.array(node.op.table, np.uint16), "table", node.op.kind)
+    return w.formula(node.output, "interpolate({1}, {0})", x, table.buffer)
+
+
+@writes(primitives.Lookup)
+def write_lookup(node: Node[primitives.Lookup], w: Writer, x: Tensor) -> Tensor:
+    table = w.table(np.array(node.op.table, node.op.dtype), "table")
+    return w.formula(node.output, "{1}[(uint8_t){0}]", x, table.buffer)
 
 
 def _limits(dtype: DType) -> tuple[int, int]:
