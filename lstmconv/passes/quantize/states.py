@@ -65,8 +65,7 @@ def state_quantizers(
         if is_hidden:
             projects = any(ops.operands_of(node).projection for node in nodes)
             if is_wide and (name == "h" or dtype == I16):
-                is_bounded = not projects and range_.peak <= 1
-                return (Range(-1, 1) if is_bounded else range_ * HEADROOM).binary_quantizer()
+                return (range_ * HEADROOM if projects else range_ | Range(-1, 1)).binary_quantizer()
             # The kernels clip around the stored 0, and Android's, which needs layer norm, has none.
             if target.integers.symmetric_output or any(
                 features(node) & {Feature.PROJECTION_CLIP, Feature.LAYER_NORM} for node in nodes
