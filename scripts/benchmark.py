@@ -24,6 +24,7 @@ from benchmarks import (
     loops,
     micro,
     scaling,
+    standalone,
     startup,
     verification,
 )
@@ -37,6 +38,7 @@ SECTIONS = {
         compiled,
         dynamic,
         micro,
+        standalone,
         executor,
         large,
         scaling,

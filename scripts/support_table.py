@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from importlib import import_module
 from pathlib import Path
 
-from lstmconv.formats.catalog import FORMATS, Format
+from lstmconv.formats.catalog import FORMATS, STANDALONE, Format
 from lstmconv.formats.options import ExportOptions
 from lstmconv.ir import Variant
 from lstmconv.ops import Gru, Lstm, Rnn
@@ -17,7 +17,7 @@ from lstmconv.passes.target import Target
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 TARGETS = {
     f"`{profile}`" if each.profiles else each.title: each.profile(ExportOptions(profile=profile))
-    for each in FORMATS.values()
+    for each in (*FORMATS.values(), STANDALONE)
     for profile in each.profiles or ["litert"]
 }
 CONDITIONS = {
@@ -38,7 +38,7 @@ OPENING = """\
 | loop, unrolled | The layer is decomposed into ordinary operators, exactly |
 | by size | It is unrolled or a loop, [as its size decides](forms.md#tflite-profiles) |
 
-The six middle columns are TFLite's profiles. `lstmconv inspect` answers for one model.
+The columns in code font are TFLite's profiles. `lstmconv inspect` answers for one model.
 """
 READERS = """\
 ONNX functions are read too: a model's own, and those that the standard defines, such as

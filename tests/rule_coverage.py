@@ -5,7 +5,7 @@ from importlib import import_module
 
 import pytest
 
-from lstmconv.formats.catalog import FORMATS
+from lstmconv.formats.catalog import FORMATS, TARGETS
 
 _KEY = "exercised rules"
 
@@ -13,12 +13,12 @@ _KEY = "exercised rules"
 class RuleCoverage:
     def __init__(self):
         self.registered, self.exercised = set(), set()
-        for name in FORMATS:
+        for name in (each.name for each in TARGETS):
             import_module(f"lstmconv.formats.{name}.rules")
             for verb, module, table in [
                 ("reads", "reader", "READERS"),
                 ("writes", "writer", "WRITERS"),
-            ]:
+            ][name not in FORMATS :]:
                 rules = getattr(import_module(f"lstmconv.formats.{name}.{module}"), table)
                 for key, rule in rules.items():
                     rules[key] = self.watched(

@@ -14,7 +14,7 @@ from lstmconv.api.summary import InnerTensorInfo, LayerInfo, StateInfo, TensorIn
 from lstmconv.choices import ProfileName
 from lstmconv.diagnostics import Diagnostics, Note, note_fields
 from lstmconv.errors import LimitError, Problem, UnsupportedError
-from lstmconv.formats.catalog import DEFAULT_SIGNATURE, FORMATS, Format
+from lstmconv.formats.catalog import DEFAULT_SIGNATURE, TARGETS, Format
 from lstmconv.formats.files import Source
 from lstmconv.formats.mapping import releasing
 from lstmconv.formats.options import ExportOptions
@@ -96,7 +96,7 @@ def inspect(
     )
     targets = tuple(
         _support(loaded, format_, profile, notes)
-        for format_ in FORMATS.values()
+        for format_ in TARGETS
         for profile in format_.profiles or (None,)
     )
     return Inspection(
@@ -148,8 +148,10 @@ def _support(
     try:
         with tempfile.TemporaryDirectory() as folder, cut_hints(loaded.imported, loaded.model):
             to = Destination(format_, options.export, Path(f"trial{format_.suffix}"), Path(folder))
-            path = write({DEFAULT_SIGNATURE: lower(planned, ignored).model}, to, ignored).path
-            found = reach(Source.open(path), format_, planned.model, options, target)
+            legal = lower(planned, ignored).model
+            if format_.is_read:  # C takes every legal model, and printing its weights is slow
+                path = write({DEFAULT_SIGNATURE: legal}, to, ignored).path
+                found = reach(Source.open(path), format_, planned.model, options, target)
     except (UnsupportedError, LimitError) as error:
         refusals = list(dict.fromkeys(_explained(each.why, each.hint) for each in error.problems))
     layers = planned.plan.layers

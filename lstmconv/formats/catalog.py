@@ -77,6 +77,10 @@ class Format:
     def profiles(self) -> tuple[ProfileName, ...]:
         return get_args(ProfileName) if "profile" in self.options else ()
 
+    @property
+    def is_read(self) -> bool:
+        return bool(self.magic)
+
     def is_code(self, path: Path) -> bool:
         return path.name.lower().endswith(self.code_suffix or ())
 

@@ -43,7 +43,7 @@ class Dequantize(Op):
 
 @dataclass(frozen=True)
 class Quantize(Op):
-    """Quantizes real numbers. It rounds to the nearest, and saturates."""
+    """Quantizes real numbers. It rounds to the nearest and saturates. NaN gives the lowest."""
 
     dtype: DType
     quantization: Quantization
@@ -68,7 +68,7 @@ class Quantize(Op):
         steps = (x / scales).astype(np.float64)
         bounds = np.iinfo(self.dtype)
         nearest = np.round(steps) if self.ties_to_even else round_away(steps)
-        return np.clip(nearest + zero_points, bounds.min, bounds.max)
+        return np.fmax(np.minimum(nearest + zero_points, bounds.max), bounds.min)
 
 
 dequantize = Dequantize()

@@ -55,7 +55,7 @@ def reach(
     file: Source, format_: Format, model: Model, options: Options, written: Profile | None = None
 ) -> Reach:
     """`options` turned `model` into the file, for the profile `written` if that is known."""
-    if not format_.magic:
+    if not format_.is_read:
         return Reach()
     if format_ is not TFLITE:
         return Reach(tuple(sorted(set(format_.operator_names.in_file(file)))))

@@ -58,7 +58,7 @@ def verify(
 
 def read_back(staged: Staged, to: Destination, signature: str, legal: Model) -> Imported:
     """Import the staged file, under the target's name. C is taken as the `legal` model in it."""
-    if not to.format.magic:
+    if not to.format.is_read:
         inputs = tuple(Value(value.type) for value in legal.graph.inputs)  # apart from the source's
         built = legal.with_graph(Graph(inputs, replay(legal.graph, inputs)))
         written = Written(to.format, staged.path, staged.facts.footprint)

@@ -14,6 +14,7 @@ PEERS = {
     "torch": (sys.executable, ["torch==2.13.0", "onnx"]),
     "tflite-2.14": (_PYTHON311, ["tflite-runtime==2.14.0", "numpy<2"]),
     "litert-1.0.1": (_PYTHON311, ["ai-edge-litert==1.0.1", "numpy<2"]),
+    "emx": (sys.executable, ["emx-onnx-cgen==1.4.0"]),
     "tract": (sys.executable, ["tract==0.23.*"]),
     "opencv": (sys.executable, ["opencv-python-headless==5.*"]),
 }

@@ -4,6 +4,7 @@ from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.formats.c.lowering.fixed_point import has_table
 from lstmconv.formats.c.rules.elementwise import FLOATS, INTEGERS
+from lstmconv.formats.c.updates import with_updates_scattered
 from lstmconv.formats.options import ExportOptions
 from lstmconv.formats.profile import Profile
 from lstmconv.hints import Hint, Option
@@ -94,7 +95,7 @@ STANDALONE = Profile(
     },
     kernels=KERNELS,
     substitutes={F16: F32},
-    preparations=(_note_float16_weights,),
+    preparations=(_note_float16_weights, with_updates_scattered),
     integers=Integers(unsupported_reason=_unsupported_reason, other_cells="loop"),
     hidden_state=True,
     hides_stream_state=True,

@@ -81,6 +81,10 @@ class Tensor:
         kept = [Axis(size, k) for k, size in enumerate(self.shape) if k not in starts]
         return self.reindexed(kept, starts)
 
+    def varies_along(self, axis: int) -> bool:
+        """An index on an axis that only repeats never reaches the code."""
+        return self.at(0, axis=axis) != self.at(1, axis=axis)
+
     def narrowed(self, axis: int, start: Dim, count: int) -> Self:
         axes = [Axis(count if k == axis else size, k) for k, size in enumerate(self.shape)]
         return self.reindexed(axes, {axis: start})

@@ -26,7 +26,7 @@ def write_gather(node: Node[ops.Gather], w: Writer, x: Tensor, indices: Tensor) 
     is_inside = known is not None and bool(np.all((known >= 0) & (known < extent)))
     with w.positions(indices.shape) as at:
         index = indices.at(*at)
-        if is_inside and any(x.views()):
+        if is_inside and x.varies_along(axis):
             position = w.variable("index", index)
         else:
             position = _position(w, index, extent, node.op.wraps)

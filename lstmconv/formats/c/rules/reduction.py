@@ -43,7 +43,7 @@ def write_arg_reduce(node: Node[ops.ArgReduce], w: Writer, x: Tensor) -> Tensor:
     test = "if ({0} > {1}) {2} = {3};" if node.op.kind == "max" else "if ({0} < {1}) {2} = {3};"
     with w.positions(y.shape) as at:
         row, best = x.at(*at), w.variable("best", literal(0, I32))
-        if any(view.strides[0] for view in row.views()):  # or else all the elements are equal
+        if row.varies_along(0):
             with w.repeat(row.size) as k:
                 w.line(test, row.at(k), row.at(best), best, k)
         w.assign(y.at(*at), Formula((), y.dtype, "{0}", (best,)))
