@@ -82,7 +82,9 @@ def build(model: Model, prefix: str, names: Names) -> Program:
 
     w = Writer()
     w.state = [*state, *(outputs[k] for k in fed_back)]
-    results = [*zip([*outputs, *state], w.graph(model.graph, [*inputs, *state]))]
+    ports = ((model.input_values[k], model.output_values[n]) for k, n in model.state_pairs.items())
+    updates = {new: old for old, new in (*ports, *model.state_values)}
+    results = [*zip([*outputs, *state], w.graph(model.graph, [*inputs, *state], updates))]
     for target, result in results:
         if target not in w.state:
             w.assign(target, result)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from lstmconv import limits
 from lstmconv.errors import located
+from lstmconv.formats.c.schedule import with_early_updates
 from lstmconv.formats.c.statements import Assign, Block, Line, Statement
 from lstmconv.formats.c.tensors import Buffer, Extents, Formula, Tensor, View, literal
 from lstmconv.formats.c_text import c_type
@@ -56,7 +57,10 @@ class Writer:
         self._block = self.statements
         self._arrays, self._constants = ArrayPool(), dict[int, Buffer]()
 
-    def graph(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def graph(
+        self, graph: Graph, inputs: Sequence[Tensor], updates: Mapping[Value, Value] = {}
+    ) -> list[Tensor]:
+        """`updates` maps each new state to the old one. It is stored as soon as it is computed."""
         tensors = dict(zip(graph.inputs, inputs))
 
         def tensor(value: Value) -> Tensor:
@@ -64,13 +68,15 @@ class Writer:
                 return tensors[value]
             return self.constant(value.data)
 
-        for node in graph.nodes:
+        for node in with_early_updates(graph, updates) if updates else graph.nodes:
             self.layer = node.origin.layer or self.layer
             if self._block is self.statements:
                 self.node_starts[len(self.statements)] = self.layer
             with located(node.place):
                 results = self._write(node, [tensor(v) if v else None for v in node.inputs])
             for value, result in zip(node.outputs, results):
+                if value in updates and not (isinstance(result, View) and result.is_whole):
+                    result = self.copy(result, "next")
                 is_kept = graph.uses[value] > 1 or result.cost > _MAX_COST
                 tensors[value] = self.reusable(result) if is_kept else result
         return [*map(tensor, graph.outputs)]

@@ -139,3 +139,12 @@ def test_the_reported_ram_is_the_size_of_the_context(tmp_path):
         #define START
         #define CALL sizeof(m_context) != {found.footprint.ram_bytes}"""
     assert play(found.files[0], [], [[]], definitions=definitions) == [[]]
+
+
+def test_a_stream_holds_only_the_windows_that_a_convolution_reads_and_writes(tmp_path):
+    layers = " ".join(f"x{k + 1} = Conv<pads=[8, 0]>(x{k}, w{k})" for k in range(6))
+    graph = f"(float[1, 16, 40] x0) => (float[1, 16, 40] x6) {{ {layers} }}"
+    weights = {f"w{k}": normal(16, 16, 9, seed=k, scale=0.1) for k in range(6)}
+    history, window = 4 * 16 * 8, 4 * 16 * 9
+    used = ram_bytes(onnx_file(tmp_path / "m.onnx", graph, **weights), tmp_path, stream=1)
+    assert used <= 6 * history + 2 * window
