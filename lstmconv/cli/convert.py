@@ -20,7 +20,7 @@ from lstmconv.formats.catalog import STANDALONE, target_format
 def convert(
     source: Annotated[Path, Argument(help="An ONNX, TFLite or NNAPI model.")],
     target: Annotated[
-        Path, Argument(help="Ends in .onnx, .tflite, .nnapi.json, .c or .tflite.cc.")
+        Path, Argument(help="Ends in .onnx, .tflite, .nnapi.json, .standalone.c, .c or .tflite.cc.")
     ],
     as_json: options.Json = False,
     **keywords: Any,

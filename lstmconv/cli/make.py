@@ -19,7 +19,7 @@ _FEATURES = f"Repeatable, or with commas between: {', '.join(get_args(FeatureNam
 
 def make(
     target: Annotated[
-        Path, Argument(help="Ends in .onnx, .tflite, .nnapi.json, .c or .tflite.cc.")
+        Path, Argument(help="Ends in .onnx, .tflite, .nnapi.json, .standalone.c, .c or .tflite.cc.")
     ],
     kind: Annotated[str, _one_of(Kind)] = "sequence",
     features: Annotated[options.Texts, Option("--with", metavar="FEATURE", help=_FEATURES)] = None,

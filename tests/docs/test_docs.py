@@ -18,7 +18,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/state.md", "docs/time.md", "docs/forms.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/state.md", "docs/time.md", "docs/forms.md", "docs/standalone-c.md"]
+)
 def test_the_commands_run(name, command, tmp_path):
     shutil.copytree(FIXTURES, tmp_path / "fixtures")
     script = "".join(blocks(ROOT / name, "sh")).replace("python3 scripts/with_env.py ", "")

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from tests.devices import needs_browser
-from tests.support import FIXTURES, ROOT, OnnxRuntime, assert_same, needs_micro
+from tests.formats.c.support import needs_board, needs_compiler
+from tests.support import FIXTURES, ROOT, LiteRt, OnnxRuntime, assert_same, needs_micro
 
 GUIDES = ROOT / "docs" / "guides"
 NEEDS_FRAMEWORK = re.compile(r"^import (torch|keras)$|expected=model", re.MULTILINE)
@@ -56,6 +57,18 @@ def test_keras_to_microcontroller(command, tmp_path):
     for block, stem in zip(re.findall(r"```cpp\n(.*?)```", text, re.DOTALL), ("model", "stream")):
         header = (tmp_path / f"{stem}.tflite.h").read_text()
         assert set(re.findall(r"\w+_tflite\w*", block)) <= set(re.findall(r"\w+", header))
+
+
+@needs_compiler
+@needs_board
+def test_keras_to_c(command, tmp_path, capfd):
+    blocks = re.findall(r"```c\n(.*?)```", (GUIDES / "keras-to-c.md").read_text("utf-8"), re.DOTALL)
+    for name, block in zip(("main.c", "start.c"), blocks, strict=True):
+        (tmp_path / name).write_text(block)
+    follow("keras-to-c.md", command)
+    window = np.tile(np.float32([0.5, -1, 0, 2, 1, -0.5]), (1, 7, 1))
+    (scores,) = LiteRt(FIXTURES / "keras3_last_step.tflite")(window)
+    assert re.findall(r"class (\d)", capfd.readouterr().out) == [str(scores.argmax())] * 2
 
 
 def test_denoiser_to_stream(command):
