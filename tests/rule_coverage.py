@@ -15,10 +15,10 @@ class RuleCoverage:
         self.registered, self.exercised = set(), set()
         for name in (each.name for each in TARGETS):
             import_module(f"lstmconv.formats.{name}.rules")
-            for verb, module, table in [
-                ("reads", "reader", "READERS"),
-                ("writes", "writer", "WRITERS"),
-            ][name not in FORMATS :]:
+            sides = [("writes", "writer", "WRITERS")]
+            if name in FORMATS:
+                sides.append(("reads", "reader", "READERS"))
+            for verb, module, table in sides:
                 rules = getattr(import_module(f"lstmconv.formats.{name}.{module}"), table)
                 for key, rule in rules.items():
                     rules[key] = self.watched(

@@ -14,7 +14,7 @@ from lstmconv.api.summary import InnerTensorInfo, LayerInfo, StateInfo, TensorIn
 from lstmconv.choices import ProfileName
 from lstmconv.diagnostics import Diagnostics, Note, note_fields
 from lstmconv.errors import LimitError, Problem, UnsupportedError
-from lstmconv.formats.catalog import DEFAULT_SIGNATURE, TARGETS, Format
+from lstmconv.formats.catalog import DEFAULT_SIGNATURE, STANDALONE, TARGETS, Format
 from lstmconv.formats.files import Source
 from lstmconv.formats.mapping import releasing
 from lstmconv.formats.options import ExportOptions
@@ -149,7 +149,7 @@ def _support(
         with tempfile.TemporaryDirectory() as folder, cut_hints(loaded.imported, loaded.model):
             to = Destination(format_, options.export, Path(f"trial{format_.suffix}"), Path(folder))
             legal = lower(planned, ignored).model
-            if format_.is_read:  # C takes every legal model, and printing its weights is slow
+            if format_ is not STANDALONE:  # printing its weights would take most of the time
                 path = write({DEFAULT_SIGNATURE: legal}, to, ignored).path
                 found = reach(Source.open(path), format_, planned.model, options, target)
     except (UnsupportedError, LimitError) as error:

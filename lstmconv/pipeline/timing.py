@@ -10,7 +10,7 @@ from lstmconv import progress
 from lstmconv.choices import Form
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import LimitError, UnsupportedError
-from lstmconv.formats.catalog import DEFAULT_SIGNATURE
+from lstmconv.formats.catalog import DEFAULT_SIGNATURE, STANDALONE
 from lstmconv.formats.mapping import releasing
 from lstmconv.formats.samples import Batch
 from lstmconv.hints import Option
@@ -35,7 +35,7 @@ def fastest_form(reference: Reference, to: Destination, diagnostics: Diagnostics
     # The other forms of an integer layer compute in floats.
     in_integers = precision in INTEGERS if precision else bool(graph.find(IntegerLstm))
     # In C, the other forms are the same arithmetic in more code.
-    can_run = to.profile.runtime and to.format.is_read and not graph.find(Opaque)
+    can_run = to.profile.runtime and to.format is not STANDALONE and not graph.find(Opaque)
     if in_integers or not can_run or not graph.find(Recurrent):
         text = f"there is nothing to time here, so {Option('lstm', 'fastest')} acts as auto"
         diagnostics.note("form-timed", text)

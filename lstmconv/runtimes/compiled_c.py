@@ -16,7 +16,7 @@ import numpy as np
 from lstmconv.runtimes.catalog import NO_COMPILER
 from lstmconv.runtimes.protocol import Array, BaseSession, File
 
-_FLAGS = ("-std=c99", "-O1", "-fPIC", "-shared")
+_FLAGS = ("-xc", "-std=c99", "-O1", "-fPIC", "-shared")
 _ENTRY = """\
 {header}
 const unsigned long long context_bytes = sizeof({name}_context);

@@ -46,8 +46,7 @@ class _Coalescer:
         self._uses: dict[Buffer, list[tuple[int, Access]]] = defaultdict(list)
         for position, statement in enumerate(statements):
             for access in statement.accesses:
-                buffer = access.view.placed().buffer
-                self._uses[buffer.twin or buffer].append((position, access))
+                self._uses[access.view.placed().buffer.memory].append((position, access))
 
     def run(self) -> None:
         """It goes backwards, so that a port or a state reaches the start of a chain of results."""
@@ -60,8 +59,7 @@ class _Coalescer:
                     source.buffer.home = target
                     if target.is_whole and target.buffer.scope is self._statements:
                         target.buffer.name = source.buffer.name
-                    home = target.buffer.twin or target.buffer
-                    self._uses[home] += self._uses.pop(source.buffer)
+                    self._uses[target.buffer.memory] += self._uses.pop(source.buffer)
 
     def _is_movable(self, source: View, target: View) -> bool:
         is_own = source.buffer.scope is self._statements and source.buffer is not target.buffer
@@ -73,31 +71,32 @@ class _Coalescer:
         statement, own = self._statements[position], self._uses[source.buffer]
         assert isinstance(statement, Assign)
         first, last = min(k for k, _ in own), max(k for k, _ in own)
-        is_rewritten = any(k > position and access.writes for k, access in own)
-        if is_rewritten or (last > position and not isinstance(statement.source, View)):
-            return False
-        if any(k == position and access.view.placed() != source for k, access in own):
-            return False
-        writes = [(k, _moved(access.view.placed(), target)) for k, access in own if access.writes]
-        for k, access in self._uses[target.buffer.twin or target.buffer]:
-            if not first <= k <= last or not (view := access.view.placed()).may_overlap(target):
-                continue
-            if access.writes and k != position:
-                return False
-            for when, written in writes if k <= position and not access.writes else ():
-                is_read_first = when > k or (when == k and self._is_in_place(k, view, written))
-                if not is_read_first and view.may_overlap(written):
+        is_copy = isinstance(statement.source, View)
+        later = [access for k, access in own if k > position]
+        if later and (not is_copy or any(access.writes for access in later)):
+            return False  # the two would have to hold different numbers at once
+        if any(access.view.placed() != source for k, access in own if k == position):
+            return False  # the assignment would read elements that it has replaced
+        written = [(k, a.view.placed().moved_to(target)) for k, a in own if a.writes]
+        for k, (view, writes) in self._uses[target.buffer.memory]:
+            if first <= k <= last and (view := view.placed()).may_overlap(target):
+                if writes and k != position:
+                    return False  # another statement would overwrite the source
+                if not writes and k <= position and self._is_overwritten(k, view, written):
                     return False
         return True
 
-    def _is_in_place(self, position: int, read: View, written: View) -> bool:
-        """Say whether a statement reads each element just before it writes that same one."""
-        is_same = replace(read, buffer=written.buffer) == written
-        return is_same and isinstance(self._statements[position], Assign)
+    def _is_overwritten(self, position: int, read: View, written: list[tuple[int, View]]) -> bool:
+        """Say whether a statement would read the source where it expects the target's old numbers.
 
-
-def _moved(view: View, home: View) -> View:
-    return replace(view, buffer=home.buffer, offset=view.offset + home.offset)
+        An assignment may read each element just before it writes that same one.
+        """
+        is_assignment = isinstance(self._statements[position], Assign)
+        for when, view in written:
+            is_in_place = when == position and replace(read, buffer=view.buffer) == view
+            if when <= position and read.may_overlap(view) and not (is_assignment and is_in_place):
+                return True
+        return False
 
 
 def _find_lifetimes(statements: list[Statement], clock: int, found: dict[Buffer, Lifetime]) -> int:

@@ -29,6 +29,7 @@ class Printer:
         self.lines: list[str] = []
         self.buffers: dict[Buffer, str] = {}
         """The body uses these."""
+        self.may_fail = False
         self._names, self._known, self._locals = names, known, Counter[str]()
         self._variables: dict[Symbol, str] = {}
         self._depth = self._loops = 0
@@ -42,6 +43,7 @@ class Printer:
                 with self._block(head.template, head.operands, statement.counter):
                     self.print(statement.body)
             else:
+                self.may_fail |= statement.may_fail
                 self._add(self._filled(statement.template, statement.operands))
 
     def _add(self, text: str) -> None:
@@ -129,7 +131,8 @@ class Printer:
 
     def _evaluated_once(self, formula: Formula) -> Iterator[Operand]:
         for k, x in enumerate(formula.operands):
-            if not (isinstance(x, View) or (isinstance(x, Formula) and x.operands)):
+            is_literal = isinstance(x, Formula) and not x.operands
+            if not isinstance(x, Tensor) or (is_literal and not formula.compares_integers):
                 yield x
                 continue
             text, name = self._expression(x), x.name if isinstance(x, Formula) else "element"

@@ -46,7 +46,7 @@ class Program:
 
     @property
     def members(self) -> list[Member]:
-        """The widest types come first, which leaves no gaps."""
+        """List the context's arrays. The widest types come first, which leaves no gaps."""
         state = (Member(each.name, each.dtype, each.size) for each in self.state if each.size)
         pools = (Member(pool_name(dtype), dtype, n) for dtype, n in self.memory.pools.items())
         members = sorted([*state, *pools], key=lambda each: -each.dtype.itemsize)

@@ -21,6 +21,7 @@ def with_early_updates(graph: Graph, updates: Mapping[Value, Value]) -> list[Nod
         own = ancestors([new], lambda value: value.producer in positions)
         sources = (value.producer for node in own for value in node.dependencies)
         awaited = (positions[n] for n in (*sources, *readers(graph, [old])) if n in positions)
-        due[max(awaited, default=len(main))] += [new] * bool(own)
+        if own:
+            due[max(awaited, default=len(main))].append(new)
     roots = (value for k, node in enumerate(main) for value in (node.output, *due[k]))
     return ancestors([*roots, *graph.outputs], lambda value: False)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from lstmconv.formats.c import library
 from lstmconv.formats.c.printer import WIDTH, Printer
@@ -50,6 +50,13 @@ def write_array(file: TextIO, name: str, data: Array, is_aligned: bool = False) 
     file.write("};\n")
 
 
+class _Body(NamedTuple):
+    lines: list[str]
+    parameters: dict[str, str]
+    """This gives the declaration of each by its name."""
+    may_fail: bool
+
+
 class Source:
     def __init__(self, program: Program, names: Names) -> None:
         self._program, self._names = program, names
@@ -83,10 +90,10 @@ class Source:
     def _all_functions(self) -> Iterator[str]:
         program, calls, used = self._program, [], set[str]()
         for layer, statements in program.parts:
-            lines, arguments = self._body(statements)
+            lines, arguments, may_fail = self._body(statements)
             if not lines:
                 continue
-            name, may_fail = self._names(f"run_{layer}"), any("return 1;" in line for line in lines)
+            name = self._names(f"run_{layer}")
             opening = f"static {'int' if may_fail else 'void'} {name}"
             yield _function(
                 call(opening, arguments.values()), [*lines, *["  return 0;"] * may_fail]
@@ -94,7 +101,7 @@ class Source:
             checked = call(f"  if ({name}", arguments) + ") return 1;"
             calls.append(checked if may_fail else call(f"  {name}", arguments) + ";")
             used.update(arguments)
-        lines, _ = self._body(program.reset)
+        lines = self._body(program.reset).lines
         opening = f"void {program.prefix}_reset({self._context})"
         yield _function(opening, lines or ["  (void)context;"])
         every = ("context", *(buffer.name for buffer in self._ports))
@@ -102,8 +109,7 @@ class Source:
         opening = call(f"int {program.prefix}_run", [self._context, *parameters(self._ports)])
         yield _function(opening, [*unused, *calls, "  return 0;"])
 
-    def _body(self, statements: Sequence[Statement]) -> tuple[list[str], dict[str, str]]:
-        """Return a function's lines, and the declaration of each parameter by its name."""
+    def _body(self, statements: Sequence[Statement]) -> _Body:
         printer = Printer(self._names, self._known)
         printer.print(statements)
         pointers = [
@@ -113,7 +119,8 @@ class Source:
         ]
         ports = [buffer for buffer in self._ports if buffer in printer.buffers]
         declared = dict(zip((buffer.name for buffer in ports), parameters(ports)))
-        return pointers + printer.lines, ({"context": self._context} if pointers else {}) | declared
+        context = {"context": self._context} if pointers else {}
+        return _Body(pointers + printer.lines, context | declared, printer.may_fail)
 
     def _place(self, buffer: Buffer) -> str:
         if buffer.kind == "state":

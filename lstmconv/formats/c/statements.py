@@ -39,13 +39,14 @@ class Line:
     template: str
     operands: Sequence[Operand] = ()
     writes: Sequence[View] = ()
-    keeps: Sequence[View] = ()
-    """The call may end here, and this memory must then be as it was."""
+    may_fail: bool = False
+    kept: Sequence[View] = ()
+    """If the call fails here, this memory must be as it was."""
 
     @cached_property
     def accesses(self) -> list[Access]:
         read = (v for each in self.operands if isinstance(each, Tensor) for v in each.views())
-        reads = (Access(view, False) for view in (*read, *self.keeps))
+        reads = (Access(view, False) for view in (*read, *self.kept))
         return [*reads, *(Access(view, True) for view in self.writes)]
 
 

@@ -1,5 +1,7 @@
 """The profile of standalone C."""
 
+from dataclasses import replace
+
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
 from lstmconv.formats.c.lowering.fixed_point import has_table
@@ -30,8 +32,8 @@ _MIN_GROUP_ROWS = 8
 
 
 def _function(kind: str) -> tuple[list[Variant], Kernel]:
-    types = _FLOAT, _INTEGER * (kind in INTEGERS), _IN_FIXED_POINT.get(kind, "")
-    listed = " ".join(filter(None, types[kind not in FLOATS :]))
+    floats, integers = _FLOAT if kind in FLOATS else "", _INTEGER if kind in INTEGERS else ""
+    listed = " ".join(filter(None, (floats, integers, _IN_FIXED_POINT.get(kind, ""))))
     return [Variant(Binary if kind in BINARY else Unary, kind)], Kernel(listed)
 
 
@@ -65,9 +67,7 @@ KERNELS = OpTable[Kernel].of(
 def _unsupported_reason(op: Recurrent, o: Operands[Value], dtype: DType) -> str:
     if others := [each for each in op.activations if not has_table(each)]:
         return f"standalone C's integer {op.label} kernel has no {others[0]} activation"
-    parameters = present(
-        (*o.weights, *o.recurrent, *o.bias, *o.peephole, *o.norm, o.projection, o.projection_bias)
-    )
+    parameters = present(tuple(replace(o, h=None, c=None, aux=None, lengths=None).flat()[1:]))
     if not all(map(ops.is_constant, parameters)):
         return "its weights are inputs"
     scales = (each.type.quantization for each in parameters)

@@ -36,6 +36,11 @@ class Buffer:
     home: View | None = None
     """The memory plan has put this buffer inside another, from the start of that view."""
 
+    @property
+    def memory(self) -> Buffer:
+        """Return the same buffer for all that may be one array."""
+        return self.twin or self
+
     def view(self, shape: Extents | None = None) -> View:
         shape = (self.size,) if shape is None else shape
         return View(shape, self.dtype, self, 0, _row_major(shape))
@@ -138,12 +143,15 @@ class View(Tensor):
         """Return the same elements in the buffer that the memory plan has given them."""
         view = self
         while home := view.buffer.home:
-            view = replace(view, buffer=home.buffer, offset=view.offset + home.offset)
+            view = view.moved_to(home)
         return view
+
+    def moved_to(self, home: View) -> View:
+        return replace(self, buffer=home.buffer, offset=self.offset + home.offset)
 
     def may_overlap(self, other: View) -> bool:
         """Both views are to be placed already."""
-        if (self.buffer.twin or self.buffer) is not (other.buffer.twin or other.buffer):
+        if self.buffer.memory is not other.buffer.memory:
             return False
         gap, (low, high), (first, last) = other.offset - self.offset, self._reach, other._reach
         return not isinstance(gap, int) or (gap + first <= high and low <= gap + last)
@@ -198,7 +206,8 @@ class Formula(Tensor):
 class Reduction(Formula):
     """Each element takes loops over `counters`. The operands are the first total and the term.
 
-    The template gives the next total from the one before and the term.
+    The template gives the next total from the one before and the term. The counters are part of
+    the term's offsets, so the memory plan sees that it reads more than its own position.
     """
 
     counters: tuple[tuple[Symbol, int], ...]
@@ -206,9 +215,6 @@ class Reduction(Formula):
     @property
     def cost(self) -> int:
         return 1 + super().cost
-
-    def views(self) -> Iterator[View]:
-        return (view.buffer.view() for view in super().views())
 
 
 Operand: TypeAlias = Tensor | Buffer | Dim

@@ -9,7 +9,7 @@ from lstmconv.ir import I32, Inputs, Model, Node, Value, sizes, transform
 
 
 def with_updates_scattered(model: Model, diagnostics: Diagnostics) -> Model:
-    """Readers join the rows before, the new ones and the rows after, whose sizes all change."""
+    """Scatter the new rows, where a reader has joined them with two slices whose sizes change."""
     return model.with_graph(transform(model.graph, _scattered))
 
 

@@ -147,7 +147,7 @@ class Writer:
     def update(self, pairs: Iterable[tuple[View, Tensor]]) -> None:
         """Assign all the targets at once, although the sources may read them."""
         pairs = [(target, source) for target, source in pairs if target != source]
-        changed = {target.buffer.twin or target.buffer for target, _ in pairs}
+        changed = {target.buffer.memory for target, _ in pairs}
 
         def is_safe(source: Tensor) -> bool:
             return changed.isdisjoint(view.buffer for view in source.views())
@@ -169,7 +169,7 @@ class Writer:
         """Fail the call unless the scalar is in this range, which includes both ends."""
         variable = self.variable("index", index)
         test = f"if ({{0}} < {low} || {{0}} > {high}) return 1;"
-        self._block.append(Line(test, [variable], keeps=self.state))
+        self._block.append(Line(test, [variable], kept=self.state, may_fail=True))
         return variable
 
     @contextmanager

@@ -48,7 +48,10 @@ def like_source(model: Model, keeps_state: bool, diagnostics: Diagnostics) -> Mo
 def apply_mode(
     model: Model, mode: StateMode, diagnostics: Diagnostics, along_time: Collection[Node[Any]] = ()
 ) -> Model:
-    """`auto` keeps the state ports, and hides any new state. The nodes `along_time` walk time."""
+    """Carry out a mode. The nodes `along_time` walk time.
+
+    `auto` is for a new stream: it keeps the source's state ports, and hides the other state.
+    """
     if not (model.state_pairs or model.states):
         _refuse_layers_in_branches(model, mode)
     if mode == "reset":

@@ -97,9 +97,9 @@ def drawn_layer(rng, kind, for_integers):
     return op, o, arrays
 
 
-@pytest.mark.parametrize("kind", [Lstm, Lstm, Gru, Rnn])
-def test_float_cells(kind, request, tmp_path):
-    rng = np.random.default_rng(list(request.node.name.encode()))
+@pytest.mark.parametrize(("kind", "seed"), [(Lstm, 0), (Lstm, 1), (Gru, 0), (Rnn, 0)])
+def test_float_cells(kind, seed, tmp_path):
+    rng = np.random.default_rng(seed)
     layers = [drawn_layer(rng, kind, for_integers=False) for _ in range(LAYERS)]
     arrays = {value: array for *_, own in layers for value, array in own.items()}
     model = model_with([*arrays], [y for op, o, _ in layers for y in op.on(o)])
@@ -129,6 +129,22 @@ def test_integer_cells_are_as_good_as_rounding_only_the_state(kind, compiler, re
     assert_identical(found, executed_as_c(model, calls))
     for value, ours, ideal in zip(results, found[0], executed(model, calls)[0]):
         assert np.abs(ours.astype(int) - ideal).max() <= (1 if value.dtype == I8 else 8)
+
+
+@pytest.mark.parametrize(("units", "has_norm", "bias"), [(100, True, 0), (20, False, -1e9)])
+def test_neither_a_wide_norm_nor_a_huge_bias_costs_precision(units, has_norm, bias, tmp_path):
+    def gates(*shape, scale):
+        return tuple(constant(normal(*shape, seed=k, scale=scale)) for k in range(4))
+
+    port = ops.Quantize(I16, Quantization.of(2**-13))
+    x = Value(port.infer(TensorType(F32, (3, 1, 8))))
+    biases = constant(np.float32([bias, *[0] * (units - 1)])), *gates(units, scale=0.3)[1:]
+    o = Operands(x, gates(units, 8, scale=0.4), gates(units, units, scale=0.1), biases)
+    o = replace(o, norm=gates(units, scale=1)) if has_norm else o
+    model = model_with([x], cell_16x8(Lstm(), o, [port, port], port))
+    calls = [[stored(normal(*x.shape), x.type)]]
+    for ours, ideal in zip(play_model(model, calls, tmp_path)[0], executed(model, calls)[0]):
+        assert np.abs(ours.astype(int) - ideal).max() <= 3
 
 
 def test_an_integer_lstm_of_a_source_stays_one_kernel(tmp_path):

@@ -192,8 +192,8 @@ def test_names_from_the_model_stay_text(tmp_path):
     model.graph.node[0].input[:] = names
     model.graph.output[0].name = model.graph.node[0].output[0] = "{0} $int"
     onnx.save(model, source)
-    found = lstmconv.convert(source, tmp_path / "2 é-x.standalone.c", require_runtime=True)
-    assert "model_2___x_run" in compiled(found.files[0], OPTIMIZED)
+    found = lstmconv.convert(source, tmp_path / "2 é-x.Standalone.C", require_runtime=True)
+    assert "model_2___x_run" in compiled(found.files[0], f"{OPTIMIZED} -xc")
     assert [port.name for port in found.inputs] == names
 
 

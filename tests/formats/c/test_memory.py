@@ -11,6 +11,7 @@ from tests.formats.c.support import (
     model_with,
     needs_compiler,
     play,
+    play_model,
 )
 from tests.support import FIXTURES, assert_same, exported, normal, onnx_file
 
@@ -50,6 +51,11 @@ def drawn_values(rng, given, count, depth=0):
         branches = (lambda: drawn_values(rng, sides, int(rng.integers(3)), depth + 1)[-2:],) * 2
         return ops.branch(test, *branches)
 
+    def through_vectors():
+        """A vector is as large as the result of its product, and is read whole for each element."""
+        vector = ops.tanh(ops.pick(some(), axis(), 2))
+        return [ops.broadcast(ops.reduce("sum", ops.mul(some(), vector), [axis()]), (SIDE, SIDE))]
+
     makers = [
         lambda: [ops.tanh(some())],
         lambda: [ops.mul(ops.sub(some(), some()), 0.7)],
@@ -64,6 +70,7 @@ def drawn_values(rng, given, count, depth=0):
         lambda: [ops.Gather(axis())(some(), constant(rng.integers(SIDE, size=SIDE)))],
         joined,
         joined,
+        through_vectors,
         *[looped, chosen] * (depth < 2),
     ]
     for k in rng.integers(len(makers), size=count):
@@ -103,6 +110,13 @@ def test_drawn_graphs_with_state_in_place(seed, thorough, tmp_path):
     found = play(source, model.output_values, calls, definitions=definitions)
     for ours, theirs in zip(found, executed(model, calls)):
         assert_same(ours, theirs, 1e-4)
+
+
+def test_a_sum_is_not_computed_over_its_own_terms(tmp_path):
+    x, matrix = Value(TensorType(F32, (4,))), Value(TensorType(F32, (4, 4)))
+    model = model_with([x, matrix], [ops.matmul(matrix, ops.tanh(x))])
+    ((y,),) = play_model(model, [[normal(4), normal(4, 4)]], tmp_path)
+    assert_same([y], [normal(4, 4) @ np.tanh(normal(4))])
 
 
 def ram_bytes(source, folder, **options):

@@ -1,5 +1,8 @@
 """Every op, in every element type, is right in C or is a known gap."""
 
+import shutil
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -13,6 +16,7 @@ from lstmconv.passes.retype import uses_dtype
 from tests.formats import test_ordinary_ops
 from tests.formats.c.support import (
     HERE_AND_ON_BOARD,
+    STRICT,
     assert_identical,
     executed,
     executed_as_c,
@@ -61,6 +65,10 @@ def test_an_op_is_right_in_every_type(group, tmp_path):
     calls = [[array for _, _, arrays in examples for array in arrays]]
     (found,), (expected,) = play_model(model, calls, tmp_path), executed(model, calls)
     (exact,) = executed_as_c(model, calls)
+    if shutil.which("clang"):
+        subprocess.run(
+            ["clang", *STRICT.split(), "-fsyntax-only", tmp_path / "m.standalone.c"], check=True
+        )
     for name, value, ours, theirs, bits in zip(names, model.output_values, found, expected, exact):
         if value.type.is_float:
             np.testing.assert_allclose(ours, theirs, 2e-5, 2e-5, err_msg=name)
@@ -84,7 +92,13 @@ def test_integer_arithmetic_is_defined_at_its_edges(dtype, tmp_path):
     edges = np.array([low, -7, -1, 0, 1, 7, high], dtype)
     a, b = Value(TensorType(dtype, (7, 1))), Value(TensorType(dtype, (7,)))
     functions = ops.add, ops.sub, ops.mul, ops.div, ops.floor_divide, ops.mod, ops.less
-    results = [*(f(a, b) for f in functions), ops.neg(b), ops.absolute(b), ops.equal(b, b)]
+    results = [
+        *(f(a, b) for f in functions),
+        ops.neg(b),
+        ops.absolute(b),
+        ops.equal(b, b),
+        ops.less(b, low),
+    ]
     model, calls = model_with([a, b], results), [[edges[:, None], edges]]
     assert_identical(play_model(model, calls, tmp_path), executed(model, calls))
 

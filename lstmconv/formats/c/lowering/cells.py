@@ -20,7 +20,7 @@ from lstmconv.formats.c.lowering.fixed_point import (
     affine,
     quantized,
 )
-from lstmconv.formats.c.lowering.primitives import Checked, Function, Product
+from lstmconv.formats.c.lowering.primitives import KNOTS, Checked, Function, Product
 from lstmconv.ir import I16, I64, Array, Dim, Node, OpTable, Replacement, Uses, Value, dims, rule
 from lstmconv.ops import Operands
 from lstmconv.ops.quantized import Cell16x8, Gru16x8, Lstm16x8, Rnn16x8
@@ -58,13 +58,17 @@ class _Step:
     o: Operands[Value]
     x: Fixed
 
-    def sums(self, gates: Sequence[int], h: Fixed | None) -> Fixed:
-        """Multiply the input and h for these gates, and add the bias unless a norm comes first."""
+    def sums(self, gates: Sequence[int], h: Fixed | None, others: float = 0) -> Fixed:
+        """Multiply the input and h for these gates, and add the bias unless a norm comes first.
+
+        Terms of up to the size `others` are still to be added.
+        """
         products = [(self.x, _matrix(self.o.weights, gates))]
         products += [(h.widened(), _matrix(self.o.recurrent, gates))] if h else []
         if self.o.has("norm"):  # it magnifies small sums, so they need finer steps
             return affine(products, 0, UNIT / 256)
-        return affine(products, np.concatenate([_real(self.o.bias[k]) for k in gates]))
+        bias = np.concatenate([_real(self.o.bias[k]) for k in gates])
+        return affine(products, bias, saturation=KNOTS[-1] + others)
 
     def activated(self, name: str, activation: ops.Activation, *terms: Fixed) -> Fixed:
         return activated(activation, terms, _clip(self.op.gate_clip), name)
@@ -85,24 +89,24 @@ def _clip(bound: float | None) -> ops.Clip:
 def _normalized(terms: Sequence[Fixed]) -> Fixed:
     """Apply layer norm without its scale. The steps are as fine as the sum of squares allows."""
     units = dims.static(terms[0].value.shape[-1:])[0]
-    peak = sum(term.reach * abs(term.scale) for term in terms)
+    peak = sum(term.peak for term in terms)
     scale = max(peak * math.sqrt(units) * 2.0**-29, terms[0].scale)
     z = added(terms, scale)
     deviation = added([z, -z.mean([-1], keep=True)], scale)
-    variance = (deviation * deviation).mean([-1], keep=True)
-    epsilon = Fixed.nearest(np.array(max(GATE_NORM.epsilon, scale**2)), scale**2)
-    root = Function("root_of")(added([variance, epsilon], scale**2, dtype=I64).value)
-    inverse = Fixed(root, scale, 1, 2**31 - 1).reciprocal(44, least=1)
-    # No element is more deviations from the mean than the root of their number.
-    most = math.ceil(2 * math.sqrt(units)) << 44
-    ratio = Product(I64)(deviation.value, inverse.value)
-    return added([Fixed(ratio, 2.0**-44, -most, most)], UNIT)
+    squares = (deviation * deviation).sum([-1], keep=True)
+    epsilon = Fixed.nearest(np.array(max(GATE_NORM.epsilon * units, scale**2)), scale**2)
+    length = Function("root_of")(added([squares, epsilon], scale**2, dtype=I64).value)
+    inverse = Fixed(length, scale, 1, 2**31 - 1).reciprocal(50, least=1)
+    # No element is larger than the vector's length, which has been rounded down to half at worst.
+    share = Fixed(Product(I64)(deviation.value, inverse.value), 2.0**-50, -(2**51), 2**51)
+    return added([replace(added([share], 2.0**-28), scale=math.sqrt(units) * 2.0**-28)], UNIT)
 
 
 def _lstm(op: Lstm16x8, step: _Step, h: Fixed, c: Fixed) -> Sequence[Value]:
     o, (to_h, to_c) = step.o, op.held
     active = [k for k in range(4) if o.weights[k]]
-    sums = dict(zip(active, step.sums(active, h).split(len(active))))
+    from_cell = c.peak * max((np.abs(_real(p)).max() for p in present(o.peephole)), default=0)
+    sums = dict(zip(active, step.sums(active, h, from_cell).split(len(active))))
 
     def gate(k: int, c: Fixed) -> Fixed:
         terms = [sums[k], *([c.times(_real(o.peephole[k]), UNIT)] if o.peephole[k] else [])]
@@ -127,7 +131,8 @@ def _gru(op: Gru16x8, step: _Step, h: Fixed) -> Sequence[Value]:
     update, reset = step.activated("gates", op.gate, step.sums([0, 1], h)).split(2)
     if op.reset_after:
         products = [(h.widened(), _matrix(step.o.recurrent, [2]))]
-        terms = [step.sums([2], None), reset * affine(products, _real(step.o.reset_bias))]
+        memory = affine(products, _real(step.o.reset_bias))
+        terms = [step.sums([2], None, memory.peak), reset * memory]
     else:
         terms = [step.sums([2], added([reset * h], h.widened().scale, dtype=I16))]
     candidate = step.activated("candidate", op.candidate, *terms)

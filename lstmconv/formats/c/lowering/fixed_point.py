@@ -62,9 +62,17 @@ class Fixed:
         return cls(constant(steps, _type_for(low, high)), scale, low, high)
 
     @property
+    def ends(self) -> tuple[int, int]:
+        return self.low - self.zero_point, self.high - self.zero_point
+
+    @property
     def reach(self) -> int:
         """Return the most steps that an element may be from 0."""
-        return max(self.high - self.zero_point, self.zero_point - self.low)
+        return max(map(abs, self.ends))
+
+    @property
+    def peak(self) -> float:
+        return self.reach * abs(self.scale)
 
     def moved(self, move: Callable[[Value], Value]) -> Fixed:
         return replace(self, value=move(self.value))
@@ -84,8 +92,7 @@ class Fixed:
 
     def centered(self, dtype: DType | None = None) -> Fixed:
         """Subtract the zero point, and give plain integers of 32 bits or more."""
-        ends = self.low - self.zero_point, self.high - self.zero_point
-        return added([self], self.scale, dtype=dtype or _type_for(*ends))
+        return added([self], self.scale, dtype=dtype or _type_for(*self.ends))
 
     def widened(self) -> Fixed:
         """Give the int16 that the matrix kernel takes. Bytes fill its upper bits."""
@@ -106,7 +113,7 @@ class Fixed:
     def sum(self, axes: Iterable[int], keep: bool = False) -> Fixed:
         axes = tuple(axes)
         count = math.prod(dims.static(self.value.shape[axis] for axis in axes))
-        low, high = (count * (end - self.zero_point) for end in (self.low, self.high))
+        low, high = (count * end for end in self.ends)
         terms = self.centered(_type_for(low, high)).value
         return Fixed(ops.reduce("sum", terms, axes, keep), self.scale, low, high)
 
@@ -146,10 +153,12 @@ def _multipliers(terms: Sequence[Fixed], scale: float, zero_point: int) -> tuple
     for sum_bits, bits in _WIDTHS:
         shift = min(sum_bits - math.frexp(total * 1.001)[1], bits - math.frexp(largest * 1.001)[1])
         found = [round(math.ldexp(ratio, shift)) for ratio in ratios]
-        errors = (abs(math.ldexp(m, -shift) - r) * t.reach for m, r, t in zip(found, ratios, terms))
+        errors = [abs(math.ldexp(m, -shift) - r) * t.reach for m, r, t in zip(found, ratios, terms)]
         if shift >= 0 and sum(errors) <= _MAX_ERROR:
             break
-    if shift < 0:
+    if shift < 0 or any(
+        e > max(0.25, abs(r) * t.reach * UNIT) for e, r, t in zip(errors, ratios, terms)
+    ):
         raise _too_far_apart()
     while shift and not any(m % 2 for m in found):
         found, shift = [m // 2 for m in found], shift - 1
@@ -193,9 +202,9 @@ def quantized(terms: Sequence[Fixed], result: ops.Quantize, clip: ops.Clip = UNB
 
 def has_table(activation: ops.Activation) -> bool:
     """Say whether `activated` computes this function."""
-    ends = activation.evaluate(KNOTS[[0, -1]])
-    is_gate = activation.kind in ("sigmoid", "hard_sigmoid") and ends[0] < UNIT > 1 - ends[1]
-    return activation == ops.TANH or bool(is_gate)
+    lowest, highest = activation.evaluate(KNOTS[[0, -1]])
+    saturates = bool(lowest < UNIT and highest > 1 - UNIT)
+    return activation == ops.TANH or (activation.kind in ("sigmoid", "hard_sigmoid") and saturates)
 
 
 def activated(
@@ -229,18 +238,27 @@ class Matrix(NamedTuple):
 
 
 def affine(
-    products: Sequence[tuple[Fixed, Matrix]], bias: Any, unit: float = UNIT, column_axes: int = 1
+    products: Sequence[tuple[Fixed, Matrix]],
+    bias: Any,
+    unit: float = UNIT,
+    saturation: float = math.inf,
+    column_axes: int = 1,
 ) -> Fixed:
     """Add the products of widened inputs with their matrices to the real bias.
 
-    The scale is `unit`, doubled as often as it takes for the largest possible sum to fit.
+    The scale is `unit`, doubled as often as it takes for the largest possible sum to fit. A row
+    that its bias holds beyond `saturation` gives just that, so it costs the others no precision.
     """
     steps = [x.scale * matrix.scales for x, matrix in products]
     sizes = (np.abs(m.weights.astype(I16)).sum(1, I64) * x.reach for x, m in products)
-    reach = float(np.max(np.abs(bias) + sum(size * step for size, step in zip(sizes, steps))))
+    swing = sum(size * step for size, step in zip(sizes, steps))
+    is_free = np.abs(bias) <= swing + saturation
+    bias = np.where(is_free, bias, np.copysign(saturation, bias))
+    steps = [step * is_free for step in steps]
+    reach = float(np.max(np.abs(bias) + swing * is_free))
     least = max(reach * 2.0**-29, 2.001 * float(np.max(steps)), unit)
     scale = unit * 2.0 ** math.ceil(math.log2(least / unit))
-    total = Fixed.nearest(np.broadcast_to(bias, steps[0].shape), scale).value
+    total = Fixed.nearest(bias, scale).value
     for (x, matrix), step in zip(products, steps):
         factors = constant(np.round(step / scale * 2**32), I32)
         total = MatrixProduct(column_axes)(x.value, total, constant(matrix.weights), factors)

@@ -61,7 +61,9 @@ def convolution(node: Node[ops.Conv], uses: Uses) -> Replacement:
 @rule(ops.Binary)
 def accumulate(node: Node[ops.Binary], uses: Uses) -> Replacement:
     """A product with no bias starts from what is added to it, as a cell's second product does."""
-    for start, y in (node.operands, node.operands[::-1]) if node.op == ops.add else ():
+    if node.op != ops.add:
+        return None
+    for start, y in (node.operands, node.operands[::-1]):
         made = y.made_by(MatrixProduct)
         if made and uses[y] <= 1 and start.shape == y.shape and ops.is_zero(made.operands[1]):
             return made.op(made.input, start, *made.operands[2:])
@@ -69,8 +71,8 @@ def accumulate(node: Node[ops.Binary], uses: Uses) -> Replacement:
 
 
 @rule(ops.Binary)
-def small_power(node: Node[ops.Binary], uses: Uses) -> Replacement:
-    """The C library's pow takes hundreds of instructions."""
+def square(node: Node[ops.Binary], uses: Uses) -> Replacement:
+    """Square by multiplying, as the C library's pow takes hundreds of instructions."""
     x, exponent = node.operands
     if node.op.kind != "pow" or x.shape != node.output.shape or ops.uniform_value(exponent) != 2:
         return None
@@ -117,4 +119,4 @@ def layer_norm(node: Node[ops.LayerNorm], uses: Uses) -> Replacement:
     return layer_norm_by_means(node)
 
 
-RULES = (dense, convolution, accumulate, small_power, pool, long_sum, softmax, layer_norm)
+RULES = (dense, convolution, accumulate, square, pool, long_sum, softmax, layer_norm)

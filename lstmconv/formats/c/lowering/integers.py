@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -30,6 +29,8 @@ from lstmconv.passes.quantize.fusion import quantizer_of
 Terms = Callable[..., list[Fixed]]
 """Maps the inner op and its inputs to the terms whose sum is the real result."""
 _TERMS = OpTable[Terms]()
+_MAX_BIAS = 2**39
+"""A 16x8 bias is stored in 64 bits, of which TFLite uses 40."""
 _LOG2 = math.log(2)
 
 
@@ -54,7 +55,7 @@ def in_fixed_point(node: Node[Quantized], uses: Uses) -> Replacement:
 
 
 def _layer(node: Node[Quantized], op: ops.Weighted) -> Value:
-    """The bias is in the scale of the sums, whatever the file says."""
+    """Lower a dense layer or a convolution. Its bias is taken to have the scale of the sums."""
     (stored, weights, *bias), result = node.operands, node.op.result
     q, unit = quantizer_of(weights).quantization, result.quantization.scale
     x, steps = Fixed.of(stored), quantizer_of(stored).quantization.scale * np.array(q.scales, F64)
@@ -67,8 +68,8 @@ def _layer(node: Node[Quantized], op: ops.Weighted) -> Value:
     if is_plain and getattr(op, "groups", 1) == 1:
         x = x.moved(taps).widened()
         real_bias = bias[0].data * steps if bias else 0
-        products = [(x, Matrix.of(weights))]
-        sums = fixed_point.affine(products, real_bias, unit * UNIT, weights.rank - 1)
+        products, span = [(x, Matrix.of(weights))], unit * 2 ** (8 * result.dtype.itemsize)
+        sums = fixed_point.affine(products, real_bias, unit * UNIT, span, weights.rank - 1)
         return fixed_point.finished(sums, result, node.op.activation)
     filters = Fixed.of(weights, scale=1).moved(lambda v: ops.cast(v, v.dtype))
     if isinstance(op, ops.Conv):
@@ -81,7 +82,9 @@ def _layer(node: Node[Quantized], op: ops.Weighted) -> Value:
     sums = sums.moved(lambda v: ops.reshape(v, node.output.shape))
     for each in bias:
         offset = Fixed.of(each, x.scale)
-        offset = replace(offset, low=max(offset.low, -(2**39)), high=min(offset.high, 2**39))
+        if offset.reach > _MAX_BIAS:
+            bounded = ops.Clip(-_MAX_BIAS, _MAX_BIAS)(ops.cast(each, I64))
+            offset = Fixed(bounded, x.scale, -_MAX_BIAS, _MAX_BIAS)
         is_wide = sums.reach + offset.reach >= 2**31
         sums = added([sums, offset], x.scale, dtype=I64 if is_wide else I32)
     return quantized([sums.times(np.array(q.scales), unit)], result, node.op.activation)
@@ -138,7 +141,7 @@ def _pool(op: ops.Pool, unit: float, x: Fixed) -> list[Fixed]:
 
 @_TERMS.register(ops.Softmax)
 def _softmax(op: ops.Softmax, unit: float, x: Fixed) -> list[Fixed]:
-    """It takes powers of 2, whose largest is 1."""
+    """Compute a softmax from powers of 2, of which the largest is 1."""
     peak = x.extreme("max", [op.axis], keep=True)
     gaps = added([peak, -x], _LOG2 * UNIT, ops.Clip(0, 30.9 * _LOG2))
     powers = Fixed(Function("exp2_of_negative")(gaps.value), 2.0**-30, 0, 2**30)

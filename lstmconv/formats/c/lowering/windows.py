@@ -6,7 +6,8 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.formats.c.lowering.primitives import Windows
-from lstmconv.ir import F64, Array, Value
+from lstmconv.ir import F64, Array, Environment, Graph, TensorType, Value
+from lstmconv.ir.interpret import interpret
 
 
 def windows(op: ops.Window, x: Value, fill: float) -> Value:
@@ -23,11 +24,9 @@ def taps_inside(op: ops.Window, x: Value) -> Array:
     """Count, for each output position, the places of its window that are not padding."""
     if not op.is_padded:
         return np.array(math.prod(op.kernel), F64)
-    ones = np.ones((1, *x.type.static_shape[1:-1], 1))
-    pool = ops.Pad((0, *op.before, 0), (0, *op.after, 0)).evaluate(ones)
-    none = (0,) * len(op.kernel)
-    taps = Windows(op.kernel, op.strides, op.dilations, none, none).evaluate(pool)
-    return np.asarray(taps.sum(tuple(tap_axes(op))))
+    taps = windows(op, one := Value(TensorType(F64, (1, *x.shape[1:-1], 1))), 0)
+    (counted,) = interpret(Graph((one,), (taps,)), [np.ones(one.type.static_shape)], Environment())
+    return np.asarray(counted.sum(tuple(tap_axes(op))))
 
 
 def by_group(op: ops.Conv, taps: Value) -> Value:

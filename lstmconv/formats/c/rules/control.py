@@ -6,7 +6,7 @@ from lstmconv import ops
 from lstmconv.formats.c.rules.sizes import size_formula
 from lstmconv.formats.c.tensors import Tensor
 from lstmconv.formats.c.writer import Writer, writes
-from lstmconv.ir import Node
+from lstmconv.ir import Dim, Node, dims
 
 
 @writes(ops.Loop)
@@ -20,15 +20,18 @@ def write_loop(node: Node[ops.Loop], w: Writer, *inputs: Tensor) -> list[Tensor]
         head = "for (int {0} = 0; {1}; {0}++)"
         loop = w.block(head, op.counter.dim, carried[0], counter=op.counter)
     else:
-        loop = w.repeat(
-            op.trips if isinstance(op.trips, int) else size_formula(op.trips, w), op.counter
-        )
+        loop = w.repeat(_trips(op.trips, w), op.counter)
     with loop:
         results = w.graph(op.body, [*carried, *outer])
         for stack, row in zip(stacks, results[count:]):
             w.assign(stack.at(op.counter.dim), row)
         w.update(zip(carried, results))
     return [*carried, *stacks]
+
+
+def _trips(size: Dim, w: Writer) -> int | Tensor:
+    """A number from the data is limited to what the counter can reach."""
+    return size if isinstance(size, int) else size_formula(dims.minimum(size, 2**31 - 1), w)
 
 
 @writes(ops.If)

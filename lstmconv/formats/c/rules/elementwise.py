@@ -136,24 +136,24 @@ def write_rescale(node: Node[primitives.Rescale], w: Writer, *operands: Tensor) 
 
 
 def rescale_template(op: primitives.Rescale) -> str:
-    wide = "(int64_t)" * (op.reach >= 2**31)
-    terms = [f"{wide}{{{k}}}" + f" * {m}" * (m != 1) for k, m in enumerate(op.multipliers)]
+    sum_type, result_type = (I64 if n >= 2**31 else I32 for n in (op.reach, op.reach >> op.shift))
+    widening = "(int64_t)" * (sum_type == I64)
+    terms = [f"{widening}{{{k}}}" + f" * {m}" * (m != 1) for k, m in enumerate(op.multipliers)]
     text = " + ".join(terms + [str(op.offset)] * bool(op.offset)).replace("+ -", "- ")
-    text = f"shift{'64' * bool(wide)}({text}, {op.shift})" if op.shift else text
-    is_call, is_wide = bool(op.shift or op.limits), op.reach >> op.shift >= 2**31
-    if op.limits and is_wide:
-        text = f"clamp64({text}, {op.limits[0]}, {op.limits[1]})"
-    elif op.limits:
-        text = text if not wide else f"(int32_t){text}"
-        bits = _SATURATING.get(op.limits)
-        text = (
-            f"saturate({text}, {bits})"
-            if bits
-            else f"clamp({text}, {op.limits[0]}, {op.limits[1]})"
-        )
-    if op.dtype == (I64 if is_wide or (wide and not op.limits) else I32):
-        return text
-    return f"({c_type(op.dtype)}){text if is_call else f'({text})'}"
+    if op.shift:
+        text = f"{'shift64' if sum_type == I64 else 'shift'}({text}, {op.shift})"
+    if not op.limits:
+        return _cast(text if op.shift else f"({text})", op.dtype) if op.dtype != sum_type else text
+    text, (low, high) = text if sum_type == result_type else _cast(text, result_type), op.limits
+    if result_type == I32 and op.limits in _SATURATING:
+        text = f"saturate({text}, {_SATURATING[op.limits]})"
+    else:
+        text = f"{'clamp64' if result_type == I64 else 'clamp'}({text}, {low}, {high})"
+    return text if op.dtype == result_type else _cast(text, op.dtype)
+
+
+def _cast(operand: str, dtype: DType) -> str:
+    return f"({c_type(dtype)}){operand}"
 
 
 @writes(primitives.Product)

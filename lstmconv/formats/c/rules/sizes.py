@@ -5,8 +5,8 @@ from lstmconv.formats.c.writer import Writer, writes
 from lstmconv.formats.c_text import c_type
 from lstmconv.ir import I64, AsSize, Dim, Node, Sizes, Symbol, dims
 
-_LARGEST = 2**40
-"""A size from the data is clamped to this, so that the formulas that use it cannot overflow."""
+_LARGEST = 2**31 - 1
+"""A size from the data is clamped to this, so that even a product of two fits int64."""
 
 
 def size_formula(size: Dim, w: Writer) -> Tensor:
