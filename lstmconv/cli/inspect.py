@@ -8,6 +8,7 @@ from typer import Argument, Option
 import lstmconv
 from lstmconv.api.keywords import ReadKeywords
 from lstmconv.cli import options, terminal
+from lstmconv.formats.catalog import STANDALONE
 
 if TYPE_CHECKING:
     from lstmconv.api.inspection import TargetSupport
@@ -91,6 +92,7 @@ def _target_row(fit: "TargetSupport") -> tuple[str, ...]:
         layers.setdefault(f"{each.form}, {each.precision}", []).append(each.layer)
     plan = "; ".join(f"{', '.join(names)}: {fate}" for fate, names in layers.items())
     target = " ".join(filter(None, (fit.format, fit.profile)))
+    target = STANDALONE.title if target == STANDALONE.name else target
     return target, fit.result, plan, loading_runtimes(fit.runs_on), "; ".join(fit.reasons)
 
 

@@ -24,7 +24,9 @@ def header_beside(source: Path) -> Path:
     header = source.with_suffix(".h")
     if re.search(r'["\\\n\r]|\?\?', header.name):
         why = "C cannot include a header of this name"
-        raise UsageError(why, at=header.name, hint="a name without quotes or backslashes")
+        raise UsageError(
+            why, at=header.name, hint="a name without quotes, backslashes or question marks"
+        )
     return header
 
 

@@ -55,6 +55,8 @@ def deciding(condition: Value, inputs: Mapping[str, Value]) -> Advice:
     constants = {name: example for name, value in inputs.items() if value in read}
     if not constants:
         return example_shapes(inputs)
+    if len(constants) == len(inputs):  # the model would be left with no input
+        return ""
     if not all(dims.at_least(_MAX_SETTINGS, inputs[name].type.size) for name in constants):
         return ""
     return Hint("{}, with the value that you need", Option("constants", constants))

@@ -62,10 +62,10 @@ COMPILED_MODEL = Runtime(
 )
 GPU = replace(COMPILED_MODEL, name="LiteRT's GPU accelerator", module="lstmconv.runtimes.gpu")
 MICRO = Runtime("TFLite Micro", "lstmconv.runtimes.micro", rounding="micro")
-NO_COMPILER = "this machine has no C compiler"
+NO_COMPILER = "no C compiler was found"
 COMPILED_C = Runtime(
-    "this machine's C compiler",
+    "this machine",
     "lstmconv.runtimes.compiled_c",
-    {NO_COMPILER: "none was found; install gcc or clang, or name one in $CC"},
+    {NO_COMPILER: f"{NO_COMPILER}; install gcc or clang, or name one in $CC"},
     rounding="nearest",
 )

@@ -38,7 +38,5 @@ def write(
     header.write_text(header_text(model, built, used), "utf-8", newline="\n")
     with path.open("w", encoding="utf-8", errors="surrogateescape", newline="\n") as file:
         source.write(file, header.name)
-        # The lowered model has the integer arithmetic of the code. In floats, either will do.
-        known = model if legal.graph.rounds else legal
-        write_self_test(file, known, built, legal.annotations.get(SAMPLE_CALLS, ()), names)
+        write_self_test(file, model, built, legal.annotations.get(SAMPLE_CALLS, ()), names)
     return FileFacts(footprint=used)

@@ -1,5 +1,6 @@
 """Prints statements as C."""
 
+import math
 import re
 import textwrap
 from collections import Counter
@@ -16,6 +17,7 @@ from lstmconv.ops import new_counter
 WIDTH = 100
 _LONG = 32
 """A longer operand is put into a variable, to keep the lines short."""
+_SMALL_WINDOW = 9
 _COUNTERS = "ijklmnpq"
 _PLACEHOLDER = re.compile(r"\{(\d+)\}")
 _BRACKETS = re.compile(r"\([^()]*\)|\[[^\[\]]*\]")
@@ -75,10 +77,12 @@ class Printer:
         self._add("}")
 
     @contextmanager
-    def _loops_over(self, counters: Iterable[tuple[Symbol, int]]) -> Iterator[None]:
+    def _loops_over(
+        self, counters: Iterable[tuple[Symbol, int]], prefix: str = ""
+    ) -> Iterator[None]:
         with ExitStack() as loops:
             for counter, trips in counters:
-                head = f"for (int {{0}} = 0; {{0}} < {trips}; {{0}}++)"
+                head = f"{prefix}for (int {{0}} = 0; {{0}} < {trips}; {{0}}++)"
                 loops.enter_context(self._block(head, [counter.dim], counter))
             yield
 
@@ -121,7 +125,13 @@ class Printer:
                 (), x.dtype, self._declare(c_type(x.dtype), "total", self._expression(start))
             )
             step = Formula((), x.dtype, x.template, (total, term))
-            with self._loops_over(x.counters):
+            (*outer, last), count = x.counters, math.prod(trips for _, trips in x.counters)
+            # A product is too little work for a trip. A small window is unrolled whole.
+            unrolled = "UNROLLED " * (isinstance(term, Tensor) and term.cost <= 1)
+            with (
+                self._loops_over(outer, unrolled * (count <= _SMALL_WINDOW)),
+                self._loops_over([last], unrolled),
+            ):
                 self._add(self._filled("{0} = {1};", [total, step]))
             return self._expression(total)
         if isinstance(x, Formula):

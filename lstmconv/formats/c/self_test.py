@@ -1,8 +1,8 @@
 """Writes the self-test: a few calls, and the results that the executor gave for them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -12,10 +12,14 @@ from lstmconv.formats.c.program import Program
 from lstmconv.formats.c.source import call, write_array
 from lstmconv.formats.c.writer import Names
 from lstmconv.formats.c_text import c_numbers, c_type
-from lstmconv.ir import Array, Model, Value
+from lstmconv.ir import F64, I64, Array, Environment, Model, Node
+from lstmconv.ops import Quantize
 
 _FLOAT_SHARE, _MIXED_SHARE = 1e-3, 0.05
 """An output may be off by this share of its peak. Behind a float, a rounding may go either way."""
+_NOISE, _DRIFT_MARGIN = 1e-6, 4
+"""It may also be off by this many times the effect of so much relative noise."""
+Results = Sequence[Sequence[Array]]
 _TEST = """
 int {name}_self_test({name}_self_test_memory *memory) {{
   {name}_reset(&memory->context);
@@ -37,11 +41,15 @@ _CHECK = """\
 def write_self_test(
     file: TextIO, model: Model, program: Program, calls: Sequence[Sequence[Array]], names: Names
 ) -> None:
-    """A model with no floats must give these results exactly."""
+    """`model` has been lowered. If it has no floats, the code must give its results exactly."""
     file.write(f"\n#ifdef {program.prefix.upper()}_SELF_TEST")
-    if not (results := [*_results(model, calls)]):
+    if not (results := [*_results(Executor(model), calls)]):
         file.write('\n#error "lstmconv found no input that this model takes"\n#endif\n')
         return
+
+    values = [*model.graph.inputs, *(v for node in model.graph.walk() for v in node.outputs)]
+    has_floats = any(value.type.is_float for value in values)
+    drifted = [*_results(_with_rounding_noise(model), calls)] if has_floats else results
 
     def table(name: str, column: Sequence[Array]) -> str:
         data = np.array(column[: len(results)])
@@ -53,16 +61,15 @@ def write_self_test(
         for buffer, column in zip(program.inputs, zip(*calls))
     ]
     arguments += (f"memory->{buffer.name}" for buffer in program.outputs)
-    outputs = zip(model.outputs, model.output_values, program.outputs, zip(*results))
     checks = [
         _CHECK.format(
             size=buffer.size,
             type=c_type(buffer.dtype),
             output=buffer.name,
-            known=table(f"test_{buffer.name}", column),
-            differs=_difference(model, value, np.array(column)),
+            known=table(f"test_{buffer.name}", [each[k] for each in results]),
+            differs=_difference(_allowed(model, k, results, drifted) if has_floats else None),
         )
-        for port, value, buffer, column in outputs
+        for k, (port, buffer) in enumerate(zip(model.outputs, program.outputs))
         if not port.scratch
     ]
     run = call(f"    if ({program.prefix}_run", ["&memory->context", *arguments])
@@ -71,25 +78,51 @@ def write_self_test(
     )
 
 
-def _results(model: Model, calls: Sequence[Sequence[Array]]) -> Iterator[list[Array]]:
+def _results(execute: Executor, calls: Sequence[Sequence[Array]]) -> Iterator[list[Array]]:
     """Stop at a call that the model cannot take."""
-    execute, names = Executor(model), [port.name for port in model.inputs]
+    model = execute.model
     with suppress(Error):
         for arrays in calls:
-            results = execute(dict(zip(names, arrays)))
+            results = execute({port.name: array for port, array in zip(model.inputs, arrays)})
             yield [results[port.name] for port in model.outputs]
 
 
-def _difference(model: Model, output: Value, known: Array) -> str:
+def _with_rounding_noise(model: Model) -> Executor:
+    """Disturb each float result, as another compiler or processor would."""
+    rng = np.random.default_rng(0)
+
+    def disturb(node: Node[Any], inputs: object, results: list[Array]) -> None:
+        for k, y in enumerate(results):
+            if y.dtype.kind == "f" and not node.op.moves_only:
+                results[k] = np.asarray(y * rng.uniform(1 - _NOISE, 1 + _NOISE, y.shape), y.dtype)
+
+    return Executor(model, disturb, Environment(observe_nested=disturb))
+
+
+def _allowed(model: Model, output: int, results: Results, drifted: Results) -> Array:
+    """Return the error that an output of a model with floats may have."""
+    type_ = model.output_values[output].type
+    pairs = [(a[output].astype(F64), b[output].astype(F64)) for a, b in zip(results, drifted)]
+    zero = type_.quantization.zero_point if type_.quantization else 0
+    with np.errstate(invalid="ignore"):
+        drift = _DRIFT_MARGIN * _largest(b - a for a, b in pairs)
+    share = (_MIXED_SHARE if model.graph.find(Quantize) else _FLOAT_SHARE) * _largest(
+        a - zero for a, _ in pairs
+    )
+    if type_.is_float:
+        return np.array(min(max(share, drift) + 1e-7, np.finfo(type_.dtype).max), type_.dtype)
+    return np.array(min(max(share + 2, drift) if type_.quantization else drift, 2**62), I64)
+
+
+def _largest(arrays: Iterable[Array]) -> float:
+    return max((np.abs(x).max(initial=0, where=np.isfinite(x)) for x in arrays), default=0)
+
+
+def _difference(allowed: Array | None) -> str:
     """Return the C test for a wrong element."""
-    graph, q = model.graph, output.type.quantization
-    values = [*graph.inputs, *(value for node in graph.walk() for value in node.outputs)]
-    if not any(value.type.is_float for value in values) or not (q or output.type.is_float):
+    if allowed is None or not allowed:
         return "found != known"
-    share = _MIXED_SHARE if graph.rounds else _FLOAT_SHARE
-    sizes = np.abs(known.astype(float) - (q.zero_point if q else 0))
-    most = share * sizes.max(initial=0, where=np.isfinite(sizes))
-    if q:
-        return f"found < known - {int(most) + 2} || found > known + {int(most) + 2}"
-    (bound,) = c_numbers(np.array(most + 1e-7, known.dtype))
+    (bound,) = c_numbers(allowed)
+    if allowed.dtype.kind != "f":
+        return f"(found < known ? (uint64_t)known - found : (uint64_t)found - known) > {bound}"
     return f"isnan(known) ? !isnan(found) : !(found >= known - {bound} && found <= known + {bound})"

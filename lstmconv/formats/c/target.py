@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
+from lstmconv.formats.c import idioms
 from lstmconv.formats.c.lowering.fixed_point import has_table
 from lstmconv.formats.c.rules.elementwise import FLOATS, INTEGERS
-from lstmconv.formats.c.updates import with_updates_scattered
 from lstmconv.formats.options import ExportOptions
 from lstmconv.formats.profile import Profile
 from lstmconv.hints import Hint, Option
 from lstmconv.ir import F16, F32, U8, AsSize, DType, Model, Node, OpTable, Sizes, Value, Variant
 from lstmconv.ops import Binary, Operands, Recurrent, Reduce, Unary
-from lstmconv.ops.elementwise import BINARY, COMPARISONS
+from lstmconv.ops.elementwise import BINARY, COMPARISONS, UNARY
 from lstmconv.ops.quantized import CELLS_16X8, Quantized
 from lstmconv.ops.recurrent import present
 from lstmconv.ops.recurrent.features import Feature
@@ -25,8 +25,8 @@ _FLOAT, _INTEGER, _QUANTIZED = "f32 f64", "i32 i64", "qi8 qu8 qi16"
 _NUMBERS = f"{_FLOAT} {_INTEGER}"
 _STORED = ANY.replace("f16 ", "")
 _IN_FIXED_POINT = {
+    **dict.fromkeys([*UNARY, "prelu"], "qi8 qu8"),
     **dict.fromkeys(["add", "sub", "mul", "maximum", "minimum", "sigmoid", "tanh"], _QUANTIZED),
-    **dict.fromkeys(["prelu", "hard_swish"], "qi8 qu8"),
 }
 _MIN_GROUP_ROWS = 8
 
@@ -95,7 +95,8 @@ STANDALONE = Profile(
     },
     kernels=KERNELS,
     substitutes={F16: F32},
-    preparations=(_note_float16_weights, with_updates_scattered),
+    preparations=(_note_float16_weights, idioms.with_updates_scattered),
+    integer_lowerings=(idioms.arg_reduce_on_integers, idioms.function_of_bytes),
     integers=Integers(unsupported_reason=_unsupported_reason, other_cells="loop"),
     hidden_state=True,
     hides_stream_state=True,

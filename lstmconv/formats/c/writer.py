@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -128,7 +129,16 @@ class Writer:
 
     def reusable(self, x: Tensor, role: str = "") -> Tensor:
         """Return a form of x whose elements are cheap to read many times."""
-        return self.copy(x, role or x.name) if isinstance(x, Formula) and x.cost else x
+        if not isinstance(x, Formula) or not x.cost:
+            return x
+        source = x.operands[0]
+        if (
+            not x.operations
+            and isinstance(source, Tensor)
+            and source.dtype.itemsize < x.dtype.itemsize
+        ):
+            return replace(x, operands=(self.reusable(source, role),))  # it only widens its operand
+        return self.copy(x, role or x.name)
 
     def contiguous(self, x: Tensor, role: str = "row") -> View:
         """Return a form of x whose address a kernel can take."""

@@ -31,7 +31,7 @@ _RELATIVELY_EXACT = {"abs", "ceil", "exp", "floor", "neg", "round", "rsqrt", "si
 
 def distance(expected: Array, found: Array) -> Array:
     """Return the absolute errors. Equal infinities give 0, and a NaN gives infinity."""
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         error = np.where(expected == found, 0, np.abs(expected - found))
     return np.where(np.isnan(error), math.inf, error)
 

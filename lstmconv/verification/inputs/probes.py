@@ -231,7 +231,7 @@ def _draw(
     if domain.span:
         low_end, high_end = domain.span
         one_sided = min(-low_end, high_end) < (high_end - low_end) / 8
-        middle = rng.uniform(0, sum(domain.span) / 2) if one_sided else 0
+        middle = sum(domain.span) / 2 * rng.random() if one_sided else 0
         values = np.clip(middle + values * (high_end - low_end) / 8, low_end, high_end)
     return np.asarray(abs(values) if spec.retries > 1 else values)  # for logarithms and roots
 

@@ -258,3 +258,30 @@ def test_verification_catches_wrong_code(monkeypatch, tmp_path):
     with pytest.raises(lstmconv.VerificationError, match="computes something else"):
         lstmconv.convert(GESTURES, tmp_path / "m.standalone.c")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_self_test_allows_for_a_model_that_magnifies_rounding_errors(tmp_path):
+    graph = "(float[200, 1, 4] x) => (float[1, 1, 32] y) { all, y = RNN<hidden_size=32>(x, w, r) }"
+    weights = {"w": normal(1, 32, 4, scale=0.1), "r": normal(1, 32, 32, scale=0.7)}
+    source = onnx_file(tmp_path / "m.onnx", graph, **weights)
+    found = lstmconv.convert(source, tmp_path / "m.standalone.c", verify=False)
+    assert play_converted(found, [[normal(200, 1, 4)]], OPTIMIZED)[0]
+
+
+@pytest.mark.parametrize(
+    ("tail", "precision"),
+    [
+        ("y = ArgMax<axis=1, keepdims=0>(z)", "int16x8"),
+        ("y = Elu(z)", "int8"),
+        ("y = Softmax(z)", "int16x8"),
+        ("y = LogSoftmax(z)", "int8"),
+    ],
+)
+def test_a_head_stays_in_integers(tail, precision, tmp_path):
+    result = "int64[30]" if "ArgMax" in tail else "float[30, 20]"
+    graph = f"(float[30, 8] x) => ({result} y) {{ z = MatMul(x, w) {tail} }}"
+    source = onnx_file(tmp_path / "m.onnx", graph, w=normal(8, 20, scale=0.3))
+    options = {"quantize": precision, "calibration": normal(50, 30, 8)}
+    found = lstmconv.convert(source, tmp_path / "m.standalone.c", **options)
+    assert "math.h" not in found.files[0].read_text()
+    assert found.footprint.ram_bytes < 2 * 30 * 20 + 200

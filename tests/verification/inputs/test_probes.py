@@ -11,6 +11,7 @@ from lstmconv.passes.axes.roles import with_axis_roles
 from lstmconv.verification.inputs import replay
 from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator
 from tests.passes.stream.stacks import Stack
+from tests.support import onnx_file
 from tests.verification.models import BATCH, TIME, cell, model_of, streamer, tagger, tensor, weights
 
 
@@ -123,3 +124,10 @@ def test_levels_are_found_behind_a_broadcast_or_an_infinite_padding(front, tmp_p
     y = stack.cell(stack.node("Relu", front(stack)))
     source = stack.file(tmp_path / "m.onnx", y, (1, 3, 6))
     assert lstmconv.convert(source, tmp_path / "o.onnx").verification.verdict == "equivalent"
+
+
+def test_a_quantized_input_whose_range_is_mostly_negative_gets_probes(tmp_path):
+    graph = """(float[4] x) => (float[4] y) {
+        q = QuantizeLinear(x, scale, zero)  d = DequantizeLinear(q, scale, zero)  y = Tanh(d) }"""
+    source = onnx_file(tmp_path / "m.onnx", graph, scale=np.float32(0.03), zero=np.int8(100))
+    assert lstmconv.convert(source, tmp_path / "m.tflite").verification.checks

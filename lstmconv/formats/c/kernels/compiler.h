@@ -9,6 +9,13 @@
 #define WORD_ALIGNED
 #endif
 
+/* This asks gcc to unroll the loop after it, which it does not do by itself at -O2. */
+#if defined(__GNUC__) && __GNUC__ >= 8 && !defined(__clang__) && !defined(__OPTIMIZE_SIZE__)
+#define UNROLLED _Pragma("GCC unroll 8")
+#else
+#define UNROLLED
+#endif
+
 /* This is 1 where the integer kernels can use the DSP instructions of a Cortex-M4, M7 or M33. */
 #if defined(__GNUC__) && defined(__thumb2__) && defined(__ARM_FEATURE_SIMD32) && \
     defined(__ARM_FEATURE_UNALIGNED) && !defined(__ARM_BIG_ENDIAN)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -43,6 +44,8 @@ def in_fixed_point(node: Node[Quantized], uses: Uses) -> Replacement:
         every_byte = np.arange(256).astype(x.dtype)
         (table,) = op.run(node, [every_byte], Environment(rounding="nearest"))
         return Lookup(tuple(table.tolist()), op.result.dtype, op.result.quantization)(x)
+    if isinstance(op.inner, ops.Softmax) and x.type.size != x.shape[op.inner.axis]:
+        return _row_by_row(op, op.inner, x)
     inputs = [*map(Fixed.of, node.operands)]
     if isinstance(op.inner, ops.Clip):
         low, high = max(op.inner.low, op.activation.low), min(op.inner.high, op.activation.high)
@@ -52,6 +55,15 @@ def in_fixed_point(node: Node[Quantized], uses: Uses) -> Replacement:
     return quantized(
         terms(op.inner, op.result.quantization.scale, *inputs), op.result, op.activation
     )
+
+
+def _row_by_row(op: Quantized, softmax: ops.Softmax, x: Value) -> Value:
+    """Take a softmax of one row at a time, as its powers take four bytes each."""
+    moved, counter = ops.move_axis(x, softmax.axis, -1), ops.new_counter()
+    rows = ops.reshape(moved, (-1, moved.shape[-1]))
+    of_row = replace(op, inner=replace(softmax, axis=0))
+    (y,) = ops.loop(counter, rows.shape[0], [], lambda _: [of_row(ops.pick(rows, 0, counter.dim))])
+    return ops.move_axis(ops.reshape(y, moved.shape), -1, softmax.axis)
 
 
 def _layer(node: Node[Quantized], op: ops.Weighted) -> Value:
@@ -79,15 +91,18 @@ def _layer(node: Node[Quantized], op: ops.Weighted) -> Value:
         )
     else:
         sums = (x.moved(lambda v: ops.unsqueeze(v, -2)) * filters).sum([-1])
-    sums = sums.moved(lambda v: ops.reshape(v, node.output.shape))
+    rows = sums.value.shape[node.output.rank - 1 :]  # those of a convolution are still in groups
     for each in bias:
         offset = Fixed.of(each, x.scale)
         if offset.reach > _MAX_BIAS:
             bounded = ops.Clip(-_MAX_BIAS, _MAX_BIAS)(ops.cast(each, I64))
             offset = Fixed(bounded, x.scale, -_MAX_BIAS, _MAX_BIAS)
+        offset = offset.moved(lambda v: ops.reshape(ops.cast(v, v.dtype), rows))
         is_wide = sums.reach + offset.reach >= 2**31
         sums = added([sums, offset], x.scale, dtype=I64 if is_wide else I32)
-    return quantized([sums.times(np.array(q.scales), unit)], result, node.op.activation)
+    scales = np.broadcast_to(q.scales, weights.type.static_shape[:1]).reshape(dims.static(rows))
+    y = quantized([sums.times(scales, unit)], result, node.op.activation)
+    return ops.reshape(y, node.output.shape)
 
 
 @_TERMS.register(*ops.Binary.variants("add sub"))

@@ -1,15 +1,20 @@
-"""Finds the writes into a buffer of fixed size, such as a decoder's, at a place that changes."""
+"""Finds the groups of nodes that C computes better as one."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from lstmconv import ops
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.ir import I32, Inputs, Model, Node, Value, sizes, transform
+from lstmconv.ir import I32, Inputs, Model, Node, Replacement, Uses, Value, rule, sizes, transform
+from lstmconv.ops.quantized import Quantized
+from lstmconv.passes.quantize.fusion import is_uniform, stored
 
 
 def with_updates_scattered(model: Model, diagnostics: Diagnostics) -> Model:
-    """Scatter the new rows, where a reader has joined them with two slices whose sizes change."""
+    """Scatter the rows that a decoder writes into its buffer of fixed size.
+
+    Readers join them with the slices before and after, whose sizes change.
+    """
     return model.with_graph(transform(model.graph, _scattered))
 
 
@@ -32,3 +37,19 @@ def _scattered(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
         ops.move_axis(x, axis, 0), [places], ops.move_axis(rows, axis, 0), None
     )
     return [ops.move_axis(updated, 0, axis)]
+
+
+@rule(ops.ArgReduce)
+def arg_reduce_on_integers(node: Node[ops.ArgReduce], uses: Uses) -> Replacement:
+    x = stored(node.input)
+    return node.op(x) if x and is_uniform(x) else None
+
+
+@rule(ops.Quantize)
+def function_of_bytes(node: Node[ops.Quantize], uses: Uses) -> Replacement:
+    """Any function of 8 bits is a table, and so needs no floats."""
+    function = node.input.made_by(ops.Unary)
+    x = function and stored(function.input)
+    if not (function and x and x.dtype.itemsize == 1 == node.op.dtype.itemsize):
+        return None
+    return Quantized(function.op, node.op)(x) if is_uniform(x) and is_uniform(node.output) else None
