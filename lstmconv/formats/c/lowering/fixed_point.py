@@ -216,10 +216,10 @@ def activated(
     knots, middles = function.evaluate(KNOTS), function.evaluate((KNOTS[1:] + KNOTS[:-1]) / 2)
     # Each knot moves by half of the sag of the chords beside it, which halves the largest error.
     sags = np.convolve(middles - (knots[1:] + knots[:-1]) / 2, [0.25, 0.25])
-    entries = np.clip(np.round((knots + sags) / UNIT), 1, 65535).astype(int)
+    entries = np.clip(np.round((knots + sags - 0.5) / UNIT), -32767, 32767).astype(int)
     table = Interpolate(tuple(entries.tolist()), function.kind, name or activation.kind)
     y = table(added(terms, UNIT / 2 if is_tanh else UNIT, clip).value)
-    return Fixed(y, 2 * UNIT, 1, 65535, 32768) if is_tanh else Fixed(y, UNIT, 1, 65535)
+    return Fixed(y, 2 * UNIT, -32767, 32767) if is_tanh else Fixed(y, UNIT, -32767, 32767, -32768)
 
 
 class Matrix(NamedTuple):

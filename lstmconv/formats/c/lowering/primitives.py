@@ -70,7 +70,7 @@ class Product(Elementwise):
 
 @dataclass(frozen=True)
 class Interpolate(Elementwise):
-    """Computes a gate's function. Its table, argument and result have 16 fractional bits."""
+    """Computes a gate's function less a half. All its numbers have 16 fractional bits."""
 
     table: tuple[int, ...]
     kind: str

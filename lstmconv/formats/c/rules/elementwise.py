@@ -168,7 +168,7 @@ def write_kernel_call(node: Node[primitives.Function], w: Writer, x: Tensor) -> 
 
 @writes(primitives.Interpolate)
 def write_interpolation(node: Node[primitives.Interpolate], w: Writer, x: Tensor) -> Tensor:
-    table = w.table(np.array(node.op.table, np.uint16), "table", node.op.kind)
+    table = w.table(np.array(node.op.table, np.int16), "table", node.op.kind)
     return w.formula(node.output, "interpolate({1}, {0})", x, table.buffer)
 
 

@@ -27,7 +27,8 @@ def write_product(
         (columns, w.table(layout(weights.data[:, columns]), "weights"))
         for columns in op.column_groups(weights.data.shape[1], x.dtype)
     ]
-    scales = [w.table(np.asarray(each.data), "scales") for each in factors]
+    listed = (np.asarray(each.data) for each in factors)
+    scales = [w.table(_padded(each) if is_integer else each, "scales") for each in listed]
     kernel = "integers" if is_integer else "floats_by_int8" if factors else "floats"
     if bias.data is not None and bias.rank == 1:
         y, first = w.result(node), w.table(bias.data, "bias")
@@ -42,8 +43,8 @@ def write_product(
             arrays = [sums, before, matrix.narrowed(0, row * count, sums.size * count)]
             arrays += [*(each.narrowed(0, row, sums.size) for each in scales)]
             arrays += [inputs.narrowed(0, columns.start, count)]
-            listed = "".join(f"{{{k}}}, " for k in range(len(arrays)))
-            w.line(f"multiply_{kernel}({listed}{sums.size}, {count});", *arrays, writes=[sums])
+            slots = "".join(f"{{{k}}}, " for k in range(len(arrays)))
+            w.line(f"multiply_{kernel}({slots}{sums.size}, {count});", *arrays, writes=[sums])
             before = sums
 
     with w.positions(y.shape[:-1]) as at:
@@ -74,9 +75,12 @@ def _in_blocks_of_8(matrix: Array) -> Array:
 
 
 def _in_blocks_of_4(matrix: Array) -> Array:
-    count, paired = len(matrix) // 4, matrix.shape[1] // 2 * 2
-    blocks = matrix[: 4 * count].reshape(count, 4, matrix.shape[1])
+    blocks = _padded(matrix).reshape(-1, 4, matrix.shape[1])
+    count, paired = len(blocks), matrix.shape[1] // 2 * 2
     pairs = blocks[..., :paired].reshape(count, 2, 2, paired // 2, 2).transpose(0, 3, 1, 4, 2)
     odd = blocks[..., paired:].reshape(count, 4 * (matrix.shape[1] - paired))
-    laid = np.concatenate([pairs.reshape(count, 4 * paired), odd], axis=1)
-    return np.concatenate([laid, matrix[4 * count :]], axis=None)
+    return np.concatenate([pairs.reshape(count, 4 * paired), odd], axis=1).ravel()
+
+
+def _padded(rows: Array) -> Array:
+    return np.pad(rows, [(0, -len(rows) % 4), *[(0, 0)] * (rows.ndim - 1)])
