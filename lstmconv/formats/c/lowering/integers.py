@@ -42,7 +42,8 @@ def in_fixed_point(node: Node[Quantized], uses: Uses) -> Replacement:
         return _layer(node, op.inner)
     if isinstance(op.inner, ops.Unary) and x.dtype.itemsize == 1:
         every_byte = np.arange(256).astype(x.dtype)
-        (table,) = op.run(node, [every_byte], Environment(rounding="nearest"))
+        with np.errstate(all="ignore"):
+            (table,) = op.run(node, [every_byte], Environment(rounding="nearest"))
         return Lookup(tuple(table.tolist()), op.result.dtype, op.result.quantization)(x)
     if isinstance(op.inner, ops.Softmax) and x.type.size != x.shape[op.inner.axis]:
         return _row_by_row(op, op.inner, x)
