@@ -197,7 +197,6 @@ def under_test(
             format=written.format,
             path=written.path,
             model=imported.model,
-            size=written.path.stat().st_size,
             footprint=written.footprint,
         )
     file, format_, context = imported.source.file, imported.source.format, imported.context

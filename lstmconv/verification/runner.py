@@ -112,7 +112,7 @@ class Runner:
             len(s["calls"]) * call_seconds((*each.items(),)) for s, each in zip(sequences, sizes)
         )
         deadline = _MIN_DEADLINE_SECONDS + _DEADLINE_MARGIN * seconds
-        deadline += (tested.size or 0) * _LOAD_SECONDS_A_BYTE
+        deadline += tested.path.stat().st_size * _LOAD_SECONDS_A_BYTE
         request = Request(file=file, sequences=sequences, timed=timed, deadline=deadline)
         count = sum(len(sequence["calls"]) for sequence in sequences)
         with progress.step(f"Running {tested.name} on {self.runtime}", count) as advance:
