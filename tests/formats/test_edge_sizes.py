@@ -139,6 +139,7 @@ BOUNDS = [None, -3, -1, 0, 2, T.dim - 1, T.dim - 3, 2 - T.dim]
 
 @pytest.mark.parametrize("extent", [T.dim, T.dim - 2, (T.dim + 3) // 4 * 4, 3], ids=str)
 @pytest.mark.parametrize("step", [1, 2, -1, -3])
+@pytest.mark.sampled
 def test_a_slice_is_clamped_as_in_python(extent, step):
     for start, stop in itertools.product(BOUNDS, BOUNDS):
         first, count = slice_range(extent, start, stop, step)

@@ -166,6 +166,7 @@ def files(tmp_path_factory):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("mutant", MUTANTS)
+@pytest.mark.sampled
 def test_a_mutant_is_caught_and_named(files, tmp_path, mutant, format):
     name, mutate, cause = MUTANTS[mutant]
     source, _ = files(name, format)

@@ -57,6 +57,7 @@ def unstable_layer(rng):
 
 @pytest.mark.parametrize("make", [random_graph, unstable_layer])
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.sampled
 def test_a_right_conversion_passes(make, seed, tmp_path):
     rng = np.random.default_rng(seed)
     source = written(make(rng), tmp_path / "source.onnx")

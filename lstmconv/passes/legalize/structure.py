@@ -40,8 +40,7 @@ def changing_sizes(model: Model, target: Target) -> Iterator[Problem]:
             why = (
                 f"{target.name} needs fixed sizes, and the size of this result depends on the data"
             )
-            hint = advice.deciding(symbols[0].definition.value, inputs)
-            yield Problem(why, node.place, hint or "export the model so that this size is fixed")
+            yield Problem(why, node.place, advice.deciding(symbols[0].definition.value, inputs))
         elif node.resizes:
             why = f"{target.name} lets no tensor change shape, as {node.output.type} does"
             yield Problem(why, node.place, Option("lstm", "unrolled"))

@@ -166,6 +166,7 @@ def test_an_integer_lstm_of_a_source_stays_one_kernel(tmp_path):
         "keras2_masked.tflite",
     ],
 )
+@pytest.mark.sampled
 def test_exported_layers_are_quantized_whole(name, precision, tmp_path):
     model, rng = lstmconv.load(FIXTURES / name), np.random.default_rng(0)
     shapes = {p.name: [n if isinstance(n, int) else 3 for n in p.shape] for p in model.inputs}

@@ -85,6 +85,7 @@ def drawn_graph(rng, states):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sampled
 def test_drawn_graphs_with_state_in_place(seed, thorough, tmp_path):
     """Half of the graphs hide their state. The others get one array for its input and output."""
     rng, count = np.random.default_rng(seed), 60 if thorough else 12

@@ -36,13 +36,14 @@ WIDE = Gap(
     but=f"{ONLY_READ}, {MOVE}, Pad *, TopK*, Where",
 )
 GAPS = {"c": [FIXED_SIZES, PLAIN_QUANTIZE, WIDE]}
+USUAL_TYPES = "f32", "i32", "bool", "qi8", "qi16"
 GROUPS = 12
 """Examples share a program, as most of a test's time goes into linking."""
 
 
-def written_examples(key):
-    for short, type_ in ELEMENT_TYPES.items():
-        made = example(key, type_, 3)
+def written_examples(key, types):
+    for short in types:
+        made = example(key, ELEMENT_TYPES[short], 3)
         if made and not uses_dtype(made[0], F16):
             gap = known(GAPS, "c", name_of(key), short, 3)
             try:
@@ -55,8 +56,9 @@ def written_examples(key):
 
 
 @pytest.mark.parametrize("group", range(GROUPS))
-def test_an_op_is_right_in_every_type(group, tmp_path):
-    examples = [each for key in [*EXAMPLES][group::GROUPS] for each in written_examples(key)]
+def test_an_op_is_right_in_every_type(group, thorough, tmp_path):
+    keys, types = [*EXAMPLES][group::GROUPS], ELEMENT_TYPES if thorough else USUAL_TYPES
+    examples = [each for key in keys for each in written_examples(key, types)]
     names = [name for name, model, _ in examples for _ in model.outputs]
     model = model_with(
         [value for _, model, _ in examples for value in model.input_values],

@@ -115,6 +115,7 @@ def written_types(model, target, kernel):
     "name", [pytest.param(name, marks=[needs_micro] * (name == "micro")) for name in TARGETS]
 )
 @pytest.mark.parametrize("key", EXAMPLES, ids=name_of)
+@pytest.mark.sampled
 def test_an_op_is_right_in_every_type_but_for_the_known_gaps(
     key, name, thorough, tmp_path, monkeypatch
 ):

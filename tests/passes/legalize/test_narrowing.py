@@ -188,6 +188,7 @@ def sliced(folder, bounds, step=1):
 
 @pytest.mark.parametrize("step", [1, -2])
 @pytest.mark.parametrize("name", BOUNDS)
+@pytest.mark.sampled
 def test_a_bound_of_a_slice_may_lie_beyond_int32(name, step, tmp_path):
     source = sliced(tmp_path, BOUNDS[name], step)
     nnapi = converted(source, tmp_path / "m.nnapi.json")

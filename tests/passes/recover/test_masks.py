@@ -67,6 +67,7 @@ def masked(op, choose, backwards, repeats, steps=TIME, batch=BATCH):
 @pytest.mark.parametrize("choice", CHOICES)
 @pytest.mark.parametrize("backwards", [False, True])
 @pytest.mark.parametrize("repeats", [False, True])
+@pytest.mark.sampled
 def test_any_mask_is_exact_on_the_operator(op, choice, backwards, repeats, tmp_path):
     source = tmp_path / "source.onnx"
     exported(masked(op, CHOICES[choice], backwards, repeats), source)

@@ -133,7 +133,7 @@ def test_inspect_tells_what_each_target_would_do():
     assert fits["onnx", None].layers == {"lstm0": "loop"}
     assert "cell clip" in fits["onnx", None].reasons[0]
     dynamic = lstmconv.inspect(FIXTURES / "pytorch_crnn.onnx").targets
-    assert [fit.result for fit in dynamic] == ["native", "native", "lowered", *["refused"] * 5]
+    assert [fit.result for fit in dynamic] == ["native", "native", "lowered", *["refused"] * 6]
 
 
 @pytest.mark.parametrize("name", ["m.onnx", "m.tflite"])

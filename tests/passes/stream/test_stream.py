@@ -18,6 +18,7 @@ from tests.support import (
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.sampled
 def test_random_stacks(seed, tmp_path):
     stack = Stack(seed)
     y = stack.random_layers("x")
