@@ -89,7 +89,6 @@ def draw_onnx(seed, kind, path):
     ("kind", "seed"),
     [(kind, seed) for kind, n in {"LSTM": 40, "GRU": 8, "RNN": 8}.items() for seed in range(n)],
 )
-@pytest.mark.sampled
 def test_any_onnx_layer_is_exact_in_every_form(kind, seed, tmp_path):
     source = tmp_path / "source.onnx"
     feeds, fusable = draw_onnx(seed, kind, source)

@@ -30,6 +30,8 @@ TARGETS = {
     "nnapi": (NNAPI, "litert"),
 }
 HIGH_RANK = 7
+ALWAYS = "Clip*, Binary floor_div, Reduce prod, Unary rsqrt"
+"""Only these examples reach some reading rules, so every commit runs them."""
 CANNOT_BE_FED = {("micro", "uint16")}  # TFLite Micro's Python API has no such arrays
 # Only some types are native in these forms, or the example is of the output's type.
 PARTLY_NATIVE = {
@@ -114,8 +116,14 @@ def written_types(model, target, kernel):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[needs_micro] * (name == "micro")) for name in TARGETS]
 )
-@pytest.mark.parametrize("key", EXAMPLES, ids=name_of)
-@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "key",
+    [
+        pytest.param(k, marks=[pytest.mark.sampled] * (not matches(name_of(k), ALWAYS)))
+        for k in EXAMPLES
+    ],
+    ids=name_of,
+)
 def test_an_op_is_right_in_every_type_but_for_the_known_gaps(
     key, name, thorough, tmp_path, monkeypatch
 ):
