@@ -45,6 +45,7 @@ Code = Literal[
     "buffer-needed",
     "partly-accelerated",
     "arena",
+    "self-test-loose",
     # Verifying
     "ports-paired",
     "outputs-not-compared",

@@ -38,5 +38,7 @@ def write(
     header.write_text(header_text(model, built, used), "utf-8", newline="\n")
     with path.open("w", encoding="utf-8", errors="surrogateescape", newline="\n") as file:
         source.write(file, header.name)
-        write_self_test(file, model, built, legal.annotations.get(SAMPLE_CALLS, ()), names)
+        write_self_test(
+            file, model, built, legal.annotations.get(SAMPLE_CALLS, ()), names, diagnostics
+        )
     return FileFacts(footprint=used)

@@ -6,6 +6,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from lstmconv.diagnostics import Diagnostics
 from lstmconv.errors import Error
 from lstmconv.executor import Executor
 from lstmconv.formats.c.program import Program
@@ -13,12 +14,16 @@ from lstmconv.formats.c.source import call, write_array
 from lstmconv.formats.c.writer import Names
 from lstmconv.formats.c_text import c_numbers, c_type
 from lstmconv.ir import F64, I64, Array, Environment, Model, Node
-from lstmconv.ops import Quantize
+from lstmconv.ops import Cast, Clip, Quantize
 
 _FLOAT_SHARE, _MIXED_SHARE = 1e-3, 0.05
 """An output may be off by this share of its peak. Behind a float, a rounding may go either way."""
 _NOISE, _DRIFT_MARGIN = 1e-6, 4
 """It may also be off by this many times the effect of so much relative noise."""
+_LOOSE_SHARE = 0.25
+"""A bound above this share of the peak gets a note."""
+_EXACT = ("abs", "neg", "max", "min", "maximum", "minimum")
+"""These variants of an op round nothing."""
 Results = Sequence[Sequence[Array]]
 _TEST = """
 int {name}_self_test({name}_self_test_memory *memory) {{
@@ -39,7 +44,12 @@ _CHECK = """\
 
 
 def write_self_test(
-    file: TextIO, model: Model, program: Program, calls: Sequence[Sequence[Array]], names: Names
+    file: TextIO,
+    model: Model,
+    program: Program,
+    calls: Sequence[Sequence[Array]],
+    names: Names,
+    diagnostics: Diagnostics,
 ) -> None:
     """`model` has been lowered. If it has no floats, the code must give its results exactly."""
     file.write(f"\n#ifdef {program.prefix.upper()}_SELF_TEST")
@@ -67,7 +77,9 @@ def write_self_test(
             type=c_type(buffer.dtype),
             output=buffer.name,
             known=table(f"test_{buffer.name}", [each[k] for each in results]),
-            differs=_difference(_allowed(model, k, results, drifted) if has_floats else None),
+            differs=_difference(
+                _allowed(model, k, results, drifted, diagnostics) if has_floats else None
+            ),
         )
         for k, (port, buffer) in enumerate(zip(model.outputs, program.outputs))
         if not port.scratch
@@ -88,27 +100,36 @@ def _results(execute: Executor, calls: Sequence[Sequence[Array]]) -> Iterator[li
 
 
 def _with_rounding_noise(model: Model) -> Executor:
-    """Disturb each float result, as another compiler or processor would."""
+    """Disturb the floats that another compiler or processor may round otherwise."""
     rng = np.random.default_rng(0)
 
     def disturb(node: Node[Any], inputs: object, results: list[Array]) -> None:
+        op = node.op
+        if op.moves_only or op.graphs or isinstance(op, Clip | Cast) or op.variant in _EXACT:
+            return
         for k, y in enumerate(results):
-            if y.dtype.kind == "f" and not node.op.moves_only:
-                results[k] = np.asarray(y * rng.uniform(1 - _NOISE, 1 + _NOISE, y.shape), y.dtype)
+            if y.dtype.kind == "f":
+                noisy = y * rng.uniform(1 - _NOISE, 1 + _NOISE, y.shape)
+                results[k] = np.where(y == np.round(y), y, noisy).astype(y.dtype)
 
     return Executor(model, disturb, Environment(observe_nested=disturb))
 
 
-def _allowed(model: Model, output: int, results: Results, drifted: Results) -> Array:
+def _allowed(
+    model: Model, output: int, results: Results, drifted: Results, diagnostics: Diagnostics
+) -> Array:
     """Return the error that an output of a model with floats may have."""
     type_ = model.output_values[output].type
-    pairs = [(a[output].astype(F64), b[output].astype(F64)) for a, b in zip(results, drifted)]
+    known, moved = ([call[output].astype(F64) for call in each] for each in (results, drifted))
     zero = type_.quantization.zero_point if type_.quantization else 0
     with np.errstate(invalid="ignore"):
-        drift = _DRIFT_MARGIN * _largest(b - a for a, b in pairs)
-    share = (_MIXED_SHARE if model.graph.find(Quantize) else _FLOAT_SHARE) * _largest(
-        a - zero for a, _ in pairs
-    )
+        drift = _DRIFT_MARGIN * _largest(b - a for a, b in zip(known, moved))
+    peak = _largest(each - zero for each in known)
+    if drift > _LOOSE_SHARE * peak > 0:
+        name = model.outputs[output].name
+        text = f"the self-test says little about {name!r}, as the model magnifies rounding errors"
+        diagnostics.note("self-test-loose", text)
+    share = (_MIXED_SHARE if model.graph.find(Quantize) else _FLOAT_SHARE) * peak
     if type_.is_float:
         return np.array(min(max(share, drift) + 1e-7, np.finfo(type_.dtype).max), type_.dtype)
     return np.array(min(max(share + 2, drift) if type_.quantization else drift, 2**62), I64)

@@ -266,6 +266,18 @@ def test_the_self_test_allows_for_a_model_that_magnifies_rounding_errors(tmp_pat
     source = onnx_file(tmp_path / "m.onnx", graph, **weights)
     found = lstmconv.convert(source, tmp_path / "m.standalone.c", verify=False)
     assert play_converted(found, [[normal(200, 1, 4)]], OPTIMIZED)[0]
+    assert "the self-test says little about 'y'" in found.notes[-1]
+
+
+@pytest.mark.parametrize("rounding", ["Round", "Ceil"])
+def test_the_self_test_is_tight_behind_a_whole_number(rounding, tmp_path):
+    graph = f"""(float[40] x) => (float[40, 3] y) {{
+        s = Sigmoid(x)  z = Mul(s, four)  n = {rounding}(z)  k = Cast<to=7>(n)
+        rows = Gather(table, k)  y = Tanh(rows) }}"""
+    source = onnx_file(tmp_path / "m.onnx", graph, four=np.float32(4), table=normal(5, 3))
+    found = lstmconv.convert(source, tmp_path / "m.standalone.c")
+    assert 1e-4 < float(re.search(r"known - (\S+)f", found.files[0].read_text())[1]) < 2e-3
+    assert play_converted(found, [[normal(40)]], OPTIMIZED)[0]
 
 
 @pytest.mark.parametrize(
