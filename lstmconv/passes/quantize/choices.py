@@ -72,9 +72,9 @@ def choose(
         choices |= dict.fromkeys((INPUTS, OUTPUTS), Choice("float32", "", True))
     used = {choice.precision for choice in choices.values()}
     if "float16" in used and not target.float16_weights:
-        raise UnsupportedError(
-            f"{target.name} reads no float16", hint=Option("quantize", "dynamic")
-        )
+        options = Option("quantize", "dynamic"), Option("quantize", "int8"), Option("calibration")
+        either = Hint("{}, or for less RAM and time {} with {}", *options)
+        raise UnsupportedError(f"{target.name} reads no float16", hint=either)
     if "int16x8" in used and not target.integers.int16:
         hint = Option("quantize", "int8") if asked == "int16x8" else "float32 for that layer"
         raise UnsupportedError(f"{target.name} has no 16-bit operators", hint=hint)
