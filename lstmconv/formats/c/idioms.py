@@ -41,8 +41,9 @@ def _scattered(node: Node[Any], inputs: Inputs) -> Sequence[Value] | None:
 
 @rule(ops.ArgReduce)
 def arg_reduce_on_integers(node: Node[ops.ArgReduce], uses: Uses) -> Replacement:
+    """Wider integers may differ where their floats are equal, so they are left alone."""
     x = stored(node.input)
-    return node.op(x) if x and is_uniform(x) else None
+    return node.op(x) if x and is_uniform(x) and x.dtype.itemsize <= 2 else None
 
 
 @rule(ops.Quantize)

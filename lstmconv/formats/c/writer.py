@@ -131,9 +131,10 @@ class Writer:
         """Return a form of x whose elements are cheap to read many times."""
         if not isinstance(x, Formula) or not x.cost:
             return x
-        source = x.operands[0]
+        source, *others = x.operands
+        is_conversion = not (x.operations or others)
         if (
-            not x.operations
+            is_conversion
             and isinstance(source, Tensor)
             and source.dtype.itemsize < x.dtype.itemsize
         ):

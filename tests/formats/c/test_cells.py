@@ -147,6 +147,16 @@ def test_neither_a_wide_norm_nor_a_huge_bias_costs_precision(units, has_norm, bi
         assert np.abs(ours.astype(int) - ideal).max() <= 3
 
 
+def test_a_reset_bias_that_would_drown_the_other_rows_is_refused(tmp_path):
+    port = ops.Quantize(I16, Quantization.of(2**-13))
+    x, matrices = Value(port.infer(TensorType(F32, (3, 1, 2)))), (constant(normal(2, 2)),) * 3
+    o = Operands(
+        x, matrices, matrices, (constant(normal(2)),) * 3, reset_bias=constant([1e9, 0], F32)
+    )
+    with pytest.raises(lstmconv.UnsupportedError, match="too far apart"):
+        play_model(model_with([x], cell_16x8(Gru(), o, [port], port)), [], tmp_path)
+
+
 def test_an_integer_lstm_of_a_source_stays_one_kernel(tmp_path):
     rng = np.random.default_rng(3)
     for _ in range(4):

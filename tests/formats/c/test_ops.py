@@ -139,3 +139,9 @@ def test_a_long_sum_keeps_its_digits(tmp_path):
     model = model_with([given], [ops.reduce("mean", given, axes) for axes in ([1], [0, 1])])
     (found,) = play_model(model, [[x]], tmp_path)
     assert_same(found, [x.mean(1, float), x.mean(dtype=float)], 1e-6)
+
+
+def test_integers_that_are_one_float_tie_for_the_maximum(tmp_path):
+    x = Value(TensorType(I32, (2,), Quantization.of(0.5)))
+    model = model_with([x], [ops.ArgReduce("max", 0)(ops.dequantize(x))])
+    assert play_model(model, [[np.int32([2**28, 2**28 + 1])]], tmp_path) == [[0]]

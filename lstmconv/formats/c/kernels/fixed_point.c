@@ -10,6 +10,7 @@
   "sxtb16 %[row], %[ab], ror #8\n smlad %[b], %[row], %[pair], %[b]\n" \
   "sxtb16 %[row], %[cd]\n smlad %[c], %[row], %[pair], %[c]\n"         \
   "sxtb16 %[row], %[cd], ror #8\n smlad %[d], %[row], %[pair], %[d]\n"
+/* Between blocks, x points into start and left into factors. */
 #define SCALE_2_ROWS(first, second)                                    \
   "ldrd %[ab], %[cd], [%[x]], #8\n ldrd %[pair], %[row], [%[left]], #8\n" \
   "smmlar " first ", " first ", %[pair], %[ab]\n smmlar " second ", " second ", %[row], %[cd]\n"
@@ -73,8 +74,9 @@ static inline void multiply_integers(int32_t *y, const int32_t *start, const int
   const int whole = rows & ~3;
   if (whole) multiply_blocks(y, start, w, factors, x, whole, columns);
   if (whole < rows) {
-    int32_t last[4] = {0};
-    multiply_blocks(last, last, w + whole * columns, factors + whole, x, 4, columns);
+    static const int32_t zeros[4] = {0, 0, 0, 0};
+    int32_t last[4];
+    multiply_blocks(last, zeros, w + whole * columns, factors + whole, x, 4, columns);
     for (int k = whole; k < rows; k++) y[k] = start[k] + last[k - whole];
   }
 }

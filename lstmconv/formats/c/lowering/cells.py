@@ -123,7 +123,8 @@ def _lstm(op: Lstm16x8, step: _Step, h: Fixed, c: Fixed) -> Sequence[Value]:
     if not o.projection:
         return quantized([m], to_h), c.value
     products = [(added([m], 2 * UNIT, dtype=I16), Matrix.of(o.projection))]
-    projected = affine(products, _real(o.projection_bias), to_h.quantization.scale * UNIT)
+    scale = to_h.quantization.scale
+    projected = affine(products, _real(o.projection_bias), scale * UNIT, saturation=scale * 2**16)
     return quantized([projected], to_h, _clip(op.projection_clip)), c.value
 
 

@@ -30,8 +30,12 @@ from lstmconv.passes.quantize.fusion import quantizer_of
 
 UNIT = 2.0**-16
 """This is the scale of the arguments and the results of gates."""
-_MAX_ERROR = 2.0**-10
-"""Rounded multipliers may move a result by this many steps."""
+_GOOD_ERROR = 2.0**-10
+"""Wider multipliers are tried while their rounding moves a result by more steps than this."""
+_MAX_ERROR = 0.25
+"""The widest may move a small result by this many steps, and a large one in proportion."""
+_MAX_BIAS_COST = 2**8
+"""A bias may make the steps of the other rows this many times coarser."""
 _WIDTHS = ((31, 31), (63, 31), (63, 62))
 """These bits for the sum and for a multiplier are tried in turn, from the fastest."""
 
@@ -154,11 +158,10 @@ def _multipliers(terms: Sequence[Fixed], scale: float, zero_point: int) -> tuple
         shift = min(sum_bits - math.frexp(total * 1.001)[1], bits - math.frexp(largest * 1.001)[1])
         found = [round(math.ldexp(ratio, shift)) for ratio in ratios]
         errors = [abs(math.ldexp(m, -shift) - r) * t.reach for m, r, t in zip(found, ratios, terms)]
-        if shift >= 0 and sum(errors) <= _MAX_ERROR:
+        if shift >= 0 and sum(errors) <= _GOOD_ERROR:
             break
-    if shift < 0 or any(
-        e > max(0.25, abs(r) * t.reach * UNIT) for e, r, t in zip(errors, ratios, terms)
-    ):
+    bounds = (max(_MAX_ERROR, abs(r) * t.reach * UNIT) for r, t in zip(ratios, terms))
+    if shift < 0 or any(error > bound for error, bound in zip(errors, bounds)):
         raise _too_far_apart()
     while shift and not any(m % 2 for m in found):
         found, shift = [m // 2 for m in found], shift - 1
@@ -256,6 +259,8 @@ def affine(
     bias = np.where(is_free, bias, np.copysign(saturation, bias))
     steps = [step * is_free for step in steps]
     reach = float(np.max(np.abs(bias) + swing * is_free))
+    if np.abs(bias).max() > _MAX_BIAS_COST * max(unit * 2**29, np.max(swing)):
+        raise _too_far_apart()
     least = max(reach * 2.0**-29, 2.001 * float(np.max(steps)), unit)
     scale = unit * 2.0 ** math.ceil(math.log2(least / unit))
     total = Fixed.nearest(bias, scale).value

@@ -95,7 +95,7 @@ def _layer(node: Node[Quantized], op: ops.Weighted) -> Value:
     rows = sums.value.shape[node.output.rank - 1 :]  # those of a convolution are still in groups
     for each in bias:
         offset = Fixed.of(each, x.scale)
-        if offset.reach > _MAX_BIAS:
+        if each.data is None and offset.reach > _MAX_BIAS:
             bounded = ops.Clip(-_MAX_BIAS, _MAX_BIAS)(ops.cast(each, I64))
             offset = Fixed(bounded, x.scale, -_MAX_BIAS, _MAX_BIAS)
         offset = offset.moved(lambda v: ops.reshape(ops.cast(v, v.dtype), rows))
