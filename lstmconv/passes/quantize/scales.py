@@ -19,6 +19,8 @@ _GUMBEL_SCALE = 0.78
 _USUAL_SAMPLES = 500
 _MIN_SCALE = 2.0**-30
 _MIN_DAMPING = 0.01
+MAX_COMPENSATION = 2
+"""A weight may end this many steps from its nearest integer, to make up for its neighbours."""
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,8 @@ def _compensated(steps: Array, moments: Moments, largest: int) -> Array:
     errors = np.zeros_like(columns)
     for k in range(width):
         wanted = columns[k] - spread[k, :k] @ errors[:k]
-        columns[k] = np.clip(np.round(wanted), -largest, largest)
+        nearest = np.round(columns[k])
+        move = np.clip(np.round(wanted) - nearest, -MAX_COMPENSATION, MAX_COMPENSATION)
+        columns[k] = np.clip(nearest + move, -largest, largest)
         errors[k] = (wanted - columns[k]) / spread[k, k]
     return columns.T

@@ -36,6 +36,7 @@ from lstmconv.passes.axes.resize import bound
 from lstmconv.passes.quantize import dequantized
 from lstmconv.passes.quantize.calibration import MASKED
 from lstmconv.passes.quantize.needs import HIGHEST_MASK, HIGHEST_SATURATED_MASK
+from lstmconv.passes.quantize.scales import MAX_COMPENSATION
 from lstmconv.passes.recover import recover
 from lstmconv.passes.retype import retype
 from lstmconv.passes.simplify import simplify
@@ -47,8 +48,7 @@ from lstmconv.verification.inputs.domains import span_of
 from lstmconv.verification.inputs.sizing import number
 
 FLOAT32_ERROR, _FLOAT16_ERROR, _INT8_ERROR = 2**-21, 2**-10, 2**-7
-_MAX_STEPS = 2.5
-"""A quantizer may round a weight the wrong way, to make up for its neighbours."""
+_MAX_STEPS = MAX_COMPENSATION + 0.5
 _SAMPLES = 64
 _LARGEST_TERM = 16
 _HIGHEST_FILL = -6

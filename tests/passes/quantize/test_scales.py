@@ -115,6 +115,13 @@ def test_inputs_that_always_agree_make_up_for_each_others_rounding():
     assert stored.sum() == round(weights.sum())
 
 
+def test_no_weight_makes_up_for_more_than_graph_matching_allows():
+    """The last input is a tenth of the others' sum, so its weight would move by 4 steps."""
+    weights, seen = np.float32([[127] + [0.4] * 30 + [0]]), normal(5000, 32)
+    seen[:, 0], seen[:, -1] = 0, seen[:, 1:-1].sum(1) / 10
+    assert symmetric_weights(weights, moments=Moments.of(seen)).data[0, -1] == 2
+
+
 def test_weights_that_are_not_finite_are_refused():
     with pytest.raises(lstmconv.UnsupportedError):
         scales_of([[1, np.inf]])
