@@ -131,7 +131,9 @@ def test_integer_cells_are_as_good_as_rounding_only_the_state(kind, compiler, re
         assert np.abs(ours.astype(int) - ideal).max() <= (1 if value.dtype == I8 else 8)
 
 
-@pytest.mark.parametrize(("units", "has_norm", "bias"), [(100, True, 0), (20, False, -1e9)])
+@pytest.mark.parametrize(
+    ("units", "has_norm", "bias"), [(100, True, 0), (20, False, -1e9), (20, True, 1e9)]
+)
 def test_neither_a_wide_norm_nor_a_huge_bias_costs_precision(units, has_norm, bias, tmp_path):
     def gates(*shape, scale):
         return tuple(constant(normal(*shape, seed=k, scale=scale)) for k in range(4))
@@ -153,7 +155,7 @@ def test_a_reset_bias_that_would_drown_the_other_rows_is_refused(tmp_path):
     o = Operands(
         x, matrices, matrices, (constant(normal(2)),) * 3, reset_bias=constant([1e9, 0], F32)
     )
-    with pytest.raises(lstmconv.UnsupportedError, match="too far apart"):
+    with pytest.raises(lstmconv.UnsupportedError, match="one bias is so large"):
         play_model(model_with([x], cell_16x8(Gru(), o, [port], port)), [], tmp_path)
 
 

@@ -112,7 +112,8 @@ def _lstm(op: Lstm16x8, step: _Step, h: Fixed, c: Fixed) -> Sequence[Value]:
         terms = [sums[k], *([c.times(_real(o.peephole[k]), UNIT)] if o.peephole[k] else [])]
         if o.norm[k]:
             scaled = _normalized(terms).times(_real(o.norm[k]), UNIT)
-            terms = [scaled, Fixed.nearest(_real(o.bias[k]), UNIT)]
+            saturation = KNOTS[-1] + scaled.peak
+            terms = [scaled, Fixed.nearest(_real(o.bias[k]).clip(-saturation, saturation), UNIT)]
         return step.activated(f"{op.gates[k]}_gate", op.candidate if k == CELL else op.gate, *terms)
 
     opened = {k: gate(k, c) for k in active[:-1]}

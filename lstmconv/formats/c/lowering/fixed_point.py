@@ -137,15 +137,15 @@ class Fixed:
 
 def _type_for(low: int, high: int) -> DType:
     if max(-low, high) >= 2**63:
-        raise _too_far_apart()
+        raise _too_wide()
     return I32 if low >= -(2**31) and high < 2**31 else I64
 
 
-def _too_far_apart() -> UnsupportedError:
+def _too_wide(why: str = "its scales are too far apart for 64-bit integers") -> UnsupportedError:
     hint = Hint(
         "{}, or float32 for this layer with {}", Option("quantize", "float32"), Option("precision")
     )
-    return UnsupportedError("its scales are too far apart for 64-bit integers", hint=hint)
+    return UnsupportedError(why, hint=hint)
 
 
 def _multipliers(terms: Sequence[Fixed], scale: float, zero_point: int) -> tuple[list[int], int]:
@@ -162,7 +162,7 @@ def _multipliers(terms: Sequence[Fixed], scale: float, zero_point: int) -> tuple
             break
     bounds = (max(_MAX_ERROR, abs(r) * t.reach * UNIT) for r, t in zip(ratios, terms))
     if shift < 0 or any(error > bound for error, bound in zip(errors, bounds)):
-        raise _too_far_apart()
+        raise _too_wide()
     while shift and not any(m % 2 for m in found):
         found, shift = [m // 2 for m in found], shift - 1
     return found, shift
@@ -260,7 +260,7 @@ def affine(
     steps = [step * is_free for step in steps]
     reach = float(np.max(np.abs(bias) + swing * is_free))
     if np.abs(bias).max() > _MAX_BIAS_COST * max(unit * 2**29, np.max(swing)):
-        raise _too_far_apart()
+        raise _too_wide("one bias is so large that 32-bit sums would lose the other rows")
     least = max(reach * 2.0**-29, 2.001 * float(np.max(steps)), unit)
     scale = unit * 2.0 ** math.ceil(math.log2(least / unit))
     total = Fixed.nearest(bias, scale).value
