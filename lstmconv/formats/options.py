@@ -8,12 +8,21 @@ import numpy as np
 
 from lstmconv.choices import Assumption, Form, ProfileName
 from lstmconv.errors import UsageError
+from lstmconv.ir import Array
 from lstmconv.passes.axes.resize import Shapes as Shapes
 
 VERBATIM = "_verbatim"
 """A test model has this annotation, so that it is written with just what it has."""
 SAMPLE_CALLS = "_sample_calls"
-"""This annotation holds the inputs of a few calls, for a file that can test itself."""
+"""This annotation holds `SampleCalls`, for a file that can test itself."""
+
+
+@dataclass(frozen=True)
+class SampleCalls:
+    inputs: Sequence[Sequence[Array]] = ()
+    """The calls take these in turn, over and over."""
+    warm_up: int = 0
+    """This many calls fill the state, before there is a checked call for each of `inputs`."""
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,17 @@
 """Writes legal models as a file in a staging folder."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from lstmconv import progress
 from lstmconv.diagnostics import Diagnostics
-from lstmconv.errors import LimitError
 from lstmconv.formats.catalog import FileFacts, Format
 from lstmconv.formats.files import new_folder
-from lstmconv.formats.options import SAMPLE_CALLS, ExportOptions
+from lstmconv.formats.options import ExportOptions
 from lstmconv.formats.profile import Profile
 from lstmconv.formats.recorded import with_record
 from lstmconv.ir import Model
-
-_SAMPLE_BYTES = 1 << 14
-"""A self-test has only one call if more would take this much flash."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +39,9 @@ class Staged:
 def write(models: Mapping[str, Model], to: Destination, diagnostics: Diagnostics) -> Staged:
     """Write a legal model for each signature."""
     if to.profile.has_self_test:
-        models = {key: _with_sample_calls(model) for key, model in models.items()}
+        from lstmconv.pipeline.sample_calls import with_sample_calls
+
+        models = {key: with_sample_calls(model) for key, model in models.items()}
     names = [f"model{to.format.suffix}"] * to.format.is_code(to.path) + [to.path.name]
     paths, recorded = [new_folder(to.folder) / name for name in names], with_record(models)
     with progress.step(f"Writing {to.path}"):
@@ -52,18 +49,6 @@ def write(models: Mapping[str, Model], to: Destination, diagnostics: Diagnostics
     if excluded := to.options.without_ops:
         to.format.operator_names.check_file(excluded, paths[0], to.profile)
     return Staged(paths[-1], paths[0], facts[0])
-
-
-def _with_sample_calls(model: Model) -> Model:
-    """The calls are generated, so none of the user's data ends up in a file."""
-    from lstmconv.verification.inputs.probes import TYPICAL, InputGenerator
-
-    with suppress(LimitError):
-        calls = InputGenerator(model).make(TYPICAL).calls
-        size = sum(value.type.min_bytes for value in (*model.input_values, *model.output_values))
-        few = calls[: max(1, _SAMPLE_BYTES // (size or 1))]
-        return replace(model, annotations={**model.annotations, SAMPLE_CALLS: few})
-    return model
 
 
 def note_lost_annotations(model: Model, to: Destination, diagnostics: Diagnostics) -> None:

@@ -13,7 +13,7 @@ from lstmconv.formats.c.source import Source
 from lstmconv.formats.c.writer import Names
 from lstmconv.formats.c_text import header_beside, identifier
 from lstmconv.formats.catalog import STANDALONE, FileFacts
-from lstmconv.formats.options import SAMPLE_CALLS, ExportOptions
+from lstmconv.formats.options import SAMPLE_CALLS, ExportOptions, SampleCalls
 from lstmconv.formats.recorded import KEY
 from lstmconv.ir import Model
 from lstmconv.passes.footprint import footprint
@@ -38,7 +38,6 @@ def write(
     header.write_text(header_text(model, built, used), "utf-8", newline="\n")
     with path.open("w", encoding="utf-8", errors="surrogateescape", newline="\n") as file:
         source.write(file, header.name)
-        write_self_test(
-            file, model, built, legal.annotations.get(SAMPLE_CALLS, ()), names, diagnostics
-        )
+        calls = legal.annotations.get(SAMPLE_CALLS, SampleCalls())
+        write_self_test(file, model, built, calls, names, diagnostics)
     return FileFacts(footprint=used)

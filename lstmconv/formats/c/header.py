@@ -1,4 +1,4 @@
-"""Writes the header, which is all that a caller needs to read."""
+"""Writes the header, which declares the ports, the context and the calls."""
 
 from collections.abc import Iterator
 

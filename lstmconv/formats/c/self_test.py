@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import cycle, islice
 from typing import Any, TextIO
 
 import numpy as np
@@ -11,9 +12,11 @@ from lstmconv.errors import Error
 from lstmconv.executor import Executor
 from lstmconv.formats.c.program import Program
 from lstmconv.formats.c.source import call, write_array
+from lstmconv.formats.c.tensors import Buffer
 from lstmconv.formats.c.writer import Names
 from lstmconv.formats.c_text import c_numbers, c_type
-from lstmconv.ir import F64, I64, Array, Environment, Model, Node
+from lstmconv.formats.options import SampleCalls
+from lstmconv.ir import F64, I64, Array, Environment, Model, Node, TensorType
 from lstmconv.ops import Cast, Clip, Quantize
 
 _FLOAT_SHARE, _MIXED_SHARE = 1e-3, 0.05
@@ -24,12 +27,13 @@ _LOOSE_SHARE = 0.25
 """A bound above this share of the peak gets a note."""
 _EXACT = ("abs", "neg", "max", "min", "maximum", "minimum")
 """These variants of an op round nothing."""
-Results = Sequence[Sequence[Array]]
 _TEST = """
 int {name}_self_test({name}_self_test_memory *memory) {{
   {name}_reset(&memory->context);
   for (int call = 0; call < {calls}; call++) {{
 {run} != 0) return call + 1;
+    const int checked = call - {warm_up};
+    if (checked < 0) continue;
 {checks}
   }}
   return 0;
@@ -38,7 +42,7 @@ int {name}_self_test({name}_self_test_memory *memory) {{
 """
 _CHECK = """\
     for (int i = 0; i < {size}; i++) {{
-      const {type} found = memory->{output}[i], known = {known}[{size} * call + i];
+      const {type} found = memory->{output}[i], known = {known}[{size} * checked + i];
       if ({differs}) return call + 1;
     }}"""
 
@@ -47,7 +51,7 @@ def write_self_test(
     file: TextIO,
     model: Model,
     program: Program,
-    calls: Sequence[Sequence[Array]],
+    calls: SampleCalls,
     names: Names,
     diagnostics: Diagnostics,
 ) -> None:
@@ -60,41 +64,50 @@ def write_self_test(
     values = [*model.graph.inputs, *(v for node in model.graph.walk() for v in node.outputs)]
     has_floats = any(value.type.is_float for value in values)
     drifted = [*_results(_with_rounding_noise(model), calls)] if has_floats else results
+    stored = len(calls.inputs)
+    warm_up = max(0, len(results) - stored)
 
     def table(name: str, column: Sequence[Array]) -> str:
-        data = np.array(column[: len(results)])
+        data = np.array(column)
         write_array(file, name := names(name), data if data.size else np.zeros(1, data.dtype))
         return name
 
-    arguments = [
-        f"{table(f'test_{buffer.name}', column)} + {buffer.size} * call"
-        for buffer, column in zip(program.inputs, zip(*calls))
-    ]
-    arguments += (f"memory->{buffer.name}" for buffer in program.outputs)
-    checks = [
-        _CHECK.format(
+    def check(k: int, buffer: Buffer) -> str:
+        known, moved = ([call[k] for call in each[warm_up:]] for each in (results, drifted))
+        output = _Output(model.output_values[k].type, known, moved)
+        if (why := output.weakness) and buffer.size and k not in model.state_pairs.values():
+            text = f"the self-test says little about {model.outputs[k].name!r}, as {why}"
+            diagnostics.note("self-test-loose", text)
+        share = _MIXED_SHARE if model.graph.find(Quantize) else _FLOAT_SHARE
+        return _CHECK.format(
             size=buffer.size,
             type=c_type(buffer.dtype),
             output=buffer.name,
-            known=table(f"test_{buffer.name}", [each[k] for each in results]),
-            differs=_difference(
-                _allowed(model, k, results, drifted, diagnostics) if has_floats else None
-            ),
+            known=table(f"test_{buffer.name}", known),
+            differs=_difference(output.allowed_error(share) if has_floats else None),
         )
-        for k, (port, buffer) in enumerate(zip(model.outputs, program.outputs))
-        if not port.scratch
+
+    arguments = [
+        f"{table(f'test_{buffer.name}', column)} + {buffer.size} * (call % {stored})"
+        for buffer, column in zip(program.inputs, zip(*calls.inputs))
     ]
+    arguments += (f"memory->{buffer.name}" for buffer in program.outputs)
+    checks = "\n".join(
+        check(k, buffer) for k, buffer in enumerate(program.outputs) if not model.outputs[k].scratch
+    )
     run = call(f"    if ({program.prefix}_run", ["&memory->context", *arguments])
     file.write(
-        _TEST.format(name=program.prefix, calls=len(results), run=run, checks="\n".join(checks))
+        _TEST.format(
+            name=program.prefix, calls=len(results), warm_up=warm_up, run=run, checks=checks
+        )
     )
 
 
-def _results(execute: Executor, calls: Sequence[Sequence[Array]]) -> Iterator[list[Array]]:
+def _results(execute: Executor, calls: SampleCalls) -> Iterator[list[Array]]:
     """Stop at a call that the model cannot take."""
     model = execute.model
     with suppress(Error):
-        for arrays in calls:
+        for arrays in islice(cycle(calls.inputs), calls.warm_up + len(calls.inputs)):
             results = execute({port.name: array for port, array in zip(model.inputs, arrays)})
             yield [results[port.name] for port in model.outputs]
 
@@ -110,29 +123,39 @@ def _with_rounding_noise(model: Model) -> Executor:
         for k, y in enumerate(results):
             if y.dtype.kind == "f":
                 noisy = y * rng.uniform(1 - _NOISE, 1 + _NOISE, y.shape)
-                results[k] = np.where(y == np.round(y), y, noisy).astype(y.dtype)
+                is_exact = (y == np.round(y)) & (np.abs(y) < 2 ** np.finfo(y.dtype).nmant)
+                results[k] = np.where(is_exact, y, noisy).astype(y.dtype)
 
     return Executor(model, disturb, Environment(observe_nested=disturb))
 
 
-def _allowed(
-    model: Model, output: int, results: Results, drifted: Results, diagnostics: Diagnostics
-) -> Array:
-    """Return the error that an output of a model with floats may have."""
-    type_ = model.output_values[output].type
-    known, moved = ([call[output].astype(F64) for call in each] for each in (results, drifted))
-    zero = type_.quantization.zero_point if type_.quantization else 0
-    with np.errstate(invalid="ignore"):
-        drift = _DRIFT_MARGIN * _largest(b - a for a, b in zip(known, moved))
-    peak = _largest(each - zero for each in known)
-    if drift > _LOOSE_SHARE * peak > 0:
-        name = model.outputs[output].name
-        text = f"the self-test says little about {name!r}, as the model magnifies rounding errors"
-        diagnostics.note("self-test-loose", text)
-    share = (_MIXED_SHARE if model.graph.find(Quantize) else _FLOAT_SHARE) * peak
-    if type_.is_float:
-        return np.array(min(max(share, drift) + 1e-7, np.finfo(type_.dtype).max), type_.dtype)
-    return np.array(min(max(share + 2, drift) if type_.quantization else drift, 2**62), I64)
+class _Output:
+    """This has the results that one output is checked against, and those with rounding noise."""
+
+    def __init__(self, type_: TensorType, known: Sequence[Array], moved: Sequence[Array]) -> None:
+        zero = type_.quantization.zero_point if type_.quantization else 0
+        self.type, self.known = type_, known
+        self.peak = _largest(y.astype(F64) - zero for y in known)
+        with np.errstate(invalid="ignore"):
+            self.drift = _DRIFT_MARGIN * _largest(b.astype(F64) - a for a, b in zip(known, moved))
+
+    @property
+    def weakness(self) -> str | None:
+        """Say why a wrong build might pass, if there is a reason."""
+        first, *later = self.known
+        if all(np.array_equal(y, first) for y in later) and (later or not self.peak):
+            return "its test inputs do not change it"
+        if self.drift > _LOOSE_SHARE * self.peak:
+            return "the model magnifies rounding errors"
+        return None
+
+    def allowed_error(self, share: float) -> Array:
+        """This is for a model with floats. Plain integers get no share of their peak."""
+        dtype, error = self.type.dtype, share * self.peak
+        if self.type.is_float:
+            return np.array(min(max(error, self.drift) + 1e-7, np.finfo(dtype).max), dtype)
+        error = error + 2 if self.type.quantization else 0
+        return np.array(min(max(error, self.drift), 2**62), I64)
 
 
 def _largest(arrays: Iterable[Array]) -> float:

@@ -100,6 +100,37 @@ def test_the_self_test_finds_a_changed_weight(gestures, tmp_path):
         )
 
 
+def looking_ahead(folder, features):
+    """Write a convolution that sees five steps ahead, an LSTM and a dense layer."""
+    graph = f"""(float[1, {features}, 24] x) => (float[24, 1, 1, 3] y) {{
+        c = Conv<pads=[5, 5]>(x, k)  t = Transpose<perm=[2, 0, 1]>(c)
+        h = LSTM<hidden_size=4>(t, w, r)  y = MatMul(h, d) }}"""
+    weights = {"w": normal(1, 16, 2), "r": normal(1, 16, 4), "d": normal(4, 3)}
+    return onnx_file(folder / "m.onnx", graph, k=normal(2, features, 11, scale=0.02), **weights)
+
+
+@pytest.mark.parametrize(("features", "precision"), [(8, None), (8, "int8"), (2100, None)])
+def test_the_self_test_of_a_stream_sees_its_recurrent_weights(features, precision, tmp_path):
+    """The widest has flash for only one call, and each has a delay."""
+    samples = {"calibration": normal(20, 1, features, 24)} if precision else {}
+    source, target = looking_ahead(tmp_path, features), tmp_path / "m.standalone.c"
+    found = lstmconv.convert(source, target, stream=1, quantize=precision, verify=False, **samples)
+    calls = [[np.zeros((1, features, 1), found.inputs[0].dtype)]]
+    assert found.delay == 5 and play_converted(found, calls, OPTIMIZED)
+    assert not any("self-test" in note for note in found.notes)
+    pattern = r"(lstm0_weights_2\[\d+\][^{]*\{)[^}]+"
+    target.write_text(re.sub(pattern, r"\g<1>0", target.read_text()))
+    with pytest.raises(ChildProcessError, match="ended with 4"):
+        play_converted(found, calls, OPTIMIZED)
+
+
+def test_an_output_that_the_self_test_never_changes_gets_a_note(tmp_path):
+    graph = "(float[4] x) => (bool[4] y, float[4] z) { y = Greater(x, far)  z = Tanh(x) }"
+    source = onnx_file(tmp_path / "m.onnx", graph, far=np.float32(1000))
+    (note,) = lstmconv.convert(source, tmp_path / "m.standalone.c", verify=False).notes
+    assert note == "the self-test says little about 'y', as its test inputs do not change it"
+
+
 def test_the_header_describes_each_port(gestures):
     macros = dict(re.findall(r"#define M_(\w+) (.+)", gestures.files[1].read_text()))
     for side, port in (("INPUT", gestures.inputs[0]), ("OUTPUT", gestures.outputs[0])):
@@ -267,6 +298,13 @@ def test_the_self_test_allows_for_a_model_that_magnifies_rounding_errors(tmp_pat
     found = lstmconv.convert(source, tmp_path / "m.standalone.c", verify=False)
     assert play_converted(found, [[normal(200, 1, 4)]], OPTIMIZED)[0]
     assert "the self-test says little about 'y'" in found.notes[-1]
+
+
+def test_the_self_test_knows_that_a_large_whole_number_was_rounded(tmp_path):
+    graph = "(float[40] x) => (float[40] y) { z = Mul(x, k)  n = Add(z, c)  y = Sin(n) }"
+    source = onnx_file(tmp_path / "m.onnx", graph, k=np.float32(1e8), c=np.float32(1e7))
+    found = lstmconv.convert(source, tmp_path / "m.standalone.c", verify=False)
+    assert "magnifies rounding errors" in found.notes[-1]
 
 
 @pytest.mark.parametrize("rounding", ["Round", "Ceil"])
