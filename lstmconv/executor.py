@@ -26,20 +26,20 @@ class Executor:
         self.reset()
 
     def reset(self) -> None:
-        self._states = [state.initial for state in self.model.states]
+        self.states = [state.initial for state in self.model.states]
 
     def __call__(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         model = self.model
         arrays = checked_inputs(model, feeds)
         sizes = bind_sizes(model, arrays, strict=True)
-        for state, held, (before, _) in zip(model.states, self._states, model.state_values):
+        for state, held, (before, _) in zip(model.states, self.states, model.state_values):
             shape = dims.static(dims.substitute(dim, sizes) for dim in before.shape)
             arrays.append(held if held.shape == shape else np.broadcast_to(state.initial, shape))
         with np.errstate(all="ignore"):
             results = interpret(
                 model.graph, arrays, self._environment.with_sizes(sizes), self._observe
             )
-        self._states = results[len(model.outputs) :]
+        self.states = results[len(model.outputs) :]
         return {port.name: result for port, result in zip(model.outputs, results)}
 
 

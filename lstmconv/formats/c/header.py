@@ -47,7 +47,7 @@ typedef struct {name}_self_test_memory {{
 {results}
 }} {name}_self_test_memory;
 
-/* Makes a few calls whose results are known. Returns 0, or the number of the first wrong one. */
+/* Makes calls whose results are known. Returns 0, or the number of the first wrong one. */
 int {name}_self_test({name}_self_test_memory *memory);
 #endif
 

@@ -1,7 +1,8 @@
-"""Writes the self-test: a few calls, and the results that the executor gave for them."""
+"""Writes the self-test: some calls, and the results that the executor gave for them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any, TextIO
 
@@ -16,7 +17,7 @@ from lstmconv.formats.c.tensors import Buffer
 from lstmconv.formats.c.writer import Names
 from lstmconv.formats.c_text import c_numbers, c_type
 from lstmconv.formats.options import SampleCalls
-from lstmconv.ir import F64, I64, Array, Environment, Model, Node, TensorType
+from lstmconv.ir import F64, I64, Array, Environment, Model, Node, Port, Value
 from lstmconv.ops import Cast, Clip, Quantize
 
 _FLOAT_SHARE, _MIXED_SHARE = 1e-3, 0.05
@@ -66,24 +67,26 @@ def write_self_test(
     drifted = [*_results(_with_rounding_noise(model), calls)] if has_floats else results
     stored = len(calls.inputs)
     warm_up = max(0, len(results) - stored)
+    share = _MIXED_SHARE if model.graph.find(Quantize) else _FLOAT_SHARE
+    outputs = [
+        _Output(*port, *([call[k] for call in each[warm_up:]] for each in (results, drifted)))
+        for k, port in enumerate(zip(model.outputs, model.output_values, program.outputs))
+    ]
+    answers = (each for k, each in enumerate(outputs) if k not in model.state_pairs.values())
+    _note_weaknesses([each for each in answers if not each.port.scratch], diagnostics)
 
     def table(name: str, column: Sequence[Array]) -> str:
         data = np.array(column)
         write_array(file, name := names(name), data if data.size else np.zeros(1, data.dtype))
         return name
 
-    def check(k: int, buffer: Buffer) -> str:
-        known, moved = ([call[k] for call in each[warm_up:]] for each in (results, drifted))
-        output = _Output(model.output_values[k].type, known, moved)
-        if (why := output.weakness) and buffer.size and k not in model.state_pairs.values():
-            text = f"the self-test says little about {model.outputs[k].name!r}, as {why}"
-            diagnostics.note("self-test-loose", text)
-        share = _MIXED_SHARE if model.graph.find(Quantize) else _FLOAT_SHARE
+    def check(output: _Output) -> str:
+        buffer = output.buffer
         return _CHECK.format(
             size=buffer.size,
             type=c_type(buffer.dtype),
             output=buffer.name,
-            known=table(f"test_{buffer.name}", known),
+            known=table(f"test_{buffer.name}", output.known),
             differs=_difference(output.allowed_error(share) if has_floats else None),
         )
 
@@ -92,9 +95,7 @@ def write_self_test(
         for buffer, column in zip(program.inputs, zip(*calls.inputs))
     ]
     arguments += (f"memory->{buffer.name}" for buffer in program.outputs)
-    checks = "\n".join(
-        check(k, buffer) for k, buffer in enumerate(program.outputs) if not model.outputs[k].scratch
-    )
+    checks = "\n".join(check(each) for each in outputs if not each.port.scratch)
     run = call(f"    if ({program.prefix}_run", ["&memory->context", *arguments])
     file.write(
         _TEST.format(
@@ -129,33 +130,49 @@ def _with_rounding_noise(model: Model) -> Executor:
     return Executor(model, disturb, Environment(observe_nested=disturb))
 
 
+@dataclass(frozen=True)
 class _Output:
-    """This has the results that one output is checked against, and those with rounding noise."""
-
-    def __init__(self, type_: TensorType, known: Sequence[Array], moved: Sequence[Array]) -> None:
-        zero = type_.quantization.zero_point if type_.quantization else 0
-        self.type, self.known = type_, known
-        self.peak = _largest(y.astype(F64) - zero for y in known)
-        with np.errstate(invalid="ignore"):
-            self.drift = _DRIFT_MARGIN * _largest(b.astype(F64) - a for a, b in zip(known, moved))
+    port: Port
+    value: Value
+    buffer: Buffer
+    known: Sequence[Array]
+    """These are its results in the checked calls."""
+    noisy: Sequence[Array]
+    """These are the same results with rounding noise."""
 
     @property
-    def weakness(self) -> str | None:
-        """Say why a wrong build might pass, if there is a reason."""
+    def peak(self) -> float:
+        q = self.value.type.quantization
+        return _largest(y.astype(F64) - (q.zero_point if q else 0) for y in self.known)
+
+    @property
+    def drift(self) -> float:
+        with np.errstate(invalid="ignore"):
+            errors = (b.astype(F64) - a for a, b in zip(self.known, self.noisy))
+            return _DRIFT_MARGIN * _largest(errors)
+
+    @property
+    def varies(self) -> bool:
         first, *later = self.known
-        if all(np.array_equal(y, first) for y in later) and (later or not self.peak):
-            return "its test inputs do not change it"
-        if self.drift > _LOOSE_SHARE * self.peak:
-            return "the model magnifies rounding errors"
-        return None
+        return any(not np.array_equal(y, first) for y in later) if later else self.peak > 0
 
     def allowed_error(self, share: float) -> Array:
         """This is for a model with floats. Plain integers get no share of their peak."""
-        dtype, error = self.type.dtype, share * self.peak
-        if self.type.is_float:
+        dtype, error = self.value.dtype, share * self.peak
+        if self.value.type.is_float:
             return np.array(min(max(error, self.drift) + 1e-7, np.finfo(dtype).max), dtype)
-        error = error + 2 if self.type.quantization else 0
+        error = error + 2 if self.value.type.quantization else 0
         return np.array(min(max(error, self.drift), 2**62), I64)
+
+
+def _note_weaknesses(outputs: Sequence[_Output], diagnostics: Diagnostics) -> None:
+    """Say where a wrong build might pass."""
+    if outputs and not any(each.varies for each in outputs):
+        text = "the self-test says little, as all of its calls give the same results"
+        diagnostics.note("self-test-loose", text)
+    for name in (each.port.name for each in outputs if each.drift > _LOOSE_SHARE * each.peak):
+        text = f"the self-test says little about {name!r}, as the model magnifies rounding errors"
+        diagnostics.note("self-test-loose", text)
 
 
 def _largest(arrays: Iterable[Array]) -> float:

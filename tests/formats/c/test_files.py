@@ -100,35 +100,52 @@ def test_the_self_test_finds_a_changed_weight(gestures, tmp_path):
         )
 
 
-def looking_ahead(folder, features):
-    """Write a convolution that sees five steps ahead, an LSTM and a dense layer."""
-    graph = f"""(float[1, {features}, 24] x) => (float[24, 1, 1, 3] y) {{
-        c = Conv<pads=[5, 5]>(x, k)  t = Transpose<perm=[2, 0, 1]>(c)
-        h = LSTM<hidden_size=4>(t, w, r)  y = MatMul(h, d) }}"""
+def converted_stream(folder, features=8, pads=(5, 5), **options):
+    """The model is a convolution, an LSTM, and a head on the last step with a second input."""
+    graph = f"""(float[1, {features}, 24] x, float[3] offset) => (float[1, 1, 3] y) {{
+        c = Conv<pads={list(pads)}>(x, k)  t = Transpose<perm=[2, 0, 1]>(c)
+        all, h = LSTM<hidden_size=4>(t, w, r)  z = MatMul(h, d)  y = Add(z, offset) }}"""
     weights = {"w": normal(1, 16, 2), "r": normal(1, 16, 4), "d": normal(4, 3)}
-    return onnx_file(folder / "m.onnx", graph, k=normal(2, features, 11, scale=0.02), **weights)
+    source = onnx_file(folder / "m.onnx", graph, k=normal(2, features, 11, scale=0.02), **weights)
+    return lstmconv.convert(source, folder / "m.standalone.c", stream=1, verify=False, **options)
 
 
-@pytest.mark.parametrize(("features", "precision"), [(8, None), (8, "int8"), (2100, None)])
-def test_the_self_test_of_a_stream_sees_its_recurrent_weights(features, precision, tmp_path):
-    """The widest has flash for only one call, and each has a delay."""
-    samples = {"calibration": normal(20, 1, features, 24)} if precision else {}
-    source, target = looking_ahead(tmp_path, features), tmp_path / "m.standalone.c"
-    found = lstmconv.convert(source, target, stream=1, quantize=precision, verify=False, **samples)
-    calls = [[np.zeros((1, features, 1), found.inputs[0].dtype)]]
-    assert found.delay == 5 and play_converted(found, calls, OPTIMIZED)
-    assert not any("self-test" in note for note in found.notes)
-    pattern = r"(lstm0_weights_2\[\d+\][^{]*\{)[^}]+"
-    target.write_text(re.sub(pattern, r"\g<1>0", target.read_text()))
+def assert_self_test_notices(conversion, pattern, replacement):
+    calls, source = [[np.zeros(p.shape, p.dtype) for p in conversion.inputs]], conversion.files[0]
+    assert play_converted(conversion, calls, OPTIMIZED)
+    assert not any("self-test" in note for note in conversion.notes)
+    source.write_text(re.sub(pattern, replacement, source.read_text()))
     with pytest.raises(ChildProcessError, match="ended with 4"):
-        play_converted(found, calls, OPTIMIZED)
+        play_converted(conversion, calls, OPTIMIZED)
 
 
-def test_an_output_that_the_self_test_never_changes_gets_a_note(tmp_path):
-    graph = "(float[4] x) => (bool[4] y, float[4] z) { y = Greater(x, far)  z = Tanh(x) }"
+SAMPLES = {"x": normal(20, 1, 8, 24), "offset": normal(20, 3)}
+STREAMS = {
+    "float32": {},
+    "int8": {"quantize": "int8", "calibration": SAMPLES},
+    "explicit": {"state": "explicit"},
+    "unpadded": {"pads": (0, 0)},
+    "flash for one call": {"features": 2100},
+}
+
+
+@pytest.mark.parametrize("options", STREAMS.values(), ids=STREAMS)
+def test_the_self_test_sees_the_recurrent_weights_behind_a_delay(options, tmp_path):
+    found = converted_stream(tmp_path, **options)
+    assert_self_test_notices(found, r"(lstm0_weights_2\[\d+\][^{]*\{)[^}]+", r"\g<1>0")
+
+
+def test_the_self_test_sees_the_oldest_step_of_a_history(tmp_path):
+    found = converted_stream(tmp_path, pads=(10, 0))
+    assert_self_test_notices(found, r"(conv0_weights\[\d+\] = \{\n  )[^,]+", r"\g<1>9")
+
+
+@pytest.mark.parametrize(("outputs", "notes"), [("bool[4] y", 1), ("bool[4] y, float[4] z", 0)])
+def test_a_self_test_whose_results_never_change_gets_a_note(outputs, notes, tmp_path):
+    graph = f"(float[4] x) => ({outputs}) {{ z = Mul(x, x)  y = Greater(z, far) }}"
     source = onnx_file(tmp_path / "m.onnx", graph, far=np.float32(1000))
-    (note,) = lstmconv.convert(source, tmp_path / "m.standalone.c", verify=False).notes
-    assert note == "the self-test says little about 'y', as its test inputs do not change it"
+    found = lstmconv.convert(source, tmp_path / "m.standalone.c", verify=False)
+    assert [note.code for note in found.diagnostics] == ["self-test-loose"] * notes
 
 
 def test_the_header_describes_each_port(gestures):
