@@ -69,11 +69,13 @@ def write_self_test(
     warm_up = max(0, len(results) - stored)
     share = _MIXED_SHARE if model.graph.find(Quantize) else _FLOAT_SHARE
     outputs = [
-        _Output(*port, *([call[k] for call in each[warm_up:]] for each in (results, drifted)))
-        for k, port in enumerate(zip(model.outputs, model.output_values, program.outputs))
+        _Output(port, value, buffer, _column(results[warm_up:], k), _column(drifted[warm_up:], k))
+        for k, (port, value, buffer) in enumerate(
+            zip(model.outputs, model.output_values, program.outputs)
+        )
+        if not port.scratch
     ]
-    answers = (each for k, each in enumerate(outputs) if k not in model.state_pairs.values())
-    _note_weaknesses([each for each in answers if not each.port.scratch], diagnostics)
+    _note_weaknesses(outputs, diagnostics)
 
     def table(name: str, column: Sequence[Array]) -> str:
         data = np.array(column)
@@ -95,13 +97,17 @@ def write_self_test(
         for buffer, column in zip(program.inputs, zip(*calls.inputs))
     ]
     arguments += (f"memory->{buffer.name}" for buffer in program.outputs)
-    checks = "\n".join(check(each) for each in outputs if not each.port.scratch)
+    checks = "\n".join(map(check, outputs))
     run = call(f"    if ({program.prefix}_run", ["&memory->context", *arguments])
     file.write(
         _TEST.format(
             name=program.prefix, calls=len(results), warm_up=warm_up, run=run, checks=checks
         )
     )
+
+
+def _column(calls: Sequence[Sequence[Array]], port: int) -> list[Array]:
+    return [arrays[port] for arrays in calls]
 
 
 def _results(execute: Executor, calls: SampleCalls) -> Iterator[list[Array]]:

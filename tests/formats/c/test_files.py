@@ -140,6 +140,19 @@ def test_the_self_test_sees_the_oldest_step_of_a_history(tmp_path):
     assert_self_test_notices(found, r"(conv0_weights\[\d+\] = \{\n  )[^,]+", r"\g<1>9")
 
 
+def test_the_self_test_sees_a_history_port_that_does_not_move_on(tmp_path):
+    found = converted_stream(tmp_path, features=256, state="explicit")
+    assert_self_test_notices(found, r"(out_history0_out\[i\] = \w+\[i) \+ 256", r"\1")
+
+
+def test_the_self_test_sees_the_weights_behind_a_state_that_is_only_passed_on(tmp_path):
+    graph = """(float[1, 4] x, float[1, 4] voice) => (float[1, 4] y, float[1, 4] voice_out) {
+        z = MatMul(voice, u)  y = Add(x, z)  voice_out = Identity(voice) }"""
+    source = onnx_file(tmp_path / "m.onnx", graph, u=normal(4, 4))
+    found = lstmconv.convert(source, tmp_path / "m.standalone.c", verify=False)
+    assert_self_test_notices(found, r"(_weights\[\d+\][^{]*\{)[^}]+", r"\g<1>0")
+
+
 @pytest.mark.parametrize(("outputs", "notes"), [("bool[4] y", 1), ("bool[4] y, float[4] z", 0)])
 def test_a_self_test_whose_results_never_change_gets_a_note(outputs, notes, tmp_path):
     graph = f"(float[4] x) => ({outputs}) {{ z = Mul(x, x)  y = Greater(z, far) }}"
