@@ -75,7 +75,9 @@ def write_self_test(
         )
         if not port.scratch
     ]
-    _note_weaknesses(outputs, diagnostics)
+    states = {model.outputs[k].name for k in model.state_pairs.values()}
+    answers = [each for each in outputs if each.port.name not in states]
+    _note_weaknesses(answers or outputs, diagnostics)
 
     def table(name: str, column: Sequence[Array]) -> str:
         data = np.array(column)
@@ -160,7 +162,8 @@ class _Output:
     @property
     def varies(self) -> bool:
         first, *later = self.known
-        return any(not np.array_equal(y, first) for y in later) if later else self.peak > 0
+        same = (np.array_equal(y, first, equal_nan=True) for y in later)
+        return not all(same) if later else self.peak > 0
 
     def allowed_error(self, share: float) -> Array:
         """This is for a model with floats. Plain integers get no share of their peak."""
@@ -173,12 +176,15 @@ class _Output:
 
 def _note_weaknesses(outputs: Sequence[_Output], diagnostics: Diagnostics) -> None:
     """Say where a wrong build might pass."""
-    if outputs and not any(each.varies for each in outputs):
-        text = "the self-test says little, as all of its calls give the same results"
-        diagnostics.note("self-test-loose", text)
-    for name in (each.port.name for each in outputs if each.drift > _LOOSE_SHARE * each.peak):
-        text = f"the self-test says little about {name!r}, as the model magnifies rounding errors"
-        diagnostics.note("self-test-loose", text)
+    causes = {
+        each.port.name: "the model magnifies rounding errors"
+        for each in outputs
+        if each.drift > _LOOSE_SHARE * each.peak
+    }
+    if not any(each.varies for each in outputs):
+        causes = {each.port.name: "every call gives the same result" for each in outputs}
+    for name, cause in causes.items():
+        diagnostics.note("self-test-loose", f"the self-test says little about {name!r}, as {cause}")
 
 
 def _largest(arrays: Iterable[Array]) -> float:

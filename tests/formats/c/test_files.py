@@ -145,20 +145,48 @@ def test_the_self_test_sees_a_history_port_that_does_not_move_on(tmp_path):
     assert_self_test_notices(found, r"(out_history0_out\[i\] = \w+\[i) \+ 256", r"\1")
 
 
-def test_the_self_test_sees_the_weights_behind_a_state_that_is_only_passed_on(tmp_path):
-    graph = """(float[1, 4] x, float[1, 4] voice) => (float[1, 4] y, float[1, 4] voice_out) {
-        z = MatMul(voice, u)  y = Add(x, z)  voice_out = Identity(voice) }"""
-    source = onnx_file(tmp_path / "m.onnx", graph, u=normal(4, 4))
+def test_the_self_test_waits_for_a_delay_that_a_state_input_counts(tmp_path):
+    graph = "(float[1, 2, 64] x) => (float[1, 2, 64] y) { y = Conv<pads=[8, 8]>(x, k) }"
+    source = onnx_file(tmp_path / "m.onnx", graph, k=normal(2, 2, 17))
+    found = lstmconv.convert(source, tmp_path / "m.standalone.c", stream=1, state="explicit")
+    assert_self_test_notices(found, r"(_weights\[\d+\][^{]*\{)[^}]+", r"\g<1>0")
+
+
+HIDING_LAYERS = {
+    "a state that is only passed on": "z = Mul(x, s)  s_out = Identity(s)",
+    "a state that is never negative": "q = Mul(x, x)  s_out = Add(s, q)  z = Sqrt(s_out)",
+    "an input that is never negative": "z = Log(x)  s_out = Add(s, x)",
+    "a state that counts rows": """i = Cast<to=7>(s)  z = GatherElements(table, i)
+        one = Constant<value_float=1.0>()  s_out = Add(s, one)""",
+}
+
+
+@pytest.mark.parametrize("layers", HIDING_LAYERS.values(), ids=HIDING_LAYERS)
+def test_the_self_test_sees_the_weights_behind(layers, tmp_path):
+    graph = f"""(float[1, 16] x, float[1, 16] s) => (float[1, 4] y, float[1, 16] s_out) {{
+        {layers}  y = MatMul(z, u) }}"""
+    source = onnx_file(tmp_path / "m.onnx", graph, u=normal(16, 4), table=normal(100, 16))
     found = lstmconv.convert(source, tmp_path / "m.standalone.c", verify=False)
     assert_self_test_notices(found, r"(_weights\[\d+\][^{]*\{)[^}]+", r"\g<1>0")
 
 
-@pytest.mark.parametrize(("outputs", "notes"), [("bool[4] y", 1), ("bool[4] y, float[4] z", 0)])
+@pytest.mark.parametrize(
+    ("outputs", "notes"),
+    [
+        ("bool[4] y", 1),
+        ("bool[4] y, float[4] s_out", 1),
+        ("float[4] nan", 1),
+        ("bool[4] y, float[4] z", 0),
+        ("float[4] s_out", 0),
+    ],
+)
 def test_a_self_test_whose_results_never_change_gets_a_note(outputs, notes, tmp_path):
-    graph = f"(float[4] x) => ({outputs}) {{ z = Mul(x, x)  y = Greater(z, far) }}"
+    graph = f"""(float[4] x, float[4] s) => ({outputs}) {{
+        z = Mul(x, x)  y = Greater(z, far)  s_out = Add(s, x)
+        low = Sub(z, far)  nan = Sqrt(low) }}"""
     source = onnx_file(tmp_path / "m.onnx", graph, far=np.float32(1000))
     found = lstmconv.convert(source, tmp_path / "m.standalone.c", verify=False)
-    assert [note.code for note in found.diagnostics] == ["self-test-loose"] * notes
+    assert [note.code for note in found.diagnostics].count("self-test-loose") == notes
 
 
 def test_the_header_describes_each_port(gestures):
