@@ -1,10 +1,10 @@
 """Chooses the calls of a self-test. They are generated, so no file holds the user's data."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import compress, cycle, islice, starmap
+from itertools import chain, cycle, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -18,85 +18,97 @@ from lstmconv.verification.inputs.sizing import work
 
 _MAX_BYTES = 1 << 14
 """A self-test stores only one call if more would take this much flash."""
-_PROBE = replace(TYPICAL, calls=7)
-"""These fill the state inputs. Their number is a prime, so that a dilated window sees several."""
+_FRAMES = 7
+"""So many inputs fill the state in turn. It is a prime, so that a dilated window sees several."""
 _MAX_STORED, _MAX_WARM_UP_SECONDS = 3, 2
 _QUIET_CALLS = 3
 """The state is full once each tensor has changed, and this many calls changed no new element."""
 Calls = Sequence[Sequence[Array]]
+StatePairs = Mapping[int, int]
 
 
 class _Call(NamedTuple):
     inputs: list[Array]
-    changes: list[Array]
+    changes: dict[Value, Array]
     """These say where the call changed each state that can change."""
     gave_nan: bool
 
 
+class _Attempt(NamedTuple):
+    calls: SampleCalls
+    succeeded: bool
+    """Every stored call ran and gave no NaN, which would hide the layers before it."""
+
+
 def with_sample_calls(model: Model) -> Model:
     with suppress(LimitError):
-        size = sum(value.type.min_bytes for value in (*model.input_values, *model.output_values))
-        stored = min(max(1, _MAX_BYTES // (size or 1)), _MAX_STORED)
-        calls = _warmed_up(model, _generated(model, stored), stored)
-        return replace(model, annotations={**model.annotations, SAMPLE_CALLS: calls})
+        usual = next(attempts := _attempts(model))
+        chosen = next((each for each in chain([usual], attempts) if each.succeeded), usual)
+        return replace(model, annotations={**model.annotations, SAMPLE_CALLS: chosen.calls})
     return model
 
 
-def _generated(model: Model, stored: int) -> Calls:
-    """Prefer milder inputs if the usual ones fail or give a NaN, which hides a model's layers."""
+def _attempts(model: Model) -> Iterator[_Attempt]:
+    """Try ever milder inputs. Generated state comes last, as it may be one that never occurs."""
     generator = InputGenerator(model)
-    spec: ProbeSpec | None = _PROBE
-    while spec:
-        inputs = generator.make(replace(spec, calls=_PROBE.calls)).calls
-        if sum(not call.gave_nan for call in islice(_streamed(model, inputs), stored)) == stored:
-            return inputs
-        spec = spec.milder()
-    return generator.make(_PROBE).calls
+    pairs = {
+        k: j
+        for k, j in model.state_pairs.items()
+        if _can_change(model.input_values[k], model.output_values[j])
+    }
+    for fed_back in (pairs, {}) if pairs else (pairs,):
+        spec: ProbeSpec | None = TYPICAL
+        while spec:
+            yield _warmed_up(model, generator.make(replace(spec, calls=_FRAMES)).calls, fed_back)
+            spec = spec.milder()
 
 
-def _warmed_up(model: Model, inputs: Calls, stored: int) -> SampleCalls:
+def _warmed_up(model: Model, inputs: Calls, fed_back: StatePairs) -> _Attempt:
     """Fill the state first, as a stream's delay and an empty history hide most of a model.
 
     State inputs are stored as they are by then. For hidden state, the self-test repeats the calls.
     """
-    if not model.states and not model.state_pairs:
-        return SampleCalls(inputs[:stored])
+    size = sum(value.type.min_bytes for value in (*model.input_values, *model.output_values))
+    stored = min(max(1, _MAX_BYTES // (size or 1)), _MAX_STORED)
     most = stored + int(_MAX_WARM_UP_SECONDS / (work(model.graph, {}) or 1))
-    latest = deque[Sequence[Array]](maxlen=stored)
-    written = defaultdict[int, Array](lambda: np.array(False))
+    latest = deque[_Call](maxlen=stored)
+    written = defaultdict[Value, Array](lambda: np.array(False))
     filling_calls = 0
-    for count, call in enumerate(islice(_streamed(model, inputs), most), 1):
-        latest.append(call.inputs)
-        for k, changed in enumerate(call.changes):
-            if (changed & ~written[k]).any():
-                written[k], filling_calls = changed | written[k], count
+    for count, call in enumerate(islice(_streamed(model, inputs, fed_back), most), 1):
+        latest.append(call)
+        for state, changed in call.changes.items():
+            if (changed & ~written[state]).any():
+                written[state], filling_calls = changed | written[state], count
         if count >= filling_calls + _QUIET_CALLS and all(each.any() for each in written.values()):
             break
-    return SampleCalls([*latest] or inputs[:stored], filling_calls if model.states else 0)
+
+    # A state that stays at zero hides its weights, so it is generated like any other input.
+    moving = {k: j for k, j in fed_back.items() if written[model.input_values[k]].any()}
+    if moving != fed_back and (retry := _warmed_up(model, inputs, moving)).succeeded:
+        return retry
+    kept = [call.inputs for call in latest] or inputs[:stored]
+    succeeded = sum(not call.gave_nan for call in latest) == stored
+    return _Attempt(SampleCalls(kept, filling_calls if model.states else 0), succeeded)
 
 
-def _streamed(model: Model, inputs: Calls) -> Iterator[_Call]:
-    """Run from the initial state until a call fails. A random state may be one that never occurs.
-
-    A state that is only passed on would stay at zero, so it is generated like any other input.
-    """
+def _streamed(model: Model, inputs: Calls, fed_back: StatePairs) -> Iterator[_Call]:
+    """Run from the initial state until a call fails."""
     execute, names = Executor(model), [port.name for port in model.inputs]
-    pairs = {
-        names[k]: model.outputs[j].name
-        for k, j in model.state_pairs.items()
-        if _can_change(model.input_values[k], model.output_values[j])
-    }
-    fed = {name: array for name, array in with_initial_state(model, {}).items() if name in pairs}
-    changing = [*starmap(_can_change, model.state_values)]
+    initial = with_initial_state(model, {})
+    fed = {names[k]: initial[names[k]] for k in fed_back}
+    ports = ((model.input_values[k], model.output_values[j]) for k, j in fed_back.items())
+    states = [*model.state_values, *ports]
     with suppress(Error):
         for arrays in cycle(inputs):
-            feeds = dict(zip(names, arrays)) | fed
-            before = [*compress(execute.states, changing), *fed.values()]
+            feeds, before = dict(zip(names, arrays)) | fed, [*execute.states, *fed.values()]
             results = execute(feeds)
-            fed = {name: results[pairs[name]] for name in fed}
-            after = [*compress(execute.states, changing), *fed.values()]
-            gave_nan = any(np.isnan(y).any() for y in results.values() if y.dtype.kind == "f")
-            yield _Call([*feeds.values()], [*map(np.not_equal, before, after)], gave_nan)
+            fed = {names[k]: results[model.outputs[j].name] for k, j in fed_back.items()}
+            changes = zip(states, map(np.not_equal, before, [*execute.states, *fed.values()]))
+            yield _Call(
+                [*feeds.values()],
+                {old: changed for (old, new), changed in changes if _can_change(old, new)},
+                any(np.isnan(y).any() for y in results.values() if y.dtype.kind == "f"),
+            )
 
 
 def _can_change(old: Value, new: Value) -> bool:

@@ -77,7 +77,7 @@ def write_self_test(
     ]
     states = {model.outputs[k].name for k in model.state_pairs.values()}
     answers = [each for each in outputs if each.port.name not in states]
-    _note_weaknesses(answers or outputs, diagnostics)
+    _note_weaknesses(outputs, answers or outputs, diagnostics)
 
     def table(name: str, column: Sequence[Array]) -> str:
         data = np.array(column)
@@ -174,15 +174,17 @@ class _Output:
         return np.array(min(max(error, self.drift), 2**62), I64)
 
 
-def _note_weaknesses(outputs: Sequence[_Output], diagnostics: Diagnostics) -> None:
-    """Say where a wrong build might pass."""
+def _note_weaknesses(
+    outputs: Sequence[_Output], answers: Sequence[_Output], diagnostics: Diagnostics
+) -> None:
+    """Say where a wrong build might pass. `answers` leaves out state, which usually varies."""
     causes = {
         each.port.name: "the model magnifies rounding errors"
         for each in outputs
         if each.drift > _LOOSE_SHARE * each.peak
     }
-    if not any(each.varies for each in outputs):
-        causes = {each.port.name: "every call gives the same result" for each in outputs}
+    if not any(each.varies for each in answers):
+        causes |= {each.port.name: "every call gives the same result" for each in answers}
     for name, cause in causes.items():
         diagnostics.note("self-test-loose", f"the self-test says little about {name!r}, as {cause}")
 

@@ -155,7 +155,13 @@ def test_the_self_test_waits_for_a_delay_that_a_state_input_counts(tmp_path):
 HIDING_LAYERS = {
     "a state that is only passed on": "z = Mul(x, s)  s_out = Identity(s)",
     "a state that is never negative": "q = Mul(x, x)  s_out = Add(s, q)  z = Sqrt(s_out)",
-    "an input that is never negative": "z = Log(x)  s_out = Add(s, x)",
+    "a state that stays at zero": "z = Mul(x, s)  s_out = Mul(s, x)",
+    "a state that cannot start at zero": "z = Div(x, s)  q = Div(s, s)  s_out = Add(q, x)",
+    "a root of summed inputs": "s_out = Add(s, x)  z = Sqrt(s_out)",
+    "a NaN in the first call alone": "q = Log(s)  z = Mul(q, x)  s_out = Add(s, x)",
+    "an index that large inputs put out of range": """far = Constant<value_float=200.0>()
+        q = Mul(x, far)  a = Abs(q)  i = Cast<to=7>(a)  z = GatherElements(table, i)
+        s_out = Add(s, x)""",
     "a state that counts rows": """i = Cast<to=7>(s)  z = GatherElements(table, i)
         one = Constant<value_float=1.0>()  s_out = Add(s, one)""",
 }
