@@ -73,13 +73,15 @@ def _warmed_up(model: Model, inputs: Calls, fed_back: StatePairs) -> _Attempt:
     most = stored + int(_MAX_WARM_UP_SECONDS / (work(model.graph, {}) or 1))
     latest = deque[_Call](maxlen=stored)
     written = defaultdict[Value, Array](lambda: np.array(False))
-    filling_calls = 0
+    filling_calls = idle_calls = 0
     for count, call in enumerate(islice(_streamed(model, inputs, fed_back), most), 1):
         latest.append(call)
         for state, changed in call.changes.items():
             if (changed & ~written[state]).any():
                 written[state], filling_calls = changed | written[state], count
-        if count >= filling_calls + _QUIET_CALLS and all(each.any() for each in written.values()):
+        idle_calls = 0 if any(each.any() for each in call.changes.values()) else idle_calls + 1
+        has_settled = idle_calls >= _FRAMES or all(each.any() for each in written.values())
+        if has_settled and count >= filling_calls + _QUIET_CALLS:
             break
 
     # A state that stays at zero hides its weights, so it is generated like any other input.
