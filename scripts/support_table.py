@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable
 from importlib import import_module
 from pathlib import Path
 
-from lstmconv.formats.catalog import FORMATS, STANDALONE, Format
+from lstmconv.formats import catalog
+from lstmconv.formats.catalog import FORMATS, Format
 from lstmconv.formats.options import ExportOptions
 from lstmconv.ir import Variant
 from lstmconv.ops import Gru, Lstm, Rnn
@@ -17,7 +18,7 @@ from lstmconv.passes.target import Target
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 TARGETS = {
     f"`{profile}`" if each.profiles else each.title: each.profile(ExportOptions(profile=profile))
-    for each in (*FORMATS.values(), STANDALONE)
+    for each in catalog.TARGETS
     for profile in each.profiles or ["litert"]
 }
 CONDITIONS = {

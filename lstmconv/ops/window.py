@@ -11,7 +11,7 @@ import numpy as np
 
 from lstmconv import limits
 from lstmconv.errors import require
-from lstmconv.ir import Array, Dim, Op, Shape, TensorType, Value, dims
+from lstmconv.ir import Array, Dim, DType, Op, Shape, TensorType, Value, dims
 from lstmconv.ir.graph import check_type
 from lstmconv.ops.layout import reshape
 from lstmconv.ops.linear import Weighted, check_operands
@@ -207,8 +207,12 @@ class Pool(Window):
     def evaluate(self, x: Array) -> Any:
         if self.kind == "max":
             return reduce(np.maximum, (tap for _, tap in self._taps(x, -np.inf)))
-        counts = sum(tap for _, tap in self._taps(np.ones_like(x[:1, ..., :1]), 0))
-        return sum(tap for _, tap in self._taps(x, 0)) / counts
+        return sum(tap for _, tap in self._taps(x, 0)) / self.counts(x.shape, x.dtype)
+
+    def counts(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """Count, for each output position, the places of its window that are not padding."""
+        ones = np.ones((1, *shape[1:-1], 1), dtype)
+        return np.asarray(sum(tap for _, tap in self._taps(ones, 0)))
 
 
 def same_padding(space: Shape, spans: Sequence[int], strides: Sequence[int]) -> tuple[Shape, Shape]:

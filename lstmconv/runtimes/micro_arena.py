@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tflite
 
+from lstmconv.runtimes.packing import pack
+
 _MARGIN = 1.04
 """This leaves room for other releases and compilers."""
 _ITEM_BYTES = {
@@ -112,7 +114,8 @@ class Arena:
         preparing = max((_temporary(op, word) for op in self.operators), default=0)
         planning = (len(self.tensors) + scratch) * (2 * word + 16) + 40 * len(lives) + 32
         ports = sum(_described(each, word) + 16 for each in (*main.inputs, *main.outputs))
-        return tail, [requests + preparing, requests + planning, _packed(lives) + ports]
+        _, tensors = pack(lives[::-1])  # of equal buffers, its planner places the last one first
+        return tail, [requests + preparing, requests + planning, tensors + ports]
 
     def _lifetimes(self, machine: Machine) -> list[tuple[int, int, int]]:
         """List each buffer's bytes and its first and last moment, in the planner's order."""
@@ -139,20 +142,6 @@ class Arena:
             *((each.bytes, *spans.get(each, (-1, -1))) for each in planned),
             *(each for op in self.operators for each in scratch.get(id(op), ())),
         ]
-
-
-def _packed(buffers: list[tuple[int, int, int]]) -> int:
-    """Put each buffer, from the largest, into the first gap among those that live beside it."""
-    ordered = sorted(buffers, key=lambda each: each[0])[::-1]
-    sizes, firsts, lasts = np.array(ordered, np.int64).reshape(-1, 3).T
-    offsets = np.zeros_like(sizes)
-    for k, (size, first, last) in enumerate(ordered):
-        beside = np.flatnonzero((firsts[:k] <= last) & (lasts[:k] >= first))
-        for start, taken in sorted(zip(offsets[beside].tolist(), sizes[beside].tolist())):
-            if start - offsets[k] >= size:
-                break
-            offsets[k] = max(offsets[k], start + taken)
-    return int((offsets + sizes).max(initial=0))
 
 
 def _lasting(op: _Operator, machine: Machine) -> int:

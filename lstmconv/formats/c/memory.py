@@ -9,11 +9,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from lstmconv.formats.c.statements import Access, Assign, Block, Statement, blocks_in
 from lstmconv.formats.c.tensors import Buffer, View
 from lstmconv.ir import DType
+from lstmconv.runtimes.packing import pack
 
 Lifetime = tuple[int, int]
 
@@ -30,11 +29,11 @@ def plan_memory(statements: list[Statement]) -> MemoryPlan:
         _Coalescer(body).run()
     lifetimes: dict[Buffer, Lifetime] = {}
     _find_lifetimes(statements, 0, lifetimes)
-    offsets, pools = dict[Buffer, int](), {}
+    offsets, pools = dict[Buffer, int](), dict[DType, int]()
     for dtype in dict.fromkeys(buffer.dtype for buffer in lifetimes):
-        own = _pack({buffer: each for buffer, each in lifetimes.items() if buffer.dtype == dtype})
-        pools[dtype] = max(offset + buffer.size for buffer, offset in own.items())
-        offsets |= own
+        own = [buffer for buffer in lifetimes if buffer.dtype == dtype]
+        starts, pools[dtype] = pack([(buffer.size, *lifetimes[buffer]) for buffer in own])
+        offsets.update(zip(own, starts))
     return MemoryPlan(offsets, pools)
 
 
@@ -109,19 +108,3 @@ def _find_lifetimes(statements: list[Statement], clock: int, found: dict[Buffer,
             if buffer.scope is statements:
                 found[buffer] = found.get(buffer, (start,))[0], clock
     return clock
-
-
-def _pack(lifetimes: Mapping[Buffer, Lifetime]) -> dict[Buffer, int]:
-    """Put the largest buffer first, and each at the lowest place that is free while it lives."""
-    buffers = sorted(lifetimes, key=lambda buffer: -buffer.size)
-    born, dead = np.array([lifetimes[buffer] for buffer in buffers]).T
-    offsets = [0] * len(buffers)
-    for k, buffer in enumerate(buffers):
-        alive = np.flatnonzero((born[:k] <= dead[k]) & (born[k] <= dead[:k]))
-        for start, size in sorted(
-            (offsets[other], buffers[other].size) for other in alive.tolist()
-        ):
-            if start >= offsets[k] + buffer.size:
-                break
-            offsets[k] = max(offsets[k], start + size)
-    return dict(zip(buffers, offsets))

@@ -141,9 +141,9 @@ class Writer:
             return replace(x, operands=(self.reusable(source, role),))  # it only widens its operand
         return self.copy(x, role or x.name)
 
-    def contiguous(self, x: Tensor, role: str = "row") -> View:
+    def contiguous(self, x: Tensor) -> View:
         """Return a form of x whose address a kernel can take."""
-        view = x if isinstance(x, View) and x.is_contiguous else self.copy(x, role)
+        view = x if isinstance(x, View) and x.is_contiguous else self.copy(x, "row")
         return view.reshaped((view.size,))
 
     def reshaped(self, x: Tensor, shape: Extents) -> Tensor:

@@ -6,8 +6,7 @@ import numpy as np
 
 from lstmconv import ops
 from lstmconv.formats.c.lowering.primitives import Windows
-from lstmconv.ir import F64, Array, Environment, Graph, TensorType, Value
-from lstmconv.ir.interpret import interpret
+from lstmconv.ir import F64, Array, Value
 
 
 def windows(op: ops.Window, x: Value, fill: float) -> Value:
@@ -20,13 +19,11 @@ def tap_axes(op: ops.Window) -> range:
     return range(1 + len(op.kernel), 1 + 2 * len(op.kernel))
 
 
-def taps_inside(op: ops.Window, x: Value) -> Array:
-    """Count, for each output position, the places of its window that are not padding."""
+def taps_inside(op: ops.Pool, x: Value) -> Array:
+    """Return an average's divisors. With no padding, one number serves all positions."""
     if not op.is_padded:
         return np.array(math.prod(op.kernel), F64)
-    taps = windows(op, one := Value(TensorType(F64, (1, *x.shape[1:-1], 1))), 0)
-    (counted,) = interpret(Graph((one,), (taps,)), [np.ones(one.type.static_shape)], Environment())
-    return np.asarray(counted.sum(tuple(tap_axes(op))))
+    return op.counts(x.type.static_shape, F64)
 
 
 def by_group(op: ops.Conv, taps: Value) -> Value:

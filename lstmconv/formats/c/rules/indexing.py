@@ -5,10 +5,10 @@ import numpy as np
 from lstmconv import ops
 from lstmconv.formats.c.lowering.primitives import Checked
 from lstmconv.formats.c.rules.elementwise import template_of
-from lstmconv.formats.c.rules.reduction import COMBINATIONS
 from lstmconv.formats.c.tensors import Formula, Tensor
 from lstmconv.formats.c.writer import Writer, writes
 from lstmconv.ir import Dim, Node
+from lstmconv.passes.legalize.decompositions.reduction import COMBINE
 
 
 def _position(w: Writer, index: Tensor, extent: int, wraps: bool) -> Dim:
@@ -42,7 +42,7 @@ def write_scatter(
     with w.repeat(indices.size) as k:
         place, value = y.at(_position(w, indices.at(k), y.size, wraps=True)), new.at(k)
         if isinstance(op, ops.ScatterReduce):
-            template = template_of(COMBINATIONS[op.kind], y.dtype)
+            template = template_of(COMBINE[op.kind].kind, y.dtype)
             value = Formula((), y.dtype, template, (place, value))
         w.assign(place, value)
     return y

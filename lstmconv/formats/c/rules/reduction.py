@@ -6,8 +6,7 @@ from lstmconv.formats.c.tensors import Formula, Reduction, Tensor, literal
 from lstmconv.formats.c.writer import Writer, writes
 from lstmconv.ir import I32, Node
 from lstmconv.ops.reduction import identity
-
-COMBINATIONS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+from lstmconv.passes.legalize.decompositions.reduction import COMBINE
 
 
 def reduced(x: Tensor, kind: str, axes: tuple[int, ...]) -> Tensor:
@@ -17,7 +16,7 @@ def reduced(x: Tensor, kind: str, axes: tuple[int, ...]) -> Tensor:
     if not (loops := tuple(each for each in counters if each[1] > 1)):
         return term
     start = literal(identity(kind, x.dtype), x.dtype, term.shape)
-    template = template_of(COMBINATIONS[kind], x.dtype)
+    template = template_of(COMBINE[kind].kind, x.dtype)
     return Reduction(term.shape, x.dtype, template, (start, term), counters=loops)
 
 
