@@ -80,6 +80,7 @@ def _warmed_up(model: Model, inputs: Calls, fed_back: StatePairs) -> _Attempt:
             if (changed & ~written[state]).any():
                 written[state], filling_calls = changed | written[state], count
         idle_calls = 0 if any(each.any() for each in call.changes.values()) else idle_calls + 1
+        # After a whole round of inputs that changed nothing, no later call can change anything.
         has_settled = idle_calls >= _FRAMES or all(each.any() for each in written.values())
         if has_settled and count >= filling_calls + _QUIET_CALLS:
             break
